@@ -1,0 +1,85 @@
+// Package testenv decides what a test does when the machine lacks something that it needs.
+//
+// The test skips with the reason, unless PENSTOCK_REQUIRE, a comma-separated list of the needs
+// below, says that the thing must be there: then it fails.
+package testenv
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// A Need is something that not every machine has.
+type Need string
+
+// The needs that PENSTOCK_REQUIRE can name.
+const (
+	GPU     Need = "gpu"     // an NVIDIA GPU and its driver
+	Verbs   Need = "verbs"   // an active RDMA port on this host
+	Lab     Need = "lab"     // Soft-RoCE guests, by lab/rdma-vm
+	Root    Need = "root"    // network namespaces, eBPF
+	Samples Need = "samples" // the real sensor files
+	Tools   Need = "tools"   // ffmpeg, nvcc, vendor headers and the like
+)
+
+// Required reports whether PENSTOCK_REQUIRE names the need.
+func Required(need Need) bool {
+	return slices.Contains(strings.Split(os.Getenv("PENSTOCK_REQUIRE"), ","), string(need))
+}
+
+// Missing ends the test because the need is not met.
+func Missing(t testing.TB, need Need, reason any) {
+	t.Helper()
+	if Required(need) {
+		t.Fatalf("PENSTOCK_REQUIRE names %q, but: %v", need, reason)
+	}
+	t.Skipf("needs %s: %v", need, reason)
+}
+
+// Tool returns the path of a program that the test runs.
+func Tool(t testing.TB, name string) string {
+	t.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil {
+		Missing(t, Tools, err)
+	}
+	return path
+}
+
+// Sample returns the path of a real sensor file, such as "video/small-420.y4m". The files are in
+// $PENSTOCK_SAMPLES, or else in shared/samples beside the checkout.
+func Sample(t testing.TB, name string) string {
+	t.Helper()
+	dir := os.Getenv("PENSTOCK_SAMPLES")
+	if dir == "" {
+		dir = filepath.Join(ModuleRoot(t), "..", "shared", "samples")
+	}
+	path := filepath.Join(dir, filepath.FromSlash(name))
+	if _, err := os.Stat(path); err != nil {
+		Missing(t, Samples, err)
+	}
+	return path
+}
+
+// ModuleRoot returns the folder that holds go.mod.
+func ModuleRoot(t testing.TB) string {
+	t.Helper()
+	dir, err := os.Getwd()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for {
+		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+			return dir
+		}
+		parent := filepath.Dir(dir)
+		if parent == dir {
+			t.Fatal("no go.mod above the working directory: run the tests inside the checkout")
+		}
+		dir = parent
+	}
+}
