@@ -1,0 +1,121 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+
+	"github.com/penstock-go/penstock/internal/size"
+)
+
+// A Buffer is one contiguous range of memory. It is not garbage collected: call Free.
+type Buffer struct {
+	memory Memory
+	addr   uintptr
+	n      int
+	host   []byte // nil in device memory
+	file   *os.File
+	free   func() error // nil for wrapped memory
+	freed  atomic.Bool
+}
+
+// Memory says where the buffer lives.
+func (b *Buffer) Memory() Memory { return b.memory }
+
+// Len returns the buffer's size in bytes.
+func (b *Buffer) Len() int { return b.n }
+
+// Span returns the whole buffer.
+func (b *Buffer) Span() Span { return Span{buffer: b, n: b.n} }
+
+// File returns the file by which another process imports a buffer from [Memory.AllocShared], or
+// nil for any other buffer. The buffer owns the file.
+func (b *Buffer) File() *os.File { return b.file }
+
+// ExportDMABuf returns a dma-buf, for the caller to close, that covers the host pages in which a
+// device buffer lies, and the offset of the buffer's first byte within it.
+func (b *Buffer) ExportDMABuf() (file *os.File, offset int, err error) {
+	if !b.memory.OnDevice() {
+		return nil, 0, fmt.Errorf("export a dma-buf: the buffer is in %s memory, not on a GPU", b.memory)
+	}
+	addr, page := b.Span().Addr(), os.Getpagesize()
+	offset = int(addr % uintptr(page))
+	fd, err := b.memory.device.ctx.ExportDMABuf(addr-uintptr(offset), size.RoundUp(offset+b.n, page))
+	if err != nil {
+		return nil, 0, fmt.Errorf("export %s of %s memory as a dma-buf: %w", size.String(b.n), b.memory, err)
+	}
+	return os.NewFile(uintptr(fd), "dma-buf"), offset, nil
+}
+
+// Free releases the buffer. All work that uses it must have finished, and a card's registration of
+// it must be gone. Its spans panic from then on. A second call does nothing.
+func (b *Buffer) Free() error {
+	if b.freed.Swap(true) || b.free == nil {
+		return nil
+	}
+	err := b.free()
+	if b.file != nil {
+		err = errors.Join(err, b.file.Close())
+	}
+	return err
+}
+
+// A Span is a range of bytes within a buffer. It is a view, valid as long as whatever lent it.
+// The zero Span is empty.
+type Span struct {
+	buffer    *Buffer
+	offset, n int
+}
+
+// Len returns the span's size in bytes.
+func (s Span) Len() int { return s.n }
+
+// Offset returns the position of the span's first byte within its buffer.
+func (s Span) Offset() int { return s.offset }
+
+// Buffer returns the buffer in which the span lies.
+func (s Span) Buffer() *Buffer { return s.buffer }
+
+// Memory says where the span lives.
+func (s Span) Memory() Memory {
+	if s.buffer == nil {
+		return Host
+	}
+	return s.buffer.memory
+}
+
+// Slice returns the bytes from lo up to hi. Like slicing, it panics out of range.
+func (s Span) Slice(lo, hi int) Span {
+	if lo < 0 || hi < lo || hi > s.n {
+		panic(fmt.Sprintf("gpu: slice [%d:%d] of a span of %d bytes", lo, hi, s.n))
+	}
+	return Span{s.buffer, s.offset + lo, hi - lo}
+}
+
+// Addr returns the address of the first byte, for a kernel, a card or another library.
+func (s Span) Addr() uintptr {
+	if s.buffer == nil {
+		return 0
+	}
+	s.checkLive()
+	return s.buffer.addr + uintptr(s.offset)
+}
+
+// Bytes returns the span itself, not a copy. It panics for device memory.
+func (s Span) Bytes() []byte {
+	if s.buffer == nil {
+		return nil
+	}
+	s.checkLive()
+	if s.buffer.memory.OnDevice() {
+		panic("gpu: the CPU cannot touch " + s.buffer.memory.String() + " memory: copy it to the host first, with stages.ToHost or gpu.Copy")
+	}
+	return s.buffer.host[s.offset : s.offset+s.n : s.offset+s.n]
+}
+
+func (s Span) checkLive() {
+	if s.buffer.freed.Load() {
+		panic("gpu: use of a freed buffer")
+	}
+}

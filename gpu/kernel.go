@@ -1,0 +1,111 @@
+package gpu
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+
+	"github.com/penstock-go/penstock/internal/cuda"
+)
+
+// A Module is PTX compiled for one device.
+type Module struct {
+	device *Device
+	handle cuda.Module
+}
+
+// LoadPTX compiles PTX text for the device. The error holds the compiler's messages.
+func (d *Device) LoadPTX(ptx string) (*Module, error) {
+	handle, err := d.ctx.Load(ptx)
+	if err != nil {
+		return nil, fmt.Errorf("load PTX on %s: %w", d, err)
+	}
+	return &Module{d, handle}, nil
+}
+
+// Close unloads the module. Its kernels must have finished.
+func (m *Module) Close() error { return m.device.ctx.Unload(m.handle) }
+
+// A Kernel is an entry point of a module, valid until the module is closed.
+type Kernel struct {
+	name   string
+	device *Device
+	handle cuda.Function
+}
+
+// Kernel finds an entry point.
+func (m *Module) Kernel(name string) (*Kernel, error) {
+	handle, err := m.device.ctx.Function(m.handle, name)
+	if err != nil {
+		return nil, fmt.Errorf(`find kernel %q (it must be declared extern "C" __global__): %w`, name, err)
+	}
+	return &Kernel{name, m.device, handle}, nil
+}
+
+// A Grid is the shape of a launch. A dimension left at zero counts as one.
+type Grid struct {
+	Blocks      [3]int
+	Threads     [3]int // per block
+	SharedBytes int    // dynamic shared memory per block
+}
+
+// Cover returns a one-dimensional grid with at least n threads.
+func Cover(n int) Grid {
+	const threads = 256
+	return Grid{Blocks: [3]int{(n + threads - 1) / threads}, Threads: [3]int{threads}}
+}
+
+// An Arg is one argument of a kernel. Its type must be that of the kernel's parameter.
+type Arg struct {
+	bits uint64
+	size int
+}
+
+// Pointer passes the address of a span in device or pinned memory. It panics for ordinary host
+// memory, on which the kernel would fault and take the whole context with it.
+func Pointer(s Span) Arg {
+	if s.buffer != nil && s.buffer.memory == Host {
+		panic("gpu: a kernel cannot reach ordinary host memory: use device or pinned memory")
+	}
+	return Arg{uint64(s.Addr()), 8}
+}
+
+// Int32 passes an int or an unsigned.
+func Int32(v int32) Arg { return Arg{uint64(uint32(v)), 4} }
+
+// Int64 passes a long long, signed or not, or a size_t.
+func Int64(v int64) Arg { return Arg{uint64(v), 8} }
+
+// Float32 passes a float.
+func Float32(v float32) Arg { return Arg{uint64(math.Float32bits(v)), 4} }
+
+// Float64 passes a double.
+func Float64(v float64) Arg { return Arg{math.Float64bits(v), 8} }
+
+// Launch enqueues a kernel. A fault within it is reported to whoever waits for a later event, and
+// leaves the device unusable in this process.
+func (s *Stream) Launch(k *Kernel, g Grid, args ...Arg) error {
+	if k.device != s.device {
+		return fmt.Errorf("launch %s: it was loaded on %s, but the stream is on %s", k.name, k.device, s.device)
+	}
+	l := cuda.Launch{Shared: uint32(g.SharedBytes)}
+	for i := range 3 {
+		l.Grid[i], l.Block[i] = uint32(max(g.Blocks[i], 1)), uint32(max(g.Threads[i], 1))
+	}
+	s.launching.Lock()
+	defer s.launching.Unlock()
+	p := s.params[:0]
+	for _, a := range args {
+		if a.size == 8 && len(p)%8 != 0 {
+			p = append(p, 0, 0, 0, 0)
+		}
+		p = binary.LittleEndian.AppendUint64(p, a.bits)[:len(p)+a.size]
+	}
+	s.params = p
+	err := s.device.ctx.Launch(s.handle, k.handle, l, p)
+	s.dirty.Store(true)
+	if err != nil {
+		return fmt.Errorf("launch %s with %v blocks of %v threads: %w", k.name, l.Grid, l.Block, err)
+	}
+	return nil
+}

@@ -1,0 +1,148 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/hostmem"
+	"github.com/penstock-go/penstock/internal/size"
+)
+
+// A Memory is a place where bytes live. The zero Memory is the host's. Values are comparable.
+type Memory struct {
+	device *Device
+	pinned bool
+}
+
+// Host is ordinary host memory.
+var Host Memory
+
+// Memory returns the device's own memory, which the CPU cannot touch.
+func (d *Device) Memory() Memory { return Memory{device: d} }
+
+// Pinned returns host memory that GPUs copy to and from at full speed, and that kernels can reach.
+func (d *Device) Pinned() Memory { return Memory{device: d, pinned: true} }
+
+// OnDevice reports whether this is a GPU's own memory.
+func (m Memory) OnDevice() bool { return m.device != nil && !m.pinned }
+
+// Device returns the GPU that owns or pinned the memory, or nil for ordinary host memory.
+func (m Memory) Device() *Device { return m.device }
+
+// String returns "host", "pinned" or "gpu:N".
+func (m Memory) String() string {
+	switch {
+	case m.pinned:
+		return "pinned"
+	case m.device != nil:
+		return m.device.String()
+	}
+	return "host"
+}
+
+// devicePage is what device allocations are rounded up to, so that each has GPU pages of its own:
+// a card is then given access to nothing else.
+const devicePage = 2 << 20
+
+// Alloc returns a page-aligned buffer of n bytes. Host memory starts zeroed; device memory does not.
+func (m Memory) Alloc(n int) (*Buffer, error) {
+	return m.obtain("allocate", n, func(b *Buffer) (err error) {
+		if !m.OnDevice() {
+			return b.mapHost(hostmem.Map(n))
+		}
+		b.addr, err = m.device.ctx.Alloc(size.RoundUp(n, devicePage))
+		b.free = func() error { return m.device.ctx.Free(b.addr) }
+		return err
+	})
+}
+
+// AllocShared is Alloc for memory that another process on this host can map: see [Buffer.File].
+func (m Memory) AllocShared(n int) (*Buffer, error) {
+	return m.obtain("allocate shareable", n, func(b *Buffer) error {
+		if !m.OnDevice() {
+			data, file, err := hostmem.MapShared(n)
+			b.file = file
+			return b.mapHost(data, err)
+		}
+		addr, fd, err := m.device.ctx.AllocShared(n)
+		if err == nil {
+			b.addr, b.file = addr, os.NewFile(uintptr(fd), "cuda")
+			b.free = func() error { return m.device.ctx.Unmap(addr, n) }
+		}
+		return err
+	})
+}
+
+// Import maps a buffer of n bytes that another process got from AllocShared, given its
+// [Buffer.File]. The caller may close the file afterwards. Device memory is mapped for m's device,
+// which may be a peer of the one that holds it.
+func (m Memory) Import(file *os.File, n int) (*Buffer, error) {
+	return m.obtain("import", n, func(b *Buffer) (err error) {
+		if !m.OnDevice() {
+			return b.mapHost(hostmem.Import(file, n))
+		}
+		b.addr, err = m.device.ctx.Import(int(file.Fd()), n)
+		b.free = func() error { return m.device.ctx.Unmap(b.addr, n) }
+		return err
+	})
+}
+
+// Wrap describes n bytes at an address outside the Go heap that another library owns, in memory of
+// this kind. Nothing is copied, and Free leaves the memory to its owner.
+func (m Memory) Wrap(addr uintptr, n int) (*Buffer, error) {
+	return m.obtain("wrap", n, func(b *Buffer) error {
+		if addr == 0 {
+			return errors.New("the address is null")
+		}
+		b.addr = addr
+		if !m.OnDevice() {
+			b.host = hostmem.At(addr, n)
+		}
+		return nil
+	})
+}
+
+// WrapBytes describes a Go slice as a buffer in host memory. Nothing is copied.
+func WrapBytes(data []byte) *Buffer {
+	return &Buffer{host: data, addr: hostmem.Addr(data), n: len(data)}
+}
+
+func (m Memory) obtain(verb string, n int, fill func(*Buffer) error) (*Buffer, error) {
+	if n <= 0 {
+		return nil, fmt.Errorf("%s %d bytes of %s memory: the size must be positive", verb, n, m)
+	}
+	b := &Buffer{memory: m, n: n}
+	err := fill(b)
+	if err == nil {
+		return b, nil
+	}
+	if b.file != nil {
+		b.file.Close()
+	}
+	if e, ok := errors.AsType[*cuda.Error](err); ok && e.Code == cuda.OutOfMemory && m.OnDevice() {
+		if free, e := m.device.ctx.FreeBytes(); e == nil {
+			err = fmt.Errorf("only %s is free: %w", size.String(free), err)
+		}
+	}
+	return nil, fmt.Errorf("%s %s of %s memory: %w", verb, size.String(n), m, err)
+}
+
+// mapHost takes over a fresh mapping, and pins it if the buffer's memory asks for that.
+func (b *Buffer) mapHost(data []byte, err error) error {
+	if err != nil {
+		return err
+	}
+	b.host, b.addr = data, hostmem.Addr(data)
+	b.free = func() error { return hostmem.Unmap(data) }
+	if !b.memory.pinned {
+		return nil
+	}
+	ctx := b.memory.device.ctx
+	if err := ctx.Pin(b.addr, b.n); err != nil {
+		return errors.Join(err, b.free())
+	}
+	b.free = func() error { return errors.Join(ctx.Unpin(b.addr), hostmem.Unmap(data)) }
+	return nil
+}

@@ -1,0 +1,158 @@
+package gpu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/fifo"
+)
+
+// A Stream runs copies and kernels on one device, in order. Its methods enqueue work and return.
+type Stream struct {
+	device  *Device
+	handle  cuda.Stream
+	foreign atomic.Bool // others may enqueue work unseen
+	dirty   atomic.Bool // work has been enqueued since the newest event
+
+	// Events are numbered from 1. They complete in order, so one number says how far the stream is.
+	completed atomic.Uint64
+	failure   atomic.Pointer[error] // after a fault nothing more completes
+
+	polling sync.Mutex // held while a CUDA event is queried, so that Close cannot destroy it
+
+	mu       sync.Mutex
+	recorded uint64
+	pending  fifo.Queue[cuda.Event] // the last Len() events
+	spare    []cuda.Event
+	notices  []notice
+	watched  bool
+	closed   bool
+
+	launching sync.Mutex
+	params    []byte
+}
+
+// NewStream returns a stream that does not synchronise with CUDA's default stream.
+func (d *Device) NewStream() (*Stream, error) {
+	handle, err := d.ctx.NewStream()
+	if err != nil {
+		return nil, fmt.Errorf("create a stream on %s: %w", d, err)
+	}
+	return &Stream{device: d, handle: handle}, nil
+}
+
+// Device returns the stream's GPU.
+func (s *Stream) Device() *Device { return s.device }
+
+// Handle returns the CUstream, so that another library can enqueue work on it.
+func (s *Stream) Handle() uintptr {
+	s.foreign.Store(true)
+	return uintptr(s.handle)
+}
+
+// Copy enqueues a copy of src to the start of dst. Both must stay valid until it has run. To or
+// from host memory that is not pinned, the driver may do the work before Copy returns.
+func (s *Stream) Copy(dst, src Span) error {
+	if err := checkFit(dst, src); err != nil || src.n == 0 {
+		return err
+	}
+	err := s.device.ctx.Copy(s.handle, dst.Addr(), src.Addr(), src.n)
+	s.dirty.Store(true)
+	return err
+}
+
+func checkFit(dst, src Span) error {
+	if src.n > dst.n {
+		return fmt.Errorf("copy %d bytes: the destination holds only %d", src.n, dst.n)
+	}
+	return nil
+}
+
+// Copy copies src to the start of dst, wherever each lives, and waits for it. It is not ordered
+// with the work on any stream.
+func Copy(dst, src Span) error {
+	m := dst.Memory()
+	if !m.OnDevice() {
+		m = src.Memory()
+	}
+	if !m.OnDevice() {
+		err := checkFit(dst, src)
+		if err == nil {
+			copy(dst.Bytes(), src.Bytes())
+		}
+		return err
+	}
+	s, err := m.device.copier()
+	if err != nil {
+		return err
+	}
+	if err := s.Copy(dst, src); err != nil {
+		return err
+	}
+	return s.Sync(context.Background())
+}
+
+// After makes later work on the stream wait for the event, which may be of another stream or GPU.
+func (s *Stream) After(e Event) error {
+	from := e.stream
+	if from == nil || from == s || e.number <= from.completed.Load() {
+		return nil
+	}
+	from.mu.Lock()
+	defer from.mu.Unlock()
+	if err := from.err(); err != nil {
+		return err
+	}
+	handle, ok := from.lookUp(e.number)
+	if !ok {
+		return nil
+	}
+	err := s.device.ctx.Wait(s.handle, handle)
+	s.dirty.Store(true)
+	return err
+}
+
+// Sync waits until the work enqueued so far has finished.
+func (s *Stream) Sync(ctx context.Context) error { return s.Record().Wait(ctx) }
+
+// Close waits for the stream's work, then frees the stream. Its events remain valid.
+func (s *Stream) Close() error {
+	err := s.Sync(context.Background())
+	s.polling.Lock()
+	defer s.polling.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return nil
+	}
+	s.closed = true
+	for s.pending.Len() > 0 {
+		s.spare = append(s.spare, s.pending.Pop())
+	}
+	// After a fault these fail too, and for the same reason.
+	var cleanup error
+	for _, e := range s.spare {
+		cleanup = errors.Join(cleanup, s.device.ctx.DestroyEvent(e))
+	}
+	cleanup = errors.Join(cleanup, s.device.ctx.DestroyStream(s.handle))
+	if err != nil {
+		return err
+	}
+	return cleanup
+}
+
+func (s *Stream) err() error {
+	if p := s.failure.Load(); p != nil {
+		return *p
+	}
+	return nil
+}
+
+func (s *Stream) fail(cause error) {
+	err := fmt.Errorf("work on %s failed: %w", s.device, cause)
+	s.failure.CompareAndSwap(nil, &err)
+}

@@ -1,0 +1,240 @@
+// Package gpuring is a ring of fixed slots in GPU, pinned or host memory.
+//
+// A writer claims a free slot, fills it and commits it. Readers lease it, and may share it with
+// Retain. The slot is free again when every lease is released and the GPU work that each release
+// named has finished. Slots come back in any order: one that is held costs one slot, not the ring.
+//
+// [Claim] and [Lease] are small values. Using one after it has been spent is a bug, and panics with
+// [ErrStale]. All methods are safe for concurrent use, and none allocates once the ring is warm.
+package gpuring
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/size"
+)
+
+// The limits of a ring.
+const (
+	MaxSlots    = 4096
+	MaxSlotSize = 1 << 30
+)
+
+var (
+	// ErrClosed is returned by Claim on a closed ring.
+	ErrClosed = errors.New("the ring is closed")
+	// ErrStale is what a spent Claim or Lease panics with.
+	ErrStale = errors.New("use of a slot that was already sent or released: call Retain to keep a frame")
+)
+
+// A Layout places slots in a buffer: slot i is Size bytes at offset i×Stride.
+type Layout struct {
+	Slots  int
+	Size   int
+	Stride int
+}
+
+// NewLayout lays out slots on 256-byte boundaries, which suits kernels and cards. With slots at 0
+// it chooses the depth: 16 MiB worth, but from 8 to 1,024 slots, and within 1 GiB down to 2 slots.
+func NewLayout(slots, slotSize int) (Layout, error) {
+	if slots == 0 && slotSize > 0 {
+		slots = max(min(max(16<<20/slotSize, 8), 1024, 1<<30/slotSize), 2)
+	}
+	l := Layout{Slots: slots, Size: slotSize, Stride: size.RoundUp(slotSize, 256)}
+	return l, l.check()
+}
+
+// Bytes returns the size of the buffer that the layout needs.
+func (l Layout) Bytes() int { return (l.Slots-1)*l.Stride + l.Size }
+
+func (l Layout) check() error {
+	switch {
+	case l.Size < 1 || l.Size > MaxSlotSize:
+		return fmt.Errorf("a frame of %d bytes: the size must be from 1 byte to 1 GiB", l.Size)
+	case l.Slots < 1 || l.Slots > MaxSlots:
+		return fmt.Errorf("a ring of %d slots: the depth must be from 1 to %d", l.Slots, MaxSlots)
+	case l.Stride < l.Size || l.Stride > 2*MaxSlotSize:
+		return fmt.Errorf("a stride of %d bytes: it must be from the slot's size, %d, to 2 GiB", l.Stride, l.Size)
+	}
+	return nil
+}
+
+// A Ring is a set of slots in one buffer.
+type Ring struct {
+	buffer *gpu.Buffer
+	layout Layout
+	slots  []slot
+	done   func()
+
+	mu        sync.Mutex
+	free      waitList[*slot]
+	committed waitList[Lease]
+	err       error // why there are no more claims
+	closed    bool
+}
+
+// New allocates a ring. With slots at 0 it chooses the depth, as [NewLayout] does.
+func New(memory gpu.Memory, slots, slotSize int) (*Ring, error) {
+	l, err := NewLayout(slots, slotSize)
+	if err != nil {
+		return nil, err
+	}
+	buffer, err := memory.Alloc(l.Bytes())
+	if err != nil {
+		return nil, fmt.Errorf("a ring of %d slots of %s does not fit, so use fewer slots: %w", l.Slots, size.String(l.Size), err)
+	}
+	return Wrap(buffer, l, func() { _ = buffer.Free() }) // it fails only with the device, which was reported
+}
+
+// Wrap makes a ring in a buffer that the caller owns. If done is not nil, it is called once the ring
+// is closed and its last slot is back: from then on the buffer may be freed.
+func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
+	if err := l.check(); err != nil {
+		return nil, err
+	}
+	if l.Bytes() > buffer.Len() {
+		return nil, fmt.Errorf("%d slots at a stride of %d need %d bytes, but the buffer has %d", l.Slots, l.Stride, l.Bytes(), buffer.Len())
+	}
+	r := &Ring{buffer: buffer, layout: l, slots: make([]slot, l.Slots), done: done}
+	r.free.wake, r.committed.wake = make(chan struct{}, 1), make(chan struct{}, 1)
+	for i := range r.slots {
+		s := &r.slots[i]
+		s.ring, s.index = r, i
+		s.holders = s.inline[:0]
+		r.free.Push(s)
+	}
+	return r, nil
+}
+
+// Buffer returns the memory behind all the slots, for registering with a card.
+func (r *Ring) Buffer() *gpu.Buffer { return r.buffer }
+
+// Layout says where the slots are.
+func (r *Ring) Layout() Layout { return r.layout }
+
+// Claim waits for a free slot. Nothing, on the host or a GPU, is still using it. Claim fails if the
+// ring is closed, or if GPU work on one of its slots has failed.
+func (r *Ring) Claim(ctx context.Context) (Claim, error) {
+	r.mu.Lock()
+	for r.err == nil && r.free.Len() == 0 {
+		if err := r.free.wait(ctx, &r.mu); err != nil {
+			return Claim{}, err
+		}
+	}
+	return r.claimAndUnlock()
+}
+
+// TryClaim is Claim without the wait. It reports false where Claim would wait or fail.
+func (r *Ring) TryClaim() (Claim, bool) {
+	r.mu.Lock()
+	if r.free.Len() == 0 {
+		r.mu.Unlock()
+		return Claim{}, false
+	}
+	c, err := r.claimAndUnlock()
+	return c, err == nil
+}
+
+func (r *Ring) claimAndUnlock() (Claim, error) {
+	var s *slot
+	err := r.err
+	if err == nil {
+		s = r.free.Pop()
+	}
+	if err != nil || r.free.Len() > 0 {
+		r.free.signal() // for the next in line
+	}
+	r.mu.Unlock()
+	if err != nil {
+		return Claim{}, err
+	}
+	return Claim{s.claim()}, nil
+}
+
+// Lease waits for the oldest committed slot, and returns io.EOF once the ring is closed and has none.
+func (r *Ring) Lease(ctx context.Context) (Lease, error) {
+	r.mu.Lock()
+	for !r.closed && r.committed.Len() == 0 {
+		if err := r.committed.wait(ctx, &r.mu); err != nil {
+			return Lease{}, err
+		}
+	}
+	defer r.mu.Unlock()
+	if r.closed || r.committed.Len() > 1 {
+		r.committed.signal()
+	}
+	if r.committed.Len() == 0 {
+		return Lease{}, io.EOF
+	}
+	return r.committed.Pop(), nil
+}
+
+// Close ends claims. Slots that are claimed, committed or leased stay valid, and the memory is
+// given up when the last of them is back.
+func (r *Ring) Close() {
+	r.mu.Lock()
+	idle := !r.closed && r.free.Len() == len(r.slots)
+	r.closed = true
+	r.stop(ErrClosed)
+	r.committed.signal()
+	r.mu.Unlock()
+	if idle && r.done != nil {
+		r.done()
+	}
+}
+
+func (r *Ring) stop(err error) {
+	if r.err == nil {
+		r.err = err
+	}
+	r.free.signal()
+}
+
+// put takes a slot back, and reports whether the caller must now call done.
+func (r *Ring) put(s *slot) bool {
+	r.mu.Lock()
+	r.free.Push(s)
+	r.free.signal()
+	idle := r.closed && r.free.Len() == len(r.slots)
+	r.mu.Unlock()
+	return idle && r.done != nil
+}
+
+// A waitList is a queue under the ring's lock, with the goroutines that wait for it to fill.
+type waitList[T any] struct {
+	fifo.Queue[T]
+	waiting  int
+	signaled bool
+	wake     chan struct{}
+}
+
+// wait sleeps without the lock. It holds the lock again unless it returns an error.
+func (l *waitList[T]) wait(ctx context.Context, mu *sync.Mutex) error {
+	l.waiting++
+	mu.Unlock()
+	select {
+	case <-l.wake:
+		mu.Lock()
+		l.waiting--
+		l.signaled = false
+		return nil
+	case <-ctx.Done():
+		mu.Lock()
+		l.waiting--
+		mu.Unlock()
+		return ctx.Err()
+	}
+}
+
+func (l *waitList[T]) signal() {
+	if l.waiting > 0 && !l.signaled {
+		l.signaled = true
+		l.wake <- struct{}{}
+	}
+}

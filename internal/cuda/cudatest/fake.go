@@ -1,0 +1,109 @@
+package cudatest
+
+import (
+	"fmt"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda"
+)
+
+// A Fake is a CUDA driver with one device. Set its fields before the device is first opened.
+type Fake struct {
+	Attributes map[cuda.Attribute]int
+	Identity   cuda.Identity
+	// OnFlush is called for each GPUDirect flush.
+	OnFlush func()
+	// ExportError, if set, is what exporting a dma-buf fails with.
+	ExportError error
+
+	// Copies counts the copies enqueued on streams.
+	Copies atomic.Int64
+
+	fault atomic.Pointer[cuda.Error] // set by a kernel that faults; every later wait reports it
+
+	mu        sync.Mutex
+	changed   sync.Cond // a stream has work, or has done some
+	regions   []*region
+	pinned    map[uintptr]int
+	streams   map[cuda.Stream]*stream
+	events    map[cuda.Event]*point
+	modules   map[cuda.Module]string
+	functions []Kernel
+	handles   uintptr
+}
+
+// New returns a fake that answers like a recent data-centre GPU.
+func New() *Fake {
+	f := &Fake{
+		Attributes: map[cuda.Attribute]int{
+			cuda.Multiprocessors: 4, cuda.ComputeMajor: 9, cuda.VirtualMemory: 1, cuda.FileHandles: 1,
+			cuda.GPUDirect: 1, cuda.GPUDirectVMM: 1, cuda.DMABuf: 1,
+			cuda.FlushOptions: cuda.FlushFromHost, cuda.WriteOrdering: cuda.OrderedForOwner,
+		},
+		Identity: cuda.Identity{Name: "fake GPU (test double)", PCI: "ffff:00:00.0", Bytes: 4 << 30},
+		pinned:   map[uintptr]int{},
+		streams:  map[cuda.Stream]*stream{},
+		events:   map[cuda.Event]*point{},
+		modules:  map[cuda.Module]string{},
+	}
+	f.changed.L = &f.mu
+	return f
+}
+
+// Install puts a new fake in the driver's place until the test ends. Such tests cannot be parallel.
+func Install(t testing.TB) *Fake {
+	if runtime.GOOS != "linux" {
+		t.Skip("the fake GPU needs Linux")
+	}
+	f := New()
+	t.Cleanup(cuda.Install(f))
+	return f
+}
+
+// Device opens the installed fake.
+func (f *Fake) Device(t testing.TB) *gpu.Device {
+	t.Helper()
+	d, err := gpu.Open(0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return d
+}
+
+// Version implements cuda.Driver.
+func (*Fake) Version() int { return 13000 }
+
+// Count implements cuda.Driver.
+func (*Fake) Count() (int, error) { return 1, nil }
+
+// Open implements cuda.Driver.
+func (f *Fake) Open(int) (cuda.Context, error) { return device{f}, nil }
+
+// Buffers returns how many device allocations and pinned ranges are live.
+func (f *Fake) Buffers() int {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return len(f.regions) + len(f.pinned)
+}
+
+// device is the fake's cuda.Context.
+type device struct{ f *Fake }
+
+func (d device) Handle() uintptr                  { return 1 }
+func (d device) Identity() (cuda.Identity, error) { return d.f.Identity, nil }
+func (d device) Attribute(a cuda.Attribute) int   { return d.f.Attributes[a] }
+
+func (d device) FlushRemoteWrites() error {
+	if d.f.OnFlush != nil {
+		d.f.OnFlush()
+	}
+	return nil
+}
+
+func invalid(call, format string, args ...any) error {
+	return &cuda.Error{Call: call, Code: 1, Text: "invalid argument: " + fmt.Sprintf(format, args...)}
+}

@@ -1,0 +1,77 @@
+package flow
+
+import (
+	"encoding/binary"
+	"fmt"
+)
+
+// Sizes on the wire.
+const (
+	DescriptorSize = 192
+	MaxMetadata    = 64
+)
+
+// A Descriptor is everything about a frame but its payload. It travels to host memory, so that the
+// consumer's CPU never reads the GPU's. Times are nanoseconds since 1970.
+type Descriptor struct {
+	Sequence uint64
+	Length   uint32
+	Flags    uint32
+	// Transfer counts the frames sent to this consumer before this one, over all its connections.
+	Transfer uint64
+
+	Captured  int64 // by the clock that the format declares
+	Published int64 // when the frame was offered to the consumers, by the producer's real-time clock
+	Posted    int64 // when it had credit and went to the link, likewise
+
+	Dropped Drops // in this subscription so far
+
+	TraceID    [16]byte // zero if the frame is not traced
+	SpanID     [8]byte
+	TraceFlags byte
+
+	MetadataLen byte
+	Metadata    [MaxMetadata]byte
+}
+
+var le = binary.LittleEndian
+
+// Encode writes DescriptorSize bytes.
+func (d *Descriptor) Encode(b []byte) {
+	b = b[:DescriptorSize]
+	le.PutUint64(b[0:], d.Sequence)
+	le.PutUint32(b[8:], d.Length)
+	le.PutUint32(b[12:], d.Flags)
+	le.PutUint64(b[16:], d.Transfer)
+	le.PutUint64(b[24:], uint64(d.Captured))
+	le.PutUint64(b[32:], uint64(d.Published))
+	le.PutUint64(b[40:], uint64(d.Posted))
+	d.Dropped.encode(b[48:])
+	copy(b[80:], d.TraceID[:])
+	copy(b[96:], d.SpanID[:])
+	b[104], b[105] = d.TraceFlags, d.MetadataLen
+	clear(b[106:128])
+	copy(b[128:], d.Metadata[:])
+}
+
+// Decode reads a descriptor from a peer. The peer may still be writing to b: each field is read
+// once, and only the copy is checked. Its payload must fit in a slot of slotSize bytes.
+func (d *Descriptor) Decode(b []byte, slotSize int) error {
+	if len(b) < DescriptorSize {
+		return fmt.Errorf("%w: a descriptor of %d bytes, not %d", ErrProtocol, len(b), DescriptorSize)
+	}
+	d.Sequence, d.Length, d.Flags, d.Transfer = le.Uint64(b[0:]), le.Uint32(b[8:]), le.Uint32(b[12:]), le.Uint64(b[16:])
+	d.Captured, d.Published, d.Posted = int64(le.Uint64(b[24:])), int64(le.Uint64(b[32:])), int64(le.Uint64(b[40:]))
+	d.Dropped.decode(b[48:])
+	copy(d.TraceID[:], b[80:])
+	copy(d.SpanID[:], b[96:])
+	d.TraceFlags, d.MetadataLen = b[104], b[105]
+	copy(d.Metadata[:], b[128:])
+	if int64(d.Length) > int64(slotSize) {
+		return fmt.Errorf("%w: a frame of %d bytes for a slot of %d", ErrProtocol, d.Length, slotSize)
+	}
+	if d.MetadataLen > MaxMetadata {
+		return fmt.Errorf("%w: %d bytes of metadata, above the limit of %d", ErrProtocol, d.MetadataLen, MaxMetadata)
+	}
+	return nil
+}

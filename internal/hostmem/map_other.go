@@ -1,0 +1,27 @@
+//go:build !linux
+
+package hostmem
+
+import (
+	"errors"
+	"os"
+)
+
+var errSharing = errors.New("sharing memory between processes needs Linux")
+
+// Map returns n zeroed, page-aligned bytes. Off Linux no driver sees them, so the heap serves.
+func Map(n int) ([]byte, error) {
+	page := os.Getpagesize()
+	b := make([]byte, n+page)
+	skip := int(-Addr(b) % uintptr(page))
+	return b[skip : skip+n : skip+n], nil
+}
+
+// MapShared needs Linux.
+func MapShared(int) ([]byte, *os.File, error) { return nil, nil, errSharing }
+
+// Import needs Linux.
+func Import(*os.File, int) ([]byte, error) { return nil, errSharing }
+
+// Unmap leaves the memory to the garbage collector.
+func Unmap([]byte) error { return nil }

@@ -1,0 +1,344 @@
+package linktest
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/testenv"
+)
+
+// Run checks a link against everything that package link promises.
+func Run(t *testing.T, s Setup) {
+	for _, c := range []struct {
+		name string
+		test func(*testing.T, Setup)
+	}{
+		{"Path", testPath},
+		{"SmallFramesInAnySlotOrder", func(t *testing.T, s Setup) { testStream(t, s, 16, 3001, 300) }},
+		{"LargeFrames", func(t *testing.T, s Setup) { testStream(t, s, 3, 2<<20+4099, 7) }},
+		{"OneSlot", func(t *testing.T, s Setup) { testStream(t, s, 1, 70000, 8) }},
+		{"FullBurst", testFullBurst},
+		{"Messages", testMessages},
+		{"MessagesNeverBlock", testMessagesNeverBlock},
+		{"OversizedFrameBreaksTheConnection", testOversized},
+		{"ReceiverCloseIsAFence", testReceiverFence},
+		{"SenderCloseLeavesNoHalfFrame", testSenderClose},
+		{"HalfOpenJoinCloses", testHalfOpen},
+		{"NonsenseIsRefused", testNonsense},
+		{"NoAllocation", testNoAllocation},
+	} {
+		t.Run(c.name, func(t *testing.T) { c.test(t, s) })
+	}
+}
+
+// Payload returns the n bytes that belong to a sequence number.
+func Payload(sequence uint64, n int) []byte {
+	b := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{byte(sequence), byte(sequence >> 8), byte(sequence >> 32), 1}).Read(b)
+	return b
+}
+
+// Fill puts a frame in one of the producer's slots, and returns its transfer to a consumer's slot.
+func (p *Pair) Fill(t testing.TB, from, to int, sequence uint64, n int) link.Transfer {
+	data := p.Source.Slot(from, n)
+	cudatest.Write(t, data, Payload(sequence, n))
+	d := flow.Descriptor{
+		Sequence: sequence, Length: uint32(n), Flags: 5, Transfer: sequence + 1, Captured: 2, Published: 3, Posted: 4,
+		Dropped: flow.Drops{6, 7, 8, 9}, TraceID: [16]byte{15: 10}, SpanID: [8]byte{7: 11}, TraceFlags: 1,
+		MetadataLen: flow.MaxMetadata, Metadata: [flow.MaxMetadata]byte{flow.MaxMetadata - 1: byte(sequence)},
+	}
+	return link.Transfer{Slot: to, Data: data, Descriptor: d}
+}
+
+// CheckOnArrival fails the test if a frame is not whole at the moment that the link reports it.
+func (p *Pair) CheckOnArrival(t testing.TB) {
+	p.ConsumerSide.OnArrival(func(a link.Transfer) {
+		got := make([]byte, a.Descriptor.Length)
+		err := gpu.Copy(gpu.WrapBytes(got).Span(), p.Ring.Slot(a.Slot, len(got)))
+		if err != nil || !bytes.Equal(got, Payload(a.Descriptor.Sequence, len(got))) {
+			t.Errorf("frame %d was reported before its bytes were in slot %d (%v)", a.Descriptor.Sequence, a.Slot, err)
+		}
+	})
+}
+
+func testPath(t *testing.T, s Setup) {
+	got := Connected(t, s, 2, 64).Path
+	if got.Why = ""; got != s.Want {
+		t.Errorf("path = %v, want %v", got, s.Want)
+	}
+}
+
+// testStream sends frames of all lengths in batches of all sizes, across sequence number 2^32, into
+// slots granted in random order or in runs, and checks that nothing else in the ring changes.
+func testStream(t *testing.T, s Setup, slots, slotSize, frames int) {
+	p, random := Connected(t, s, slots, slotSize), rand.New(rand.NewPCG(1, 2))
+	p.CheckOnArrival(t)
+	want := Payload(7, p.Ring.Layout.Bytes())
+	whole := p.Ring.Buffer.Span().Slice(0, len(want))
+	cudatest.Write(t, whole, want)
+
+	first := uint64(1<<32 - frames/2)
+	var all []link.Transfer
+	for round := 0; len(all) < frames; round++ {
+		from, to := random.Perm(slots), random.Perm(slots)
+		if round%3 == 0 {
+			slices.Sort(from)
+			slices.Sort(to)
+		}
+		to = to[:1+random.IntN(slots)]
+		must(t, p.Receiver.Grant(to))
+		var batch []link.Transfer
+		for i, slot := range to {
+			n := []int{slotSize, slotSize, random.IntN(slotSize), slotSize, 0, 1, random.IntN(slotSize)}[len(all)%7]
+			if round%6 == 3 {
+				n = slotSize
+			}
+			sequence := first + uint64(len(all))
+			batch = append(batch, p.Fill(t, from[i], slot, sequence, n))
+			all = append(all, batch[i])
+			copy(want[slot*p.Ring.Layout.Stride:], Payload(sequence, n))
+		}
+		cut := random.IntN(len(batch))
+		if cut > 0 {
+			must(t, p.Sender.Write(batch[:cut]))
+		}
+		must(t, p.Sender.Write(batch[cut:]))
+		clear(batch) // the link must not have kept the slice
+
+		p.ProducerSide.Await(t, "the frames to be sent", func(s Seen) bool { return s.Sent >= len(all) })
+		for i := range to { // nor may it read a slot that it has reported sent
+			cudatest.Write(t, p.Source.Slot(from[i], slotSize), make([]byte, slotSize))
+		}
+		p.ConsumerSide.Await(t, "the frames to arrive", func(s Seen) bool { return s.Count >= len(all) })
+		got, stride := cudatest.Read(t, whole), p.Ring.Layout.Stride
+		for slot := range slots { // the padding between slots is the link's to use
+			if at := slot * stride; !bytes.Equal(got[at:at+slotSize], want[at:at+slotSize]) {
+				t.Fatalf("after %d frames, slot %d holds the wrong bytes", len(all), slot)
+			}
+		}
+	}
+	got := p.ConsumerSide.Seen().Arrivals
+	if sent := p.ProducerSide.Seen().Sent; len(got) != len(all) || sent != len(all) {
+		t.Fatalf("%d sent and %d arrived, want %d", sent, len(got), len(all))
+	}
+	for i, a := range got {
+		if a.Slot != all[i].Slot || a.Descriptor != all[i].Descriptor {
+			t.Fatalf("arrival %d = %+v, want %+v", i, a, all[i])
+		}
+	}
+}
+
+// burst grants every slot, and returns a transfer for each.
+func burst(t *testing.T, p *Pair) []link.Transfer {
+	var slots []int
+	var batch []link.Transfer
+	for i := range p.Ring.Layout.Slots {
+		slots, batch = append(slots, i), append(batch, p.Fill(t, i, i, uint64(i), p.Ring.Layout.Size))
+	}
+	must(t, p.Receiver.Grant(slots))
+	return batch
+}
+
+func testFullBurst(t *testing.T, s Setup) {
+	p := Connected(t, s, flow.MaxSlots, 40)
+	batch := burst(t, p)
+	must(t, p.Sender.Write(batch))
+	seen := p.ConsumerSide.Await(t, "the burst", func(s Seen) bool { return s.Count >= len(batch) })
+	ring := cudatest.Read(t, p.Ring.Buffer.Span())
+	for i, a := range seen.Arrivals {
+		if a.Slot != i || a.Descriptor.Sequence != uint64(i) || !bytes.HasPrefix(ring[i*p.Ring.Layout.Stride:], Payload(uint64(i), 40)) {
+			t.Fatalf("arrival %d is frame %d in slot %d, or has the wrong bytes", i, a.Descriptor.Sequence, a.Slot)
+		}
+	}
+}
+
+func testMessages(t *testing.T, s Setup) {
+	p := Connected(t, s, 2, 64)
+	for i := range 200 {
+		for _, way := range []struct {
+			from link.Conn
+			to   *Recorder
+		}{{p.Sender, p.ConsumerSide}, {p.Receiver, p.ProducerSide}} {
+			n := []int{1, flow.MaxMessage, 1 + i}[i%3]
+			message := Payload(uint64(i), n)
+			way.from.Send(message)
+			clear(message)
+			seen := way.to.Await(t, "a message", func(s Seen) bool { return len(s.Messages) > i })
+			if !bytes.Equal(seen.Messages[i], Payload(uint64(i), n)) {
+				t.Fatalf("message %d changed on the way", i)
+			}
+		}
+	}
+}
+
+// A peer that reads nothing must not block Send, and hears the messages that follow once it reads.
+func testMessagesNeverBlock(t *testing.T, s Setup) {
+	p := Connected(t, s, 2, 64)
+	p.ConsumerSide.mu.Lock()
+	flood := make([]byte, flow.MaxMessage)
+	for range 20000 {
+		p.Sender.Send(flood)
+	}
+	p.ConsumerSide.mu.Unlock()
+	for start := time.Now(); time.Since(start) < Patience; time.Sleep(5 * time.Millisecond) {
+		p.Sender.Send([]byte("last"))
+		seen := p.ConsumerSide.Seen()
+		if len(seen.Broken) > 0 {
+			t.Fatal(seen.Broken[0])
+		}
+		for _, m := range seen.Messages {
+			if string(m) == "last" {
+				return
+			} else if !bytes.Equal(m, flood) {
+				t.Fatalf("a message of %d bytes that was never sent", len(m))
+			}
+		}
+	}
+	t.Fatal("no message came through after the flood")
+}
+
+func testOversized(t *testing.T, s Setup) {
+	p := Connected(t, s, 2, 64)
+	must(t, p.Receiver.Grant([]int{0}))
+	lie := p.Fill(t, 0, 0, 1, 64)
+	lie.Descriptor.Length = 1 << 31
+	must(t, p.Sender.Write([]link.Transfer{lie}))
+	seen := p.ConsumerSide.Await(t, "a refusal", func(s Seen) bool { return len(s.Broken)+s.Count > 0 })
+	if seen.Count > 0 {
+		t.Fatal("a frame larger than its slot was delivered")
+	}
+}
+
+// writeInBackground returns a channel that closes when Write has returned, with or without an error.
+func writeInBackground(p *Pair, batch []link.Transfer) <-chan struct{} {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		_ = p.Sender.Write(batch)
+	}()
+	return done
+}
+
+func testReceiverFence(t *testing.T, s Setup) {
+	if s.Kind.Unfenced {
+		t.Skip("this link's ring is retired instead")
+	}
+	p := Connected(t, s, 8, 256<<10)
+	written := writeInBackground(p, burst(t, p))
+	p.ConsumerSide.Await(t, "the first frame", func(s Seen) bool { return s.Count > 0 })
+	must(t, p.Receiver.Close())
+	arrived, mine := p.ConsumerSide.Seen().Count, Payload(99, p.Ring.Buffer.Len())
+	cudatest.Write(t, p.Ring.Buffer.Span(), mine)
+	time.Sleep(100 * time.Millisecond) // for a late write to show itself
+	p.Sender.Close()
+	<-written
+	if !bytes.Equal(cudatest.Read(t, p.Ring.Buffer.Span()), mine) {
+		t.Error("the ring was written to after Close")
+	}
+	if p.ConsumerSide.Seen().Count != arrived {
+		t.Error("a frame was reported after Close")
+	}
+	must(t, p.Connect(t, s)) // the same ring serves the next connection
+	p.CheckOnArrival(t)
+	must(t, p.Sender.Write(burst(t, p)))
+	p.ConsumerSide.Await(t, "frames on the second connection", func(s Seen) bool { return s.Count == 8 })
+}
+
+func testSenderClose(t *testing.T, s Setup) {
+	p := Connected(t, s, 8, 256<<10)
+	p.CheckOnArrival(t)
+	written := writeInBackground(p, burst(t, p))
+	p.ConsumerSide.Await(t, "the first frame", func(s Seen) bool { return s.Count > 0 })
+	must(t, p.Sender.Close())
+	cudatest.Write(t, p.Source.Buffer.Span(), make([]byte, p.Source.Buffer.Len()))
+	<-written
+	// Over verbs a receiver learns of its peer's end only by sending.
+	for start := time.Now(); len(p.ConsumerSide.Seen().Broken) == 0; time.Sleep(20 * time.Millisecond) {
+		if p.Receiver.Send([]byte("hello?")); time.Since(start) > Patience {
+			t.Fatal("the receiver never learned that the sender had gone")
+		}
+	}
+	must(t, p.Receiver.Close())
+	if n := len(p.ConsumerSide.Seen().Broken); n != 1 {
+		t.Errorf("Broken was called %d times", n)
+	}
+	p.Sender.Send([]byte("after Close"))
+}
+
+// A consumer joins and then says nothing: Close must end Establish.
+func testHalfOpen(t *testing.T, s Setup) {
+	p := NewPair(t, s, 2, 64)
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	var sender link.Sender
+	join := func(_ context.Context, request, _ any) (err error) {
+		if sender == nil {
+			sender, _, err = p.Listener.Accept(marshal(t, request), p.Ring.Layout)
+			must(t, err)
+		}
+		cancel()
+		return ctx.Err()
+	}
+	if _, _, err := s.Kind.Dial(ctx, marshal(t, p.Listener.Offer()), join, p.Ring, logged(t, s.Consumer)); err == nil {
+		t.Fatal("Dial succeeded without a reply")
+	}
+	established := make(chan error, 1)
+	go func() { established <- sender.Establish(context.Background()) }()
+	must(t, sender.Close())
+	if <-established == nil {
+		t.Error("Establish succeeded without a consumer")
+	}
+}
+
+func testNonsense(t *testing.T, s Setup) {
+	p := NewPair(t, s, 2, 64)
+	join := func(context.Context, any, any) error { return nil } // an empty reply
+	for _, text := range []string{`[]`, `"x"`, `{`, `{}`} {
+		if sender, _, err := p.Listener.Accept(json.RawMessage(text), p.Ring.Layout); err == nil {
+			sender.Close()
+			t.Errorf("the request %s was accepted", text)
+		}
+		if receiver, _, err := s.Kind.Dial(t.Context(), json.RawMessage(text), join, p.Ring, logged(t, s.Consumer)); err == nil {
+			receiver.Close()
+			t.Errorf("the offer %s was accepted", text)
+		}
+	}
+	must(t, p.Connect(t, s))
+}
+
+func testNoAllocation(t *testing.T, s Setup) {
+	p := Connected(t, s, 4, 8192)
+	p.ProducerSide.CountOnly()
+	p.ConsumerSide.CountOnly()
+	batch, slots, message, frames := burst(t, p), []int{0, 1, 2, 3}, []byte("beat"), 0
+	sent := func(s Seen) bool { return s.Sent == frames }
+	arrived := func(s Seen) bool { return s.Count == frames }
+	lap := func() {
+		frames += len(batch)
+		if err := p.Sender.Write(batch); err != nil {
+			t.Fatal(err)
+		}
+		p.Sender.Send(message)
+		p.Receiver.Send(message)
+		p.ProducerSide.Await(t, "a lap to be sent", sent)
+		p.ConsumerSide.Await(t, "a lap to arrive", arrived)
+		if err := p.Receiver.Grant(slots); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for range 20 {
+		lap()
+	}
+	if n := testing.AllocsPerRun(100, lap); n > 0 && !testenv.Race {
+		t.Errorf("%v allocations for each lap of %d frames", n, len(batch))
+	}
+}

@@ -1,0 +1,53 @@
+package link
+
+import (
+	"fmt"
+
+	"github.com/penstock-go/penstock/gpu"
+)
+
+// The names of the links.
+const (
+	Local = "local"
+	RDMA  = "rdma"
+	TCP   = "tcp"
+)
+
+// The ways in which one end's memory takes part in a link.
+const (
+	Host    = "host"    // the ring is in host memory
+	IPC     = "ipc"     // GPU memory, copied to or from directly on one host
+	DMABuf  = "dmabuf"  // GPU memory, registered with the card as a dma-buf
+	PeerMem = "peermem" // GPU memory, registered through the peer-memory module
+	Staged  = "staged"  // GPU memory, copied through pinned host memory
+)
+
+// A Path says how the bytes travel.
+type Path struct {
+	Link     string `json:"link"`
+	Producer string `json:"producer"`
+	Consumer string `json:"consumer"`
+	// Why holds what the link has to add, such as the cards in use, or why an end is staged.
+	Why string `json:"why"`
+}
+
+// ZeroCopy reports whether no CPU and no staging buffer touches the payload between the rings.
+func (p Path) ZeroCopy() bool {
+	switch p.Link {
+	case RDMA:
+		return p.Producer != Staged && p.Consumer != Staged
+	case Local:
+		return p.Producer == IPC && p.Consumer == IPC
+	}
+	return false
+}
+
+func (p Path) String() string { return fmt.Sprintf("%s (%s to %s)", p.Link, p.Producer, p.Consumer) }
+
+// Mode returns Host for host memory, and the given mode for a GPU's.
+func Mode(m gpu.Memory, onDevice string) string {
+	if m.OnDevice() {
+		return onDevice
+	}
+	return Host
+}
