@@ -1,0 +1,153 @@
+package pipeline
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/penstock-go/penstock/gpuring"
+)
+
+// A Type is the type of a frame's elements, which are little-endian. A complex number is its real
+// part, then its imaginary part.
+type Type string
+
+// The element types.
+const (
+	Uint8        Type = "uint8"
+	Int8         Type = "int8"
+	Uint16       Type = "uint16"
+	Int16        Type = "int16"
+	Uint32       Type = "uint32"
+	Int32        Type = "int32"
+	Float16      Type = "float16"
+	Float32      Type = "float32"
+	Float64      Type = "float64"
+	ComplexInt8  Type = "complex_int8"
+	ComplexInt16 Type = "complex_int16"
+	Complex64    Type = "complex64"
+	Complex128   Type = "complex128"
+)
+
+// Size returns the bytes in one element, or 0 for a type that this version does not know.
+func (t Type) Size() int {
+	switch t {
+	case Uint8, Int8:
+		return 1
+	case Uint16, Int16, Float16, ComplexInt8:
+		return 2
+	case Uint32, Int32, Float32, ComplexInt16:
+		return 4
+	case Float64, Complex64:
+		return 8
+	case Complex128:
+		return 16
+	}
+	return 0
+}
+
+// A Clock says what a stream's capture times count.
+type Clock string
+
+// The clocks.
+const (
+	Realtime    Clock = ""       // the capturing host's wall clock
+	TAI         Clock = "tai"    // as PTP keeps it
+	DeviceClock Clock = "device" // a sensor's own, from an unknown start
+)
+
+// A Rate is Num/Den frames a second. The zero Rate is unknown.
+type Rate struct {
+	Num int `json:"num"`
+	Den int `json:"den"`
+}
+
+// A Format describes the frames of one output. It reaches the next stages, and remote consumers,
+// before the first frame. They share its slices and map, so nobody changes those afterwards.
+type Format struct {
+	// Kind says what the frames mean, such as "video". It is empty for plain data.
+	Kind string `json:"kind,omitempty"`
+	// Type defaults to Uint8.
+	Type Type `json:"type"`
+	// Shape lists up to 8 dimensions, outermost first. It defaults to one that fills Size.
+	Shape []int `json:"shape"`
+	// Strides gives the bytes between neighbours along each dimension. Nil means densely packed.
+	Strides []int `json:"strides,omitempty"`
+	// Size is the most bytes that a frame holds, up to 1 GiB. It defaults to what Shape needs.
+	Size  int   `json:"size"`
+	Rate  Rate  `json:"rate,omitzero"`
+	Clock Clock `json:"clock,omitempty"`
+	// Attrs holds what the Kind needs besides, such as a pixel layout: up to 256 KiB of text.
+	Attrs map[string]string `json:"attrs,omitempty"`
+}
+
+const (
+	maxDimensions = 8
+	maxAttrBytes  = 256 << 10
+)
+
+var errTooLarge = errors.New("a frame may hold at most 1 GiB")
+
+// complete fills in the defaults, and checks the result.
+func (f Format) complete() (Format, error) {
+	if f.Type == "" {
+		f.Type = Uint8
+	}
+	element := max(f.Type.Size(), 1)
+	if len(f.Shape) == 0 {
+		f.Shape = []int{f.Size / element}
+	}
+	text := len(f.Kind) + len(f.Type) + len(f.Clock)
+	for k, v := range f.Attrs {
+		text += len(k) + len(v)
+	}
+	switch {
+	case text > maxAttrBytes:
+		return f, fmt.Errorf("%d bytes of attributes: the limit is 256 KiB", text)
+	case len(f.Shape) > maxDimensions:
+		return f, fmt.Errorf("%d dimensions: the limit is %d", len(f.Shape), maxDimensions)
+	case f.Strides != nil && len(f.Strides) != len(f.Shape):
+		return f, fmt.Errorf("%d strides for %d dimensions", len(f.Strides), len(f.Shape))
+	case f.Rate.Num < 0 || f.Rate.Den < 0 || (f.Rate.Num == 0) != (f.Rate.Den == 0):
+		return f, fmt.Errorf("a rate of %d/%d: both must be positive, or both 0", f.Rate.Num, f.Rate.Den)
+	case f.Size > gpuring.MaxSlotSize:
+		return f, fmt.Errorf("%d bytes: %w", f.Size, errTooLarge)
+	}
+	need := element
+	for i, n := range f.Shape {
+		switch {
+		case n < 1 || f.Strides != nil && f.Strides[i] < 0:
+			return f, fmt.Errorf("the shape %v: give a Size, or dimensions of at least 1 and no negative stride", f.Shape)
+		case n > gpuring.MaxSlotSize || f.Strides != nil && f.Strides[i] > gpuring.MaxSlotSize:
+			need = gpuring.MaxSlotSize + 1
+		case f.Strides == nil:
+			need *= n
+		default:
+			need += (n - 1) * f.Strides[i]
+		}
+		if need > gpuring.MaxSlotSize {
+			return f, fmt.Errorf("the shape %v of %s: %w", f.Shape, f.Type, errTooLarge)
+		}
+	}
+	if f.Size == 0 {
+		f.Size = need
+	}
+	if f.Size < need {
+		return f, fmt.Errorf("the shape %v of %s needs %d bytes, but Size is %d", f.Shape, f.Type, need, f.Size)
+	}
+	return f, nil
+}
+
+// Equal reports whether two formats are the same in every field.
+func (f Format) Equal(g Format) bool {
+	return f.Kind == g.Kind && f.Type == g.Type && f.Size == g.Size && f.Rate == g.Rate && f.Clock == g.Clock &&
+		slices.Equal(f.Shape, g.Shape) && slices.Equal(f.Strides, g.Strides) && maps.Equal(f.Attrs, g.Attrs)
+}
+
+// String gives the kind, type and shape: "radar complex_int16[128×8×256]".
+func (f Format) String() string {
+	shape := strings.ReplaceAll(fmt.Sprint(f.Shape), " ", "×")
+	return strings.TrimSpace(f.Kind + " " + string(f.Type) + shape)
+}

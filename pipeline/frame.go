@@ -1,0 +1,201 @@
+package pipeline
+
+import (
+	"fmt"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+)
+
+// MaxMetadata is the most bytes of metadata that a frame carries.
+const MaxMetadata = 64
+
+// Flags mark a frame. The low 16 bits are Penstock's, and the rest are the user's.
+type Flags uint32
+
+// Incomplete marks a frame of which parts are missing.
+const Incomplete Flags = 1
+
+// A header is what travels with a slot. Its draft's holder writes it; after Send it is constant.
+type header struct {
+	sequence uint64
+	captured int64
+	claimed  int64 // set only where a trace might begin
+	flags    Flags
+	set      fields
+	metaLen  uint8
+	trace    *frameTrace
+	meta     [MaxMetadata]byte
+}
+
+// fields lists the parts of a header that have been given a value, and so take no default.
+type fields uint8
+
+const (
+	hasSequence fields = 1 << iota
+	hasCaptured
+	hasTrace
+)
+
+// A Frame is a read-only handle on a slot. It is a small value, safe for concurrent use. Any use
+// after its release panics with [gpuring.ErrStale].
+type Frame struct {
+	lease  gpuring.Lease
+	header *header
+	input  int32
+}
+
+func (f Frame) live() *header {
+	f.lease.Index()
+	return f.header
+}
+
+// Data returns the frame's bytes, which are valid until the frame is released.
+func (f Frame) Data() gpu.Span { return f.lease.Data() }
+
+// Sequence returns the number that the frame's source gave it.
+func (f Frame) Sequence() uint64 { return f.live().sequence }
+
+// Captured returns when the frame was captured, by the clock that its format declares.
+func (f Frame) Captured() time.Time { return time.Unix(0, f.live().captured) }
+
+// Flags returns the frame's flags.
+func (f Frame) Flags() Flags { return f.live().flags }
+
+// Metadata returns the bytes from [Draft.SetMetadata]: read-only, and valid until the release.
+func (f Frame) Metadata() []byte {
+	h := f.live()
+	return h.meta[:h.metaLen:h.metaLen]
+}
+
+// Trace returns the root span of the frame's trace. It is not valid for a frame that is not traced.
+func (f Frame) Trace() trace.SpanContext {
+	if t := f.live().trace; t != nil {
+		return t.root
+	}
+	return trace.SpanContext{}
+}
+
+// Input returns the index, in [Env.Inputs], of the input by which the frame came.
+func (f Frame) Input() int { return int(f.input) }
+
+// Retain returns a handle that keeps the slot until its own Release, even after Run has returned.
+func (f Frame) Retain() Frame {
+	f.lease = f.lease.Retain()
+	f.header.trace.retain()
+	return f
+}
+
+// Release gives up a handle from Retain. If work enqueued on a stream still reads the frame, name
+// the stream; else pass nil. It does not wait.
+func (f Frame) Release(after *gpu.Stream) {
+	var t *frameTrace
+	if f.header != nil {
+		t = f.header.trace // the header is the next claim's as soon as the slot is free
+	}
+	f.lease.Release(after)
+	t.release()
+}
+
+// A Draft is a slot being filled. Send or Discard spends it; any use after that panics with
+// [gpuring.ErrStale]. It may be passed between goroutines, but not used by two at once.
+type Draft struct {
+	claim  gpuring.Claim
+	output *Output
+}
+
+func (d Draft) header() *header {
+	index := d.claim.Index()
+	return &d.output.headers[index]
+}
+
+// Slot returns the slot's number in the output's ring.
+func (d Draft) Slot() int { return d.claim.Index() }
+
+// Data returns the whole slot, which still holds whatever was last written to it.
+func (d Draft) Data() gpu.Span { return d.claim.Data() }
+
+// SetSequence numbers the frame. The default is one more than the stage's last frame, from 0.
+func (d Draft) SetSequence(n uint64) {
+	h := d.header()
+	h.sequence, h.set = n, h.set|hasSequence
+}
+
+// SetCaptured sets the capture time. The default is the time of Send.
+func (d Draft) SetCaptured(t time.Time) {
+	h := d.header()
+	h.captured, h.set = t.UnixNano(), h.set|hasCaptured
+}
+
+// SetFlags replaces the frame's flags.
+func (d Draft) SetFlags(flags Flags) { d.header().flags = flags }
+
+// SetMetadata copies up to [MaxMetadata] bytes to travel with the frame.
+func (d Draft) SetMetadata(data []byte) error {
+	if len(data) > MaxMetadata {
+		return fmt.Errorf("%d bytes of metadata: the limit is %d", len(data), MaxMetadata)
+	}
+	h := d.header()
+	h.metaLen = uint8(copy(h.meta[:], data))
+	return nil
+}
+
+// SetTrace makes the frame continue a trace that began in another process, or, given a root that
+// is not valid, go untraced. By default the pipeline decides whether a new trace begins.
+func (d Draft) SetTrace(root trace.SpanContext) {
+	h := d.header()
+	h.trace.release()
+	h.trace, h.set = nil, h.set|hasTrace
+	if root.IsValid() {
+		h.trace = newFrameTrace(root, nil)
+	}
+}
+
+// Inherit copies a frame's sequence number, capture time, flags, metadata and trace. A draft
+// claimed with a handler's context has already inherited from the handler's frame.
+func (d Draft) Inherit(from Frame) {
+	h, parent := d.header(), from.live()
+	parent.trace.retain()
+	h.trace.release()
+	*h = *parent
+	h.set = hasSequence | hasCaptured | hasTrace
+}
+
+// Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage
+// has a stream, the frame counts as written when the work enqueued on it so far has finished.
+func (d Draft) Send(n int) error {
+	h, o := d.header(), d.output
+	if n < 0 || n > o.port.Format.Size {
+		d.Discard()
+		return fmt.Errorf("send a frame of %d bytes: its format allows %d", n, o.port.Format.Size)
+	}
+	if o.closed.Load() {
+		d.Discard()
+		return errOutputClosed
+	}
+	s := o.env.stage
+	if h.set&hasSequence == 0 {
+		h.sequence = s.sequence.Add(1) - 1
+	} else if s.source != nil {
+		s.sequence.Store(h.sequence + 1)
+	}
+	if h.set&hasCaptured == 0 {
+		h.captured = time.Now().UnixNano()
+	}
+	if h.set&hasTrace == 0 && s.pipeline.tracer != nil {
+		h.trace = s.beginTrace(h)
+	}
+	s.emit(Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h})
+	return nil
+}
+
+// Discard gives the slot back unsent.
+func (d Draft) Discard() {
+	h := d.header()
+	h.trace.release()
+	h.trace = nil
+	d.claim.Abort(d.output.env.stream.Load())
+}

@@ -1,0 +1,90 @@
+package pipeline
+
+import (
+	"sync"
+	"sync/atomic"
+)
+
+// An item is a frame, or else a control; then only the frame's input is set.
+type item struct {
+	frame   Frame
+	control *control
+}
+
+type controlKind int
+
+const (
+	controlOpen  controlKind = iota // the input has a new format
+	controlEnd                      // the input has ended
+	controlFlush                    // pass this on, and answer
+	controlFail                     // one of the stage's goroutines has failed
+)
+
+// A control travels in line with the frames.
+type control struct {
+	kind   controlKind
+	port   *port
+	signal *signal
+	err    error
+}
+
+// A signal gathers the answers of the stages that were sent a control.
+type signal struct {
+	awaited atomic.Int32
+	err     atomic.Pointer[error]
+	done    chan error
+	control control
+}
+
+func newSignal() *signal { return &signal{done: make(chan error, 1)} }
+
+func (s *signal) answer(err error) {
+	if err != nil {
+		first := err // a copy, so that only a failure allocates
+		s.err.CompareAndSwap(nil, &first)
+	}
+	if s.awaited.Add(-1) > 0 {
+		return
+	}
+	if first := s.err.Load(); first != nil {
+		err = *first
+	}
+	s.done <- err
+}
+
+// An inbox is a stage's queue. It needs no bound, as every frame in it holds a slot of a ring. The
+// stage takes all that has gathered at once, so a busy one pays for one lock a batch.
+type inbox struct {
+	mu       sync.Mutex
+	items    []item
+	sleeping bool
+	wake     chan struct{}
+}
+
+func (b *inbox) init() { b.wake = make(chan struct{}, 1) }
+
+func (b *inbox) put(it item) {
+	b.mu.Lock()
+	b.items = append(b.items, it)
+	sleeping := b.sleeping
+	b.sleeping = false
+	b.mu.Unlock()
+	if sleeping {
+		b.wake <- struct{}{}
+	}
+}
+
+// take waits for items, and trades them for the batch that the caller has finished with.
+func (b *inbox) take(spent []item) []item {
+	b.mu.Lock()
+	if len(b.items) == 0 {
+		b.sleeping = true
+		b.mu.Unlock()
+		<-b.wake
+		b.mu.Lock()
+	}
+	items := b.items
+	b.items = spent[:0]
+	b.mu.Unlock()
+	return items
+}

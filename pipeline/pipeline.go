@@ -1,0 +1,285 @@
+// Package pipeline runs graphs of stages that pass frames in ring buffers.
+//
+//	p := pipeline.New("edge")
+//	p.From(camera).Then(stages.ToGPU(0)).To(stages.Publish(nc, "site.cam0"))
+//	err := p.Run(ctx)
+//
+// Each stage has a goroutine. A stage that makes frames owns a ring, and waits when all its slots
+// are in use: that is the backpressure. GPU stages enqueue work on a stream of their own and return;
+// events order the next stage and the slot's release.
+package pipeline
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"reflect"
+	"slices"
+	"sync"
+
+	"go.opentelemetry.io/otel/trace"
+)
+
+// A Handler is given a stage's frames, one at a time and in order. The frame is released when it
+// returns: call [Frame.Retain] to keep it. An error ends the pipeline.
+type Handler func(context.Context, Frame) error
+
+// A Source makes frames. Produce calls [Env.NewOutput], sends frames, and returns nil at the end of
+// its data. It must return soon after ctx ends; [context.Cause] is then [ErrDrain] if the frames
+// sent so far are still going to be handled.
+type Source interface {
+	Produce(ctx context.Context, env *Env) error
+}
+
+// A Processor turns frames into frames. OpenProcessor is called when the formats of its inputs are
+// known, and again after one changes; it calls [Env.NewOutput] or [Env.Passthrough]. Its ctx is
+// only for the call.
+//
+// The handler of a processor with a stream (see [Env.Stream]) may be called while a GPU is still
+// writing the frame; work on that stream is ordered after the writing.
+type Processor interface {
+	OpenProcessor(ctx context.Context, env *Env) (Handler, error)
+}
+
+// A Sink takes frames. It is opened like a [Processor]. Its handler sees only finished work.
+type Sink interface {
+	OpenSink(ctx context.Context, env *Env) (Handler, error)
+}
+
+// SourceFunc makes a [Source] of a function.
+type SourceFunc func(context.Context, *Env) error
+
+// Produce calls f.
+func (f SourceFunc) Produce(ctx context.Context, env *Env) error { return f(ctx, env) }
+
+// ProcessorFunc makes a [Processor] of its OpenProcessor function.
+type ProcessorFunc func(context.Context, *Env) (Handler, error)
+
+// OpenProcessor calls f.
+func (f ProcessorFunc) OpenProcessor(ctx context.Context, env *Env) (Handler, error) {
+	return f(ctx, env)
+}
+
+// SinkFunc makes a [Sink] of a handler that takes any format.
+type SinkFunc func(context.Context, Frame) error
+
+// OpenSink returns f.
+func (f SinkFunc) OpenSink(context.Context, *Env) (Handler, error) { return Handler(f), nil }
+
+// ErrDrain is the cause with which a source's context ends when the pipeline stops in good order.
+var ErrDrain = errors.New("the pipeline is draining")
+
+// A StageError is the failure, or the panic, that ended a pipeline.
+type StageError struct {
+	Stage string
+	Err   error
+}
+
+func (e *StageError) Error() string { return e.Stage + ": " + e.Err.Error() }
+func (e *StageError) Unwrap() error { return e.Err }
+
+// A Pipeline is a graph of stages. Build it on one goroutine, then run it once.
+type Pipeline struct {
+	name      string
+	logger    *slog.Logger
+	tracer    trace.Tracer // nil: no tracing
+	traceRate float64
+	stages    []*stage
+	invalid   error // the first mistake in building the graph
+
+	mu       sync.Mutex
+	started  bool
+	draining bool
+	stop     context.CancelCauseFunc // ends the context of sources and of stages that are opening
+	failure  error
+	dropped  map[string]uint64
+}
+
+// An Option configures a pipeline.
+type Option func(*Pipeline)
+
+// WithLogger sets where stages log. The default is [slog.Default], so that no fallback is silent.
+func WithLogger(l *slog.Logger) Option { return func(p *Pipeline) { p.logger = l } }
+
+// New returns an empty pipeline.
+func New(name string, options ...Option) *Pipeline {
+	p := &Pipeline{name: name, logger: slog.Default(), traceRate: defaultTraceRate, dropped: map[string]uint64{}}
+	for _, o := range options {
+		o(p)
+	}
+	return p
+}
+
+// A Node is a stage's place in a pipeline. It may feed any number of stages, each of which sees
+// every frame, with no copy.
+type Node struct{ stage *stage }
+
+// From adds a source.
+func (p *Pipeline) From(source Source) *Node {
+	s := p.add(source, "source")
+	s.source = source
+	return &Node{s}
+}
+
+// Join adds a processor with several inputs. [Frame.Input] says which one a frame came by.
+func (p *Pipeline) Join(processor Processor, inputs ...*Node) *Node {
+	s := p.add(processor, "processor", inputs...)
+	s.processor = processor
+	if len(inputs) == 0 {
+		p.refuse("%s joins no inputs", s.name)
+	}
+	return &Node{s}
+}
+
+// Then adds a processor after n.
+func (n *Node) Then(processor Processor) *Node { return n.stage.pipeline.Join(processor, n) }
+
+// To adds a sink after n, and returns the sink's node for [Node.Named].
+func (n *Node) To(sink Sink) *Node {
+	s := n.stage.pipeline.add(sink, "sink", n)
+	s.sink = sink
+	return &Node{s}
+}
+
+// Named sets the stage's name in errors and traces. The default is what its Name method returns, if
+// it has one, and else the name of its type.
+func (n *Node) Named(name string) *Node {
+	n.stage.name = name
+	return n
+}
+
+func (p *Pipeline) add(value any, role string, inputs ...*Node) *stage {
+	s := &stage{pipeline: p, name: nameOf(value, role), inputs: make([]*port, len(inputs))}
+	s.inbox.init()
+	if value == nil {
+		p.refuse("a %s is nil", role)
+	}
+	for i, n := range inputs {
+		switch from := n.stage; {
+		case from.pipeline != p:
+			p.refuse("%s cannot feed %s: they belong to different pipelines", from.name, s.name)
+		case from.sink != nil:
+			p.refuse("%s cannot feed %s: it is a sink", from.name, s.name)
+		default:
+			from.next = append(from.next, edge{s, int32(i)})
+		}
+	}
+	p.stages = append(p.stages, s)
+	return s
+}
+
+func nameOf(value any, role string) string {
+	if named, ok := value.(interface{ Name() string }); ok {
+		return named.Name()
+	}
+	t := reflect.TypeOf(value)
+	if t != nil && t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	if t == nil || t.Name() == "" || t.Kind() == reflect.Func {
+		return role
+	}
+	return t.Name()
+}
+
+func (p *Pipeline) refuse(format string, args ...any) {
+	if p.invalid == nil {
+		p.invalid = fmt.Errorf("pipeline %s: %s", p.name, fmt.Sprintf(format, args...))
+	}
+}
+
+func (p *Pipeline) check() error {
+	if len(p.stages) == 0 {
+		p.refuse("it has no source: add one with From")
+	}
+	var names []string
+	for _, s := range p.stages {
+		if s.sink == nil && len(s.next) == 0 {
+			p.refuse("nothing takes the frames of %s: add a sink with To", s.name)
+		}
+		for base, n := s.name, 2; slices.Contains(names, s.name); n++ {
+			s.name = fmt.Sprintf("%s#%d", base, n)
+		}
+		names = append(names, s.name)
+	}
+	return p.invalid
+}
+
+// Run runs the pipeline until its sources have ended and their frames have been handled.
+//
+// If a stage fails, the sources stop, the other stages finish the frames that they have, and Run
+// returns a [*StageError]. If ctx ends, frames in flight are abandoned, and Run returns its cause.
+func (p *Pipeline) Run(ctx context.Context) error {
+	stopping, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	p.mu.Lock()
+	again := p.started
+	if !again {
+		p.started, p.stop = true, stop
+	}
+	if p.draining {
+		stop(ErrDrain)
+	}
+	p.mu.Unlock()
+	if again {
+		return fmt.Errorf("pipeline %s: it has already been run: build another", p.name)
+	}
+	if err := p.check(); err != nil {
+		return err
+	}
+
+	var wg sync.WaitGroup
+	for _, s := range p.stages {
+		s.ctx, s.stopping = ctx, stopping
+	}
+	for _, s := range p.stages {
+		wg.Go(s.run)
+	}
+	wg.Wait()
+	if err := p.err(); err != nil {
+		return err
+	}
+	return context.Cause(ctx)
+}
+
+// Drain stops the sources, and lets Run return when the frames in flight have been handled. It does
+// not wait, and may be called from any goroutine, a stage's too.
+func (p *Pipeline) Drain() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.draining = true
+	if p.stop != nil {
+		p.stop(ErrDrain)
+	}
+}
+
+// Dropped returns how many frames the stages have dropped so far, by cause. It may be called from
+// any goroutine.
+func (p *Pipeline) Dropped() map[string]uint64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return maps.Clone(p.dropped)
+}
+
+func (p *Pipeline) drop(cause string, n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.dropped[cause] += uint64(n)
+}
+
+func (p *Pipeline) fail(err *StageError) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.failure == nil {
+		p.failure = err
+	}
+	p.stop(ErrDrain)
+}
+
+func (p *Pipeline) err() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.failure
+}

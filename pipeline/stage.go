@@ -1,0 +1,279 @@
+package pipeline
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"sync/atomic"
+)
+
+// The causes under which the runtime itself drops frames.
+const (
+	causeAbandoned = "abandoned"  // the stage had failed, or the pipeline was cancelled
+	causeNotJoined = "not_joined" // another input of a join never got a format
+)
+
+type edge struct {
+	to    *stage
+	input int32
+}
+
+// A stage is one goroutine of a running pipeline. It ends when all its inputs have, whatever has
+// gone wrong: a failed stage goes on releasing frames, so that nothing before it waits for ever.
+type stage struct {
+	pipeline *Pipeline
+	name     string
+	next     []edge
+
+	// One of these is set.
+	source    Source
+	processor Processor
+	sink      Sink
+
+	ctx      context.Context // Run's
+	stopping context.Context // ends on a drain or a failure too
+	inbox    inbox
+	sequence atomic.Uint64
+	sampler  sampler
+
+	// The rest belongs to the stage's goroutine.
+	inputs  []*port // nil until that input has a format
+	early   []Frame // came before every input had one
+	env     *Env    // nil while closed
+	handler Handler
+	context *handlerContext
+	dead    error // why the stage will not open again
+}
+
+type handlerKey struct{}
+
+// A handlerContext tells Output.Claim which frame is being handled.
+type handlerContext struct {
+	context.Context
+	env   *Env
+	frame Frame
+}
+
+func (c *handlerContext) Value(key any) any {
+	if _, ok := key.(handlerKey); ok {
+		return c
+	}
+	return c.Context.Value(key)
+}
+
+func (s *stage) run() {
+	defer s.broadcast(&control{kind: controlEnd})
+	if s.source != nil {
+		env, end := newEnv(s), &End{}
+		if s.report(s.stopping, guard(func() error { return s.source.Produce(s.stopping, env) })) {
+			end = nil
+		}
+		_ = env.close(end) // it reports its own errors
+		return
+	}
+	var batch []item
+	for open := len(s.inputs); open > 0; {
+		batch = s.inbox.take(batch)
+		for _, it := range batch {
+			switch c := it.control; {
+			case c == nil:
+				s.handle(it.frame)
+			case c.kind == controlOpen:
+				c.signal.answer(s.reopen(it.frame.input, c.port))
+			case c.kind == controlFlush:
+				s.broadcast(c)
+				c.signal.answer(nil)
+			case c.kind == controlFail:
+				s.die(c.err)
+			case c.kind == controlEnd:
+				open--
+			}
+		}
+	}
+	s.close(&End{})
+	s.dropEarly(func(Frame) bool { return true })
+	for _, p := range s.inputs {
+		p.release()
+	}
+}
+
+func (s *stage) emit(f Frame) {
+	last := len(s.next) - 1
+	for i, e := range s.next {
+		copied := f
+		if i < last {
+			copied = f.Retain()
+		}
+		copied.input = e.input
+		e.to.inbox.put(item{frame: copied})
+	}
+}
+
+func (s *stage) broadcast(c *control) {
+	if c.signal != nil {
+		c.signal.awaited.Add(int32(len(s.next)))
+	}
+	for _, e := range s.next {
+		e.to.inbox.put(item{frame: Frame{input: e.input}, control: c})
+	}
+}
+
+// reopen gives an input a new format, and opens the stage if all of them now have one.
+func (s *stage) reopen(input int32, p *port) error {
+	s.close(&End{Reopening: true})
+	s.dropEarly(func(f Frame) bool { return f.input == input })
+	s.inputs[input].release()
+	s.inputs[input] = p
+	if s.dead != nil || slices.Contains(s.inputs, nil) {
+		return s.dead
+	}
+	s.env = newEnv(s)
+	s.context = &handlerContext{Context: s.ctx, env: s.env}
+	err := guard(func() (err error) {
+		if s.sink != nil {
+			s.handler, err = s.sink.OpenSink(s.stopping, s.env)
+		} else {
+			s.handler, err = s.processor.OpenProcessor(s.stopping, s.env)
+		}
+		if err == nil && s.handler == nil {
+			err = errors.New("it opened, but returned no handler")
+		}
+		return err
+	})
+	if err != nil {
+		s.report(s.stopping, err)
+		s.die(err)
+	}
+	early := s.early
+	s.early = nil
+	for _, f := range early {
+		s.handle(f)
+	}
+	return err
+}
+
+func (s *stage) dropEarly(match func(Frame) bool) {
+	s.early = slices.DeleteFunc(s.early, func(f Frame) bool {
+		if !match(f) {
+			return false
+		}
+		f.Release(nil)
+		s.pipeline.drop(causeNotJoined, 1)
+		return true
+	})
+}
+
+func (s *stage) close(end *End) {
+	if env := s.env; env != nil {
+		s.env = nil
+		if err := env.close(end); err != nil && s.dead == nil {
+			s.dead = err
+		}
+	}
+}
+
+// die closes the stage for good, at once, so that the frames that it retained come back.
+func (s *stage) die(err error) {
+	if s.dead == nil {
+		s.dead = err
+	}
+	s.close(nil)
+}
+
+func (s *stage) handle(f Frame) {
+	if s.dead == nil {
+		if err := s.ctx.Err(); err != nil {
+			s.die(err)
+		}
+	}
+	switch {
+	case s.dead != nil:
+		f.Release(nil)
+		s.pipeline.drop(causeAbandoned, 1)
+	case s.env == nil:
+		s.early = append(s.early, f)
+	default:
+		if err := s.call(f); err != nil {
+			s.report(s.ctx, err)
+			s.die(err)
+		}
+	}
+}
+
+// call runs the handler, and releases the frame.
+func (s *stage) call(f Frame) (err error) {
+	defer recoverTo(&err) // also from the release, if the handler has done that itself
+	defer func() {
+		s.context.frame = Frame{}
+		f.Release(s.env.stream.Load())
+	}()
+	defer recoverTo(&err)
+
+	if ready, stream := f.lease.Ready(), s.env.stream.Load(); stream != nil && s.sink == nil {
+		err = stream.After(ready)
+	} else {
+		err = ready.Wait(s.ctx)
+	}
+	from := s.inputs[f.input]
+	if err != nil {
+		return blame(from.From, err)
+	}
+	if from.stage.next[0] == (edge{s, f.input}) {
+		if from.taken != nil {
+			from.taken(f)
+		}
+		if from.stage.source != nil {
+			f.header.trace.hold(s.pipeline.tracer)
+		}
+	}
+	s.context.frame = f
+	if f.header.trace != nil {
+		return s.callTraced(f)
+	}
+	return s.handler(s.context, f)
+}
+
+// blame names the stage whose GPU work failed, rather than the one that was waiting for it.
+func blame(stage string, err error) error {
+	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return &StageError{stage, err}
+}
+
+// report records a failure, and says whether it was one. An error that merely tells of the end of
+// the context in which the stage was working is none.
+func (s *stage) report(ctx context.Context, err error) bool {
+	if err == nil {
+		return false
+	}
+	if ctx.Err() != nil && (errors.Is(err, ctx.Err()) || errors.Is(err, context.Cause(ctx))) {
+		return false
+	}
+	failure, ok := err.(*StageError) //nolint:errorlint // a wrapped one is from some other pipeline
+	if !ok {
+		failure = &StageError{s.name, err}
+	}
+	s.pipeline.fail(failure)
+	return true
+}
+
+func guard(f func() error) (err error) {
+	defer recoverTo(&err)
+	return f()
+}
+
+// recoverTo turns a panic into an error, unless there is an error already.
+func recoverTo(err *error) {
+	r := recover()
+	if r == nil || *err != nil {
+		return
+	}
+	cause, ok := r.(error)
+	if !ok {
+		cause = fmt.Errorf("%v", r)
+	}
+	*err = fmt.Errorf("panic: %w\n\n%s", cause, debug.Stack())
+}
