@@ -87,7 +87,7 @@ func (c *Consumer) news() time.Duration {
 	switch {
 	case c.urgent,
 		c.free.Len() >= c.batch,
-		open < c.batch && (c.free.Len() > 0 || c.log.Len() > open),
+		open < c.batch && (c.free.Len() > 0 || c.log.Len() > open && c.received > c.confirmed),
 		c.lossless && c.received-c.confirmed >= uint64(c.batch):
 		return 0
 	}
