@@ -1,0 +1,64 @@
+// Calls into libibverbs. A function that returns int gives 0 or an errno, unless it says otherwise;
+// one that returns a pointer gives NULL and sets errno.
+#ifndef PENSTOCK_VERBS_SHIM_H
+#define PENSTOCK_VERBS_SHIM_H
+
+#include "abi.h"
+
+// The Go types SendWR and RecvWR.
+struct pv_send {
+	uint64_t id, addr, remote_addr;
+	uint32_t length, lkey, rkey, imm, opcode, flags;
+};
+struct pv_recv {
+	uint64_t id, addr;
+	uint32_t length, lkey;
+};
+
+// Room in which a request is put in the library's form.
+struct pv_send_room {
+	struct pv_send_wr wr;
+	struct pv_sge sge;
+};
+struct pv_recv_room {
+	struct pv_recv_wr wr;
+	struct pv_sge sge;
+};
+
+// Returns NULL, or why the library cannot be used.
+const char *pv_load(void);
+
+struct pv_device **pv_get_device_list(int *n);
+void pv_free_device_list(struct pv_device **list);
+struct pv_context *pv_open_device(struct pv_device *device);
+int pv_close_device(struct pv_context *context);
+int pv_query_device(struct pv_context *context, struct pv_device_attr *attr);
+int pv_query_port(struct pv_context *context, uint8_t port, struct pv_port_attr *attr);
+// Returns the number of entries, or a negative errno.
+long pv_query_gid_table(struct pv_context *context, struct pv_gid_entry *entries, size_t n);
+// Takes and acknowledges one event. about is the queue pair's number, the queue's address or the port.
+int pv_take_async_event(struct pv_context *context, int *type, uintptr_t *about);
+
+struct pv_pd *pv_alloc_pd(struct pv_context *context);
+int pv_dealloc_pd(struct pv_pd *pd);
+struct pv_mr *pv_reg_mr(struct pv_pd *pd, uintptr_t addr, size_t length, unsigned access);
+struct pv_mr *pv_reg_dmabuf_mr(struct pv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access);
+int pv_dereg_mr(struct pv_mr *mr);
+
+struct pv_comp_channel *pv_create_comp_channel(struct pv_context *context);
+int pv_destroy_comp_channel(struct pv_comp_channel *channel);
+struct pv_cq *pv_create_cq(struct pv_context *context, int entries, struct pv_comp_channel *channel);
+int pv_destroy_cq(struct pv_cq *cq);
+// Takes and acknowledges one notification.
+int pv_take_cq_event(struct pv_comp_channel *channel);
+int pv_req_notify_cq(struct pv_cq *cq);
+// Returns the number of completions, or less than 0.
+int pv_poll_cq(struct pv_cq *cq, int n, struct pv_wc *wc);
+
+struct pv_qp *pv_create_qp(struct pv_pd *pd, struct pv_qp_init_attr *attr);
+int pv_modify_qp(struct pv_qp *qp, struct pv_qp_attr *attr, int mask);
+int pv_destroy_qp(struct pv_qp *qp);
+int pv_post_send(struct pv_qp *qp, struct pv_send_room *room, const struct pv_send *requests, int n);
+int pv_post_recv(struct pv_qp *qp, struct pv_recv_room *room, const struct pv_recv *requests, int n);
+
+#endif

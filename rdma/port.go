@@ -1,0 +1,228 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/penstock-go/penstock/internal/verbs"
+)
+
+// PortInfo describes one port of a card at one moment.
+type PortInfo struct {
+	Device     string // the card, such as "mlx5_0"
+	Number     int    // from 1
+	State      string // "active", "down", "initializing", "armed" or "unknown"
+	LinkLayer  string // "InfiniBand" or "Ethernet"
+	MTU        int    // the payload of one packet, in bytes
+	MaxMessage int64  // the most that one request moves; [Conn.Write] splits what is longer
+	MaxDepth   int    // the most that the two depths of a [ConnConfig] may add up to
+	PCIAddress string // such as "0000:3b:00.0"; empty if the card is not on PCI
+	NUMANode   int    // -1 if unknown
+	Netdev     string // the network interface of the best GID, on Ethernet
+	Emulated   bool   // Soft-RoCE: the kernel does the card's work
+	GIDs       []GID  // the addresses in use, best first
+}
+
+// Name returns the port's name for [Open], such as "mlx5_0:1".
+func (p PortInfo) Name() string { return p.Device + ":" + strconv.Itoa(p.Number) }
+
+// Usable returns nil if connections can be made on the port, and otherwise the reason and its fix.
+func (p PortInfo) Usable() error {
+	switch {
+	case p.State == "initializing" && p.LinkLayer == "InfiniBand":
+		return fmt.Errorf("rdma: port %s is initializing: start a subnet manager (opensm) on its fabric", p.Name())
+	case p.State != "active":
+		return fmt.Errorf("rdma: port %s is %s: check its cable and switch, and that its interface is up", p.Name(), p.State)
+	case len(p.GIDs) == 0:
+		return fmt.Errorf("rdma: port %s has no GID: give its interface an IP address, in this network namespace", p.Name())
+	}
+	return nil
+}
+
+// Ports lists the ports of every card that opens, usable or not. It fails if there are none.
+func Ports() ([]PortInfo, error) {
+	driver, err := verbs.Current()
+	if err != nil {
+		return nil, err
+	}
+	names, err := driver.Devices()
+	if err != nil {
+		return nil, err
+	}
+	var ports []PortInfo
+	var reasons []string
+	for _, name := range names {
+		found, err := portsOf(driver, name)
+		if err != nil {
+			reasons = append(reasons, err.Error())
+		}
+		ports = append(ports, found...)
+	}
+	if len(ports) > 0 {
+		return ports, nil
+	}
+	if len(reasons) == 0 {
+		reasons = []string{"no card was found (it needs its provider library; in a container, also /dev/infiniband)"}
+	}
+	return nil, fmt.Errorf("%w: %s", ErrUnavailable, strings.Join(reasons, "; "))
+}
+
+func portsOf(driver verbs.Driver, name string) (ports []PortInfo, err error) {
+	device, attr, err := openDevice(driver, name)
+	if err != nil {
+		return nil, err
+	}
+	defer device.Close()
+	for number := 1; number <= attr.Ports; number++ {
+		info, _, err := describe(device, attr, name, number)
+		if err != nil {
+			return ports, err
+		}
+		ports = append(ports, info)
+	}
+	return ports, nil
+}
+
+func openDevice(driver verbs.Driver, name string) (verbs.Device, verbs.DeviceAttr, error) {
+	device, err := driver.Open(name)
+	if err != nil {
+		return nil, verbs.DeviceAttr{}, fmt.Errorf("rdma: open %s: %w (it needs access to /dev/infiniband/uverbs*)", name, err)
+	}
+	attr, err := device.Attr()
+	if err == nil && attr.IWarp {
+		err = fmt.Errorf("iWARP: %w; switch the card to RoCE", errors.ErrUnsupported)
+	}
+	if err != nil {
+		device.Close()
+		return nil, attr, fmt.Errorf("rdma: open %s: %w", name, err)
+	}
+	return device, attr, nil
+}
+
+var portStates = map[verbs.PortState]string{
+	verbs.PortDown: "down", verbs.PortInit: "initializing", verbs.PortArmed: "armed", verbs.PortActive: "active",
+}
+
+func describe(device verbs.Device, card verbs.DeviceAttr, name string, number int) (PortInfo, verbs.PortAttr, error) {
+	info := PortInfo{
+		Device: name, Number: number, State: "unknown", LinkLayer: "InfiniBand",
+		MaxDepth: min(card.MaxQPWR, card.MaxCQE), PCIAddress: card.PCIAddress, NUMANode: card.NUMANode, Emulated: card.Emulated,
+	}
+	attr, err := device.Port(number)
+	if err != nil {
+		return info, attr, fmt.Errorf("rdma: query port %s: %w", info.Name(), err)
+	}
+	table, err := device.GIDs(number)
+	if err != nil {
+		return info, attr, fmt.Errorf("rdma: read the GIDs of %s: %w", info.Name(), err)
+	}
+	if state, ok := portStates[attr.State]; ok {
+		info.State = state
+	}
+	info.MTU, info.MaxMessage, info.GIDs = attr.MTU, attr.MaxMessage, rankGIDs(table)
+	if attr.Ethernet {
+		info.LinkLayer = "Ethernet"
+	}
+	if len(info.GIDs) > 0 {
+		info.Netdev = info.GIDs[0].Netdev
+	}
+	return info, attr, nil
+}
+
+// A Port is an open port of a card. It runs one goroutine, which sleeps until the card has news.
+type Port struct {
+	device verbs.Device
+	card   verbs.DeviceAttr
+	name   string // of the card
+	number int
+
+	domains family[*Domain]
+	closing closeOnce
+	stopped chan struct{} // the reader of events has returned
+
+	mu      sync.Mutex
+	conns   map[*Conn]struct{} // for events to find
+	onEvent func(Event)
+}
+
+// Open opens the port "CARD:NUMBER", the first usable port of "CARD", or with "" the first usable
+// port of any card, a real one before an emulated one.
+func Open(name string) (*Port, error) {
+	driver, err := verbs.Current()
+	if err != nil {
+		return nil, err
+	}
+	// Opening every card is slow, so a name that works is not compared with the rest.
+	cardName, _, _ := strings.Cut(name, ":")
+	ports, _ := portsOf(driver, cardName)
+	info, err := findPort(ports, name)
+	if err != nil {
+		if ports, err = Ports(); err == nil {
+			info, err = findPort(ports, name)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	device, card, err := openDevice(driver, info.Device)
+	if err != nil {
+		return nil, err
+	}
+	p := &Port{
+		device: device, card: card, name: info.Device, number: info.Number,
+		stopped: make(chan struct{}), conns: map[*Conn]struct{}{},
+	}
+	go p.readEvents()
+	return p, nil
+}
+
+func findPort(ports []PortInfo, name string) (PortInfo, error) {
+	var names []string
+	var usable []PortInfo
+	var reasons []error
+	for _, p := range ports {
+		names = append(names, p.Name())
+		if name != "" && name != p.Device && name != p.Name() {
+			continue
+		}
+		if err := p.Usable(); err != nil {
+			reasons = append(reasons, err)
+		} else {
+			usable = append(usable, p)
+		}
+	}
+	switch {
+	case len(usable) > 0:
+		return usable[max(0, slices.IndexFunc(usable, func(p PortInfo) bool { return !p.Emulated }))], nil
+	case len(reasons) > 0:
+		return PortInfo{}, errors.Join(reasons...)
+	}
+	return PortInfo{}, fmt.Errorf("rdma: there is no port %q; this machine has %s", name, strings.Join(names, ", "))
+}
+
+// Name returns "CARD:NUMBER".
+func (p *Port) Name() string { return PortInfo{Device: p.name, Number: p.number}.Name() }
+
+// Info describes the port as it is now.
+func (p *Port) Info() (info PortInfo, err error) {
+	err = p.domains.whileOpen(func() error {
+		info, _, err = describe(p.device, p.card, p.name, p.number)
+		return err
+	})
+	return info, err
+}
+
+// Close closes the port's domains, and then the port.
+func (p *Port) Close() error {
+	return p.closing.do(func() error {
+		err := p.domains.closeAll()
+		// The reader outlives the queues, which cannot be destroyed while they have unread events.
+		p.device.StopEvents()
+		<-p.stopped
+		return errors.Join(err, wrap("close "+p.Name(), p.device.Close()))
+	})
+}

@@ -1,0 +1,94 @@
+package rdma_test
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/rdma"
+)
+
+func TestPortDescribesItself(t *testing.T) {
+	everywhere(t, func(t *testing.T, port *rdma.Port) {
+		info := get(port.Info())
+		check(t, info.Usable())
+		if info.Name() != port.Name() || info.MTU < 256 || info.MaxMessage < 1<<20 || info.MaxDepth < 1024 ||
+			(info.LinkLayer == "Ethernet") != (info.Netdev != "") || info.Emulated && info.PCIAddress != "" {
+			t.Errorf("%+v", info)
+		}
+		if info.Device == "rxe0" && (!info.Emulated || !info.GIDs[0].Addr.Is4() || info.GIDs[0].Type != rdma.RoCEv2) {
+			t.Errorf("Soft-RoCE: %+v", info)
+		}
+	})
+}
+
+func TestOpenChoosesAndExplains(t *testing.T) {
+	down, soft, dual := verbstest.NewCard("down"), verbstest.NewCard("soft"), verbstest.NewCard("dual")
+	bare, unmanaged, iwarp := verbstest.NewCard("bare"), verbstest.NewInfiniBandCard("unmanaged", 0), verbstest.NewCard("iwarp")
+	down.Ports[0].Attr.State, unmanaged.Ports[0].Attr.State = verbs.PortDown, verbs.PortInit
+	soft.Attr.Emulated, iwarp.Attr.IWarp, bare.Ports[0].GIDs = true, true, nil
+	dual.Ports = append(down.Ports, dual.Ports...)
+	fabric := verbstest.Install(t, iwarp, down, soft, dual, bare, unmanaged)
+
+	for name, want := range map[string]string{"": "dual:2", "dual": "dual:2", "soft:1": "soft:1"} {
+		if got := open(t, name).Name(); got != want {
+			t.Errorf("Open(%q) chose %s, want %s", name, got, want)
+		}
+	}
+	for name, words := range map[string]string{
+		"dual:1": "is down: check its cable", "bare": "IP address", "unmanaged": "subnet manager", "dual:3": "has down:1, soft:1, dual:1",
+	} {
+		_, err := rdma.Open(name)
+		wantError(t, err, nil, words)
+	}
+	fabric.Do(func() { fabric.Cards = fabric.Cards[:1] })
+	_, err := rdma.Ports()
+	wantError(t, err, rdma.ErrUnavailable, "iWARP")
+}
+
+func withGIDs(t *testing.T, table ...verbs.GID) rdma.PortInfo {
+	card := verbstest.NewCard("double0")
+	card.Ports[0].GIDs = table
+	verbstest.Install(t, card)
+	return get(rdma.Ports())[0]
+}
+
+func TestRoutableGIDIsChosenOverLinkLocal(t *testing.T) {
+	const v1, v2 = verbs.GIDRoCEv1, verbs.GIDRoCEv2
+	gid := verbstest.GID
+	for name, c := range map[string]struct {
+		table []verbs.GID
+		want  int
+		why   string
+	}{
+		"usual":           {verbstest.NewCard("x", "2001:db8::1", "192.0.2.1").Ports[0].GIDs, 5, "RoCE v2 over IPv4, which can be routed"},
+		"IPv6 only":       {verbstest.NewCard("x", "fd00::1").Ports[0].GIDs, 3, "RoCE v2 over IPv6, which can be routed"},
+		"holes":           {[]verbs.GID{gid(1, v2, "fe80::1"), gid(2, v2, "::"), gid(6, v1, "192.0.2.1"), gid(11, v2, "192.0.2.1")}, 11, ""},
+		"IPv4 link-local": {verbstest.NewCard("x", "169.254.0.1", "2001:db8::1").Ports[0].GIDs, 5, ""},
+		"no address":      {verbstest.NewCard("x").Ports[0].GIDs, 1, "RoCE v2 with a link-local address, which no router forwards"},
+		"v1 only":         {[]verbs.GID{gid(0, v1, "fe80::1"), gid(1, v1, "192.0.2.1")}, 1, "RoCE v1, which stays on its Ethernet segment"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if got := withGIDs(t, c.table...).GIDs[0]; got.Index != c.want || c.why != "" && got.Why() != c.why {
+				t.Errorf("chose %v: %s", got, got.Why())
+			}
+		})
+	}
+}
+
+func TestGIDForAPeerOrByIndex(t *testing.T) {
+	info := withGIDs(t, verbstest.NewCard("x", "192.0.2.1", "198.51.100.1", "2001:db8::1").Ports[0].GIDs...)
+	for addr, want := range map[string]int{"192.0.2.77": 3, "198.51.100.77": 5, "2001:db8:1::9": 7, "fe80::9": 1} {
+		if got := get(info.GIDFor(rdma.GID{Addr: netip.MustParseAddr(addr), Type: rdma.RoCEv2})); got.Index != want {
+			t.Errorf("for %s: %v, want index %d", addr, got, want)
+		}
+	}
+	_, err := info.GIDFor(rdma.GID{Addr: netip.MustParseAddr("fe80::9"), Type: rdma.InfiniBand})
+	wantError(t, err, nil, "InfiniBand", "GID 3 (RoCE v2, 192.0.2.1)")
+	if got := get(info.GID(2)); got.Type != rdma.RoCEv1 {
+		t.Errorf("index 2 is %v", got)
+	}
+	_, err = info.GID(8)
+	wantError(t, err, nil, "index 8", "GID 3 (RoCE v2, 192.0.2.1)")
+}

@@ -1,0 +1,173 @@
+package rdma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/verbs"
+)
+
+// A Kind says what a [Completion] reports.
+type Kind uint8
+
+// The kinds of completion.
+const (
+	Written  Kind = iota + 1 // a batch from [Conn.Write] is in the peer's memory; its sources are free
+	Sent                     // a message from [Conn.Send] has reached the peer
+	Notified                 // the peer's write with Notify has landed here, as have all before it
+	Received                 // a message from the peer has arrived
+)
+
+// A Completion is a request that succeeded. One that fails is the error of [Conn.Wait].
+//
+// After [Notified], some GPUs need a flush before their kernels see the bytes; CUDA says which.
+type Completion struct {
+	Kind Kind
+	Imm  uint32 // Notified: the peer's immediate
+	ID   uint64 // Written, Sent: the id that was posted
+	// Data is the message, if Kind is Received. It is the caller's own copy, made in the capacity
+	// that Data had when the Completion was handed to Wait.
+	Data []byte
+}
+
+const (
+	pollBatch = 64
+	// spinTime is about what sleeping and waking would cost, so it at worst doubles that.
+	spinTime = 30 * time.Microsecond
+)
+
+type waitState struct {
+	mu    sync.Mutex
+	wcs   []verbs.WC
+	spin  time.Duration // less than 0: for ever
+	armed bool          // a notification has been asked for, and not yet taken
+
+	// The context of the last Wait stays watched, so that a loop on one context allocates nothing.
+	done <-chan struct{}
+	stop func() bool
+}
+
+func (w *waitState) init(config ConnConfig, emulated bool) {
+	w.wcs = make([]verbs.WC, min(pollBatch, config.SendDepth+config.RecvDepth))
+	// With one CPU, spinning only delays what it waits for; an emulated card is the CPU too.
+	switch {
+	case min(runtime.NumCPU(), runtime.GOMAXPROCS(0)) == 1:
+	case config.BusyPoll:
+		w.spin = -1
+	case !emulated:
+		w.spin = spinTime
+	}
+}
+
+func (w *waitState) unwatch() {
+	if w.stop != nil {
+		w.stop()
+	}
+	w.done, w.stop = nil, nil
+}
+
+// Wait fills into with completions, in order, and returns at least one or an error. It polls for
+// a few microseconds and then sleeps, holding no thread. Successes from before a failure come first.
+// When ctx ends it returns the cause, and the connection is still good.
+//
+// Calls of Wait take turns, so let one goroutine make them.
+func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
+	if len(into) == 0 {
+		return 0, errors.New("rdma: Wait needs room for a completion")
+	}
+	w := &c.wait
+	w.mu.Lock()
+	defer w.mu.Unlock()
+
+	var idleSince time.Time
+	for tries := 1; ; tries++ {
+		if c.closed.Load() {
+			return 0, ErrClosed
+		}
+		if n := c.reap(into); n > 0 {
+			return n, nil
+		}
+		if err := c.usable(); err != nil {
+			return 0, err
+		}
+		if ctx.Err() != nil {
+			return 0, context.Cause(ctx)
+		}
+
+		if w.spin > 0 && tries == 1 {
+			idleSince = time.Now()
+		}
+		if w.spin < 0 || w.spin > 0 && time.Since(idleSince) < w.spin {
+			if tries%16 == 0 {
+				runtime.Gosched() // the goroutine that will post may be queued behind this one
+			}
+			continue
+		}
+
+		if done := ctx.Done(); done != w.done {
+			w.unwatch()
+			w.done, w.stop = done, context.AfterFunc(ctx, c.cq.Wake)
+		}
+		// Arming covers only later completions, so one more poll comes between it and sleep.
+		var err error
+		if w.armed = !w.armed; w.armed {
+			err = c.cq.Arm()
+		} else {
+			err = c.cq.Sleep()
+		}
+		if err != nil {
+			c.fail(wrap("wait for a completion", err))
+		}
+	}
+}
+
+// reap polls once. It returns the successes, and records a failure. The caller holds wait.mu.
+func (c *Conn) reap(into []Completion) (count int) {
+	wcs := c.wait.wcs[:min(len(into), len(c.wait.wcs))]
+	n, err := c.cq.Poll(wcs)
+	if err != nil {
+		c.fail(wrap("poll for completions", err))
+	}
+	for i := range wcs[:n] {
+		wc, out := &wcs[i], &into[count]
+		number, receive := wc.ID>>1, wc.ID&receiveBit != 0
+		if wc.Status != verbs.Success {
+			c.fail(c.failed(wc, receive))
+			continue
+		}
+		*out = Completion{Data: out.Data[:0]}
+		switch {
+		case !receive:
+			c.send.posted.Load() // orders the read of entries after the poster's write
+			entry := c.send.entries[number%uint64(len(c.send.entries))]
+			out.Kind, out.ID = entry.kind, entry.id
+			c.send.retired.Store(number + 1)
+		case wc.Opcode == verbs.WCRecvWImm:
+			out.Kind, out.Imm = Notified, wc.Imm
+			c.recv.retired.Store(number + 1)
+		default:
+			out.Kind = Received
+			if size := min(int(wc.ByteLen), c.config.MaxReceive); size > 0 {
+				out.Data = append(out.Data, c.cells[c.receiveCell(number):][:size]...)
+			}
+			c.recv.retired.Store(number + 1)
+		}
+		count++
+	}
+	return count
+}
+
+func (c *Conn) failed(wc *verbs.WC, receive bool) error {
+	what, vendor := "a request", ""
+	if receive {
+		what = "a receive"
+	}
+	if wc.VendorErr != 0 {
+		vendor = fmt.Sprintf(" with vendor code %#x", wc.VendorErr)
+	}
+	return fmt.Errorf("rdma: %s on %s failed%s: %w", what, c.domain.port.Name(), vendor, Status(wc.Status))
+}
