@@ -151,3 +151,7 @@ func (f Format) String() string {
 	shape := strings.ReplaceAll(fmt.Sprint(f.Shape), " ", "×")
 	return strings.TrimSpace(f.Kind + " " + string(f.Type) + shape)
 }
+
+// Complete returns the format with its defaults filled in, as [Env.NewOutput] would, or says what is
+// wrong with it. It is for a stage that must size a ring of its own.
+func (f Format) Complete() (Format, error) { return f.complete() }
