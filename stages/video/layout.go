@@ -1,0 +1,267 @@
+// Package video reads, writes and converts uncompressed video.
+//
+//	p.From(video.ReadY4M(file)).
+//		Then(stages.ToGPU(0)).
+//		Then(video.Tensor(pipeline.Float16, video.Resize(640, 360))).
+//		To(model)
+//
+// A [Layout] describes the frames. It travels in the stream's [pipeline.Format], so a remote consumer
+// needs no settings.
+package video
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// Kind is the [pipeline.Format.Kind] of video frames.
+const Kind = "video"
+
+// MaxDimension is the most pixels in a row or a column. A frame also holds at most 1 GiB.
+const MaxDimension = 1 << 16
+
+// Siting says where subsampled chroma lies among the luma samples that share it.
+type Siting string
+
+// The sitings. Where none is stated, 4:2:0 planes are taken as Center, and all else as Left.
+const (
+	Center  Siting = "center"  // in the middle, as in JPEG
+	Left    Siting = "left"    // with the first column, between the rows, as in MPEG-2
+	TopLeft Siting = "topleft" // with the first sample
+)
+
+// Range says which code values are black and white.
+type Range string
+
+// The ranges. Where none is stated, RGB is taken as Full, and all else as Limited.
+const (
+	Limited Range = "limited" // 16 to 235, at 8 bits
+	Full    Range = "full"
+)
+
+// Matrix says how Y, Cb and Cr give R, G and B.
+type Matrix string
+
+// The matrices. Where none is stated, a picture that is at least 1280 wide or over 576 high is taken
+// as BT709, and a smaller one as BT601.
+const (
+	BT601  Matrix = "bt601"
+	BT709  Matrix = "bt709"
+	BT2020 Matrix = "bt2020" // non-constant luminance
+)
+
+// Scan says whether a frame is two fields. An interlaced frame holds them woven, line by line.
+type Scan string
+
+// The scans.
+const (
+	Progressive Scan = "progressive"
+	TopFirst    Scan = "top_first"
+	BottomFirst Scan = "bottom_first"
+	Mixed       Scan = "mixed" // each frame's Y4M tags say
+)
+
+// An Aspect is the width of a pixel over its height. The zero Aspect is unknown.
+type Aspect struct{ Num, Den int }
+
+// A Layout describes video frames. Width, Height and Pixels are needed; a zero value elsewhere means
+// that the source does not say. Layouts are comparable.
+type Layout struct {
+	Width, Height int
+	Pixels        Pixels
+	// Depth is the bits in a sample. It defaults to 8, or to the only depth that Pixels allows.
+	Depth int
+	// Stride is the bytes from one row to the next, where rows are padded. In separate planes of Cb
+	// and Cr it shrinks with the width.
+	Stride int
+	Siting Siting
+	Range  Range
+	Matrix Matrix
+	Scan   Scan
+	Aspect Aspect
+	Rate   pipeline.Rate
+	// Tags holds a Y4M header's X tags, such as "XYSCSS=422", with spaces between them.
+	Tags string
+
+	header string // the Y4M header that this came from, if the writer would spell it otherwise
+}
+
+// String gives the size and arrangement, as [ParseLayout] reads them: "1920x1080:yuv422p10".
+func (l Layout) String() string {
+	name := string(l.Pixels)
+	if l.Depth > 8 && arrangements[l.Pixels].depth == 0 {
+		name += "p" + strconv.Itoa(l.Depth)
+	}
+	return fmt.Sprintf("%dx%d:%s", l.Width, l.Height, name)
+}
+
+// complete fills in the depth, and checks the result.
+func (l Layout) complete() (Layout, error) {
+	a, known := arrangements[l.Pixels]
+	l.Depth = cmp.Or(l.Depth, a.depth, 8)
+	switch {
+	case !known:
+		return l, fmt.Errorf("unknown pixel layout %.40q: choose from %s", l.Pixels, pixelNames)
+	case l.Width < 1 || l.Height < 1 || l.Width > MaxDimension || l.Height > MaxDimension:
+		return l, fmt.Errorf("a picture of %d×%d: each side must be from 1 to %d, and a frame at most 1 GiB", l.Width, l.Height, MaxDimension)
+	case a.depth != 0 && l.Depth != a.depth:
+		return l, fmt.Errorf("%s at %d bits: it always has %d", l.Pixels, l.Depth, a.depth)
+	case l.Depth < 8 || l.Depth > 16:
+		return l, fmt.Errorf("a depth of %d bits: it must be from 8 to 16", l.Depth)
+	case l.Stride < 0 || l.Stride > gpuring.MaxSlotSize:
+		return l, fmt.Errorf("a stride of %d bytes: it must be from a row's length to 1 GiB", l.Stride)
+	case !isRatio(l.Aspect.Num, l.Aspect.Den):
+		return l, fmt.Errorf("a pixel aspect of %d:%d: both must be positive, or both 0", l.Aspect.Num, l.Aspect.Den)
+	case !isRatio(l.Rate.Num, l.Rate.Den):
+		return l, fmt.Errorf("a rate of %d/%d: both must be positive, or both 0", l.Rate.Num, l.Rate.Den)
+	}
+	for tag := range strings.SplitSeq(l.Tags, " ") {
+		if l.Tags != "" && (!strings.HasPrefix(tag, "X") || strings.ContainsAny(tag, "\r\n")) {
+			return l, fmt.Errorf("the tag %.40q: each must begin with X, and hold no line break", tag)
+		}
+	}
+	switch g := l.geometry(); {
+	case l.Stride != 0 && (l.Stride < g.row || l.Stride%g.align != 0):
+		return l, fmt.Errorf("a stride of %d bytes: %s needs at least %d, in multiples of %d", l.Stride, l, g.row, g.align)
+	case g.size > gpuring.MaxSlotSize:
+		return l, fmt.Errorf("a frame of %s is %s: the limit is 1 GiB", l, size.String(g.size))
+	}
+	return l, cmp.Or(
+		oneOf("siting", l.Siting, Center, Left, TopLeft),
+		oneOf("range", l.Range, Limited, Full),
+		oneOf("matrix", l.Matrix, BT601, BT709, BT2020),
+		oneOf("scan", l.Scan, Progressive, TopFirst, BottomFirst, Mixed))
+}
+
+func isRatio(num, den int) bool { return num > 0 && den > 0 || num == 0 && den == 0 }
+
+func oneOf[T ~string](what string, value T, known ...T) error {
+	if value == "" || slices.Contains(known, value) {
+		return nil
+	}
+	return fmt.Errorf("unknown %s %.40q: choose from %v", what, value, known)
+}
+
+// Format returns the format of frames in this layout, whose Size is that of one frame, or says what
+// is wrong with the layout.
+//
+// The shape is what an array library would want: height × width for Mono, planes × height × width for
+// 4:4:4, height × width × bytes for RGB24, BGR24, UYVY and YUYV, and (height × 3/2) × width for
+// even-sized 4:2:0. Other packed frames are rows of bytes or words, and the rest are flat.
+func (l Layout) Format() (pipeline.Format, error) {
+	l, err := l.complete()
+	if err != nil {
+		return pipeline.Format{}, err
+	}
+	g := l.geometry()
+	f := pipeline.Format{Kind: Kind, Type: pipeline.Uint8, Size: g.size, Rate: l.Rate, Attrs: l.attrs()}
+	switch g.coding {
+	case codeWord:
+		f.Type = pipeline.Uint16
+	case codeV210:
+		f.Type = pipeline.Uint32
+	}
+	w, h, element, stride := l.Width, l.Height, f.Type.Size(), g.parts[0].stride
+	var strides []int
+	switch {
+	case l.Pixels == Mono:
+		f.Shape, strides = []int{h, w}, []int{stride, element}
+	case l.Pixels == YUV444 || l.Pixels == YUVA444:
+		f.Shape, strides = []int{g.components, h, w}, []int{h * stride, stride, element}
+	case l.Pixels.isRGB():
+		f.Shape, strides = []int{h, w, 3}, []int{stride, 3, 1}
+	case l.Pixels == UYVY || l.Pixels == YUYV:
+		f.Shape, strides = []int{h, g.row / 2, 2}, []int{stride, 2, 1}
+	case l.Pixels == UYVP || l.Pixels == V210:
+		f.Shape = []int{h, stride / element}
+	case g.subY == 1 && w%2 == 0 && h%2 == 0:
+		f.Shape = []int{h * 3 / 2, stride / element}
+	default:
+		f.Shape = []int{g.size / element}
+	}
+	if stride != g.row {
+		f.Strides = strides
+	}
+	return f, nil
+}
+
+func (l Layout) attrs() map[string]string {
+	attrs := map[string]string{"width": strconv.Itoa(l.Width), "height": strconv.Itoa(l.Height), "depth": strconv.Itoa(l.Depth)}
+	for key, value := range map[string]string{
+		"pixels": string(l.Pixels), "siting": string(l.Siting), "range": string(l.Range),
+		"matrix": string(l.Matrix), "scan": string(l.Scan), "y4m_tags": l.Tags,
+	} {
+		if value != "" {
+			attrs[key] = value
+		}
+	}
+	if l.Stride != 0 {
+		attrs["stride"] = strconv.Itoa(l.Stride)
+	}
+	if l.Aspect != (Aspect{}) {
+		attrs["aspect"] = fmt.Sprintf("%d:%d", l.Aspect.Num, l.Aspect.Den)
+	}
+	if l.header != "" {
+		attrs["y4m_header"] = strconv.Quote(l.header) // it need not be UTF-8, and JSON must be
+	}
+	return attrs
+}
+
+// LayoutOf returns the layout that a format describes. It checks the format, which may come from a
+// peer: a frame of the format's Size holds every sample of the layout.
+func LayoutOf(f pipeline.Format) (Layout, error) {
+	if f.Kind != Kind {
+		return Layout{}, fmt.Errorf("%s is not video", f)
+	}
+	a := f.Attrs
+	l := Layout{
+		Pixels: Pixels(a["pixels"]), Siting: Siting(a["siting"]), Range: Range(a["range"]),
+		Matrix: Matrix(a["matrix"]), Scan: Scan(a["scan"]), Rate: f.Rate, Tags: a["y4m_tags"],
+	}
+	l.header, _ = strconv.Unquote(a["y4m_header"]) // only a spelling, which the writer checks
+	num, den, _ := strings.Cut(a["aspect"], ":")
+	var err error
+	number := func(key, text string) int {
+		n, e := strconv.Atoi(cmp.Or(text, "0"))
+		if e != nil && err == nil {
+			err = fmt.Errorf("its %s is %.40q, which is not a number", key, text)
+		}
+		return n
+	}
+	l.Width, l.Height = number("width", a["width"]), number("height", a["height"])
+	l.Depth, l.Stride = number("depth", a["depth"]), number("stride", a["stride"])
+	l.Aspect = Aspect{number("aspect", num), number("aspect", den)}
+	if err == nil {
+		l, err = l.complete()
+	}
+	if err == nil && f.Size < l.geometry().size {
+		err = fmt.Errorf("%s needs %d bytes, but a frame has %d", l, l.geometry().size, f.Size)
+	}
+	if err != nil {
+		return Layout{}, fmt.Errorf("bad video format: %w", err)
+	}
+	return l, nil
+}
+
+// inputLayout returns the layout of a stage's input.
+func inputLayout(in pipeline.Input) (Layout, error) {
+	if in.Format.Kind != Kind {
+		return Layout{}, in.Mismatch("video")
+	}
+	return LayoutOf(in.Format)
+}
+
+// checkLength refuses a frame that is shorter than its layout.
+func checkLength(f pipeline.Frame, size int) error {
+	if n := f.Data().Len(); n < size {
+		return fmt.Errorf("frame %d has %d bytes, but its layout needs %d", f.Sequence(), n, size)
+	}
+	return nil
+}

@@ -1,0 +1,93 @@
+package video
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+const pixelNames = "mono, yuv411, yuv420, yuv422, yuv444, yuva444, nv12, uyvy, yuyv, uyvp, v210, rgb24, bgr24"
+
+// The names that other tools use, where they differ by more than a suffix.
+var aliases = map[string]string{
+	"gray": "mono", "grey": "mono", "i420": "yuv420", "uyvy422": "uyvy", "yuyv422": "yuyv", "yuy2": "yuyv",
+	"p010": "nv12p10", "p012": "nv12p12", "p016": "nv12p16", "rgb": "rgb24", "bgr": "bgr24",
+}
+
+var withDepth = regexp.MustCompile(`^(mono|gr[ae]y|yuva?4\d\d|nv12)p?(\d\d?)?$`)
+
+// ParseLayout reads WIDTHxHEIGHT:PIXELS, then any of these, each after a colon: a [Matrix], a [Range],
+// a [Siting], a [Scan], fps=N or fps=N/D, and stride=BYTES. PIXELS is a [Pixels] value, with a depth
+// after a "p" if it is over 8, or ffmpeg's name for the same. Case does not matter.
+//
+//	1920x1080:uyvy
+//	3840x2160:yuv420p10le:bt2020:fps=60000/1001
+func ParseLayout(text string) (Layout, error) {
+	l, err := parseLayout(strings.Split(strings.ToLower(strings.TrimSpace(text)), ":"))
+	if err != nil {
+		return Layout{}, fmt.Errorf("the video layout %.80q: %w", text, err)
+	}
+	return l, nil
+}
+
+func parseLayout(words []string) (l Layout, err error) {
+	var ok bool
+	if l.Width, l.Height, ok = parsePair(strings.Replace(words[0], "×", "x", 1), "x"); !ok || len(words) < 2 {
+		return l, fmt.Errorf("write it like 1920x1080:uyvy, choosing from %s", pixelNames)
+	}
+	name := strings.TrimSuffix(words[1], "le")
+	if alias, ok := aliases[name]; ok {
+		name = alias
+	}
+	if m := withDepth.FindStringSubmatch(name); m != nil {
+		l.Depth, _ = strconv.Atoi(m[2]) // none is the default
+		if name = m[1]; aliases[name] != "" {
+			name = aliases[name]
+		}
+	}
+	l.Pixels = Pixels(name)
+	for _, word := range words[2:] {
+		ok := true
+		switch key, value, _ := strings.Cut(word, "="); {
+		case word == string(BT601), word == string(BT709), word == string(BT2020):
+			l.Matrix = Matrix(word)
+		case word == string(Limited), word == string(Full):
+			l.Range = Range(word)
+		case word == string(Center), word == string(Left), word == string(TopLeft):
+			l.Siting = Siting(word)
+		case word == string(Progressive), word == string(TopFirst), word == string(BottomFirst):
+			l.Scan = Scan(word)
+		case key == "stride":
+			l.Stride, ok = parseCount(value)
+		case key == "fps":
+			if !strings.Contains(value, "/") {
+				value += "/1"
+			}
+			var r pipeline.Rate
+			r.Num, r.Den, ok = parsePair(value, "/")
+			l.Rate = r
+		default:
+			ok = false
+		}
+		if !ok {
+			return l, fmt.Errorf("cannot use %.40q: choose from bt601, bt709, bt2020, limited, full, center, left, topleft, "+
+				"progressive, top_first, bottom_first, fps=N[/D] and stride=BYTES", word)
+		}
+	}
+	return l.complete()
+}
+
+func parseCount(text string) (int, bool) {
+	n, err := strconv.ParseUint(text, 10, 31)
+	return int(n), err == nil
+}
+
+func parsePair(text, separator string) (a, b int, ok bool) {
+	first, second, _ := strings.Cut(text, separator)
+	a, okA := parseCount(first)
+	b, okB := parseCount(second)
+	return a, b, okA && okB
+}

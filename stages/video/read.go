@@ -1,0 +1,249 @@
+package video
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/interrupt"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// A SourceOption configures [ReadY4M], [ReadRaw] or [Pattern].
+type SourceOption func(*sourceConfig)
+
+type sourceConfig struct {
+	memory gpu.Memory
+	slots  int
+	loop   bool
+	frames uint64 // 0: all
+}
+
+func newSourceConfig(options []SourceOption) (c sourceConfig) {
+	for _, o := range options {
+		o(&c)
+	}
+	return c
+}
+
+// InMemory sets where the source's ring lives. A reader needs host memory, the default, or pinned
+// memory, from which a GPU copies at full speed.
+func InMemory(m gpu.Memory) SourceOption { return func(c *sourceConfig) { c.memory = m } }
+
+// Slots sets the depth of the source's ring. The default suits the frame size.
+func Slots(n int) SourceOption { return func(c *sourceConfig) { c.slots = n } }
+
+// Loop makes a reader start again at the end of its input, which must be able to seek.
+func Loop() SourceOption { return func(c *sourceConfig) { c.loop = true } }
+
+// Frames ends the source after n frames. With 0 there is no limit.
+func Frames(n uint64) SourceOption { return func(c *sourceConfig) { c.frames = n } }
+
+// ReadY4M returns a source of the frames in a YUV4MPEG2 file or pipe, which it reads straight into
+// its ring's slots. The caller closes r after the pipeline has run.
+//
+// A fault in the input is an error after the whole frames before it have been sent. Where files have
+// been joined, each new header changes the format. A FRAME line that has tags is the frame's
+// metadata, from which [WriteY4M] restores it.
+func ReadY4M(r io.Reader, options ...SourceOption) pipeline.Source {
+	return &reader{input: r, sourceConfig: newSourceConfig(options)}
+}
+
+// ReadRaw is [ReadY4M] for frames of a stated layout that follow one another with nothing between.
+func ReadRaw(r io.Reader, l Layout, options ...SourceOption) pipeline.Source {
+	return &reader{input: r, raw: &l, sourceConfig: newSourceConfig(options)}
+}
+
+type reader struct {
+	sourceConfig
+	input io.Reader
+	raw   *Layout // nil for Y4M
+	readState
+}
+
+// A readState lasts for one run.
+type readState struct {
+	env    *pipeline.Env
+	in     *bufio.Reader // small, so that nearly all of a payload bypasses it
+	out    *pipeline.Output
+	layout Layout
+	header []byte // the line that gave the layout
+	sent   uint64
+	warned bool
+}
+
+func (r *reader) Name() string {
+	if r.raw != nil {
+		return "read-raw-video"
+	}
+	return "read-y4m"
+}
+
+func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
+	if r.memory.OnDevice() {
+		return fmt.Errorf("cannot read into %s memory: read into pinned memory, and follow with stages.ToGPU", r.memory)
+	}
+	rewind, err := r.rewinder()
+	if err != nil {
+		return err
+	}
+	input := interrupt.Reader(ctx, r.input)
+	r.readState = readState{env: env, in: bufio.NewReaderSize(input, maxY4MLine)}
+	pass := r.passY4M
+	if r.raw != nil {
+		pass = r.passRaw
+	}
+	for {
+		before := r.sent
+		if err := pass(ctx); err != nil || !r.loop || r.sent == before || r.done() {
+			return err
+		}
+		if err := rewind(); err != nil {
+			return fmt.Errorf("go back to the start of the input: %w", err)
+		}
+		r.in.Reset(input)
+	}
+}
+
+func (r *reader) done() bool { return r.frames != 0 && r.sent >= r.frames }
+
+func (r *reader) rewinder() (func() error, error) {
+	if !r.loop {
+		return nil, nil
+	}
+	if s, ok := r.input.(io.Seeker); ok {
+		if start, err := s.Seek(0, io.SeekCurrent); err == nil {
+			return func() error { _, err := s.Seek(start, io.SeekStart); return err }, nil
+		}
+	}
+	return nil, errors.New("cannot loop an input that cannot seek, such as a pipe: give a file")
+}
+
+func (r *reader) open(l Layout) error {
+	if r.out != nil && l == r.layout {
+		return nil
+	}
+	format, err := l.Format()
+	if err != nil {
+		return err
+	}
+	r.layout = l
+	r.out, err = r.env.NewOutput(pipeline.OutputConfig{Format: format, Memory: r.memory, Slots: r.slots})
+	return err
+}
+
+func (r *reader) passRaw(ctx context.Context) error {
+	if err := r.open(*r.raw); err != nil {
+		return err
+	}
+	for n := 0; !r.done(); n++ {
+		if _, err := r.in.Peek(1); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("read frame %d: %w", n, err)
+		}
+		if err := r.send(ctx, n, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *reader) passY4M(ctx context.Context) error {
+	line, err := r.line()
+	switch {
+	case errors.Is(err, io.EOF) && len(line) == 0:
+		return errors.New("the input is empty: a Y4M stream begins with " + y4mMagic)
+	case err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, bufio.ErrBufferFull):
+		return fmt.Errorf("read the Y4M header: %w", err)
+	case !startsWith(line, y4mMagic):
+		return fmt.Errorf("the input is not Y4M: it begins with %.16q, not %s. Convert it with ffmpeg -i INPUT -f yuv4mpegpipe -", line, y4mMagic)
+	case errors.Is(err, io.EOF):
+		return fmt.Errorf("the input is cut off in its Y4M header, after %.80q", line)
+	case err != nil:
+		return fmt.Errorf("the Y4M header is over %d bytes long", maxY4MLine)
+	}
+	for n := 0; ; {
+		switch {
+		case startsWith(line, y4mMagic) && err == nil:
+			err = r.openY4M(line)
+		case startsWith(line, y4mFrame) && err == nil:
+			err = r.send(ctx, n, line)
+			n++
+		case len(line) == 0 && errors.Is(err, io.EOF):
+			return nil
+		case len(line) == 0 && err == nil && r.atEnd(): // an editor's final newline
+			return nil
+		case errors.Is(err, io.EOF) && (startsWith(line, y4mFrame) || bytes.HasPrefix([]byte(y4mFrame), line)):
+			return fmt.Errorf("the input is cut off in the FRAME line of frame %d, after %d whole frames", n, n)
+		case err == nil || errors.Is(err, io.EOF) || errors.Is(err, bufio.ErrBufferFull):
+			return fmt.Errorf("frame %d begins with %.16q, not a FRAME line: the input is damaged, or its frames are not %s as its header says", n, line, r.layout)
+		default:
+			return fmt.Errorf("read frame %d: %w", n, err)
+		}
+		if err != nil || r.done() {
+			return err
+		}
+		line, err = r.line()
+	}
+}
+
+func (r *reader) atEnd() bool {
+	_, err := r.in.Peek(1)
+	return errors.Is(err, io.EOF)
+}
+
+// line returns the next line without its ending, valid until the next read.
+func (r *reader) line() ([]byte, error) {
+	line, err := r.in.ReadSlice('\n')
+	return bytes.TrimPrefix(bytes.TrimRight(line, "\r\n"), []byte("\xef\xbb\xbf")), err
+}
+
+// startsWith reports whether the line's first word is the given one.
+func startsWith(line []byte, word string) bool {
+	n := len(word)
+	return len(line) >= n && bytes.EqualFold(line[:n], []byte(word)) && (len(line) == n || line[n] == ' ' || line[n] == '\t')
+}
+
+func (r *reader) openY4M(line []byte) error {
+	if bytes.Equal(line, r.header) {
+		return nil
+	}
+	r.header = append(r.header[:0], line...)
+	l, err := parseY4M(string(line))
+	if err != nil {
+		return err
+	}
+	return r.open(l)
+}
+
+// send reads frame n of the input into a slot.
+func (r *reader) send(ctx context.Context, n int, line []byte) error {
+	d, err := r.out.Claim(ctx)
+	if err != nil {
+		return err
+	}
+	if len(line) > len(y4mFrame) && d.SetMetadata(line) != nil && !r.warned {
+		r.warned = true
+		r.env.Logger().Warn("the tags of a Y4M frame are too long to travel with it, and are left out",
+			"frame", n, "bytes", len(line), "limit", pipeline.MaxMetadata)
+	}
+	slot := d.Data().Bytes()
+	got, err := io.ReadFull(r.in, slot)
+	if err == nil {
+		r.sent++
+		return d.Send(got)
+	}
+	d.Discard()
+	switch {
+	case !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF):
+		return fmt.Errorf("read frame %d: %w", n, err)
+	case r.raw != nil:
+		return fmt.Errorf("the input ends %d bytes into frame %d, which needs %d: it is cut off, or is not %s", got, n, len(slot), r.layout)
+	}
+	return fmt.Errorf("the input is cut off %d bytes into frame %d, which needs %d, after %d whole frames", got, n, len(slot), n)
+}

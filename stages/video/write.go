@@ -1,0 +1,137 @@
+package video
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// WriteY4M returns a sink that writes frames in host or pinned memory as YUV4MPEG2. The caller closes
+// w after the pipeline has run.
+//
+// What [ReadY4M] read comes out byte for byte. Packed and padded layouts are rearranged into planes,
+// with the same samples; RGB is refused. A file has one header, so a change of format is an error.
+// If a write to a file fails, the file is cut back to its whole frames.
+func WriteY4M(w io.Writer) pipeline.Sink { return &y4mWriter{w: w} }
+
+type y4mWriter struct {
+	w      io.Writer
+	layout Layout // as written; zero until the header is
+	frames int
+	buffer []byte
+}
+
+func (*y4mWriter) Name() string { return "write-y4m" }
+
+// joinBelow is the frame size under which a copy costs less than a second write.
+const joinBelow = 32 << 10
+
+func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	in := env.Inputs()[0]
+	l, err := inputLayout(in)
+	if err != nil {
+		return nil, err
+	}
+	if in.Memory.OnDevice() {
+		return nil, in.Mismatch("host memory (put stages.ToHost before it)")
+	}
+	planar, err := l.planar()
+	if err != nil {
+		return nil, err
+	}
+	if err := y.begin(planar); err != nil {
+		return nil, err
+	}
+	g := l.geometry()
+	direct := g == planar.geometry()
+	row := make([]uint16, l.Width)
+	return func(_ context.Context, f pipeline.Frame) error {
+		if err := checkLength(f, g.size); err != nil {
+			return err
+		}
+		line, data := f.Metadata(), f.Data().Bytes()[:g.size]
+		if !startsWith(line, y4mFrame) || bytes.ContainsAny(line, "\r\n") {
+			line = []byte(y4mFrame)
+		}
+		y.buffer = append(append(y.buffer[:0], line...), '\n')
+		if !direct {
+			y.buffer, data = g.appendPlanes(y.buffer, data, row), nil
+		} else if len(data) < joinBelow {
+			y.buffer, data = append(y.buffer, data...), nil
+		}
+		if err := y.write(y.buffer, data); err != nil {
+			return fmt.Errorf("after %d whole frames: %w", y.frames, err)
+		}
+		y.frames++
+		return nil
+	}, nil
+}
+
+func (y *y4mWriter) begin(l Layout) error {
+	header := l.y4mHeader()
+	l.header, l.Tags = "", "" // they do not change what the frames mean
+	switch y.layout {
+	case l:
+		return nil
+	case Layout{}:
+		y.layout = l
+		return y.write([]byte(header+"\n"), nil)
+	}
+	return fmt.Errorf("after %d frames the video changed from %q to %q, and a Y4M file holds one format: write the rest to another file",
+		y.frames, y.layout.spell(), l.spell())
+}
+
+// write writes both parts, or, where the output is a file, neither.
+func (y *y4mWriter) write(head, body []byte) error {
+	n, err := y.w.Write(head)
+	if err == nil && len(body) > 0 {
+		var more int
+		more, err = y.w.Write(body)
+		n += more
+	}
+	if err == nil || n == 0 {
+		return err
+	}
+	file, ok := y.w.(interface {
+		io.Seeker
+		Truncate(int64) error
+	})
+	if ok {
+		if whole, e := file.Seek(int64(-n), io.SeekCurrent); e == nil { // a pipe cannot
+			if e := file.Truncate(whole); e != nil {
+				return errors.Join(err, fmt.Errorf("the output ends in part of a frame: %w", e))
+			}
+		}
+	}
+	return err
+}
+
+// appendPlanes appends a frame's samples as Y4M holds them. row is scratch, as long as the frame is wide.
+func (g *geometry) appendPlanes(dst, frame []byte, row []uint16) []byte {
+	for i := range g.components {
+		c := &g.parts[i]
+		row := row[:c.width]
+		for y := range c.height {
+			g.unpack(row, frame, c, y)
+			at := len(dst)
+			if g.coding == codeByte {
+				dst = slices.Grow(dst, len(row))[:at+len(row)]
+				for x, v := range row {
+					dst[at+x] = byte(v)
+				}
+				continue
+			}
+			dst = slices.Grow(dst, 2*len(row))[:at+2*len(row)]
+			for x, v := range row {
+				binary.LittleEndian.PutUint16(dst[at+2*x:], v)
+			}
+		}
+	}
+	return dst
+}
