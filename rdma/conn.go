@@ -193,7 +193,7 @@ func (c *Conn) Endpoint() Endpoint { return c.local }
 // Connect aims this end at the peer, once. No packet is sent, so success does not prove that the
 // peer can be reached: the first completion does. Let neither end send until both have connected.
 func (c *Conn) Connect(peer Endpoint) error {
-	peer.GID.Addr = peer.GID.Addr.Unmap()
+	peer.GID.Addr = peer.GID.Addr.Unmap().WithZone("")
 	op := fmt.Sprintf("connect %s, %v, to %s", c.domain.port.Name(), c.local.GID, peer.GID.Addr)
 	if err := c.local.canReach(peer); err != nil {
 		return wrap(op, err)

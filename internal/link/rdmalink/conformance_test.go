@@ -1,0 +1,257 @@
+package rdmalink
+
+import (
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/rdma"
+)
+
+func TestMain(m *testing.M) {
+	// A GPU's watcher and its own stream last as long as the process.
+	goleak.VerifyTestMain(m,
+		goleak.IgnoreAnyFunction("github.com/penstock-go/penstock/gpu.(*watcher).run"),
+		goleak.IgnoreAnyFunction("github.com/penstock-go/penstock/internal/cuda/cudatest.(*Fake).run"))
+}
+
+// A rig is two cards of the double, one for each end, and a GPU that both can reach.
+type rig struct {
+	*verbstest.Fabric
+	linktest.Setup
+	producer, consumer *verbstest.Card
+	// The reasons that each end has given for stepping down.
+	producerLog, consumerLog reasons
+}
+
+type reasons struct {
+	mu    sync.Mutex
+	texts []string
+}
+
+func (r *reasons) add(text string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !slices.Contains(r.texts, text) {
+		r.texts = append(r.texts, text)
+	}
+}
+
+// want checks that there is one reason for each list of words, which are separated by "|".
+func (r *reasons) want(t *testing.T, lists ...string) {
+	t.Helper()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.texts) != len(lists) {
+		t.Fatalf("%d reasons, want %d: %q", len(r.texts), len(lists), r.texts)
+	}
+	for i, list := range lists {
+		wantWords(t, r.texts[i], strings.Split(list, "|")...)
+	}
+}
+
+func wantWords(t *testing.T, text string, words ...string) {
+	t.Helper()
+	for _, w := range words {
+		if !strings.Contains(text, w) {
+			t.Errorf("%q does not say %q", text, w)
+		}
+	}
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// newRig has host memory at both ends.
+func newRig(t *testing.T, more ...*verbstest.Card) *rig {
+	r := &rig{producer: verbstest.NewCard("producer0", "192.0.2.1"), consumer: verbstest.NewCard("consumer0", "192.0.2.2")}
+	r.Fabric = verbstest.Install(t, append([]*verbstest.Card{r.producer, r.consumer}, more...)...)
+	r.Setup = linktest.Setup{
+		Kind:     Kind,
+		Producer: link.Options{Device: "producer0", StepDown: r.producerLog.add},
+		Consumer: link.Options{Device: "consumer0", StepDown: r.consumerLog.add},
+		Want:     link.Path{Link: link.RDMA, Producer: link.Host, Consumer: link.Host},
+	}
+	t.Cleanup(func() {
+		if n := r.Counts().RNR; n > 0 {
+			t.Errorf("%d requests found no receive posted", n)
+		}
+	})
+	return r
+}
+
+// withModes gives each end the memory, and its card the abilities, that lead to a mode.
+func (r *rig) withModes(device *gpu.Device, producer, consumer string) *rig {
+	arrange := func(card *verbstest.Card, mode string) gpu.Memory {
+		card.NoDMABuf, card.NoPeerMem = mode != link.DMABuf, mode == link.Staged
+		if mode == link.Host {
+			return gpu.Host
+		}
+		return device.Memory()
+	}
+	r.From, r.To = arrange(r.producer, producer), arrange(r.consumer, consumer)
+	r.Want.Producer, r.Want.Consumer = producer, consumer
+	return r
+}
+
+// newGPURig has a fake GPU's memory at both ends, and cards that can do everything.
+func newGPURig(t *testing.T, more ...*verbstest.Card) (*rig, *cudatest.Fake) {
+	fake, r := cudatest.Install(t), newRig(t, more...)
+	device := r.AttachGPU(t, verbstest.GPUOptions{})
+	t.Cleanup(func() {
+		if n := fake.Buffers(); n > 0 {
+			t.Errorf("%d GPU or pinned buffers were not freed", n)
+		}
+	})
+	r.From, r.To = device.Memory(), device.Memory()
+	r.Want.Producer, r.Want.Consumer = link.DMABuf, link.DMABuf
+	return r, fake
+}
+
+// stream connects, checks the path, and sees a frame through every slot.
+func (r *rig) stream(t *testing.T, slots, slotSize int) *linktest.Pair {
+	t.Helper()
+	p := linktest.Connected(t, r.Setup, slots, slotSize)
+	if got := (link.Path{Link: p.Path.Link, Producer: p.Path.Producer, Consumer: p.Path.Consumer}); got != r.Want {
+		t.Fatalf("path = %v, want %v: %s", got, r.Want, p.Path.Why)
+	}
+	lap(t, p, 0)
+	return p
+}
+
+// burst grants every slot, and returns a full frame for each.
+func burst(t testing.TB, p *linktest.Pair, first uint64) (batch []link.Transfer) {
+	for i := range p.Ring.Layout.Slots {
+		must(t, p.Receiver.Grant([]int{i}))
+		batch = append(batch, p.Fill(t, i, i, first+uint64(i), p.Ring.Layout.Size))
+	}
+	return batch
+}
+
+func lap(t testing.TB, p *linktest.Pair, number int) {
+	p.CheckOnArrival(t)
+	slots := p.Ring.Layout.Slots
+	must(t, p.Sender.Write(burst(t, p, uint64(number*slots))))
+	p.ConsumerSide.Await(t, "a lap to arrive", func(s linktest.Seen) bool { return s.Count == (number+1)*slots })
+	p.ProducerSide.Await(t, "a lap to be sent", func(s linktest.Seen) bool { return s.Sent == (number+1)*slots })
+}
+
+func TestConformance(t *testing.T) {
+	for _, producer := range modes {
+		for _, consumer := range modes {
+			t.Run(producer+"-to-"+consumer, func(t *testing.T) {
+				r, _ := newGPURig(t)
+				linktest.Run(t, r.withModes(r.From.Device(), producer, consumer).Setup)
+			})
+		}
+	}
+	t.Run("infiniband-with-short-messages", func(t *testing.T) {
+		r := newRig(t)
+		r.producer.Ports, r.consumer.Ports = verbstest.NewInfiniBandCard("", 1).Ports, verbstest.NewInfiniBandCard("", 2).Ports
+		r.consumer.Ports[0].Attr.MaxMessage, r.producer.MaxInline = 64<<10, 0
+		linktest.Run(t, r.Setup)
+	})
+}
+
+// TestGPUConformance has real CUDA memory and real dma-bufs, but the double for the cards.
+func TestGPUConformance(t *testing.T) {
+	cudatest.Real(t)
+	testByCUDACopies(t)
+}
+
+// The same on the fake GPU, so that a mistake in that test shows without one.
+func TestConformanceByCUDACopies(t *testing.T) {
+	cudatest.Install(t)
+	testByCUDACopies(t)
+}
+
+func testByCUDACopies(t *testing.T) {
+	for _, mode := range []string{link.DMABuf, link.PeerMem, link.Staged} {
+		t.Run(mode, func(t *testing.T) {
+			r := newRig(t)
+			r.withModes(r.AttachGPU(t, verbstest.GPUOptions{CUDACopies: true}), mode, mode)
+			linktest.Run(t, r.Setup)
+			if texts := r.consumerLog.texts; t.Failed() {
+				t.Logf("the first reasons for stepping down: %q", texts[:min(len(texts), 4)])
+			}
+		})
+	}
+	t.Run("flush", func(t *testing.T) {
+		r := newRig(t)
+		r.withModes(r.AttachGPU(t, verbstest.GPUOptions{CUDACopies: true, Withhold: true}), link.DMABuf, link.DMABuf)
+		r.stream(t, 4, 3<<20)
+	})
+}
+
+// onVerbs returns a setup for this machine's own card, with host memory.
+func onVerbs(t testing.TB) (s linktest.Setup, emulated bool) {
+	port, err := rdma.Open("")
+	if err != nil {
+		testenv.Missing(t, testenv.Verbs, err)
+	}
+	defer port.Close()
+	info, err := port.Info()
+	must(t, err)
+	o := link.Options{Device: port.Name()}
+	return linktest.Setup{Kind: Kind, Producer: o, Consumer: o, Want: link.Path{Link: link.RDMA, Producer: link.Host, Consumer: link.Host}}, info.Emulated
+}
+
+func TestOnVerbs(t *testing.T) {
+	s, emulated := onVerbs(t)
+	t.Run("host", func(t *testing.T) { linktest.Run(t, s) })
+	if !emulated {
+		return // a real card must not be given the fake GPU's memory
+	}
+	memory := cudatest.Install(t).Device(t).Memory()
+	s.From, s.To, s.Want.Producer, s.Want.Consumer = memory, memory, link.Staged, link.Staged
+	t.Run("staged", func(t *testing.T) { linktest.Run(t, s) })
+
+	t.Run("one-end-staged", func(t *testing.T) {
+		r := &rig{Setup: s}
+		r.From, r.Want.Producer, r.Consumer.StepDown = gpu.Host, link.Host, r.consumerLog.add
+		why := r.stream(t, 2, 1<<20+1).Path.Why
+		wantWords(t, why, "emulated", "The consumer stages: no dmabuf")
+		r.consumerLog.want(t, "no dmabuf|dma-buf support", "no peermem|modprobe nvidia-peermem")
+		r = &rig{Setup: s}
+		r.To, r.Want.Consumer = gpu.Host, link.Host
+		r.stream(t, 2, 1<<20+1)
+	})
+}
+
+// BenchmarkOnVerbs streams through this machine's card to itself. Compare it with ib_write_bw on one host.
+func BenchmarkOnVerbs(b *testing.B) {
+	s, _ := onVerbs(b)
+	for name, size := range map[string]int{"4KiB": 4 << 10, "64KiB": 64 << 10, "1MiB": 1 << 20} {
+		b.Run(name, func(b *testing.B) {
+			const slots = 16
+			p := linktest.Connected(b, s, slots, size)
+			p.ConsumerSide.CountOnly()
+			batch, frames := burst(b, p, 0), 0
+			room := func(s linktest.Seen) bool { return s.Count > frames-slots }
+			b.SetBytes(int64(size))
+			b.ReportAllocs()
+			b.ResetTimer()
+			for slot := []int{0}; frames < b.N; frames++ {
+				if slot[0] = frames % slots; frames >= slots {
+					p.ConsumerSide.Await(b, "a slot", room)
+					must(b, p.Receiver.Grant(slot))
+				}
+				must(b, p.Sender.Write(batch[slot[0]:][:1]))
+			}
+			p.ConsumerSide.Await(b, "the last frame", func(s linktest.Seen) bool { return s.Count == frames })
+		})
+	}
+}

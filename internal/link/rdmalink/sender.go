@@ -1,0 +1,289 @@
+package rdmalink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/rdma"
+)
+
+const (
+	sendDepth = 512
+	// A batch shares one doorbell and one completion. It ends at either limit, because none of its
+	// source slots is free until that completion.
+	batchWrites = 64
+	batchBytes  = 256 << 10
+	// maxPiece keeps a batch within the send queue, however finely the port splits a write.
+	maxPiece = 16 << 20
+
+	// A staged frame is copied in cells of up to stagePiece bytes, several at once.
+	stagePiece = 512 << 10
+	stageBytes = 16 * stagePiece
+	stageCells = 128
+)
+
+type sender struct {
+	*conn
+	source *gpu.Buffer
+	origin *origin
+	peer   request
+	layout gpuring.Layout // of the consumer's ring
+	sent   link.SenderEvents
+
+	stage           *stage // nil unless staged
+	cellSize, cells int
+
+	room       chan struct{} // a batch has completed
+	cellsFreed atomic.Uint32
+
+	// The rest belongs to Write, and then to Close.
+	writing     sync.Mutex
+	copying     fifo.Queue[piece]
+	cellsTaken  uint32
+	nextCell    int
+	batch       []rdma.Write
+	descriptors [batchWrites][flow.DescriptorSize]byte // by place in the batch
+	bytes       int                                    // in the batch
+	queued      progress                               // to the end of the batch
+
+	closeOnce sync.Once
+	closeErr  error
+}
+
+// progress counts whole frames and staging cells. It is the id of a batch, so a completion says how far the card is.
+type progress struct{ frames, cells uint32 }
+
+// A piece is a part of a frame that goes in one write.
+type piece struct {
+	transfer *link.Transfer
+	lo, hi   int       // within the frame
+	from     int       // the offset in the source's region, or the stage's
+	copied   gpu.Event // if staged
+}
+
+func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options, slotSize int) (err error) {
+	s.conn, err = newConn(domain, gid, o, rdma.ConnConfig{SendDepth: sendDepth, RecvDepth: 1, MaxCopy: flow.DescriptorSize})
+	if err == nil && s.origin.mode == link.Staged {
+		s.cellSize = min(size.RoundUp(slotSize, 256), stagePiece)
+		s.cells = min(stageBytes/s.cellSize, stageCells)
+		s.stage, err = newStage(domain, s.source.Memory().Device(), s.cells*s.cellSize, rdma.Source)
+	}
+	if err != nil {
+		return err
+	}
+	s.batch = make([]rdma.Write, 0, batchWrites)
+	return s.connect(s.peer.endpoints, s.retire)
+}
+
+// Establish implements link.Sender. It writes the probe twice: to the consumer's host memory, which
+// tests this end alone, and then to its ring.
+func (s *sender) Establish(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, link.SetupTimeout)
+	defer cancel()
+	if _, err := s.await(ctx, packetHello, "the consumer's hello"); err != nil {
+		return err
+	}
+	writes := []rdma.Write{
+		{From: s.origin.probe, Len: link.ProbeSize, To: s.peer.Descriptors},
+		{From: s.origin.probe, Len: link.ProbeSize, To: s.peer.Ring, At: link.ProbeOffset(s.layout), Notify: true},
+	}
+	for i, w := range writes {
+		err := s.data.Write(0, w)
+		if err == nil {
+			_, err = s.data.Wait(ctx, make([]rdma.Completion, 1))
+		}
+		if err == nil {
+			continue
+		}
+		if status, ok := errors.AsType[rdma.Status](err); ok {
+			// The caller will close the connection, so see the verdict across first.
+			s.send(packetProbed, []byte{byte(i), byte(status)})
+			select {
+			case <-s.delivered:
+			case <-s.alive.Done():
+			case <-ctx.Done():
+			}
+		}
+		return fmt.Errorf("the probe write: %w", err)
+	}
+	s.send(packetProbed, []byte{byte(len(writes)), 0})
+	return nil
+}
+
+// Start implements link.Sender.
+func (s *sender) Start(events link.SenderEvents) {
+	s.sent = events
+	s.start(events)
+}
+
+// retire turns completions into free slots and room for Write.
+func (s *sender) retire() error {
+	done := make([]rdma.Completion, 64)
+	var frames uint32
+	for {
+		n, err := s.data.Wait(s.alive, done)
+		if err != nil {
+			return err
+		}
+		id := done[n-1].ID // no receive is ever posted on this pair
+		now := progress{uint32(id), uint32(id >> 32)}
+		s.cellsFreed.Store(now.cells)
+		signal(s.room)
+		if now.frames != frames {
+			s.sent.Sent(int(now.frames - frames))
+			frames = now.frames
+		}
+	}
+}
+
+// Write implements link.Sender.
+func (s *sender) Write(transfers []link.Transfer) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	if s.alive.Err() == nil {
+		err := s.write(transfers)
+		if err == nil {
+			return nil
+		}
+		s.fail(err)
+	}
+	return context.Cause(s.alive)
+}
+
+func (s *sender) write(transfers []link.Transfer) error {
+	for i := range transfers {
+		t := &transfers[i]
+		length := t.Data.Len()
+		if t.Slot < 0 || t.Slot >= s.layout.Slots || length > s.layout.Size || length > 0 && t.Data.Buffer() != s.source {
+			return fmt.Errorf("a frame of %d bytes for slot %d is not from the source, or does not fit the consumer's ring", length, t.Slot)
+		}
+		for lo := 0; ; {
+			p := piece{transfer: t, lo: lo, hi: min(length, lo+maxPiece), from: t.Data.Offset() + lo}
+			if chunk := s.peer.Chunk; chunk > 0 {
+				p.hi = min(p.hi, (lo/chunk+1)*chunk)
+			}
+			var err error
+			if s.stage != nil {
+				p.hi = min(p.hi, lo+s.cellSize)
+				err = s.copyOut(p)
+			} else {
+				err = s.queue(p, s.origin.ring)
+			}
+			if err != nil {
+				return err
+			}
+			if lo = p.hi; lo == length {
+				break
+			}
+		}
+	}
+	for s.copying.Len() > 0 {
+		if err := s.queueCopied(); err != nil {
+			return err
+		}
+	}
+	return s.post()
+}
+
+// copyOut starts a piece's copy into a free cell. The card sends earlier pieces meanwhile.
+func (s *sender) copyOut(p piece) error {
+	for s.cellsTaken-s.cellsFreed.Load() == uint32(s.cells) {
+		var err error
+		if s.copying.Len() > 0 {
+			err = s.queueCopied()
+		} else if err = s.post(); err == nil {
+			err = s.awaitRoom()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	p.from = s.nextCell * s.cellSize
+	s.nextCell = (s.nextCell + 1) % s.cells
+	s.cellsTaken++
+	err := s.stage.stream.Copy(s.stage.buffer.Span().Slice(p.from, p.from+s.cellSize), p.transfer.Data.Slice(p.lo, p.hi))
+	p.copied = s.stage.stream.Record()
+	s.copying.Push(p)
+	return err
+}
+
+// queueCopied waits for the oldest copy, and queues its piece.
+func (s *sender) queueCopied() error {
+	p := s.copying.Pop()
+	if err := p.copied.Wait(s.alive); err != nil {
+		return err
+	}
+	s.queued.cells++
+	return s.queue(p, s.stage.region)
+}
+
+// queue adds a piece to the batch, behind its frame's descriptor if it is the first.
+func (s *sender) queue(p piece, from *rdma.Region) error {
+	t := p.transfer
+	if p.lo == 0 {
+		descriptor := s.descriptors[len(s.batch)][:]
+		t.Descriptor.Encode(descriptor)
+		s.batch = append(s.batch, rdma.Write{Data: descriptor, To: s.peer.Descriptors, At: t.Slot * flow.DescriptorSize})
+	}
+	last := p.hi == t.Data.Len()
+	w := rdma.Write{
+		To: s.peer.Ring, At: t.Slot*s.layout.Stride + p.lo,
+		Notify: last || s.peer.Chunk > 0 && p.hi%s.peer.Chunk == 0, Imm: uint32(t.Descriptor.Sequence),
+	}
+	if p.hi > p.lo {
+		w.From, w.Offset, w.Len = from, p.from, p.hi-p.lo
+	}
+	s.batch = append(s.batch, w)
+	if last {
+		s.queued.frames++
+	}
+	if s.bytes += w.Len; s.bytes >= batchBytes || len(s.batch)+2 > batchWrites {
+		return s.post()
+	}
+	return nil
+}
+
+// post rings the doorbell for the batch, if there is one.
+func (s *sender) post() error {
+	for len(s.batch) > 0 {
+		err := s.data.Write(uint64(s.queued.frames)|uint64(s.queued.cells)<<32, s.batch...)
+		if err == nil {
+			s.batch, s.bytes = s.batch[:0], 0
+		} else if errors.Is(err, rdma.ErrFull) {
+			err = s.awaitRoom()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *sender) awaitRoom() error {
+	select {
+	case <-s.room:
+		return nil
+	case <-s.alive.Done():
+		return context.Cause(s.alive)
+	}
+}
+
+// Close implements link.Conn.
+func (s *sender) Close() error {
+	s.closeOnce.Do(func() {
+		err := s.stop()
+		s.writing.Lock()
+		defer s.writing.Unlock()
+		s.closeErr = errors.Join(err, s.stage.close())
+	})
+	return s.closeErr
+}

@@ -1,0 +1,147 @@
+package rdmalink
+
+import (
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/rdma"
+)
+
+// Limits on what a peer says.
+const (
+	maxOfferedPorts = 64
+	maxOfferedGIDs  = 32 // of one port
+	maxChunks       = 16 // notifications for one frame
+	maxName         = 80
+	maxWhy          = 2000
+	nonceSize       = 32
+)
+
+// An offer lists the producer's ports, best first.
+type offer struct {
+	Ports    []offeredPort `json:"ports"`
+	ZeroCopy bool          `json:"require_zero_copy,omitempty"`
+}
+
+type offeredPort struct {
+	Name     string     `json:"name"`
+	GIDs     []rdma.GID `json:"gids"`
+	Distance distance   `json:"distance,omitempty"`
+	Emulated bool       `json:"emulated,omitempty"`
+}
+
+// endpoints are one end's queue pairs.
+type endpoints struct {
+	Control rdma.Endpoint `json:"control"`
+	Data    rdma.Endpoint `json:"data"`
+}
+
+// A request is the consumer's side of a join.
+type request struct {
+	Port string   `json:"port"` // the producer's, from its offer
+	GID  rdma.GID `json:"gid"`  // likewise
+	endpoints
+	Mode        string      `json:"mode"`
+	Ring        rdma.Remote `json:"ring"`
+	Descriptors rdma.Remote `json:"descriptors"`
+	// Chunk asks for a notification after every so many bytes of a frame, as well as at its end.
+	Chunk int `json:"chunk,omitempty"`
+	// Avoid lists the producer's modes that have failed a probe on this route.
+	Avoid    []string `json:"avoid,omitempty"`
+	ZeroCopy bool     `json:"require_zero_copy,omitempty"`
+}
+
+// A reply is the producer's.
+type reply struct {
+	endpoints
+	Mode  string `json:"mode"`
+	Why   string `json:"why,omitempty"` // why it is staged
+	Nonce []byte `json:"nonce"`         // the seed of the probe's bytes
+}
+
+var modes = []string{link.Host, link.DMABuf, link.PeerMem, link.Staged}
+
+func malformed(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", flow.ErrProtocol, fmt.Sprintf(format, args...))
+}
+
+func parseOffer(text json.RawMessage) (o offer, err error) {
+	if err := json.Unmarshal(text, &o); err != nil {
+		return o, malformed("its rdma offer: %s", printable(err.Error(), maxWhy))
+	}
+	if len(o.Ports) == 0 || len(o.Ports) > maxOfferedPorts {
+		return o, malformed("it offers %d ports, not from 1 to %d", len(o.Ports), maxOfferedPorts)
+	}
+	for _, p := range o.Ports {
+		if p.Name != printable(p.Name, maxName) || len(p.GIDs) > maxOfferedGIDs || p.Distance < 0 || p.Distance > acrossSockets {
+			return o, malformed("it offers port %.80q with %d GIDs at distance %d", p.Name, len(p.GIDs), int(p.Distance))
+		}
+		for _, g := range p.GIDs {
+			if !g.Addr.IsValid() || g.Addr.Zone() != "" || !slices.Contains([]rdma.GIDType{rdma.InfiniBand, rdma.RoCEv1, rdma.RoCEv2}, g.Type) {
+				return o, malformed("it offers the GID %.80q of type %.20q", g.Addr, g.Type)
+			}
+		}
+	}
+	return o, nil
+}
+
+// parseRequest checks all but the endpoints, which package rdma does.
+func parseRequest(text json.RawMessage, ring gpuring.Layout) (r request, err error) {
+	if err := json.Unmarshal(text, &r); err != nil {
+		return r, malformed("its rdma join: %s", printable(err.Error(), maxWhy))
+	}
+	switch {
+	case !slices.Contains(modes, r.Mode):
+		return r, malformed("its memory takes part as %.20q", r.Mode)
+	case r.Ring.Size < link.RingBytes(ring) || r.Descriptors.Size < descriptorBytes(ring):
+		return r, malformed("it exposes %d bytes of ring and %d of descriptors, too few for %d slots", r.Ring.Size, r.Descriptors.Size, ring.Slots)
+	case r.Chunk < 0 || r.Chunk > gpuring.MaxSlotSize || chunks(ring.Size, r.Chunk) > maxChunks:
+		return r, malformed("it asks for chunks of %d bytes; a frame may have at most %d", r.Chunk, maxChunks)
+	}
+	return r, nil
+}
+
+func (r *reply) check() error {
+	if !slices.Contains(modes, r.Mode) || len(r.Nonce) != nonceSize {
+		return malformed("its rdma reply has the mode %.20q and a nonce of %d bytes", r.Mode, len(r.Nonce))
+	}
+	r.Why = printable(r.Why, maxWhy)
+	return nil
+}
+
+// printable makes a peer's text fit for a terminal.
+func printable(text string, limit int) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return '?'
+	}, text[:min(len(text), limit)])
+}
+
+// descriptorBytes is the size of the array of descriptors, which first takes a copy of the probe.
+func descriptorBytes(ring gpuring.Layout) int {
+	return max(ring.Slots*flow.DescriptorSize, link.ProbeSize)
+}
+
+// chunks returns the number of notifications for a frame.
+func chunks(length, chunk int) int {
+	if chunk == 0 || length == 0 {
+		return 1
+	}
+	return (length-1)/chunk + 1
+}
+
+// probeBytes expands a nonce to what the probe writes.
+func probeBytes(nonce []byte) []byte {
+	b := make([]byte, link.ProbeSize)
+	_, _ = rand.NewChaCha8([nonceSize]byte(nonce)).Read(b) // it cannot fail
+	return b
+}
