@@ -1,0 +1,254 @@
+package radar
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"math/bits"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+const maxCfgBytes = 1 << 20
+
+// LoadProfile is [ParseProfile] for a file.
+func LoadProfile(path string) (Profile, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return Profile{}, err
+	}
+	defer f.Close()
+	p, err := ParseProfile(f)
+	if err != nil {
+		return Profile{}, fmt.Errorf("%s: %w", path, err)
+	}
+	return p, nil
+}
+
+// ParseProfile reads the .cfg file of a TI mmWave radar, of up to 1 MiB. Comments, free text and the
+// commands that do not shape a frame are ignored. A mode that this package cannot decode (subframes,
+// LVDS headers, chirps that differ) is an error that names its line.
+func ParseProfile(r io.Reader) (Profile, error) {
+	text, err := readText(r, maxCfgBytes)
+	if err != nil {
+		return Profile{}, fmt.Errorf("read the chirp profile: %w", err)
+	}
+	c, err := scanCfg(string(text))
+	if err != nil {
+		return Profile{}, err
+	}
+	var p Profile
+	for _, step := range []func(*Profile) error{c.mode, c.channels, c.frame, c.order, c.lvds} {
+		if err := step(&p); err != nil {
+			return Profile{}, err
+		}
+	}
+	if err := p.check(); err != nil {
+		return Profile{}, fmt.Errorf("bad chirp profile: %w", err)
+	}
+	return p, nil
+}
+
+// A command is one line of a .cfg.
+type command struct {
+	line int
+	name string
+	args []float64
+}
+
+func (c *command) errorf(format string, args ...any) error {
+	return fmt.Errorf("line %d, %s: %w", c.line, c.name, fmt.Errorf(format, args...))
+}
+
+// integer reads argument i, which must be a whole number from lo to hi.
+func (c *command) integer(dst *int, i int, what string, lo, hi int) error {
+	v := c.args[i]
+	if v != math.Trunc(v) || v < float64(lo) || v > float64(hi) {
+		return c.errorf("%s is %g: it must be a whole number from %d to %d", what, v, lo, hi)
+	}
+	*dst = int(v)
+	return nil
+}
+
+// The commands that shape a frame, with the fewest and the most arguments of each.
+var cfgCommands = []struct {
+	name     string
+	min, max int
+}{
+	{"dfeDataOutputMode", 1, 1}, {"channelCfg", 3, 5}, {"adcCfg", 2, 2}, {"adcbufCfg", 4, 5}, {"profileCfg", 14, 14},
+	{"chirpCfg", 8, 8}, {"frameCfg", 7, 8}, {"lvdsStreamCfg", 4, 4}, {"advFrameCfg", 1, 16}, {"chirpComnCfg", 1, 16},
+}
+
+var (
+	cfgComment  = regexp.MustCompile(`%|#|//`)
+	cfgPlatform = regexp.MustCompile(`(?i)platform\s*:\s*[xai]wr(\d\d)`)
+)
+
+// A cfg holds a file's commands by name, in order. As on the radar, a later one replaces an earlier.
+type cfg struct {
+	commands map[string][]*command
+	family   string // "14" for an xWR14xx, if a comment says so
+}
+
+func scanCfg(text string) (*cfg, error) {
+	c := &cfg{commands: map[string][]*command{}}
+	if m := cfgPlatform.FindStringSubmatch(text); m != nil {
+		c.family = m[1]
+	}
+	for i, line := range strings.Split(text, "\n") {
+		if at := cfgComment.FindStringIndex(line); at != nil {
+			line = line[:at[0]]
+		}
+		if _, typed, ok := strings.Cut(line, ":/>"); ok { // pasted from the radar's console
+			line = typed
+		}
+		words := strings.Fields(strings.NewReplacer("\u2212", "-", "\u2013", "-", "\u200b", "").Replace(line))
+		for _, known := range cfgCommands {
+			if len(words) == 0 || !strings.EqualFold(words[0], known.name) {
+				continue
+			}
+			cmd := &command{line: i + 1, name: known.name}
+			for _, word := range words[1:] {
+				v, err := strconv.ParseFloat(word, 64)
+				if n, e := strconv.ParseInt(word, 0, 32); err != nil && e == nil { // a mask in hex
+					v, err = float64(n), nil
+				}
+				if err != nil || math.IsNaN(v) || math.IsInf(v, 0) {
+					return nil, cmd.errorf("%.40q is not a number: separate arguments with spaces, and write decimals with a point", word)
+				}
+				cmd.args = append(cmd.args, v)
+			}
+			if n := len(cmd.args); n < known.min || n > known.max {
+				return nil, cmd.errorf("it has %d arguments, and needs %d", n, min(max(n, known.min), known.max))
+			}
+			c.commands[known.name] = append(c.commands[known.name], cmd)
+		}
+	}
+	return c, nil
+}
+
+func (c *cfg) last(name string) *command {
+	if list := c.commands[name]; len(list) > 0 {
+		return list[len(list)-1]
+	}
+	return nil
+}
+
+func (c *cfg) mode(*Profile) error {
+	mode := c.last("dfeDataOutputMode")
+	switch advanced := c.last("advFrameCfg"); {
+	case mode != nil && mode.args[0] == 3:
+		return mode.errorf("mode 3 (subframes) is not supported: record with mode 1 and frameCfg")
+	case mode != nil && mode.args[0] != 1:
+		return mode.errorf("mode %g is not supported: record with mode 1, which sends frames of chirps", mode.args[0])
+	case mode == nil && advanced != nil:
+		return advanced.errorf("subframes are not supported: record with frameCfg")
+	case c.last("chirpComnCfg") != nil:
+		return c.last("chirpComnCfg").errorf("the profiles of the low-power xWRL radars are not supported")
+	case len(c.commands) == 0:
+		return errors.New("this is not a TI mmWave .cfg file: it has no profileCfg, chirpCfg or frameCfg line")
+	}
+	for _, name := range []string{"channelCfg", "adcCfg", "profileCfg", "chirpCfg", "frameCfg"} {
+		if c.last(name) == nil {
+			return fmt.Errorf("there is no %s line: give the whole .cfg that the radar ran", name)
+		}
+	}
+	return nil
+}
+
+func (c *cfg) channels(p *Profile) error {
+	var mask, depth, format int
+	adc := c.last("adcCfg")
+	err := errors.Join(c.last("channelCfg").integer(&mask, 0, "the receiver mask", 1, 255),
+		adc.integer(&depth, 0, "the code for the bits", 0, 2), adc.integer(&format, 1, "the format", 0, 2))
+	p.Receivers, p.Bits, p.Real = bits.OnesCount(uint(mask)), 12+2*depth, format == 0
+	return err
+}
+
+func (c *cfg) frame(p *Profile) error {
+	frame := c.last("frameCfg")
+	var first, last int
+	if err := errors.Join(frame.integer(&first, 0, "the first chirp", 0, maxPerLoop-1), frame.integer(&last, 1, "the last chirp", first, maxPerLoop-1),
+		frame.integer(&p.Loops, 2, "the number of loops", 1, maxLoops)); err != nil {
+		return err
+	}
+	p.Chirps, p.FramePeriod = last-first+1, frame.args[len(frame.args)-3]/1e3
+	if p.FramePeriod <= 0 || p.FramePeriod > 1e3 {
+		return frame.errorf("the period is %g ms: it must be over 0, and at most 1000000", 1e3*p.FramePeriod)
+	}
+	var profile *command
+	for i := first; i <= last; i++ {
+		chirp := c.find("chirpCfg", func(a []float64) bool { return a[0] <= float64(i) && float64(i) <= a[1] })
+		if chirp == nil {
+			return frame.errorf("it sends chirp %d, which no chirpCfg line defines", i)
+		}
+		used := c.find("profileCfg", func(a []float64) bool { return a[0] == chirp.args[2] })
+		switch {
+		case used == nil:
+			return chirp.errorf("it uses profile %g, which no profileCfg line defines", chirp.args[2])
+		case slices.ContainsFunc(chirp.args[3:7], func(v float64) bool { return v != 0 }):
+			return chirp.errorf("chirps that vary their profile's frequency, slope or timing are not supported")
+		case profile != nil && !slices.Equal(profile.args[1:], used.args[1:]):
+			return chirp.errorf("a frame that mixes profiles (lines %d and %d) is not supported", profile.line, used.line)
+		}
+		profile = used
+	}
+	if err := profile.integer(&p.Samples, 9, "the number of samples", 1, maxSamples); err != nil {
+		return err
+	}
+	a := profile.args
+	if a[1] <= 0 || a[2] < 0 || a[4] <= 0 || a[7] <= 0 || a[10] <= 0 {
+		return profile.errorf("the start frequency (%g), idle time (%g), ramp time (%g), slope (%g) and sample rate (%g) must be positive", a[1], a[2], a[4], a[7], a[10])
+	}
+	p.StartFrequency, p.ChirpPeriod, p.Slope, p.SampleRate = a[1]*1e9, (a[2]+a[4])/1e6, a[7]*1e12, a[10]*1e3
+	if len(frame.args) == 8 && frame.args[4] != a[9] {
+		return frame.errorf("it says %g samples a chirp, but profileCfg on line %d says %d", frame.args[4], profile.line, p.Samples)
+	}
+	return nil
+}
+
+func (c *cfg) find(name string, match func(args []float64) bool) *command {
+	for _, cmd := range slices.Backward(c.commands[name]) {
+		if match(cmd.args) {
+			return cmd
+		}
+	}
+	return nil
+}
+
+func (c *cfg) order(p *Profile) error {
+	buf := c.last("adcbufCfg")
+	if buf == nil {
+		p.Lanes, p.Guessed = 4, true
+		if !slices.Contains([]string{"", "12", "14", "22"}, c.family) {
+			p.Lanes = 2
+		}
+		return nil
+	}
+	at := len(buf.args) - 4 // the subframe's number may come first
+	var isReal, swap, apart int
+	if err := errors.Join(buf.integer(&isReal, at, "the format", 0, 1), buf.integer(&swap, at+1, "the sample swap", 0, 1),
+		buf.integer(&apart, at+2, "the interleaving", 0, 1)); err != nil {
+		return err
+	}
+	if (isReal == 1) != p.Real {
+		return buf.errorf("it and adcCfg on line %d disagree on whether samples are real: real is 1 here, and 0 there", c.last("adcCfg").line)
+	}
+	p.Lanes, p.QFirst = 4-2*apart, swap == 1 && !p.Real
+	return nil
+}
+
+func (c *cfg) lvds(*Profile) error {
+	switch lvds := c.last("lvdsStreamCfg"); {
+	case lvds == nil:
+	case lvds.args[1] != 0:
+		return lvds.errorf("LVDS headers are on, so the stream holds more than samples, which is not supported: record with lvdsStreamCfg -1 0 1 0")
+	case lvds.args[2] > 1 || lvds.args[3] != 0:
+		return lvds.errorf("the stream holds more than samples (format %g, user data %g), which is not supported: record with lvdsStreamCfg -1 0 1 0", lvds.args[2], lvds.args[3])
+	}
+	return nil
+}

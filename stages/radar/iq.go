@@ -1,0 +1,106 @@
+package radar
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+const maxChannels = 4096
+
+// An IQ describes a stream of radio samples, cut into frames. A frame's shape is Samples, then
+// Channels if there are several, then 2 if Pairs is set. A frame may hold fewer samples than that.
+type IQ struct {
+	// Type is that of a sample, such as [pipeline.ComplexInt16]. Unsigned types centre on mid-scale.
+	Type pipeline.Type
+	// Pairs says that a sample is two elements of Type, I then Q: for the types with no complex form.
+	Pairs      bool
+	Samples    int     // the most that a frame holds of one channel
+	Channels   int     // interleaved sample by sample; 0 means 1
+	SampleRate float64 // Hz; 0 if unknown
+	Frequency  float64 // Hz at the centre; 0 if unknown
+}
+
+// element returns the type of I or Q, and whether there is a Q.
+func (q IQ) element() (t pipeline.Type, isComplex bool) {
+	switch q.Type {
+	case pipeline.ComplexInt8:
+		return pipeline.Int8, true
+	case pipeline.ComplexInt16:
+		return pipeline.Int16, true
+	case pipeline.Complex64:
+		return pipeline.Float32, true
+	case pipeline.Complex128:
+		return pipeline.Float64, true
+	}
+	return q.Type, q.Pairs
+}
+
+// stride returns the bytes from one sample of a channel to the next.
+func (q IQ) stride() int {
+	n := q.Type.Size() * max(q.Channels, 1)
+	if q.Pairs {
+		n *= 2
+	}
+	return n
+}
+
+// Format returns the format of the frames, or says what is wrong with the description.
+func (q IQ) Format() (pipeline.Format, error) {
+	element, _ := q.element()
+	var err error
+	switch {
+	case q.Type.Size() == 0 || q.Type == pipeline.Float16 || q.Pairs && element != q.Type:
+		err = fmt.Errorf("samples of type %.40q (in pairs: %t) are not supported", q.Type, q.Pairs)
+	case q.Channels < 0 || q.Channels > maxChannels:
+		err = fmt.Errorf("%d channels: give 1 to %d", q.Channels, maxChannels)
+	case q.Samples < 1 || q.Samples > gpuring.MaxSlotSize/q.stride():
+		err = fmt.Errorf("%d samples a frame: give 1 to %d, which is 1 GiB", q.Samples, gpuring.MaxSlotSize/q.stride())
+	case !(q.SampleRate >= 0 && q.SampleRate <= 1e13):
+		err = fmt.Errorf("a sample rate of %g Hz: give 0 to 1e13", q.SampleRate)
+	case !(math.Abs(q.Frequency) <= 1e15):
+		err = fmt.Errorf("a frequency of %g Hz: the limit is 1e15", q.Frequency)
+	}
+	if err != nil {
+		return pipeline.Format{}, fmt.Errorf("bad IQ stream: %w", err)
+	}
+	q.Channels = max(q.Channels, 1)
+	f := pipeline.Format{Kind: KindIQ, Type: q.Type, Shape: []int{q.Samples}, Attrs: map[string]string{}}
+	if q.Channels > 1 {
+		f.Shape = append(f.Shape, q.Channels)
+	}
+	if q.Pairs {
+		f.Shape = append(f.Shape, 2)
+	}
+	if q.SampleRate > 0 {
+		f.Rate = rateOf(float64(q.Samples) / q.SampleRate)
+	}
+	putAttrs(f.Attrs, q.attrs())
+	return f.Complete()
+}
+
+// IQOf returns the description that a format from [IQ.Format] carries.
+func IQOf(f pipeline.Format) (IQ, error) {
+	if f.Kind != KindIQ || len(f.Shape) == 0 {
+		return IQ{}, fmt.Errorf("%s is not an IQ stream", f)
+	}
+	q := IQ{Type: f.Type, Samples: f.Shape[0]}
+	if err := getAttrs(f.Attrs, q.attrs()); err != nil {
+		return IQ{}, fmt.Errorf("%s: %w", f, err)
+	}
+	want, err := q.Format()
+	if err != nil {
+		return IQ{}, err
+	}
+	if !sameElements(f, want) {
+		return IQ{}, fmt.Errorf("the frames are %s, but their attributes describe %s", f, want)
+	}
+	q.Channels = max(q.Channels, 1)
+	return q, nil
+}
+
+func (q *IQ) attrs() []attr {
+	return []attr{{"pairs", &q.Pairs}, {"channels", &q.Channels}, {"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}}
+}

@@ -1,0 +1,251 @@
+// Package radar reads, simulates and processes FMCW radar frames and IQ streams.
+//
+//	profile, err := radar.LoadProfile("awr1843.cfg")
+//	p.From(radar.ReadADC(file, profile)).
+//		Then(radar.RangeDoppler()).
+//		Then(radar.CFAR(1e-6)).
+//		To(radar.WriteJSONL(os.Stdout))
+//
+// A processor works where its input lives: on the GPU for device memory, and else on the CPU.
+// Stages are used by one pipeline at a time.
+package radar
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// The kinds of format that this package's stages send.
+const (
+	KindADC        = "radar"         // see [Profile]
+	KindIQ         = "iq"            // see [IQ]
+	KindMap        = "range-doppler" // see [RangeDoppler]
+	KindDetections = "detections"    // see [CFAR]
+	KindSpectrum   = "spectrum"      // see [Spectrum]
+)
+
+const speedOfLight = 299_792_458
+
+// The limits of a profile.
+const (
+	maxSamples   = 1 << 16
+	maxLoops     = 1 << 16
+	maxPerLoop   = 512
+	maxReceivers = 256
+)
+
+// A Profile describes the frames of an FMCW radar: what it sends, and how its int16 samples are laid
+// out. A frame is Loops loops of Chirps chirps, each heard by every receiver.
+type Profile struct {
+	Samples   int // of one receiver in one chirp
+	Receivers int
+	Chirps    int // in a loop: with TDM-MIMO, one for each transmitter
+	Loops     int
+
+	Real bool // the samples have no Q
+	Bits int  // 12, 14 or 16, in the low bits of each word; 0 means 16
+	// Lanes gives the order of a chirp's words, as a DCA1000 records it:
+	//
+	//	1: receiver after receiver, I0 Q0 I1 Q1 …
+	//	2: receiver after receiver, I0 I1 Q0 Q1 … (xWR16xx, 18xx, 68xx)
+	//	4: sample after sample, I of four receivers, then Q of four (xWR12xx, 14xx)
+	//
+	// With four lanes, those of missing receivers are still there, and hold zeros.
+	Lanes  int
+	QFirst bool // Q comes where Lanes says I, and the reverse
+	// Guessed says that the .cfg had no adcbufCfg line to give Lanes and QFirst. Tell the user.
+	Guessed bool
+
+	StartFrequency float64 // Hz
+	Slope          float64 // Hz a second
+	SampleRate     float64 // Hz
+	ChirpPeriod    float64 // seconds from one chirp to the next
+	FramePeriod    float64 // seconds; 0 if unknown
+}
+
+// slots is how many receivers have a place in the frame.
+func (p Profile) slots() int {
+	if p.Lanes == 4 {
+		return 4
+	}
+	return p.Receivers
+}
+
+// antennas is the size of the virtual array.
+func (p Profile) antennas() int { return p.Chirps * p.slots() }
+
+func (p Profile) wordsPerSample() int {
+	if p.Real {
+		return 1
+	}
+	return 2
+}
+
+// FrameBytes returns the size of a frame.
+func (p Profile) FrameBytes() int { return p.Loops * p.antennas() * p.Samples * p.wordsPerSample() * 2 }
+
+// RangeBins returns the width of a range-Doppler map. Real samples give half as many, as the rest
+// would mirror them.
+func (p Profile) RangeBins() int {
+	if p.Real {
+		return (p.Samples + 1) / 2
+	}
+	return p.Samples
+}
+
+// RangeBin returns the metres from one range bin to the next.
+func (p Profile) RangeBin() float64 {
+	return speedOfLight * p.SampleRate / (2 * p.Slope * float64(p.Samples))
+}
+
+// DopplerBin returns the metres a second from one Doppler bin to the next. As in TI's tools, the
+// wavelength is that of the start frequency.
+func (p Profile) DopplerBin() float64 {
+	return speedOfLight / p.StartFrequency / (2 * float64(p.Loops*p.Chirps) * p.ChirpPeriod)
+}
+
+func (p Profile) check() error {
+	for _, c := range []struct {
+		what     string
+		n, limit int
+	}{
+		{"samples a chirp", p.Samples, maxSamples}, {"receivers", p.Receivers, maxReceivers},
+		{"chirps a loop", p.Chirps, maxPerLoop}, {"loops", p.Loops, maxLoops},
+	} {
+		if c.n < 1 || c.n > c.limit {
+			return fmt.Errorf("%d %s: give 1 to %d", c.n, c.what, c.limit)
+		}
+	}
+	for _, c := range []struct {
+		what      string
+		v, lo, hi float64
+	}{
+		{"start frequency", p.StartFrequency, 1, 1e13}, {"slope", p.Slope, 1, 1e18}, {"sample rate", p.SampleRate, 1, 1e12},
+		{"chirp period", p.ChirpPeriod, 1e-9, 1e3}, {"frame period", p.FramePeriod, 0, 1e3},
+	} {
+		if !(c.v >= c.lo && c.v <= c.hi) {
+			return fmt.Errorf("a %s of %g: give %g to %g, in hertz and seconds", c.what, c.v, c.lo, c.hi)
+		}
+	}
+	switch {
+	case !slices.Contains([]int{0, 12, 14, 16}, p.Bits):
+		return fmt.Errorf("%d bits a sample: give 12, 14 or 16", p.Bits)
+	case p.Lanes != 1 && p.Lanes != 2 && p.Lanes != 4:
+		return fmt.Errorf("%d lanes: give 1, 2 or 4", p.Lanes)
+	case p.Lanes == 4 && p.Receivers > 4:
+		return fmt.Errorf("%d receivers do not fit in four lanes", p.Receivers)
+	case p.FrameBytes() > gpuring.MaxSlotSize:
+		return fmt.Errorf("a frame of %d bytes: the limit is 1 GiB", p.FrameBytes())
+	case p.Lanes == 2 && !p.Real && p.FrameBytes()%8 != 0:
+		return errors.New("two lanes carry samples in pairs, and a frame of this profile has an odd number: make the samples or the loops even")
+	}
+	return nil
+}
+
+// Format returns the format of the raw frames, which carries the profile to later stages, or says
+// what is wrong with the profile.
+func (p Profile) Format() (pipeline.Format, error) {
+	if err := p.check(); err != nil {
+		return pipeline.Format{}, fmt.Errorf("bad chirp profile: %w", err)
+	}
+	f := pipeline.Format{Kind: KindADC, Type: pipeline.Int16, Rate: rateOf(p.FramePeriod), Attrs: map[string]string{}}
+	f.Shape = []int{p.Loops, p.Chirps, p.Receivers, p.Samples * p.wordsPerSample()}
+	if p.Lanes == 4 {
+		f.Shape = []int{p.Loops, p.Chirps, p.Samples, 4 * p.wordsPerSample()}
+	}
+	putAttrs(f.Attrs, p.attrs())
+	return f.Complete()
+}
+
+// ProfileOf returns the profile that a format carries: one of raw frames, or of the range-Doppler maps
+// or detections made from them.
+func ProfileOf(f pipeline.Format) (Profile, error) {
+	var p Profile
+	if f.Kind != KindADC && f.Kind != KindMap && f.Kind != KindDetections {
+		return p, fmt.Errorf("%s has no chirp profile", f)
+	}
+	if err := getAttrs(f.Attrs, p.attrs()); err != nil {
+		return Profile{}, fmt.Errorf("the chirp profile of %s: %w", f, err)
+	}
+	raw, err := p.Format()
+	if err != nil {
+		return Profile{}, err
+	}
+	if f.Kind == KindADC && !sameElements(f, raw) {
+		return Profile{}, fmt.Errorf("the frames are %s, but their chirp profile describes %s", f, raw)
+	}
+	return p, nil
+}
+
+func sameElements(f, g pipeline.Format) bool {
+	return f.Type == g.Type && f.Strides == nil && slices.Equal(f.Shape, g.Shape)
+}
+
+func (p *Profile) attrs() []attr {
+	return []attr{
+		{"samples", &p.Samples}, {"receivers", &p.Receivers}, {"chirps", &p.Chirps}, {"loops", &p.Loops},
+		{"real", &p.Real}, {"bits", &p.Bits}, {"lanes", &p.Lanes}, {"q_first", &p.QFirst},
+		{"start_hz", &p.StartFrequency}, {"slope_hz_per_s", &p.Slope}, {"sample_rate", &p.SampleRate},
+		{"chirp_period_s", &p.ChirpPeriod}, {"frame_period_s", &p.FramePeriod},
+	}
+}
+
+// rateOf gives a period as a rate, to the nanosecond.
+func rateOf(period float64) pipeline.Rate {
+	if !(period >= 1e-9 && period <= 1e6) {
+		return pipeline.Rate{}
+	}
+	num, den := int(1e9), int(math.Round(period*1e9))
+	a, b := num, den
+	for b != 0 {
+		a, b = b, a%b
+	}
+	return pipeline.Rate{Num: num / a, Den: den / a}
+}
+
+// An attr ties a format's attribute to an *int, *float64 or *bool.
+type attr struct {
+	key   string
+	value any
+}
+
+func putAttrs(m map[string]string, attrs []attr) {
+	for _, a := range attrs {
+		switch v := a.value.(type) {
+		case *int:
+			m[a.key] = strconv.Itoa(*v)
+		case *float64:
+			m[a.key] = strconv.FormatFloat(*v, 'f', -1, 64)
+		case *bool:
+			m[a.key] = strconv.FormatBool(*v)
+		}
+	}
+}
+
+// getAttrs leaves alone the values of attributes that are absent.
+func getAttrs(m map[string]string, attrs []attr) (err error) {
+	for _, a := range attrs {
+		text, ok := m[a.key]
+		if !ok {
+			continue
+		}
+		switch v := a.value.(type) {
+		case *int:
+			*v, err = strconv.Atoi(text)
+		case *float64:
+			*v, err = strconv.ParseFloat(text, 64)
+		case *bool:
+			*v, err = strconv.ParseBool(text)
+		}
+		if err != nil {
+			return fmt.Errorf("the attribute %s is %.40q, which is not a valid value", a.key, text)
+		}
+	}
+	return nil
+}
