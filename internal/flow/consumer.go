@@ -40,6 +40,7 @@ type Consumer struct {
 	timed    uint64
 	timedAt  time.Duration // never, if all have been echoed
 	latestAt time.Duration
+	slow     bool   // the last echo came late
 	onLink   uint64 // the serial of the newest credit that went on the link
 }
 
@@ -63,19 +64,19 @@ func (c *Consumer) Connect(now time.Duration, connection uint64) {
 		c.free.Push(c.log.Pop())
 	}
 	c.connection, c.heard, c.beat = connection, now, now+Heartbeat
-	c.ending, c.urgent, c.timedAt = Running, true, never
+	c.listed, c.ending, c.urgent, c.timedAt = c.received, Running, true, never
 }
 
 // Retire forgets every slot, free or granted, when the caller has given up the ring for another.
 func (c *Consumer) Retire() {
-	c.free, c.log = fifo.Queue[uint16]{}, fifo.Queue[uint16]{}
+	c.free, c.log, c.listed = fifo.Queue[uint16]{}, fifo.Queue[uint16]{}, c.received
 }
 
 // Due returns when Grant and Credit must next be called.
 func (c *Consumer) Due() time.Duration {
 	due := min(c.news(), c.beat)
 	if c.onLink < c.serial {
-		due = min(due, c.timedAt+lagLimit)
+		due = min(due, c.lagsFrom())
 	}
 	return due
 }
@@ -120,7 +121,7 @@ func (c *Consumer) Credit(now time.Duration) (message []byte, byNATS, byLink boo
 		}
 	}
 	if now >= c.beat {
-		c.beat = (now/Heartbeat + 1) * Heartbeat
+		c.beat = nextBeat(now, Heartbeat)
 		byLink, byNATS = true, c.timedAt != never // until an echo shows that NATS works again
 	}
 	if c.onLink < c.serial && (c.Lagging(now) || c.flags != 0) {
@@ -133,7 +134,16 @@ func (c *Consumer) Credit(now time.Duration) (message []byte, byNATS, byLink boo
 }
 
 // Lagging reports whether NATS is too slow with the credits, so that they go on the link too.
-func (c *Consumer) Lagging(now time.Duration) bool { return now >= c.timedAt+lagLimit }
+func (c *Consumer) Lagging(now time.Duration) bool { return now >= c.lagsFrom() }
+
+// lagsFrom returns when to stop waiting for the echo of the timed credit. After a late echo there
+// is no waiting, or a NATS that is steadily slow would stall the stream once per round trip.
+func (c *Consumer) lagsFrom() time.Duration {
+	if c.slow {
+		return c.timedAt
+	}
+	return c.timedAt + lagLimit
+}
 
 // encode makes a new credit. A log too scattered for one message is cut short: the rest is listed
 // as the first grants are used.
@@ -191,10 +201,12 @@ func (c *Consumer) Message(now time.Duration, message []byte) error {
 		return err
 	}
 	c.count(&s.dropped)
-	if s.echo >= c.serial {
-		c.timedAt = never
-	} else if s.echo >= c.timed {
+	if c.timedAt != never && s.echo >= c.timed {
+		c.slow = now >= c.timedAt+lagLimit
 		c.timed, c.timedAt = c.serial, c.latestAt
+		if s.echo >= c.serial {
+			c.timedAt = never
+		}
 	}
 	if s.ending != Running && c.ending == Running {
 		if s.transfers < c.received {

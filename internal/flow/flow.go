@@ -19,6 +19,7 @@ const (
 	MaxSlots   = 4096
 	MaxMembers = 1024 // consumers of one stream
 	MaxMessage = 1024 // bytes in a credit or status message
+	MaxGroup   = 256  // bytes in a group's name
 )
 
 // Timing. The grace period, after which a silent peer is given up, is the producer's to choose.
@@ -30,6 +31,10 @@ const (
 	echoDelay   = 10 * time.Millisecond // the longest that the producer sits on an echo
 	lagLimit    = 50 * time.Millisecond // without an echo for this long, NATS is lagging
 )
+
+// nextBeat returns the first multiple of period after now. Timers that keep to one beat fire
+// together, however many consumers there are.
+func nextBeat(now, period time.Duration) time.Duration { return (now/period + 1) * period }
 
 // A Policy says what happens to a frame for which a subscription has no credit.
 type Policy string

@@ -78,6 +78,18 @@ func (c *credit) decode(b []byte) (err error) {
 	return nil
 }
 
+// fits checks the grants against the ring that they are for.
+func (c *credit) fits(slots int) error {
+	total := 0
+	for runs := c.runs; len(runs) > 0; runs = runs[runSize:] {
+		slot, n := int(le.Uint16(runs)), int(le.Uint16(runs[2:]))
+		if total += n; slot+n > slots || total > slots {
+			return fmt.Errorf("%w: it granted more than its ring of %d slots", ErrProtocol, slots)
+		}
+	}
+	return nil
+}
+
 // An Ending says why a consumer will get no more frames.
 type Ending byte
 

@@ -39,6 +39,7 @@ type Producer[F any] struct {
 	lossy       int          // of them, those that may not make anyone wait
 	pinned      int          // frames that those hold
 	offered     uint64
+	ticked      time.Duration
 
 	ending  Ending
 	reason  []byte
@@ -62,6 +63,7 @@ type group[F any] struct {
 	members []*member[F]
 	turn    int
 	waiting fifo.Queue[*frame[F]] // for credit; only if lossless
+	emptied uint64                // while it has no members: the count of offers up to which it is accounted for
 }
 
 // NewProducer returns a producer whose frames come from a ring of the given depth, and which evicts
@@ -237,13 +239,17 @@ func (p *Producer[F]) Abort() {
 
 // Tick sends the heartbeats that are due, and evicts the silent.
 func (p *Producer[F]) Tick(now time.Duration) {
+	// Ticks are at most a heartbeat apart. A much longer gap means that the producer was not
+	// running, and its own deafness is not held against the consumers.
+	deaf := max(now-p.ticked-2*Heartbeat, 0)
+	p.ticked = now
 	for _, m := range p.inOrder() {
-		if now-m.heard >= p.grace {
+		if m.heard = min(m.heard+deaf, now); now-m.heard >= p.grace {
 			p.dismiss(m, Evicted)
 			continue
 		}
 		p.tell(now, m)
-		p.host.Schedule(m.heard + p.grace)
+		p.host.Schedule(min(m.heard+p.grace, nextBeat(now, Heartbeat)))
 	}
 }
 
@@ -263,7 +269,7 @@ func (p *Producer[F]) tell(now time.Duration, m *member[F]) {
 	}
 	if now >= m.statusDue || s.ending != Running && !m.ended {
 		m.ended = s.ending != Running
-		m.statusDue = (now/Heartbeat + 1) * Heartbeat // on one beat for all, so that an idle stream wakes seldom
+		m.statusDue = nextBeat(now, Heartbeat)
 		p.scratch = s.append(p.scratch[:0])
 		p.host.Send(m.connection, p.scratch)
 	}
