@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"runtime"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -215,6 +216,29 @@ func TestWaitEndsWithItsContext(t *testing.T) {
 		check(t, to.Expect(1))
 		time.AfterFunc(5*time.Millisecond, func() { get(0, from.Write(1, rdma.Write{Notify: true, Imm: 3})) })
 		to.want(t, rdma.Notified, 0, 3)
+	})
+}
+
+// A wake-up that stuck would turn the next sleep into a spin. Load on the machine can only hide that.
+func TestIdleWaitSleeps(t *testing.T) {
+	everywhere(t, func(t *testing.T, port *rdma.Port) {
+		const idle = 200 * time.Millisecond
+		_, to := pair(t, port, rdma.ConnConfig{}, 64)
+		cpu := func() time.Duration {
+			var usage syscall.Rusage
+			check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+			return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+		}
+		for i := range 5 { // the first has no wake-up before it, and any may meet the collector
+			ctx, cancel := context.WithTimeout(t.Context(), idle)
+			before := cpu()
+			_, err := to.Wait(ctx, make([]rdma.Completion, 1))
+			cancel()
+			if wantError(t, err, context.DeadlineExceeded); i > 0 && cpu()-before < idle/4 {
+				return
+			}
+		}
+		t.Error("waiting uses the CPU")
 	})
 }
 

@@ -17,12 +17,7 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-func TestMain(m *testing.M) {
-	// A GPU's watcher and its own stream last as long as the process.
-	goleak.VerifyTestMain(m,
-		goleak.IgnoreAnyFunction("github.com/penstock-go/penstock/gpu.(*watcher).run"),
-		goleak.IgnoreAnyFunction("github.com/penstock-go/penstock/internal/cuda/cudatest.(*Fake).run"))
-}
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // A rig is two cards of the double, one for each end, and a GPU that both can reach.
 type rig struct {

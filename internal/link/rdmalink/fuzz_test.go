@@ -57,7 +57,6 @@ func FuzzDial(f *testing.F) {
 			_ = json.Unmarshal([]byte(reply), into) // whatever of it decodes
 			return nil
 		}
-		// A reply may aim the consumer at its own queue pairs. It then hears its own hello.
 		_, _, err := dial(t.Context(), json.RawMessage(offer), join, p.Ring, r.Consumer)
 		if err == nil || joins > maxRoutes || err.Error() != printable(err.Error(), 1<<20) {
 			t.Fatalf("after %d joins without a producer: %q", joins, err)
