@@ -34,6 +34,9 @@ const ProbeSize = 4096
 // ErrNotZeroCopy is wrapped when RequireZeroCopy rules out every way that a link has.
 var ErrNotZeroCopy = errors.New("the path would not be zero-copy")
 
+// ErrOtherHost is why the local link fails between hosts. Unlike a step down, it has no fix.
+var ErrOtherHost = errors.New("the producer is on another host")
+
 // A Kind is one way to connect.
 type Kind struct {
 	Name string
@@ -67,6 +70,8 @@ type Options struct {
 	// StepDown, never nil, is told of each way that was tried or ruled out, with the reason and the
 	// fix. The caller logs each text once.
 	StepDown func(reason string)
+	// Refused, if set, is told of each stranger that a Listener turns away.
+	Refused func(peer string, reason error)
 }
 
 // A Source is the producer's ring. Every Transfer's data lies in the buffer, which outlives the

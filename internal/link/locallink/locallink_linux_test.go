@@ -1,0 +1,81 @@
+package locallink
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/linktest"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestConformance(t *testing.T) { linktest.RunEverywhere(t, linktest.Setup{Kind: Kind}, link.IPC) }
+
+func TestZeroCopyNeedsTwoGPURings(t *testing.T) {
+	device := cudatest.Install(t).Device(t).Memory()
+	required := link.Options{RequireZeroCopy: true}
+	for name, s := range map[string]linktest.Setup{
+		"consumer's own ring":  {From: device, Consumer: required},
+		"producer's ring":      {To: device, Consumer: required},
+		"required by producer": {From: device, Producer: required},
+	} {
+		s.Kind = Kind
+		err := linktest.NewPair(t, s, 2, 64).Connect(t, s)
+		if err == nil || !strings.Contains(err.Error(), link.ErrNotZeroCopy.Error()) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+	p := linktest.Connected(t, linktest.Setup{Kind: Kind, From: device, To: device, Producer: required, Consumer: required}, 2, 64)
+	if !p.Path.ZeroCopy() {
+		t.Errorf("%v is not zero-copy", p.Path)
+	}
+}
+
+func TestAnotherHostIsNoStepDown(t *testing.T) {
+	text := []byte(`{"host":"elsewhere","socket":"@penstock-x"}`)
+	ring := link.Ring{Buffer: gpu.WrapBytes(make([]byte, 1))}
+	if _, _, err := Kind.Dial(t.Context(), text, nil, ring, link.Options{}); !errors.Is(err, link.ErrOtherHost) || Reaches(text) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestPostingBeyondTheGrantsBreaksTheConnection(t *testing.T) {
+	p := linktest.Connected(t, linktest.Setup{Kind: Kind}, 4, 64)
+	if err := p.Receiver.Grant([]int{1}); err != nil {
+		t.Fatal(err)
+	}
+	s := p.Sender.(*sender)
+	atomic.StoreUint64(s.board.posted, 1<<40)
+	if _, err := s.Sockets[1].Write([]byte{0}); err != nil {
+		t.Fatal(err)
+	}
+	seen := p.ConsumerSide.Await(t, "a refusal", func(s linktest.Seen) bool { return len(s.Broken)+s.Count > 0 })
+	if seen.Count > 0 || !errors.Is(seen.Broken[0], flow.ErrProtocol) {
+		t.Errorf("got %+v", seen)
+	}
+}
+
+// A consumer that could shrink its ring could crash the producer.
+func TestAnUnsealedFileIsNotMapped(t *testing.T) {
+	f, err := os.Create(filepath.Join(t.TempDir(), "ring"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer f.Close()
+	if err := f.Truncate(4096); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := gpu.Host.Import(f, 4096); err == nil || !strings.Contains(err.Error(), "sealed") {
+		t.Errorf("got %v", err)
+	}
+}

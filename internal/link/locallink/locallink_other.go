@@ -1,0 +1,26 @@
+//go:build !linux
+
+// Package locallink carries frames between two processes on one Linux host.
+package locallink
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+
+	"github.com/penstock-go/penstock/internal/link"
+)
+
+var errPlatform = errors.New("the local link needs Linux")
+
+// Kind is the local link, which here only says why it cannot be had.
+var Kind = link.Kind{
+	Name:   link.Local,
+	Listen: func(link.Source, link.Options) (link.Listener, error) { return nil, errPlatform },
+	Dial: func(context.Context, json.RawMessage, link.Join, link.Ring, link.Options) (link.Receiver, link.Path, error) {
+		return nil, link.Path{}, errPlatform
+	},
+}
+
+// Reaches reports whether an offer comes from this host.
+func Reaches(json.RawMessage) bool { return false }

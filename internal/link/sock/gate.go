@@ -1,0 +1,146 @@
+// Package sock is what the tcp and local links share: a listener that opens only to the token from a
+// join, and a connection made of several sockets, of which the first carries messages.
+package sock
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+)
+
+// A socket opens with a hello: the magic, its index within the connection, and the token.
+const (
+	magic     = "penstock1"
+	tokenSize = 26 // of rand.Text
+	helloSize = len(magic) + 1 + tokenSize
+
+	helloTimeout = 2 * time.Second
+	maxStrangers = 512 // sockets that have not said hello yet
+)
+
+// A Gate gives each incoming socket to the Conn that expects it.
+type Gate struct {
+	listener net.Listener
+	refused  func(peer string, reason error)
+	ctx      context.Context
+	cancel   context.CancelFunc
+	wg       sync.WaitGroup
+
+	mu       sync.Mutex
+	expected map[[sha256.Size]byte]*Conn // by the token's hash, so that a look-up's timing tells nothing
+}
+
+// NewGate takes over a listener. The function, which may be nil, hears of each refusal.
+func NewGate(l net.Listener, refused func(peer string, reason error)) *Gate {
+	g := &Gate{listener: l, refused: refused, expected: map[[sha256.Size]byte]*Conn{}}
+	g.ctx, g.cancel = context.WithCancel(context.Background())
+	g.wg.Go(g.serve)
+	return g
+}
+
+// Close stops listening.
+func (g *Gate) Close() error {
+	g.cancel()
+	err := g.listener.Close()
+	g.wg.Wait()
+	return err
+}
+
+func (g *Gate) serve() {
+	room := make(chan struct{}, maxStrangers)
+	for g.ctx.Err() == nil {
+		socket, err := g.listener.Accept()
+		if err != nil { // closed, or out of descriptors for now
+			select {
+			case <-g.ctx.Done():
+			case <-time.After(100 * time.Millisecond):
+			}
+			continue
+		}
+		room <- struct{}{}
+		g.wg.Go(func() {
+			defer func() { <-room }()
+			if err := g.admit(socket); err != nil {
+				socket.Close()
+				if g.refused != nil && g.ctx.Err() == nil {
+					g.refused(socket.RemoteAddr().String(), err)
+				}
+			}
+		})
+	}
+}
+
+func (g *Gate) admit(socket net.Conn) error {
+	ctx, cancel := context.WithTimeout(g.ctx, helloTimeout)
+	defer cancel()
+	var hello [helloSize]byte
+	err := During(ctx, socket, func() error {
+		_, err := io.ReadFull(socket, hello[:])
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("it sent no hello within %v", helloTimeout)
+	}
+	if string(hello[:len(magic)]) != magic {
+		return errors.New("it does not speak version 1 of the link's protocol")
+	}
+	g.mu.Lock()
+	c := g.expected[sha256.Sum256(hello[len(magic)+1:])]
+	g.mu.Unlock()
+	if c == nil || !c.adopt(int(hello[len(magic)]), socket) {
+		return errors.New("its token is wrong, used or expired")
+	}
+	return nil
+}
+
+// Expect returns a connection that waits for n sockets, and the token that they must show.
+func (g *Gate) Expect(n int) (*Conn, string) {
+	c, token := newConn(n), rand.Text()[:tokenSize]
+	key := sha256.Sum256([]byte(token))
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.expected[key] = c
+	c.forget = func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		delete(g.expected, key)
+	}
+	return c, token
+}
+
+// Dial opens the n sockets of a connection.
+func Dial(ctx context.Context, network, address, token string, n int) (*Conn, error) {
+	if len(token) != tokenSize {
+		return nil, errors.New("the producer's reply has no token")
+	}
+	c := newConn(n)
+	dialer := net.Dialer{Timeout: 3 * time.Second, KeepAlive: -1}
+	for i := range n {
+		socket, err := dialer.DialContext(ctx, network, address)
+		if err == nil {
+			c.adopt(i, socket)
+			_, err = socket.Write(append(append([]byte(magic), byte(i)), token...))
+		}
+		if err != nil {
+			c.Close()
+			return nil, err
+		}
+	}
+	return c, nil
+}
+
+// During runs f, which uses the socket, and cuts it short if ctx ends. The socket is then spoilt.
+func During(ctx context.Context, socket net.Conn, f func() error) error {
+	stop := context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Unix(1, 0)) })
+	err := f()
+	if !stop() {
+		return ctx.Err()
+	}
+	return err
+}

@@ -1,0 +1,249 @@
+package tcplink
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/sock"
+)
+
+// directFrom is the size of piece at which a read of its own costs less than a copy from a buffer.
+const directFrom = 16 << 10
+
+type receiver struct {
+	*sock.Conn
+	ring   link.Ring
+	events link.ReceiverEvents
+	stream *gpu.Stream // nil for a ring in host memory
+	// For a GPU, each segment goes round these: it is read, and then its copy is awaited.
+	free, copying chan *incoming
+
+	mu    sync.Mutex
+	log   fifo.Queue[grant]
+	first uint64 // the number of the oldest open grant
+
+	reporting sync.Mutex // taken before mu; keeps arrivals in order
+	arrivals  []link.Transfer
+}
+
+// A grant is a slot, and how much of its frame has come. No more bytes are let in than the frame
+// has, so when all have landed, no socket can still be writing to the slot.
+type grant struct {
+	slot       int
+	described  bool
+	descriptor flow.Descriptor
+	admitted   int
+	landing    int // pieces admitted, and not yet in the slot
+}
+
+// An incoming is a segment being read or copied.
+type incoming struct {
+	pieces  []piece
+	bytes   int
+	staging gpu.Span
+	copied  gpu.Event
+}
+
+type piece struct {
+	transfer uint64
+	data     gpu.Span
+}
+
+// buffersPerSocket lets a socket read on while its last segments are being copied to the GPU.
+const buffersPerSocket = 3
+
+func newReceiver(conn *sock.Conn, ring link.Ring) (*receiver, error) {
+	r, memory := &receiver{Conn: conn, ring: ring}, ring.Buffer.Memory()
+	if !memory.OnDevice() {
+		return r, nil
+	}
+	n := buffersPerSocket * (len(conn.Sockets) - 1)
+	stream, spans, err := staging(conn, memory.Device(), n, payloadLimit(ring.Layout.Size))
+	r.stream, r.free, r.copying = stream, make(chan *incoming, n), make(chan *incoming, n)
+	for _, span := range spans {
+		r.free <- &incoming{staging: span}
+	}
+	return r, err
+}
+
+func (r *receiver) Start(events link.ReceiverEvents) {
+	r.events = events
+	r.Conn.Start(events)
+	read := r.readToHost
+	if r.stream != nil {
+		read = r.readToGPU
+		r.Go(r.commitCopies)
+	}
+	for _, socket := range r.Sockets[1:] {
+		r.Go(func() error { return read(socket) })
+	}
+}
+
+func (r *receiver) Grant(slots []int) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, slot := range slots {
+		r.log.Push(grant{slot: slot})
+	}
+	return nil
+}
+
+func (r *receiver) readToHost(socket io.Reader) (err error) {
+	var in incoming
+	var headers, buffer []byte
+	for {
+		if headers, err = r.readHeaders(socket, headers, &in); err != nil {
+			return err
+		}
+		for pieces := in.pieces; len(pieces) > 0; {
+			// Small pieces are read many at a time, and large ones straight into their slots.
+			n, bytes := 0, 0
+			for ; n < len(pieces) && pieces[n].data.Len() < directFrom && bytes < 128<<10; n++ {
+				bytes += pieces[n].data.Len()
+			}
+			if n <= 1 {
+				if _, err := io.ReadFull(socket, pieces[0].data.Bytes()); err != nil {
+					return err
+				}
+				pieces = pieces[1:]
+				continue
+			}
+			buffer = slices.Grow(buffer[:0], bytes)[:bytes]
+			if _, err := io.ReadFull(socket, buffer); err != nil {
+				return err
+			}
+			rest := buffer
+			for _, p := range pieces[:n] {
+				rest = rest[copy(p.data.Bytes(), rest):]
+			}
+			pieces = pieces[n:]
+		}
+		r.commit(&in)
+	}
+}
+
+func (r *receiver) readToGPU(socket io.Reader) (err error) {
+	var headers []byte
+	copier := link.Copier{Stream: r.stream}
+	for {
+		var in *incoming
+		select {
+		case in = <-r.free:
+		case <-r.Context().Done():
+			return nil
+		}
+		if headers, err = r.readHeaders(socket, headers, in); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(socket, in.staging.Bytes()[:in.bytes]); err != nil {
+			return err
+		}
+		offset := 0
+		for _, p := range in.pieces {
+			copier.Add(p.data, in.staging.Slice(offset, offset+p.data.Len()))
+			offset += p.data.Len()
+		}
+		if in.copied, err = copier.Flush(); err != nil {
+			return err
+		}
+		r.copying <- in
+	}
+}
+
+func (r *receiver) commitCopies() error {
+	for {
+		select {
+		case in := <-r.copying:
+			if err := in.copied.Wait(r.Context()); err != nil {
+				return err
+			}
+			r.commit(in)
+			r.free <- in
+		case <-r.Context().Done():
+			return nil
+		}
+	}
+}
+
+// readHeaders reads the start of a segment into b, which it returns for the next time, and finds
+// where each piece belongs.
+func (r *receiver) readHeaders(socket io.Reader, b []byte, in *incoming) ([]byte, error) {
+	const least = countSize + headerSize
+	b = slices.Grow(b[:0], least)[:least]
+	if _, err := io.ReadFull(socket, b); err != nil {
+		return b, err
+	}
+	count := le.Uint32(b)
+	if count < 1 || count > maxPieces {
+		return b, fmt.Errorf("%w: a segment of %d pieces, where the limit is %d", flow.ErrProtocol, count, maxPieces)
+	}
+	more := int(count-1) * headerSize
+	b = slices.Grow(b, more)[:least+more]
+	if _, err := io.ReadFull(socket, b[least:]); err != nil {
+		return b, err
+	}
+	in.pieces, in.bytes = in.pieces[:0], 0
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for headers := b[countSize:]; len(headers) > 0; headers = headers[headerSize:] {
+		p, err := r.admit(headers)
+		if err != nil {
+			return b, err
+		}
+		in.pieces, in.bytes = append(in.pieces, p), in.bytes+p.data.Len()
+	}
+	if limit := payloadLimit(r.ring.Layout.Size); in.bytes > limit {
+		return b, fmt.Errorf("%w: a segment of %d bytes, where the limit is %d", flow.ErrProtocol, in.bytes, limit)
+	}
+	return b, nil
+}
+
+func (r *receiver) admit(header []byte) (piece, error) {
+	transfer, offset, n := le.Uint64(header), int(le.Uint32(header[8:])), int(le.Uint32(header[12:]))
+	if transfer-r.first >= uint64(r.log.Len()) {
+		return piece{}, fmt.Errorf("%w: transfer %d has no grant", flow.ErrProtocol, transfer)
+	}
+	g := r.log.At(int(transfer - r.first))
+	if !g.described {
+		if err := g.descriptor.Decode(header[16:], r.ring.Layout.Size); err != nil {
+			return piece{}, err
+		}
+		g.described = true
+	}
+	length := int(g.descriptor.Length)
+	if offset+n > length || g.admitted+n > length {
+		return piece{}, fmt.Errorf("%w: %d bytes at offset %d overfill a frame of %d", flow.ErrProtocol, n, offset, length)
+	}
+	g.admitted += n
+	g.landing++
+	return piece{transfer, r.ring.Slot(g.slot, length).Slice(offset, offset+n)}, nil
+}
+
+// commit counts a segment's pieces as landed, and reports the frames that this completes.
+func (r *receiver) commit(in *incoming) {
+	r.reporting.Lock()
+	defer r.reporting.Unlock()
+	r.arrivals = r.arrivals[:0]
+	r.mu.Lock()
+	for _, p := range in.pieces {
+		r.log.At(int(p.transfer-r.first)).landing--
+	}
+	for ; r.log.Len() > 0; r.first++ {
+		g := r.log.At(0)
+		if !g.described || g.landing > 0 || g.admitted < int(g.descriptor.Length) {
+			break
+		}
+		r.arrivals = append(r.arrivals, link.Transfer{Slot: g.slot, Descriptor: g.descriptor})
+		r.log.Pop()
+	}
+	r.mu.Unlock()
+	if len(r.arrivals) > 0 {
+		r.events.Arrived(r.arrivals)
+	}
+}

@@ -1,0 +1,146 @@
+package tcplink
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/link/sock"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestConformance(t *testing.T) {
+	for _, n := range []int{1, 4} {
+		t.Run(fmt.Sprint(n, "-sockets"), func(t *testing.T) {
+			linktest.RunEverywhere(t, linktest.Setup{Kind: Kind, Consumer: link.Options{Connections: n}}, link.Staged)
+		})
+	}
+}
+
+func TestStrangersAreRefusedByName(t *testing.T) {
+	refusals := make(chan string, 8)
+	s := linktest.Setup{Kind: Kind}
+	s.Producer.Refused = func(peer string, reason error) { refusals <- peer + ": " + reason.Error() }
+	p := linktest.NewPair(t, s, 2, 64)
+	for hello, want := range map[string]string{
+		"": "sent no hello",
+		"penstock1\x00" + strings.Repeat("A", 26): "token is wrong",
+		"penstock2\x00" + strings.Repeat("A", 26): "version 1",
+	} {
+		stranger, err := net.Dial("tcp", p.Listener.Offer().(offer).Address)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer stranger.Close()
+		if _, err := stranger.Write([]byte(hello)); err != nil {
+			t.Fatal(err)
+		}
+		if err := p.Connect(t, s); err != nil {
+			t.Fatalf("a stranger kept a consumer out: %v", err)
+		}
+		if n, _ := io.Copy(io.Discard, stranger); n > 0 {
+			t.Errorf("the stranger was sent %d bytes", n)
+		}
+		if got := <-refusals; !strings.Contains(got, want) || !strings.HasPrefix(got, stranger.LocalAddr().String()) {
+			t.Errorf("refusal %q, want the stranger's address and %q", got, want)
+		}
+	}
+}
+
+func TestATokenOpensOneConnectionOnce(t *testing.T) {
+	p := linktest.NewPair(t, linktest.Setup{Kind: Kind}, 2, 64)
+	sender, answer, err := p.Listener.Accept([]byte(`{"connections":1}`), p.Ring.Layout)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer sender.Close()
+	use := func() *sock.Conn {
+		conn, err := sock.Dial(t.Context(), "tcp", p.Listener.Offer().(offer).Address, answer.(reply).Token, 2)
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { conn.Close() })
+		return conn
+	}
+	first := use()
+	if err := errors.Join(sender.Establish(t.Context()), first.Answered(t.Context())); err != nil {
+		t.Fatal(err)
+	}
+	if use().Answered(t.Context()) == nil {
+		t.Error("the token worked twice")
+	}
+}
+
+func TestAdvertisedAddress(t *testing.T) {
+	for advertise, want := range map[string]string{"cam.example:7": "cam.example:7", "cam.example": "cam.example:", "2001:db8::1": "[2001:db8::1]:"} {
+		p := linktest.NewPair(t, linktest.Setup{Kind: Kind, Producer: link.Options{Advertise: advertise}}, 1, 1)
+		if got := p.Listener.Offer().(offer).Address; !strings.HasPrefix(got, want) || strings.HasSuffix(got, ":") {
+			t.Errorf("advertising %s offers %s", advertise, got)
+		}
+	}
+}
+
+func TestZeroCopyRulesOutTCP(t *testing.T) {
+	o := link.Options{RequireZeroCopy: true}
+	_, listenErr := Kind.Listen(link.Source{}, o)
+	_, _, dialErr := Kind.Dial(context.Background(), nil, nil, link.Ring{}, o)
+	if !errors.Is(listenErr, link.ErrNotZeroCopy) || !errors.Is(dialErr, link.ErrNotZeroCopy) {
+		t.Errorf("got %v and %v", listenErr, dialErr)
+	}
+}
+
+type arrivalFunc struct {
+	link.Events
+	f func([]link.Transfer)
+}
+
+func (a arrivalFunc) Arrived(t []link.Transfer) { a.f(t) }
+
+// Whatever a peer sends on a data socket, it writes only to granted slots, and to none after its frame.
+func FuzzSegments(f *testing.F) {
+	segment := func(transfer uint64, offset, n int, length uint32) []byte {
+		b := appendHeader(le.AppendUint32(nil, 1), transfer, offset, n, &flow.Descriptor{Length: length})
+		return append(b, bytes.Repeat([]byte{0xff}, n)...)
+	}
+	f.Add(segment(0, 0, 100, 100))
+	f.Add(append(segment(1, 50, 50, 100), append(segment(0, 0, 0, 0), segment(1, 0, 50, 100)...)...))
+	f.Add(append(segment(0, 0, 100, 100), segment(0, 0, 100, 100)...))
+	f.Add(segment(0, 90, 20, 100))
+	f.Add(segment(2, 0, 1, 1))
+	f.Fuzz(func(t *testing.T, wire []byte) {
+		layout := gpuring.Layout{Slots: 4, Size: 100, Stride: 128}
+		memory := make([]byte, link.RingBytes(layout))
+		r := &receiver{ring: link.Ring{Buffer: gpu.WrapBytes(memory), Layout: layout}}
+		open := []int{2, 0}
+		_ = r.Grant(open)
+		r.events = arrivalFunc{f: func(arrivals []link.Transfer) {
+			for _, a := range arrivals {
+				if a.Slot != open[0] || a.Descriptor.Length > 100 {
+					t.Fatalf("%d bytes arrived in slot %d", a.Descriptor.Length, a.Slot)
+				}
+				clear(r.ring.Slot(a.Slot, 100).Bytes())
+				open = open[1:]
+			}
+		}}
+		_ = r.readToHost(bytes.NewReader(wire))
+		for _, slot := range open {
+			clear(r.ring.Slot(slot, 100).Bytes())
+		}
+		if !bytes.Equal(memory, make([]byte, len(memory))) {
+			t.Fatal("bytes landed outside the open grants")
+		}
+	})
+}
