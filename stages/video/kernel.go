@@ -1,0 +1,155 @@
+package video
+
+import (
+	_ "embed"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/size"
+)
+
+//go:embed rgb.ptx
+var rgbPTX string
+
+// These are rgb.cu's.
+const (
+	blockThreads = 256
+	runPixels    = 8
+	tileRows     = 4
+)
+
+// The widest tile, and the shared memory within which several blocks fit on a multiprocessor.
+var (
+	maxTileWidth = 256
+	maxTileBytes = 28 << 10
+	tileThreads  = 256
+)
+
+// A kernel follows a plan on a GPU. It serves one caller.
+type kernel struct {
+	module *gpu.Module
+	entry  *gpu.Kernel
+	taps   *gpu.Buffer
+	grid   gpu.Grid
+	args   []gpu.Arg // rgb.cu's Plan
+	align  uintptr   // of the words in a frame
+}
+
+// A tiling is how video_resize divides its work.
+type tiling struct {
+	width  int
+	planes int
+	pitch  [2]int
+}
+
+func (t tiling) bytes() int { return 4 * tileRows * (t.pitch[0] + (t.planes-1)*t.pitch[1]) }
+
+// tile finds the widest tile whose source samples fit in shared memory. maxShrink ensures that one does.
+func (p *plan) tile() (t tiling) {
+	t.planes = len(slices.Compact([]int{p.parts[0].offset, p.parts[1].offset, p.parts[2].offset}))
+	group := 8
+	if p.coding == codeV210 {
+		group = 12
+	}
+	for t.width = maxTileWidth; ; t.width /= 2 {
+		t.pitch = [2]int{}
+		for left := 0; left < p.width; left += t.width {
+			var lo, hi [2]int
+			for kind, f := range p.columns {
+				last, step := f.taps[min(left+t.width, p.width)-1], p.parts[kind].step
+				lo[kind], hi[kind] = int(f.taps[left].First)*step, int(last.First+last.Count)*step
+			}
+			if t.planes == 1 {
+				lo[0], hi[0] = min(lo[0], lo[1]), max(hi[0], hi[1])
+				lo[1], hi[1] = lo[0], hi[0]
+			}
+			for kind := range t.pitch {
+				t.pitch[kind] = max(t.pitch[kind], size.RoundUp(hi[kind], group)-lo[kind]/group*group)
+			}
+		}
+		for kind, n := range t.pitch {
+			t.pitch[kind] = size.RoundUp(n, 8) + 4 // so that neighbouring rows begin in different banks
+		}
+		if t.bytes() <= maxTileBytes || t.width == 1 {
+			return t
+		}
+	}
+}
+
+func newKernel(device *gpu.Device, p *plan) (_ *kernel, err error) {
+	k := &kernel{align: map[coding]uintptr{codeByte: 1, codeWord: 2, codeBig10: 1, codeV210: 4}[p.coding]}
+	if k.module, err = device.LoadPTX(rgbPTX); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, k.close())
+		}
+	}()
+	ceil := func(n, unit int) int { return (n + unit - 1) / unit }
+	t, name := p.tile(), "video_resize"
+	k.grid = gpu.Grid{Blocks: [3]int{ceil(p.width, t.width), ceil(p.height, tileRows)}, Threads: [3]int{tileThreads}, SharedBytes: t.bytes()}
+	if in := p.parts[0]; in.width == p.width && in.height == p.height && p.width%runPixels == 0 && p.subX < 2 {
+		const across, down = 32, blockThreads / 32
+		name, k.grid = "video_convert", gpu.Grid{Blocks: [3]int{ceil(p.width, across*runPixels), ceil(p.height, down)}, Threads: [3]int{across, down}}
+	}
+	if k.entry, err = k.module.Kernel(name); err != nil {
+		return nil, err
+	}
+	taps, err := binary.Append(nil, binary.LittleEndian, slices.Concat(p.columns[0].taps, p.columns[1].taps, p.rows[0].taps, p.rows[1].taps))
+	if err != nil {
+		return nil, err
+	}
+	if k.taps, err = device.Memory().Alloc(len(taps)); err != nil {
+		return nil, err
+	}
+	k.args = append([]gpu.Arg{{}, {}, gpu.Pointer(k.taps.Span())}, p.args(t)...)
+	return k, gpu.Copy(k.taps.Span(), gpu.WrapBytes(taps).Span())
+}
+
+// args returns the words of rgb.cu's Plan that follow its pointers.
+func (p *plan) args(t tiling) (args []gpu.Arg) {
+	ints := func(values ...int) {
+		for _, v := range values {
+			args = append(args, gpu.Int32(int32(v)))
+		}
+	}
+	floats := func(values ...float64) {
+		for _, v := range values {
+			args = append(args, gpu.Float32(float32(v)))
+		}
+	}
+	y, cb, cr := p.parts[0], p.parts[1], p.parts[2]
+	ints(y.offset, cb.offset, cr.offset, y.stride, cb.stride, cr.stride, y.first, cb.first, cr.first)
+	ints(y.step, cb.step, y.width, cb.width, y.height, cb.height)
+	ints(int(p.coding), p.width, p.height, int(p.shift), int(p.subX), int(p.subY), int(p.target))
+	for _, m := range p.matrix {
+		floats(m[0]*(1<<23), m[1]*(1<<23), m[2]*(1<<23), m[3])
+	}
+	floats(p.scale[:]...)
+	floats(p.bias[:]...)
+	floats(p.site[0]/2, p.site[1]/2, (1-p.site[0])/2, (1-p.site[1])/2)
+	floats(float64(p.columns[0].slope), float64(p.columns[1].slope), float64(p.rows[0].slope), float64(p.rows[1].slope))
+	ints(t.width, t.planes, t.pitch[0], t.pitch[1])
+	return args
+}
+
+// launch needs a whole frame in src, and room for the result in dst, on a 16-byte boundary.
+func (k *kernel) launch(stream *gpu.Stream, dst, src gpu.Span) error {
+	if src.Addr()%k.align != 0 {
+		return fmt.Errorf("a frame lies at %#x: its layout needs a multiple of %d", src.Addr(), k.align)
+	}
+	k.args[0], k.args[1] = gpu.Pointer(src), gpu.Pointer(dst)
+	return stream.Launch(k.entry, k.grid, k.args...)
+}
+
+func (k *kernel) close() error {
+	err := k.module.Close()
+	if k.taps != nil {
+		err = errors.Join(err, k.taps.Free())
+	}
+	return err
+}

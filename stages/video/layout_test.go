@@ -1,0 +1,143 @@
+package video
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/pipelinetest"
+)
+
+func TestFormats(t *testing.T) {
+	for text, want := range map[string]string{
+		"1920x1080:yuv420p":                "uint8[1620×1920] [] 3110400",
+		"33x17:I420":                       "uint8[867] [] 867",
+		" 1920X1080:YUV422P10LE\r\n":       "uint16[4147200] [] 8294400",
+		"4x2:yuv444p:stride=16":            "uint8[3×2×4] [32 16 1] 96",
+		"4x2:gray16le":                     "uint16[2×4] [] 16",
+		"1920x1080:p010le":                 "uint16[1620×1920] [] 6220800",
+		"1920x1080:nv12:stride=2048":       "uint8[1620×2048] [] 3317760",
+		"33x17:nv12":                       "uint8[867] [] 867",
+		"1920x1080:uyvy422:top_first":      "uint8[1080×1920×2] [] 4147200",
+		"1920x1080:uyvp:fps=30000/1001":    "uint8[1080×4800] [] 5184000",
+		"1280x720:v210":                    "uint32[720×864] [] 2488320",
+		"1920x1080:v210:bt2020:full:left":  "uint32[1080×1280] [] 5529600",
+		"3x2:bgr24:stride=12:fps=25:bt709": "uint8[2×3×3] [12 3 1] 24",
+	} {
+		l := must(ParseLayout(text))
+		f := must(must(l.Format()).Complete())
+		if got := fmt.Sprint(strings.TrimPrefix(f.String(), "video "), " ", f.Strides, " ", f.Size); got != want {
+			t.Errorf("%q gave %s, want %s", text, got, want)
+		}
+		if back, err := LayoutOf(f); back != l {
+			t.Errorf("%q came back as %#v: %v", text, back, err)
+		}
+	}
+}
+
+func TestBadLayoutsAreRefused(t *testing.T) {
+	for text, want := range map[string]string{
+		"":                      "write it like",
+		"1920x1080":             "write it like",
+		"0x4:nv12":              "from 1 to",
+		"4x4:nv21":              "unknown pixel layout",
+		"4x4:yuv420p10be":       "unknown pixel layout",
+		"4x4:yuv420p24":         "from 8 to 16",
+		"4x4:uyvy:stride=7":     "at least 8",
+		"4x4:v210:stride=18":    "multiples of 4",
+		"4x4:uyvy:fps=0":        "a rate of 0/1",
+		"4x4:uyvy:pal":          `cannot use "pal"`,
+		"65536x65536:yuv444p16": "1 GiB",
+	} {
+		_, err := ParseLayout(text)
+		wantError(t, err, want)
+	}
+	f := must(Layout{Width: 4, Height: 4, Pixels: UYVY}.Format())
+	f.Attrs["height"] = "5"
+	_, err := LayoutOf(f)
+	wantError(t, err, "needs 40 bytes, but a frame has 32")
+}
+
+func TestTenBitPacking(t *testing.T) {
+	samples := [][][]uint16{{{0x3ff, 0x001}}, {{0x200}}, {{0x155}}}
+	for text, want := range map[string]string{"2x1:uyvp": "803ff55401", "2x1:v210:stride=16": "00fe5f15010000000000000000000000"} {
+		if got := fmt.Sprintf("%x", picture{must(ParseLayout(text)), samples}.bytes()); got != want {
+			t.Errorf("%s is %s, want %s", text, got, want)
+		}
+	}
+}
+
+func TestY4MHoldsTheSamplesOfEveryLayout(t *testing.T) {
+	for _, name := range everyLayout {
+		l := must(ParseLayout("35x5:" + name + ":stride=256:bt2020:full:top_first:fps=50"))
+		if l.Pixels.isRGB() {
+			continue
+		}
+		p := randomPicture(l, rand.New(rand.NewPCG(7, 8)))
+		var file bytes.Buffer
+		if err := pipelinetest.Into(t.Context(), ReadRaw(bytes.NewReader(p.bytes()), l), WriteY4M(&file)); err != nil {
+			t.Fatal(err)
+		}
+		got := must(pipelinetest.Run(t.Context(), ReadY4M(&file)))
+		back := pictureOf(must(LayoutOf(got.Format)), got.Frames[0].Data)
+		if fmt.Sprint(back.samples) != fmt.Sprint(p.samples) || back.Matrix != BT2020 || back.Range != Full || back.Scan != TopFirst || back.Rate != l.Rate {
+			t.Errorf("%s came back changed, as %#v", l, back.Layout)
+		}
+	}
+}
+
+func TestRawInput(t *testing.T) {
+	l := must(ParseLayout("2x1:uyvy"))
+	got, err := pipelinetest.Run(t.Context(), ReadRaw(strings.NewReader("abcdefghij"), l))
+	if wantError(t, err, "ends 2 bytes into frame 2, which needs 4: it is cut off, or is not 2x1:uyvy"); len(got.Frames) != 2 {
+		t.Errorf("got %q", got.Payloads())
+	}
+	got, err = pipelinetest.Run(t.Context(), ReadRaw(strings.NewReader("abcdefgh"), l, Loop(), Frames(3)))
+	if err != nil || fmt.Sprintf("%s", got.Payloads()) != "[abcd efgh abcd]" {
+		t.Errorf("got %q, %v", got.Payloads(), err)
+	}
+}
+
+func FuzzParseLayout(f *testing.F) {
+	f.Add("1920x1080:yuv420p10le:bt2020:full:topleft:fps=60000/1001:stride=4096")
+	f.Add("5x3:v210")
+	f.Fuzz(func(t *testing.T, text string) {
+		l, err := ParseLayout(text)
+		if err != nil {
+			return
+		}
+		if back, err := LayoutOf(must(must(l.Format()).Complete())); back != l {
+			t.Fatalf("%#v came back as %#v: %v", l, back, err)
+		}
+		if again := must(ParseLayout(l.String())); again.Pixels != l.Pixels || again.Depth != l.Depth {
+			t.Fatalf("%#v is written %s", l, l)
+		}
+	})
+}
+
+// A format comes from a peer. Whatever LayoutOf accepts must convert within its frame.
+func FuzzFormat(f *testing.F) {
+	for _, name := range everyLayout {
+		f.Add(must(json.Marshal(must(must(ParseLayout("5x3:" + name + ":stride=48")).Format()))))
+	}
+	f.Fuzz(func(t *testing.T, text []byte) {
+		var format pipeline.Format
+		if json.Unmarshal(text, &format) != nil || format.Size > 1<<16 {
+			return
+		}
+		l, err := LayoutOf(format)
+		if err != nil {
+			return
+		}
+		newConverter(newPlan(l, 7, 3, toPacked)).convert(make([]byte, 7*3*3), make([]byte, format.Size))
+		if planar, err := l.planar(); err == nil {
+			if said, err := parseY4M(planar.y4mHeader()); err != nil || said.String() != planar.String() {
+				t.Fatalf("%#v has the header %q: %v", l, planar.y4mHeader(), err)
+			}
+		}
+	})
+}

@@ -1,0 +1,133 @@
+package video
+
+import (
+	"context"
+	"math"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// Pattern returns a source of test pictures in any layout and any memory: 75% colour bars over a grey
+// ramp, with a band in negative that moves down two rows a frame. It goes as fast as the next stages
+// take it, and ends only if [Frames] says so.
+func Pattern(l Layout, options ...SourceOption) pipeline.Source {
+	return &pattern{l, newSourceConfig(options)}
+}
+
+type pattern struct {
+	layout Layout
+	sourceConfig
+}
+
+func (*pattern) Name() string { return "video-pattern" }
+
+func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
+	l, err := p.layout.complete()
+	if err != nil {
+		return err
+	}
+	format, err := l.Format()
+	if err != nil {
+		return err
+	}
+	// Every frame is rows of two pictures, which are drawn once.
+	g, copySpan := l.geometry(), gpu.Copy
+	var pictures [2]gpu.Span
+	for i := range pictures {
+		buffer, err := p.memory.Alloc(g.size)
+		if err != nil {
+			return err
+		}
+		env.Defer(buffer.Free)
+		pictures[i] = buffer.Span()
+		if err := gpu.Copy(pictures[i], gpu.WrapBytes(drawBars(l, i == 1)).Span()); err != nil {
+			return err
+		}
+	}
+	if p.memory.OnDevice() {
+		stream, err := env.Stream(p.memory.Device())
+		if err != nil {
+			return err
+		}
+		copySpan = stream.Copy
+	}
+	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: p.memory, Slots: p.slots})
+	if err != nil {
+		return err
+	}
+	for n := uint64(0); p.frames == 0 || n < p.frames; n++ {
+		d, err := out.Claim(ctx)
+		if err != nil {
+			return err
+		}
+		top := 2 * int(n%uint64(ceilShift(l.Height, 1)))
+		bottom := min(top+2*max(l.Height/32, 1), l.Height)
+		err = copySpan(d.Data(), pictures[0])
+		for i, c := range g.parts[:g.components] {
+			if err != nil || i > 0 && c.offset == g.parts[i-1].offset {
+				continue
+			}
+			var shift uint
+			if c.height != l.Height {
+				shift = g.subY
+			}
+			lo, hi := c.offset+top>>shift*c.stride, c.offset+ceilShift(bottom, shift)*c.stride
+			err = copySpan(d.Data().Slice(lo, hi), pictures[1].Slice(lo, hi))
+		}
+		if err != nil {
+			d.Discard()
+			return err
+		}
+		if err := d.Send(g.size); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// bars are white, yellow, cyan, green, magenta, red, blue and black.
+var bars = [8][3]float64{{1, 1, 1}, {1, 1, 0}, {0, 1, 1}, {0, 1, 0}, {1, 0, 1}, {1, 0, 0}, {0, 0, 1}, {}}
+
+func drawBars(l Layout, negative bool) []byte {
+	l = l.withDefaults()
+	g := l.geometry()
+	frame := make([]byte, g.size)
+	for i := range g.components {
+		c := &g.parts[i]
+		upper, lower := make([]uint16, c.width), make([]uint16, c.width)
+		for x := range c.width {
+			grey := float64(x) / float64(max(c.width-1, 1))
+			bar, ramp := bars[x*len(bars)/c.width], [3]float64{grey, grey, grey}
+			for k := range bar {
+				if bar[k] *= 0.75; negative {
+					bar[k], ramp[k] = 1-bar[k], 1-ramp[k]
+				}
+			}
+			upper[x], lower[x] = l.encode(bar)[i], l.encode(ramp)[i]
+		}
+		for y := range c.height {
+			row := upper
+			if 4*y >= 3*c.height {
+				row = lower
+			}
+			g.pack(frame, row, c, y)
+		}
+	}
+	return frame
+}
+
+// encode returns the code values of an opaque colour, whose R, G and B are from 0 to 1.
+func (l Layout) encode(v [3]float64) (code [4]uint16) {
+	if !l.Pixels.isRGB() {
+		kr, kb := l.Matrix.luma()
+		y := kr*v[0] + (1-kr-kb)*v[1] + kb*v[2]
+		v = [3]float64{y, (v[2] - y) / (2 - 2*kb), (v[0] - y) / (2 - 2*kr)}
+	}
+	zero, unit := l.levels()
+	code[3] = 1<<l.Depth - 1
+	for i := range v {
+		code[i] = uint16(min(math.Round(zero[i]+unit[i]*v[i]), float64(code[3])))
+	}
+	return code
+}

@@ -1,0 +1,189 @@
+package video
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// TensorKind is the [pipeline.Format.Kind] of what [Tensor] sends.
+const TensorKind = "tensor"
+
+// maxShrink is how many times smaller a side may become. It bounds a kernel's shared memory.
+const maxShrink = 256
+
+// A ConvertOption configures [RGB] or [Tensor].
+type ConvertOption func(*rgbStage)
+
+// Resize sets the output's size. With one side at 0, the picture keeps its shape, allowing for its
+// pixel aspect. The filter is bilinear, and widens when shrinking so that nothing aliases. A side may
+// shrink by up to 256 times.
+func Resize(width, height int) ConvertOption {
+	return func(s *rgbStage) { s.width, s.height = width, height }
+}
+
+// Normalize makes each of a tensor's values (v - mean) / std, for R, G and B from 0 to 1.
+func Normalize(mean, std [3]float64) ConvertOption {
+	return func(s *rgbStage) { s.mean, s.std, s.normalize = mean, std, true }
+}
+
+// AssumeMatrix overrides the input's matrix.
+func AssumeMatrix(m Matrix) ConvertOption { return func(s *rgbStage) { s.matrix = m } }
+
+// AssumeRange overrides the input's range.
+func AssumeRange(r Range) ConvertOption { return func(s *rgbStage) { s.levels = r } }
+
+// RGB returns a processor that converts video of any layout to full-range [RGB24]. It runs where the
+// frames are: as one kernel on a GPU, and else on the host's cores.
+//
+// Chroma is interpolated from where it is sited. The transfer curve and the primaries stay as they
+// are, alpha is left out, and an interlaced frame is taken as one picture.
+func RGB(options ...ConvertOption) pipeline.Processor { return newRGBStage("rgb", "", options) }
+
+// Tensor is [RGB] with a planar result for a neural network: 3 × height × width of
+// [pipeline.Float16] or [pipeline.Float32], from 0 to 1 unless [Normalize] says otherwise.
+func Tensor(element pipeline.Type, options ...ConvertOption) pipeline.Processor {
+	return newRGBStage("tensor", cmp.Or(element, pipeline.Uint8), options)
+}
+
+type rgbStage struct {
+	name          string
+	element       pipeline.Type // empty for packed RGB
+	width, height int
+	mean, std     [3]float64
+	normalize     bool
+	matrix        Matrix
+	levels        Range
+}
+
+func newRGBStage(name string, element pipeline.Type, options []ConvertOption) *rgbStage {
+	s := &rgbStage{name: name, element: element}
+	for _, o := range options {
+		o(s)
+	}
+	return s
+}
+
+func (s *rgbStage) Name() string { return s.name }
+
+// size returns the output's sides.
+func (s *rgbStage) size(l Layout) (w, h int, err error) {
+	shape := float64(l.Width) * float64(max(l.Aspect.Num, 1)) / (float64(l.Height) * float64(max(l.Aspect.Den, 1)))
+	side := func(v float64) int { return int(min(max(math.Round(v), 1), math.MaxInt32)) }
+	switch w, h = s.width, s.height; {
+	case w == 0 && h == 0:
+		w, h = l.Width, l.Height
+	case w == 0:
+		w = side(float64(h) * shape)
+	case h == 0:
+		h = side(float64(w) / shape)
+	}
+	switch {
+	case w < 1 || h < 1 || w > MaxDimension || h > MaxDimension:
+		err = fmt.Errorf("resize to %d×%d: each side must be from 1 to %d", w, h, MaxDimension)
+	case l.Width > w*maxShrink || l.Height > h*maxShrink:
+		err = fmt.Errorf("resize %d×%d to %d×%d: a side may shrink by at most %d times", l.Width, l.Height, w, h, maxShrink)
+	}
+	return w, h, err
+}
+
+// plan returns the conversion of a layout, and the format of its result.
+func (s *rgbStage) plan(l Layout) (_ *plan, f pipeline.Format, err error) {
+	l.Matrix, l.Range = cmp.Or(s.matrix, l.Matrix), cmp.Or(s.levels, l.Range)
+	if l, err = l.complete(); err != nil {
+		return nil, f, err
+	}
+	w, h, err := s.size(l)
+	if err != nil {
+		return nil, f, err
+	}
+	to, ok := map[pipeline.Type]target{"": toPacked, pipeline.Float16: toHalf, pipeline.Float32: toFloat}[s.element]
+	switch {
+	case !ok:
+		err = fmt.Errorf("a tensor of %s: choose float16 or float32", s.element)
+	case to == toPacked && s.normalize:
+		err = errors.New("packed RGB cannot be normalized: use Tensor")
+	case to == toPacked:
+		out := Layout{Width: w, Height: h, Pixels: RGB24, Range: Full, Rate: l.Rate}
+		if h == l.Height {
+			out.Scan = l.Scan
+		}
+		if w*l.Height == h*l.Width {
+			out.Aspect = l.Aspect
+		}
+		f, err = out.Format()
+	default:
+		f, err = pipeline.Format{
+			Kind: TensorKind, Type: s.element, Shape: []int{3, h, w}, Rate: l.Rate, Attrs: map[string]string{"channels": "rgb"},
+		}.Complete()
+	}
+	if err != nil {
+		return nil, f, err
+	}
+	p := newPlan(l, w, h, to)
+	for c := 0; c < 3 && s.normalize; c++ {
+		p.scale[c], p.bias[c] = 1/s.std[c], -s.mean[c]/s.std[c]
+		if !(math.Abs(p.scale[c])+math.Abs(p.bias[c]) < math.MaxFloat32) || p.scale[c] == 0 {
+			return nil, f, fmt.Errorf("normalize by a mean of %v and a deviation of %v: both must be finite, and the deviation not 0", s.mean[c], s.std[c])
+		}
+	}
+	return p, f, nil
+}
+
+func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	in := env.Inputs()[0]
+	if n := len(env.Inputs()); n != 1 {
+		return nil, fmt.Errorf("it converts one input, not %d: give each its own", n)
+	}
+	l, err := inputLayout(in)
+	if err != nil {
+		return nil, err
+	}
+	p, format, err := s.plan(l)
+	if err != nil {
+		return nil, err
+	}
+	convert, err := p.open(env, in.Memory)
+	if err != nil {
+		return nil, err
+	}
+	format.Clock = in.Format.Clock
+	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: in.Memory})
+	return func(ctx context.Context, f pipeline.Frame) error {
+		if err := checkLength(f, p.size); err != nil {
+			return err
+		}
+		d, err := out.Claim(ctx)
+		if err != nil {
+			return err
+		}
+		if err := convert(d.Data(), f.Data()); err != nil {
+			d.Discard()
+			return err
+		}
+		return d.Send(format.Size)
+	}, err
+}
+
+// open returns the function that follows the plan in the given memory.
+func (p *plan) open(env *pipeline.Env, memory gpu.Memory) (func(dst, src gpu.Span) error, error) {
+	if !memory.OnDevice() {
+		c := newConverter(p)
+		return func(dst, src gpu.Span) error { c.convert(dst.Bytes(), src.Bytes()); return nil }, nil
+	}
+	stream, err := env.Stream(memory.Device())
+	if err != nil {
+		return nil, err
+	}
+	k, err := newKernel(memory.Device(), p)
+	if err != nil {
+		return nil, err
+	}
+	env.Defer(k.close)
+	return func(dst, src gpu.Span) error { return k.launch(stream, dst, src) }, nil
+}
