@@ -52,7 +52,7 @@ func (p *Producer[F]) Admit(now time.Duration, connection uint64, r Request) err
 	m := p.members[r.Member]
 	switch {
 	case m != nil:
-		err = p.resume(m, &c)
+		err = p.resume(now, m, &c)
 	case r.Resume || c.received > 0:
 		err = ErrEvicted
 	default:
@@ -108,7 +108,7 @@ func (p *Producer[F]) groupFor(name string, policy Policy) (*group[F], error) {
 	return found, nil
 }
 
-func (p *Producer[F]) resume(m *member[F], c *credit) error {
+func (p *Producer[F]) resume(now time.Duration, m *member[F], c *credit) error {
 	received := c.received
 	switch {
 	case c.serial <= m.serial: // overtaken on its way, so its count may no longer be true
@@ -118,6 +118,7 @@ func (p *Producer[F]) resume(m *member[F], c *credit) error {
 	case m.outcome == Ended, m.outcome == Evicted && !m.lossy() && m.group.name == "":
 		return ErrEvicted
 	case m.link != down:
+		m.heard = now // one who is told to ask again is not evicted meanwhile
 		p.Broken(m.connection)
 		return ErrFencing
 	case m.outcome == Evicted:

@@ -15,6 +15,7 @@ type Consumer struct {
 	Summary Summary
 
 	lossless bool
+	slots    int
 	batch    int // changes that are worth a credit at once
 
 	free     fifo.Queue[uint16]
@@ -48,8 +49,10 @@ const never = time.Duration(1 << 62)
 
 // NewConsumer returns a consumer with no free slot and no connection.
 func NewConsumer(policy Policy, slots, producerSlots int) *Consumer {
-	return &Consumer{lossless: policy == Lossless, batch: max(min(slots, producerSlots)/4, 1), changed: never}
+	return &Consumer{lossless: policy == Lossless, slots: slots, batch: batchFor(slots, producerSlots), changed: never}
 }
+
+func batchFor(slots, producerSlots int) int { return max(min(slots, producerSlots)/4, 1) }
 
 // Free offers a slot that nothing is using.
 func (c *Consumer) Free(now time.Duration, slot int) {
@@ -72,7 +75,7 @@ func (c *Consumer) Retire() {
 	c.free, c.log, c.listed = fifo.Queue[uint16]{}, fifo.Queue[uint16]{}, c.received
 }
 
-// Due returns when Grant and Credit must next be called.
+// Due returns when Grant and Credit must next be called. Any other call may bring that forward.
 func (c *Consumer) Due() time.Duration {
 	due := min(c.news(), c.beat)
 	if c.onLink < c.serial {
@@ -201,6 +204,9 @@ func (c *Consumer) Message(now time.Duration, message []byte) error {
 		return err
 	}
 	c.count(&s.dropped)
+	if c.lossless { // or a large group's unconfirmed frames would fill the producer's ring
+		c.batch = batchFor(c.slots, int(min(s.share, MaxSlots)))
+	}
 	if c.timedAt != never && s.echo >= c.timed {
 		c.slow = now >= c.timedAt+lagLimit
 		c.timed, c.timedAt = c.serial, c.latestAt
@@ -234,7 +240,9 @@ func (c *Consumer) Ending() (ending Ending, reason string) {
 	return c.ending, c.reason
 }
 
-// Finish makes the next credit the answer to END. The caller then closes the link.
+// Finish makes every further credit the answer to END. The producer closes the link when it has one,
+// so the caller should go on until then, or for a few heartbeats: a producer that misses the answer
+// waits out the grace period, and reports an eviction.
 func (c *Consumer) Finish() { c.raise(flagDone) }
 
 func (c *Consumer) raise(flag byte) {

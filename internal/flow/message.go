@@ -107,10 +107,11 @@ type status struct {
 	echo      uint64 // the serial of the newest credit that came by NATS
 	transfers uint64 // with an ending: how many there are in all
 	dropped   Drops
+	share     uint32 // the producer's slots, divided among the members of this consumer's group
 	reason    []byte // why the producer failed
 }
 
-const statusHeader = 52
+const statusHeader = 56
 
 func (s *status) append(b []byte) []byte {
 	b = append(b, typeStatus, byte(s.ending), statusHeader, 0)
@@ -118,6 +119,7 @@ func (s *status) append(b []byte) []byte {
 	for _, v := range s.dropped {
 		b = le.AppendUint64(b, v)
 	}
+	b = le.AppendUint32(b, s.share)
 	return append(b, s.reason[:min(len(s.reason), MaxMessage-statusHeader)]...)
 }
 
@@ -127,5 +129,6 @@ func (s *status) decode(b []byte) (err error) {
 	}
 	s.ending, s.echo, s.transfers = min(Ending(b[1]), Failed), le.Uint64(b[4:]), le.Uint64(b[12:])
 	s.dropped.decode(b[20:])
+	s.share = le.Uint32(b[52:])
 	return nil
 }

@@ -258,7 +258,7 @@ func (p *Producer[F]) tell(now time.Duration, m *member[F]) {
 	if m.link != up {
 		return
 	}
-	s := status{echo: m.echo, dropped: m.dropped}
+	s := status{echo: m.echo, dropped: m.dropped, share: uint32(p.slots / max(len(m.group.members), 1))}
 	if m.leaving {
 		s.ending = Finished
 	} else if p.ending != Running && m.group.waiting.Len() == 0 {

@@ -1,0 +1,188 @@
+package flow
+
+import (
+	"bytes"
+	"time"
+)
+
+// A payload is a few words, each of which names its frame, so that a torn one shows.
+const words = 3
+
+type payload [words]uint64
+
+func payloadOf(epoch int, sequence uint64) (p payload) {
+	for i := range p {
+		p[i] = uint64(epoch)<<32 | sequence<<8 | uint64(i)
+	}
+	return p
+}
+
+// A simRing is a consumer's memory.
+type simRing []struct {
+	data payload
+	held bool
+}
+
+type simTransfer struct {
+	source, slot int
+	descriptor   [DescriptorSize]byte
+	data         payload
+}
+
+// A simLink moves each transfer a word at a time, out of the source slot and later into the ring.
+type simLink struct {
+	w     *world
+	id    uint64
+	p     *simProducer
+	c     *simConsumer
+	ring  simRing
+	mover *process // whose being frozen stops the bytes: a card belongs to nobody
+
+	transfers     []simTransfer
+	read, landed  int   // words
+	sent, arrived int   // transfers, as told to each end
+	grants        []int // the receiver's log
+
+	closing                      bool // the producer has asked for it to be closed
+	admitted, awake, moving      bool
+	senderClosed, receiverClosed bool
+	cut                          bool // nothing passes any more
+	fuse                         int  // if not 0, the link is cut in place of landing that many more words
+	stalled                      time.Duration
+}
+
+// doom cuts the link now, or at one of the next few words.
+func (l *simLink) doom() {
+	l.c.harmed = true
+	if l.fuse = l.w.rng.IntN(3 * words); l.fuse == 0 {
+		l.sever()
+	}
+}
+
+// sever cuts the link. Either end may be told, or be left to notice the silence.
+func (l *simLink) sever() {
+	l.w.logf("link %d is cut after %d words", l.id, l.landed)
+	if l.landed%words != 0 {
+		l.w.reached["link broken mid-frame"]++
+	}
+	l.cut = true
+	if l.w.chance(70) {
+		l.tellSender()
+	}
+	if l.w.chance(70) {
+		l.tellReceiver()
+	}
+}
+
+func (l *simLink) tellSender() {
+	l.w.at(l.w.now+l.w.upTo(10*ms), &l.p.process, func() { l.p.broken(l) })
+}
+
+func (l *simLink) tellReceiver() {
+	l.w.at(l.w.now+l.w.upTo(10*ms), &l.c.process, func() { l.c.broken(l) })
+}
+
+// closeSender stops the reading. Words already read may still land.
+func (l *simLink) closeSender() {
+	if l.senderClosed {
+		return
+	}
+	l.senderClosed = true
+	for _, t := range l.transfers[l.sent:] {
+		l.p.slots[t.source].readers--
+	}
+	if !l.cut && l.w.chance(70) {
+		l.tellReceiver()
+	}
+}
+
+// closeReceiver stops the landing, unless the link cannot be fenced.
+func (l *simLink) closeReceiver() {
+	if !l.receiverClosed && !l.cut && l.w.chance(70) {
+		l.tellSender()
+	}
+	l.receiverClosed = true
+}
+
+// send carries a message to one end, which must check that it is still open.
+func (l *simLink) send(to *process, message []byte, deliver func([]byte)) {
+	if l.cut || l.w.now < l.stalled {
+		return
+	}
+	message = bytes.Clone(message)
+	if !l.w.carry(l.w.linkChaos, to, func() { deliver(message) }) {
+		l.c.harmed = true
+	}
+}
+
+func (l *simLink) write(source, slot int, d *Descriptor) {
+	t := simTransfer{source: source, slot: slot}
+	d.Encode(t.descriptor[:])
+	l.transfers = append(l.transfers, t)
+	l.p.slots[source].readers++
+	l.keepMoving()
+}
+
+func (l *simLink) keepMoving() {
+	if l.moving {
+		return
+	}
+	l.moving = true
+	delay := ms
+	if l.w.faulty() && l.w.chance(10) {
+		delay = 100 * ms
+	}
+	l.w.at(max(l.w.now, l.stalled)+l.w.upTo(delay), l.mover, l.move)
+}
+
+func (l *simLink) move() {
+	w := l.w
+	l.moving = false
+	if l.cut {
+		return
+	}
+	end := len(l.transfers) * words
+	if l.senderClosed {
+		end = l.read
+	}
+	for stop := min(end, l.read+1+w.rng.IntN(4*words)); l.read < stop; l.read++ {
+		t := &l.transfers[l.read/words]
+		t.data[l.read%words] = l.p.slots[t.source].data[l.read%words]
+	}
+	if l.read/words > l.sent {
+		w.soon(&l.p.process, func() { l.p.sent(l) })
+	}
+	if l.receiverClosed && !l.c.unfenced {
+		return
+	}
+	for stop := min(l.read, l.landed+w.rng.IntN(4*words)); l.landed < stop && !l.cut; {
+		l.land()
+	}
+	if l.landed/words > l.arrived && !l.receiverClosed {
+		w.soon(&l.c.process, func() { l.c.arrive(l) })
+	}
+	if l.landed < end {
+		l.keepMoving()
+	}
+}
+
+func (l *simLink) land() {
+	if l.fuse > 0 {
+		if l.fuse--; l.fuse == 0 {
+			l.sever()
+			return
+		}
+	}
+	n, word := l.landed/words, l.landed%words
+	t := &l.transfers[n]
+	switch {
+	case l.ring[t.slot].held:
+		l.w.fail("a write to a held slot: link %d, slot %d", l.id, t.slot)
+	case n >= len(l.grants) || l.grants[n] != t.slot:
+		l.w.fail("a write without its grant: link %d, transfer %d to slot %d, grants %v", l.id, n, t.slot, l.grants)
+	case l.receiverClosed && l != l.c.link:
+		l.w.reached["write to a retired ring"]++
+	}
+	l.ring[t.slot].data[word] = t.data[word]
+	l.landed++
+}

@@ -1,0 +1,299 @@
+package flow
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"runtime/debug"
+	"testing"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/testenv"
+)
+
+// The simulation runs the real Producer and Consumer under drivers like the product's, in a world
+// whose clock, network and faults all follow from one seed. docs/simulation.md describes it.
+
+var (
+	seedCount = flag.Uint64("seeds", 0, "how many schedules to simulate (default 10000; 500 with -short or -race)")
+	oneSeed   = flag.Uint64("seed", 0, "replay this schedule alone, and log each step")
+)
+
+const (
+	ms        = time.Millisecond
+	simGrace  = 2 * time.Second
+	simFrames = 48 // at most, and no more than the bits in a ledger
+	// settling is how long a stream may take to end once the faults have stopped.
+	settling = 10 * simGrace
+)
+
+func TestSimulation(t *testing.T) {
+	first, count := uint64(1), *seedCount
+	switch {
+	case *oneSeed != 0:
+		first, count = *oneSeed, 1
+	case count == 0 && (testing.Short() || testenv.Race):
+		count = 500
+	case count == 0:
+		count = 10000
+	}
+	reached, steps := map[string]int{}, 0
+	for seed := first; seed < first+count; seed++ {
+		w := &world{rng: rand.New(rand.NewPCG(seed, 0)), reached: reached}
+		if *oneSeed != 0 {
+			w.log = t
+		}
+		if v := w.run(); v != "" {
+			t.Fatalf("seed %d, at %v: %s\nreplay: go test ./internal/flow -run Simulation -seed %d", seed, w.now, v, seed)
+		}
+		steps += w.steps
+	}
+	t.Logf("%d schedules, %d steps, reaching %v", count, steps, reached)
+	if count < 500 {
+		return
+	}
+	// A schedule that never gets anywhere would pass every check.
+	for _, what := range []string{"ended", "left", "evicted", "unconfirmed", "resumed", "sent again", "readmitted",
+		"told to wait for the fence", "stale request", "write to a retired ring", "link broken mid-frame",
+		"credit on the link", "producer restarted", "no_credit", "link_busy", "link_down", "unsent"} {
+		if reached[what] == 0 {
+			t.Errorf("no schedule reached %q", what)
+		}
+	}
+}
+
+// A process is what can be frozen or killed. Its events wait, or vanish.
+type process struct {
+	dead  bool
+	thaws time.Duration
+}
+
+type event struct {
+	at    time.Duration
+	owner *process // nil for the network and the faults
+	do    func()
+}
+
+type world struct {
+	rng     *rand.Rand
+	now     time.Duration
+	events  []event // latest first
+	steps   int
+	log     *testing.T
+	reached map[string]int
+
+	// Each seed has its own mix of faults, since a storm of all kinds hides what a single kind finds.
+	calm                 time.Duration // when the faults stop
+	healed               time.Duration // when the last of them is over
+	natsChaos, linkChaos int           // percent of messages that are lost, and likewise late and repeated
+	natsBack             time.Duration // the end of an outage
+	policies             []Policy
+	grouped              int // percent of consumers
+
+	producer  *simProducer
+	consumers []*simConsumer
+	links     []*simLink // by connection number, less one
+}
+
+type violation string
+
+func (w *world) fail(format string, args ...any) { panic(violation(fmt.Sprintf(format, args...))) }
+
+func (w *world) logf(format string, args ...any) {
+	if w.log != nil {
+		w.log.Logf("%12v %s", w.now, fmt.Sprintf(format, args...))
+	}
+}
+
+func (w *world) chance(percent int) bool { return percent > 0 && w.rng.IntN(100) < percent }
+
+func (w *world) upTo(d time.Duration) time.Duration { return time.Duration(w.rng.Int64N(int64(d))) }
+
+func pick[T any](w *world, from ...T) T { return from[w.rng.IntN(len(from))] }
+
+func (w *world) faulty() bool { return w.now < w.calm }
+
+func (w *world) at(at time.Duration, owner *process, do func()) {
+	e := event{max(at, w.now), owner, do}
+	w.events = append(w.events, e)
+	i := len(w.events) - 1
+	for ; i > 0 && w.events[i-1].at <= e.at; i-- {
+		w.events[i] = w.events[i-1]
+	}
+	w.events[i] = e
+}
+
+// soon stands for another goroutine's turn.
+func (w *world) soon(owner *process, do func()) { w.at(w.now+w.upTo(ms), owner, do) }
+
+// carry takes a message over a bad network, and reports whether it will arrive in good time.
+func (w *world) carry(chaos int, to *process, deliver func()) (prompt bool) {
+	if !w.faulty() {
+		chaos = 0
+	}
+	late := func() time.Duration { return w.now + w.upTo(pick(w, 20*ms, 300*ms, 2*simGrace)) }
+	if w.chance(chaos) {
+		w.at(late(), to, deliver) // a repeat
+	}
+	switch {
+	case w.chance(chaos):
+	case w.chance(chaos):
+		w.at(late(), to, deliver)
+	default:
+		w.soon(to, deliver)
+		return true
+	}
+	return false
+}
+
+func (w *world) byNATS(to *process, deliver func()) (prompt bool) {
+	return w.now >= w.natsBack && w.carry(w.natsChaos, to, deliver)
+}
+
+// An alarm is a driver's one timer.
+type alarm struct {
+	owner *process
+	ring  func()
+	due   time.Duration // or never
+}
+
+// set makes sure that the alarm rings at the given time, or sooner.
+func (a *alarm) set(w *world, at time.Duration) {
+	if at = max(at, w.now); at >= a.due {
+		return
+	}
+	a.due = at
+	w.at(at, a.owner, func() {
+		if a.due == at {
+			a.due = never
+			a.ring()
+		}
+	})
+}
+
+// run plays one schedule, and returns the first violation.
+func (w *world) run() (found violation) {
+	defer func() {
+		switch r := recover().(type) {
+		case nil:
+		case violation:
+			found = r
+		default:
+			found = violation(fmt.Sprintf("panic: %v\n%s", r, debug.Stack()))
+		}
+	}()
+	w.plan()
+	for len(w.events) > 0 {
+		e := w.events[len(w.events)-1]
+		w.events = w.events[:len(w.events)-1]
+		w.now = e.at
+		switch {
+		case e.owner != nil && e.owner.dead:
+		case e.owner != nil && e.owner.thaws > w.now:
+			w.at(e.owner.thaws+w.upTo(ms), e.owner, e.do)
+		default:
+			e.do()
+			if !w.producer.dead {
+				w.producer.check()
+			}
+		}
+		if w.steps++; w.now > w.calm+settling || w.steps > 1e5 {
+			w.fail("the stream does not end: %+v", w.producer.flow.Accounts())
+		}
+	}
+	w.producer.checkEnd()
+	return ""
+}
+
+func (w *world) plan() {
+	w.calm = ms + w.upTo(pick(w, 200*ms, simGrace, 3*simGrace))
+	w.healed = w.calm
+	w.natsChaos, w.linkChaos = pick(w, 0, 10, 40), pick(w, 0, 0, 10, 30)
+	w.policies = pick(w, []Policy{Lossless}, []Policy{Drop, Latest}, []Policy{Lossless, Drop, Latest})
+	w.grouped = pick(w, 0, 50, 100)
+	w.startProducer()
+	for range 1 + w.rng.IntN(3) {
+		w.at(w.upTo(10*ms), nil, w.startConsumer)
+	}
+	faults := []func(){w.breakLink, w.breakLink, w.breakLink, w.stallLink, w.stopNATS, w.startConsumer, w.leave,
+		w.freezeConsumer, w.freezeConsumer, w.killConsumer, w.freezeProducer, w.killProducer}
+	w.rng.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
+	faults = faults[:1+w.rng.IntN(len(faults))]
+	for range w.rng.IntN(8) {
+		w.at(w.upTo(w.calm), nil, pick(w, faults...))
+	}
+}
+
+// spell returns the end of a fault that may or may not outlast the grace period.
+func (w *world) spell() time.Duration {
+	end := w.now + w.upTo(pick(w, 100*ms, simGrace, 2*simGrace))
+	if w.chance(20) {
+		end = w.now + simGrace - Heartbeat + w.upTo(2*Heartbeat)
+	}
+	w.healed = max(w.healed, end)
+	return end
+}
+
+// anyConsumer calls do with a consumer that has not ended, if the one that it picks is such.
+func (w *world) anyConsumer(do func(*simConsumer)) {
+	if len(w.consumers) == 0 {
+		return
+	}
+	if c := pick(w, w.consumers...); !c.dead && c.running() {
+		do(c)
+	}
+}
+
+func (w *world) breakLink() { w.anyConsumer(func(c *simConsumer) { c.link.doom() }) }
+
+func (w *world) stallLink() {
+	w.anyConsumer(func(c *simConsumer) {
+		c.link.stalled, c.harmed = w.spell(), true
+		w.logf("link %d stalls until %v", c.link.id, c.link.stalled)
+	})
+}
+
+func (w *world) stopNATS() {
+	w.natsBack = w.spell()
+	w.logf("NATS is down until %v", w.natsBack)
+}
+
+func (w *world) leave() {
+	w.anyConsumer(func(c *simConsumer) { w.soon(&c.process, c.leave) })
+}
+
+func (w *world) freezeConsumer() {
+	w.anyConsumer(func(c *simConsumer) {
+		c.thaws, c.harmed = max(c.thaws, w.spell()), true
+		w.logf("consumer %d is frozen until %v", c.id, c.thaws)
+	})
+}
+
+func (w *world) killConsumer() {
+	w.anyConsumer(func(c *simConsumer) {
+		w.logf("consumer %d is killed", c.id)
+		c.dead, c.harmed = true, true
+		c.link.closeReceiver()
+		if w.chance(50) {
+			w.at(w.spell(), nil, w.startConsumer)
+		}
+	})
+}
+
+func (w *world) freezeProducer() {
+	p := w.producer
+	p.thaws = max(p.thaws, w.spell())
+	w.logf("the producer is frozen until %v", p.thaws)
+	for _, c := range w.consumers {
+		c.harmed = true
+	}
+}
+
+func (w *world) killProducer() {
+	if p := w.producer; !p.dead {
+		w.logf("the producer is killed, and another starts")
+		p.exit()
+		w.reached["producer restarted"]++
+		w.startProducer()
+	}
+}
