@@ -30,6 +30,7 @@ type Env struct {
 	mu       sync.Mutex
 	onEnd    []func(context.Context, End) error
 	deferred []func() error
+	inputEnd func(context.Context, int) error
 }
 
 // End says why a stage is getting no more frames.
@@ -42,6 +43,7 @@ type End struct {
 
 func newEnv(s *stage) *Env {
 	e := &Env{stage: s}
+	s.note(func(seen *sighting) { seen.copies = nil })
 	e.background, e.cancel = context.WithCancel(s.ctx)
 	for _, p := range s.inputs {
 		e.inputs = append(e.inputs, p.Input)
@@ -83,6 +85,14 @@ func (e *Env) OnEnd(f func(context.Context, End) error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.onEnd = append(e.onEnd, f)
+}
+
+// OnInputEnd has f called, between frames, for each input that has ended: the place for a join to
+// stop waiting for it. A stage that is opened again is told again. A second call replaces the first.
+func (e *Env) OnInputEnd(f func(ctx context.Context, input int) error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.inputEnd = f
 }
 
 // Defer has f called when the stage closes, for whatever reason, a failed opening too: the place to

@@ -123,6 +123,7 @@ func (e *Env) open(o *Output) (*Output, error) {
 	}
 	o.port.users.Store(int32(1 + len(s.next)))
 	e.output.Swap(o).retire()
+	s.noteOutput(o)
 	opened := newSignal()
 	s.broadcast(&control{kind: controlOpen, port: o.port, signal: opened})
 	if err := <-opened.done; err != nil {

@@ -226,7 +226,10 @@ func (p *Pipeline) Run(ctx context.Context) error {
 	if again {
 		return fmt.Errorf("pipeline %s: it has already been run: build another", p.name)
 	}
-	if err := p.check(); err != nil {
+	p.mu.Lock() // check renames stages, which Mermaid may be reading
+	err := p.check()
+	p.mu.Unlock()
+	if err != nil {
 		return err
 	}
 

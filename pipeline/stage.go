@@ -37,10 +37,12 @@ type stage struct {
 	inbox    inbox
 	sequence atomic.Uint64
 	sampler  sampler
+	seen     sighting // under the pipeline's lock
 
 	// The rest belongs to the stage's goroutine.
 	inputs  []*port // nil until that input has a format
 	early   []Frame // came before every input had one
+	ended   []int32 // the inputs that have
 	env     *Env    // nil while closed
 	handler Handler
 	context *handlerContext
@@ -89,6 +91,7 @@ func (s *stage) run() {
 				s.die(c.err)
 			case c.kind == controlEnd:
 				open--
+				s.endInput(it.frame.input)
 			}
 		}
 	}
@@ -151,7 +154,39 @@ func (s *stage) reopen(input int32, p *port) error {
 	for _, f := range early {
 		s.handle(f)
 	}
+	for _, ended := range s.ended {
+		s.tellEnded(ended)
+	}
 	return err
+}
+
+func (s *stage) endInput(input int32) {
+	s.ended = append(s.ended, input)
+	s.tellEnded(input)
+	if s.neverOpens() {
+		s.dropEarly(func(Frame) bool { return true })
+	}
+}
+
+// neverOpens reports whether an input has ended with no format. The others must then not wait for slots.
+func (s *stage) neverOpens() bool {
+	return slices.ContainsFunc(s.ended, func(input int32) bool { return s.inputs[input] == nil })
+}
+
+func (s *stage) tellEnded(input int32) {
+	if s.env == nil || s.ctx.Err() != nil {
+		return
+	}
+	s.env.mu.Lock()
+	f := s.env.inputEnd
+	s.env.mu.Unlock()
+	if f == nil {
+		return
+	}
+	if err := guard(func() error { return f(s.ctx, int(input)) }); err != nil {
+		s.report(s.ctx, err)
+		s.die(err)
+	}
 }
 
 func (s *stage) dropEarly(match func(Frame) bool) {
@@ -192,6 +227,9 @@ func (s *stage) handle(f Frame) {
 	case s.dead != nil:
 		f.Release(nil)
 		s.pipeline.drop(causeAbandoned, 1)
+	case s.env == nil && s.neverOpens():
+		f.Release(nil)
+		s.pipeline.drop(causeNotJoined, 1)
 	case s.env == nil:
 		s.early = append(s.early, f)
 	default:

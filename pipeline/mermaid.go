@@ -1,0 +1,110 @@
+package pipeline
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/size"
+)
+
+// A sighting is what a stage was last seen to do. It outlasts the stage, and keeps no memory alive.
+type sighting struct {
+	opened      bool
+	passthrough bool
+	format      Format
+	memory      gpu.Memory
+	slots       int
+	moved       []string // inferred from the output
+	copies      []string // declared
+}
+
+func (s *stage) note(change func(*sighting)) {
+	s.pipeline.mu.Lock()
+	defer s.pipeline.mu.Unlock()
+	change(&s.seen)
+}
+
+func (s *stage) noteOutput(o *Output) {
+	out := o.port.Input
+	var moved []string
+	for _, in := range o.env.inputs {
+		if o.ring != nil && in.Memory != out.Memory && in.Format.Equal(out.Format) {
+			moved = append(moved, describeCopy(in.Memory, out.Memory))
+		}
+	}
+	s.note(func(seen *sighting) {
+		*seen = sighting{true, o.ring == nil, out.Format, out.Memory, out.Slots, moved, seen.copies}
+	})
+}
+
+func describeCopy(from, to gpu.Memory) string { return fmt.Sprintf("copy: %s → %s", from, to) }
+
+// NoteCopy tells [Pipeline.Mermaid] that the stage copies its frames' bytes from one memory to another,
+// or within one. A stage whose output is its input's format in another memory need not say so.
+func (e *Env) NoteCopy(from, to gpu.Memory) {
+	e.stage.note(func(seen *sighting) {
+		if text := describeCopy(from, to); !slices.Contains(seen.copies, text) {
+			seen.copies = append(seen.copies, text)
+		}
+	})
+}
+
+// Mermaid returns the pipeline as a Mermaid flowchart. Each edge gives its frames' format and memory,
+// and is thick where that is a GPU's. Each stage gives the ring that it owns, and is marked if it copies.
+//
+// Stages choose these things when they open, so before Run there are only names and edges. Call it
+// afterwards, or from any goroutine while the pipeline runs.
+func (p *Pipeline) Mermaid() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var nodes, edges strings.Builder
+	var copying []string
+	for i, s := range p.stages {
+		seen, lines, arrow := s.seen, []string{s.name}, "-->"
+		if seen.passthrough {
+			lines = append(lines, "no copy")
+		} else if seen.opened {
+			lines = append(lines, fmt.Sprintf("ring: %d × %s", seen.slots, size.String(seen.format.Size)))
+		}
+		copies := slices.Compact(slices.Sorted(slices.Values(slices.Concat(seen.moved, seen.copies))))
+		if len(copies) > 0 {
+			copying = append(copying, fmt.Sprint("s", i))
+		}
+		fmt.Fprintf(&nodes, "  s%d[%s]\n", i, mermaidLabel(append(lines, copies...)...))
+		if seen.memory.OnDevice() {
+			arrow = "==>"
+		}
+		if seen.opened {
+			arrow += "|" + mermaidLabel(seen.format.String(), "in "+seen.memory.String()) + "|"
+		}
+		for _, e := range s.next {
+			fmt.Fprintf(&edges, "  s%d %s s%d\n", i, arrow, slices.Index(p.stages, e.to))
+		}
+	}
+	if len(copying) > 0 {
+		fmt.Fprintf(&edges, "  classDef copies stroke:#d9480f,stroke-width:3px\n  class %s copies\n", strings.Join(copying, ","))
+	}
+	return "flowchart LR\n" + nodes.String() + edges.String()
+}
+
+// mermaidLabel quotes lines of text. Names come from users and formats from peers, so whatever
+// Mermaid, Markdown or HTML might read as markup becomes a character code.
+func mermaidLabel(lines ...string) string {
+	var b strings.Builder
+	for i, line := range lines {
+		if i > 0 {
+			b.WriteString("<br>")
+		}
+		for _, r := range line {
+			if unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune(" -_.,:/()[]×→", r) {
+				b.WriteRune(r)
+			} else {
+				fmt.Fprintf(&b, "#%d;", r)
+			}
+		}
+	}
+	return `"` + b.String() + `"`
+}
