@@ -34,7 +34,7 @@ const (
 
 // nextBeat returns the first multiple of period after now. Timers that keep to one beat fire
 // together, however many consumers there are.
-func nextBeat(now, period time.Duration) time.Duration { return (now/period + 1) * period }
+func nextBeat(now, period time.Duration) time.Duration { return now - now%period + period }
 
 // A Policy says what happens to a frame for which a subscription has no credit.
 type Policy string

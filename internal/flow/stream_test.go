@@ -1,0 +1,204 @@
+package flow
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+)
+
+// recorder is a Host that notes what it is asked for. A frame's handle is its sequence number.
+type recorder struct {
+	released []int
+	closing  []uint64
+	statuses map[uint64][]byte // the last on each connection
+	gone     []Account
+}
+
+func (r *recorder) Release(frame int)            { r.released = append(r.released, frame) }
+func (r *recorder) Wake(uint64)                  {}
+func (r *recorder) Send(c uint64, status []byte) { r.statuses[c] = bytes.Clone(status) }
+func (r *recorder) Disconnect(c uint64)          { r.closing = append(r.closing, c) }
+func (r *recorder) Schedule(time.Duration)       {}
+func (r *recorder) Gone(a Account)               { r.gone = append(r.gone, a) }
+
+// A stream is a producer and its peers, between which a test carries each message by hand.
+type stream struct {
+	tb      testing.TB
+	host    *recorder
+	p       *Producer[int]
+	slots   int
+	now     time.Duration
+	offered int
+	numbers uint64 // the last one given to a connection
+}
+
+func newStream(tb testing.TB, slots int) *stream {
+	host := &recorder{statuses: map[uint64][]byte{}}
+	return &stream{tb: tb, host: host, p: NewProducer[int](host, slots, DefaultGrace), slots: slots}
+}
+
+func (s *stream) must(err error) {
+	if err != nil {
+		s.tb.Helper()
+		s.tb.Fatal(err)
+	}
+}
+
+// want compares a value with how it should print.
+func (s *stream) want(what string, got any, want string) {
+	s.tb.Helper()
+	if fmt.Sprint(got) != want {
+		s.tb.Fatalf("%s: got %v, want %s", what, got, want)
+	}
+}
+
+func (s *stream) refused(err, want error) {
+	s.tb.Helper()
+	if !errors.Is(err, want) {
+		s.tb.Fatalf("got the error %v, want %v", err, want)
+	}
+}
+
+func (s *stream) offer(n int) {
+	for range n {
+		s.p.Offer(s.offered, &Descriptor{Sequence: uint64(s.offered)})
+		s.offered++
+	}
+}
+
+// wait lets time pass, in which only the given peers are heard from.
+func (s *stream) wait(d time.Duration, alive ...*peer) {
+	for end := s.now + d; s.now < end; {
+		s.now = min(s.now+Heartbeat, end)
+		for _, c := range alive {
+			s.must(s.p.Message(s.now, c.connection, c.credit()))
+		}
+		s.p.Tick(s.now)
+	}
+}
+
+// fence closes the links that the producer has asked to have closed.
+func (s *stream) fence() {
+	for _, connection := range s.host.closing {
+		s.p.Fenced(connection)
+	}
+	s.host.closing = nil
+}
+
+type peer struct {
+	*Consumer
+	s       *stream
+	request Request
+	frames  []uint64 // all that have arrived
+	held    []int    // slots
+	unsent  int
+}
+
+func (s *stream) newPeer(policy Policy, group string, slots int) *peer {
+	c := &peer{Consumer: NewConsumer(policy, slots, s.slots), s: s}
+	c.request = Request{Member: s.numbers + 1, Policy: policy, Group: group, Slots: slots}
+	for slot := range slots {
+		c.Free(s.now, slot)
+	}
+	c.connect()
+	return c
+}
+
+func (s *stream) join(policy Policy, group string, slots int) *peer {
+	s.tb.Helper()
+	c := s.newPeer(policy, group, slots)
+	s.must(c.ask())
+	return c
+}
+
+func (c *peer) connect() {
+	c.s.numbers++
+	c.Connect(c.s.now, c.s.numbers)
+	c.request.Credit = c.credit()
+}
+
+func (c *peer) ask() error {
+	err := c.s.p.Admit(c.s.now, c.connection, c.request)
+	c.request.Resume = c.request.Resume || err == nil
+	return err
+}
+
+// cut breaks and fences the link, at both ends.
+func (c *peer) cut() {
+	c.s.p.Broken(c.connection)
+	c.s.fence()
+}
+
+func (c *peer) rejoin() error {
+	c.connect()
+	return c.ask()
+}
+
+// credit returns a credit with all the news, without waiting for one to be due.
+func (c *peer) credit() []byte {
+	c.Grant(never-1, nil)
+	message, _, _ := c.Credit(c.s.now)
+	return bytes.Clone(message)
+}
+
+func (c *peer) confirm() {
+	c.s.tb.Helper()
+	_, err := c.s.p.Credit(c.s.now, c.credit())
+	c.s.must(err)
+}
+
+// carry has the link send all that it is given, of which only the first few arrive.
+func (c *peer) carry(arrive int) {
+	n := 0
+	c.s.p.Take(c.connection, MaxSlots, func(_, slot int, d *Descriptor) {
+		if n++; n <= arrive {
+			c.s.must(c.Arrived(c.s.now, slot, d))
+			c.frames, c.held = append(c.frames, d.Sequence), append(c.held, slot)
+		}
+	})
+	c.s.p.Sent(c.connection, n)
+}
+
+func (c *peer) receive() { c.carry(MaxSlots) }
+
+func (c *peer) release() {
+	for _, slot := range c.held {
+		c.Free(c.s.now, slot)
+	}
+	c.held = nil
+}
+
+// consume receives, releases and confirms.
+func (c *peer) consume() {
+	c.receive()
+	c.release()
+	c.confirm()
+}
+
+// listen passes on the producer's newest status, and returns the ending.
+func (c *peer) listen() Ending {
+	c.s.p.Tick(c.s.now)
+	c.s.must(c.Message(c.s.now, c.s.host.statuses[c.connection]))
+	ending, _ := c.Ending()
+	return ending
+}
+
+// account describes the producer's account of the peer, leaving out what is zero.
+func (c *peer) account() string {
+	a := c.s.p.members[c.request.Member].account()
+	text := string(a.Outcome)
+	add := func(name string, n uint64) {
+		if n > 0 {
+			text += fmt.Sprintf(" %s=%d", name, n)
+		}
+	}
+	add("received", a.Received)
+	add("under_way", a.UnderWay)
+	add("unconfirmed", a.Unconfirmed)
+	for cause, n := range a.Dropped {
+		add(Cause(cause).String(), n)
+	}
+	return text
+}
