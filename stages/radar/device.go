@@ -1,0 +1,108 @@
+package radar
+
+import (
+	_ "embed"
+	"encoding/binary"
+	"fmt"
+	"math"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cufft"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+//go:embed kernels.ptx
+var kernelsPTX string
+
+// newPlan is where tests put a double for cuFFT.
+var newPlan = cufft.NewPlan
+
+// A rig sets a stage up on a GPU, and has everything freed when the stage closes. After a failure its
+// methods do nothing, so that err is checked once.
+type rig struct {
+	env    *pipeline.Env
+	device *gpu.Device
+	stream *gpu.Stream
+	module *gpu.Module
+	err    error
+}
+
+func newRig(env *pipeline.Env, device *gpu.Device) *rig {
+	r := &rig{env: env, device: device}
+	if r.stream, r.err = env.Stream(device); r.err != nil {
+		return r
+	}
+	if r.module, r.err = device.LoadPTX(kernelsPTX); r.err == nil {
+		env.Defer(r.module.Close)
+	}
+	return r
+}
+
+func (r *rig) kernel(name string) (k *gpu.Kernel) {
+	if r.err == nil {
+		k, r.err = r.module.Kernel(name)
+	}
+	return k
+}
+
+func (r *rig) alloc(m gpu.Memory, n int) gpu.Span {
+	var b *gpu.Buffer
+	if r.err == nil {
+		b, r.err = m.Alloc(n)
+	}
+	if r.err != nil {
+		return gpu.Span{}
+	}
+	r.env.Defer(b.Free)
+	return b.Span()
+}
+
+// table puts values in device memory.
+func (r *rig) table(values []float32) gpu.Span {
+	data := make([]byte, 4*len(values))
+	for i, v := range values {
+		putFloat(data, i, v)
+	}
+	s := r.alloc(r.device.Memory(), len(data))
+	if r.err == nil {
+		r.err = gpu.Copy(s, gpu.WrapBytes(data).Span())
+	}
+	return s
+}
+
+// transform returns device memory of that shape, and its plan.
+func (r *rig) transform(shape cufft.Shape) (data gpu.Span, plan cufft.Plan) {
+	if data = r.alloc(r.device.Memory(), shape.Bytes()); r.err != nil {
+		return data, nil
+	}
+	if plan, r.err = newPlan(r.stream, data, shape); r.err == nil {
+		r.env.Defer(plan.Close)
+	}
+	return data, plan
+}
+
+func arg(v int) gpu.Arg { return gpu.Int32(int32(v)) }
+
+func boolArg(b bool) gpu.Arg {
+	if b {
+		return arg(1)
+	}
+	return arg(0)
+}
+
+// checkAligned refuses what would fault a kernel, and the whole context with it. Only a ring that wraps
+// somebody else's memory can be like that.
+func checkAligned(s gpu.Span, element int) error {
+	if s.Addr()%uintptr(element) != 0 {
+		return fmt.Errorf("the frame is at %#x, and a GPU needs it on a %d-byte boundary: change the ring's stride", s.Addr(), element)
+	}
+	return nil
+}
+
+func getFloat(data []byte, i int) float32 {
+	return math.Float32frombits(binary.LittleEndian.Uint32(data[4*i:]))
+}
+
+func putFloat(data []byte, i int, v float32) {
+	binary.LittleEndian.PutUint32(data[4*i:], math.Float32bits(v))
+}

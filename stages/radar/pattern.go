@@ -1,0 +1,162 @@
+package radar
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"math/cmplx"
+	"math/rand/v2"
+
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// A Target is a point that reflects.
+type Target struct {
+	Range     float64 // metres
+	Speed     float64 // metres a second away from the radar
+	Angle     float64 // radians off the axis of a line of antennas half a wavelength apart
+	Amplitude float64 // in steps of the ADC
+}
+
+// A Scene is what [Pattern] simulates: up to 1,024 targets, as they are in frame 0.
+type Scene struct {
+	Profile Profile
+	Targets []Target
+	Noise   float64 // the standard deviation of I and of Q, in steps of the ADC
+}
+
+const maxTargets = 1024
+
+// DefaultProfile returns that of a 77 GHz radar with two transmitters and four receivers, which sees to 25 m
+// and ±8 m/s, 20 times a second. A frame is 256 KiB.
+func DefaultProfile() Profile {
+	return Profile{Samples: 128, Receivers: 4, Chirps: 2, Loops: 64, Bits: 16, Lanes: 2, QFirst: true,
+		StartFrequency: 77e9, Slope: 30e12, SampleRate: 5e6, ChirpPeriod: 60e-6, FramePeriod: 0.05}
+}
+
+// NewScene returns three moving targets, spread over the ranges and speeds that a profile can see, and 25 to
+// 31 dB above the noise of a range-Doppler map.
+func NewScene(p Profile) Scene {
+	const noise = 20
+	far, fast := float64(p.RangeBins())*p.RangeBin(), float64(p.Loops)/2*p.DopplerBin()
+	// A Hann window costs a factor of 1.5 each way, and the noise is in both I and Q.
+	faint := noise * math.Pow(10, 25.0/20) * math.Sqrt(2*1.5*1.5/float64(p.Samples*p.Loops))
+	if p.Real {
+		faint *= math.Sqrt2
+	}
+	return Scene{Profile: p, Noise: noise, Targets: []Target{
+		{Range: 0.2 * far, Speed: 0.19 * fast, Angle: -0.3, Amplitude: 2 * faint},
+		{Range: 0.5 * far, Speed: -0.44 * fast, Angle: 0.1, Amplitude: 1.4 * faint},
+		{Range: 0.7 * far, Speed: 0.72 * fast, Angle: 0.5, Amplitude: faint},
+	}}
+}
+
+// At returns the targets as they are in the frame with that sequence number. One that leaves the span from
+// 5% to 95% of the greatest range comes back at its other end.
+func (s Scene) At(sequence uint64) []Target { return s.appendAt(nil, sequence) }
+
+func (s Scene) appendAt(dst []Target, sequence uint64) []Target {
+	far := float64(s.Profile.RangeBins()) * s.Profile.RangeBin()
+	near, span := 0.05*far, 0.9*far
+	for _, t := range s.Targets {
+		if moved := t.Speed * s.Profile.FramePeriod * float64(sequence); moved != 0 {
+			t.Range += moved
+			t.Range -= span * math.Floor((t.Range-near)/span)
+		}
+		dst = append(dst, t)
+	}
+	return dst
+}
+
+// Pattern returns a source of the raw frames that a radar would record of a scene, without end, as fast as
+// they are taken. Each follows from its sequence number. Targets keep their range within a frame.
+func Pattern(s Scene, options ...SourceOption) pipeline.Source {
+	return &pattern{s, newSourceConfig(options)}
+}
+
+type pattern struct {
+	scene Scene
+	sourceConfig
+}
+
+func (*pattern) Name() string { return "radar-pattern" }
+
+func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
+	format, err := p.scene.Profile.Format()
+	if err != nil {
+		return err
+	}
+	sim, err := newSimulator(p.scene)
+	if err != nil {
+		return err
+	}
+	out, err := p.newOutput(env, format)
+	if err != nil {
+		return err
+	}
+	for sequence := uint64(0); !p.enough(sequence); sequence++ {
+		d, err := out.Claim(ctx)
+		if err != nil {
+			return err
+		}
+		sim.fill(d.Data().Bytes(), sequence)
+		if err := d.Send(format.Size); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type simulator struct {
+	Scene
+	now   []Target
+	beats []complex128 // of each target, over one chirp
+	row   []complex128
+	seed  rand.PCG
+	noise *rand.Rand
+}
+
+func newSimulator(s Scene) (*simulator, error) {
+	if len(s.Targets) > maxTargets || !(s.Noise >= 0 && s.Noise <= 1e6) {
+		return nil, fmt.Errorf("%d targets in noise of %g: the limits are %d, and 0 to 1e6", len(s.Targets), s.Noise, maxTargets)
+	}
+	for i, t := range s.Targets {
+		if !(max(math.Abs(t.Range), math.Abs(t.Speed), math.Abs(t.Angle), math.Abs(t.Amplitude)) <= 1e9) {
+			return nil, fmt.Errorf("target %d is %+v: its values must be within ±1e9", i, t)
+		}
+	}
+	n := s.Profile.Samples
+	sim := &simulator{Scene: s, beats: make([]complex128, len(s.Targets)*n), row: make([]complex128, n)}
+	sim.noise = rand.New(&sim.seed)
+	return sim, nil
+}
+
+func (s *simulator) fill(frame []byte, sequence uint64) {
+	p, o := s.Profile, s.Profile.order()
+	wavelength := speedOfLight / p.StartFrequency
+	s.seed.Seed(sequence, 0x5241444152)
+	s.now = s.appendAt(s.now[:0], sequence)
+	for i, t := range s.now {
+		beat := 2 * p.Slope * t.Range / speedOfLight
+		for n := range p.Samples {
+			s.beats[i*p.Samples+n] = cmplx.Rect(t.Amplitude, 2*math.Pi*beat*float64(n)/p.SampleRate)
+		}
+	}
+	for row := range p.Loops * o.antennas {
+		chirp, receiver := row/p.slots(), row%p.slots()
+		clear(s.row)
+		if receiver < p.Receivers {
+			for n := range s.row {
+				s.row[n] = complex(s.Noise*s.noise.NormFloat64(), s.Noise*s.noise.NormFloat64())
+			}
+			for i, t := range s.now {
+				path := 2 * (t.Range + t.Speed*float64(chirp)*p.ChirpPeriod) / wavelength
+				phase := cmplx.Rect(1, 2*math.Pi*path+math.Pi*math.Sin(t.Angle)*float64(chirp%p.Chirps*p.Receivers+receiver))
+				for n, v := range s.beats[i*p.Samples:][:p.Samples] {
+					s.row[n] += v * phase
+				}
+			}
+		}
+		o.write(frame, s.row, row)
+	}
+}

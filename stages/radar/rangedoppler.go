@@ -1,0 +1,191 @@
+package radar
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"gonum.org/v1/gonum/dsp/fourier"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cufft"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// RangeDoppler returns a processor that turns raw frames into maps of power: float32, [Profile.Loops]
+// rows of Doppler by [Profile.RangeBins] columns of range. Row Loops/2 is zero speed, and later rows
+// move away. Samples are windowed both ways, the transforms are unscaled, and power is summed over
+// every pair of chirp and receiver.
+//
+// The maps stay in the memory of the frames. A GPU needs cuFFT, which is loaded when the stage opens.
+// Its results are the CPU's to within 1e-5 of the map's peak.
+func RangeDoppler(options ...TransformOption) pipeline.Processor {
+	return rangeDoppler{newTransformConfig(options)}
+}
+
+type rangeDoppler struct{ transformConfig }
+
+func (rangeDoppler) Name() string { return "range-doppler" }
+
+func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	in, err := onlyInput(env, KindADC, "raw radar frames with a chirp profile")
+	if err != nil {
+		return nil, err
+	}
+	p, err := ProfileOf(in.Format)
+	if err != nil {
+		return nil, err
+	}
+	if r.clutter && p.Loops == 1 {
+		return nil, in.Mismatch("several loops a frame, to tell what stands still")
+	}
+	across, err := r.window.weights(p.Samples)
+	if err != nil {
+		return nil, err
+	}
+	down, _ := r.window.weights(p.Loops) // the window is known
+	var compute step
+	if in.Memory.OnDevice() {
+		compute, err = r.onDevice(newRig(env, in.Memory.Device()), p, slices.Concat(across, down))
+	} else {
+		compute = r.onHost(env, p, across, down)
+	}
+	if err != nil {
+		return nil, err
+	}
+	format := pipeline.Format{Kind: KindMap, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}, Attrs: map[string]string{"window": string(r.window)}}
+	putAttrs(format.Attrs, append(p.attrs(), attr{"range_bin_m", new(p.RangeBin())}, attr{"doppler_bin_mps", new(p.DopplerBin())}))
+	return handlerFor(env, format, compute)
+}
+
+// mapProfile returns the profile of a format of range-Doppler maps.
+func mapProfile(f pipeline.Format) (Profile, error) {
+	p, err := ProfileOf(f)
+	if want := (pipeline.Format{Kind: KindMap, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}}); err == nil && !sameElements(f, want) {
+		err = fmt.Errorf("the frames are %s, but their chirp profile describes %s", f, want)
+	}
+	return p, err
+}
+
+// passBytes bounds the antennas that a GPU takes in one pass, so that what one kernel writes is still in
+// the L2 cache when the next one reads it.
+var passBytes = 16 << 20
+
+const (
+	unpackRows = 4 // ROWS in kernels.cu
+	maxGridYZ  = 65535
+)
+
+func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (step, error) {
+	o := p.order()
+	if o.antennas > maxGridYZ {
+		return nil, fmt.Errorf("%d chirps a loop times %d receivers: on a GPU the limit is %d", p.Chirps, p.Receivers, maxGridYZ)
+	}
+	shape := cufft.Shape{Batch: o.antennas, Rows: p.Loops, Columns: p.Samples}
+	for shape.Batch > 1 && (shape.Bytes() > passBytes || o.antennas%shape.Batch != 0) {
+		shape.Batch--
+	}
+	average, unpack, power := g.kernel("radar_mean"), g.kernel("radar_unpack"), g.kernel("radar_power")
+	window := g.table(weights)
+	cube, plan := g.transform(shape)
+	var mean gpu.Span
+	if r.clutter {
+		mean = g.alloc(g.device.Memory(), 8*o.antennas*p.Samples)
+	}
+	frame := []gpu.Arg{arg(o.samples), arg(o.antennas), arg(o.loops), arg(o.lanes), arg(o.second), boolArg(o.qFirst), arg(o.shift)}
+	threads := min(256, (p.Samples+31)&^31)
+	grid := func(y, z int) gpu.Grid {
+		return gpu.Grid{Blocks: [3]int{(p.Samples + threads - 1) / threads, y, z}, Threads: [3]int{threads}}
+	}
+	args := make([]gpu.Arg, 0, 12)
+	return func(dst, src gpu.Span) error {
+		if err := checkWhole(src, p.FrameBytes()); err != nil {
+			return err
+		}
+		err := checkAligned(src, 2)
+		if err == nil && r.clutter {
+			err = g.stream.Launch(average, grid(o.antennas, 1), append(append(args, gpu.Pointer(mean), gpu.Pointer(src)), frame...)...)
+		}
+		for first := 0; err == nil && first < o.antennas; first += shape.Batch {
+			err = g.stream.Launch(unpack, grid((p.Loops+unpackRows-1)/unpackRows, shape.Batch),
+				append(append(args, gpu.Pointer(cube), gpu.Pointer(src), gpu.Pointer(window), gpu.Pointer(mean), arg(first)), frame...)...)
+			if err == nil {
+				err = plan.Forward()
+			}
+			if err == nil {
+				err = g.stream.Launch(power, gpu.Cover(p.Loops*p.RangeBins()), gpu.Pointer(dst), gpu.Pointer(cube),
+					arg(p.Samples), arg(p.Loops), arg(p.RangeBins()), arg(shape.Batch), boolArg(first > 0))
+			}
+		}
+		return err
+	}, g.err
+}
+
+// onHost transforms every row, then every column. It removes clutter between the two, which comes to
+// the same, as the first transform is linear.
+func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float32) step {
+	type scratch struct {
+		rowFFT, columnFFT *fourier.CmplxFFT
+		row, column       []complex128
+		sum               []float64
+	}
+	o, bins := p.order(), p.RangeBins()
+	cube := make([]complex64, bins*o.antennas*p.Loops) // range, antenna, loop
+	crew := newCrew(env, len(cube))
+	workers := make([]scratch, crew.size())
+	for i := range workers {
+		workers[i] = scratch{fourier.NewCmplxFFT(p.Samples), fourier.NewCmplxFFT(p.Loops),
+			make([]complex128, p.Samples), make([]complex128, p.Loops), make([]float64, p.Loops)}
+	}
+	var frame, result []byte
+	row := func(worker, i int) {
+		w := &workers[worker]
+		o.read(w.row, frame, i%p.Loops*o.antennas+i/p.Loops)
+		for n, v := range w.row {
+			w.row[n] = scale(v, across[n])
+		}
+		for bin, v := range w.rowFFT.Coefficients(w.row, w.row)[:bins] {
+			cube[bin*o.antennas*p.Loops+i] = complex64(v)
+		}
+	}
+	column := func(worker, bin int) {
+		w := &workers[worker]
+		clear(w.sum)
+		for antenna := range o.antennas {
+			values := cube[(bin*o.antennas+antenna)*p.Loops:][:p.Loops]
+			var mean complex128
+			if r.clutter {
+				for _, v := range values {
+					mean += complex128(v)
+				}
+				mean /= complex(float64(p.Loops), 0)
+			}
+			for loop, v := range values {
+				w.column[loop] = scale(complex128(v)-mean, down[loop])
+			}
+			addPower(w.sum, w.columnFFT.Coefficients(w.column, w.column))
+		}
+		for k, v := range w.sum {
+			putFloat(result, (k+p.Loops/2)%p.Loops*bins+bin, float32(v))
+		}
+	}
+	return func(dst, src gpu.Span) error {
+		if err := checkWhole(src, p.FrameBytes()); err != nil {
+			return err
+		}
+		frame, result = src.Bytes(), dst.Bytes()
+		crew.run(o.antennas*p.Loops, row)
+		crew.run(bins, column)
+		return nil
+	}
+}
+
+func scale(v complex128, by float32) complex128 {
+	return complex(real(v)*float64(by), imag(v)*float64(by))
+}
+
+func addPower(sum []float64, values []complex128) {
+	for i, v := range values {
+		sum[i] += real(v)*real(v) + imag(v)*imag(v)
+	}
+}

@@ -1,0 +1,201 @@
+package radar
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"gonum.org/v1/gonum/dsp/fourier"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cufft"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+const (
+	defaultBins = 1024
+	maxBins     = 1 << 20
+	maxPoints   = 1 << 28 // of a frame's segments together
+)
+
+// Spectrum returns a processor that turns each frame of an [IQ] stream into its power spectrum, by Welch's
+// method: the mean over windowed segments of that many bins, which overlap by half. With 0 there are 1,024
+// bins, or as many as a frame has samples if that is fewer; the limit is 1,048,576.
+//
+// The result is float32, a row for each channel, with the centre frequency in column bins/2. A complex tone
+// of amplitude A, in the samples' own units, reads A². Samples after a frame's last whole segment are not
+// used; a frame shorter than one segment is windowed at its own length and padded with zeros.
+//
+// The spectra stay in the memory of the frames. A GPU needs cuFFT, which is loaded when the stage opens.
+// Its results are the CPU's to within 1e-5 of the peak.
+func Spectrum(bins int, options ...TransformOption) pipeline.Processor {
+	return spectrum{bins, newTransformConfig(options)}
+}
+
+type spectrum struct {
+	bins int
+	transformConfig
+}
+
+func (spectrum) Name() string { return "spectrum" }
+
+func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	in, err := onlyInput(env, KindIQ, "an IQ stream, as from SigMF or VITA 49")
+	if err != nil {
+		return nil, err
+	}
+	q, err := IQOf(in.Format)
+	if err != nil {
+		return nil, err
+	}
+	w := &welch{IQ: q, bins: s.bins, parts: 1}
+	if w.bins == 0 {
+		w.bins = min(defaultBins, q.Samples)
+	}
+	w.hop = max(w.bins/2, 1)
+	switch {
+	case s.clutter:
+		return nil, errors.New("clutter removal is for range-doppler only")
+	case w.bins < 1 || w.bins > maxBins:
+		return nil, fmt.Errorf("%d bins: give 1 to %d", w.bins, maxBins)
+	case q.Channels*w.segments(q.Samples)*w.bins > maxPoints:
+		return nil, fmt.Errorf("a frame of %s makes over %d points to transform: use smaller frames, or fewer bins", in.Format, maxPoints)
+	}
+	if w.window, err = s.window.weights(w.bins); err != nil {
+		return nil, err
+	}
+	element, isComplex := q.element()
+	if w.code = slices.Index(elementTypes, element); isComplex {
+		w.parts = 2
+	}
+	var compute step
+	if in.Memory.OnDevice() {
+		compute, err = w.onDevice(newRig(env, in.Memory.Device()))
+	} else {
+		compute = w.onHost()
+	}
+	if err != nil {
+		return nil, err
+	}
+	format := pipeline.Format{Kind: KindSpectrum, Type: pipeline.Float32, Shape: []int{q.Channels, w.bins}, Attrs: map[string]string{"window": string(s.window)}}
+	putAttrs(format.Attrs, []attr{{"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}, {"frame_samples", &q.Samples}})
+	return handlerFor(env, format, compute)
+}
+
+// elementTypes are in the order of element in kernels.cu.
+var elementTypes = []pipeline.Type{pipeline.Int8, pipeline.Uint8, pipeline.Int16, pipeline.Uint16, pipeline.Int32, pipeline.Uint32, pipeline.Float32, pipeline.Float64}
+
+// element reads element i of the type with that place in elementTypes.
+func element(data []byte, code, i int) float64 {
+	le := binary.LittleEndian
+	switch code {
+	case 0:
+		return float64(int8(data[i]))
+	case 1:
+		return float64(data[i]) - 1<<7
+	case 2:
+		return float64(int16(le.Uint16(data[2*i:])))
+	case 3:
+		return float64(le.Uint16(data[2*i:])) - 1<<15
+	case 4:
+		return float64(int32(le.Uint32(data[4*i:])))
+	case 5:
+		return float64(le.Uint32(data[4*i:])) - 1<<31
+	case 6:
+		return float64(getFloat(data, i))
+	}
+	return math.Float64frombits(le.Uint64(data[8*i:]))
+}
+
+type welch struct {
+	IQ
+	code, parts int // the element's type, and how many make a sample
+	bins, hop   int
+	window      []float32
+
+	gainLength int // the length for which gain was last worked out
+	gain       float64
+}
+
+func (w *welch) segments(samples int) int { return max(samples-w.bins, 0)/w.hop + 1 }
+
+// weight returns that of point n in a segment of that length.
+func (w *welch) weight(n, length int) float32 {
+	if length == w.bins {
+		return w.window[n]
+	}
+	return w.window[(2*n+1)*w.bins/(2*length)]
+}
+
+// cut returns a frame's segments, their length, and what their summed power is multiplied by.
+func (w *welch) cut(frame gpu.Span) (segments, length int, scale float64) {
+	samples := min(frame.Len()/w.stride(), w.Samples)
+	segments, length = w.segments(samples), min(samples, w.bins)
+	if length == 0 {
+		return 1, 0, 0
+	}
+	if length != w.gainLength {
+		w.gainLength, w.gain = length, 0
+		for n := range length {
+			w.gain += float64(w.weight(n, length))
+		}
+	}
+	return segments, length, 1 / (w.gain * w.gain * float64(segments))
+}
+
+// segment decodes and windows the samples of a channel from start on.
+func (w *welch) segment(dst []complex128, data []byte, channel, start, length int) {
+	clear(dst[length:])
+	for n := range length {
+		at := ((start+n)*w.Channels + channel) * w.parts
+		v := complex(element(data, w.code, at), 0)
+		if w.parts == 2 {
+			v = complex(real(v), element(data, w.code, at+1))
+		}
+		dst[n] = scale(v, w.weight(n, length))
+	}
+}
+
+func (w *welch) onHost() step {
+	fft, points, sum := fourier.NewCmplxFFT(w.bins), make([]complex128, w.bins), make([]float64, w.bins)
+	return func(dst, src gpu.Span) error {
+		segments, length, scale := w.cut(src)
+		for channel := range w.Channels {
+			clear(sum)
+			for i := range segments {
+				w.segment(points, src.Bytes(), channel, i*w.hop, length)
+				addPower(sum, fft.Coefficients(points, points))
+			}
+			row := dst.Bytes()[4*channel*w.bins:]
+			for k, v := range sum {
+				putFloat(row, (k+w.bins/2)%w.bins, float32(v*scale))
+			}
+		}
+		return nil
+	}
+}
+
+func (w *welch) onDevice(g *rig) (step, error) {
+	room := w.segments(w.Samples)
+	split, power, window := g.kernel("iq_segments"), g.kernel("iq_power"), g.table(w.window)
+	points, plan := g.transform(cufft.Shape{Batch: w.Channels * room, Rows: 1, Columns: w.bins})
+	return func(dst, src gpu.Span) error {
+		segments, length, scale := w.cut(src)
+		err := checkAligned(src, elementTypes[w.code].Size())
+		if err == nil {
+			err = g.stream.Launch(split, gpu.Cover(w.Channels*room*w.bins), gpu.Pointer(points), gpu.Pointer(src), gpu.Pointer(window),
+				arg(w.code), arg(w.parts), arg(w.Channels), arg(w.bins), arg(w.hop), arg(room), arg(segments), arg(length))
+		}
+		if err == nil {
+			err = plan.Forward()
+		}
+		if err != nil {
+			return err
+		}
+		return g.stream.Launch(power, gpu.Grid{Blocks: [3]int{(w.bins + 31) / 32, w.Channels}, Threads: [3]int{32, 16}},
+			gpu.Pointer(dst), gpu.Pointer(points), arg(w.bins), arg(room), arg(segments), gpu.Float32(float32(scale)))
+	}, g.err
+}

@@ -1,0 +1,72 @@
+package radar
+
+import "encoding/binary"
+
+// A wordOrder finds samples among a raw frame's words. It is struct Frame in kernels.cu.
+type wordOrder struct {
+	samples, antennas, loops, lanes int
+	second                          int // words from a sample's first to its other; 0 if it is real
+	qFirst                          bool
+	shift                           int // a word's unused bits
+}
+
+func (p Profile) order() wordOrder {
+	o := wordOrder{samples: p.Samples, antennas: p.antennas(), loops: p.Loops, lanes: p.Lanes}
+	if !p.Real {
+		o.second, o.qFirst = p.Lanes, p.QFirst
+	}
+	if p.Bits != 0 {
+		o.shift = 16 - p.Bits
+	}
+	return o
+}
+
+// at returns the first word of sample n in a row, which is loop×antennas + antenna. Two lanes pair
+// samples across the whole frame, so with an odd number to a row, a pair straddles two rows.
+func (o *wordOrder) at(row, n int) int {
+	i := row*o.samples + n
+	switch {
+	case o.lanes == 4:
+		return (row>>2*o.samples+n)*(4+o.second) + row&3
+	case o.second == 2:
+		return 2*i - i&1
+	}
+	return i << o.second
+}
+
+func (o *wordOrder) word(frame []byte, at int) float64 {
+	return float64(int16(binary.LittleEndian.Uint16(frame[2*at:])) << (o.shift & 15) >> (o.shift & 15))
+}
+
+// read decodes a row.
+func (o *wordOrder) read(dst []complex128, frame []byte, row int) {
+	for n := range dst {
+		switch at := o.at(row, n); {
+		case o.second == 0:
+			dst[n] = complex(o.word(frame, at), 0)
+		case o.qFirst:
+			dst[n] = complex(o.word(frame, at+o.second), o.word(frame, at))
+		default:
+			dst[n] = complex(o.word(frame, at), o.word(frame, at+o.second))
+		}
+	}
+}
+
+// write encodes a row, rounding and clipping as an ADC would.
+func (o *wordOrder) write(frame []byte, src []complex128, row int) {
+	limit := float64(int(1) << (15 - o.shift))
+	put := func(at int, v float64) {
+		whole := int(min(max(v, -limit), limit-1)+limit+0.5) - int(limit)
+		binary.LittleEndian.PutUint16(frame[2*at:], uint16(whole)&(0xffff>>o.shift))
+	}
+	for n, v := range src {
+		at, first, other := o.at(row, n), real(v), imag(v)
+		if o.qFirst {
+			first, other = other, first
+		}
+		put(at, first)
+		if o.second != 0 {
+			put(at+o.second, other)
+		}
+	}
+}
