@@ -1,0 +1,96 @@
+package stages_test
+
+import (
+	_ "embed"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/nvrtc"
+	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/pipelinetest"
+	"github.com/penstock-go/penstock/stages"
+)
+
+var (
+	//go:embed testdata/gain.cu
+	gainCUDA string
+	//go:embed testdata/gain.ptx
+	gainPTX string
+)
+
+func applyGain(out, in []byte, gain uint16) {
+	for i := range len(out) / 2 {
+		binary.LittleEndian.PutUint16(out[2*i:], uint16(in[i])*gain)
+	}
+}
+
+func init() {
+	cudatest.Register("test_gain", func(c *cudatest.Call) {
+		out, in, n := c.Uint64(), c.Uint64(), int(c.Uint32())
+		applyGain(c.Bytes(out, 2*n), c.Bytes(in, n), uint16(c.Uint32()))
+	})
+}
+
+func gainPlan(in pipeline.Format) (stages.KernelPlan, error) {
+	return stages.KernelPlan{
+		Output: pipeline.Format{Type: pipeline.Int16, Shape: in.Shape},
+		Args:   []gpu.Arg{gpu.Int32(3)},
+		Host:   func(out, in []byte) error { applyGain(out, in, 3); return nil },
+	}, nil
+}
+
+func runGain(t *testing.T, memory gpu.Memory, c stages.KernelConfig) error {
+	t.Helper()
+	long := make([]byte, 1000)
+	long[999] = 100
+	in := pipelinetest.Feed(pipeline.Format{Clock: pipeline.TAI}, long, []byte{1, 2}, nil)
+	in.Memory = memory
+	out, err := pipelinetest.Run(t.Context(), in, stages.Kernel(c))
+	if errors.Is(err, nvrtc.ErrUnavailable) {
+		testenv.Missing(t, testenv.Tools, err)
+	}
+	if err != nil {
+		return err
+	}
+	got := out.Payloads()
+	if fmt.Sprint(out.Format, got[0][1996:], got[1:]) != "int16[1000] [0 0 44 1] [[3 0 6 0] []]" || out.Format.Clock != pipeline.TAI {
+		t.Errorf("got %#v, ending in %v, then %v", out.Format, got[0][1996:], got[1:])
+	}
+	return nil
+}
+
+func TestKernelFromPTXAndFromSource(t *testing.T) {
+	for name, c := range map[string]stages.KernelConfig{"PTX": {PTX: gainPTX}, "source": {CUDA: gainCUDA}} {
+		c.Name, c.Plan = "test_gain", gainPlan
+		t.Run(name, func(t *testing.T) {
+			inEachMemory(t, func(t *testing.T, memory gpu.Memory) {
+				if err := runGain(t, memory, c); err != nil {
+					t.Error(err)
+				}
+			})
+		})
+	}
+}
+
+func TestKernelMistakesAreNamed(t *testing.T) {
+	refused(t, runGain(t, gpu.Host, stages.KernelConfig{Name: "k"}), "either PTX or CUDA")
+	refused(t, runGain(t, gpu.Host, stages.KernelConfig{Name: "k", PTX: gainPTX}), "k: needs frames on a GPU")
+	refused(t, runGain(t, gpu.Host, stages.KernelConfig{Name: "k", PTX: gainPTX, Plan: func(pipeline.Format) (stages.KernelPlan, error) {
+		return stages.KernelPlan{}, errors.New("it needs floats")
+	}}), "k: feed sends uint8[1000]: it needs floats")
+	refused(t, runGain(t, gpu.Host, stages.KernelConfig{Name: "k", PTX: gainPTX, Plan: func(pipeline.Format) (stages.KernelPlan, error) {
+		return gainPlan(pipeline.Format{Shape: []int{4}})
+	}}), "frame 1 has 2 bytes")
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		refused(t, runGain(t, d.Memory(), stages.KernelConfig{Name: "other", PTX: gainPTX}), `find kernel "other"`)
+		refused(t, runGain(t, d.Memory(), stages.KernelConfig{Name: "k", PTX: "nonsense"}), "load PTX")
+		t.Run("source", func(t *testing.T) {
+			refused(t, runGain(t, d.Memory(), stages.KernelConfig{Name: "k", CUDA: "\nnonsense"}), "k.cu(2): error")
+		})
+	})
+}
