@@ -135,8 +135,10 @@ extern "C" __global__ void iq_segments(float2 *__restrict__ out, const void *__r
 
 // iq_power sums the power of each channel's used segments, with zero frequency in bin bins / 2.
 // Grid: bins / 32, channels; blocks of 32 × 16 threads, of which each row takes a share of the segments.
-extern "C" __global__ void iq_power(float *__restrict__ out, const float2 *__restrict__ in, int bins, int room, int used, float scale) {
+extern "C" __global__ void iq_power(float *__restrict__ out, const float2 *__restrict__ in, int channels, int bins, int room, int used,
+                                    float scale) {
   __shared__ float part[16][32];
+  if (blockIdx.y >= channels) return;
   int bin = blockIdx.x * 32 + threadIdx.x, from = bin < bins / 2 ? bin - bins / 2 + bins : bin - bins / 2;
   float sum = 0;
   for (int segment = threadIdx.y; bin < bins && segment < used; segment += 16) {

@@ -71,6 +71,15 @@ func mapProfile(f pipeline.Format) (Profile, error) {
 // the L2 cache when the next one reads it.
 var passBytes = 16 << 20
 
+// antennasPerPass divides the antennas evenly, so that one plan serves every pass.
+func antennasPerPass(antennas, points int) int {
+	n := max(min(antennas, passBytes/(8*points)), 1)
+	for antennas%n != 0 {
+		n--
+	}
+	return n
+}
+
 const (
 	unpackRows = 4 // ROWS in kernels.cu
 	maxGridYZ  = 65535
@@ -81,10 +90,7 @@ func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (step, erro
 	if o.antennas > maxGridYZ {
 		return nil, fmt.Errorf("%d chirps a loop times %d receivers: on a GPU the limit is %d", p.Chirps, p.Receivers, maxGridYZ)
 	}
-	shape := cufft.Shape{Batch: o.antennas, Rows: p.Loops, Columns: p.Samples}
-	for shape.Batch > 1 && (shape.Bytes() > passBytes || o.antennas%shape.Batch != 0) {
-		shape.Batch--
-	}
+	shape := cufft.Shape{Batch: antennasPerPass(o.antennas, p.Loops*p.Samples), Rows: p.Loops, Columns: p.Samples}
 	average, unpack, power := g.kernel("radar_mean"), g.kernel("radar_unpack"), g.kernel("radar_power")
 	window := g.table(weights)
 	cube, plan := g.transform(shape)

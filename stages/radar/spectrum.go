@@ -196,6 +196,6 @@ func (w *welch) onDevice(g *rig) (step, error) {
 			return err
 		}
 		return g.stream.Launch(power, gpu.Grid{Blocks: [3]int{(w.bins + 31) / 32, w.Channels}, Threads: [3]int{32, 16}},
-			gpu.Pointer(dst), gpu.Pointer(points), arg(w.bins), arg(room), arg(segments), gpu.Float32(float32(scale)))
+			gpu.Pointer(dst), gpu.Pointer(points), arg(w.Channels), arg(w.bins), arg(room), arg(segments), gpu.Float32(float32(scale)))
 	}, g.err
 }

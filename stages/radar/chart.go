@@ -1,0 +1,147 @@
+package radar
+
+import (
+	"image"
+	"image/color"
+	"image/draw"
+	"math"
+	"slices"
+	"strconv"
+
+	"golang.org/x/image/font"
+	"golang.org/x/image/font/inconsolata"
+	"golang.org/x/image/math/fixed"
+)
+
+// The parts of a chart, in pixels.
+const (
+	plotLeft, plotTop       = 80, 52
+	plotWidth, plotHeight   = 768, 512
+	barLeft, barWidth       = plotLeft + plotWidth + 24, 20
+	chartWidth, chartHeight = barLeft + barWidth + 64, plotTop + plotHeight + 56
+	glyphWidth              = 8
+)
+
+// An axis runs from the outer edge of the first cell to that of the last.
+type axis struct {
+	label  string
+	lo, hi float64
+}
+
+// A chart is a heat map. Its first row is at the bottom.
+type chart struct {
+	title         string
+	x, y          axis
+	rows, columns int
+	power         []float32
+}
+
+// ticks calls f with each round value on the axis, as its share of the axis and as text.
+func (a axis) ticks(f func(share float64, text string)) {
+	step := math.Pow(10, math.Floor(math.Log10((a.hi-a.lo)/10)))
+	for _, m := range []float64{1, 2, 5, 10} {
+		if (a.hi-a.lo)/(m*step) <= 10 {
+			step *= m
+			break
+		}
+	}
+	decimals := int(min(max(math.Ceil(-math.Log10(step)-1e-9), 0), 12))
+	for i := range 12 {
+		if v := (math.Ceil(a.lo/step) + float64(i)) * step; v <= a.hi {
+			f((v-a.lo)/(a.hi-a.lo), strconv.FormatFloat(v, 'f', decimals, 64))
+		}
+	}
+}
+
+// levels returns the decibels of each pixel, from the bottom row up.
+func (c chart) levels() []float64 {
+	levels := make([]float64, 0, plotWidth*plotHeight)
+	cells := func(pixel, pixels, n int) (int, int) {
+		if n < pixels {
+			at := (2*pixel + 1) * n / (2 * pixels)
+			return at, at + 1
+		}
+		return pixel * n / pixels, (pixel + 1) * n / pixels
+	}
+	for y := range plotHeight {
+		top, bottom := cells(y, plotHeight, c.rows)
+		for x := range plotWidth {
+			left, right := cells(x, plotWidth, c.columns)
+			var most float32
+			for row := top; row < bottom; row++ {
+				for _, v := range c.power[row*c.columns+left : row*c.columns+right] {
+					if v > most {
+						most = v
+					}
+				}
+			}
+			levels = append(levels, decibels(most))
+		}
+	}
+	return levels
+}
+
+// scaleOf runs from just under the noise to the peak, over 10 to 100 dB. Empty cells are not noise.
+func scaleOf(levels []float64) axis {
+	hi := slices.Max(levels)
+	some := []float64{hi}
+	for i := 0; i < len(levels); i += 61 {
+		if levels[i] > decibels(0) {
+			some = append(some, levels[i])
+		}
+	}
+	slices.Sort(some)
+	return axis{"dB", min(max(some[len(some)/20], hi-100), hi-10), hi}
+}
+
+// heat runs from dark violet to yellow, and grows lighter all the way, so that it reads in grey too.
+func heat(share float64) color.RGBA {
+	stops := [...][3]float64{{68, 1, 84}, {59, 82, 139}, {33, 145, 140}, {94, 201, 98}, {253, 231, 37}}
+	at := min(max(share, 0), 1) * float64(len(stops)-1)
+	i := min(int(at), len(stops)-2)
+	mix := func(k int) uint8 { return uint8(stops[i][k] + (at-float64(i))*(stops[i+1][k]-stops[i][k]) + 0.5) }
+	return color.RGBA{mix(0), mix(1), mix(2), 255}
+}
+
+func (c chart) render() *image.RGBA {
+	const bottom = plotTop + plotHeight
+	img := image.NewRGBA(image.Rect(0, 0, chartWidth, chartHeight))
+	draw.Draw(img, img.Rect, image.White, image.Point{}, draw.Src)
+	mark := func(x, y, width, height int) {
+		draw.Draw(img, image.Rect(x, y, x+width, y+height), image.Black, image.Point{}, draw.Src)
+	}
+	write := func(face font.Face, x, y int, text string) {
+		(&font.Drawer{Dst: img, Src: image.Black, Face: face, Dot: fixed.P(x, y)}).DrawString(text)
+	}
+	plain, bold := inconsolata.Regular8x16, inconsolata.Bold8x16
+
+	levels := c.levels()
+	scale := scaleOf(levels)
+	for y := range plotHeight {
+		for x, level := range levels[y*plotWidth:][:plotWidth] {
+			img.SetRGBA(plotLeft+x, bottom-1-y, heat((level-scale.lo)/(scale.hi-scale.lo)))
+		}
+		for x := range barWidth {
+			img.SetRGBA(barLeft+x, bottom-1-y, heat(float64(y)/(plotHeight-1)))
+		}
+	}
+	c.x.ticks(func(share float64, text string) {
+		x := plotLeft + min(int(share*plotWidth), plotWidth-1)
+		mark(x, bottom, 1, 5)
+		write(plain, x-len(text)*glyphWidth/2, bottom+20, text)
+	})
+	height := func(share float64) int { return bottom - 1 - min(int(share*plotHeight), plotHeight-1) }
+	c.y.ticks(func(share float64, text string) {
+		mark(plotLeft-5, height(share), 5, 1)
+		write(plain, plotLeft-9-len(text)*glyphWidth, height(share)+5, text)
+	})
+	scale.ticks(func(share float64, text string) {
+		mark(barLeft+barWidth, height(share), 5, 1)
+		write(plain, barLeft+barWidth+9, height(share)+5, text)
+	})
+	write(bold, plotLeft+(plotWidth-len(c.title)*glyphWidth)/2, 22, c.title)
+	write(plain, plotLeft+(plotWidth-len(c.x.label)*glyphWidth)/2, bottom+44, c.x.label)
+	write(plain, 16, plotTop-10, c.y.label)
+	write(plain, barLeft+2, plotTop-10, scale.label)
+	return img
+}

@@ -1,0 +1,186 @@
+package radar
+
+import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+)
+
+// The packets of a DCA1000, as recordings keep them. Their numbers start at 1, and each says how many bytes
+// of samples were sent before it.
+const (
+	studioHeader  = 14 // number (4 bytes), length (4), bytes before (6)
+	wireHeader    = 10 // number, bytes before; every packet but the last is full
+	fullPacket    = 1456
+	maxPacket     = 1472
+	sniffBytes    = 2*studioHeader + maxPacket
+	reorderWindow = 64 // packets
+)
+
+// parsePacket returns where a packet's samples belong, and their length.
+func parsePacket(header []byte) (at int64, length int, ok bool) {
+	le := binary.LittleEndian
+	number, count := int64(le.Uint32(header)), header[len(header)-6:]
+	at, length = int64(le.Uint32(count))|int64(le.Uint16(count[4:]))<<32, fullPacket
+	if len(header) == studioHeader {
+		length = int(le.Uint32(header[4:]))
+	}
+	ok = number > 0 && length > 0 && length <= maxPacket && at >= (number-1)*int64(length) && at <= (number-1)*maxPacket
+	return at, length, ok
+}
+
+// packetHeader returns the size of the headers of a recording that starts with these bytes, or 0. Samples that
+// happen to look like one header are told apart by the second.
+func packetHeader(start []byte) int {
+	for _, size := range []int{studioHeader, wireHeader} {
+		if len(start) < size {
+			continue
+		}
+		_, length, ok := parsePacket(start[:size])
+		if !ok {
+			continue
+		}
+		if second := start[min(size+length, len(start)):]; len(second) >= size {
+			_, _, ok = parsePacket(second[:size])
+		} else {
+			ok = size == studioHeader && length >= 1024
+		}
+		if ok {
+			return size
+		}
+	}
+	return 0
+}
+
+type packet struct {
+	at   int64
+	data []byte // what has not been used yet
+	room *[maxPacket]byte
+}
+
+// packets is the frameReader of a recording with headers. It places samples by their byte count, so that a lost
+// packet shifts nothing.
+type packets struct {
+	in       *bufio.Reader
+	header   []byte
+	offset   int64    // in the recording
+	queue    []packet // read ahead, by position
+	spare    []*[maxPacket]byte
+	at       int64 // the position of the next byte to fill
+	furthest int64 // the greatest position read
+	started  bool
+	err      error // why nothing more can be read
+}
+
+func newPackets(in *bufio.Reader, header int) *packets {
+	p := &packets{in: in, header: make([]byte, header)}
+	for range reorderWindow {
+		p.spare = append(p.spare, new([maxPacket]byte))
+	}
+	return p
+}
+
+func (p *packets) read() error {
+	if _, err := io.ReadFull(p.in, p.header); err != nil {
+		return eofIfShort(err)
+	}
+	at, length, ok := parsePacket(p.header)
+	if !ok {
+		return fmt.Errorf("the packet header at byte %d is damaged: it reads %x", p.offset, p.header)
+	}
+	if p.furthest = max(p.furthest, at); at == 0 && p.furthest > 2*reorderWindow*maxPacket { // too late to be merely late
+		return fmt.Errorf("at byte %d the packets are counted from the start again: split the file into its recordings", p.offset)
+	}
+	room := p.spare[len(p.spare)-1]
+	p.spare = p.spare[:len(p.spare)-1]
+	n, err := io.ReadFull(p.in, room[:length])
+	p.offset += int64(len(p.header) + n)
+	i := len(p.queue)
+	for i > 0 && p.queue[i-1].at > at {
+		i--
+	}
+	p.queue = slices.Insert(p.queue, i, packet{at, room[:n], room})
+	return eofIfShort(err)
+}
+
+func eofIfShort(err error) error {
+	if errors.Is(err, io.ErrUnexpectedEOF) {
+		return io.EOF
+	}
+	return err
+}
+
+// head returns the first packet with samples from p.at on. Repeated and late ones are passed over.
+func (p *packets) head() (*packet, error) {
+	for {
+		for p.err == nil && len(p.spare) > 0 {
+			p.err = p.read()
+		}
+		if len(p.queue) == 0 {
+			return nil, p.err
+		}
+		h := &p.queue[0]
+		if past := p.at - h.at; len(h.data) > 0 && past < int64(len(h.data)) {
+			if past > 0 {
+				h.at, h.data = p.at, h.data[past:]
+			}
+			return h, nil
+		}
+		p.spare = append(p.spare, h.room)
+		p.queue = slices.Delete(p.queue, 0, 1)
+	}
+}
+
+func (p *packets) next(size int) (int, error) {
+	h, err := p.head()
+	if err != nil {
+		return 0, err
+	}
+	lost := (h.at - p.at) / int64(size)
+	p.at += lost * int64(size)
+	if !p.started { // a later file of a long recording has lost nothing
+		p.started, lost = true, 0
+	}
+	return int(lost), nil
+}
+
+func (p *packets) fill(frame []byte) (n int, holes bool, err error) {
+	for n < len(frame) {
+		h, err := p.head()
+		if err != nil {
+			return n, holes, err
+		}
+		step := int(min(h.at-p.at, int64(len(frame)-n)))
+		if step > 0 {
+			holes = true
+			clear(frame[n : n+step])
+		} else {
+			step = copy(frame[n:], h.data)
+			h.at, h.data = h.at+int64(step), h.data[step:]
+		}
+		n, p.at = n+step, p.at+int64(step)
+	}
+	return n, holes, nil
+}
+
+// packetsLength returns where the samples of a recording end, from its last packets. It returns 0 if those
+// are not where packets of one size would be.
+func packetsLength(file *extent, header int) (end int64, err error) {
+	if err := file.seek(max((file.length-1)/int64(header+fullPacket)-reorderWindow+1, 0) * int64(header+fullPacket)); err != nil {
+		return 0, err
+	}
+	p := newPackets(bufio.NewReader(file), header)
+	for p.err == nil && len(p.spare) > 0 {
+		p.err = p.read()
+	}
+	if _, err := p.in.Peek(1); !errors.Is(err, io.EOF) || p.err != nil && !errors.Is(p.err, io.EOF) {
+		return 0, nil
+	}
+	for _, q := range p.queue {
+		end = max(end, q.at+int64(len(q.data)))
+	}
+	return end, nil
+}

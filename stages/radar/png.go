@@ -1,0 +1,210 @@
+package radar
+
+import (
+	"context"
+	"fmt"
+	"image/png"
+	"io"
+	"sync"
+
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// WritePNG returns a sink that draws frames in host or pinned memory as a heat map in decibels, with axes in units:
+// the newest map from [RangeDoppler], or a waterfall of all the spectra from [Spectrum], channels summed. Where
+// there are more cells than pixels, a pixel shows the greatest.
+//
+// The file is replaced whole after the first frame, every second, and at the end, so that it can be watched, and
+// opens after a kill. A waterfall cannot hold a change of bins, rate or frequency: that is an error.
+func WritePNG(path string) pipeline.Sink { return &pngWriter{path: path} }
+
+type pngWriter struct {
+	path    string
+	falling *waterfall // kept from one opening to the next
+
+	mu    sync.Mutex // guards the picture, and stale
+	stale bool
+}
+
+// A picture takes frames, and gives a chart that shares no memory with it.
+type picture interface {
+	add(f pipeline.Frame)
+	chart() chart
+}
+
+func (*pngWriter) Name() string { return "write-png" }
+
+func (w *pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	in := env.Inputs()[0]
+	pic, err := w.pictureOf(in)
+	if err == nil {
+		err = checkOnHost(in)
+	}
+	if err != nil {
+		return nil, err
+	}
+	draw := func() error {
+		w.mu.Lock()
+		if !w.stale {
+			w.mu.Unlock()
+			return nil
+		}
+		c := pic.chart()
+		w.stale = false
+		w.mu.Unlock()
+		return replaceFile(w.path, func(file io.Writer) error { return png.Encode(file, c.render()) })
+	}
+	env.Defer(draw)
+	first := true
+	return func(_ context.Context, f pipeline.Frame) error {
+		if err := checkWhole(f.Data(), 4*in.Format.Shape[0]*in.Format.Shape[1]); err != nil {
+			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
+		}
+		w.mu.Lock()
+		pic.add(f)
+		w.stale = true
+		w.mu.Unlock()
+		if !first {
+			return nil
+		}
+		first = false
+		err := draw()
+		env.Go(func(ctx context.Context) error { return everySecond(ctx, draw) })
+		return err
+	}, nil
+}
+
+func (w *pngWriter) pictureOf(in pipeline.Input) (picture, error) {
+	f := in.Format
+	if f.Kind == KindMap && w.falling == nil {
+		p, err := mapProfile(f)
+		return &mapPicture{profile: p}, err
+	}
+	if w.falling == nil && f.Kind != KindSpectrum {
+		return nil, in.Mismatch("range-Doppler maps or spectra (put range-doppler or spectrum before it)")
+	}
+	var band band
+	if f.Kind == KindSpectrum && f.Type == pipeline.Float32 && len(f.Shape) == 2 && f.Strides == nil {
+		band.bins = f.Shape[1]
+	}
+	q := IQ{Type: pipeline.Int8, Samples: 1}
+	err := getAttrs(f.Attrs, []attr{{"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}, {"frame_samples", &q.Samples}})
+	if err == nil {
+		_, err = q.Format()
+	}
+	band.rate, band.centre, band.frameSamples = q.SampleRate, q.Frequency, q.Samples
+	switch {
+	case err != nil:
+		return nil, err
+	case w.falling != nil && band != w.falling.band:
+		return nil, fmt.Errorf("after %d frames the stream changed to %s at %g Hz around %g Hz, and a waterfall shows one band: draw the rest in another file",
+			w.falling.frames, f, band.rate, band.centre)
+	case band.bins == 0:
+		return nil, in.Mismatch("float32 spectra, channels × bins")
+	case w.falling == nil:
+		w.falling = newWaterfall(band)
+	}
+	w.falling.channels, w.falling.resumed = f.Shape[0], true
+	return w.falling, nil
+}
+
+type mapPicture struct {
+	profile  Profile
+	data     []byte
+	sequence uint64
+}
+
+func (m *mapPicture) add(f pipeline.Frame) {
+	m.data, m.sequence = append(m.data[:0], f.Data().Bytes()...), f.Sequence()
+}
+
+func (m *mapPicture) chart() chart {
+	p := m.profile
+	c := chart{title: fmt.Sprintf("Range-Doppler, frame %d", m.sequence), rows: p.Loops, columns: p.RangeBins()}
+	c.x = axis{"Range (m)", -0.5 * p.RangeBin(), (float64(c.columns) - 0.5) * p.RangeBin()}
+	c.y = axis{"Speed away from the radar (m/s)", (float64(-(p.Loops / 2)) - 0.5) * p.DopplerBin(), (float64(p.Loops-p.Loops/2) - 0.5) * p.DopplerBin()}
+	c.power = make([]float32, c.rows*c.columns)
+	for i := range c.power {
+		c.power[i] = getFloat(m.data, i)
+	}
+	return c
+}
+
+type band struct {
+	bins, frameSamples int
+	rate, centre       float64
+}
+
+const waterfallRows = 512
+
+// A waterfall holds any number of spectra in bounded memory: when it is full, each two rows become one. Frames
+// that never came leave their rows empty, so that the time axis stays true.
+type waterfall struct {
+	band
+	channels, columns int
+	power             []float32
+	perRow, frames    uint64
+	next              uint64 // the sequence number that leaves no gap
+	resumed           bool
+}
+
+func newWaterfall(b band) *waterfall {
+	columns := min(b.bins, 2*plotWidth)
+	return &waterfall{band: b, columns: columns, power: make([]float32, waterfallRows*columns), perRow: 1}
+}
+
+func (w *waterfall) row(i uint64) []float32 { return w.power[int(i)*w.columns:][:w.columns] }
+
+func (w *waterfall) add(f pipeline.Frame) {
+	if gap := f.Sequence() - w.next; !w.resumed && gap < 1<<32 {
+		w.frames += gap
+	}
+	w.next, w.resumed = f.Sequence()+1, false
+	for ; w.frames/w.perRow >= waterfallRows; w.perRow *= 2 {
+		for i := range uint64(waterfallRows / 2) {
+			for x, v := range w.row(2 * i) {
+				w.row(i)[x] = max(v, w.row(2*i + 1)[x])
+			}
+		}
+		clear(w.power[len(w.power)/2:])
+	}
+	row, data := w.row(w.frames/w.perRow), f.Data().Bytes()
+	for bin := range w.bins {
+		var sum float32
+		for channel := range w.channels {
+			sum += getFloat(data, channel*w.bins+bin)
+		}
+		if x := bin * w.columns / w.bins; sum > row[x] {
+			row[x] = sum
+		}
+	}
+	w.frames++
+}
+
+func (w *waterfall) chart() chart {
+	rows := (w.frames + w.perRow - 1) / w.perRow
+	c := chart{title: fmt.Sprintf("Spectrum, %d frames", w.frames), rows: int(rows), columns: w.columns}
+	c.power = append(c.power, w.power[:c.rows*c.columns]...)
+	c.x = axis{"Frequency (cycles a sample)", (float64(-(w.bins / 2)) - 0.5) / float64(w.bins), (float64(w.bins-w.bins/2) - 0.5) / float64(w.bins)}
+	c.y = axis{"Frame", 0, float64(rows * w.perRow)}
+	if w.rate == 0 {
+		return c
+	}
+	c.y = axis{"Time (s)", 0, c.y.hi * float64(w.frameSamples) / w.rate}
+	unit, name := hertz(w.rate / 2)
+	c.x = axis{"Frequency from the centre (" + name + ")", c.x.lo * w.rate / unit, c.x.hi * w.rate / unit}
+	if unit, of := hertz(w.centre); w.centre != 0 {
+		c.x.label = fmt.Sprintf("Frequency from %.10g %s (%s)", w.centre/unit, of, name)
+	}
+	return c
+}
+
+func hertz(v float64) (unit float64, name string) {
+	unit, name = 1, "Hz"
+	for _, next := range []string{"kHz", "MHz", "GHz"} {
+		if v >= 1000*unit {
+			unit, name = 1000*unit, next
+		}
+	}
+	return unit, name
+}

@@ -1,0 +1,213 @@
+package radar
+
+import (
+	"archive/tar"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+)
+
+// cutSuffix is strings.CutSuffix in any case.
+func cutSuffix(name, suffix string) (string, bool) {
+	if n := len(name) - len(suffix); n >= 0 && strings.EqualFold(name[n:], suffix) {
+		return name[:n], true
+	}
+	return name, false
+}
+
+// sigmfBase returns a recording's name without its extension.
+func sigmfBase(name string) string {
+	for _, suffix := range []string{metaSuffix, dataSuffix, tarSuffix} {
+		if base, ok := cutSuffix(name, suffix); ok {
+			return base
+		}
+	}
+	return name
+}
+
+// datasetName returns the name of the data file, which lies beside the metadata file of that name.
+func (r *recording) datasetName(meta string) (string, error) {
+	name := strings.TrimPrefix(strings.TrimPrefix(r.global.text("core:dataset"), "./"), `.\`)
+	switch {
+	case strings.EqualFold(r.global.text("core:metadata_only"), "true") && name == "":
+		return "", errors.New("core:metadata_only is set, so the recording has no samples")
+	case name == "":
+		return sigmfBase(meta) + dataSuffix, nil
+	case strings.ContainsAny(name, `/\`) || name == "." || name == "..":
+		return "", fmt.Errorf("core:dataset is %.100q, which is outside the recording's folder: put the file beside the metadata, and give only its name", name)
+	}
+	return name, nil
+}
+
+// A dataset is an open recording.
+type dataset struct {
+	*recording
+	name string
+	data *io.SectionReader
+	io.Closer
+}
+
+// openSigMF opens an archive, or a pair of files by the name of either.
+func openSigMF(name string) (*dataset, error) {
+	if _, ok := cutSuffix(name, tarSuffix); ok {
+		file, size, err := openRegular(name)
+		if err != nil {
+			return nil, err
+		}
+		d, err := openArchive(io.NewSectionReader(file, 0, size))
+		if err != nil {
+			file.Close()
+			return nil, fmt.Errorf("%s: %w", name, err)
+		}
+		d.Closer = file
+		return d, nil
+	}
+	if _, ok := cutSuffix(name, metaSuffix); !ok {
+		name = anyCase(sigmfBase(name) + metaSuffix)
+	}
+	meta, _, err := openRegular(name)
+	if err != nil {
+		return nil, err
+	}
+	defer meta.Close()
+	d := &dataset{}
+	if d.recording, err = parseMeta(meta); err == nil {
+		d.name, err = d.datasetName(filepath.Base(name))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	d.name = anyCase(filepath.Join(filepath.Dir(name), d.name))
+	if d.global.text("core:dataset") != "" {
+		// The metadata chose this name, so it may not leave the folder by a link either.
+		if err := checkInside(d.name); err != nil {
+			return nil, fmt.Errorf("%s: core:dataset: %w", name, err)
+		}
+	}
+	file, size, err := openRegular(d.name)
+	if err != nil {
+		return nil, fmt.Errorf("the samples of %s: %w", name, err)
+	}
+	d.data, d.Closer = io.NewSectionReader(file, 0, size), file
+	return d, nil
+}
+
+func checkInside(name string) error {
+	root, err := os.OpenRoot(filepath.Dir(name))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	if _, err := root.Stat(filepath.Base(name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%s must be a file inside the recording's folder: %w", filepath.Base(name), err)
+	}
+	return nil
+}
+
+// anyCase returns the name of the file as its folder spells it, for a pair that came from Windows.
+func anyCase(name string) string {
+	if _, err := os.Lstat(name); errors.Is(err, fs.ErrNotExist) {
+		entries, _ := os.ReadDir(filepath.Dir(name)) // opening the file reports any trouble
+		for _, e := range entries {
+			if strings.EqualFold(e.Name(), filepath.Base(name)) {
+				return filepath.Join(filepath.Dir(name), e.Name())
+			}
+		}
+	}
+	return name
+}
+
+// openRegular looks before it opens, as opening a pipe would wait.
+func openRegular(name string) (*os.File, int64, error) {
+	info, err := os.Stat(name)
+	if err != nil {
+		return nil, 0, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, 0, fmt.Errorf("%s is not a regular file", name)
+	}
+	file, err := os.Open(name)
+	return file, info.Size(), err
+}
+
+const maxArchiveFiles = 4096
+
+// openArchive finds the one recording in a tar file, and reads its samples from where they lie.
+func openArchive(file *io.SectionReader) (*dataset, error) {
+	members := map[string]*io.SectionReader{}
+	var metas []string
+	archive := tar.NewReader(file)
+	for n := 0; ; n++ {
+		h, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil && !errors.Is(err, tar.ErrInsecurePath) { // nothing is extracted
+			return nil, fmt.Errorf("it is cut off, or is not a plain tar archive (decompress one that is compressed): %w", err)
+		}
+		if n == maxArchiveFiles {
+			return nil, fmt.Errorf("it holds over %d files: extract the recording with tar", maxArchiveFiles)
+		}
+		if h.Typeflag == tar.TypeGNUSparse || h.PAXRecords["GNU.sparse.major"]+h.PAXRecords["GNU.sparse.size"] != "" {
+			return nil, fmt.Errorf("%.100q is stored as a sparse file: extract the recording with tar", h.Name)
+		}
+		name := strings.ToLower(path.Clean(h.Name))
+		if h.Typeflag != tar.TypeReg || strings.HasPrefix(path.Base(name), "._") { // macOS adds those
+			continue
+		}
+		at, _ := file.Seek(0, io.SeekCurrent) // a section's cannot fail
+		if strings.HasSuffix(name, metaSuffix) && members[name] == nil {
+			metas = append(metas, name)
+		}
+		members[name] = io.NewSectionReader(file, at, h.Size)
+	}
+	if len(metas) != 1 {
+		return nil, fmt.Errorf("it holds %d recordings, not one: extract it with tar, and give the %s file to read", len(metas), metaSuffix)
+	}
+	d := &dataset{}
+	var err error
+	if d.recording, err = parseMeta(members[metas[0]]); err == nil {
+		d.name, err = d.datasetName(path.Base(metas[0]))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%.100q: %w", metas[0], err)
+	}
+	if d.data = members[path.Join(path.Dir(metas[0]), strings.ToLower(d.name))]; d.data == nil {
+		return nil, fmt.Errorf("it has no %.100q beside %.100q", d.name, metas[0])
+	}
+	return d, nil
+}
+
+// packArchive puts a pair of files in a new archive.
+func packArchive(name, base string) error {
+	return replaceFile(name, func(w io.Writer) error {
+		archive := tar.NewWriter(w)
+		for _, suffix := range []string{metaSuffix, dataSuffix} {
+			if err := addToArchive(archive, filepath.Base(base), base+suffix); err != nil {
+				return err
+			}
+		}
+		return archive.Close()
+	})
+}
+
+func addToArchive(archive *tar.Writer, folder, name string) error {
+	file, err := os.Open(name)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err == nil {
+		err = archive.WriteHeader(&tar.Header{Name: folder + "/" + info.Name(), Size: info.Size(), Mode: 0o644, ModTime: info.ModTime(), Format: tar.FormatPAX})
+	}
+	if err == nil {
+		_, err = io.Copy(archive, file)
+	}
+	return err
+}

@@ -1,0 +1,174 @@
+package radar
+
+import (
+	"context"
+	"crypto/sha512"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"hash"
+	"io"
+	"log/slog"
+	"strings"
+
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+const defaultIQBytes = 256 << 10
+
+// ReadSigMF returns a source of the samples in a SigMF recording, as an [IQ] stream. The path is that of a
+// .sigmf-meta file, its .sigmf-data, or a .sigmf archive of one recording.
+//
+// Frames hold 256 KiB unless [FrameBytes] says otherwise. None spans two captures, so the last of each capture
+// may be short. Samples keep their type and value, and become little-endian. The metadata, up to 240 KiB,
+// travels with the format to [WriteSigMF]. A core:sha512 that does not match is an error after the last frame.
+func ReadSigMF(path string, options ...SourceOption) pipeline.Source {
+	return &sigmfReader{path, newSourceConfig(options)}
+}
+
+type sigmfReader struct {
+	path string
+	sourceConfig
+}
+
+func (*sigmfReader) Name() string { return "read-sigmf" }
+
+func (r *sigmfReader) Produce(ctx context.Context, env *pipeline.Env) error {
+	d, err := openSigMF(r.path)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	run := sigmfRun{sigmfReader: r, dataset: d}
+	format, err := run.prepare(env.Logger())
+	if err != nil {
+		return fmt.Errorf("%s: %w", r.path, err)
+	}
+	if run.out, err = r.newOutput(env, format); err != nil {
+		return err
+	}
+	for {
+		if err := run.pass(ctx); err != nil || !r.loop || r.enough(run.sent) {
+			return err
+		}
+	}
+}
+
+// A sigmfRun is the state of one run.
+type sigmfRun struct {
+	*sigmfReader
+	*dataset
+	parts []span    // the captures that hold samples, with their counts
+	sum   hash.Hash // nil once checked, or if there is nothing to check
+	out   *pipeline.Output
+	sent  uint64
+}
+
+func (r *sigmfRun) prepare(log *slog.Logger) (f pipeline.Format, err error) {
+	if r.parts, err = r.cut(log); err != nil {
+		return f, err
+	}
+	if want := r.global.text("core:sha512"); want != "" {
+		if sum, err := hex.DecodeString(want); err != nil || len(sum) != sha512.Size {
+			return f, fmt.Errorf("core:sha512 is %.40q: it must be 128 hexadecimal digits, or be left out", want)
+		}
+		r.sum = sha512.New()
+	}
+	stride := r.stride()
+	if r.frameBytes < 0 || r.frameBytes%stride != 0 {
+		return f, fmt.Errorf("frames of %d bytes: give a multiple of %d, the size of a sample", r.frameBytes, stride)
+	}
+	if r.Samples = r.frameBytes / stride; r.Samples == 0 {
+		for _, p := range r.parts {
+			r.Samples = max(r.Samples, int(min(p.count, int64(defaultIQBytes/stride))))
+		}
+	}
+	if f, err = r.Format(); err != nil {
+		return f, err
+	}
+	var leftOut string
+	if f.Attrs[attrMeta], leftOut = r.attribute(); leftOut != "" {
+		log.Warn("the SigMF metadata is over 240 KiB, so not all of it travels with the stream", "file", r.path, "left_out", leftOut)
+	}
+	return f, nil
+}
+
+// cut finds the samples of each capture in the dataset.
+func (d *dataset) cut(log *slog.Logger) (parts []span, err error) {
+	stride, left := int64(d.stride()), d.data.Size()-d.trailingBytes
+	for i, c := range d.captures {
+		if left -= c.headerBytes; left < 0 {
+			return nil, fmt.Errorf("%s has %d bytes, too few for the core:header_bytes and core:trailing_bytes that the metadata gives", d.name, d.data.Size())
+		}
+		c.count = left / stride
+		if i+1 < len(d.captures) {
+			c.count = min(c.count, d.captures[i+1].start-c.start)
+		}
+		parts, left = append(parts, c), left-c.count*stride
+		if more := len(d.captures) - len(parts); left < stride && more > 0 {
+			log.Warn("some SigMF captures start past the last sample, and are ignored", "file", d.name, "captures", more)
+			break
+		}
+	}
+	last := parts[len(parts)-1]
+	switch unfinished := d.global.text("core:recorder") == recorderName && d.global["core:sha512"] == nil; {
+	case left != 0 && !unfinished:
+		return nil, fmt.Errorf("%s ends %d bytes into a sample of %d (%s, %d channels): it is cut off, or core:datatype, core:num_channels or core:header_bytes is wrong",
+			d.name, left, stride, d.datatype(), d.Channels)
+	case last.start+last.count == 0:
+		return nil, errors.New("the recording holds no samples")
+	case left != 0:
+		log.Warn("the recording was cut short within a sample, which is ignored", "file", d.name, "bytes", left)
+	}
+	return parts, nil
+}
+
+func (r *sigmfRun) pass(ctx context.Context) error {
+	var in io.Reader = io.NewSectionReader(r.data, 0, r.data.Size())
+	if r.sum != nil {
+		in = io.TeeReader(in, r.sum)
+	}
+	for _, p := range r.parts {
+		if _, err := io.CopyN(io.Discard, in, p.headerBytes); err != nil {
+			return fmt.Errorf("read the header before sample %d of %s: %w", p.start, r.name, err)
+		}
+		for done := int64(0); done < p.count; done += int64(r.Samples) {
+			if r.enough(r.sent) {
+				return nil
+			}
+			if err := r.send(ctx, in, position{p.start + done, p.frequency}, int(min(p.count-done, int64(r.Samples)))); err != nil {
+				return err
+			}
+		}
+	}
+	if r.sum == nil {
+		return nil
+	}
+	if _, err := io.Copy(io.Discard, in); err != nil {
+		return fmt.Errorf("read the end of %s: %w", r.name, err)
+	}
+	got, want := hex.EncodeToString(r.sum.Sum(nil)), r.global.text("core:sha512")
+	if r.sum = nil; !strings.EqualFold(got, want) {
+		return fmt.Errorf("%s has the SHA-512 %.16s…, but core:sha512 is %.16s…: the samples are damaged, or were changed. If they were, remove core:sha512", r.name, got, want)
+	}
+	return nil
+}
+
+func (r *sigmfRun) send(ctx context.Context, in io.Reader, at position, samples int) error {
+	d, err := r.out.Claim(ctx)
+	if err != nil {
+		return err
+	}
+	var meta [positionBytes]byte
+	data := d.Data().Bytes()[:samples*r.stride()]
+	if _, err = io.ReadFull(in, data); err == nil {
+		err = d.SetMetadata(at.appendTo(meta[:0]))
+	}
+	if err != nil {
+		d.Discard()
+		return fmt.Errorf("read %s from sample %d: %w", r.name, at.sample, err)
+	}
+	r.swap(data)
+	r.sent++
+	return d.Send(len(data))
+}
