@@ -258,6 +258,15 @@ func inputLayout(in pipeline.Input) (Layout, error) {
 	return LayoutOf(in.Format)
 }
 
+// hostLayout is inputLayout for a stage that reads frames with the CPU.
+func hostLayout(in pipeline.Input) (Layout, error) {
+	l, err := inputLayout(in)
+	if err == nil && in.Memory.OnDevice() {
+		err = in.Mismatch("host memory (put stages.ToHost before it)")
+	}
+	return l, err
+}
+
 // checkLength refuses a frame that is shorter than its layout.
 func checkLength(f pipeline.Frame, size int) error {
 	if n := f.Data().Len(); n < size {

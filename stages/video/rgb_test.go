@@ -64,21 +64,23 @@ func checkAgainstReference(t *testing.T, memory gpu.Memory, p picture, element p
 func TestEveryLayoutAgreesWithTheReference(t *testing.T) {
 	elements := []pipeline.Type{pipeline.Uint8, pipeline.Float16, pipeline.Float32}
 	hostAndGPU(t, func(t *testing.T, memory gpu.Memory) {
-		random := rand.New(rand.NewPCG(1, 2))
 		for i, name := range everyLayout {
-			for j, size := range [][4]int{
-				{1, 1, 1, 1}, {8, 1, 8, 1}, {33, 17, 33, 17}, {48, 6, 48, 6}, {24, 10, 24, 10}, {272, 11, 272, 11},
-				{33, 17, 7, 5}, {5, 3, 31, 18}, {1104, 12, 301, 7}, {1024, 6, 4, 9}, {2, 512, 3, 2},
-			} {
-				l := must(ParseLayout(fmt.Sprintf("%dx%d:%s", size[0], size[1], name)))
-				l.Siting = []Siting{Center, Left, TopLeft}[j%3]
-				l.Range = []Range{Limited, Full}[random.IntN(2)]
-				l.Matrix = []Matrix{BT601, BT709, BT2020}[random.IntN(3)]
-				if g := l.geometry(); random.IntN(3) == 0 {
-					l.Stride = (g.row/g.align + 1 + random.IntN(9)) * g.align
+			t.Run(name, func(t *testing.T) {
+				random := rand.New(rand.NewPCG(1, uint64(i)))
+				for j, size := range [][4]int{
+					{1, 1, 1, 1}, {8, 1, 8, 1}, {33, 17, 33, 17}, {48, 6, 48, 6}, {24, 10, 24, 10}, {272, 11, 272, 11},
+					{33, 17, 7, 5}, {5, 3, 31, 18}, {1104, 12, 301, 7}, {1024, 6, 4, 9}, {2, 512, 3, 2},
+				} {
+					l := must(ParseLayout(fmt.Sprintf("%dx%d:%s", size[0], size[1], name)))
+					l.Siting = []Siting{Center, Left, TopLeft}[j%3]
+					l.Range = []Range{Limited, Full}[random.IntN(2)]
+					l.Matrix = []Matrix{BT601, BT709, BT2020}[random.IntN(3)]
+					if g := l.geometry(); random.IntN(3) == 0 {
+						l.Stride = (g.row/g.align + 1 + random.IntN(9)) * g.align
+					}
+					checkAgainstReference(t, memory, randomPicture(l, random), elements[(i+j)%3], size[2], size[3])
 				}
-				checkAgainstReference(t, memory, randomPicture(l, random), elements[(i+j)%3], size[2], size[3])
-			}
+			})
 		}
 	})
 }

@@ -34,12 +34,9 @@ const joinBelow = 32 << 10
 
 func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
-	l, err := inputLayout(in)
+	l, err := hostLayout(in)
 	if err != nil {
 		return nil, err
-	}
-	if in.Memory.OnDevice() {
-		return nil, in.Mismatch("host memory (put stages.ToHost before it)")
 	}
 	planar, err := l.planar()
 	if err != nil {
