@@ -54,6 +54,10 @@ func newEnv(s *stage) *Env {
 // Inputs describes the stage's inputs, in the order in which they were joined. A source has none.
 func (e *Env) Inputs() []Input { return e.inputs }
 
+// Context ends when the stage closes or the pipeline is cancelled. A drain does not end it, so a
+// source can use it to wind down.
+func (e *Env) Context() context.Context { return e.background }
+
 // Logger returns the pipeline's logger.
 func (e *Env) Logger() *slog.Logger { return e.stage.pipeline.logger }
 

@@ -153,11 +153,18 @@ func (o *Output) Claim(ctx context.Context) (Draft, error) {
 	if err := ctx.Err(); err != nil {
 		return Draft{}, err
 	}
+	due, err := o.env.stage.pacer.Wait(ctx)
+	if err != nil {
+		return Draft{}, err
+	}
 	claim, err := o.ring.Claim(ctx)
 	if err != nil {
 		return Draft{}, err
 	}
 	d := o.draft(claim)
+	if !due.IsZero() {
+		d.SetCaptured(due)
+	}
 	if o.env.stage.source == nil {
 		if hc, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && hc.env == o.env && hc.frame.header != nil {
 			d.Inherit(hc.frame)
@@ -197,6 +204,9 @@ func (o *Output) Forward(f Frame) error {
 	}
 	if o.ring != nil || f.Data().Buffer() != o.port.Buffer {
 		return errors.New("only an output from Env.Passthrough can forward, and only the frames of that input")
+	}
+	if _, err := o.env.stage.pacer.Wait(o.env.background); err != nil {
+		return err
 	}
 	o.env.stage.emit(f.Retain())
 	return nil

@@ -20,6 +20,8 @@ import (
 	"sync"
 
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/penstock-go/penstock/internal/pace"
 )
 
 // A Handler is given a stage's frames, one at a time and in order. The frame is released when it
@@ -147,6 +149,17 @@ func (n *Node) To(sink Sink) *Node {
 // it has one, and else the name of its type.
 func (n *Node) Named(name string) *Node {
 	n.stage.name = name
+	return n
+}
+
+// Pace makes the stage send at a steady rate, from 0.001 to 10 million frames a second: its Claim and
+// Forward wait for each frame's turn. A paced source acts like a camera, as its frames count as
+// captured when they were due. One that falls behind catches up, by at most a second.
+func (n *Node) Pace(perSecond float64) *Node {
+	if !(perSecond >= 1e-3 && perSecond <= 1e7) {
+		n.stage.pipeline.refuse("%s cannot be paced at %v frames a second: the range is 0.001 to 10 million", n.stage.name, perSecond)
+	}
+	n.stage.pacer = pace.New(perSecond)
 	return n
 }
 

@@ -7,6 +7,8 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync/atomic"
+
+	"github.com/penstock-go/penstock/internal/pace"
 )
 
 // The causes under which the runtime itself drops frames.
@@ -37,7 +39,8 @@ type stage struct {
 	inbox    inbox
 	sequence atomic.Uint64
 	sampler  sampler
-	seen     sighting // under the pipeline's lock
+	pacer    *pace.Pacer // nil unless paced
+	seen     sighting    // under the pipeline's lock
 
 	// The rest belongs to the stage's goroutine.
 	inputs  []*port // nil until that input has a format
@@ -67,6 +70,7 @@ func (c *handlerContext) Value(key any) any {
 
 func (s *stage) run() {
 	defer s.broadcast(&control{kind: controlEnd})
+	defer s.pacer.Close()
 	if s.source != nil {
 		env, end := newEnv(s), &End{}
 		if s.report(s.stopping, guard(func() error { return s.source.Produce(s.stopping, env) })) {

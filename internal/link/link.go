@@ -34,9 +34,6 @@ const ProbeSize = 4096
 // ErrNotZeroCopy is wrapped when RequireZeroCopy rules out every way that a link has.
 var ErrNotZeroCopy = errors.New("the path would not be zero-copy")
 
-// ErrOtherHost is why the local link fails between hosts. Unlike a step down, it has no fix.
-var ErrOtherHost = errors.New("the producer is on another host")
-
 // A Kind is one way to connect.
 type Kind struct {
 	Name string

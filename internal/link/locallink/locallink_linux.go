@@ -14,9 +14,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"strings"
-	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -35,7 +33,6 @@ var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Unfenced: tru
 const socketPrefix = "@penstock-"
 
 type offer struct {
-	Host   string `json:"host"`
 	Socket string `json:"socket"`
 }
 
@@ -47,18 +44,6 @@ type request struct {
 type reply struct {
 	Token  string `json:"token"`
 	Memory string `json:"memory"`
-}
-
-// hostID tells running kernels apart. Containers share it.
-var hostID = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, dialling decides
-	return strings.TrimSpace(string(id))
-})
-
-// Reaches reports whether an offer comes from this host.
-func Reaches(text json.RawMessage) bool {
-	var o offer
-	return json.Unmarshal(text, &o) == nil && o.Host == hostID()
 }
 
 func checkZeroCopy(o link.Options, m gpu.Memory) error {
@@ -87,7 +72,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	return &listener{sock.NewGate(l, o.Refused), socket, source, o}, nil
 }
 
-func (l *listener) Offer() any { return offer{hostID(), l.socket} }
+func (l *listener) Offer() any { return offer{l.socket} }
 
 func (l *listener) Accept(text json.RawMessage, layout gpuring.Layout) (link.Sender, any, error) {
 	var r request
@@ -107,11 +92,8 @@ func (l *listener) Accept(text json.RawMessage, layout gpuring.Layout) (link.Sen
 func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
 	var offered offer
 	memory := ring.Buffer.Memory()
-	switch {
-	case json.Unmarshal(text, &offered) != nil || !strings.HasPrefix(offered.Socket, socketPrefix):
+	if json.Unmarshal(text, &offered) != nil || !strings.HasPrefix(offered.Socket, socketPrefix) {
 		return nil, link.Path{}, errors.New("the producer's local offer has no socket")
-	case offered.Host != hostID():
-		return nil, link.Path{}, link.ErrOtherHost
 	}
 	if err := checkZeroCopy(o, memory); err != nil {
 		return nil, link.Path{}, err

@@ -41,14 +41,6 @@ func TestZeroCopyNeedsTwoGPURings(t *testing.T) {
 	}
 }
 
-func TestAnotherHostIsNoStepDown(t *testing.T) {
-	text := []byte(`{"host":"elsewhere","socket":"@penstock-x"}`)
-	ring := link.Ring{Buffer: gpu.WrapBytes(make([]byte, 1))}
-	if _, _, err := Kind.Dial(t.Context(), text, nil, ring, link.Options{}); !errors.Is(err, link.ErrOtherHost) || Reaches(text) {
-		t.Errorf("got %v", err)
-	}
-}
-
 func TestPostingBeyondTheGrantsBreaksTheConnection(t *testing.T) {
 	p := linktest.Connected(t, linktest.Setup{Kind: Kind}, 4, 64)
 	if err := p.Receiver.Grant([]int{1}); err != nil {

@@ -21,6 +21,3 @@ var Kind = link.Kind{
 		return nil, link.Path{}, errPlatform
 	},
 }
-
-// Reaches reports whether an offer comes from this host.
-func Reaches(json.RawMessage) bool { return false }

@@ -1,0 +1,181 @@
+// Package control carries a stream's set-up and credits over NATS.
+//
+// Every subject is penstock.v1.VERB.STREAM, but for replies, which have one more token. So NATS
+// permissions can fence one stream exactly.
+package control
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+)
+
+// The verbs.
+const (
+	VerbDescribe = "describe"
+	VerbJoin     = "join"
+	VerbReady    = "ready"
+	VerbCredit   = "credit"
+	VerbAnnounce = "announce"
+	verbReply    = "reply"
+)
+
+const (
+	maxName    = 200
+	maxRequest = 16 << 10
+)
+
+var validName = regexp.MustCompile(`^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$`)
+
+// CheckName says what is wrong with the name of a stream or a group.
+func CheckName(what, name string) error {
+	if len(name) > maxName {
+		return fmt.Errorf("the %s name is %d bytes long: the limit is %d", what, len(name), maxName)
+	}
+	if !validName.MatchString(name) {
+		return fmt.Errorf(`bad %s name %q: use letters, digits, "-" and "_", in parts joined by dots, like site.cam0`, what, name)
+	}
+	return nil
+}
+
+// NewID returns a random ID, never zero.
+func NewID() ID {
+	var b [8]byte
+	_, _ = rand.Read(b[:]) // it cannot fail
+	return ID(binary.LittleEndian.Uint64(b[:]) | 1)
+}
+
+// The ways in which a request goes unanswered. Both wrap ErrUnanswered.
+var (
+	ErrUnanswered = errors.New("no answer over NATS")
+	ErrNobody     = fmt.Errorf("%w: the stream has no producer", ErrUnanswered)
+)
+
+// A Stream is one stream's subjects on one connection.
+type Stream struct {
+	Conn *nats.Conn
+	Name string
+}
+
+// Subject returns the subject of a verb.
+func (s Stream) Subject(verb string) string { return "penstock.v1." + verb + "." + s.Name }
+
+// Request asks the stream's producer. A no is returned as a *Refusal.
+func (s Stream) Request(ctx context.Context, timeout time.Duration, verb string, request, reply Message) error {
+	inbox := s.Subject(verbReply) + "." + rand.Text()
+	sub, err := s.Conn.SubscribeSync(inbox)
+	if err != nil {
+		return fmt.Errorf("subscribe on NATS: %w", err)
+	}
+	defer func() { _ = sub.Unsubscribe() }() // it fails only if the connection is closed
+	data, err := encode(request)
+	if err != nil {
+		return err
+	}
+	var answer *nats.Msg
+	if err = s.Conn.PublishRequest(s.Subject(verb), inbox, data); err == nil {
+		waiting, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		answer, err = sub.NextMsgWithContext(waiting)
+	}
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case errors.Is(err, nats.ErrNoResponders):
+		return ErrNobody
+	case s.Conn.IsClosed():
+		return fmt.Errorf("the NATS connection is closed (its last error: %v)", s.Conn.LastError()) //nolint:errorlint // it may be nil
+	case err != nil:
+		if denied := s.Denied(); denied != nil {
+			return denied
+		}
+		return fmt.Errorf("%w to %s within %v", ErrUnanswered, verb, timeout)
+	}
+	if err := Decode(answer.Data, reply); err != nil {
+		return fmt.Errorf("the producer's answer to %s: %w", verb, err)
+	}
+	if refusal := reply.header().Refusal; refusal != nil {
+		return refusal
+	}
+	return nil
+}
+
+// Denied returns the error if NATS has last refused this connection one of the stream's subjects.
+// The server reports that on the side, and the request itself merely goes unanswered.
+func (s Stream) Denied() error {
+	err := s.Conn.LastError()
+	if !errors.Is(err, nats.ErrPermissionViolation) {
+		return nil
+	}
+	for _, verb := range []string{VerbDescribe, VerbJoin, VerbReady, VerbCredit, VerbAnnounce} {
+		if strings.Contains(err.Error(), `"`+s.Subject(verb)+`"`) {
+			return fmt.Errorf("%w: give this user the permissions in docs/operations.md", err)
+		}
+	}
+	if _, id, ok := strings.Cut(err.Error(), `"`+s.Subject(verbReply)+"."); ok && !strings.Contains(id, ".") {
+		return fmt.Errorf("%w: give this user the permissions in docs/operations.md", err)
+	}
+	return nil
+}
+
+// Publish sends a message that has no answer.
+func (s Stream) Publish(verb string, m Message) error {
+	data, err := encode(m)
+	if err != nil {
+		return err
+	}
+	return s.Conn.Publish(s.Subject(verb), data)
+}
+
+// Listen calls f with each message for a verb, one at a time. A flood is dropped, not queued.
+func (s Stream) Listen(verb string, f func(*nats.Msg)) (*nats.Subscription, error) {
+	sub, err := s.Conn.Subscribe(s.Subject(verb), f)
+	if err != nil {
+		return nil, fmt.Errorf("subscribe on NATS: %w", err)
+	}
+	return sub, sub.SetPendingLimits(16384, 8<<20)
+}
+
+// Reply answers a request, but only within the stream's own subjects. A lost reply is asked for again.
+func (s Stream) Reply(request *nats.Msg, m Message) {
+	if id, ok := strings.CutPrefix(request.Reply, s.Subject(verbReply)+"."); ok && !strings.Contains(id, ".") {
+		if data, err := encode(m); err == nil {
+			_ = s.Conn.Publish(request.Reply, data)
+		}
+	}
+}
+
+func encode(m Message) ([]byte, error) {
+	m.header().Version = Version
+	return json.Marshal(m)
+}
+
+// Decode reads a set-up message from a peer. Fields that it does not know are ignored.
+func Decode(data []byte, m Message) error {
+	if _, isOffer := m.(*Offer); !isOffer && len(data) > maxRequest {
+		return fmt.Errorf("a message of %d bytes: the limit is %d", len(data), maxRequest)
+	}
+	// The version first, as the rest of another version's message may not parse.
+	var v struct {
+		Version int `json:"version"`
+	}
+	err := json.Unmarshal(data, &v)
+	if err == nil && v.Version != Version {
+		return fmt.Errorf("protocol version %d is unknown: this side speaks version %d", v.Version, Version)
+	}
+	if err == nil {
+		err = json.Unmarshal(data, m)
+	}
+	if err != nil {
+		return fmt.Errorf("not a Penstock message: %s", Printable(err.Error(), 200))
+	}
+	return nil
+}

@@ -1,0 +1,170 @@
+package control
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// Version is the protocol's. A peer of another is refused.
+const Version = 1
+
+// An ID is a random number. In JSON it is hexadecimal text, which every language reads whole.
+type ID uint64
+
+// MarshalText implements encoding.TextMarshaler.
+func (id ID) MarshalText() ([]byte, error) { return fmt.Appendf(nil, "%016x", uint64(id)), nil }
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (id *ID) UnmarshalText(text []byte) error {
+	n, err := strconv.ParseUint(string(text), 16, 64)
+	*id = ID(n)
+	return err
+}
+
+// A Process says who a peer is.
+type Process struct {
+	Host   string `json:"host"`
+	Kernel string `json:"kernel"` // the same for two processes that share memory and a clock
+	PID    int    `json:"pid"`
+}
+
+// Self describes this process.
+var Self = sync.OnceValue(func() Process {
+	host, _ := os.Hostname()
+	kernel := host
+	if id, err := os.ReadFile("/proc/sys/kernel/random/boot_id"); err == nil {
+		kernel = strings.TrimSpace(string(id))
+	}
+	return Process{host, kernel, os.Getpid()}
+})
+
+// String gives "host/pid". The host is a peer's text, so it is cut short and made printable.
+func (p Process) String() string { return fmt.Sprintf("%s/%d", Printable(p.Host, 64), p.PID) }
+
+// Printable makes a peer's text fit for a terminal or a log: at most n bytes, and no control codes.
+func Printable(text string, n int) string {
+	return strings.Map(func(r rune) rune {
+		if strconv.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text[:min(len(text), n)])
+}
+
+// A Header begins every set-up message.
+type Header struct {
+	Version int `json:"version"`
+	// Epoch names one opening of a stream by one producer. A producer ignores a request for another.
+	Epoch ID `json:"epoch,omitempty"`
+	// Refusal is set in a reply that says no.
+	Refusal *Refusal `json:"refusal,omitempty"`
+}
+
+func (h *Header) header() *Header { return h }
+
+// A Message is any of the set-up messages.
+type Message interface{ header() *Header }
+
+// A Refusal is a producer's no.
+type Refusal struct {
+	Code   string `json:"code"`
+	Reason string `json:"reason"`
+}
+
+func (r *Refusal) Error() string { return Printable(r.Reason, 2048) }
+
+// The codes of a refusal. A consumer takes one that it does not know for Denied.
+const (
+	Denied  = "denied"  // asking again will not help
+	NoLink  = "link"    // this link cannot be had; another may
+	Busy    = "busy"    // ask again
+	Ending  = "ending"  // this epoch takes no more consumers
+	Expired = "expired" // the connection is unknown: join again
+)
+
+// An Offer answers "describe".
+type Offer struct {
+	Header
+	Producer Process         `json:"producer"`
+	Format   pipeline.Format `json:"format"`
+	Slots    int             `json:"slots"`
+	Live     bool            `json:"live"`
+	Traced   bool            `json:"traced"` // the producer decides which frames are traced
+	GraceMS  int64           `json:"grace_ms"`
+	// Links holds each link's own offer, and Missing the reason for each link that has none.
+	Links   map[string]json.RawMessage `json:"links"`
+	Missing map[string]string          `json:"missing,omitempty"`
+	// Strict says that the producer was told which link to use, or to insist on zero-copy.
+	Strict bool `json:"strict,omitempty"`
+}
+
+// The limits of the grace period.
+const (
+	MinGrace = time.Second
+	MaxGrace = time.Hour
+)
+
+// Grace returns the producer's grace period, within its limits.
+func (o *Offer) Grace() time.Duration {
+	return time.Duration(min(max(o.GraceMS, MinGrace.Milliseconds()), MaxGrace.Milliseconds())) * time.Millisecond
+}
+
+// A Join asks for a half-open connection.
+type Join struct {
+	Header
+	Consumer        Process         `json:"consumer"`
+	Member          ID              `json:"member"`
+	Connection      ID              `json:"connection"`
+	Slots           int             `json:"slots"`
+	SlotBytes       int             `json:"slot_bytes"`
+	Stride          int             `json:"stride"`
+	DescriptorBytes int             `json:"descriptor_bytes"`
+	Link            string          `json:"link"`
+	Request         json.RawMessage `json:"request"`
+}
+
+// An Accept answers a Join.
+type Accept struct {
+	Header
+	Reply json.RawMessage `json:"reply"`
+}
+
+// A Ready asks for frames on a connection that has been probed. A bare Header answers it.
+type Ready struct {
+	Header
+	Connection ID          `json:"connection"`
+	Resume     bool        `json:"resume"`
+	Policy     flow.Policy `json:"policy"`
+	Group      string      `json:"group,omitempty"`
+	Path       link.Path   `json:"path"`
+	Credit     []byte      `json:"credit"`
+}
+
+// An Announce is a producer's claim to its stream's name, repeated while it runs.
+type Announce struct {
+	Header
+	Producer  Process   `json:"producer"`
+	Started   time.Time `json:"started"`
+	Consumers int       `json:"consumers"`
+}
+
+// Yields reports whether the producer that announced a must give the name up to the one that
+// announced b. Of two without consumers, exactly one does.
+func (a *Announce) Yields(b *Announce) bool {
+	if a.Consumers > 0 || b.Consumers > 0 {
+		return a.Consumers == 0
+	}
+	if order := a.Started.Compare(b.Started); order != 0 {
+		return order > 0
+	}
+	return a.Epoch > b.Epoch
+}

@@ -1,0 +1,121 @@
+package stages
+
+import (
+	"math"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/histogram"
+	"github.com/penstock-go/penstock/internal/link"
+)
+
+// The causes of drops that the stages count by themselves. The producer's are flow.Cause.
+const (
+	causeNoConsumer = "no_consumer"
+	causeSuperseded = "superseded"
+)
+
+// A Path says how a subscription's bytes travel.
+type Path struct {
+	// Link is "local", "rdma" or "tcp".
+	Link string `json:"link"`
+	// Producer and Consumer say how each ring takes part: "host", or for a GPU's memory "ipc",
+	// "dmabuf", "peermem" or "staged".
+	Producer string `json:"producer"`
+	Consumer string `json:"consumer"`
+	// ZeroCopy says that no CPU and no staging buffer touches the payload between the two rings.
+	ZeroCopy bool `json:"zero_copy"`
+	// Why gives the reason for each better path that was not taken.
+	Why string `json:"why"`
+}
+
+func publicPath(p link.Path) *Path {
+	text := control.Printable
+	return &Path{text(p.Link, 16), text(p.Producer, 16), text(p.Consumer, 16), p.ZeroCopy(), text(p.Why, 4096)}
+}
+
+// String gives the path without the reasons: "rdma, dmabuf to staged, not zero-copy".
+func (p Path) String() string {
+	verdict := "not zero-copy"
+	if p.ZeroCopy {
+		verdict = "zero-copy"
+	}
+	return p.Link + ", " + p.Producer + " to " + p.Consumer + ", " + verdict
+}
+
+// A Latency summarises times in microseconds, over all frames.
+type Latency struct {
+	P50 float64 `json:"p50"`
+	P99 float64 `json:"p99"`
+	Max float64 `json:"max"`
+	// ClockError bounds how far the two ends' clocks may be apart. It is nil while unknown.
+	ClockError *float64 `json:"clock_error"`
+	// Uncorrected says that the times span two hosts, and include the offset between their clocks.
+	Uncorrected bool `json:"uncorrected"`
+}
+
+func newLatency(p50, p99, most time.Duration, uncorrected bool) Latency {
+	micros := func(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
+	return Latency{P50: micros(p50), P99: micros(p99), Max: micros(most), Uncorrected: uncorrected}
+}
+
+func latencyOf(h *histogram.Histogram, uncorrected bool) Latency {
+	return newLatency(h.Quantile(0.5), h.Quantile(0.99), h.Max(), uncorrected)
+}
+
+// A Report accounts for one consumer's frames, as either end sees them. From its joining, the frames
+// offered to it are Frames + Dropped + Unconfirmed, and those still under way. In a group each frame
+// counts for one member.
+type Report struct {
+	// Consumer is the consumer's host and process, as "host/pid".
+	Consumer string `json:"consumer"`
+	Policy   string `json:"policy"`
+	Group    string `json:"group,omitempty"`
+	// State is "waiting", "streaming", "ended" or, at the producer, "evicted".
+	State string `json:"state"`
+
+	Frames uint64 `json:"frames"`
+	Bytes  uint64 `json:"bytes"`
+	// Seconds runs from the first frame to the last.
+	Seconds float64           `json:"seconds"`
+	Dropped map[string]uint64 `json:"dropped"`
+	// Unconfirmed counts the frames sent to a consumer that was evicted before it answered.
+	Unconfirmed uint64 `json:"unconfirmed"`
+	Reconnects  uint64 `json:"reconnects"`
+
+	// Path is the newest connection's, and nil before the first.
+	Path *Path `json:"path"`
+	// Latency runs from capture until the stage after Subscribe takes the frame up. If capture
+	// times are not by the real-time clock, it runs from when Publish took the frame.
+	Latency Latency `json:"latency_us"`
+	// Phases splits Latency, at the consumer only: "producer" is the time until Publish, "credit"
+	// the wait for a slot, "transfer" the time on the link, and "queue" the wait in the consumer.
+	Phases map[string]Latency `json:"phases_us,omitempty"`
+}
+
+// A PublishReport accounts for a stream at its producer.
+type PublishReport struct {
+	// Frames and Bytes count what came to Publish.
+	Frames uint64 `json:"frames"`
+	Bytes  uint64 `json:"bytes"`
+	// Seconds runs from when the first frame came until the last had been passed on.
+	Seconds float64 `json:"seconds"`
+	// Dropped counts the frames that were offered to nobody.
+	Dropped map[string]uint64 `json:"dropped"`
+	// Consumers lists the present ones and the last 1,024 that have gone, in the order of joining.
+	Consumers []Report `json:"consumers"`
+}
+
+func dropsOf(d flow.Drops, superseded uint64) map[string]uint64 {
+	causes := map[string]uint64{}
+	for cause, n := range d {
+		if n > 0 {
+			causes[flow.Cause(cause).String()] = n
+		}
+	}
+	if superseded > 0 {
+		causes[causeSuperseded] = superseded
+	}
+	return causes
+}

@@ -1,0 +1,112 @@
+package stages
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// Verify returns a sink that checks every byte of a verifiable [Pattern], by a kernel if the frames
+// are on a GPU, and that their sequence numbers rise. The first fault fails the pipeline.
+func Verify() pipeline.Sink { return verifier{} }
+
+type verifier struct{}
+
+func (verifier) Name() string { return "verify" }
+
+func (verifier) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	in := env.Inputs()[0]
+	if in.Format.Kind != patternKind || in.Format.Attrs["verifiable"] != "true" {
+		return nil, in.Mismatch("a verifiable pattern (from `producer STREAM pattern --verify`)")
+	}
+	check := func(_ context.Context, data gpu.Span, sequence uint64) error {
+		return corrupt(sequence, checkPattern(data.Bytes(), sequence))
+	}
+	if in.Memory.OnDevice() {
+		v, err := newGPUVerifier(env, in.Memory.Device())
+		if err != nil {
+			return nil, err
+		}
+		check = v.check
+	}
+	var next uint64
+	return func(ctx context.Context, f pipeline.Frame) error {
+		data, sequence := f.Data(), f.Sequence()
+		if sequence < next {
+			return fmt.Errorf("frame %d came after frame %d", sequence, next-1)
+		}
+		if data.Len() != in.Format.Size {
+			return fmt.Errorf("frame %d has %d bytes, not %d", sequence, data.Len(), in.Format.Size)
+		}
+		next = sequence + 1
+		return check(ctx, data, sequence)
+	}, nil
+}
+
+func corrupt(sequence uint64, offset int) error {
+	if offset < 0 {
+		return nil
+	}
+	return fmt.Errorf("frame %d is corrupt in the word at byte %d", sequence, offset)
+}
+
+// A gpuVerifier has many checks under way at once. Each writes its verdict to a word of pinned memory.
+type gpuVerifier struct {
+	patternKernel
+	verdicts gpu.Span
+	launched int
+	pending  fifo.Queue[pendingCheck]
+}
+
+type pendingCheck struct {
+	sequence uint64
+	verdict  gpu.Span
+	done     gpu.Event
+}
+
+const maxChecks = 256
+
+func newGPUVerifier(env *pipeline.Env, device *gpu.Device) (*gpuVerifier, error) {
+	k, err := loadPatternKernel(env, device, "pattern_check")
+	if err != nil {
+		return nil, err
+	}
+	verdicts, err := device.Pinned().Alloc(8 * maxChecks)
+	if err != nil {
+		return nil, err
+	}
+	env.Defer(verdicts.Free)
+	v := &gpuVerifier{patternKernel: k, verdicts: verdicts.Span()}
+	env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return v.collect(ctx, 0) })
+	return v, nil
+}
+
+func (v *gpuVerifier) check(ctx context.Context, data gpu.Span, sequence uint64) error {
+	if err := v.collect(ctx, maxChecks-1); err != nil {
+		return err
+	}
+	at := 8 * (v.launched % maxChecks)
+	verdict := v.verdicts.Slice(at, at+8)
+	v.launched++
+	err := v.stream.Launch(v.kernel, v.grid(data), gpu.Pointer(data), gpu.Int64(int64(data.Len())), gpu.Int64(int64(sequence)), gpu.Pointer(verdict))
+	v.pending.Push(pendingCheck{sequence, verdict, v.stream.Record()})
+	return err
+}
+
+// collect reads the verdicts that are in, and waits for more until at most keep are outstanding.
+func (v *gpuVerifier) collect(ctx context.Context, keep int) error {
+	for v.pending.Len() > keep || v.pending.Len() > 0 && v.pending.At(0).done.Done() {
+		c := v.pending.Pop()
+		if err := c.done.Wait(ctx); err != nil {
+			return err
+		}
+		if err := corrupt(c.sequence, int(binary.LittleEndian.Uint64(c.verdict.Bytes()))-1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
