@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -64,15 +65,19 @@ func RemoveClutter() TransformOption { return func(c *transformConfig) { c.clutt
 // A step computes one frame from another, or enqueues that on the stage's stream.
 type step func(dst, src gpu.Span) error
 
-// handlerFor makes the stage's output beside its input, and returns the handler that fills it.
+// handlerFor makes the stage's output beside its input and no deeper, and returns the handler that fills it.
 func handlerFor(env *pipeline.Env, format pipeline.Format, compute step) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
 	format.Rate, format.Clock = in.Format.Rate, in.Format.Clock
-	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: in.Memory})
+	format, err := format.Complete()
 	if err != nil {
 		return nil, err
 	}
-	size := out.Format().Size
+	usual, _ := gpuring.NewLayout(0, format.Size) // the size has just been checked
+	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: in.Memory, Slots: min(max(in.Slots, 2), usual.Slots)})
+	if err != nil {
+		return nil, err
+	}
 	return func(ctx context.Context, f pipeline.Frame) error {
 		d, err := out.Claim(ctx)
 		if err != nil {
@@ -82,7 +87,7 @@ func handlerFor(env *pipeline.Env, format pipeline.Format, compute step) (pipeli
 			d.Discard()
 			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
 		}
-		return d.Send(size)
+		return d.Send(format.Size)
 	}, nil
 }
 

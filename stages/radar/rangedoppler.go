@@ -68,8 +68,8 @@ func mapProfile(f pipeline.Format) (Profile, error) {
 }
 
 // passBytes bounds the antennas that a GPU takes in one pass, so that what one kernel writes is still in
-// the L2 cache when the next one reads it.
-var passBytes = 16 << 20
+// the L2 cache when the next one reads it. On an H100 this beats both 16 MiB and a single pass.
+var passBytes = 32 << 20
 
 // antennasPerPass divides the antennas evenly, so that one plan serves every pass.
 func antennasPerPass(antennas, points int) int {

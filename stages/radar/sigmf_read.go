@@ -14,12 +14,12 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-const defaultIQBytes = 256 << 10
+const defaultIQBytes = 64 << 10
 
 // ReadSigMF returns a source of the samples in a SigMF recording, as an [IQ] stream. The path is that of a
 // .sigmf-meta file, its .sigmf-data, or a .sigmf archive of one recording.
 //
-// Frames hold 256 KiB unless [FrameBytes] says otherwise. None spans two captures, so the last of each capture
+// Frames hold 64 KiB unless [FrameBytes] says otherwise. None spans two captures, so the last of each capture
 // may be short. Samples keep their type and value, and become little-endian. The metadata, up to 240 KiB,
 // travels with the format to [WriteSigMF]. A core:sha512 that does not match is an error after the last frame.
 func ReadSigMF(path string, options ...SourceOption) pipeline.Source {
