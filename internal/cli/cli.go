@@ -1,0 +1,104 @@
+// Package cli is the commands producer, consumer and penstock.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/stages"
+)
+
+// The exit codes.
+const (
+	exitFailed = 1
+	exitUsage  = 2
+	exitUnmet  = 3 // a named link or a requirement cannot be met
+)
+
+// Penstock returns the penstock command.
+func Penstock() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "penstock",
+		Short: "Stream sensor frames between GPUs",
+		Long:  "Penstock streams video and radar frames from a GPU on one server to GPUs on others.\nStart with `penstock demo`. The commands `producer` and `consumer` are a stream's two ends.",
+	}
+	// The demo and the benchmark start these as their processes.
+	producer, consumer := Producer(), Consumer()
+	producer.Hidden, consumer.Hidden = true, true
+	root.AddCommand(demoCommand(), serveCommand(), producer, consumer)
+	return root
+}
+
+// Main runs a command, and exits.
+func Main(cmd *cobra.Command) {
+	signal.Ignore(syscall.SIGPIPE) // a closed pipe is an error like any other, with a message
+	cmd.SilenceErrors, cmd.SilenceUsage = true, true
+	ran, err := cmd.ExecuteC()
+	if err == nil {
+		os.Exit(0)
+	}
+	code := exitUsage
+	if f, ok := errors.AsType[*failure](err); ok {
+		code = f.code
+	}
+	fmt.Fprintf(os.Stderr, "%s: %v\n", ran.Name(), err)
+	if code == exitUsage {
+		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", ran.CommandPath())
+	}
+	os.Exit(code)
+}
+
+// A failure is an error with its exit code. One without is cobra's, and so about usage.
+type failure struct {
+	code int
+	error
+}
+
+func (f *failure) Unwrap() error { return f.error }
+
+func usageError(format string, args ...any) error {
+	return &failure{exitUsage, fmt.Errorf(format, args...)}
+}
+
+// action adapts a command's body to cobra, and gives its error an exit code.
+func action(body func(cmd *cobra.Command, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		err := body(cmd, args)
+		if _, coded := errors.AsType[*failure](err); err == nil || coded {
+			return err
+		}
+		if errors.Is(err, stages.ErrNoPath) || errors.Is(err, gpu.ErrUnavailable) {
+			return &failure{exitUnmet, err}
+		}
+		return &failure{exitFailed, err}
+	}
+}
+
+var errInterrupted = errors.New("interrupted twice: the frames under way were abandoned")
+
+// interrupts returns a context that the first SIGINT or SIGTERM ends, asking for a drain, and one
+// that the second ends. If the process is still there a moment after that, it exits.
+func interrupts() (drain, abort context.Context) {
+	abort, abandon := context.WithCancelCause(context.Background())
+	drain, stop := context.WithCancel(abort)
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	go func() {
+		<-signals
+		stop()
+		<-signals
+		abandon(errInterrupted)
+		time.Sleep(2 * time.Second)
+		fmt.Fprintln(os.Stderr, errInterrupted)
+		os.Exit(exitFailed)
+	}()
+	return drain, abort
+}

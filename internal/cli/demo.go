@@ -1,0 +1,79 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/stages"
+)
+
+const demoFrameBytes = "3110400" // 1080p, 4:2:0
+
+func demoCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "demo",
+		Short: "Stream between two processes on this machine, and show what happened",
+		Long: "Demo starts a NATS server, a producer and a consumer, streams over the best path that this machine has,\n" +
+			"verifies every frame, and shows where the time went. It needs no GPU, card, root or set-up.",
+		Args: cobra.NoArgs,
+		RunE: action(func(cmd *cobra.Command, _ []string) error {
+			drain, _ := interrupts()
+			return demo(drain, cmd.OutOrStdout())
+		}),
+	}
+}
+
+func demo(ctx context.Context, out io.Writer) error {
+	server, urls, err := serve("127.0.0.1:0", "")
+	if err != nil {
+		return err
+	}
+	defer server.Shutdown()
+	memory := "host memory (there is no GPU here)"
+	if d, err := gpu.Open(0); err == nil {
+		memory = "the memory of " + d.Info().Name
+	}
+	fmt.Fprintf(out, "Streaming 1080p-sized frames between two processes, in %s.\n\n", memory)
+
+	pattern := []string{"pattern", "--verify", "--frame-bytes", demoFrameBytes}
+	fast, err := runPair(ctx, urls[0], "demo.fast", append(pattern, "--duration", "2s"), []string{"--verify"})
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "Path      %v\n          %s\n", fast.Path, fast.Path.Why)
+	fmt.Fprintf(out, "Flat out  %s, every byte verified, %s\n", describeTotals(fast.Frames, fast.Bytes, fast.Seconds), describeDrops(fast.Dropped))
+
+	paced, err := runPair(ctx, urls[0], "demo.paced", append(pattern, "--fps", "60", "--frames", "120"), []string{"--verify"})
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "At 60/s   %d frames, every byte verified; latency %s\n\n", paced.Frames, describeLatency(paced.Latency))
+	showPhases(out, paced)
+	fmt.Fprint(out, "\nNext: `producer site.cam0 clip.y4m` in one terminal, and `consumer site.cam0 out.y4m` in another.\n")
+	return nil
+}
+
+// showPhases draws each phase's median as a bar.
+func showPhases(out io.Writer, r stages.Report) {
+	phases := []struct{ name, meaning string }{
+		{"producer", "making the frame"},
+		{"credit", "waiting for a slot"},
+		{"transfer", "on the link"},
+		{"queue", "waiting in the consumer"},
+	}
+	longest := 0.1
+	for _, p := range phases {
+		longest = max(longest, r.Phases[p.name].P50)
+	}
+	fmt.Fprintf(out, "%-35s %9s %9s\n", "Where a frame's time went", "p50", "p99")
+	for _, p := range phases {
+		l := r.Phases[p.name]
+		bar := strings.Repeat("█", int(max(l.P50, 0)/longest*24+0.5))
+		fmt.Fprintln(out, strings.TrimRight(fmt.Sprintf("  %-9s %-23s %9s %9s  %s", p.name, p.meaning, micros(l.P50), micros(l.P99), bar), " "))
+	}
+}

@@ -1,0 +1,252 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/spf13/pflag"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/link/tcplink"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+)
+
+// linkFlags choose where a ring lives, and the path to or from it.
+type linkFlags struct {
+	flags                      *pflag.FlagSet
+	memory, link, require      string
+	card                       string
+	slots, gidIndex            int
+	trafficClass, tcpConnCount int
+	busyPoll                   bool
+}
+
+func (f *linkFlags) register(fs *pflag.FlagSet) {
+	f.flags = fs
+	fs.StringVar(&f.memory, "memory", "auto", "`WHERE` the ring lives: auto, host or gpu[:N]")
+	fs.IntVar(&f.slots, "slots", 0, "the ring's depth, `N` up to 4096; by default it suits the frame size")
+	fs.StringVar(&f.link, "link", "auto", "the `LINK`: auto, local, rdma or tcp; one that is named is used, or the run fails")
+	fs.StringVar(&f.require, "require", "", "`zero-copy`: fail rather than let a CPU or a staging buffer touch the payload")
+	fs.StringVar(&f.card, "device", "", "the RDMA card, `NAME[:PORT]`; by default the reachable one nearest to the GPU")
+	fs.IntVar(&f.gidIndex, "gid-index", 0, "use entry `N` of the card's GID table; by default the best RoCE v2 one")
+	fs.IntVar(&f.trafficClass, "traffic-class", 0, "the RDMA traffic class, `N` = DSCP×4 + ECN")
+	fs.IntVar(&f.tcpConnCount, "connections", 0, "spread the tcp link over `N` sockets; by default it suits the frame size and cores")
+	fs.BoolVar(&f.busyPoll, "busy-poll", false, "spend a core on waiting for the rdma or local link, for lower latency")
+}
+
+// options checks the flags, and turns them into a stream's options.
+func (f *linkFlags) options() (options []stages.Option, err error) {
+	switch name := strings.ToLower(f.link); name {
+	case "auto":
+	case "local", "rdma", "tcp":
+		options = append(options, stages.OverLink(name))
+	default:
+		return nil, usageError("--link %s: choose auto, local, rdma or tcp", f.link)
+	}
+	if strings.EqualFold(f.require, "zero-copy") {
+		options = append(options, stages.RequireZeroCopy())
+	} else if f.require != "" {
+		return nil, usageError("--require %s: the only requirement is zero-copy", f.require)
+	}
+	for _, n := range []struct {
+		flag               string
+		value, least, most int
+		option             func(int) stages.Option
+	}{
+		{"slots", f.slots, 1, gpuring.MaxSlots, nil},
+		{"gid-index", f.gidIndex, 0, 65535, stages.GIDIndex},
+		{"traffic-class", f.trafficClass, 0, 255, stages.TrafficClass},
+		{"connections", f.tcpConnCount, 1, tcplink.MaxConnections, stages.Connections},
+	} {
+		if !f.flags.Changed(n.flag) {
+			continue
+		}
+		if n.value < n.least || n.value > n.most {
+			return nil, usageError("--%s %d: it must be from %d to %d", n.flag, n.value, n.least, n.most)
+		}
+		if n.option != nil {
+			options = append(options, n.option(n.value))
+		}
+	}
+	if f.card != "" {
+		options = append(options, stages.Card(f.card))
+	}
+	if f.busyPoll {
+		options = append(options, stages.BusyPoll())
+	}
+	return options, nil
+}
+
+// device opens the GPU that --memory names. It returns nil for host memory.
+func (f *linkFlags) device(log *slog.Logger) (*gpu.Device, error) {
+	switch kind, number, numbered := strings.Cut(strings.ToLower(f.memory), ":"); {
+	case kind == "host" && !numbered:
+		return nil, nil
+	case kind == "auto" && !numbered:
+		d, err := gpu.Open(0)
+		if err != nil {
+			log.Info("the ring is in host memory", "reason", err.Error())
+		}
+		return d, nil
+	case kind == "gpu":
+		index, err := strconv.Atoi(number)
+		if numbered && (err != nil || index < 0) {
+			break
+		}
+		d, err := gpu.Open(index)
+		if err != nil {
+			return nil, &failure{exitUnmet, fmt.Errorf("--memory %s: %w", f.memory, err)}
+		}
+		return d, nil
+	}
+	return nil, usageError("--memory %s: choose auto, host, gpu or gpu:N", f.memory)
+}
+
+// An end is what the producer and the consumer have in common.
+type end struct {
+	linkFlags
+	nats     natsFlags
+	frames   uint64
+	duration time.Duration
+	timeout  time.Duration
+	report   string
+	verify   bool
+	quiet    bool
+
+	// Set by prepare.
+	stream       string
+	console      *console
+	gpu          *gpu.Device // nil for a ring in host memory
+	shared       []stages.Option
+	drain, abort context.Context
+	closers      []func() error
+}
+
+func (e *end) register(fs *pflag.FlagSet) {
+	fs.SortFlags = false
+	e.linkFlags.register(fs)
+	fs.Uint64Var(&e.frames, "frames", 0, "stop after `N` frames")
+	fs.DurationVar(&e.duration, "duration", 0, "stop this `TIME` after the first frame, such as 10s")
+	fs.DurationVar(&e.timeout, "timeout", 0, "fail after this `TIME` without a peer, such as 30s")
+	fs.StringVar(&e.report, "report", "", "write the summary to `FILE` as JSON; - is standard output")
+	fs.BoolVarP(&e.quiet, "quiet", "q", false, "log only warnings and errors")
+	e.nats.register(fs)
+}
+
+// prepare checks all that can be checked before a peer is troubled.
+func (e *end) prepare(stream string) (err error) {
+	if err := control.CheckName("stream", stream); err != nil {
+		return usageError("%w", err)
+	}
+	if e.flags.Changed("frames") && e.frames == 0 {
+		return usageError("--frames 0: it must be at least 1")
+	}
+	if e.timeout < 0 || e.duration < 0 {
+		return usageError("--timeout and --duration cannot be negative")
+	}
+	if e.report != "" && e.report != "-" {
+		if info, err := os.Stat(filepath.Dir(e.report)); err != nil || !info.IsDir() {
+			return usageError("--report %s: there is no folder %s", e.report, filepath.Dir(e.report))
+		}
+	}
+	level := slog.LevelInfo
+	if e.quiet {
+		level = slog.LevelWarn
+	}
+	e.stream, e.console = stream, newConsole(level)
+	if e.shared, err = e.options(); err != nil {
+		return err
+	}
+	e.shared = append(e.shared, stages.Timeout(e.timeout))
+	e.drain, e.abort = interrupts()
+	e.gpu, err = e.device(e.console.Logger)
+	return err
+}
+
+// onClose has f called when the command ends, last first. Its error fails the command.
+func (e *end) onClose(f func() error) { e.closers = append(e.closers, f) }
+
+// close gives err, or else the first error from closing.
+func (e *end) close(err *error) {
+	for i := len(e.closers) - 1; i >= 0; i-- {
+		if closing := e.closers[i](); *err == nil {
+			*err = closing
+		}
+	}
+}
+
+// start connects to NATS, and returns an empty pipeline.
+func (e *end) start(role string, absent absence) (*nats.Conn, *pipeline.Pipeline, error) {
+	options, stopTracing, err := startTracing("penstock-"+role, e.console.Logger)
+	if err != nil {
+		return nil, nil, err
+	}
+	e.onClose(func() error { stopTracing(); return nil })
+	nc, disconnect, err := e.nats.connect(e.drain, "penstock "+role+" "+e.stream, absent, e.timeout, e.console.Logger)
+	if err != nil {
+		return nil, nil, err
+	}
+	e.onClose(func() error { disconnect(); return nil })
+	return nc, pipeline.New(role, append(options, pipeline.WithLogger(e.console.Logger))...), nil
+}
+
+// run runs the pipeline, showing its progress.
+func (e *end) run(p *pipeline.Pipeline, look func() progress) error {
+	ctx, cancel := context.WithCancel(e.drain)
+	defer cancel()
+	context.AfterFunc(ctx, p.Drain)
+	if e.duration > 0 {
+		go func() {
+			for ctx.Err() == nil && look().frames == 0 {
+				time.Sleep(10 * time.Millisecond)
+			}
+			time.AfterFunc(e.duration, cancel)
+		}()
+	}
+	if !e.quiet {
+		defer e.console.watch(look)()
+	}
+	return p.Run(e.abort)
+}
+
+// conclude prints the summary and writes the report, after a failed run too. It returns the run's
+// error, or else its own.
+func (e *end) conclude(runErr error, summary []string, report any) error {
+	if !e.quiet {
+		for _, line := range summary {
+			fmt.Fprintln(e.console, line)
+		}
+	}
+	if e.report == "" {
+		return runErr
+	}
+	text, err := json.MarshalIndent(report, "", "  ")
+	if text = append(text, '\n'); err == nil && e.report == "-" {
+		_, err = os.Stdout.Write(text)
+	} else if err == nil {
+		err = os.WriteFile(e.report, text, 0o666)
+	}
+	if err != nil {
+		return errors.Join(runErr, fmt.Errorf("write the report: %w", err))
+	}
+	return runErr
+}
+
+// addDrops adds the pipeline's own drops to those of a report.
+func addDrops(dropped map[string]uint64, p *pipeline.Pipeline) {
+	for cause, n := range p.Dropped() {
+		dropped[cause] += n
+	}
+}

@@ -1,0 +1,53 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/penstock-go/penstock/stages"
+)
+
+// runPair runs a producer and a consumer as processes of this program, with the given arguments after
+// the stream's name, and returns the consumer's report.
+func runPair(ctx context.Context, url, stream string, producerArgs, consumerArgs []string) (report stages.Report, err error) {
+	self, err := os.Executable()
+	if err != nil {
+		return report, err
+	}
+	group, running := errgroup.WithContext(ctx)
+	var text bytes.Buffer
+	start := func(role string, args ...string) {
+		// The time-out ends a process whose parent was killed.
+		cmd := exec.CommandContext(running, self, append([]string{role, stream, "--nats", url, "--timeout", "30s", "--quiet"}, args...)...)
+		// The user's NATS settings are for another server.
+		cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "NATS_") })
+		var log bytes.Buffer
+		if cmd.Stderr = &log; role == "consumer" {
+			cmd.Stdout = &text
+		}
+		group.Go(func() error {
+			if err := cmd.Run(); err != nil {
+				return fmt.Errorf("the %s failed (%w):\n%s", role, err, strings.TrimSpace(log.String()))
+			}
+			return nil
+		})
+	}
+	start("producer", producerArgs...)
+	start("consumer", append([]string{"--report", "-"}, consumerArgs...)...)
+	if err = group.Wait(); ctx.Err() != nil {
+		return report, errors.New("interrupted")
+	} else if err != nil {
+		return report, err
+	}
+	err = json.Unmarshal(text.Bytes(), &report)
+	return report, err
+}
