@@ -23,6 +23,9 @@ const (
 	exitUnmet  = 3 // a named link or a requirement cannot be met
 )
 
+// subcommands holds those of penstock. Each adds itself in its own file.
+var subcommands []func() *cobra.Command
+
 // Penstock returns the penstock command.
 func Penstock() *cobra.Command {
 	root := &cobra.Command{
@@ -33,7 +36,10 @@ func Penstock() *cobra.Command {
 	// The demo and the benchmark start these as their processes.
 	producer, consumer := Producer(), Consumer()
 	producer.Hidden, consumer.Hidden = true, true
-	root.AddCommand(demoCommand(), serveCommand(), producer, consumer)
+	root.AddCommand(producer, consumer)
+	for _, command := range subcommands {
+		root.AddCommand(command())
+	}
 	return root
 }
 

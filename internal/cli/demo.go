@@ -14,6 +14,8 @@ import (
 
 const demoFrameBytes = "3110400" // 1080p, 4:2:0
 
+func init() { subcommands = append(subcommands, demoCommand) }
+
 func demoCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "demo",

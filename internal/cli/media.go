@@ -21,15 +21,21 @@ type input struct {
 }
 
 // inputs is searched in order. The last takes anything.
-var inputs = []input{
+var inputs = append(sensorInputs, []input{
 	{"pattern", "a test pattern", func(_ *producer, arg string) bool { return isPattern(arg) }, openPattern},
 	{"clip.y4m, -", "Y4M video, from a file or standard input", func(*producer, string) bool { return true }, openY4M},
-}
+}...)
 
 // inputFlags holds the flags that belong to particular inputs.
-type inputFlags struct{}
+type inputFlags struct {
+	sensorFlags
+	radarCfg string
+}
 
-func (f *inputFlags) register(*pflag.FlagSet) {}
+func (f *inputFlags) register(fs *pflag.FlagSet) {
+	fs.StringVar(&f.radarCfg, "radar-cfg", "", "the TI mmWave .cfg `FILE` that the radar ran with")
+	f.sensorFlags.register(fs)
+}
 
 // An output is one kind of file that the consumer writes.
 type output struct {

@@ -16,6 +16,8 @@ import (
 	"github.com/penstock-go/penstock/internal/natsd"
 )
 
+func init() { subcommands = append(subcommands, serveCommand) }
+
 func serveCommand() *cobra.Command {
 	var listen, token string
 	cmd := &cobra.Command{
