@@ -67,7 +67,7 @@ func BenchmarkGPUConvert(b *testing.B) {
 				b.Fatal(err)
 			}
 			k := must(newKernel(device, p))
-			defer k.close() //nolint:errcheck // a fault has already ended the benchmark
+			defer k.close()
 			each := seconds(b, stream, b.N, func(i int) error { return k.launch(stream, slot(dst, format.Size, i), slot(src, p.size, i)) })
 			rate := float64(p.size+format.Size) / each
 			b.ReportMetric(each*1e9, "ns/op")

@@ -26,6 +26,7 @@ var (
 	maxTileWidth = 256
 	maxTileBytes = 28 << 10
 	tileThreads  = 256
+	byteGroup    = 8
 )
 
 // A kernel follows a plan on a GPU. It serves one caller.
@@ -38,42 +39,50 @@ type kernel struct {
 	align  uintptr   // of the words in a frame
 }
 
-// A tiling is how video_resize divides its work.
+// A tiling is how the resizing kernels divide their work.
 type tiling struct {
 	width  int
 	planes int
 	pitch  [2]int
+	spans  []span // one for each column of tiles
 }
+
+// A span is rgb.cu's Span.
+type span struct{ Lo, Hi [2]int32 }
 
 func (t tiling) bytes() int { return 4 * tileRows * (t.pitch[0] + (t.planes-1)*t.pitch[1]) }
 
 // tile finds the widest tile whose source samples fit in shared memory. maxShrink ensures that one does.
-func (p *plan) tile() (t tiling) {
-	t.planes = len(slices.Compact([]int{p.parts[0].offset, p.parts[1].offset, p.parts[2].offset}))
+func (p *plan) tile() tiling {
+	planes := len(slices.Compact([]int{p.parts[0].offset, p.parts[1].offset, p.parts[2].offset}))
+	first := [2]int{p.parts[0].first, max(p.parts[1].first, p.parts[2].first)}
 	group := 8
+	if p.coding == codeByte {
+		group = byteGroup
+	}
 	if p.coding == codeV210 {
 		group = 12
 	}
-	for t.width = maxTileWidth; ; t.width /= 2 {
-		t.pitch = [2]int{}
-		for left := 0; left < p.width; left += t.width {
+	for width := maxTileWidth; ; width /= 2 {
+		t := tiling{width: width, planes: planes}
+		for left := 0; left < p.width; left += width {
 			var lo, hi [2]int
 			for kind, f := range p.columns {
-				last, step := f.taps[min(left+t.width, p.width)-1], p.parts[kind].step
-				lo[kind], hi[kind] = int(f.taps[left].First)*step, int(last.First+last.Count)*step
+				last, step := f.taps[min(left+width, p.width)-1], p.parts[kind].step
+				lo[kind], hi[kind] = int(f.taps[left].First)*step/group*group, int(last.First+last.Count-1)*step+first[kind]
 			}
-			if t.planes == 1 {
+			if planes == 1 {
 				lo[0], hi[0] = min(lo[0], lo[1]), max(hi[0], hi[1])
 				lo[1], hi[1] = lo[0], hi[0]
 			}
+			var s span
 			for kind := range t.pitch {
-				t.pitch[kind] = max(t.pitch[kind], size.RoundUp(hi[kind], group)-lo[kind]/group*group)
+				n := size.RoundUp(hi[kind]+1-lo[kind], group)
+				s.Lo[kind], s.Hi[kind], t.pitch[kind] = int32(lo[kind]), int32(hi[kind]), max(t.pitch[kind], n+n/8)
 			}
+			t.spans = append(t.spans, s)
 		}
-		for kind, n := range t.pitch {
-			t.pitch[kind] = size.RoundUp(n, 8) + 4 // so that neighbouring rows begin in different banks
-		}
-		if t.bytes() <= maxTileBytes || t.width == 1 {
+		if t.bytes() <= maxTileBytes || width == 1 {
 			return t
 		}
 	}
@@ -90,7 +99,7 @@ func newKernel(device *gpu.Device, p *plan) (_ *kernel, err error) {
 		}
 	}()
 	ceil := func(n, unit int) int { return (n + unit - 1) / unit }
-	t, name := p.tile(), "video_resize"
+	t, name := p.tile(), "video_resize_"+[...]string{"byte", "word", "big10", "v210"}[p.coding]
 	k.grid = gpu.Grid{Blocks: [3]int{ceil(p.width, t.width), ceil(p.height, tileRows)}, Threads: [3]int{tileThreads}, SharedBytes: t.bytes()}
 	if in := p.parts[0]; in.width == p.width && in.height == p.height && p.width%runPixels == 0 && p.subX < 2 {
 		const across, down = 32, blockThreads / 32
@@ -100,6 +109,9 @@ func newKernel(device *gpu.Device, p *plan) (_ *kernel, err error) {
 		return nil, err
 	}
 	taps, err := binary.Append(nil, binary.LittleEndian, slices.Concat(p.columns[0].taps, p.columns[1].taps, p.rows[0].taps, p.rows[1].taps))
+	if err == nil {
+		taps, err = binary.Append(taps, binary.LittleEndian, t.spans)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -21,11 +21,17 @@ struct __align__(16) Tap {
   float distance, norm;
 };
 
-// Plan is filled, word for word, by kernel.args in kernel.go. Index 0 is luma and 1 is chroma.
+// The values of a row, from lo to hi inclusive, that a column of tiles needs from the plane that has
+// luma and from those that have only chroma. lo begins a Group.
+struct __align__(16) Span {
+  int lo[2], hi[2];
+};
+
+// Plan is filled, word for word, by plan.args in kernel.go. Index 0 is luma and 1 is chroma.
 struct Plan {
   const u8 *src;
   u8 *dst;
-  const Tap *taps;  // luma columns, chroma columns, luma rows, chroma rows
+  const Tap *taps;  // luma columns, chroma columns, luma rows, chroma rows, and then the Spans
   int offset[3], stride[3], first[3];
   int step[2], width[2], height[2];
   int coding, outWidth, outHeight, shift, subX, subY, target;
@@ -33,9 +39,9 @@ struct Plan {
   float scale[3], bias[3];
   float toPrevious[2], toNext[2];  // what an even or odd pixel takes from the neighbouring chroma, in x and y
   float slopeX[2], slopeY[2];
-  int tileWidth, planes, pitch[2];  // pitch: floats in a row of a plane's tile
+  int tileWidth, planes, pitch[2];  // pitch: float4s in a plane's tile
 };
-static_assert(sizeof(Plan) == 232, "kernel.args must match");
+static_assert(sizeof(Plan) == 232, "plan.args must match");
 
 // An integer's bits, read as a float, are a subnormal number in proportion to it. Multiplying by a
 // weight times BIG converts and weighs it in one full-speed instruction, giving v * weight / 2^23.
@@ -62,17 +68,17 @@ INLINE u32 toHalves(float a, float b) {
   return __half_as_ushort(__float2half_rn(a)) | (u32)__half_as_ushort(__float2half_rn(b)) << 16;
 }
 
-INLINE void store(const Plan &p, u32 pixel, float r, float g, float b) {
-  u32 area = p.outWidth * p.outHeight;
-  if (p.target == HALF) {
-    __half *out = (__half *)p.dst + pixel;
-    out[0] = __float2half_rn(r), out[area] = __float2half_rn(g), out[2 * area] = __float2half_rn(b);
-  } else if (p.target == FLOAT) {
-    float *out = (float *)p.dst + pixel;
-    out[0] = r, out[area] = g, out[2 * area] = b;
-  } else {
-    u8 *out = p.dst + 3 * pixel;
-    out[0] = toByte(r), out[1] = toByte(g), out[2] = toByte(b);
+template <int TARGET> INLINE void storeColumn(const Plan &p, int x, int top, const float (&v)[3][TILE_ROWS]) {
+  u32 pixel = top * p.outWidth + x, area = p.outWidth * p.outHeight;
+#pragma unroll
+  for (int i = 0; i < TILE_ROWS; i++, pixel += p.outWidth) {
+    if (top + i >= p.outHeight) break;
+#pragma unroll
+    for (int c = 0; c < 3; c++) {
+      if (TARGET == HALF) ((__half *)p.dst)[pixel + c * area] = __float2half_rn(v[c][i]);
+      if (TARGET == FLOAT) ((float *)p.dst)[pixel + c * area] = v[c][i];
+      if (TARGET == PACKED) (p.dst + 3 * pixel)[c] = toByte(v[c][i]);
+    }
   }
 }
 
@@ -178,126 +184,148 @@ extern "C" __global__ void __launch_bounds__(THREADS) video_convert(const Plan p
 }
 
 // Resizing filters each plane down its columns into shared memory, then across. Going down, a row is
-// just values, whatever component each belongs to, so a thread takes a GROUP of them in wide loads.
+// just values, whatever component each belongs to, so a thread takes a Group of them in wide loads.
 template <int CODING> struct Group {
-  enum { VALUES = CODING == V210 ? 12 : 8, BYTES = CODING == BYTE ? 8 : CODING == BIG10 ? 10 : 16, ALIGN = CODING == BIG10 ? 2 : BYTES };
+  enum {
+    VALUES = CODING == V210 ? 12 : 8,
+    BYTES = CODING == BYTE ? 8 : CODING == BIG10 ? 10 : 16,
+    ALIGN = CODING == BIG10 ? 2 : BYTES,
+    BATCH = CODING == BYTE ? 6 : 4,  // rows that are asked for before the first is used
+  };
+  u32 w[CODING == BYTE ? 2 : CODING == BIG10 ? 5 : 4];
+
+  __device__ __forceinline__ void load(const u8 *at) {
+    if constexpr (CODING == BYTE) {
+      uint2 q = __ldg((const uint2 *)at);
+      w[0] = q.x, w[1] = q.y;
+    } else if constexpr (CODING == BIG10) {
+#pragma unroll
+      for (int i = 0; i < 5; i++) w[i] = __ldg((const u16 *)at + i);
+    } else {
+      uint4 q = __ldg((const uint4 *)at);
+      w[0] = q.x, w[1] = q.y, w[2] = q.z, w[3] = q.w;
+    }
+  }
+
+  __device__ __forceinline__ u32 get(int i, int shift) const {
+    if (CODING == BYTE) return __byte_perm(w[i / 4], 0, 0x4440 + i % 4);
+    if (CODING == WORD) return (w[i / 2] >> i % 2 * 16 & 65535) >> shift;
+    if (CODING == V210) return w[i / 3] >> i % 3 * 10 & 1023;
+    int byte = i + i / 4;
+    return __byte_perm(w[byte / 2], w[(byte + 1) / 2], byte % 2 ? 0x2214 : 0x2201) >> (6 - i % 4 * 2) & 1023;
+  }
 };
 
-template <int CODING> INLINE void readGroup(const u8 *at, int shift, u32 *v) {
-  if (CODING == BYTE) {
-    uint2 w = __ldg((const uint2 *)at);
-#pragma unroll
-    for (int i = 0; i < 8; i++) v[i] = __byte_perm(i < 4 ? w.x : w.y, 0, 0x4440 + i % 4);
-  } else if (CODING == BIG10) {
-    u32 w[5];
-#pragma unroll
-    for (int i = 0; i < 5; i++) w[i] = __ldg((const u16 *)at + i);
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-      int byte = i + i / 4;
-      v[i] = (byte % 2 ? __byte_perm(w[byte / 2], w[(byte + 1) / 2], 0x2214) : __byte_perm(w[byte / 2], 0, 0x2201)) >> (6 - i % 4 * 2) & 1023;
-    }
-  } else {
-    uint4 q = __ldg((const uint4 *)at);
-    u32 w[4] = {q.x, q.y, q.z, q.w};
-#pragma unroll
-    for (int i = 0; i < Group<CODING>::VALUES; i++)
-      v[i] = CODING == V210 ? w[i / 3] >> i % 3 * 10 & 1023 : (w[i / 2] >> i % 2 * 16 & 65535) >> shift;
-  }
-}
-
-// filterDown fills a plane's tile: TILE_ROWS rows of values from lo, a multiple of a group, up to hi.
-template <int CODING> INLINE void filterDown(const Plan &p, int plane, int lo, int hi, int item, float *tile) {
-  typedef Group<CODING> G;
-  int kind = plane > 0, stride = kind ? p.stride[1] : p.stride[0];
-  int offset = plane == 2 ? p.offset[2] : kind ? p.offset[1] : p.offset[0];
-  int r = item % TILE_ROWS, n = lo + item / TILE_ROWS * G::VALUES, y = blockIdx.y * TILE_ROWS + r;
-  if (y >= p.outHeight) return;
-  Tap t = p.taps[2 * p.outWidth + kind * p.outHeight + y];
-  const u8 *row = p.src + (offset + t.first * stride);
-  float sum[G::VALUES] = {}, slope = kind ? p.slopeY[1] : p.slopeY[0], norm = t.norm * BIG;
-  int at = n / G::VALUES * G::BYTES;
-  if (((size_t)row | stride) % G::ALIGN == 0 && at + G::BYTES <= stride) {
-#pragma unroll 4
-    for (int k = 0; k < t.count; k++) {
-      u32 v[G::VALUES];
-      readGroup<CODING>(row + (at + k * stride), p.shift, v);
-      float w = __saturatef(1 - fabsf(fmaf(k, slope, t.distance))) * norm;
-#pragma unroll
-      for (int i = 0; i < G::VALUES; i++) sum[i] = weigh(v[i], w, sum[i]);
-    }
-  } else {
-#pragma unroll 1
-    for (int k = 0; k < t.count; k++) {
-      float w = __saturatef(1 - fabsf(fmaf(k, slope, t.distance))) * norm;
-#pragma unroll
-      for (int i = 0; i < G::VALUES; i++) sum[i] = weigh(value<CODING>(row + k * stride, min(n + i, hi), p.shift), w, sum[i]);
-    }
-  }
-  float4 *out = (float4 *)(tile + r * (kind ? p.pitch[1] : p.pitch[0]) + n - lo);
-#pragma unroll
-  for (int i = 0; i < G::VALUES; i += 4) out[i / 4] = make_float4(sum[i], sum[i + 1], sum[i + 2], sum[i + 3]);
-}
-
+// A tile holds, for each value of a row, a float4 of its TILE_ROWS rows. A gap after every eight
+// spreads neighbouring threads over the banks.
 extern __shared__ float4 tiles[];
+INLINE u32 place(u32 n) { return n + n / 8; }
+
+INLINE float triangle(float distance) { return __saturatef(1 - fabsf(distance)); }
+
+// filterDown gives one row of one group, whose first value is number n. None past number last is needed.
+template <int CODING>
+INLINE void filterDown(const Plan &p, const u8 *plane, int stride, Tap t, float slope, int n, int last, float *sum) {
+  typedef Group<CODING> G;
+  const u8 *row = plane + t.first * stride;
+  float norm = t.norm * BIG, k = 0;
+  int at = (u32)n / G::VALUES * G::BYTES;
+  if (((size_t)row | stride) % G::ALIGN == 0 && at + G::BYTES <= stride) {
+    row += at;
+#pragma unroll 1
+    for (int left = t.count; left > 0; left -= G::BATCH, k += G::BATCH) {
+      G groups[G::BATCH];
+#pragma unroll
+      for (int j = 0; j < G::BATCH; j++, row += stride)
+        if (j == 0 || j < left) groups[j].load(row);
+#pragma unroll
+      for (int j = 0; j < G::BATCH; j++) {
+        if (j > 0 && j >= left) break;
+        float w = triangle(fmaf(k + j, slope, t.distance)) * norm;
+#pragma unroll
+        for (int i = 0; i < G::VALUES; i++) sum[i] = weigh(groups[j].get(i, p.shift), w, sum[i]);
+      }
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int left = t.count; left > 0; left--, k++, row += stride) {
+    float w = triangle(fmaf(k, slope, t.distance)) * norm;
+#pragma unroll
+    for (int i = 0; i < G::VALUES; i++) sum[i] = weigh(value<CODING>(row, min(n + i, last), p.shift), w, sum[i]);
+  }
+}
 
 // A block makes tileWidth columns of TILE_ROWS rows.
 template <int CODING> INLINE void resize(const Plan &p) {
-  const int VALUES = Group<CODING>::VALUES;
-  int left = blockIdx.x * p.tileWidth, right = min(left + p.tileWidth, p.outWidth) - 1;
+  typedef Group<CODING> G;
+  const Tap *rows = p.taps + 2 * p.outWidth;
+  const Span span = ((const Span *)(rows + 2 * p.outHeight))[blockIdx.x];
+  int top = blockIdx.y * TILE_ROWS, r = threadIdx.x % TILE_ROWS, y = min(top + r, p.outHeight - 1);
+  const Tap luma = rows[y], chroma = rows[p.outHeight + y];
+  int start[3] = {0, p.planes > 1 ? p.pitch[0] : 0, p.planes > 2 ? p.pitch[0] + p.pitch[1] : p.planes > 1 ? p.pitch[0] : 0};
 
-  // The values that the tile needs, from the plane that has luma and from those that have only chroma.
-  int lo[2], hi[2], items[2];
+#ifdef PREFETCH
 #pragma unroll
-  for (int kind = 0; kind < 2; kind++) {
-    Tap a = p.taps[kind * p.outWidth + left], b = p.taps[kind * p.outWidth + right];
-    lo[kind] = a.first * p.step[kind];
-    hi[kind] = (b.first + b.count - 1) * p.step[kind] + (kind ? max(p.first[1], p.first[2]) : p.first[0]);
+  for (int plane = 0; plane < 3; plane++) {
+    if (plane >= p.planes) break;
+    Tap t = plane ? chroma : luma;
+    int kind = plane > 0, lo = (u32)span.lo[kind] / G::VALUES * G::BYTES, hi = min((u32)span.hi[kind] / G::VALUES * G::BYTES, p.stride[kind] - 1);
+#pragma unroll 1
+    for (int k = threadIdx.x / 4 % 8; k < t.count; k += 8)
+#pragma unroll 1
+      for (int at = lo + threadIdx.x / 32 * 128; at < hi + 128; at += blockDim.x * 4)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(p.src + (p.offset[plane] + (t.first + k) * p.stride[kind] + min(at, hi))));
   }
-  if (p.planes == 1) lo[0] = lo[1] = min(lo[0], lo[1]), hi[0] = hi[1] = max(hi[0], hi[1]);
+#endif
+
+  int lumaGroups = (u32)(span.hi[0] - span.lo[0]) / G::VALUES + 1, chromaGroups = (u32)(span.hi[1] - span.lo[1]) / G::VALUES + 1;
+#pragma unroll 1
+  for (int i = threadIdx.x / TILE_ROWS; i < lumaGroups + (p.planes - 1) * chromaGroups; i += blockDim.x / TILE_ROWS) {
+    bool kind = i >= lumaGroups, third = i >= lumaGroups + chromaGroups;
+    int n = (i - kind * lumaGroups - third * chromaGroups) * G::VALUES;
+    float sum[G::VALUES] = {};
+    filterDown<CODING>(p, p.src + (third ? p.offset[2] : kind ? p.offset[1] : p.offset[0]), kind ? p.stride[1] : p.stride[0],
+                       kind ? chroma : luma, kind ? p.slopeY[1] : p.slopeY[0], (kind ? span.lo[1] : span.lo[0]) + n,
+                       kind ? span.hi[1] : span.hi[0], sum);
+    float *tile = (float *)(tiles + (third ? start[2] : kind ? start[1] : 0)) + r;
 #pragma unroll
-  for (int kind = 0; kind < 2; kind++) {
-    lo[kind] -= (u32)lo[kind] % VALUES;
-    items[kind] = ((u32)(hi[kind] - lo[kind]) / VALUES + 1) * TILE_ROWS;
-  }
-  float *tile[3];
-  tile[0] = (float *)tiles;
-  tile[1] = tile[0] + (p.planes > 1) * TILE_ROWS * p.pitch[0];
-  tile[2] = tile[1] + (p.planes > 2) * TILE_ROWS * p.pitch[1];
-  for (int i = threadIdx.x; i < items[0] + (p.planes - 1) * items[1]; i += blockDim.x) {
-    int plane = (i >= items[0]) + (i >= items[0] + items[1]);
-    filterDown<CODING>(p, plane, plane ? lo[1] : lo[0], plane ? hi[1] : hi[0], plane ? i - items[0] - (plane - 1) * items[1] : i,
-                       plane == 0 ? tile[0] : plane == 1 ? tile[1] : tile[2]);
+    for (int j = 0; j < G::VALUES; j++) tile[TILE_ROWS * (place(n + j / 4 * 4) + j % 4)] = sum[j];
   }
   __syncthreads();
 
-  for (int x = left + threadIdx.x; x <= right; x += blockDim.x) {
-    float sum[3][TILE_ROWS] = {};
+  int right = min((int)(blockIdx.x + 1) * p.tileWidth, p.outWidth);
+#pragma unroll 1
+  for (int x = blockIdx.x * p.tileWidth + threadIdx.x; x < right; x += blockDim.x) {
+    const Tap columns[2] = {p.taps[x], p.taps[p.outWidth + x]};
+    float sum[3][TILE_ROWS] = {}, out[3][TILE_ROWS];
 #pragma unroll
     for (int kind = 0; kind < 2; kind++) {
-      Tap t = p.taps[kind * p.outWidth + x];
-      int n = t.first * p.step[kind] - lo[kind];
+      Tap t = columns[kind];
+      int n = t.first * p.step[kind] - span.lo[kind];
+      float k = 0;
 #pragma unroll 2
-      for (int k = 0; k < t.count; k++, n += p.step[kind]) {
-        float w = __saturatef(1 - fabsf(fmaf(k, p.slopeX[kind], t.distance))) * t.norm;
+      for (int left = t.count; left > 0; left--, k++, n += p.step[kind]) {
+        float w = triangle(fmaf(k, p.slopeX[kind], t.distance)) * t.norm;
 #pragma unroll
-        for (int c = kind; c <= 2 * kind; c++)
-#pragma unroll
-          for (int r = 0; r < TILE_ROWS; r++) sum[c][r] = fmaf(tile[c][r * p.pitch[kind] + n + p.first[c]], w, sum[c][r]);
+        for (int c = kind; c <= 2 * kind; c++) {
+          float4 v = tiles[start[c] + place(n + p.first[c])];
+          sum[c][0] += v.x * w, sum[c][1] += v.y * w, sum[c][2] += v.z * w, sum[c][3] += v.w * w;
+        }
       }
     }
 #pragma unroll
-    for (int r = 0; r < TILE_ROWS; r++) {
-      int y = blockIdx.y * TILE_ROWS + r;
-      float a = sum[0][r], b = sum[1][r], c = sum[2][r];
-      if (y < p.outHeight) store(p, y * p.outWidth + x, channel(p, 0, a, b, c), channel(p, 1, a, b, c), channel(p, 2, a, b, c));
-    }
+    for (int c = 0; c < 3; c++)
+#pragma unroll
+      for (int i = 0; i < TILE_ROWS; i++) out[c][i] = channel(p, c, sum[0][i], sum[1][i], sum[2][i]);
+    if (p.target == HALF) storeColumn<HALF>(p, x, top, out);
+    else if (p.target == FLOAT) storeColumn<FLOAT>(p, x, top, out);
+    else storeColumn<PACKED>(p, x, top, out);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) video_resize(const Plan p) {
-  if (p.coding == BYTE) resize<BYTE>(p);
-  else if (p.coding == WORD) resize<WORD>(p);
-  else if (p.coding == BIG10) resize<BIG10>(p);
-  else resize<V210>(p);
-}
+// An entry for each coding, so that none pays for another's registers.
+extern "C" __global__ void __launch_bounds__(THREADS) video_resize_byte(const Plan p) { resize<BYTE>(p); }
+extern "C" __global__ void __launch_bounds__(THREADS) video_resize_word(const Plan p) { resize<WORD>(p); }
+extern "C" __global__ void __launch_bounds__(THREADS) video_resize_big10(const Plan p) { resize<BIG10>(p); }
+extern "C" __global__ void __launch_bounds__(THREADS) video_resize_v210(const Plan p) { resize<V210>(p); }
