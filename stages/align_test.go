@@ -173,7 +173,7 @@ func TestPartsKeepTheirFormatsTimesAndAlignment(t *testing.T) {
 	err = pipelinetest.Into(t.Context(), &pipelinetest.Input{Frames: append(out.Frames, cut)}, pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 		for i := -1; i < 3; i++ {
 			if data, at, ok := stages.Part(f, i); ok {
-				got += fmt.Sprintln(i, data.Bytes(), data.Offset()%256, at.UnixMicro())
+				got += fmt.Sprintf("%d %v %d %d\n", i, data.Bytes(), data.Offset()%256, at.UnixMicro())
 			}
 		}
 		return nil

@@ -58,7 +58,7 @@ func runGain(t *testing.T, memory gpu.Memory, c stages.KernelConfig) error {
 		return err
 	}
 	got := out.Payloads()
-	if fmt.Sprint(out.Format, got[0][1996:], got[1:]) != "int16[1000] [0 0 44 1] [[3 0 6 0] []]" || out.Format.Clock != pipeline.TAI {
+	if fmt.Sprintf("%v %v %v", out.Format, got[0][1996:], got[1:]) != "int16[1000] [0 0 44 1] [[3 0 6 0] []]" || out.Format.Clock != pipeline.TAI {
 		t.Errorf("got %#v, ending in %v, then %v", out.Format, got[0][1996:], got[1:])
 	}
 	return nil

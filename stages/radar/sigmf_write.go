@@ -143,6 +143,9 @@ func (w *sigmfWriter) open(source *recording) (*os.File, error) {
 				return nil, fmt.Errorf("%w: if a killed recording left it, move it away", err)
 			}
 		}
+		if info, err := os.Lstat(w.base + dataSuffix); err == nil && info.Mode().IsRegular() {
+			os.Remove(w.base + dataSuffix) // so that whoever is reading it keeps it; else it is truncated
+		}
 	} else if f.Type != source.Type || f.Pairs != source.Pairs || f.Channels != source.Channels || f.SampleRate != source.SampleRate {
 		return nil, fmt.Errorf("after %d samples the stream changed from %s to %s, and a SigMF recording holds one kind: write the rest to another",
 			w.total, f.spell(), source.spell())
