@@ -1,0 +1,86 @@
+// Camera-workers shares the frames of several cameras among a group of GPU workers. Each frame goes
+// to one worker, which makes it a tensor for a model. More GPUs or servers means more workers.
+//
+//	penstock serve &
+//	go run ./examples/camera-workers worker -gpu 0 &
+//	go run ./examples/camera-workers worker -gpu 1 &
+//	go run ./examples/camera-workers cameras -workers 2
+//
+// The cameras are test patterns. With no GPU a worker runs on the host. NATS_URL names the server.
+package main
+
+import (
+	"cmp"
+	"context"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"sync/atomic"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/video"
+)
+
+var streams = []string{"site.cam0", "site.cam1"}
+
+func cameras(ctx context.Context, nc *nats.Conn, workers int, frames uint64) error {
+	layout := video.Layout{Width: 1280, Height: 720, Pixels: video.NV12}
+	p := pipeline.New("cameras")
+	for _, stream := range streams {
+		p.From(video.Pattern(layout, video.Frames(frames))).To(stages.Publish(nc, stream, stages.WaitFor(workers)))
+	}
+	return p.Run(ctx)
+}
+
+// worker returns how many frames it was given.
+func worker(ctx context.Context, nc *nats.Conn, device int) (int64, error) {
+	options := []stages.SubscribeOption{stages.Group("detectors"), stages.Slots(4)}
+	if _, err := gpu.Count(); err == nil {
+		options = append(options, stages.OnGPU(device))
+	} else {
+		log.Printf("running on the host: %v", err)
+	}
+	imageNet := video.Normalize([3]float64{0.485, 0.456, 0.406}, [3]float64{0.229, 0.224, 0.225})
+	var frames atomic.Int64
+	p := pipeline.New("worker")
+	for _, stream := range streams {
+		p.From(stages.Subscribe(nc, stream, options...)).
+			Then(video.Tensor(pipeline.Float16, video.Resize(640, 360), imageNet)).
+			To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error {
+				// A model would read the frame's Data().Addr() here: 3 × 360 × 640 float16.
+				frames.Add(1)
+				return nil
+			}))
+	}
+	err := p.Run(ctx)
+	return frames.Load(), err
+}
+
+func main() {
+	device := flag.Int("gpu", 0, "worker: the GPU to use")
+	workers := flag.Int("workers", 1, "cameras: how many workers to wait for")
+	frames := flag.Uint64("frames", 300, "cameras: how many frames each sends")
+	if len(os.Args) < 2 || os.Args[1] != "cameras" && os.Args[1] != "worker" {
+		log.Fatal("usage: camera-workers cameras|worker [flags]")
+	}
+	_ = flag.CommandLine.Parse(os.Args[2:]) // it exits on a mistake
+	nc, err := nats.Connect(cmp.Or(os.Getenv("NATS_URL"), nats.DefaultURL), nats.MaxReconnects(-1))
+	if err != nil {
+		log.Fatalf("%v: start a server with penstock serve, or set NATS_URL", err)
+	}
+	if os.Args[1] == "cameras" {
+		err = cameras(context.Background(), nc, *workers, *frames)
+	} else {
+		var n int64
+		n, err = worker(context.Background(), nc, *device)
+		fmt.Println("this worker made", n, "tensors")
+	}
+	if nc.Close(); err != nil {
+		log.Fatal(err)
+	}
+}
