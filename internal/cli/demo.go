@@ -21,7 +21,8 @@ func demoCommand() *cobra.Command {
 		Use:   "demo",
 		Short: "Stream between two processes on this machine, and show what happened",
 		Long: "Demo starts a NATS server, a producer and a consumer, streams over the best path that this machine has,\n" +
-			"verifies every frame, and shows where the time went. It needs no GPU, card, root or set-up.",
+			"verifies every frame, and shows where the time went. Then it streams a simulated radar, and checks the\n" +
+			"consumer's detections against the targets. It needs no GPU, card, root or set-up.",
 		Args: cobra.NoArgs,
 		RunE: action(func(cmd *cobra.Command, _ []string) error {
 			drain, _ := interrupts()
@@ -50,13 +51,19 @@ func demo(ctx context.Context, out io.Writer) error {
 	fmt.Fprintf(out, "Path      %v\n          %s\n", fast.Path, fast.Path.Why)
 	fmt.Fprintf(out, "Flat out  %s, every byte verified, %s\n", describeTotals(fast.Frames, fast.Bytes, fast.Seconds), describeDrops(fast.Dropped))
 
-	paced, err := runPair(ctx, urls[0], "demo.paced", append(pattern, "--fps", "60", "--frames", "120"), []string{"--verify"})
+	paced, err := runPair(ctx, urls[0], "demo.paced", append(pattern, "--fps", "60", "--frames", "90"), []string{"--verify"})
 	if err != nil {
 		return err
 	}
 	fmt.Fprintf(out, "At 60/s   %d frames, every byte verified; latency %s\n\n", paced.Frames, describeLatency(paced.Latency))
 	showPhases(out, paced)
-	fmt.Fprint(out, "\nNext: `producer site.cam0 clip.y4m` in one terminal, and `consumer site.cam0 out.y4m` in another.\n")
+	fmt.Fprintln(out)
+	if err := demoRadar(ctx, urls[0], out); err != nil {
+		return err
+	}
+	fmt.Fprint(out, "\nNext, in two terminals:\n"+
+		"  producer site.cam0 clip.y4m                  consumer site.cam0 out.y4m\n"+
+		"  producer site.radar0 pattern:radar --fps 20  consumer site.radar0 map.png --process range-doppler\n")
 	return nil
 }
 

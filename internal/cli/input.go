@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/term"
 
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/radar"
 	"github.com/penstock-go/penstock/stages/video"
 )
 
@@ -34,15 +36,44 @@ func (p *producer) openFile(path string) (*os.File, error) {
 
 func isPattern(arg string) bool { return strings.EqualFold(arg, "pattern") }
 
-func openPattern(p *producer, _ string) (pipeline.Source, error) {
+func isAnyPattern(_ *producer, arg string) bool {
+	name, _, _ := strings.Cut(arg, ":")
+	return isPattern(name)
+}
+
+func openPattern(p *producer, arg string) (pipeline.Source, error) {
+	p.endless = true
+	switch strings.ToLower(arg) {
+	case "pattern":
+		return openTestBytes(p)
+	case "pattern:video":
+		return openColourBars(p)
+	case "pattern:radar":
+		return openRadarScene(p)
+	}
+	return nil, usageError("there is no %s: choose pattern, pattern:video or pattern:radar", arg)
+}
+
+func openTestBytes(p *producer) (pipeline.Source, error) {
 	c := stages.PatternConfig{
 		FrameBytes: cmp.Or(p.frameBytes, 1<<20), Frames: p.frames, First: p.firstSequence, Slots: p.slots, Verifiable: p.verify,
 	}
 	if p.gpu != nil {
 		c.Memory = p.gpu.Memory()
 	}
-	p.endless = true
-	return stages.Pattern(c), nil
+	return stages.Pattern(c), p.takesOnly("the pattern of test bytes", "frame-bytes")
+}
+
+func openColourBars(p *producer) (pipeline.Source, error) {
+	layout, err := video.ParseLayout(cmp.Or(p.videoLayout, "1920x1080:yuv420p:bt709:fps=60"))
+	if err != nil {
+		return nil, usageError("--video-layout: %w", err)
+	}
+	options := p.videoOptions()
+	if p.gpu != nil {
+		options = append(options, video.InMemory(p.gpu.Memory()))
+	}
+	return video.Pattern(layout, options...), p.takesOnly("pattern:video", "video-layout")
 }
 
 func (p *producer) videoOptions() []video.SourceOption {
@@ -54,12 +85,130 @@ func (p *producer) videoOptions() []video.SourceOption {
 }
 
 func openY4M(p *producer, path string) (pipeline.Source, error) {
-	if p.frameBytes != 0 {
-		return nil, usageError("--frame-bytes does not apply to %s: Y4M gives its own frame size", path)
+	if hasExtension(path, ".yuv", ".raw", ".rgb", ".uyvy", ".nv12", ".v210") {
+		return nil, usageError("%s does not say what it holds: add --video-layout, such as 1920x1080:uyvy, or --radar-cfg", path)
+	}
+	if err := p.takesOnly(path + ": Y4M gives its own frame size"); err != nil {
+		return nil, err
 	}
 	f, err := p.openFile(path)
 	if err != nil {
 		return nil, err
 	}
 	return video.ReadY4M(f, p.videoOptions()...), nil
+}
+
+func openRawVideo(p *producer, path string) (pipeline.Source, error) {
+	if hasExtension(path, ".y4m") {
+		return openY4M(p, path)
+	}
+	layout, err := video.ParseLayout(p.videoLayout)
+	if err != nil {
+		return nil, usageError("--video-layout: %w", err)
+	}
+	if err := p.takesOnly("raw video", "video-layout"); err != nil {
+		return nil, err
+	}
+	f, err := p.openFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return video.ReadRaw(f, layout, p.videoOptions()...), nil
+}
+
+// chirpProfile returns the profile of --radar-cfg, or else the simulated radar's, as --radar-lanes and
+// --radar-order amend it.
+func (p *producer) chirpProfile() (profile radar.Profile, err error) {
+	order, lanesGiven := strings.ToLower(p.radarOrder), p.flags.Changed("radar-lanes")
+	switch {
+	case lanesGiven && !slices.Contains([]int{1, 2, 4}, p.radarLanes):
+		return profile, usageError("--radar-lanes %d: choose 2 or 4, or 1 for plain I/Q pairs", p.radarLanes)
+	case order != "" && order != "iq" && order != "qi":
+		return profile, usageError("--radar-order %s: choose iq or qi", p.radarOrder)
+	case p.radarCfg == "":
+		profile = radar.DefaultProfile()
+	default:
+		if profile, err = radar.LoadProfile(p.radarCfg); err != nil {
+			return profile, err
+		}
+	}
+	if lanesGiven {
+		profile.Lanes = p.radarLanes
+	}
+	if order != "" && profile.Real {
+		return profile, usageError("--radar-order does not apply: the samples of %s are real", p.radarCfg)
+	} else if order != "" {
+		profile.QFirst = order == "qi"
+	}
+	if profile.Guessed = profile.Guessed && !(lanesGiven && (order != "" || profile.Real)); profile.Guessed {
+		p.console.Warn("the .cfg has no adcbufCfg line, so the order of the samples is a guess: if the maps look wrong, set --radar-lanes and --radar-order",
+			"lanes", profile.Lanes, "q_first", profile.QFirst)
+	}
+	if _, err := profile.Format(); err != nil {
+		return profile, err
+	}
+	p.console.Info("chirp profile", "frame_bytes", profile.FrameBytes(),
+		"range_bin_m", fmt.Sprintf("%.3g", profile.RangeBin()), "doppler_bin_mps", fmt.Sprintf("%.3g", profile.DopplerBin()))
+	return profile, nil
+}
+
+func (p *producer) radarOptions() []radar.SourceOption {
+	options := []radar.SourceOption{radar.InMemory(p.sourceMemory()), radar.Slots(p.slots), radar.Frames(p.frames), radar.FrameBytes(p.frameBytes)}
+	if p.loop {
+		options = append(options, radar.Loop())
+	}
+	return options
+}
+
+func openRadarScene(p *producer) (pipeline.Source, error) {
+	if err := p.takesOnly("pattern:radar", "radar-cfg", "radar-lanes", "radar-order"); err != nil {
+		return nil, err
+	}
+	profile, err := p.chirpProfile()
+	if err != nil {
+		return nil, err
+	}
+	scene := radar.NewScene(profile)
+	for _, t := range scene.Targets {
+		p.console.Info("simulated target", "range_m", fmt.Sprintf("%.3g", t.Range), "speed_mps", fmt.Sprintf("%.3g", t.Speed))
+	}
+	return radar.Pattern(scene, p.radarOptions()...), nil
+}
+
+func isADC(p *producer, arg string) bool {
+	return p.radarCfg != "" && !hasExtension(arg, ".y4m") || hasExtension(arg, ".bin") && p.videoLayout == ""
+}
+
+func openADC(p *producer, path string) (pipeline.Source, error) {
+	if p.radarCfg == "" {
+		return nil, usageError("%s does not say what it holds: add --radar-cfg with the .cfg that the radar ran, or --video-layout", path)
+	}
+	if err := p.takesOnly("a radar recording", "radar-cfg", "radar-lanes", "radar-order", "incomplete"); err != nil {
+		return nil, err
+	}
+	options := p.radarOptions()
+	if flag := p.flags.Lookup("incomplete"); flag != nil && flag.Changed {
+		switch choice := flag.Value.String(); strings.ToLower(choice) {
+		case "drop":
+		case "keep":
+			options = append(options, radar.KeepIncomplete())
+		default:
+			return nil, usageError("--incomplete %s: choose drop or keep", choice)
+		}
+	}
+	profile, err := p.chirpProfile()
+	if err != nil {
+		return nil, err
+	}
+	f, err := p.openFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return radar.ReadADC(f, profile, options...), nil
+}
+
+func isSigMF(_ *producer, arg string) bool { return hasExtension(arg, sigmfExtensions...) }
+
+func openSigMF(p *producer, path string) (pipeline.Source, error) {
+	return radar.ReadSigMF(path, p.radarOptions()...), p.takesOnly("a SigMF recording", "frame-bytes")
 }

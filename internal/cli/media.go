@@ -9,6 +9,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/radar"
+	"github.com/penstock-go/penstock/stages/video"
 )
 
 // An input is one kind of thing that the producer reads.
@@ -22,45 +25,75 @@ type input struct {
 
 // inputs is searched in order. The last takes anything.
 var inputs = append(sensorInputs, []input{
-	{"pattern", "a test pattern", func(_ *producer, arg string) bool { return isPattern(arg) }, openPattern},
+	{"pattern[:video|:radar]", "test bytes, colour bars, or a simulated radar with moving targets", isAnyPattern, openPattern},
+	{"rec.sigmf-meta", "a SigMF recording, or a .sigmf archive", isSigMF, openSigMF},
+	{"adc_data.bin, -", "a TI radar recording, with --radar-cfg", isADC, openADC},
+	{"clip.yuv, -", "raw video, with --video-layout", func(p *producer, _ string) bool { return p.videoLayout != "" }, openRawVideo},
 	{"clip.y4m, -", "Y4M video, from a file or standard input", func(*producer, string) bool { return true }, openY4M},
 }...)
 
 // inputFlags holds the flags that belong to particular inputs.
 type inputFlags struct {
 	sensorFlags
-	radarCfg string
+	radarCfg, radarOrder string
+	radarLanes           int
+	videoLayout          string
+
+	particular []string // their names
 }
 
 func (f *inputFlags) register(fs *pflag.FlagSet) {
+	fs.SortFlags = false
+	general := map[string]bool{}
+	fs.VisitAll(func(flag *pflag.Flag) { general[flag.Name] = flag.Name != "frame-bytes" })
+	fs.StringVar(&f.videoLayout, "video-layout", "", "the `WxH:PIXELS` of raw video or pattern:video, such as 1920x1080:uyvy or 3840x2160:v210:bt2020:fps=50")
 	fs.StringVar(&f.radarCfg, "radar-cfg", "", "the TI mmWave .cfg `FILE` that the radar ran with")
+	fs.IntVar(&f.radarLanes, "radar-lanes", 0, "the radar's samples came over `N` lanes, 2 or 4, or 1 for plain I/Q pairs; by default the .cfg says")
+	fs.StringVar(&f.radarOrder, "radar-order", "", "the `ORDER` of the radar's samples, iq or qi; by default the .cfg says")
 	f.sensorFlags.register(fs)
+	fs.VisitAll(func(flag *pflag.Flag) {
+		if !general[flag.Name] {
+			f.particular = append(f.particular, flag.Name)
+		}
+	})
+}
+
+// takesOnly refuses the flags of other inputs, which would silently do nothing.
+func (p *producer) takesOnly(what string, flags ...string) error {
+	for _, name := range p.particular {
+		if p.flags.Changed(name) && !slices.Contains(flags, name) {
+			return usageError("--%s does not apply to %s", name, what)
+		}
+	}
+	return nil
 }
 
 // An output is one kind of file that the consumer writes.
 type output struct {
-	extension, help string
-	// open makes a sink that takes host memory. It gets its files from c.create.
+	extensions []string
+	help       string
+	takes      []string // the kinds of frames; nil for any
+	// open makes a sink that takes host memory. It gets its files from c.create, or checks them with c.reserve.
 	open func(c *consumer, path string) (pipeline.Sink, error)
 }
 
+var sigmfExtensions = []string{".sigmf-meta", ".sigmf-data", ".sigmf"}
+
 var outputs = []output{
-	{".y4m", "Y4M video", writeY4M},
-	{".raw", "the frames' bytes, joined", writeRaw},
+	{[]string{".y4m"}, "Y4M video", []string{video.Kind}, toFile(video.WriteY4M)},
+	{sigmfExtensions, "a SigMF recording of IQ samples; out.sigmf is an archive", []string{radar.KindIQ}, writeSigMF},
+	{[]string{".npy"}, "a NumPy array, frames × shape", nil, writeNPY},
+	{[]string{".jsonl"}, "detections, a line for each frame", []string{radar.KindDetections}, toFile(radar.WriteJSONL)},
+	{[]string{".png"}, "the newest picture or range-Doppler map, or a waterfall of spectra", []string{video.Kind, radar.KindMap, radar.KindSpectrum}, writePNG},
+	{[]string{".raw", ".bin", ".yuv"}, "the frames' bytes, joined; also .bin and .yuv", nil, toFile(stages.WriteRaw)},
 }
 
-// outputFlags holds the flags that belong to particular outputs and processors.
-type outputFlags struct{}
+// outputFlags holds what belongs to particular outputs and processors.
+type outputFlags struct {
+	processedKind string // of the frames after --process; empty if the stream decides
+}
 
 func (f *outputFlags) register(*pflag.FlagSet) {}
-
-// A processor is a stage that --process can name, as NAME or NAME:ARGUMENT.
-type processor struct {
-	name, help string
-	open       func(c *consumer, argument string) (pipeline.Processor, error)
-}
-
-var processors = []processor{}
 
 func hasExtension(path string, extensions ...string) bool {
 	return slices.Contains(extensions, strings.ToLower(filepath.Ext(path)))
@@ -72,19 +105,8 @@ func (p *producer) openInput(arg string) (pipeline.Source, error) {
 }
 
 func (c *consumer) openProcessors() (opened []pipeline.Processor, err error) {
-	for _, text := range c.process {
-		name, argument, _ := strings.Cut(strings.TrimSpace(text), ":")
-		i := slices.IndexFunc(processors, func(p processor) bool { return strings.EqualFold(p.name, name) })
-		if i < 0 {
-			return nil, usageError("--process: there is no stage %q%s", name, strings.TrimRight(describeProcessors(), "\n"))
-		}
-		p, err := processors[i].open(c, argument)
-		if err != nil {
-			return nil, err
-		}
-		opened = append(opened, p)
-	}
-	return opened, nil
+	opened, c.processedKind, err = parseProcess(c.process)
+	return opened, err
 }
 
 func helpLine(term, help string) string { return fmt.Sprintf("  %-22s %s\n", term, help) }
@@ -98,15 +120,7 @@ func describeInputs() (text string) {
 
 func describeOutputs() (text string) {
 	for _, out := range outputs {
-		text += helpLine("out"+out.extension, out.help)
+		text += helpLine("out"+out.extensions[0], out.help)
 	}
-	return text + helpLine("-", "standard output: Y4M for video, else the frames' bytes")
-}
-
-func describeProcessors() string {
-	text := "\nThe stages for --process:\n"
-	for _, p := range processors {
-		text += helpLine(p.name, p.help)
-	}
-	return text
+	return text + helpLine("-", "standard output: Y4M for YUV video, JSON lines for detections, else the frames' bytes")
 }

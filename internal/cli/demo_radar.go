@@ -1,0 +1,137 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/radar"
+)
+
+const demoRadarFrames = 20 // after these the fastest target leaves the map
+
+// A sweep is a line of a .jsonl file: one frame's detections.
+type sweep struct {
+	Frame      uint64 `json:"frame"`
+	Detections []blip `json:"detections"`
+}
+
+type blip struct {
+	Range float64 `json:"range_m"`
+	Speed float64 `json:"speed_mps"`
+	SNR   float64 `json:"snr_db"`
+}
+
+// demoRadar streams the simulated radar in real time to a consumer that detects its targets, and
+// checks what that one writes.
+func demoRadar(ctx context.Context, url string, out io.Writer) error {
+	dir, err := os.MkdirTemp("", "penstock-demo")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	scene, path := radar.NewScene(radar.DefaultProfile()), filepath.Join(dir, "detections.jsonl")
+	run := func(memory string) (stages.Report, error) {
+		return runPair(ctx, url, "demo.radar."+memory,
+			[]string{"pattern:radar", "--frames", strconv.Itoa(demoRadarFrames), "--fps", fmt.Sprint(1 / scene.Profile.FramePeriod)},
+			[]string{path, "--process", "range-doppler,cfar:1e-9", "--memory", memory})
+	}
+	report, err := run("auto")
+	if err != nil && strings.Contains(err.Error(), "cuFFT is missing") {
+		fmt.Fprintln(out, "This machine has no cuFFT, so the radar's stages run on the host.")
+		report, err = run("host")
+	}
+	if err != nil {
+		return err
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	var sweeps []sweep
+	for line := range strings.Lines(string(text)) {
+		var s sweep
+		if err := json.Unmarshal([]byte(line), &s); err != nil {
+			return fmt.Errorf("read the detections: %w", err)
+		}
+		sweeps = append(sweeps, s)
+	}
+	if len(sweeps) != demoRadarFrames {
+		return fmt.Errorf("the radar sent %d frames, but there are detections for %d", demoRadarFrames, len(sweeps))
+	}
+	last, err := checkScene(scene, sweeps)
+	if err != nil {
+		return err
+	}
+	where := "the GPU"
+	if report.Path.Consumer == "host" {
+		where = "the host"
+	}
+	fmt.Fprintf(out, "Radar     %d frames of a simulated 77 GHz radar, through range-Doppler and CFAR on %s\n", len(sweeps), where)
+	showScene(out, scene, sweeps, last)
+	fmt.Fprintf(out, "          all %d targets found in every frame, within a bin (%.2f m, %.2f m/s); no false alarms\n",
+		len(scene.Targets), scene.Profile.RangeBin(), scene.Profile.DopplerBin())
+	return nil
+}
+
+// checkScene fails unless each sweep has one detection within a bin of each target, and no others. It
+// returns the last sweep's, in the order of the targets.
+func checkScene(scene radar.Scene, sweeps []sweep) (matched []blip, err error) {
+	for _, s := range sweeps {
+		left := slices.Clone(s.Detections)
+		matched = matched[:0]
+		for _, t := range scene.At(s.Frame) {
+			i := slices.IndexFunc(left, func(b blip) bool {
+				return math.Abs(b.Range-t.Range) <= scene.Profile.RangeBin() && math.Abs(b.Speed-t.Speed) <= scene.Profile.DopplerBin()
+			})
+			if i < 0 {
+				return nil, fmt.Errorf("radar frame %d: the target at %.2f m and %+.2f m/s was not detected", s.Frame, t.Range, t.Speed)
+			}
+			matched = append(matched, left[i])
+			left = slices.Delete(left, i, i+1)
+		}
+		if len(left) > 0 {
+			return nil, fmt.Errorf("radar frame %d: there is a detection at %.2f m and %+.2f m/s, but no target", s.Frame, left[0].Range, left[0].Speed)
+		}
+	}
+	return matched, nil
+}
+
+// showScene plots the detections by range and speed, the last ones as letters, and sets those against their targets.
+func showScene(out io.Writer, scene radar.Scene, sweeps []sweep, last []blip) {
+	const rows, columns = 7, 56
+	p := scene.Profile
+	far, fast := float64(p.RangeBins())*p.RangeBin(), float64(p.Loops)/2*p.DopplerBin()
+	var plot [rows][]rune
+	for y := range plot {
+		plot[y] = []rune(strings.Repeat(" ", columns))
+	}
+	mark := func(b blip, r rune) {
+		y, x := int(math.Round((1-b.Speed/fast)/2*(rows-1))), int(b.Range/far*columns)
+		plot[min(max(y, 0), rows-1)][min(max(x, 0), columns-1)] = r
+	}
+	for _, s := range sweeps {
+		for _, b := range s.Detections {
+			mark(b, '·')
+		}
+	}
+	for i, b := range last {
+		mark(b, 'A'+rune(i))
+	}
+	labels := map[int]string{0: fmt.Sprintf("%+.0f m/s", fast), rows / 2: "0 m/s", rows - 1: fmt.Sprintf("%+.0f m/s", -fast)}
+	for y, row := range plot {
+		fmt.Fprintf(out, "%9s │%s\n", labels[y], strings.TrimRight(string(row), " "))
+	}
+	fmt.Fprintf(out, "%9s └%s\n%9s  0 m%*.0f m\n", "", strings.Repeat("─", columns), "", columns-5, far)
+	for i, t := range scene.At(sweeps[len(sweeps)-1].Frame) {
+		fmt.Fprintf(out, "%9c detected %5.2f m %+5.2f m/s, %2.0f dB; simulated %5.2f m %+5.2f m/s\n", 'A'+rune(i), last[i].Range, last[i].Speed, last[i].SNR, t.Range, t.Speed)
+	}
+}
