@@ -9,8 +9,9 @@ import (
 
 // The reasons for which Admit refuses a consumer, besides ErrProtocol and mistakes in its request.
 var (
-	// ErrFencing says to ask again when the consumer's old connection has been fenced.
-	ErrFencing = errors.New("the previous connection is still closing")
+	// ErrFencing says to ask again when a connection has been fenced: the consumer's old one, or
+	// one that holds its share of the producer's slots.
+	ErrFencing = errors.New("an earlier connection is still closing")
 	// ErrEnding refuses a newcomer to a stream that has no more frames.
 	ErrEnding = errors.New("the stream is ending")
 	// ErrEvicted refuses to resume a subscription whose frames have been given up.
@@ -56,7 +57,7 @@ func (p *Producer[F]) Admit(now time.Duration, connection uint64, r Request) err
 	case r.Resume || c.received > 0:
 		err = ErrEvicted
 	default:
-		m, err = p.add(&r)
+		m, err = p.add(now, &r)
 	}
 	if err != nil {
 		return err
@@ -68,7 +69,7 @@ func (p *Producer[F]) Admit(now time.Duration, connection uint64, r Request) err
 	return p.merge(now, m, &c) // which has nothing left to refuse
 }
 
-func (p *Producer[F]) add(r *Request) (*member[F], error) {
+func (p *Producer[F]) add(now time.Duration, r *Request) (*member[F], error) {
 	switch {
 	case p.ending != Running:
 		return nil, ErrEnding
@@ -80,6 +81,9 @@ func (p *Producer[F]) add(r *Request) (*member[F], error) {
 		return nil, fmt.Errorf("a group's name of %d bytes: the limit is %d", len(r.Group), MaxGroup)
 	}
 	g, err := p.groupFor(r.Group, r.Policy)
+	if err == nil {
+		err = p.reserve(now, r.Policy)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -122,7 +126,7 @@ func (p *Producer[F]) resume(now time.Duration, m *member[F], c *credit) error {
 		p.Broken(m.connection)
 		return ErrFencing
 	case m.outcome == Evicted:
-		if err := p.readmit(m); err != nil {
+		if err := p.readmit(now, m); err != nil {
 			return err
 		}
 	}
@@ -139,9 +143,12 @@ func (p *Producer[F]) resume(now time.Duration, m *member[F], c *credit) error {
 
 // readmit takes back an evicted consumer that was promised no particular frame. If nobody was left
 // in its group, the frames offered meanwhile are its drops.
-func (p *Producer[F]) readmit(m *member[F]) error {
+func (p *Producer[F]) readmit(now time.Duration, m *member[F]) error {
 	g := m.group
 	if _, err := p.groupFor(g.name, g.policy); err != nil {
+		return err
+	}
+	if err := p.reserve(now, g.policy); err != nil {
 		return err
 	}
 	if len(g.members) == 0 && !m.leaving {

@@ -124,6 +124,10 @@ func (c *Consumer) Credit(now time.Duration) (message []byte, byNATS, byLink boo
 		}
 	}
 	if now >= c.beat {
+		// So late a heartbeat means that this process was not running, and could not have heard one.
+		if late := now - c.beat; late > Heartbeat {
+			c.heard = min(c.heard+late, now)
+		}
 		c.beat = nextBeat(now, Heartbeat)
 		byLink, byNATS = true, c.timedAt != never // until an echo shows that NATS works again
 	}
@@ -223,7 +227,8 @@ func (c *Consumer) Message(now time.Duration, message []byte) error {
 	return nil
 }
 
-// Heard returns when the producer last gave a sign of life.
+// Heard returns when the producer last gave a sign of life, leaving out the time for which Credit
+// was overdue.
 func (c *Consumer) Heard() time.Duration { return c.heard }
 
 // Counts returns how many frames have arrived, and how many the producer has dropped.

@@ -25,6 +25,7 @@ const (
 // Timing. The grace period, after which a silent peer is given up, is the producer's to choose.
 const (
 	Heartbeat    = 250 * time.Millisecond
+	Stalled      = 3 * Heartbeat // a peer that has been silent for this long is suspect
 	DefaultGrace = 10 * time.Second
 
 	creditDelay = 5 * time.Millisecond  // the longest that a credit waits for company

@@ -122,40 +122,6 @@ func (g *group[F]) next() *member[F] {
 	return g.members[g.turn]
 }
 
-// offerLossy sends a frame now or never. Lossy consumers together hold at most three quarters of the
-// producer's ring, and each only its share of that, so one that is frozen or cut off neither makes
-// the producer wait nor starves the others.
-func (p *Producer[F]) offerLossy(g *group[F], f *frame[F]) {
-	budget := p.slots - max(p.slots/4, 1)
-	share := max(budget/max(p.lossy, 2), 1)
-	var charged *member[F] // a group's drop counts for one member, so that their counts add up
-	cause := LinkDown
-	for range g.members {
-		m := g.next()
-		switch {
-		case m.link != up:
-			if charged == nil {
-				charged = m
-			}
-		case !m.hasCredit():
-			if cause == LinkDown {
-				charged, cause = m, NoCredit
-			}
-		case m.queue.Len() >= share || f.lossyRefs == 0 && p.pinned >= budget:
-			charged, cause = m, LinkBusy
-		default:
-			if f.lossyRefs == 0 {
-				p.pinned++
-			}
-			f.refs++
-			f.lossyRefs++
-			p.assign(m, f)
-			return
-		}
-	}
-	charged.dropped[cause]++
-}
-
 func (p *Producer[F]) assign(m *member[F], f *frame[F]) {
 	m.queue.Push(f)
 	p.wake(m)
@@ -239,18 +205,29 @@ func (p *Producer[F]) Abort() {
 
 // Tick sends the heartbeats that are due, and evicts the silent.
 func (p *Producer[F]) Tick(now time.Duration) {
-	// Ticks are at most a heartbeat apart. A much longer gap means that the producer was not
-	// running, and its own deafness is not held against the consumers.
-	deaf := max(now-p.ticked-2*Heartbeat, 0)
-	p.ticked = now
+	p.forgiveDeafness(now)
 	for _, m := range p.inOrder() {
-		if m.heard = min(m.heard+deaf, now); now-m.heard >= p.grace {
+		if now-m.heard >= p.grace {
 			p.dismiss(m, Evicted)
 			continue
+		}
+		if p.crowds(now, m, p.lossy) {
+			p.Broken(m.connection)
 		}
 		p.tell(now, m)
 		p.host.Schedule(min(m.heard+p.grace, nextBeat(now, Heartbeat)))
 	}
+}
+
+// forgiveDeafness does not hold it against the consumers that the producer was not running. Ticks
+// are at most a heartbeat apart, so a much longer gap shows that.
+func (p *Producer[F]) forgiveDeafness(now time.Duration) {
+	if deaf := now - p.ticked - 2*Heartbeat; deaf > 0 {
+		for _, m := range p.joined {
+			m.heard = min(m.heard+deaf, now)
+		}
+	}
+	p.ticked = now
 }
 
 // tell sends a member its status if that is due, and schedules the next.
