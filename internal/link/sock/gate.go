@@ -3,6 +3,7 @@
 package sock
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -52,9 +53,15 @@ func (g *Gate) Close() error {
 	return err
 }
 
+var (
+	errSilent  = fmt.Errorf("it sent no hello within %v", helloTimeout)
+	errCrowded = fmt.Errorf("it sent no hello, and %d newer sockets were waiting", maxStrangers)
+)
+
 func (g *Gate) serve() {
-	room := make(chan struct{}, maxStrangers)
-	for g.ctx.Err() == nil {
+	// Each socket takes the oldest one's place, so silent ones cannot keep a consumer out.
+	var places [maxStrangers]context.CancelCauseFunc
+	for i := 0; g.ctx.Err() == nil; {
 		socket, err := g.listener.Accept()
 		if err != nil { // closed, or out of descriptors for now
 			select {
@@ -63,33 +70,45 @@ func (g *Gate) serve() {
 			}
 			continue
 		}
-		room <- struct{}{}
+		if places[i] != nil {
+			places[i](errCrowded)
+		}
+		ctx, cancel := context.WithCancelCause(g.ctx)
+		places[i], i = cancel, (i+1)%maxStrangers
 		g.wg.Go(func() {
-			defer func() { <-room }()
-			if err := g.admit(socket); err != nil {
+			defer cancel(nil)
+			if err := g.admit(ctx, socket); err != nil {
+				peer := peerName(socket)
 				socket.Close()
 				if g.refused != nil && g.ctx.Err() == nil {
-					g.refused(socket.RemoteAddr().String(), err)
+					g.refused(peer, err)
 				}
 			}
 		})
 	}
 }
 
-func (g *Gate) admit(socket net.Conn) error {
-	ctx, cancel := context.WithTimeout(g.ctx, helloTimeout)
+func (g *Gate) admit(ctx context.Context, socket net.Conn) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, helloTimeout, errSilent)
 	defer cancel()
 	var hello [helloSize]byte
 	err := During(ctx, socket, func() error {
-		_, err := io.ReadFull(socket, hello[:])
-		return err
+		n, err := io.ReadAtLeast(socket, hello[:], len(magic))
+		if string(hello[:min(n, len(magic))]) != magic[:min(n, len(magic))] {
+			return errors.New("it does not speak version 1 of the link's protocol")
+		}
+		if err == nil {
+			_, err = io.ReadFull(socket, hello[n:])
+		}
+		if err != nil {
+			return errors.New("it closed the connection without a hello")
+		}
+		return nil
 	})
 	if err != nil {
-		return fmt.Errorf("it sent no hello within %v", helloTimeout)
+		return cmp.Or(context.Cause(ctx), err)
 	}
-	if string(hello[:len(magic)]) != magic {
-		return errors.New("it does not speak version 1 of the link's protocol")
-	}
+	limitStalls(socket)
 	g.mu.Lock()
 	c := g.expected[sha256.Sum256(hello[len(magic)+1:])]
 	g.mu.Unlock()
