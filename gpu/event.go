@@ -52,7 +52,8 @@ func (s *Stream) recordLocked() {
 		return
 	}
 	s.spare = s.spare[:len(s.spare)-1]
-	s.pending.Push(handle)
+	s.pending.Push(mark{handle, s.latest})
+	s.latest = work{}
 }
 
 // lookUp finds the CUDA event behind a number that is still pending. The caller holds mu.
@@ -61,7 +62,7 @@ func (s *Stream) lookUp(number uint64) (cuda.Event, bool) {
 	if number <= done || number-done > uint64(s.pending.Len()) {
 		return 0, false
 	}
-	return *s.pending.At(int(number - done - 1)), true
+	return s.pending.At(int(number - done - 1)).handle, true
 }
 
 // settled reports, without asking the driver, whether the event has happened or never will.
@@ -90,7 +91,7 @@ func (s *Stream) poll(number uint64) bool {
 	if done {
 		s.mu.Lock()
 		for range number - s.completed.Load() {
-			s.spare = append(s.spare, s.pending.Pop())
+			s.spare = append(s.spare, s.pending.Pop().handle)
 		}
 		s.completed.Store(number)
 		s.mu.Unlock()

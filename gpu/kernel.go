@@ -83,7 +83,7 @@ func Float32(v float32) Arg { return Arg{uint64(math.Float32bits(v)), 4} }
 func Float64(v float64) Arg { return Arg{math.Float64bits(v), 8} }
 
 // Launch enqueues a kernel. A fault within it is reported to whoever waits for a later event, and
-// leaves the device unusable in this process.
+// leaves the device unusable in this process: see [ErrFault].
 func (s *Stream) Launch(k *Kernel, g Grid, args ...Arg) error {
 	if k.device != s.device {
 		return fmt.Errorf("launch %s: it was loaded on %s, but the stream is on %s", k.name, k.device, s.device)
@@ -107,5 +107,6 @@ func (s *Stream) Launch(k *Kernel, g Grid, args ...Arg) error {
 	if err != nil {
 		return fmt.Errorf("launch %s with %v blocks of %v threads: %w", k.name, l.Grid, l.Block, err)
 	}
+	s.note(work{kernel: k})
 	return nil
 }

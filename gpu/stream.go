@@ -26,7 +26,8 @@ type Stream struct {
 
 	mu       sync.Mutex
 	recorded uint64
-	pending  fifo.Queue[cuda.Event] // the last Len() events
+	pending  fifo.Queue[mark] // the last Len() events
+	latest   work             // since the newest event
 	spare    []cuda.Event
 	notices  []notice
 	watched  bool
@@ -34,6 +35,12 @@ type Stream struct {
 
 	launching sync.Mutex
 	params    []byte
+}
+
+// A mark is a CUDA event, and the work between it and the one before.
+type mark struct {
+	handle cuda.Event
+	work
 }
 
 // NewStream returns a stream that does not synchronise with CUDA's default stream.
@@ -102,6 +109,7 @@ func (s *Stream) After(e Event) error {
 	if from == nil || from == s || e.number <= from.completed.Load() {
 		return nil
 	}
+	s.note(work{after: e})
 	from.mu.Lock()
 	defer from.mu.Unlock()
 	if err := from.err(); err != nil {
@@ -131,7 +139,7 @@ func (s *Stream) Close() error {
 	}
 	s.closed = true
 	for s.pending.Len() > 0 {
-		s.spare = append(s.spare, s.pending.Pop())
+		s.spare = append(s.spare, s.pending.Pop().handle)
 	}
 	// After a fault these fail too, and for the same reason.
 	var cleanup error

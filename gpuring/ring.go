@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/fifo"
@@ -72,11 +73,19 @@ type Ring struct {
 	slots  []slot
 	done   func()
 
+	// Slots come back by a stack, so that releasing and claiming do not contend for the lock. A
+	// releaser takes the lock only if watched is set: a claim is waiting, or the ring is closed.
+	_        [64]byte
+	returned atomic.Pointer[slot]
+	watched  atomic.Bool
+	_        [64]byte
+
 	mu        sync.Mutex
 	free      waitList[*slot]
 	committed waitList[Lease]
 	err       error // why there are no more claims
 	closed    bool
+	finished  bool // done has been called
 }
 
 // New allocates a ring. With slots at 0 it chooses the depth, as [NewLayout] does.
@@ -105,8 +114,7 @@ func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	r.free.wake, r.committed.wake = make(chan struct{}, 1), make(chan struct{}, 1)
 	for i := range r.slots {
 		s := &r.slots[i]
-		s.ring, s.index = r, i
-		s.holders = s.inline[:0]
+		s.ring, s.index, s.first.slot, s.settle = r, i, s, s.settled
 		r.free.Push(s)
 	}
 	return r, nil
@@ -122,7 +130,11 @@ func (r *Ring) Layout() Layout { return r.layout }
 // ring is closed, or if GPU work on one of its slots has failed.
 func (r *Ring) Claim(ctx context.Context) (Claim, error) {
 	r.mu.Lock()
-	for r.err == nil && r.free.Len() == 0 {
+	for r.err == nil && !r.hasFree() {
+		// The flag goes up before the last look, and put reads it after its push: one sees the other.
+		if r.watched.Store(true); r.hasFree() {
+			break
+		}
 		if err := r.free.wait(ctx, &r.mu); err != nil {
 			return Claim{}, err
 		}
@@ -133,7 +145,7 @@ func (r *Ring) Claim(ctx context.Context) (Claim, error) {
 // TryClaim is Claim without the wait. It reports false where Claim would wait or fail.
 func (r *Ring) TryClaim() (Claim, bool) {
 	r.mu.Lock()
-	if r.free.Len() == 0 {
+	if !r.hasFree() {
 		r.mu.Unlock()
 		return Claim{}, false
 	}
@@ -147,14 +159,35 @@ func (r *Ring) claimAndUnlock() (Claim, error) {
 	if err == nil {
 		s = r.free.Pop()
 	}
-	if err != nil || r.free.Len() > 0 {
-		r.free.signal() // for the next in line
+	if r.free.waiting > 0 {
+		if r.watched.Store(true); err != nil || r.hasFree() {
+			r.free.signal() // for the next in line
+		}
 	}
 	r.mu.Unlock()
 	if err != nil {
 		return Claim{}, err
 	}
-	return Claim{s.claim()}, nil
+	return Claim{ticket{&s.first, s.first.number.Load()}}, nil
+}
+
+// hasFree is called with the lock held.
+func (r *Ring) hasFree() bool {
+	if r.free.Len() == 0 && r.returned.Load() != nil {
+		r.gather()
+	}
+	return r.free.Len() > 0
+}
+
+// gather frees the returned slots, oldest first: neighbours stay together, so their copies can be joined.
+func (r *Ring) gather() {
+	var oldest *slot
+	for s := r.returned.Swap(nil); s != nil; {
+		s, s.next, oldest = s.next, oldest, s
+	}
+	for s := oldest; s != nil; s = s.next {
+		r.free.Push(s)
+	}
 }
 
 // Lease waits for the oldest committed slot, and returns io.EOF once the ring is closed and has none.
@@ -179,14 +212,24 @@ func (r *Ring) Lease(ctx context.Context) (Lease, error) {
 // given up when the last of them is back.
 func (r *Ring) Close() {
 	r.mu.Lock()
-	idle := !r.closed && r.free.Len() == len(r.slots)
 	r.closed = true
+	r.watched.Store(true)
 	r.stop(ErrClosed)
 	r.committed.signal()
+	finished := r.finish()
 	r.mu.Unlock()
-	if idle && r.done != nil {
+	if finished {
 		r.done()
 	}
+}
+
+// finish reports, once, that a closed ring has all its slots back and a done to call.
+func (r *Ring) finish() bool {
+	if r.gather(); r.finished || r.free.Len() < len(r.slots) {
+		return false
+	}
+	r.finished = true
+	return r.done != nil
 }
 
 func (r *Ring) stop(err error) {
@@ -198,12 +241,17 @@ func (r *Ring) stop(err error) {
 
 // put takes a slot back, and reports whether the caller must now call done.
 func (r *Ring) put(s *slot) bool {
+	for s.next = r.returned.Load(); !r.returned.CompareAndSwap(s.next, s); {
+		s.next = r.returned.Load()
+	}
+	if !r.watched.Load() {
+		return false
+	}
 	r.mu.Lock()
-	r.free.Push(s)
+	defer r.mu.Unlock()
+	r.watched.Store(r.closed) // whoever is woken sets it again if others still wait
 	r.free.signal()
-	idle := r.closed && r.free.Len() == len(r.slots)
-	r.mu.Unlock()
-	return idle && r.done != nil
+	return r.closed && r.finish()
 }
 
 // A waitList is a queue under the ring's lock, with the goroutines that wait for it to fill.

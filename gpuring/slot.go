@@ -2,7 +2,7 @@ package gpuring
 
 import (
 	"fmt"
-	"sync"
+	"sync/atomic"
 
 	"github.com/penstock-go/penstock/gpu"
 )
@@ -10,57 +10,60 @@ import (
 type slot struct {
 	ring  *Ring
 	index int
+	next  *slot // on the ring's stack of returned slots
 
-	mu sync.Mutex
-	// Every claim and lease has a ticket that is never issued again. A count would not do: a
-	// second release of one lease would pass, and take the slot from another.
-	issued  uint64
-	holders []uint64
-	inline  [3]uint64
-	busy    int         // events that must settle before the slot is free
-	settle  func(error) // s.settled, bound once
+	first seat // the claim's, and then its lease's; Retain uses those after it
+	// others counts all but one of what keeps the slot in use: leases, and events that have not
+	// settled. So a slot with one holder at a time never writes to it.
+	others atomic.Int32
+	settle func(error) // s.settled, bound once
 
 	// Written by the claim's holder, then constant until the slot is free.
 	n     int
 	ready gpu.Event
 }
 
+// A seat holds the number of the one ticket that is valid for it, and spending the ticket moves the
+// number on. A count of holders would not do: a second release of one lease would pass, and take
+// the slot from another. After a slot's first seat, an even number marks one that is vacant.
+type seat struct {
+	number atomic.Uint64
+	slot   *slot
+	next   atomic.Pointer[seat]
+}
+
 type ticket struct {
-	slot *slot
-	id   uint64
-}
-
-func (s *slot) claim() ticket {
-	s.mu.Lock()
-	t := s.issue()
-	s.mu.Unlock()
-	return t
-}
-
-func (s *slot) issue() ticket {
-	s.issued++
-	s.holders = append(s.holders, s.issued)
-	return ticket{s, s.issued}
-}
-
-// lock locks the slot and returns the ticket's place among its holders.
-func (t ticket) lock() int {
-	if s := t.slot; s != nil {
-		s.mu.Lock()
-		for i, id := range s.holders {
-			if id == t.id {
-				return i
-			}
-		}
-		s.mu.Unlock()
-	}
-	panic(ErrStale)
+	seat   *seat
+	number uint64
 }
 
 func (t ticket) check() *slot {
-	t.lock()
-	t.slot.mu.Unlock()
-	return t.slot
+	if t.seat == nil || t.seat.number.Load() != t.number {
+		panic(ErrStale)
+	}
+	return t.seat.slot
+}
+
+// spend ends the ticket, and returns the next one for its seat.
+func (t ticket) spend() ticket {
+	if t.seat == nil || !t.seat.number.CompareAndSwap(t.number, t.number+1) {
+		panic(ErrStale)
+	}
+	return ticket{t.seat, t.number + 1}
+}
+
+// issue takes a vacant seat, adding one if there is none.
+func (s *slot) issue() ticket {
+	s.others.Add(1)
+	for at := &s.first; ; {
+		if at.next.Load() == nil {
+			at.next.CompareAndSwap(nil, &seat{slot: s})
+		}
+		at = at.next.Load()
+		if n := at.number.Load(); n%2 == 0 && at.number.CompareAndSwap(n, n+1) {
+			return ticket{at, n + 1}
+		}
+	}
 }
 
 func (s *slot) span(n int) gpu.Span {
@@ -68,31 +71,25 @@ func (s *slot) span(n int) gpu.Span {
 	return s.ring.buffer.Span().Slice(offset, offset+n)
 }
 
-// release spends the ticket. The slot stays out of use until the event has happened.
-func (t ticket) release(e gpu.Event) {
-	i, s := t.lock(), t.slot
-	last := len(s.holders) - 1
-	s.holders[i] = s.holders[last]
-	s.holders = s.holders[:last]
-	if e != (gpu.Event{}) {
-		s.expect()
-	}
-	idle := last == 0 && s.busy == 0
-	s.mu.Unlock()
-	if e != (gpu.Event{}) {
-		e.Notify(s.settle)
-	}
-	if idle && s.ring.put(s) {
+// release spends the ticket. The slot stays out of use until the stream's work so far has finished.
+func (t ticket) release(after *gpu.Stream) {
+	s := t.spend().seat.slot
+	if after != nil {
+		after.Record().Notify(s.settle) // the event takes the ticket's place
+	} else if s.unuse() {
 		s.ring.done()
 	}
 }
 
-// expect counts an event that the caller will have call settle. It holds mu.
-func (s *slot) expect() {
-	s.busy++
-	if s.settle == nil {
-		s.settle = s.settled
+// unuse ends one use of the slot, and reports whether the caller must now call the ring's done.
+func (s *slot) unuse() bool {
+	if s.others.Load() != 0 {
+		if s.others.Add(-1) >= 0 {
+			return false
+		}
+		s.others.Store(0)
 	}
+	return s.ring.put(s)
 }
 
 func (s *slot) settled(err error) {
@@ -102,11 +99,7 @@ func (s *slot) settled(err error) {
 		r.stop(err)
 		r.mu.Unlock()
 	}
-	s.mu.Lock()
-	s.busy--
-	idle := len(s.holders) == 0 && s.busy == 0
-	s.mu.Unlock()
-	if idle && r.put(s) {
+	if s.unuse() {
 		go r.done() // freeing waits for the device, which its watcher must not
 	}
 }
@@ -126,7 +119,7 @@ func (c Claim) Data() gpu.Span {
 // Commit queues the slot's first n bytes for [Ring.Lease]. If they are being written on a stream,
 // name it; else pass nil.
 func (c Claim) Commit(n int, writer *gpu.Stream) {
-	l, r := c.Lease(n, writer), c.t.slot.ring
+	l, r := c.Lease(n, writer), c.t.seat.slot.ring
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.committed.Push(l)
@@ -135,28 +128,22 @@ func (c Claim) Commit(n int, writer *gpu.Stream) {
 
 // Lease is Commit for a caller that passes the slot on by itself. It panics if n exceeds the slot.
 func (c Claim) Lease(n int, writer *gpu.Stream) Lease {
-	ready := writer.Record()
-	i, s := c.t.lock(), c.t.slot
+	s := c.t.check()
 	if n < 0 || n > s.ring.layout.Size {
-		s.mu.Unlock()
 		panic(fmt.Sprintf("gpuring: commit of %d bytes to a slot of %d", n, s.ring.layout.Size))
 	}
-	s.issued++
-	s.holders[i] = s.issued
-	l := Lease{ticket{s, s.issued}}
-	s.n, s.ready = n, ready
+	l := Lease{c.t.spend()}
+	s.n, s.ready = n, gpu.Event{}
 	if writer != nil {
-		s.expect() // readers that never look must not free the slot under the writer
-	}
-	s.mu.Unlock()
-	if writer != nil {
-		ready.Notify(s.settle)
+		s.others.Add(1) // readers that never look must not free the slot under the writer
+		s.ready = writer.Record()
+		s.ready.Notify(s.settle)
 	}
 	return l
 }
 
 // Abort gives the slot back unused, after any work enqueued on the stream, which may be nil.
-func (c Claim) Abort(after *gpu.Stream) { c.t.release(after.Record()) }
+func (c Claim) Abort(after *gpu.Stream) { c.t.release(after) }
 
 // A Lease is a right to read one committed slot. The bytes do not change until Release spends it.
 type Lease struct{ t ticket }
@@ -174,13 +161,8 @@ func (l Lease) Data() gpu.Span {
 func (l Lease) Ready() gpu.Event { return l.t.check().ready }
 
 // Retain returns another lease on the slot, to be released by itself.
-func (l Lease) Retain() Lease {
-	l.t.lock()
-	t := l.t.slot.issue()
-	l.t.slot.mu.Unlock()
-	return Lease{t}
-}
+func (l Lease) Retain() Lease { return Lease{l.t.check().issue()} }
 
 // Release spends the lease. If work enqueued on a stream still reads the slot, name the stream;
 // else pass nil. It does not wait.
-func (l Lease) Release(after *gpu.Stream) { l.t.release(after.Record()) }
+func (l Lease) Release(after *gpu.Stream) { l.t.release(after) }

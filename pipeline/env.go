@@ -80,6 +80,7 @@ func (e *Env) Stream(device *gpu.Device) (*gpu.Stream, error) {
 	}
 	s, err := device.NewStream()
 	e.stream.Store(s)
+	e.stage.stream.Store(s)
 	return s, err
 }
 

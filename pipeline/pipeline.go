@@ -289,7 +289,7 @@ func (p *Pipeline) fail(err *StageError) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.failure == nil {
-		p.failure = err
+		p.failure = p.attribute(err)
 	}
 	p.stop(ErrDrain)
 }

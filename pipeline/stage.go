@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/pace"
 )
 
@@ -38,6 +39,7 @@ type stage struct {
 	stopping context.Context // ends on a drain or a failure too
 	inbox    inbox
 	sequence atomic.Uint64
+	stream   atomic.Pointer[gpu.Stream] // its newest
 	sampler  sampler
 	pacer    *pace.Pacer // nil unless paced
 	seen     sighting    // under the pipeline's lock

@@ -2,6 +2,7 @@
 package cuda
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
 )
@@ -108,6 +109,16 @@ type Error struct {
 }
 
 func (e *Error) Error() string { return fmt.Sprintf("%s: %s (CUDA error %d)", e.Call, e.Text, e.Code) }
+
+// ErrFault matches the errors that a kernel causes, after which every call on its context fails.
+var ErrFault = errors.New("a kernel faulted")
+
+// Is reports whether the error is an ErrFault.
+func (e *Error) Is(target error) bool {
+	const illegalAddress, timeout, assert, stackError, launchFailed = 700, 702, 710, 714, 719
+	return target == ErrFault &&
+		(e.Code == illegalAddress || e.Code == timeout || e.Code == assert || e.Code >= stackError && e.Code <= launchFailed)
+}
 
 // OutOfMemory is CUDA_ERROR_OUT_OF_MEMORY.
 const OutOfMemory = 2

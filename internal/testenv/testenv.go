@@ -5,6 +5,7 @@
 package testenv
 
 import (
+	"flag"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -81,5 +82,14 @@ func ModuleRoot(t testing.TB) string {
 			t.Fatal("no go.mod above the working directory: run the tests inside the checkout")
 		}
 		dir = parent
+	}
+}
+
+// Seed makes the test's rapid properties repeatable, unless -rapid.seed chooses otherwise.
+func Seed(t testing.TB) {
+	if f := flag.Lookup("rapid.seed"); f != nil && f.Value.String() == "0" {
+		if err := f.Value.Set("1"); err != nil {
+			t.Fatal(err)
+		}
 	}
 }

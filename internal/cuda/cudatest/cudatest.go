@@ -44,3 +44,25 @@ func Read(t testing.TB, src gpu.Span) []byte {
 	}
 	return data
 }
+
+// Alloc returns n bytes that last until the test ends.
+func Alloc(t testing.TB, m gpu.Memory, n int) gpu.Span {
+	t.Helper()
+	b, err := m.Alloc(n)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = b.Free() })
+	return b.Span()
+}
+
+// Stream returns a stream that lasts until the test ends.
+func Stream(t testing.TB, d *gpu.Device) *gpu.Stream {
+	t.Helper()
+	s, err := d.NewStream()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = s.Close() })
+	return s
+}

@@ -1,0 +1,42 @@
+package gpu
+
+import "github.com/penstock-go/penstock/internal/cuda"
+
+// ErrFault is wrapped by the errors that follow a kernel's fault. CUDA then fails every call on that
+// GPU in this process, and does not say whose kernel it was: [Stream.Unfinished] narrows that down.
+var ErrFault = cuda.ErrFault
+
+// work is what a stream remembers of the commands before one event.
+type work struct {
+	kernel *Kernel // the first
+	after  Event   // what that had to wait for
+}
+
+func (s *Stream) note(w work) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.latest.kernel == nil {
+		s.latest.kernel = w.kernel
+		if w.after.stream != nil {
+			s.latest.after = w.after
+		}
+	}
+}
+
+// Unfinished returns the name of the stream's oldest kernel that has not been seen to finish, or "".
+// Waiting says that neither has the other stream's work that it comes after.
+func (s *Stream) Unfinished() (kernel string, waiting bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i := range s.pending.Len() + 1 {
+		w := s.latest
+		if i < s.pending.Len() {
+			w = s.pending.At(i).work
+		}
+		waiting = waiting || w.after.stream != nil && w.after.number > w.after.stream.completed.Load()
+		if w.kernel != nil {
+			return w.kernel.name, waiting
+		}
+	}
+	return "", false
+}

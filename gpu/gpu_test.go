@@ -1,0 +1,190 @@
+package gpu_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+)
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func panicText(f func()) (text string) {
+	defer func() { text = fmt.Sprint(recover()) }()
+	f()
+	return ""
+}
+
+func TestCopiesBetweenMemories(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		memories := []gpu.Memory{gpu.Host, d.Pinned(), d.Memory()}
+		for i, from := range memories {
+			for j, to := range memories {
+				want := bytes.Repeat([]byte{1, byte(i), byte(j)}, 3333)
+				src, dst := cudatest.Alloc(t, from, 10007).Slice(3, 3+len(want)), cudatest.Alloc(t, to, 10007).Slice(5, 5+len(want))
+				cudatest.Write(t, src, want)
+				if check(t, gpu.Copy(dst, src)); !bytes.Equal(cudatest.Read(t, dst), want) {
+					t.Errorf("a copy from %v to %v differs", from, to)
+				}
+				if gpu.Copy(dst.Slice(0, 10), src) == nil {
+					t.Errorf("a copy from %v overran %v", from, to)
+				}
+			}
+		}
+	})
+}
+
+// Each goroutine ends while locked to its thread, so every round starts on threads that have no context.
+func TestGoroutinesChangeThreads(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		store := cudatest.Load(t, d, "test_store")
+		var wg sync.WaitGroup
+		for g := range 8 {
+			s, word, result := cudatest.Stream(t, d), cudatest.Alloc(t, d.Memory(), 8), cudatest.Alloc(t, d.Pinned(), 8)
+			wg.Go(func() {
+				for i := range 50 {
+					value := int64(g<<32 | i)
+					for _, step := range []func() error{
+						func() error { return s.Launch(store, gpu.Grid{}, gpu.Pointer(word), gpu.Int64(value)) },
+						func() error { return s.Copy(result, word) },
+						func() error { return s.Sync(t.Context()) },
+					} {
+						done := make(chan error)
+						go func() { runtime.LockOSThread(); done <- step() }()
+						if err := <-done; err != nil {
+							t.Error(err)
+						}
+					}
+					if got := int64(binary.LittleEndian.Uint64(result.Bytes())); got != value {
+						t.Errorf("got %x, want %x", got, value)
+					}
+				}
+			})
+		}
+		wg.Wait()
+	})
+}
+
+func TestEventsOrderStreams(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		a, b, store := cudatest.Stream(t, d), cudatest.Stream(t, d), cudatest.Load(t, d, "test_store")
+		word, result := cudatest.Alloc(t, d.Memory(), 8), cudatest.Alloc(t, d.Pinned(), 8)
+		cudatest.Write(t, word, make([]byte, 8))
+		cudatest.Delay(t, d)(a)
+		check(t, a.Launch(store, gpu.Grid{}, gpu.Pointer(word), gpu.Int64(7)))
+		stored, notified := a.Record(), make(chan error, 1)
+		stored.Notify(func(err error) { notified <- err })
+		check(t, errors.Join(b.After(stored), b.Copy(result, word), b.Sync(t.Context()), <-notified))
+		if result.Bytes()[0] != 7 || !stored.Done() {
+			t.Errorf("the copy read %d, and the store is done: %v", result.Bytes()[0], stored.Done())
+		}
+		check(t, a.Close())
+		check(t, stored.Wait(t.Context()))
+	})
+}
+
+func TestWaitEndsWithItsContext(t *testing.T) {
+	d, gate := cudatest.Install(t).Device(t), make(chan struct{})
+	cudatest.Register("gate", func(*cudatest.Call) { <-gate })
+	module, err := d.LoadPTX(".version 6.3 .entry gate()")
+	check(t, err)
+	k, err := module.Kernel("gate")
+	check(t, err)
+	first, second := cudatest.Stream(t, d), cudatest.Stream(t, d)
+	check(t, errors.Join(first.Launch(k, gpu.Grid{}), second.After(first.Record()), second.Launch(k, gpu.Grid{})))
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := second.Sync(ctx); !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
+	}
+	if a, b := fmt.Sprintln(first.Unfinished()), fmt.Sprintln(second.Unfinished()); a != "gate false\n" || b != "gate true\n" {
+		t.Errorf("unfinished: %q, and %q behind it", a, b)
+	}
+	close(gate)
+	check(t, second.Sync(t.Context()))
+}
+
+func TestSharedMemory(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		for _, m := range []gpu.Memory{gpu.Host, d.Memory()} {
+			owner, err := m.AllocShared(5000)
+			check(t, err)
+			other, err := m.Import(owner.File(), 5000)
+			check(t, err)
+			cudatest.Write(t, other.Span().Slice(4990, 5000), []byte("0123456789"))
+			if got := cudatest.Read(t, owner.Span().Slice(4990, 5000)); string(got) != "0123456789" || owner.Span().Addr() == other.Span().Addr() {
+				t.Errorf("%v: the owner reads %q", m, got)
+			}
+			check(t, errors.Join(other.Free(), owner.Free()))
+		}
+	})
+}
+
+func TestWrappedMemoryStaysItsOwners(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		owner := cudatest.Alloc(t, d.Memory(), 3*4096)
+		wrapped, err := d.Memory().Wrap(owner.Addr()+4, 5000)
+		check(t, err)
+		cudatest.Write(t, wrapped.Span(), []byte("abc"))
+		file, offset, err := wrapped.ExportDMABuf()
+		check(t, err)
+		check(t, errors.Join(file.Close(), wrapped.Free()))
+		if got := cudatest.Read(t, owner.Slice(4, 7)); string(got) != "abc" || offset != 4 {
+			t.Errorf("the owner reads %q, and the dma-buf's offset is %d", got, offset)
+		}
+	})
+}
+
+func TestMistakesAreExplained(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		freed := cudatest.Alloc(t, gpu.Host, 8)
+		check(t, freed.Buffer().Free())
+		second := func(_ any, err error) string { return fmt.Sprint(err) }
+		for want, got := range map[string]string{
+			"the CPU cannot touch": panicText(func() { cudatest.Alloc(t, d.Memory(), 8).Bytes() }),
+			"a kernel cannot":      panicText(func() { gpu.Pointer(cudatest.Alloc(t, gpu.Host, 8)) }),
+			"freed":                panicText(func() { freed.Bytes() }),
+			"is free":              second(d.Memory().Alloc(1 << 42)),
+			"must be positive":     second(d.Memory().Alloc(0)),
+			"PTX":                  second(d.LoadPTX("nonsense")),
+			"there is no GPU 99":   second(gpu.Open(99)),
+		} {
+			if !strings.Contains(got, want) {
+				t.Errorf("want %q, got %q", want, got)
+			}
+		}
+	})
+}
+
+func TestFlushOnlyWhereNeeded(t *testing.T) {
+	for ordering, want := range map[int]int{0: 1, cuda.OrderedForOwner: 0} {
+		fake, flushes := cudatest.Install(t), 0
+		fake.Attributes[cuda.WriteOrdering], fake.OnFlush = ordering, func() { flushes++ }
+		if check(t, fake.Device(t).FlushRemoteWrites()); flushes != want {
+			t.Errorf("ordering %d: %d flushes", ordering, flushes)
+		}
+	}
+}
+
+func TestGPUDescribesItself(t *testing.T) {
+	d := cudatest.Real(t)
+	info := d.Info()
+	if t.Logf("%+v", info); info.Name == "" || len(info.UUID) != 40 || strings.Count(info.PCI, ":") != 2 || info.Compute < 30 || info.Bytes < 1<<28 {
+		t.Error("the description is incomplete")
+	}
+	check(t, d.FlushRemoteWrites())
+}
