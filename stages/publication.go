@@ -108,7 +108,7 @@ func (p *Publisher) open(ctx context.Context, env *pipeline.Env) (*publication, 
 	}
 	env.Go(s.keepTime)
 	env.Go(s.keepName)
-	return s, nil
+	return s, p.monitor.start(env, p.stream, p.status)
 }
 
 func (s *publication) linkOptions() link.Options {

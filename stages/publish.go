@@ -19,6 +19,7 @@ import (
 type Publisher struct {
 	stream   control.Stream
 	settings settings
+	monitor  monitor
 
 	mu        sync.Mutex // guards what follows, and all the state of the publication
 	current   *publication

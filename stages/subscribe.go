@@ -32,6 +32,7 @@ const describeTimeout = time.Second
 type Subscriber struct {
 	stream   control.Stream
 	settings settings
+	monitor  monitor
 
 	// Set by Produce.
 	env    *pipeline.Env
@@ -84,6 +85,9 @@ func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
 	s.env, s.log = env, env.Logger().With("stream", s.stream.Name)
 	s.steps.logger = s.log
 	if err := s.prepare(); err != nil {
+		return err
+	}
+	if err := s.monitor.start(env, s.stream, s.status); err != nil {
 		return err
 	}
 	defer s.setState("ended")
