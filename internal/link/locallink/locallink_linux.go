@@ -39,10 +39,10 @@ type offer struct {
 type request struct {
 	GPU   string `json:"gpu,omitempty"` // the UUID of the GPU that holds the ring, if one does
 	Nonce string `json:"nonce"`         // for the probe write
+	Token string `json:"token"`
 }
 
 type reply struct {
-	Token  string `json:"token"`
 	Memory string `json:"memory"`
 }
 
@@ -84,9 +84,12 @@ func (l *listener) Accept(text json.RawMessage, layout gpuring.Layout) (link.Sen
 			return nil, nil, err
 		}
 	}
-	conn, token := l.Expect(2)
+	conn, err := l.Expect(2, r.Token)
+	if err != nil {
+		return nil, nil, err
+	}
 	from := l.source.Buffer.Memory()
-	return &sender{Conn: conn, from: from, request: r, ring: link.Ring{Layout: layout}}, reply{token, link.Mode(from, link.IPC)}, nil
+	return &sender{Conn: conn, from: from, request: r, ring: link.Ring{Layout: layout}}, reply{link.Mode(from, link.IPC)}, nil
 }
 
 func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
@@ -101,7 +104,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	if ring.Buffer.File() == nil {
 		return nil, link.Path{}, fmt.Errorf("this %s memory cannot be shared with another process", memory)
 	}
-	ask := request{Nonce: rand.Text()}
+	ask := request{Nonce: rand.Text(), Token: sock.NewToken()}
 	if memory.OnDevice() {
 		ask.GPU = memory.Device().Info().UUID
 	}
@@ -120,7 +123,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	default:
 		path.Why = "one copy on this host, with a ring in host memory"
 	}
-	conn, err := sock.Dial(ctx, "unix", offered.Socket, r.Token, 2)
+	conn, err := sock.Dial(ctx, "unix", offered.Socket, ask.Token, 2)
 	if err != nil {
 		return nil, link.Path{}, fmt.Errorf("%w: containers must share a network namespace to use the local link", err)
 	}

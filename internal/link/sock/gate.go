@@ -118,26 +118,30 @@ func (g *Gate) admit(ctx context.Context, socket net.Conn) error {
 	return nil
 }
 
-// Expect returns a connection that waits for n sockets, and the token that they must show.
-func (g *Gate) Expect(n int) (*Conn, string) {
-	c, token := newConn(n), rand.Text()[:tokenSize]
+// NewToken returns the secret that opens one connection. The consumer makes it and puts it in its
+// join, which only the producer may read: any of the stream's users may be able to read a reply.
+func NewToken() string { return rand.Text()[:tokenSize] }
+
+// Expect returns a connection that waits for n sockets that show the token.
+func (g *Gate) Expect(n int, token string) (*Conn, error) {
 	key := sha256.Sum256([]byte(token))
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if len(token) != tokenSize || g.expected[key] != nil {
+		return nil, fmt.Errorf("the join needs a new token of %d characters", tokenSize)
+	}
+	c := newConn(n)
 	g.expected[key] = c
 	c.forget = func() {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		delete(g.expected, key)
 	}
-	return c, token
+	return c, nil
 }
 
 // Dial opens the n sockets of a connection.
 func Dial(ctx context.Context, network, address, token string, n int) (*Conn, error) {
-	if len(token) != tokenSize {
-		return nil, errors.New("the producer's reply has no token")
-	}
 	c := newConn(n)
 	dialer := net.Dialer{Timeout: 3 * time.Second, KeepAlive: -1}
 	for i := range n {

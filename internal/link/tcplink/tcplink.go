@@ -30,11 +30,11 @@ type offer struct {
 }
 
 type request struct {
-	Connections int `json:"connections"`
+	Token       string `json:"token"`
+	Connections int    `json:"connections"`
 }
 
 type reply struct {
-	Token       string `json:"token"`
 	Connections int    `json:"connections"`
 	Memory      string `json:"memory"`
 }
@@ -89,8 +89,11 @@ func (l *listener) Accept(text json.RawMessage, _ gpuring.Layout) (link.Sender, 
 	if l.options.Connections > 0 {
 		r.Connections = min(l.options.Connections, MaxConnections)
 	}
-	conn, token := l.Expect(1 + r.Connections)
-	return &sender{Conn: conn, source: l.source}, reply{token, r.Connections, link.Mode(l.source.Buffer.Memory(), link.Staged)}, nil
+	conn, err := l.Expect(1+r.Connections, r.Token)
+	if err != nil {
+		return nil, nil, err
+	}
+	return &sender{Conn: conn, source: l.source}, reply{r.Connections, link.Mode(l.source.Buffer.Memory(), link.Staged)}, nil
 }
 
 // stripes chooses how many data sockets to use. One core drives about 3 GB/s through one socket,
@@ -112,13 +115,14 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		want = stripes(ring.Layout.Size)
 	}
 	var r reply
-	if err := join(ctx, request{want}, &r); err != nil {
+	token := sock.NewToken()
+	if err := join(ctx, request{token, want}, &r); err != nil {
 		return nil, link.Path{}, err
 	}
 	if r.Connections < 1 || r.Connections > MaxConnections || r.Memory != link.Host && r.Memory != link.Staged {
 		return nil, link.Path{}, fmt.Errorf("the producer's tcp reply names %d connections and %.32q memory", r.Connections, r.Memory)
 	}
-	conn, err := sock.Dial(ctx, "tcp", offered.Address, r.Token, 1+r.Connections)
+	conn, err := sock.Dial(ctx, "tcp", offered.Address, token, 1+r.Connections)
 	if err != nil {
 		return nil, link.Path{}, fmt.Errorf("%w: give the producer an address that this host can reach, with --listen or --advertise", err)
 	}

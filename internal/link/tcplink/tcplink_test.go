@@ -62,13 +62,18 @@ func TestStrangersAreRefusedByName(t *testing.T) {
 
 func TestATokenOpensOneConnectionOnce(t *testing.T) {
 	p := linktest.NewPair(t, linktest.Setup{Kind: Kind}, 2, 64)
-	sender, answer, err := p.Listener.Accept([]byte(`{"connections":1}`), p.Ring.Layout)
+	token := sock.NewToken()
+	join := []byte(`{"connections":1,"token":"` + token + `"}`)
+	sender, _, err := p.Listener.Accept(join, p.Ring.Layout)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer sender.Close()
+	if _, _, err := p.Listener.Accept(join, p.Ring.Layout); err == nil {
+		t.Error("two joins have one token")
+	}
 	use := func() *sock.Conn {
-		conn, err := sock.Dial(t.Context(), "tcp", p.Listener.Offer().(offer).Address, answer.(reply).Token, 2)
+		conn, err := sock.Dial(t.Context(), "tcp", p.Listener.Offer().(offer).Address, token, 2)
 		if err != nil {
 			t.Fatal(err)
 		}
