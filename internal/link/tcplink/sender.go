@@ -1,12 +1,16 @@
 package tcplink
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/sock"
 )
@@ -71,6 +75,7 @@ func (s *sender) Start(events link.SenderEvents) {
 	s.events = events
 	s.Conn.Start(events)
 	for _, socket := range s.Sockets[1:] {
+		s.Go(func() error { return s.watch(socket) })
 		s.Go(func() error {
 			for {
 				select {
@@ -84,6 +89,17 @@ func (s *sender) Start(events link.SenderEvents) {
 			}
 		})
 	}
+}
+
+// watch returns when a data socket fails. That may be after its last write has returned, and with
+// the consumer none the wiser.
+func (s *sender) watch(socket net.Conn) error {
+	_, err := socket.Read(make([]byte, 1))
+	select {
+	case <-time.After(flow.Heartbeat): // a consumer that has closed them all has its last message read first
+	case <-s.Context().Done():
+	}
+	return cmp.Or(err, fmt.Errorf("%w: it wrote to a data socket", flow.ErrProtocol))
 }
 
 func (s *sender) Write(transfers []link.Transfer) error {

@@ -89,6 +89,12 @@ func TestATokenOpensOneConnectionOnce(t *testing.T) {
 	}
 }
 
+func TestTheSenderNoticesThatAnIdleDataSocketHasFailed(t *testing.T) {
+	p := linktest.Connected(t, linktest.Setup{Kind: Kind}, 2, 64)
+	p.Receiver.(*receiver).Sockets[1].Close()
+	p.ProducerSide.Await(t, "the break", func(s linktest.Seen) bool { return len(s.Broken) > 0 })
+}
+
 func TestAdvertisedAddress(t *testing.T) {
 	for advertise, want := range map[string]string{"cam.example:7": "cam.example:7", "cam.example": "cam.example:", "2001:db8::1": "[2001:db8::1]:"} {
 		p := linktest.NewPair(t, linktest.Setup{Kind: Kind, Producer: link.Options{Advertise: advertise}}, 1, 1)
