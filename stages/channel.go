@@ -22,7 +22,11 @@ type channel struct {
 	interrupted error // a join failed for a reason other than the link
 	broken      chan error
 	granting    []int
-	failed      bool // an arrival was refused, and so are the rest
+
+	// Under the lock.
+	failed     bool // an arrival was refused, and so are the rest
+	live       bool // the producer has used the link, so it has admitted this consumer
+	stopAsking func()
 
 	// NATS can block whoever publishes, so a goroutine of its own is left the newest credit.
 	mailbox struct {
@@ -184,6 +188,7 @@ func (c *channel) Broken(err error) {
 func (c *channel) Message(message []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.noteLife()
 	if err := c.flow.Message(c.now(), message); err != nil {
 		c.Broken(err)
 	}
@@ -196,6 +201,7 @@ func (c *channel) Arrived(transfers []link.Transfer) {
 	now := t.Sub(c.started)
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.noteLife()
 	for i := range transfers {
 		if c.failed {
 			break
@@ -209,6 +215,14 @@ func (c *channel) Arrived(transfers []link.Transfer) {
 		}
 	}
 	c.rouse()
+}
+
+// noteLife takes the link's word for the answer to "ready", which NATS may lose. The caller holds the lock.
+func (c *channel) noteLife() {
+	if !c.live {
+		c.live = true
+		c.stopAsking()
+	}
 }
 
 // rouse wakes the credits' goroutine if it has something to do sooner than it means to look. The

@@ -178,7 +178,7 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 		}
 		path.Why = append(reasons{path.Why}, why...).String()
 		c.receiver = receiver
-		if err := c.ready(ctx, path); err != nil {
+		if err := c.ready(path); err != nil {
 			c.close()
 			return nil, err
 		}
@@ -211,13 +211,16 @@ func (c *channel) join(ctx context.Context, request, reply any) error {
 }
 
 // ready grants the free slots, and asks the producer to start or resume.
-func (c *channel) ready(ctx context.Context, path link.Path) error {
+func (c *channel) ready(path link.Path) error {
+	// A drain does not cut this short: a producer that has said yes would wait out the grace period.
+	ctx, cancel := context.WithCancel(c.env.Context())
+	defer cancel()
 	c.mu.Lock()
+	c.stopAsking = cancel
 	c.flow.Connect(c.now(), uint64(c.id))
 	c.path = publicPath(path)
-	received, _ := c.flow.Counts()
 	request := &control.Ready{
-		Header: control.Header{Epoch: c.offer.Epoch}, Connection: c.id, Resume: c.admitted || received > 0,
+		Header: control.Header{Epoch: c.offer.Epoch}, Connection: c.id, Resume: c.admitted,
 		Policy: c.policy, Group: c.settings.group, Path: path,
 	}
 	request.Path.Why = control.Printable(path.Why, 4096)
@@ -237,11 +240,12 @@ func (c *channel) ready(ctx context.Context, path link.Path) error {
 			break
 		}
 	}
-	if err != nil {
-		return err
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if err != nil && !c.live {
+		c.failed = true // a yes may yet come, but no frame is taken before one
+		return err
+	}
 	message := "joined"
 	if c.admitted {
 		message = "reconnected"
