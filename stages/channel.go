@@ -10,7 +10,6 @@ import (
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/pipeline"
 )
 
 // A channel is the consumer's end of one connection.
@@ -51,7 +50,8 @@ func (c *channel) run(ctx context.Context) (flow.Ending, error) {
 	timer := time.NewTimer(never)
 	defer timer.Stop()
 	lagging := false
-	for leaving := ctx.Done(); ; {
+	var hurry <-chan time.Time
+	for leaving, cancelled := ctx.Done(), c.env.Context().Done(); ; {
 		if err := c.sendCredit(false); err != nil {
 			return flow.Running, err
 		}
@@ -71,7 +71,7 @@ func (c *channel) run(ctx context.Context) (flow.Ending, error) {
 			return ending, c.finish(ending, reason, posted)
 		case silence > c.offer.Grace()/2: // half, so that there is time to come back another way
 			return flow.Running, fmt.Errorf("the link was silent for %v", silence.Round(100*time.Millisecond))
-		case silence > 3*flow.Heartbeat:
+		case silence > flow.Stalled:
 			successor.ask()
 		}
 
@@ -82,14 +82,13 @@ func (c *channel) run(ctx context.Context) (flow.Ending, error) {
 		case err := <-c.broken:
 			return flow.Running, err
 		case <-leaving:
-			if !errors.Is(context.Cause(ctx), pipeline.ErrDrain) {
-				return flow.Running, ctx.Err()
-			}
 			leaving = nil
 			c.mu.Lock()
 			c.flow.Leave()
 			c.mu.Unlock()
-		case <-c.env.Context().Done():
+		case <-cancelled: // it still leaves, if that is quick: else the producer would wait out the grace period
+			cancelled, hurry = nil, time.After(lastWords)
+		case <-hurry:
 			return flow.Running, c.env.Context().Err()
 		}
 	}
