@@ -1,8 +1,8 @@
-// Package tally counts the payload that this process's streams move, where `penstock audit` can read it.
+// Package odometer counts the payload that this process's streams move, where `penstock audit` can read it.
 //
 // The counts lie in the program's initialised data, behind a mark. So they are found without symbols,
 // in a stripped program or a shared library, and counting is one atomic addition.
-package tally
+package odometer
 
 import (
 	"bytes"
