@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -106,6 +107,9 @@ func (p *producer) openInput(arg string) (pipeline.Source, error) {
 
 func (c *consumer) openProcessors() (opened []pipeline.Processor, err error) {
 	opened, c.processedKind, err = parseProcess(c.process)
+	if err == nil && c.gpu == nil && slices.ContainsFunc(c.process, func(text string) bool { return stageName(text) == "kernel" }) {
+		err = &failure{exitUnmet, errors.New("--process kernel needs a GPU, but the ring is in host memory")}
+	}
 	return opened, err
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -49,8 +50,7 @@ func parseProcess(list []string) (opened []pipeline.Processor, kind string, err 
 		for i := range words {
 			words[i] = strings.TrimSpace(words[i])
 		}
-		name := strings.ToLower(strings.ReplaceAll(words[0], "_", "-"))
-		i := slices.IndexFunc(processors, func(p processor) bool { return p.name == name })
+		i := slices.IndexFunc(processors, func(p processor) bool { return p.name == stageName(text) })
 		if i < 0 {
 			return nil, "", usageError("--process: there is no stage %q%s", words[0], strings.TrimRight(describeProcessors(), "\n"))
 		}
@@ -70,6 +70,11 @@ func parseProcess(list []string) (opened []pipeline.Processor, kind string, err 
 		}
 	}
 	return opened, kind, nil
+}
+
+func stageName(text string) string {
+	name, _, _ := strings.Cut(text, ":")
+	return strings.ToLower(strings.ReplaceAll(strings.TrimSpace(name), "_", "-"))
 }
 
 func describeProcessors() string {
@@ -135,7 +140,7 @@ func (s *settings) triple(key string, values *[3]float64) bool {
 	parts := strings.Split(text, "/")
 	for i := 0; given && i < len(values); i++ {
 		var err error
-		if values[i], err = strconv.ParseFloat(parts[i%len(parts)], 64); err != nil || len(parts) != 1 && len(parts) != 3 {
+		if values[i], err = strconv.ParseFloat(parts[i%len(parts)], 64); err != nil || !(math.Abs(values[i]) < 1e30) || len(parts) != 1 && len(parts) != 3 {
 			s.fail("write %s like %[1]s=0.5 or %[1]s=0.485/0.456/0.406", key)
 		}
 	}
@@ -161,6 +166,9 @@ func openRGB(s *settings) (pipeline.Processor, string) {
 	}
 	if hasMean, hasStd := s.triple("mean", &mean), s.triple("std", &std); hasMean || hasStd {
 		normalize = true
+	}
+	if slices.Contains(std[:], 0) {
+		s.fail("std cannot be 0")
 	}
 	element := pipeline.Type(s.choice("float16|float32"))
 	if element == "" {

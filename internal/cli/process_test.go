@@ -1,0 +1,116 @@
+package cli
+
+import (
+	"bytes"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/pipelinetest"
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/radar"
+	"github.com/penstock-go/penstock/stages/video"
+)
+
+// Each text must give what the Go stages beside it give.
+func TestProcessSettingsReachTheirStages(t *testing.T) {
+	bars := video.Pattern(video.Layout{Width: 32, Height: 16, Pixels: video.NV12}, video.Frames(4))
+	chirps := radar.Pattern(radar.NewScene(radar.DefaultProfile()), radar.Frames(1))
+	format, err := radar.IQ{Type: pipeline.ComplexInt8, Samples: 64}.Format()
+	if err != nil {
+		t.Fatal(err)
+	}
+	samples := pipelinetest.Feed(format, bytes.Repeat([]byte("radio samples..."), 8))
+	type list = []pipeline.Processor
+	for _, c := range []struct {
+		text   string
+		source pipeline.Source
+		want   list
+	}{
+		{"rgb", bars, list{video.RGB()}},
+		{" RGB : Full : 8X0 : BT2020", bars, list{video.RGB(video.Resize(8, 4), video.AssumeMatrix(video.BT2020), video.AssumeRange(video.Full))}},
+		{"rgb:float32", bars, list{video.Tensor(pipeline.Float32)}},
+		{"rgb:float16:imagenet", bars, list{video.Tensor(pipeline.Float16, video.Normalize([3]float64{0.485, 0.456, 0.406}, [3]float64{0.229, 0.224, 0.225}))}},
+		{"rgb:float32:mean=0.5:std=1/2/4", bars, list{video.Tensor(pipeline.Float32, video.Normalize([3]float64{0.5, 0.5, 0.5}, [3]float64{1, 2, 4}))}},
+		{"every:2,batch:2:wait=1h", bars, list{stages.Filter(func(f pipeline.Frame) bool { return f.Sequence()%2 == 0 }), stages.Batch(2, 0)}},
+		{"range_doppler:remove-clutter:blackman", chirps, list{radar.RangeDoppler(radar.RemoveClutter(), radar.Windowed(radar.Blackman))}},
+		{"range-doppler,cfar:0.05:training=3:guard=1", chirps, list{radar.RangeDoppler(), radar.CFAR(0.05, radar.Cells(1, 3))}},
+		{"spectrum:hamming:16", samples, list{radar.Spectrum(16, radar.Windowed(radar.Hamming))}},
+	} {
+		parsed, kind, err := parseProcess(strings.Split(c.text, ","))
+		if err != nil {
+			t.Fatal(err)
+		}
+		got, err := pipelinetest.Run(t.Context(), c.source, parsed...)
+		want, _ := pipelinetest.Run(t.Context(), c.source, c.want...)
+		if err != nil || kind != got.Format.Kind || !got.Format.Equal(want.Format) || fmt.Sprint(got.Payloads()) != fmt.Sprint(want.Payloads()) {
+			t.Errorf("%s gave %s (%s), which differs from the stages' %s: %v", c.text, got.Format, kind, want.Format, err)
+		}
+	}
+}
+
+var badProcesses = map[string]string{
+	"fft":                        `no stage "fft"`,
+	"rgb:640":                    "like 640x360",
+	"rgb:70000x1":                "at most 65536",
+	"rgb:imagenet":               "add float16 or float32",
+	"rgb:float16:std=0":          "cannot be 0",
+	"rgb:float16:mean=1/2":       "mean=0.485/0.456/0.406",
+	"rgb:bt601:bt709":            `cannot use "bt709"`,
+	"range-doppler:han":          "hann|hamming",
+	"cfar:5":                     "1e-30 to 0.1",
+	"cfar:guard=33":              "from 0 to 32",
+	"spectrum:99999999":          "1048576",
+	"every":                      "give N",
+	"batch:2:wait=5":             "wait=50ms",
+	"kernel":                     "kernel:gain.cu",
+	"kernel:absent.cu":           "no such file",
+	"rgb,every:2,cfar":           "cfar takes range-doppler frames, but rgb gives video frames",
+	"range-doppler,batch:2,cfar": "batch gives batch frames",
+}
+
+func TestABadProcessIsNamed(t *testing.T) {
+	for text, want := range badProcesses {
+		if _, _, err := parseProcess(strings.Split(text, ",")); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", text, err, want)
+		}
+	}
+}
+
+func FuzzProcess(f *testing.F) {
+	f.Add("rgb:8x4:float16:mean=0.5:std=1/2/4,every:2,batch:3:wait=1s")
+	for text := range badProcesses {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if strings.Contains(strings.ToLower(text), "kernel") {
+			return // it would open whatever file the fuzzer names
+		}
+		list := strings.Split(text, ",")
+		if parsed, _, err := parseProcess(list); err == nil && len(parsed) != len(list) || err != nil && !strings.HasPrefix(err.Error(), "--process") {
+			t.Errorf("%d stages, and %v", len(parsed), err)
+		}
+	})
+}
+
+func TestTheDemosCheckCanFail(t *testing.T) {
+	scene := radar.NewScene(radar.DefaultProfile())
+	var exact []blip
+	for _, target := range scene.At(5) {
+		exact = append(exact, blip{Range: target.Range, Speed: target.Speed})
+	}
+	for _, c := range []struct {
+		sweep
+		want string
+	}{
+		{sweep{5, exact}, "<nil>"},
+		{sweep{5, exact[1:]}, "was not detected"},
+		{sweep{6, exact}, "was not detected"},
+		{sweep{5, append(exact[:3:3], exact[0])}, "but no target"},
+	} {
+		if _, err := checkScene(scene, []sweep{c.sweep}); !strings.Contains(fmt.Sprint(err), c.want) {
+			t.Errorf("%v: got %v, want %q", c.sweep, err, c.want)
+		}
+	}
+}
