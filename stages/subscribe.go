@@ -26,6 +26,9 @@ var ErrProducerLost = errors.New("the producer was lost")
 // errMissed says that a producer ended before it had admitted this consumer.
 var errMissed = errors.New("the producer ended before this consumer had joined")
 
+// errLate says that a producer is still there, but is ending, and so will admit nobody.
+var errLate = errors.New("the stream was already ending")
+
 const describeTimeout = time.Second
 
 // A Subscriber is the source from [Subscribe].
@@ -106,7 +109,12 @@ func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
 			if err := backOff(ctx, 4); err != nil {
 				return err
 			}
+		case errors.Is(err, errLate):
+			s.log.Info("waiting for the next producer", "reason", err.Error())
 		case errors.Is(err, ErrProducerLost) && s.settings.follow:
+			if ending == flow.Running {
+				previous = 0 // it may have evicted this consumer, or have been cut off from NATS
+			}
 			s.log.Warn("waiting for the next producer", "reason", err.Error())
 		case err != nil || ctx.Err() != nil || s.full():
 			return err

@@ -1,6 +1,7 @@
 package stages
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -18,6 +19,8 @@ const (
 	// absentFor is how long NATS must say that a stream has no producer before that is believed: the
 	// producer may be reconnecting to it.
 	absentFor = 3 * time.Second
+	// maxTurnedAway is how often link.ErrTurnedAway is put down to a slow or frozen process, and not to the link.
+	maxTurnedAway = 3
 )
 
 // A subscription is a consumer's dealings with one epoch of a stream, over all its connections. It
@@ -30,6 +33,8 @@ type subscription struct {
 	started time.Time
 	wake    chan struct{} // for the goroutine that sends credits
 	tainted bool          // a producer that could not be fenced may still write to the ring
+
+	turnedAway int // how often in a row
 
 	flow     *flow.Consumer
 	ring     *inlet
@@ -60,12 +65,14 @@ func (s *Subscriber) subscribe(ctx context.Context, offer *control.Offer) (flow.
 		s.dropped, s.current = s.allDropped(), nil
 	}()
 
-	for cause := error(nil); ; {
+	var cause error
+	for quickBreaks := 0; ; quickBreaks++ {
 		c, err := sub.connect(ctx, cause)
 		if err != nil {
 			return 0, err
 		}
 		var ending flow.Ending
+		began := time.Now()
 		if ending, cause = c.run(ctx); ending != flow.Running {
 			return ending, cause
 		}
@@ -73,11 +80,15 @@ func (s *Subscriber) subscribe(ctx context.Context, offer *control.Offer) (flow.
 			return flow.Finished, nil // it was leaving anyway
 		}
 		s.log.Warn("link broken: reconnecting", "reason", cause.Error())
+		if time.Since(began) > time.Second {
+			quickBreaks = 0
+		} else if err := backOff(ctx, quickBreaks); err != nil {
+			return 0, err
+		}
 	}
 }
 
-// connect keeps trying to make a connection, for as long as the producer would wait for it. The
-// cause is what ended the one before.
+// connect keeps trying to make a connection. The cause is what ended the one before.
 func (s *subscription) connect(ctx context.Context, cause error) (*channel, error) {
 	lost := func(why string) error {
 		if cause == nil {
@@ -85,14 +96,23 @@ func (s *subscription) connect(ctx context.Context, cause error) (*channel, erro
 		}
 		return fmt.Errorf("%w: %w, and %s", ErrProducerLost, cause, why)
 	}
+	patience := s.offer.Grace() // as long as the producer would wait
+	if s.settings.follow && cause != nil {
+		patience = max(patience, cmp.Or(s.settings.timeout, never)) // the next producer may be this one
+	}
+	var noLink error // at the first join: final, unless the producer turns out to have gone
 	began := time.Now()
 	answered := began
 	for attempt := 0; ; attempt++ {
+		asked := time.Now() // what time-outs go by, so that a consumer that was frozen tries once more
 		var err error
 		if cause != nil || attempt > 0 {
 			var offer *control.Offer
-			if offer, err = s.describe(ctx); err == nil && offer.Epoch != s.offer.Epoch {
+			switch offer, err = s.describe(ctx); {
+			case err == nil && offer.Epoch != s.offer.Epoch:
 				return nil, lost("another producer has taken its place")
+			case noLink != nil && !errors.Is(err, control.ErrUnanswered):
+				return nil, noLink
 			}
 		}
 		if err == nil {
@@ -105,23 +125,26 @@ func (s *subscription) connect(ctx context.Context, cause error) (*channel, erro
 			answered = time.Now()
 		}
 		refusal, refused := errors.AsType[*control.Refusal](err)
+		final := refused && refusal.Code != control.Busy && refusal.Code != control.Expired
 		switch {
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
-		case refused && refusal.Code == control.Ending:
-			return nil, lost("it is ending")
-		case refused && refusal.Code != control.Busy && refusal.Code != control.Expired && cause != nil:
+		case final && cause != nil:
 			return nil, lost(err.Error())
-		case refused && refusal.Code != control.Busy && refusal.Code != control.Expired:
+		case final && refusal.Code == control.Ending:
+			return nil, errLate
+		case final:
 			return nil, fmt.Errorf("the producer refused this consumer: %w", err)
 		case cause == nil && !refused && !errors.Is(err, control.ErrUnanswered):
-			return nil, err
-		case time.Since(answered) > absentFor || cause == nil && errors.Is(err, control.ErrNobody):
+			noLink = err
+		case asked.Sub(answered) > absentFor || cause == nil && errors.Is(err, control.ErrNobody):
 			return nil, lost("it no longer answers on NATS")
-		case time.Since(began) > s.offer.Grace() && errors.Is(err, ErrNoPath):
+		case asked.Sub(began) > patience && errors.Is(err, ErrNoPath):
 			return nil, err
-		case time.Since(began) > s.offer.Grace():
-			return nil, lost(fmt.Sprintf("it could not be reached again within %v: %v", s.offer.Grace(), err))
+		case asked.Sub(began) > patience:
+			return nil, lost(fmt.Sprintf("it could not be reached again within %v: %v", patience, err))
+		case asked.Sub(began) > s.offer.Grace():
+			s.setState("waiting")
 		}
 		if err := backOff(ctx, attempt); err != nil {
 			return nil, err
@@ -169,6 +192,9 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 		cancel()
 		if err != nil && c.interrupted != nil {
 			return nil, c.interrupted // says nothing about the link
+		} else if errors.Is(err, link.ErrTurnedAway) && s.turnedAway < maxTurnedAway {
+			s.turnedAway++
+			return nil, &control.Refusal{Code: control.Expired, Reason: err.Error()}
 		} else if err != nil {
 			why.add(kind.Name, control.Printable(err.Error(), 2048))
 			continue
@@ -177,7 +203,7 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 			s.steps.note(reason)
 		}
 		path.Why = append(reasons{path.Why}, why...).String()
-		c.receiver = receiver
+		c.receiver, s.turnedAway = receiver, 0
 		if err := c.ready(path); err != nil {
 			c.close()
 			return nil, err

@@ -34,6 +34,10 @@ const ProbeSize = 4096
 // ErrNotZeroCopy is wrapped when RequireZeroCopy rules out every way that a link has.
 var ErrNotZeroCopy = errors.New("the path would not be zero-copy")
 
+// ErrTurnedAway is wrapped when the producer closed a connection during its set-up. It does that to
+// a consumer that was too slow, so joining again may help.
+var ErrTurnedAway = errors.New("the producer did not take the connection")
+
 // A Kind is one way to connect.
 type Kind struct {
 	Name string

@@ -146,7 +146,7 @@ func (r *receiver) share(ctx context.Context, ring link.Ring, nonce string) erro
 	r.board = newBoard(data)
 	rights := unix.UnixRights(int(ring.Buffer.File().Fd()), int(file.Fd()))
 	if _, _, err := r.Sockets[1].(*net.UnixConn).WriteMsgUnix([]byte{0}, rights, nil); err != nil {
-		return err
+		return fmt.Errorf("%w: %w", link.ErrTurnedAway, err)
 	}
 	if err := r.Answered(ctx); err != nil {
 		return err

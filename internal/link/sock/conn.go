@@ -232,7 +232,7 @@ func (c *Conn) Answered(ctx context.Context) error {
 	return During(ctx, c.Sockets[0], func() error {
 		var length [2]byte
 		if _, err := io.ReadFull(c.Sockets[0], length[:]); err != nil {
-			return fmt.Errorf("the producer did not take the connection: %w", err)
+			return fmt.Errorf("%w: %w", link.ErrTurnedAway, err)
 		}
 		text := make([]byte, min(binary.LittleEndian.Uint16(length[:]), flow.MaxMessage))
 		if _, err := io.ReadFull(c.Sockets[0], text); err != nil || len(text) == 0 {

@@ -13,6 +13,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/penstock-go/penstock/internal/link"
 )
 
 // A socket opens with a hello: the magic, its index within the connection, and the token.
@@ -148,7 +150,9 @@ func Dial(ctx context.Context, network, address, token string, n int) (*Conn, er
 		socket, err := dialer.DialContext(ctx, network, address)
 		if err == nil {
 			c.adopt(i, socket)
-			_, err = socket.Write(append(append([]byte(magic), byte(i)), token...))
+			if _, err = socket.Write(append(append([]byte(magic), byte(i)), token...)); err != nil {
+				err = fmt.Errorf("%w: %w", link.ErrTurnedAway, err)
+			}
 		}
 		if err != nil {
 			c.Close()
