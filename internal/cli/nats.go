@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/url"
 	"os"
 	"regexp"
 	"strings"
@@ -56,6 +57,9 @@ func (f *natsFlags) options(name string, log *slog.Logger) ([]nats.Option, error
 	for _, s := range f.settings() {
 		*s.value = cmp.Or(*s.value, os.Getenv(s.variable))
 	}
+	if err := f.checkSecrets(); err != nil {
+		return nil, err
+	}
 	var lastComplaint atomic.Pointer[string]
 	options := []nats.Option{
 		nats.Name(name), nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(), nats.NoCallbacksAfterClientClose(),
@@ -102,6 +106,32 @@ func (f *natsFlags) options(name string, log *slog.Logger) ([]nats.Option, error
 	}
 	return options, nil
 }
+
+// checkSecrets catches the mistakes for which another error would quote a secret.
+func (f *natsFlags) checkSecrets() error {
+	if seed.MatchString(f.nkey + " " + f.creds) {
+		return usageError("--nkey and --creds take the name of a file, not what is in it")
+	}
+	// A password that breaks the URL's syntax would be taken for a host, a port or another server.
+	servers := strings.Split(f.url, ",")
+	for i, server := range servers {
+		before, rest, schemed := strings.Cut(strings.TrimSpace(server), "://")
+		if !schemed {
+			rest = before
+		}
+		at := strings.LastIndex(rest, "@")
+		if at < 0 {
+			continue
+		}
+		_, err := url.Parse("nats://" + rest[:at] + "@host")
+		if err != nil || strings.ContainsAny(rest[:at], "/?#") || !schemed && i > 0 && !strings.Contains(servers[i-1], "@") {
+			return usageError(`the NATS URL has a password or token with a character such as "/", "," or "%%": percent-encode it, or use NATS_PASSWORD or NATS_TOKEN`)
+		}
+	}
+	return nil
+}
+
+var seed = regexp.MustCompile(`\bS[UAO][A-Z2-7]{56}\b`)
 
 // An absence says what to do if no URL was given, and there is no server at the default one.
 type absence int
