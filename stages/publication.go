@@ -1,6 +1,7 @@
 package stages
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -115,10 +116,12 @@ func (s *publication) linkOptions() link.Options {
 	o := s.settings.options
 	o.StepDown = (&stepLog{logger: s.log}).note
 	o.Refused = s.refused
-	reachable, _, err := net.SplitHostPort(s.stream.Conn.LocalAddr())
-	if err != nil || net.ParseIP(reachable) == nil {
-		reachable = "127.0.0.1" // NATS is in this process, or away for now
+	if local, _, err := net.SplitHostPort(s.stream.Conn.LocalAddr()); err == nil && net.ParseIP(local) != nil {
+		s.address = local
+	} else if s.address == "" && !s.stream.Conn.IsConnected() && o.Listen == "" {
+		s.log.Warn("NATS is away, so the tcp link listens on this host only: give it an address with Listen")
 	}
+	reachable := cmp.Or(s.address, "127.0.0.1") // NATS may be in this process
 	host, _, err := net.SplitHostPort(o.Listen)
 	if err != nil {
 		host = o.Listen

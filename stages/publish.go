@@ -26,6 +26,7 @@ type Publisher struct {
 	past      []Report // the consumers of earlier formats
 	returning int      // how many of them are expected back
 	opened    bool
+	address   string // by which NATS was last reached; only open touches it
 	frames    uint64
 	bytes     uint64
 	unheard   uint64 // frames that had no consumer
