@@ -209,7 +209,7 @@ func TestPatternShowsItsBarsInEveryLayout(t *testing.T) {
 var discard = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })
 
 func TestAConversionCostsNoAllocation(t *testing.T) {
-	const n = 3000
+	const n = 12000 // so that making the rings counts for little
 	p := pipeline.New("test")
 	source := p.From(Pattern(must(ParseLayout("16x8:v210")), Frames(n), Slots(4)))
 	source.Then(Tensor(pipeline.Float16, Resize(8, 4))).To(discard)
