@@ -258,6 +258,9 @@ func (c *connection) admit(r *control.Ready) error {
 		c.consumers[member] = who
 	}
 	who.path, who.path.Link = r.Path, c.join.Link
+	if ring := c.env.Inputs()[0].Memory; who.path.Producer == link.Staged && ring.OnDevice() {
+		c.env.NoteCopy(ring, ring.Device().Pinned())
+	}
 	message := "consumer joined"
 	if who.connections++; who.connections > 1 {
 		message = "consumer reconnected"

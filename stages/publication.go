@@ -29,6 +29,7 @@ const (
 // protocol's producer, under the Publisher's lock, and does the I/O that it asks for outside it.
 type publication struct {
 	*Publisher
+	env       *pipeline.Env
 	log       *slog.Logger
 	tracer    trace.Tracer
 	offer     control.Offer
@@ -66,7 +67,7 @@ func (s *publication) now() time.Duration { return time.Since(s.started) }
 func (p *Publisher) open(ctx context.Context, env *pipeline.Env) (*publication, error) {
 	in := env.Inputs()[0]
 	s := &publication{
-		Publisher: p, log: env.Logger().With("stream", p.stream.Name), started: time.Now(), tick: make(chan struct{}, 1),
+		Publisher: p, env: env, log: env.Logger().With("stream", p.stream.Name), started: time.Now(), tick: make(chan struct{}, 1),
 		connections: map[uint64]*connection{}, consumers: map[uint64]*consumer{}, changed: make(chan struct{}), due: never,
 	}
 	s.flow = flow.NewProducer[pipeline.Frame](host{s}, in.Slots, p.settings.grace)

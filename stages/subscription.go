@@ -241,6 +241,9 @@ func (c *channel) ready(path link.Path) error {
 	// A drain does not cut this short: a producer that has said yes would wait out the grace period.
 	ctx, cancel := context.WithCancel(c.env.Context())
 	defer cancel()
+	if path.Consumer == link.Staged && c.memory.OnDevice() {
+		c.env.NoteCopy(c.memory.Device().Pinned(), c.memory)
+	}
 	c.mu.Lock()
 	c.stopAsking = cancel
 	c.flow.Connect(c.now(), uint64(c.id))

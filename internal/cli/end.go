@@ -122,6 +122,7 @@ type end struct {
 	duration time.Duration
 	timeout  time.Duration
 	report   string
+	graph    string
 	verify   bool
 	quiet    bool
 
@@ -141,6 +142,7 @@ func (e *end) register(fs *pflag.FlagSet) {
 	fs.DurationVar(&e.duration, "duration", 0, "stop this `TIME` after the first frame, such as 10s")
 	fs.DurationVar(&e.timeout, "timeout", 0, "fail after this `TIME` without a peer, such as 30s")
 	fs.StringVar(&e.report, "report", "", "write the summary to `FILE` as JSON; - is standard output")
+	fs.StringVar(&e.graph, "graph", "", "at the end, write the pipeline to `FILE` as a Mermaid graph, with its memories and copies")
 	fs.BoolVarP(&e.quiet, "quiet", "q", false, "log only warnings and errors")
 	e.nats.register(fs)
 }
@@ -156,10 +158,13 @@ func (e *end) prepare(stream string) (err error) {
 	if e.timeout < 0 || e.duration < 0 {
 		return usageError("--timeout and --duration cannot be negative")
 	}
-	if e.report != "" && e.report != "-" {
-		if info, err := os.Stat(filepath.Dir(e.report)); err != nil || !info.IsDir() {
-			return usageError("--report %s: there is no folder %s", e.report, filepath.Dir(e.report))
+	for flag, path := range map[string]string{"report": e.report, "graph": e.graph} {
+		if info, err := os.Stat(filepath.Dir(path)); path != "" && (err != nil || !info.IsDir()) {
+			return usageError("--%s %s: there is no folder %s", flag, path, filepath.Dir(path))
 		}
+	}
+	if e.graph == "-" {
+		return usageError("--graph -: name a file")
 	}
 	level := slog.LevelInfo
 	if e.quiet {
@@ -217,6 +222,9 @@ func (e *end) run(p *pipeline.Pipeline, look func() progress) error {
 	}
 	if !e.quiet {
 		defer e.console.watch(look)()
+	}
+	if e.graph != "" {
+		e.onClose(func() error { return os.WriteFile(e.graph, []byte(p.Mermaid()), 0o666) })
 	}
 	return p.Run(e.abort)
 }
