@@ -5,10 +5,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/direct"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/pci"
+	"github.com/penstock-go/penstock/internal/sysfs"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -25,34 +28,19 @@ func (l ladder) climb(port string, avoid []string, zeroCopy bool, try func(mode 
 	if !l.buffer.Memory().OnDevice() {
 		return link.Host, "", try(link.Host)
 	}
-	device := l.buffer.Memory().Device()
-	info := device.Info()
 	var reasons []string
-	ruleOut := func(format string, args ...any) {
-		reason := fmt.Sprintf(format, args...)
+	host := sync.OnceValue(func() direct.Host { return direct.ReadHost(sysfs.Open(systemRoot)) })
+	mode = direct.Climb(host, l.buffer.Memory().Device().Info(), port, func(mode string) error {
+		if slices.Contains(avoid, mode) {
+			return direct.ErrProbe
+		}
+		return try(mode)
+	}, func(reason string) {
 		reasons = append(reasons, reason)
 		l.stepDown(reason)
-	}
-
-	direct := []string{link.DMABuf, link.PeerMem}
-	switch {
-	case info.Integrated:
-		direct = nil
-		ruleOut("%v (%s) shares the host's memory and has no GPUDirect RDMA; keep the ring in pinned memory to avoid a copy", device, info.Name)
-	case !info.GPUDirect:
-		direct = nil
-		ruleOut("%v (%s) has no GPUDirect RDMA; that takes a data-centre or professional GPU", device, info.Name)
-	}
-	for _, mode := range direct {
-		if mode == link.DMABuf && !info.DMABuf {
-			ruleOut("no dmabuf: %v (%s) cannot export one; that takes NVIDIA's open kernel modules (515 or later), a Turing or later GPU and Linux 5.12", device, info.Name)
-		} else if slices.Contains(avoid, mode) {
-			ruleOut("no %s: %s", mode, probeFailed(port, device.String()))
-		} else if err := try(mode); err != nil {
-			ruleOut("no %s: %v", mode, err)
-		} else {
-			return mode, "", nil
-		}
+	})
+	if mode != "" {
+		return mode, "", nil
 	}
 	why = strings.Join(reasons, "; ")
 	if zeroCopy {
@@ -62,8 +50,7 @@ func (l ladder) climb(port string, avoid []string, zeroCopy bool, try func(mode 
 }
 
 func probeFailed(port, gpu string) string {
-	return fmt.Sprintf("%s registered the memory of %s, but a probe write did not get through; "+
-		"turn off ACS on the PCI bridges between them, and boot with iommu=pt", port, gpu)
+	return direct.Obstacles{direct.ProbeFailed(port, gpu, direct.ErrProbe.Error())}.String()
 }
 
 // register registers the whole ring. If that fails for its size alone, it says what would fit.
@@ -81,45 +68,12 @@ func (l ladder) register(domain *rdma.Domain, mode string, use rdma.Use) (*rdma.
 	if trial != nil {
 		return nil, err
 	}
-	return nil, errors.Join(l.tooLarge(), region.Close())
-}
-
-// bar1Reserved is about what NVIDIA's driver keeps of BAR1 for itself.
-const bar1Reserved = 32 << 20
-
-func (l ladder) tooLarge() error {
 	device := l.buffer.Memory().Device()
-	fault := fmt.Sprintf("small buffers on %v register, but the ring of %s (%d slots) does not", device, size.String(l.buffer.Len()), l.slots)
-	bar1 := bar1Size(device.Info().PCI)
-	depth := (bar1 - bar1Reserved) / max(1, l.buffer.Len()/l.slots)
-	switch {
-	case bar1 == 0:
-		return fmt.Errorf("%s: compare it with the free BAR1 that nvidia-smi -q shows, and use fewer slots", fault)
-	case depth >= l.slots:
-		return fmt.Errorf("%s: BAR1 is %s, so other registrations must be holding it (see nvidia-smi -q); use fewer slots", fault, size.String(bar1))
-	case depth < 1:
-		return fmt.Errorf("%s: BAR1 is %s, too small for one slot; enlarge it (Resizable BAR in the firmware)", fault, size.String(bar1))
-	}
-	return fmt.Errorf("%s: BAR1 is %s, in which a depth of %d would fit; use --slots %[3]d, or enlarge BAR1 (Resizable BAR in the firmware)",
-		fault, size.String(bar1), depth)
+	bar1 := pci.Device{Tree: sysfs.Open(systemRoot), Address: device.Info().PCI}.BAR1()
+	return nil, errors.Join(direct.TooLarge(device.String(), l.buffer.Len(), l.slots, bar1), region.Close())
 }
 
-// register registers a buffer: host memory if the mode is host or staged.
-func register(domain *rdma.Domain, buffer *gpu.Buffer, mode string, use rdma.Use) (*rdma.Region, error) {
-	addr := buffer.Span().Addr()
-	switch mode {
-	case link.DMABuf:
-		file, offset, err := buffer.ExportDMABuf()
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		return domain.RegisterDMABuf(file, int64(offset), addr, buffer.Len(), use)
-	case link.PeerMem:
-		return domain.RegisterPeer(addr, buffer.Len(), use)
-	}
-	return domain.Register(addr, buffer.Len(), use)
-}
+var register = direct.Register
 
 func isDirect(mode string) bool { return mode == link.DMABuf || mode == link.PeerMem }
 

@@ -15,6 +15,7 @@ import (
 )
 
 func TestBadAddressStepsDownAndNamesWhatIsMissing(t *testing.T) {
+	fakePCI(t, nil) // the words must not depend on this machine's drivers
 	r, _ := newGPURig(t)
 	r.withModes(r.From.Device(), link.PeerMem, link.Staged)
 	p := r.stream(t, 2, 1<<20)
@@ -34,6 +35,7 @@ func TestGPUThatCannotIsNotTried(t *testing.T) {
 		"integrated GPU":     {cuda.Integrated, 1, link.Staged, "pinned memory"},
 	} {
 		t.Run(name, func(t *testing.T) {
+			fakePCI(t, nil)
 			cudatest.Install(t).Attributes[c.attribute] = c.value
 			r := newRig(t)
 			r.To, r.Want.Consumer = r.AttachGPU(t, verbstest.GPUOptions{}).Memory(), c.mode
@@ -45,12 +47,13 @@ func TestGPUThatCannotIsNotTried(t *testing.T) {
 
 // fakePCI makes a sysfs tree. Each key is a device's path, and its value a file of the device and that file's text.
 func fakePCI(t *testing.T, devices map[string][2]string) {
-	root, old := t.TempDir(), pciDevices
-	pciDevices = filepath.Join(root, "bus")
-	t.Cleanup(func() { pciDevices = old })
-	must(t, os.Mkdir(pciDevices, 0o755))
+	root := t.TempDir()
+	systemRoot = root
+	t.Cleanup(func() { systemRoot = "/" })
+	pciDevices := filepath.Join(root, "sys/bus/pci/devices")
+	must(t, os.MkdirAll(pciDevices, 0o755))
 	for path, file := range devices {
-		dir := filepath.Join(root, "devices", path)
+		dir := filepath.Join(root, "sys/devices", path)
 		must(t, os.MkdirAll(dir, 0o755))
 		must(t, os.WriteFile(filepath.Join(dir, file[0]), []byte(file[1]), 0o644))
 		must(t, os.Symlink(dir, filepath.Join(pciDevices, filepath.Base(dir))))

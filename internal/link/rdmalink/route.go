@@ -9,6 +9,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/pci"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -57,18 +58,13 @@ func localPorts(memory gpu.Memory, o link.Options) ([]offeredPort, error) {
 	return nil, fmt.Errorf("there is no RDMA port %q; this machine has %s", o.Device, strings.Join(names, ", "))
 }
 
-func (p offeredPort) cost() int {
-	if p.Emulated {
-		return int(acrossSockets) + 1
-	}
-	return p.Distance.cost()
-}
+func (p offeredPort) cost() int { return p.Distance.Cost(p.Emulated) }
 
 func (p offeredPort) String() string {
 	switch {
 	case p.Emulated:
 		return p.Name + " (Soft-RoCE, emulated by the CPU)"
-	case p.Distance != unknownDistance:
+	case p.Distance != pci.Unknown:
 		return fmt.Sprintf("%s (%v to the GPU)", p.Name, p.Distance)
 	}
 	return p.Name

@@ -5,6 +5,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/pci"
 	"github.com/penstock-go/penstock/internal/verbs"
 	"github.com/penstock-go/penstock/internal/verbs/verbstest"
 )
@@ -89,8 +90,8 @@ func twoSockets(t *testing.T) map[distance]string {
 		"pci0000:80/0000:80:01.0/0000:81:00.0": node("1"),
 	})
 	return map[distance]string{
-		oneSwitch: "0000:06:00.1", severalSwitches: "0000:07:00.0", oneHostBridge: "0000:08:00.0",
-		oneNUMANode: "0000:41:00.0", acrossSockets: "0000:81:00.0", unknownDistance: "",
+		pci.PIX: "0000:06:00.1", pci.PXB: "0000:07:00.0", pci.PHB: "0000:08:00.0",
+		pci.NODE: "0000:41:00.0", pci.SYS: "0000:81:00.0", pci.Unknown: "",
 	}
 }
 
@@ -107,7 +108,7 @@ func TestNearestReachableCardIsUsed(t *testing.T) {
 	soft, near, nearest := verbstest.NewCard("soft", "192.0.2.3"), verbstest.NewCard("near", "192.0.2.4"), verbstest.NewCard("nearest", "192.0.2.5")
 	r, _ := newGPURig(t, soft, near, nearest)
 	soft.Attr.Emulated = true
-	r.consumer.Attr.PCIAddress, near.Attr.PCIAddress, nearest.Attr.PCIAddress = at[acrossSockets], at[oneHostBridge], at[oneSwitch]
+	r.consumer.Attr.PCIAddress, near.Attr.PCIAddress, nearest.Attr.PCIAddress = at[pci.SYS], at[pci.PHB], at[pci.PIX]
 
 	r.Producer.Device, r.Consumer.Device = "", ""
 	wantWords(t, r.stream(t, 2, 64).Path.Why, "nearest:1 (PIX to the GPU) to nearest:1 (PIX")
@@ -122,7 +123,7 @@ func TestProducersPortMatchesTheSubnet(t *testing.T) {
 	at := twoSockets(t)
 	other := verbstest.NewCard("other", "198.51.100.1")
 	r, _ := newGPURig(t, other)
-	other.Attr.PCIAddress, other.Ports[0].Network = at[oneSwitch], 1
+	other.Attr.PCIAddress, other.Ports[0].Network = at[pci.PIX], 1
 	r.Do(func() { r.Cards = []*verbstest.Card{other, r.producer} })
 	r.Producer.Device = ""
 	p := linktest.NewPair(t, r.Setup, 2, 64)

@@ -1,0 +1,59 @@
+package stages
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/direct"
+	"github.com/penstock-go/penstock/internal/sysfs"
+	"github.com/penstock-go/penstock/rdma"
+)
+
+// CheckDirect finds out whether an RDMA card can reach a GPU's memory, by trying: it registers 1 MiB,
+// writes into it and out of it through the card's loopback, and checks the bytes. card is "NAME" or
+// "NAME:PORT"; with "" each is tried, nearest to the GPU first.
+//
+// It returns the port that worked, for [Card], and the mode, "dmabuf" or "peermem". If there is none,
+// the error wraps [ErrNoPath], and gives each reason with its fix.
+func CheckDirect(ctx context.Context, device *gpu.Device, card string) (port, mode string, err error) {
+	if device == nil {
+		return "", "", errors.New("check for a direct path: the GPU is nil")
+	}
+	var why reasons
+	info, tree := device.Info(), sysfs.Open("/")
+	if o := direct.GPUObstacles(info); o != nil {
+		return "", "", reasons{o.String()}.err(true)
+	}
+	ports, err := rdma.Ports()
+	if err != nil {
+		return "", "", fmt.Errorf("%w: %w", ErrNoPath, err)
+	}
+	host := sync.OnceValue(func() direct.Host { return direct.ReadHost(tree) })
+	var others []string
+	for _, p := range direct.Nearest(tree, info.PCI, ports) {
+		if card != "" && card != p.Device && card != p.Name() {
+			others = append(others, p.Name())
+			continue
+		}
+		if err := p.Usable(); err != nil {
+			why = append(why, err.Error())
+			continue
+		}
+		try := func(mode string) error { return direct.Try(ctx, device.Memory(), mode, p.Name(), rdma.GID{}) }
+		mode := direct.Climb(host, info, p.Name(), try, func(reason string) { why = append(why, reason) })
+		if ctx.Err() != nil {
+			return "", "", context.Cause(ctx)
+		}
+		if mode != "" {
+			return p.Name(), mode, nil
+		}
+	}
+	if len(why) == 0 {
+		why = reasons{fmt.Sprintf("there is no RDMA port %q; this machine has %s", card, strings.Join(others, ", "))}
+	}
+	return "", "", why.err(true)
+}
