@@ -10,6 +10,7 @@ import (
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/odometer"
 )
 
 // A channel is the consumer's end of one connection.
@@ -201,10 +202,12 @@ func (c *channel) Arrived(transfers []link.Transfer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.noteLife()
+	bytes := 0
 	for i := range transfers {
 		if c.failed {
 			break
 		}
+		bytes += int(transfers[i].Descriptor.Length)
 		err := c.flow.Arrived(now, transfers[i].Slot, &transfers[i].Descriptor)
 		if err == nil {
 			err = c.ring.arrived(now, t, &transfers[i])
@@ -213,6 +216,7 @@ func (c *channel) Arrived(transfers []link.Transfer) {
 			c.Broken(err)
 		}
 	}
+	odometer.Flow{Link: c.path.Link, ZeroCopy: c.path.ZeroCopy}.Add(bytes)
 	c.rouse()
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/odometer"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -39,6 +40,7 @@ type connection struct {
 	early       func() // answers a ready that overtook the end of the probe
 	admitted    bool
 	status      []byte
+	odometer    odometer.Flow // fixed once admitted
 
 	sending []byte // keepTime's
 }
@@ -258,6 +260,7 @@ func (c *connection) admit(r *control.Ready) error {
 		c.consumers[member] = who
 	}
 	who.path, who.path.Link = r.Path, c.join.Link
+	c.odometer = odometer.Flow{Link: who.path.Link, Sent: true, ZeroCopy: who.path.ZeroCopy()}
 	if ring := c.env.Inputs()[0].Memory; who.path.Producer == link.Staged && ring.OnDevice() {
 		c.env.NoteCopy(ring, ring.Device().Pinned())
 	}
@@ -300,9 +303,10 @@ func (c *connection) write() {
 				return
 			}
 		}
-		now := time.Now().UnixNano()
+		now, bytes := time.Now().UnixNano(), 0
 		for i := range batch {
 			d := &batch[i].Descriptor
+			bytes += int(d.Length)
 			if d.Posted = now; traced(d) {
 				recordSpan(c.tracer, d, "credit", d.Published, d.Posted, c.stream.Name, nil)
 			}
@@ -311,6 +315,7 @@ func (c *connection) write() {
 			c.Broken(err)
 			return
 		}
+		c.odometer.Add(bytes)
 	}
 }
 
