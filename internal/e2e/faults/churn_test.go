@@ -1,0 +1,112 @@
+//go:build linux
+
+package faults
+
+import (
+	"fmt"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/proctest"
+	"github.com/penstock-go/penstock/internal/status"
+)
+
+// level notes what a producer holds once a consumer has come and gone, and returns the check that it
+// is back there.
+func (r *rig) level(s *source) (check func(allowedMiB float64)) {
+	r.Helper()
+	r.consumer("--frames=1", "--slots=2").Exits(0)
+	r.awaitConsumers(0)
+	time.Sleep(time.Second) // a link that is still closing could only make the level too high
+	before, memory := r.holdings(s.Process), r.memory(s.Process)
+	if onVerbs && before.Registrations == 0 {
+		r.Fatalf("the producer's ring is not among %+v", before)
+	}
+	return func(allowedMiB float64) {
+		r.Helper()
+		r.awaitConsumers(0)
+		r.eventually(fmt.Sprintf("the producer to hold only %+v", before), func() bool { return r.holdings(s.Process) == before })
+		r.Logf("the producer is back at %+v", before)
+		r.checkMemory("it", s.Process, memory, allowedMiB)
+		if left, _ := r.goroutines(s.Process); len(left) > 0 {
+			r.Errorf("%d goroutines have outlived their connections, such as\n%s", len(left), left[0])
+		}
+	}
+}
+
+// As in ai-dynamo/modelexpress#555: readers leave without a word, and a later one must not hang.
+func TestKilledConsumersLeaveNothingBehind(t *testing.T) {
+	onEachLink(t, func(r *rig) {
+		slots := either(onVerbs, 128, 512)
+		s := r.source(small, fmt.Sprint("--slots=", slots))
+		s.flow()
+		check := r.level(s)
+		for i := range either(onVerbs && !full, 4, 50) {
+			c := r.sink([]string{"--policy=lossless", "--policy=drop", "--group=workers", "--policy=latest"}[i%4], "--slots=256")
+			c.more(1)
+			c.Kill()
+		}
+		r.awaitConsumers(0)
+
+		// The next one streams, and then stalls: every one of the producer's slots must fill up.
+		c := r.sink("--slots=2")
+		c.more(5)
+		c.reading.Lock()
+		s.stop()
+		filled := make(chan error, 1)
+		go func() {
+			var err error
+			for i := 0; i < slots+64 && err == nil; i++ {
+				err = s.write()
+			}
+			filled <- err
+		}()
+		c.mu.Lock()
+		first := c.frames[0]
+		c.mu.Unlock()
+		r.awaitProducer("a full ring", func(e status.End) bool { return len(e.Peers) == 1 && e.Frames-first-e.Peers[0].Frames == uint64(slots) })
+		c.reading.Unlock()
+		r.must(<-filled)
+		c.Signal(syscall.SIGTERM)
+		c.Exits(0)
+		check(16)
+	})
+}
+
+// It keeps the machine busy, so it runs alone.
+func TestACrowdJoinsAtOnce(t *testing.T) {
+	for _, link := range links {
+		t.Run(link, func(t *testing.T) {
+			r, n := newRig(t, link), either(onVerbs && !full, 6, 200)
+			s := r.source(small, "--slots=16", noEviction)
+			s.flow()
+			check := r.level(s)
+			s.stop()
+
+			// They are all waiting for a producer that is frozen.
+			r.freeze(s.Process)
+			var crowd []*sink
+			for range n {
+				crowd = append(crowd, r.tap(proctest.Consumer(t, r.url, r.consumerArgs([]string{"-", "--slots=4", "--frames=5"})...)))
+			}
+			for _, c := range crowd {
+				c.AwaitLog("waiting for a producer")
+			}
+			thaw(s.Process)
+			began := time.Now()
+			for _, c := range crowd {
+				c.AwaitLog("msg=joined")
+			}
+			r.Logf("%d joined in %v, and the producer held %+v", n, time.Since(began).Round(time.Millisecond), r.holdings(s.Process))
+			s.flow()
+			for _, c := range crowd {
+				c.Exits(0)
+				if frames := c.output(); len(frames) != 5 || frames[4] != frames[0]+4 {
+					t.Fatalf("a consumer got the frames %v", frames)
+				}
+			}
+			check(32)
+		})
+	}
+}

@@ -1,0 +1,116 @@
+//go:build linux
+
+package faults
+
+import (
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/proctest"
+)
+
+func TestFramesFlowWhileNATSIsAway(t *testing.T) {
+	onEachLink(t, func(r *rig) {
+		s := r.source(small, "--wait=2", "--slots=32")
+		// Rings this shallow need new credit all the time.
+		lossless, lossy := r.sink("--slots=2"), r.sink("--policy=drop", "--slots=32")
+		s.flow(lossless, lossy)
+		lossless.more(5)
+
+		r.server.Kill()
+		s.AwaitLog("NATS is away")
+		for end := time.Now().Add(either(full, 30*time.Second, grace*5/4)); time.Now().Before(end); {
+			lossless.more(10)
+		}
+		r.startNATS()
+		late := r.sink()
+		late.more(5)
+
+		// A server that hangs gives no sign at all.
+		lossless.AwaitLog("NATS is back")
+		r.freeze(r.server)
+		lossless.more(either(full, 1200, 20))
+		thaw(r.server)
+
+		r.server.Kill() // END needs no NATS either
+		sent := s.end()
+		for _, c := range []*sink{lossless, lossy} {
+			if n := c.hasAll(sent).Reconnects; n > 0 {
+				r.Errorf("%d reconnections", n)
+			}
+		}
+		late.reconcile(sent)
+	})
+}
+
+// The producer starts to send as it says yes, so the consumer must not need to hear that by NATS.
+func TestNATSDiesBeforeTheAnswerToReady(t *testing.T) {
+	onEachLink(t, func(r *rig) {
+		s := r.source(small)
+		s.flow()
+		s.AwaitLog("waiting for consumers")
+
+		// The consumer has a server of its own, from which the test carries all but that answer across.
+		url := proctest.NATS(t)
+		far := r.connect(url)
+		var dead atomic.Bool
+		_, err := far.Subscribe("penstock.v1.*."+stream, func(m *nats.Msg) {
+			if dead.Load() || m.Reply == "" {
+				return
+			}
+			answers, _ := r.nc.SubscribeSync(m.Reply)
+			_ = r.nc.PublishRequest(m.Subject, m.Reply, m.Data)
+			if dead.Store(m.Subject == r.control().Subject(control.VerbReady)); !dead.Load() {
+				if answer, err := answers.NextMsg(proctest.Patience); err == nil {
+					_ = far.Publish(m.Reply, answer.Data)
+				}
+			}
+		})
+		r.must(err)
+		c := r.tap(proctest.Consumer(r.T, url, r.consumerArgs([]string{"-", "--slots=2"})...))
+		c.more(20)
+		c.hasAll(s.end())
+	})
+}
+
+func TestTCPConnectionsAreResetMidFrame(t *testing.T) {
+	r := on(t, "tcp")
+	x := r.relay()
+	s := r.source(large, append(x.flags, noEviction)...)
+	c := r.sink("--slots=1", "--connections=3") // one slot, which must come back each time
+	s.flow(c)
+	const resets = 6
+	for i := range resets {
+		c.more(2)
+		x.cutAfter(large * (2*i + 1) / 4)
+		r.eventually("the cut", x.isCut)
+		if i%2 == 0 {
+			x.resetNewest()
+		} else {
+			x.reset(func(*wire) bool { return true })
+		}
+		x.restore()
+		c.catchUp(s)
+	}
+	if n := c.hasAll(s.end()).Reconnects; n != resets {
+		t.Errorf("%d reconnections after %d resets", n, resets)
+	}
+}
+
+func TestALosslessConsumerResumesAfterItsLinkFallsSilent(t *testing.T) {
+	r := on(t, "tcp")
+	x := r.relay()
+	s := r.source(large, append(x.flags, "--grace="+(2*grace).String())...)
+	c := r.sink()
+	s.flow(c)
+	c.more(2)
+	x.cutAfter(large / 2)
+	c.AwaitLog("the link was silent")
+	x.restore()
+	c.catchUp(s)
+	c.hasAll(s.end())
+}

@@ -1,0 +1,104 @@
+//go:build linux
+
+package faults
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/penstock-go/penstock/internal/proctest"
+)
+
+func proc(p *proctest.Process, name string) string {
+	return fmt.Sprintf("/proc/%d/%s", p.Cmd.Process.Pid, name)
+}
+
+func stopped(p *proctest.Process) bool {
+	threads, _ := filepath.Glob(proc(p, "task/*/status"))
+	for _, path := range threads {
+		if text, err := os.ReadFile(path); err == nil && !strings.Contains(string(text), "T (stopped)") {
+			return false
+		}
+	}
+	return len(threads) > 0
+}
+
+// holdings is what a process has from the kernel, apart from plain memory.
+type holdings struct {
+	Descriptors, SharedMappings            int
+	QueuePairs, Completions, Registrations int
+}
+
+func (r *rig) holdings(p *proctest.Process) (h holdings) {
+	r.Helper()
+	descriptors, err := os.ReadDir(proc(p, "fd"))
+	r.must(err)
+	mappings, err := os.ReadFile(proc(p, "maps"))
+	r.must(err)
+	h.Descriptors, h.SharedMappings = len(descriptors), strings.Count(string(mappings), "memfd:")
+	if !onVerbs {
+		return h
+	}
+	for kind, count := range map[string]*int{"qp": &h.QueuePairs, "cq": &h.Completions, "mr": &h.Registrations} {
+		text, err := exec.Command("rdma", "-j", "resource", "show", kind, "pid", strconv.Itoa(p.Cmd.Process.Pid)).Output()
+		r.must(err)
+		var resources []struct{ PID int }
+		r.must(json.Unmarshal(text, &resources))
+		*count = len(resources)
+	}
+	return h
+}
+
+var residentLine = regexp.MustCompile(`(?m)^Rss(?:Anon|Shmem):\s+(\d+) kB`)
+
+// memory returns a process's resident MiB, leaving out its program.
+func (r *rig) memory(p *proctest.Process) (mib float64) {
+	r.Helper()
+	text, err := os.ReadFile(proc(p, "status"))
+	r.must(err)
+	for _, line := range residentLine.FindAllSubmatch(text, -1) {
+		kib, _ := strconv.Atoi(string(line[1]))
+		mib += float64(kib) / 1024
+	}
+	if mib == 0 {
+		r.Fatalf("no resident memory in\n%s", text)
+	}
+	return mib
+}
+
+// checkMemory allows a process the room that Go's collector keeps.
+func (r *rig) checkMemory(what string, p *proctest.Process, before, allowed float64) {
+	r.Helper()
+	after := r.memory(p)
+	if r.Logf("%s went from %.1f to %.1f MiB", what, before, after); after > before+allowed {
+		r.Errorf("that is more than %v MiB", allowed)
+	}
+}
+
+// goroutines ends a process, and returns the stacks of its goroutines that belong to a connection.
+func (r *rig) goroutines(p *proctest.Process) (ofConnections []string, all int) {
+	r.Helper()
+	p.Signal(syscall.SIGQUIT)
+	p.Wait()
+	_, dump, _ := strings.Cut(p.Log(), "SIGQUIT")
+	for stack := range strings.SplitSeq(dump, "\n\n") {
+		if !strings.HasPrefix(stack, "goroutine ") || !strings.Contains(stack, "/penstock/") {
+			continue
+		}
+		all++
+		if strings.Contains(stack, "(*connection)") || strings.Contains(stack, "/internal/link/") && !strings.Contains(stack, "(*Gate).serve(") {
+			ofConnections = append(ofConnections, stack)
+		}
+	}
+	if all == 0 {
+		r.Fatalf("no goroutines in\n%s", dump)
+	}
+	return ofConnections, all
+}
