@@ -1,0 +1,188 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/penstock-go/penstock/internal/interrupt"
+	"github.com/penstock-go/penstock/internal/pace"
+	"github.com/penstock-go/penstock/internal/packet"
+)
+
+func init() { subcommands = append(subcommands, replayCommand) }
+
+type replay struct {
+	rate, speed float64
+	port        uint16
+	loop        bool
+
+	file           *os.File
+	conn           *net.UDPConn
+	pacer          *pace.Pacer
+	packets, bytes uint64
+	refused        bool
+}
+
+func replayCommand() *cobra.Command {
+	r := &replay{}
+	cmd := &cobra.Command{
+		Use:   "replay FILE.pcap ADDR:PORT",
+		Short: "Send a capture's UDP payloads, as its sensor did",
+		Long: "Replay sends the UDP payloads of a pcap or pcapng capture to an address, at the recorded pace unless told\n" +
+			"otherwise. It stands in for a sensor. FILE may be - for standard input.",
+		Example: "  producer site.radar0 udp://:4098 --radar-cfg awr1843.cfg &\n  penstock replay radar.pcap 127.0.0.1:4098 --rate 20000",
+		Args:    cobra.ExactArgs(2),
+		RunE: action(func(cmd *cobra.Command, args []string) error {
+			switch changed := cmd.Flags().Changed; {
+			case changed("rate") && changed("speed"):
+				return usageError("give --rate or --speed, not both")
+			case changed("rate") && !(r.rate >= 1e-3 && r.rate <= 1e7):
+				return usageError("--rate %v: it must be from 0.001 to 10 million packets a second", r.rate)
+			case !(r.speed >= 1e-3 && r.speed <= 1e6):
+				return usageError("--speed %v: it must be from 0.001 to a million", r.speed)
+			}
+			drain, _ := interrupts()
+			return r.run(drain, args[0], args[1])
+		}),
+	}
+	fs := cmd.Flags()
+	fs.Float64Var(&r.rate, "rate", 0, "send `R` packets a second, evenly")
+	fs.Float64Var(&r.speed, "speed", 1, "go `X` times as fast as the recording")
+	fs.Uint16Var(&r.port, "port", 0, "send what went to this `PORT`; by default the target's, or else the capture's busiest")
+	fs.BoolVar(&r.loop, "loop", false, "start again at the end, as a sensor that restarts its counters")
+	return cmd
+}
+
+func (r *replay) run(ctx context.Context, path, target string) (err error) {
+	_, to, err := udpAddress(target)
+	if err != nil {
+		return err
+	}
+	if !to.Address.IsValid() {
+		return usageError("%s: give the address to send to, such as 127.0.0.1:%d", target, to.Port)
+	}
+	if r.file = os.Stdin; path != "-" {
+		if r.file, err = os.Open(path); err != nil {
+			return err
+		}
+		defer r.file.Close()
+	}
+	_, err = r.file.Seek(0, io.SeekCurrent)
+	piped := err != nil
+	if piped && r.loop {
+		return usageError("--loop needs a file, not a pipe")
+	}
+	if !piped && r.port == 0 {
+		if r.port, err = r.choosePort(ctx, to.Port); err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	if r.conn, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(to.Address, to.Port))); err != nil {
+		return err
+	}
+	defer r.conn.Close()
+	if r.rate != 0 {
+		r.pacer = pace.New(r.rate)
+		defer r.pacer.Close()
+	}
+	start := time.Now()
+	for more := true; more; more = r.loop && err == nil && r.packets > 0 {
+		err = r.pass(ctx, piped)
+	}
+	if r.packets > 0 {
+		seconds := time.Since(start).Seconds()
+		fmt.Fprintf(os.Stderr, "sent %d packets, %s, to %v in %.3f s (%.0f packets/s)\n", r.packets, decimalBytes(float64(r.bytes)), to, seconds, float64(r.packets)/seconds)
+	}
+	switch {
+	case ctx.Err() != nil:
+		return nil
+	case err != nil:
+		return fmt.Errorf("%s: %w", path, err)
+	case r.packets == 0 && r.port != 0:
+		return fmt.Errorf("%s holds no data: no UDP packet in it went to port %d", path, r.port)
+	case r.packets == 0:
+		return fmt.Errorf("%s holds no data: no packet in it is UDP", path)
+	}
+	return nil
+}
+
+// each calls f with the capture's packets for a port, from the start of the file.
+func (r *replay) each(ctx context.Context, port uint16, piped, paced bool, f func(*packet.Packet) error) error {
+	if !piped {
+		if _, err := r.file.Seek(0, io.SeekStart); err != nil {
+			return err
+		}
+	}
+	in, err := packet.OpenFile(interrupt.Reader(ctx, r.file), packet.Flow{Port: port}, piped)
+	if err == nil && paced {
+		in = packet.Paced(in, r.speed)
+	}
+	for err == nil {
+		var batch []packet.Packet
+		batch, err = in.Read()
+		for i := 0; i < len(batch) && err == nil; i++ {
+			if batch[i].Skip == 0 {
+				err = f(&batch[i])
+			}
+		}
+		if err == nil {
+			err = ctx.Err()
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}
+
+// choosePort returns the wanted port if the capture has it, and else the one that got the most bytes.
+func (r *replay) choosePort(ctx context.Context, wanted uint16) (uint16, error) {
+	bytes := map[uint16]int{}
+	err := r.each(ctx, 0, false, false, func(p *packet.Packet) error {
+		if bytes[p.Port] += len(p.Data); p.Port == wanted {
+			return io.EOF
+		}
+		return nil
+	})
+	if _, found := bytes[wanted]; found {
+		return wanted, nil
+	} else if len(bytes) == 0 {
+		return 0, err // else the pass comes to the fault, after the packets before it
+	}
+	ports := slices.Sorted(maps.Keys(bytes))
+	busiest := slices.MaxFunc(ports, func(a, b uint16) int { return bytes[a] - bytes[b] })
+	if len(ports) > 1 {
+		fmt.Fprintf(os.Stderr, "sending what went to port %d, the busiest of the capture's %d; --port chooses another\n", busiest, len(ports))
+	}
+	return busiest, nil
+}
+
+func (r *replay) pass(ctx context.Context, piped bool) error {
+	return r.each(ctx, r.port, piped, r.pacer == nil, func(p *packet.Packet) error {
+		if _, err := r.pacer.Wait(ctx); err != nil {
+			return err
+		}
+		_, err := r.conn.Write(p.Data)
+		for ; errors.Is(err, syscall.ECONNREFUSED); _, err = r.conn.Write(p.Data) { // that is news of an earlier packet
+			if !r.refused {
+				fmt.Fprintf(os.Stderr, "nothing is listening on %v: start the producer first\n", r.conn.RemoteAddr())
+			}
+			r.refused = true
+		}
+		if err == nil {
+			r.packets, r.bytes = r.packets+1, r.bytes+uint64(len(p.Data))
+		}
+		return err
+	})
+}

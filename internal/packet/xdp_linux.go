@@ -1,0 +1,221 @@
+package packet
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"time"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+	"github.com/gopacket/gopacket/layers"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// Which queue the card gives the flow is not known, so each gets buffers: queueBytes, or less to
+	// stay within totalBytes.
+	queueBytes, totalBytes, minChunks = 64 << 20, 256 << 20, 2048
+	// overhead is what a chunk holds beside the IP packet: the kernel's headroom, Ethernet and two tags.
+	overhead = 256 + 14 + 2*4
+)
+
+type xdp struct {
+	flow   Flow
+	status Status
+	link   link.Link // closing it, as the end of the process does, detaches the program
+	queues []*queue
+	// The socket holds the port and the group's membership, and gets what the program passes of the flow.
+	socket  *socket
+	unasked int // reads since the socket was tried
+	waiter  waiter
+	batch   []Packet
+	scratch []byte
+}
+
+// OpenXDP reads a flow from every receive queue of a network interface. A group is joined on that
+// interface, or on joinOn if one is named.
+func OpenXDP(flow Flow, name, joinOn string) (Reader, error) {
+	device, err := findDevice(name)
+	if err != nil || device == nil {
+		return nil, cmp.Or(err, errors.New("XDP needs the name of a network interface"))
+	}
+	x := &xdp{flow: flow.bare(), status: Status{Source: "xdp"}}
+	if x.socket, err = openSocket(flow, cmp.Or(joinOn, name)); err != nil {
+		return nil, err
+	}
+	x.waiter.add(x.socket.fd)
+	if err := x.open(device); err != nil {
+		if missing := missingRights(); missing != "" && (errors.Is(err, unix.EPERM) || errors.Is(err, unix.EACCES)) {
+			err = fmt.Errorf("%w: this process lacks %s. Run it as root, or after setcap cap_bpf,cap_net_admin,cap_net_raw,cap_ipc_lock+ep PROGRAM; "+
+				"a UDP socket needs none of them", unix.EPERM, missing)
+		}
+		return nil, errors.Join(fmt.Errorf("XDP on %s: %w", name, err), x.Close())
+	}
+	return x, nil
+}
+
+func (x *xdp) open(device *net.Interface) error {
+	if device.Flags&net.FlagUp == 0 {
+		return fmt.Errorf("the interface is down: ip link set %s up", device.Name)
+	}
+	x.status.Queues = countQueues(x.socket.fd, device.Name)
+	chunk, bindFlags, programFlags := 2048, uint16(0), uint32(0)
+	if device.MTU+overhead > chunk {
+		chunk = 4096
+	}
+	if device.MTU > 3000 { // drivers need part of a page for themselves
+		bindFlags, programFlags = unix.XDP_USE_SG, unix.BPF_F_XDP_HAS_FRAGS
+	}
+	sockets, err := ebpf.NewMap(&ebpf.MapSpec{Name: "penstock", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: uint32(x.status.Queues)})
+	if err != nil {
+		return fmt.Errorf("make the map of sockets: %w", err)
+	}
+	defer sockets.Close() // the program keeps it
+	prog, err := ebpf.NewProgram(&ebpf.ProgramSpec{
+		Name: "penstock", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, Flags: programFlags, License: "Apache-2.0", Instructions: program(x.flow, sockets.FD()),
+	})
+	if err != nil {
+		return fmt.Errorf("load the program: %w", err)
+	}
+	defer prog.Close() // the link keeps it
+	if err := x.attach(prog, device); err != nil {
+		return err
+	}
+	if x.status.Mode == "generic" {
+		bindFlags |= unix.XDP_COPY
+	}
+	chunks := queueBytes / chunk
+	for chunks > minChunks && chunks*chunk*x.status.Queues > totalBytes {
+		chunks /= 2
+	}
+	x.status.ZeroCopy = true
+	for i := range x.status.Queues {
+		q := &queue{chunk: chunk}
+		x.queues = append(x.queues, q)
+		if err := q.open(device.Index, i, chunks, bindFlags); err != nil {
+			return err
+		}
+		if err := sockets.Put(uint32(i), uint32(q.fd)); err != nil {
+			return fmt.Errorf("give the program queue %d: %w", i, err)
+		}
+		x.waiter.add(q.fd)
+		x.status.ZeroCopy = x.status.ZeroCopy && q.zeroCopy()
+	}
+	if !x.status.ZeroCopy && x.status.Why == "" {
+		x.status.Why = "the driver gave no zero-copy AF_XDP, so the kernel copies each packet once"
+	}
+	return nil
+}
+
+func (x *xdp) attach(prog *ebpf.Program, device *net.Interface) (err error) {
+	taken := func(err error) bool { return errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EEXIST) }
+	options := link.XDPOptions{Program: prog, Interface: device.Index, Flags: link.XDPDriverMode}
+	x.status.Mode = "driver"
+	if x.link, err = link.AttachXDP(options); err != nil && !taken(err) {
+		x.status.Mode, x.status.Why = "generic", fmt.Sprintf("the driver refused XDP (%v), and generic XDP is no faster than a socket", err)
+		options.Flags = link.XDPGenericMode
+		x.link, err = link.AttachXDP(options)
+	}
+	switch {
+	case taken(err):
+		return fmt.Errorf("another XDP program is attached, and an interface takes one (ip link show %s names it): stop its owner, or use a UDP socket", device.Name)
+	case err != nil:
+		return fmt.Errorf("attach the program, which needs Linux 5.9: %w", err)
+	}
+	return nil
+}
+
+// countQueues asks as ethtool -l does. A driver that does not say has one.
+func countQueues(fd int, name string) int {
+	channels := struct {
+		command                 uint32
+		_                       [4]uint32
+		rx, tx, other, combined uint32
+	}{command: unix.ETHTOOL_GCHANNELS}
+	request := struct {
+		name [unix.IFNAMSIZ]byte
+		data unsafe.Pointer
+		_    [24]byte
+	}{data: unsafe.Pointer(&channels)}
+	copy(request.name[:], name)
+	_, _, _ = unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request)))
+	return max(int(channels.rx+channels.combined), 1)
+}
+
+// missingRights names the capabilities that XDP needs and the process lacks.
+func missingRights() string {
+	var sets [2]unix.CapUserData
+	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) != nil {
+		return ""
+	}
+	has := func(c int) bool { return sets[c/32].Effective&(1<<(c%32)) != 0 }
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // it cannot fail
+	var missing []string
+	for _, right := range []struct {
+		name string
+		held bool
+	}{
+		{"CAP_BPF", has(unix.CAP_BPF) || has(unix.CAP_SYS_ADMIN)},
+		{"CAP_NET_ADMIN", has(unix.CAP_NET_ADMIN)},
+		{"CAP_NET_RAW", has(unix.CAP_NET_RAW)},
+		{"CAP_IPC_LOCK", has(unix.CAP_IPC_LOCK) || limit.Cur >= totalBytes},
+	} {
+		if !right.held {
+			missing = append(missing, right.name)
+		}
+	}
+	return strings.Join(missing, ", ")
+}
+
+func (x *xdp) Read() ([]Packet, error) { return x.waiter.read(x.take) }
+
+func (x *xdp) take() ([]Packet, error) {
+	x.batch, x.scratch = x.batch[:0], x.scratch[:0]
+	now := time.Now().UnixNano()
+	for _, q := range x.queues {
+		q.giveBack()
+		for range batchSize {
+			frame := q.next(&x.scratch)
+			if frame == nil {
+				break
+			}
+			x.batch = append(x.batch, Packet{Time: now, Skip: Short})
+			var d datagram
+			if ip, _ := network(layers.LinkTypeEthernet, frame); d.decode(ip) {
+				x.batch[len(x.batch)-1].fill(&d, &x.flow)
+			}
+		}
+	}
+	// Trying the socket costs a system call, so a busy reader seldom does, until it has found something there.
+	if x.unasked++; len(x.batch) > 0 && x.unasked < 16 && x.status.Passed == 0 {
+		return x.batch, nil
+	}
+	passed, err := x.socket.take()
+	x.unasked, x.status.Passed = 0, x.status.Passed+uint64(len(passed))
+	x.batch = append(x.batch, passed...)
+	return x.batch, err
+}
+
+func (x *xdp) Status() Status {
+	s := x.status
+	s.Dropped = x.socket.Status().Dropped
+	for _, q := range x.queues {
+		s.Dropped += q.dropped()
+	}
+	return s
+}
+
+func (x *xdp) Close() (err error) {
+	if x.link != nil {
+		err = x.link.Close()
+	}
+	for _, q := range x.queues {
+		err = errors.Join(err, q.close())
+	}
+	return errors.Join(err, x.socket.Close())
+}

@@ -1,0 +1,106 @@
+package capture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/dca1000"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages/radar"
+)
+
+const dcaPort = 4098
+
+// DCA1000 returns a receiver of the frames that TI's DCA1000 sends, in the format of [radar.ReadADC].
+// With the zero Profile and [FrameBytes], they are plain bytes. It does not configure or start the board.
+//
+// The packets do not mark frames, so a wrong profile cannot be detected. A frame's capture time is the
+// arrival of its first packet. In a [File] with no address, it reads port 4098.
+func DCA1000(from Source, profile radar.Profile, options ...Option) *Receiver {
+	if !from.live && from.flow.Port == 0 {
+		from.flow.Port = dcaPort
+	}
+	return newReceiver("dca1000", from, options, func(n *run) protocol {
+		n.patience = 3 * time.Second // the board keeps a packet that is not full for two
+		return &dca{run: n, profile: profile, longest: dca1000.FullPayload}
+	})
+}
+
+type dca struct {
+	*run
+	profile radar.Profile
+	format  pipeline.Format
+	longest int64 // payload
+}
+
+func (d *dca) prepare(context.Context) (_ *pipeline.Format, err error) {
+	switch given := d.profile != (radar.Profile{}); {
+	case !given && d.frameBytes == 0:
+		err = errors.New("the packets do not say where frames end: give a chirp profile or a frame size")
+	case !given:
+		d.format = pipeline.Format{Size: d.frameBytes}
+	default:
+		if d.format, err = d.profile.Format(); err == nil && d.frameBytes != 0 && d.frameBytes != d.format.Size {
+			err = fmt.Errorf("frames of %d bytes, but those of the chirp profile have %d: give one or the other", d.frameBytes, d.format.Size)
+		}
+	}
+	d.format = d.describe(d.format, pipeline.Realtime, false)
+	return &d.format, err
+}
+
+func (d *dca) parse(data []byte, h *header) fate {
+	if len(data) <= dca1000.HeaderBytes {
+		if len(data) == 8 && string(data[:2]) == "\x5a\xa5" && string(data[6:]) == "\xaa\xee" {
+			return notData // a reply on the control port
+		}
+		return short
+	}
+	number, at := dca1000.Position(data[:dca1000.HeaderBytes])
+	h.payload = data[dca1000.HeaderBytes:]
+	h.count, h.offset, h.length = int64(number), at, int64(len(h.payload))
+	// The number wraps after a day at full rate, and the count of bytes says how often it has.
+	const wrap = 1 << 32
+	if excess := at/dca1000.FullPayload - h.count; excess > wrap/2 {
+		wraps := (excess + wrap/2) / wrap
+		if h.count += wraps * wrap; max(excess-wraps*wrap, wraps*wrap-excess) > 1<<20 {
+			return outOfRange
+		}
+	}
+	if before := h.count - 1; at < before || at > before*(1<<16) {
+		return outOfRange
+	}
+	return placeable
+}
+
+func (d *dca) step(ref, h *header) (packets, bytes int64, ok bool) {
+	packets, bytes = h.count-ref.count, h.offset-ref.offset
+	n, span, earlier := packets, bytes, ref
+	if packets < 0 {
+		n, span, earlier = -packets, -bytes, h
+	}
+	return packets, bytes, n == 0 && span == 0 || n > 0 && span >= earlier.length+n-1 && span <= n*max(d.longest, ref.length, h.length)
+}
+
+func (*dca) learn([]held) {}
+
+func (d *dca) begin(h *header) (pipeline.Format, int64, error) {
+	h.number, h.at = h.count, h.offset
+	if h.number <= int64(d.window) { // the recording has only just begun, so what came before is lost
+		return d.format, 1, nil
+	}
+	return d.format, h.number, nil
+}
+
+func (d *dca) place(h *header) fate {
+	d.longest = max(d.longest, h.length)
+	return d.frames.spread(h, func(dst []byte, from int64) { copy(dst, h.payload[from:]) }, func(int64) int64 { return h.arrived })
+}
+
+func (d *dca) hint() string {
+	if d.frames.dropped > 0 {
+		return "check that the chirp profile or the frame size is the radar's"
+	}
+	return "a DCA1000 sends its samples to port 4098, and only control replies to 4096"
+}

@@ -1,0 +1,85 @@
+package capture
+
+import (
+	"fmt"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+)
+
+// The reorder window, in packets.
+const (
+	DefaultWindow = 128
+	MaxWindow     = 4096
+)
+
+// An Option configures a [Receiver].
+type Option func(*config)
+
+type config struct {
+	memory         gpu.Memory
+	slots          int
+	frames         uint64 // 0: no limit
+	loop           bool
+	keepIncomplete bool
+	window         int
+	frameBytes     int
+
+	stream     uint32
+	hasStream  bool
+	bits       int
+	sampleRate float64
+}
+
+// InMemory sets where the ring lives: in host memory, the default, or in pinned memory, from which a
+// GPU copies at full speed.
+func InMemory(m gpu.Memory) Option { return func(c *config) { c.memory = m } }
+
+// Slots sets the depth of the ring. The default suits the frame size. Up to half of the slots are
+// filled at a time.
+func Slots(n int) Option { return func(c *config) { c.slots = n } }
+
+// Frames ends the receiver after n frames. With 0 there is no limit.
+func Frames(n uint64) Option { return func(c *config) { c.frames = n } }
+
+// Loop starts a [File] again at its end. The file must be able to seek.
+func Loop() Option { return func(c *config) { c.loop = true } }
+
+// KeepIncomplete sends a frame that lacks some of its packets, zero-filled and marked
+// [pipeline.Incomplete]: see [Missing]. By default it is dropped as "incomplete", as a frame of which
+// nothing came always is.
+func KeepIncomplete() Option { return func(c *config) { c.keepIncomplete = true } }
+
+// Window sets by how many packets one may be overtaken and still be placed, from 1 to [MaxWindow].
+// Only a frame with holes waits for them.
+func Window(packets int) Option { return func(c *config) { c.window = packets } }
+
+// FrameBytes sets the size of the frames of [VITA49], and of [DCA1000] without a profile.
+func FrameBytes(n int) Option { return func(c *config) { c.frameBytes = n } }
+
+// StreamID chooses the stream that [VITA49] takes. The default is that of the first data packet.
+func StreamID(id uint32) Option { return func(c *config) { c.stream, c.hasStream = id, true } }
+
+// Bits tells [VITA49] how many bits I and Q each have, from 4 to 16, whatever the context packets say.
+func Bits(n int) Option { return func(c *config) { c.bits = n } }
+
+// SampleRate tells [VITA49] the samples a second, whatever the context packets say.
+func SampleRate(hz float64) Option { return func(c *config) { c.sampleRate = hz } }
+
+func (c *config) check(from *Source) error {
+	switch {
+	case c.memory.OnDevice():
+		return fmt.Errorf("cannot place packets in %s memory: use pinned memory, and follow with stages.ToGPU", c.memory)
+	case c.window < 1 || c.window > MaxWindow:
+		return fmt.Errorf("a window of %d packets: give 1 to %d", c.window, MaxWindow)
+	case c.frameBytes < 0 || c.frameBytes > gpuring.MaxSlotSize:
+		return fmt.Errorf("frames of %d bytes: give 1 byte to 1 GiB", c.frameBytes)
+	case c.bits != 0 && (c.bits < minBits || c.bits > maxBits):
+		return fmt.Errorf("%d bits a sample: give %d to %d", c.bits, minBits, maxBits)
+	case !(c.sampleRate >= 0 && c.sampleRate <= maxSampleRate):
+		return fmt.Errorf("a sample rate of %g Hz: give 0 to %g", c.sampleRate, maxSampleRate)
+	case c.loop && from.rewind == nil:
+		return fmt.Errorf("cannot loop an input that cannot seek, such as a pipe or a socket: give a file")
+	}
+	return nil
+}

@@ -1,0 +1,105 @@
+package capture
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// A Report accounts for a receiver's packets. Received is Used plus all of Discarded, except that
+// during a run some packets may be waiting for their turn.
+type Report struct {
+	Received uint64 `json:"received"`
+	// Used counts the packets that were placed in a frame, and the stream's context packets.
+	Used uint64 `json:"used"`
+	// Lost counts the packets that the sensor's numbering shows to be missing.
+	Lost      uint64            `json:"lost"`
+	Discarded map[string]uint64 `json:"discarded"`
+	// KernelDrops counts the times that this host had no room for a packet. They explain that much of Lost.
+	KernelDrops uint64 `json:"kernel_drops"`
+	// Restarts counts the times that the sensor began its numbering again, or another took its place.
+	Restarts uint64 `json:"restarts"`
+
+	// Source is "xdp", "socket" or "file", and empty until it is open.
+	Source string     `json:"source"`
+	XDP    *XDPReport `json:"xdp,omitempty"`
+}
+
+// An XDPReport gives the mode that XDP really got.
+type XDPReport struct {
+	Mode     string `json:"mode"` // "driver" or "generic"
+	ZeroCopy bool   `json:"zero_copy"`
+	Queues   int    `json:"queues"`
+	// Passed counts the packets that came through the network stack instead, such as fragmented ones.
+	Passed uint64 `json:"passed"`
+	Why    string `json:"why,omitempty"`
+}
+
+// String gives the counts in a line.
+func (r Report) String() string {
+	text := fmt.Sprintf("%d packets received: %d used", r.Received, r.Used)
+	var reasons []string
+	for _, reason := range slices.Sorted(maps.Keys(r.Discarded)) {
+		reasons = append(reasons, fmt.Sprintf("%d %s", r.Discarded[reason], reason))
+	}
+	if len(reasons) > 0 {
+		text += ", discarded " + strings.Join(reasons, " and ")
+	}
+	text += fmt.Sprintf("; %d lost", r.Lost)
+	if r.KernelDrops > 0 {
+		text += fmt.Sprintf("; %d dropped by this host's kernel", r.KernelDrops)
+	}
+	if r.Restarts > 0 {
+		text += fmt.Sprintf("; restarts: %d", r.Restarts)
+	}
+	return text
+}
+
+// A fate is what became of a packet.
+type fate uint8
+
+const (
+	used fate = iota
+	foreign
+	short
+	fragment
+	notData
+	noContext
+	unsupported
+	repeated
+	late
+	outOfRange
+	overrun
+	stopped
+	fates
+
+	// placeable is what a parser says of a packet with samples, whose fate is yet to be seen.
+	placeable
+)
+
+var fateNames = [fates]string{
+	foreign: "foreign", short: "short", fragment: "fragment", notData: "not_data", noContext: "no_context", unsupported: "unsupported",
+	repeated: "repeated", late: "late", outOfRange: "out_of_range", overrun: causeOverrun, stopped: "stopped",
+}
+
+// The causes under which frames are dropped.
+const (
+	causeIncomplete = "incomplete"
+	causeOverrun    = "source_overrun"
+)
+
+type counts struct {
+	received, lost, restarts uint64
+	fates                    [fates]uint64
+}
+
+func (c *counts) report() Report {
+	r := Report{Received: c.received, Used: c.fates[used], Lost: c.lost, Restarts: c.restarts, Discarded: map[string]uint64{}}
+	for f, n := range c.fates {
+		if n > 0 && fate(f) != used {
+			r.Discarded[fateNames[f]] = n
+		}
+	}
+	return r
+}

@@ -1,0 +1,326 @@
+package capture
+
+import (
+	"hash/crc32"
+	"slices"
+	"time"
+)
+
+const (
+	history = 1 << 14 // packets that are remembered, to tell repeats
+
+	// What does not fit the run is held back. It is followed once it has shown itself to be a run too,
+	// and discarded if the old run goes on.
+	agreeing   = 3 // packets in a row that make a run
+	echoes     = 8 // the same, if they only repeat the old run, byte for byte
+	settle     = int64(100 * time.Millisecond)
+	quiet      = int64(time.Second) // after which nothing is taken for a straggler of the old run
+	leastHeld  = 16
+	rivalHeld  = 8192 // another sender must outlast a burst of the first
+	maxHeldLen = 32 << 20
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+func fingerprint(data []byte) uint32 {
+	return crc32.Checksum(data[:min(len(data), 64)], castagnoli) | 1
+}
+
+// A held packet has its own copy of the payload.
+type held struct {
+	header
+	fate fate // if it is not followed
+}
+
+// A tracker numbers packets, and tells the stream from strays, repeats, outages and restarts.
+type tracker struct {
+	*run
+	running   bool
+	newest    header // has no payload
+	first     int64  // the least number expected
+	opener    int64  // the least number seen
+	accepted  int64
+	heard     int64 // when the run last had a new packet
+	contested bool  // another sender is known to be active
+	seen      [history]uint32
+
+	held      []held
+	heldBytes int
+	streak    int  // the last held packets that agree with one another
+	echoing   bool // those are exact repeats
+	again     []held
+	spare     [][]byte
+	current   held // the one of again that is being taken
+}
+
+func (t *tracker) add(h *header) {
+	t.take(h)
+	t.retake()
+}
+
+// retake goes through the packets that resolve has let go.
+func (t *tracker) retake() {
+	for n := len(t.again); n > 0; n = len(t.again) {
+		t.current, t.again = t.again[n-1], t.again[:n-1]
+		t.take(&t.current.header)
+		t.spare = append(t.spare, t.current.payload)
+	}
+}
+
+func (t *tracker) take(h *header) {
+	switch {
+	case t.frames.done():
+		t.fates[stopped]++
+		return
+	case !t.running:
+		t.hold(h, outOfRange, false)
+		return
+	case h.sender != t.newest.sender:
+		t.hold(h, foreign, false)
+		return
+	}
+	window := int64(t.window)
+	d, bytes, ok := t.protocol.step(&t.newest, h)
+	h.number, h.at = t.newest.number+d, t.newest.at+bytes
+	// A new run may come to numbers that would also continue the old one.
+	continues := false
+	if len(t.held) > 0 {
+		gap, agree := t.agree(&t.held[len(t.held)-1].header, h)
+		continues = agree && (gap == 1 || !t.echoing)
+	}
+	before := t.seen[h.number&(history-1)]
+	switch {
+	case continues && t.convinced():
+		t.hold(h, outOfRange, t.echoing)
+	case !ok || d > window:
+		t.hold(h, outOfRange, false)
+	case d <= -history || h.number < t.first-window:
+		t.hold(h, late, false)
+	case h.number < t.first:
+		t.fates[late]++
+	case d > 0 || before == 0:
+		if d > 0 && len(t.held) > 0 {
+			t.evict()
+		}
+		t.accept(h)
+	case before != h.print || h.arrived-t.heard >= quiet:
+		t.hold(h, repeated, false)
+	case h.number == t.opener || continues && t.echoing:
+		t.hold(h, repeated, true)
+	default:
+		t.fates[repeated]++
+	}
+}
+
+// accept takes a numbered packet that has not been seen before.
+func (t *tracker) accept(h *header) {
+	if d := h.number - t.newest.number; d > 0 {
+		for i := range min(d-1, history) {
+			t.seen[(h.number-1-i)&(history-1)] = 0
+		}
+		t.lost += uint64(d)
+		t.newest = *h
+		t.newest.payload = nil
+	}
+	t.lost--
+	t.accepted++
+	t.seen[h.number&(history-1)], t.heard, t.opener = h.print, h.arrived, min(t.opener, h.number)
+	t.fates[t.protocol.place(h)]++
+	t.frames.advance()
+}
+
+// agree reports whether two packets are near neighbours in one run.
+func (t *tracker) agree(a, b *header) (gap int64, ok bool) {
+	if a.sender != b.sender {
+		return 0, false
+	}
+	gap, _, ok = t.protocol.step(a, b)
+	return gap, ok && max(gap, -gap) <= int64(max(t.window, leastHeld))
+}
+
+func (t *tracker) convinced() bool { return t.streak >= echoes || t.streak >= agreeing && !t.echoing }
+
+// rival reports whether the last held packet is another sender's, while the run is a real one.
+func (t *tracker) rival() bool {
+	return t.running && t.accepted >= agreeing && t.held[len(t.held)-1].sender != t.newest.sender
+}
+
+func (t *tracker) hold(h *header, f fate, echo bool) {
+	gap, agree := int64(0), false
+	if n := len(t.held); n > 0 {
+		gap, agree = t.agree(&t.held[n-1].header, h)
+	}
+	if !agree || echo && (gap != 1 || !t.echoing) {
+		t.streak, t.echoing = 1, echo
+	} else if gap != 0 {
+		t.streak, t.echoing = t.streak+1, echo
+	}
+	var buffer []byte
+	if n := len(t.spare); n > 0 {
+		buffer, t.spare = t.spare[n-1][:0], t.spare[:n-1]
+	}
+	t.held, t.heldBytes = append(t.held, held{*h, f}), t.heldBytes+len(h.payload)
+	t.held[len(t.held)-1].payload = append(buffer, h.payload...)
+
+	limit := max(t.window, leastHeld)
+	if t.rival() {
+		limit = rivalHeld
+	}
+	switch full := len(t.held) >= limit || t.heldBytes >= maxHeldLen; {
+	case t.due(h.arrived) || full && !(t.rival() && t.contested):
+		t.resolve()
+	case full:
+		t.evict()
+	}
+}
+
+// due reports whether the held packets have waited long enough to be followed.
+func (t *tracker) due(now int64) bool {
+	switch {
+	case !t.convinced():
+		return false
+	case t.rival():
+		return now-t.heard >= quiet && now-t.held[0].arrived >= settle
+	}
+	return now-t.held[0].arrived >= settle
+}
+
+// evict discards the held packets.
+func (t *tracker) evict() {
+	t.contested = t.contested || t.convinced() && t.rival()
+	t.discard(len(t.held))
+	t.release()
+}
+
+func (t *tracker) discard(n int) {
+	for i := range n {
+		f := t.held[i].fate
+		if t.frames.done() {
+			f = stopped
+		}
+		t.fates[f]++
+		t.spare = append(t.spare, t.held[i].payload)
+	}
+	t.held = slices.Delete(t.held, 0, n)
+}
+
+// release has the held packets taken again, in the order in which they came.
+func (t *tracker) release() {
+	for i := len(t.held) - 1; i >= 0; i-- {
+		t.again = append(t.again, t.held[i])
+	}
+	t.held, t.heldBytes, t.streak = t.held[:0], 0, 0
+}
+
+// leader returns the index of the first held packet with which a later one agrees, or -1.
+func (t *tracker) leader() int {
+	for i := range t.held {
+		for j := i + 1; j < min(i+leastHeld, len(t.held)); j++ {
+			if gap, ok := t.agree(&t.held[i].header, &t.held[j].header); ok && gap != 0 {
+				return i
+			}
+		}
+	}
+	return -1
+}
+
+// resolve follows the held packets: over an outage, or into a new run. It uses up at least one.
+func (t *tracker) resolve() {
+	if i := t.leader(); i >= 0 && t.running && t.accepted >= agreeing && t.held[i].sender == t.newest.sender {
+		h := &t.held[i].header
+		if d, bytes, ok := t.protocol.step(&t.newest, h); ok && d > 0 {
+			h.number, h.at = t.newest.number+d, t.newest.at+bytes
+			t.follow(i)
+			return
+		}
+	}
+	t.protocol.learn(t.held)
+	i := t.leader()
+	if i < 0 && t.running {
+		t.evict()
+		return
+	}
+	i = max(i, 0)
+	if t.running {
+		t.contested = t.rival() && t.held[len(t.held)-1].arrived-t.heard < quiet
+		t.restarts++
+		t.stop()
+		t.log.Info("the sensor's numbering has started again", "sender", t.held[i].sender.address)
+	}
+	t.start(i)
+}
+
+// start begins a run with a held packet, from the earliest of its neighbours.
+func (t *tracker) start(leader int) {
+	h := &t.held[leader].header
+	earliest, back := h, int64(0)
+	for i := leader + 1; i < len(t.held); i++ {
+		if gap, ok := t.agree(h, &t.held[i].header); ok && gap < back {
+			earliest, back = &t.held[i].header, gap
+		}
+	}
+	format, first, err := t.protocol.begin(earliest)
+	if err != nil {
+		t.frames.fail(err)
+	} else {
+		t.frames.setFormat(format)
+	}
+	if t.frames.done() {
+		t.evict()
+		return
+	}
+	if h != earliest {
+		d, bytes, _ := t.protocol.step(earliest, h)
+		h.number, h.at = earliest.number+d, earliest.at+bytes
+	}
+	t.frames.next = earliest.at / t.frames.size
+	if first < earliest.number {
+		t.frames.next = 0
+	}
+	clear(t.seen[:])
+	t.running, t.first, t.opener, t.accepted = true, first, h.number, 0
+	t.newest = header{number: min(first, h.number) - 1}
+	t.follow(leader)
+}
+
+// follow accepts a held packet that has been numbered, discards those before it, and lets go of the rest.
+func (t *tracker) follow(i int) {
+	t.discard(i)
+	t.accept(&t.held[0].header)
+	t.spare = append(t.spare, t.held[0].payload)
+	t.held = slices.Delete(t.held, 0, 1)
+	t.release()
+}
+
+func (t *tracker) stop() {
+	t.frames.flush()
+	t.running = false
+}
+
+// idle is told the time while no packets are waiting.
+func (t *tracker) idle(now int64) {
+	for len(t.held) > 0 && (t.due(now) || !t.running && now-t.held[0].arrived >= quiet) {
+		t.resolve()
+		t.retake()
+	}
+	switch silence := now - t.heard; {
+	case !t.running:
+	case silence >= int64(t.patience):
+		t.newest.at += t.frames.flush()
+	case silence >= settle:
+		t.frames.closeOvertaken()
+	}
+}
+
+// end finishes the run, and gives every packet its fate.
+func (t *tracker) end() {
+	for len(t.held) > 0 {
+		if !t.frames.done() && (!t.running || t.convinced() && !(t.rival() && t.contested)) {
+			t.resolve()
+		} else {
+			t.evict()
+		}
+		t.retake()
+	}
+	t.stop()
+}
