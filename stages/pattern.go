@@ -57,17 +57,23 @@ func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err != nil {
 		return err
 	}
-	filled := make([]bool, out.Slots())
+	for i := 0; i < out.Slots() && !p.Verifiable; i++ { // ahead of the first frame, so that none waits for it
+		if draft, ok := out.TryClaim(); ok {
+			err := fill(draft.Data(), uint64(i))
+			if draft.Discard(); err != nil {
+				return err
+			}
+		}
+	}
 	for i := uint64(0); p.Frames == 0 || i < p.Frames; i++ {
 		draft, err := out.Claim(ctx)
 		if err != nil {
 			return err
 		}
-		data, slot := draft.Data(), draft.Slot()
-		if filled[slot] && !p.Verifiable {
+		data := draft.Data()
+		if !p.Verifiable {
 			data = data.Slice(0, min(8, p.FrameBytes))
 		}
-		filled[slot] = true
 		if err := fill(data, p.First+i); err != nil {
 			draft.Discard()
 			return err

@@ -23,7 +23,7 @@ import (
 // natsFlags says how to reach NATS. The flags and their variables are spelled as the nats tool's.
 type natsFlags struct {
 	url, user, password, token, creds, nkey, cert, key, ca string
-	tlsFirst                                               bool
+	tlsFirst, ignoreEnvironment                            bool
 }
 
 type natsSetting struct {
@@ -55,7 +55,9 @@ func (f *natsFlags) register(fs *pflag.FlagSet) {
 
 func (f *natsFlags) options(name string, log *slog.Logger) ([]nats.Option, error) {
 	for _, s := range f.settings() {
-		*s.value = cmp.Or(*s.value, os.Getenv(s.variable))
+		if !f.ignoreEnvironment {
+			*s.value = cmp.Or(*s.value, os.Getenv(s.variable))
+		}
 	}
 	if err := f.checkSecrets(); err != nil {
 		return nil, err

@@ -15,6 +15,7 @@ type Pacer struct {
 	turns  float64
 	coarse *time.Timer
 	fine   alarm
+	lead   time.Duration // how much too early the alarm is set
 }
 
 // longestAlarm bounds the part of a wait that a context cannot end.
@@ -51,9 +52,24 @@ func (p *Pacer) Wait(ctx context.Context) (time.Time, error) {
 		wait = time.Until(due)
 	}
 	if wait > 0 {
-		p.fine.sleep(wait)
+		p.sleep(due, wait)
 	}
 	return due, nil
+}
+
+// sleep makes up for the time that waking takes, which on an idle core can exceed a frame's whole
+// way. The lead settles where two wakings in three are early, and those spin for the little that is left.
+func (p *Pacer) sleep(due time.Time, wait time.Duration) {
+	const step, longestLead = 2 * time.Microsecond, 150 * time.Microsecond
+	p.fine.sleep(max(wait-p.lead, 1))
+	if time.Until(due) <= 0 {
+		p.lead = min(p.lead+2*step, longestLead)
+		return
+	}
+	p.lead = max(p.lead-step, 0)
+	for i := 0; i < 1<<14 && time.Until(due) > 0; { // counted, as a test's clock may stand still
+		i++
+	}
 }
 
 // Close frees the pacer's timer.

@@ -1,0 +1,16 @@
+//go:build unix
+
+// Package cputime tells how much CPU this process has used.
+package cputime
+
+import (
+	"syscall"
+	"time"
+)
+
+// Used returns the time so far, in user and system mode together.
+func Used() time.Duration {
+	var u syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &u) // it fails only for a bad argument
+	return time.Duration(u.Utime.Nano() + u.Stime.Nano())
+}

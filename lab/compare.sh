@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# What the bench-* scripts share. Each measure prints one number; `compare` takes turns with two.
+: "${ROUNDS:=3}" "${PASS:=1}" # turns for each side, and seconds in each
+
+# field KEY: the first number with that key in the JSON on standard input
+field() { awk -v key="\"$1\":" '$1 == key && !seen++ {print $2 + 0}'; }
+median() { sort -g | awk '{v[NR] = $1} END {print v[int((NR + 1) / 2)]}'; }
+free_port() { echo $((20000 + RANDOM % 10000)); }
+
+# bench KEY SIZE FLAG...: one figure from `penstock bench`
+bench() { penstock bench --json --duration "${PASS}s" --sizes "$2" "${@:3}" | field "$1"; }
+
+# commands SIZE FLAG...: frames a second through `producer … pattern` and `consumer`
+commands() {
+  local url
+  read -r url < <(exec penstock serve --listen 127.0.0.1:0 2>/dev/null)
+  local server=$!
+  producer bench pattern --nats "$url" --quiet --frame-bytes "$1" --duration "${PASS}s" "${@:2}" 2>/dev/null &
+  consumer bench --nats "$url" --quiet --timeout 30s --report - "${@:2}" 2>/dev/null |
+    awk '$1 == "\"frames\":" {n = $2} $1 == "\"seconds\":" {print (n - 1) / $2}'
+  kill "$server"
+  wait
+}
+
+# ucx TEST SIZE COUNT FLAG...: messages a second for tag_bw, and median µs for tag_lat (half a round trip)
+ucx() {
+  local port column=NF
+  port=$(free_port)
+  [[ $1 == tag_bw ]] || column=2
+  ucx_perftest -p "$port" >/dev/null 2>&1 &
+  for _ in {1..50}; do
+    sleep 0.1
+    ucx_perftest 127.0.0.1 -p "$port" -t "$1" -s "$2" -n "$3" -w "$(($3 / 10 + 1))" -f "${@:4}" 2>/dev/null |
+      awk "/^ *[0-9]/ {v = \$$column} END {if (!v) exit 1; print v}" && break
+  done
+  wait $!
+}
+
+# iperf STREAMS: bytes a second over loopback
+iperf() {
+  local port
+  port=$(free_port)
+  iperf3 -s -1 -B 127.0.0.1 -p "$port" >/dev/null &
+  sleep 0.2
+  iperf3 -c 127.0.0.1 -p "$port" -P "$1" -l 1M -t "$PASS" -f k | awk '/receiver/ {v = $(NF - 2)} END {print v * 1000 / 8}'
+  wait $!
+}
+
+# best NAME 'VALUE...' MEASURE...: the value of the variable with which the measure is highest, or with LOWEST set, lowest
+best() {
+  local value
+  for value in $2; do echo "$(export "$1=$value" && "${@:3}") $value"; done | sort "-g${LOWEST:+r}" | awk 'END {print $2}'
+}
+
+# compare LABEL 'OURS' 'THEIRS': the medians, and ours over theirs
+compare() {
+  local ours=() theirs=()
+  for ((round = 0; round < ROUNDS; round++)); do
+    ours+=("$(eval "$2")") theirs+=("$(eval "$3")")
+  done
+  row "$1" "$(printf '%s\n' "${ours[@]}" | median)" "$(printf '%s\n' "${theirs[@]}" | median)"
+}
+
+row() { awk -v label="$1" -v a="$2" -v b="$3" 'BEGIN {printf "%-58s %12.6g %12.6g %7.2f\n", label, a, b, a / b}'; }
+heading() { printf '%-58s %12s %12s %7s\n' "$1" Penstock peer ratio; }

@@ -1,0 +1,152 @@
+package stages_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"regexp"
+	"runtime/debug"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/cputime"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/proctest"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+)
+
+var nowhere = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })
+
+// BenchmarkToGPU sets the stage against the ceiling, in turns: the same copies, enqueued back to back.
+func BenchmarkToGPU(b *testing.B) {
+	const size, slots, frames = 12_441_600, 8, 500
+	d := cudatest.Real(b)
+	from, to, stream := cudatest.Alloc(b, d.Pinned(), slots*size), cudatest.Alloc(b, d.Memory(), slots*size), cudatest.Stream(b, d)
+	var ours, bare time.Duration
+	for b.Loop() {
+		var first, last time.Time
+		site{t: b}.start(func(p *pipeline.Pipeline) {
+			p.From(stages.Pattern(stages.PatternConfig{FrameBytes: size, Frames: frames + 1, Memory: d.Pinned(), Slots: slots})).
+				Then(stages.ToGPU(0)).
+				To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+					if last = time.Now(); f.Sequence() == 0 {
+						first = last
+					}
+					return nil
+				}))
+		}).succeeds()
+		ours += last.Sub(first)
+
+		start := time.Now()
+		for i := range frames {
+			at := i % slots * size
+			if err := stream.Copy(to.Slice(at, at+size), from.Slice(at, at+size)); err != nil {
+				b.Fatal(err)
+			}
+		}
+		if err := stream.Sync(b.Context()); err != nil {
+			b.Fatal(err)
+		}
+		bare += time.Since(start)
+	}
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(float64(b.N*frames*size)/float64(ours), "GB/s")
+	b.ReportMetric(float64(b.N*frames*size)/float64(bare), "ceiling-GB/s")
+	b.ReportMetric(float64(bare)/float64(ours), "ratio")
+}
+
+// ownStatus reads a number from /proc/self/status.
+func ownStatus(b *testing.B, field string) float64 {
+	text, _ := os.ReadFile("/proc/self/status")
+	match := regexp.MustCompile(field + `:\s*(\d+)`).FindSubmatch(text)
+	if match == nil {
+		b.Skip("needs Linux")
+	}
+	n, _ := strconv.ParseFloat(string(match[1]), 64)
+	return n
+}
+
+func residentKiB(b *testing.B) float64 {
+	debug.FreeOSMemory()
+	return ownStatus(b, "VmRSS")
+}
+
+// BenchmarkStreams runs both ends of 10 and then 100 tcp streams, and their NATS server, in this
+// process. Each has 100 frames of 64 KiB a second, and two rings of 8 slots.
+func BenchmarkStreams(b *testing.B) {
+	const size, slots = 64 << 10, 8
+	for _, streams := range []int{10, 100} {
+		b.Run(fmt.Sprint(streams), func(b *testing.B) {
+			s := newSite(b)
+			before := residentKiB(b)
+			var subscribers []*stages.Subscriber
+			for i := range streams {
+				name := fmt.Sprint("s", i)
+				s.start(func(p *pipeline.Pipeline) {
+					p.From(stages.Pattern(stages.PatternConfig{FrameBytes: size, Slots: slots})).Pace(100).To(stages.Publish(s.nc, name))
+				})
+				subscriber, _ := s.subscribe(name, []stages.SubscribeOption{stages.OverLink("tcp"), stages.Slots(slots)}, nowhere)
+				subscribers = append(subscribers, subscriber)
+				proctest.Eventually(b, "a frame", func() bool { return subscriber.Report().Frames > 0 })
+			}
+			frames := func() (n uint64) {
+				for _, subscriber := range subscribers {
+					n += subscriber.Report().Frames
+				}
+				return n
+			}
+			start, cpu := frames(), cputime.Used()
+			for b.Loop() {
+				time.Sleep(time.Second)
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(float64((cputime.Used()-cpu).Microseconds())/float64(frames()-start), "cpu-µs/frame")
+			b.ReportMetric(ownStatus(b, "Threads"), "threads")
+			b.ReportMetric((residentKiB(b)-before)/float64(streams)-2*slots*size/1024, "KiB/stream-beyond-rings")
+		})
+	}
+}
+
+// BenchmarkIdle gives the share of a core that both ends of a silent stream use together.
+func BenchmarkIdle(b *testing.B) {
+	for _, link := range []string{"local", "tcp"} {
+		b.Run(link, func(b *testing.B) {
+			s := newSite(b)
+			s.start(func(p *pipeline.Pipeline) {
+				p.From(stages.Pattern(stages.PatternConfig{FrameBytes: 1 << 20})).Pace(0.001).To(stages.Publish(s.nc, "s"))
+			})
+			subscriber, _ := s.subscribe("s", []stages.SubscribeOption{stages.OverLink(link)}, nowhere)
+			proctest.Eventually(b, "a frame", func() bool { return subscriber.Report().Frames > 0 })
+			cpu := cputime.Used()
+			for b.Loop() {
+				time.Sleep(time.Second)
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(100*float64(cputime.Used()-cpu)/float64(b.Elapsed()), "%core")
+		})
+	}
+}
+
+// BenchmarkMemoryLevel gives how much both ends grow over each million frames after the first.
+func BenchmarkMemoryLevel(b *testing.B) {
+	for _, link := range []string{"local", "tcp"} {
+		b.Run(link, func(b *testing.B) {
+			s := newSite(b)
+			s.publish("s", stages.Pattern(stages.PatternConfig{FrameBytes: 4096}))
+			subscriber, _ := s.subscribe("s", []stages.SubscribeOption{stages.OverLink(link)}, nowhere)
+			million := func() {
+				goal := subscriber.Report().Frames + 1e6
+				proctest.Eventually(b, "a million frames", func() bool { return subscriber.Report().Frames >= goal })
+			}
+			million()
+			before := residentKiB(b)
+			for b.Loop() {
+				million()
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric((residentKiB(b)-before)/float64(b.N), "KiB/million-frames")
+		})
+	}
+}
