@@ -22,6 +22,7 @@ type Env struct {
 	inputs []Input
 	output atomic.Pointer[Output]
 	stream atomic.Pointer[gpu.Stream]
+	timers timers
 
 	background context.Context
 	cancel     context.CancelFunc
@@ -44,7 +45,7 @@ type End struct {
 func newEnv(s *stage) *Env {
 	e := &Env{stage: s}
 	s.note(func(seen *sighting) { seen.copies = nil })
-	e.background, e.cancel = context.WithCancel(s.ctx)
+	e.background, e.cancel = context.WithCancel(e.context())
 	for _, p := range s.inputs {
 		e.inputs = append(e.inputs, p.Input)
 	}
@@ -62,7 +63,7 @@ func (e *Env) Context() context.Context { return e.background }
 func (e *Env) Logger() *slog.Logger { return e.stage.pipeline.logger }
 
 // Drop counts n frames that the stage did not pass on, under a short, fixed cause.
-func (e *Env) Drop(cause string, n int) { e.stage.pipeline.drop(cause, n) }
+func (e *Env) Drop(cause string, n int) { e.stage.dropUnseen(cause, n) }
 
 // Stream returns the stage's CUDA stream, which the first call makes on the device. From then on,
 // what the stage sends is ordered after the work on the stream, and so is the release of its inputs.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/observe"
 )
 
 // MaxMetadata is the most bytes of metadata that a frame carries.
@@ -23,12 +24,13 @@ const Incomplete Flags = 1
 type header struct {
 	sequence uint64
 	captured int64
-	claimed  int64 // set only where a trace might begin
+	claimed  int64 // set only with a weight
 	flags    Flags
 	set      fields
 	metaLen  uint8
-	trace    *frameTrace
-	meta     [MaxMetadata]byte
+	weight   uint8 // how many frames it stands for, if its source is timed by it
+	observe.Stamps
+	meta [MaxMetadata]byte
 }
 
 // fields lists the parts of a header that have been given a value, and so take no default.
@@ -71,10 +73,11 @@ func (f Frame) Metadata() []byte {
 	return h.meta[:h.metaLen:h.metaLen]
 }
 
-// Trace returns the root span of the frame's trace. It is not valid for a frame that is not traced.
+// Trace returns the span under which this process's work on the frame lies: "frame" where its trace
+// began, and else "hold". It is not valid for a frame that is not traced.
 func (f Frame) Trace() trace.SpanContext {
-	if t := f.live().trace; t != nil {
-		return t.root
+	if t := f.live().Trace; t != nil {
+		return t.Context()
 	}
 	return trace.SpanContext{}
 }
@@ -85,19 +88,19 @@ func (f Frame) Input() int { return int(f.input) }
 // Retain returns a handle that keeps the slot until its own Release, even after Run has returned.
 func (f Frame) Retain() Frame {
 	f.lease = f.lease.Retain()
-	f.header.trace.retain()
+	f.header.Trace.Retain()
 	return f
 }
 
 // Release gives up a handle from Retain. If work enqueued on a stream still reads the frame, name
 // the stream; else pass nil. It does not wait.
 func (f Frame) Release(after *gpu.Stream) {
-	var t *frameTrace
+	var t *observe.Trace
 	if f.header != nil {
-		t = f.header.trace // the header is the next claim's as soon as the slot is free
+		t = f.header.Trace // the header is the next claim's as soon as the slot is free
 	}
 	f.lease.Release(after)
-	t.release()
+	t.Release()
 }
 
 // A Draft is a slot being filled. Send or Discard spends it; any use after that panics with
@@ -147,10 +150,10 @@ func (d Draft) SetMetadata(data []byte) error {
 // is not valid, go untraced. By default the pipeline decides whether a new trace begins.
 func (d Draft) SetTrace(root trace.SpanContext) {
 	h := d.header()
-	h.trace.release()
-	h.trace, h.set = nil, h.set|hasTrace
+	h.Trace.Release()
+	h.Trace, h.set = nil, h.set|hasTrace
 	if root.IsValid() {
-		h.trace = newFrameTrace(root, nil)
+		h.Trace = d.output.env.stage.continueTrace(root)
 	}
 }
 
@@ -158,8 +161,8 @@ func (d Draft) SetTrace(root trace.SpanContext) {
 // claimed with a handler's context has already inherited from the handler's frame.
 func (d Draft) Inherit(from Frame) {
 	h, parent := d.header(), from.live()
-	parent.trace.retain()
-	h.trace.release()
+	parent.Trace.Retain()
+	h.Trace.Release()
 	*h = *parent
 	h.set = hasSequence | hasCaptured | hasTrace
 }
@@ -182,11 +185,8 @@ func (d Draft) Send(n int) error {
 	} else if s.source != nil {
 		s.sequence.Store(h.sequence + 1)
 	}
-	if h.set&hasCaptured == 0 {
-		h.captured = time.Now().UnixNano()
-	}
-	if h.set&hasTrace == 0 && s.pipeline.tracer != nil {
-		h.trace = s.beginTrace(h)
+	if h.Sent == 0 {
+		s.noteSend(h, o.port.Format.Clock)
 	}
 	s.emit(Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h})
 	return nil
@@ -195,7 +195,7 @@ func (d Draft) Send(n int) error {
 // Discard gives the slot back unsent.
 func (d Draft) Discard() {
 	h := d.header()
-	h.trace.release()
-	h.trace = nil
+	h.Trace.Release()
+	h.Trace = nil
 	d.claim.Abort(d.output.env.stream.Load())
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
@@ -157,7 +156,7 @@ func (o *Output) Claim(ctx context.Context) (Draft, error) {
 	if err != nil {
 		return Draft{}, err
 	}
-	claim, err := o.ring.Claim(ctx)
+	claim, err := o.claim(ctx)
 	if err != nil {
 		return Draft{}, err
 	}
@@ -189,10 +188,8 @@ func (o *Output) TryClaim() (Draft, bool) {
 func (o *Output) draft(claim gpuring.Claim) Draft {
 	d := Draft{claim, o}
 	h := d.header()
-	h.flags, h.set, h.metaLen, h.trace = 0, 0, 0, nil
-	if o.env.stage.pipeline.tracer != nil {
-		h.claimed = time.Now().UnixNano()
-	}
+	h.flags, h.set, h.metaLen = 0, 0, 0
+	o.env.stage.noteClaim(h)
 	return d
 }
 

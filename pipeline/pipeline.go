@@ -246,6 +246,7 @@ func (p *Pipeline) Run(ctx context.Context) error {
 		return err
 	}
 
+	defer p.observe()()
 	var wg sync.WaitGroup
 	for _, s := range p.stages {
 		s.ctx, s.stopping = ctx, stopping

@@ -8,7 +8,10 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"go.opentelemetry.io/otel/attribute"
+
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/pace"
 )
 
@@ -40,7 +43,9 @@ type stage struct {
 	inbox    inbox
 	sequence atomic.Uint64
 	stream   atomic.Pointer[gpu.Stream] // its newest
-	sampler  sampler
+	sampler  observe.Limiter
+	probe    observe.Stage
+	named    []attribute.KeyValue
 	pacer    *pace.Pacer // nil unless paced
 	seen     sighting    // under the pipeline's lock
 
@@ -59,8 +64,9 @@ type handlerKey struct{}
 // A handlerContext tells Output.Claim which frame is being handled.
 type handlerContext struct {
 	context.Context
-	env   *Env
-	frame Frame
+	env    *Env
+	frame  Frame
+	timing *timing // while a call is timed on a GPU
 }
 
 func (c *handlerContext) Value(key any) any {
@@ -200,8 +206,8 @@ func (s *stage) dropEarly(match func(Frame) bool) {
 		if !match(f) {
 			return false
 		}
+		s.dropFrame(f.header, causeNotJoined)
 		f.Release(nil)
-		s.pipeline.drop(causeNotJoined, 1)
 		return true
 	})
 }
@@ -231,11 +237,11 @@ func (s *stage) handle(f Frame) {
 	}
 	switch {
 	case s.dead != nil:
+		s.dropFrame(f.header, causeAbandoned)
 		f.Release(nil)
-		s.pipeline.drop(causeAbandoned, 1)
 	case s.env == nil && s.neverOpens():
+		s.dropFrame(f.header, causeNotJoined)
 		f.Release(nil)
-		s.pipeline.drop(causeNotJoined, 1)
 	case s.env == nil:
 		s.early = append(s.early, f)
 	default:
@@ -264,17 +270,12 @@ func (s *stage) call(f Frame) (err error) {
 	if err != nil {
 		return blame(from.From, err)
 	}
-	if from.stage.next[0] == (edge{s, f.input}) {
-		if from.taken != nil {
-			from.taken(f)
-		}
-		if from.stage.source != nil {
-			f.header.trace.hold(s.pipeline.tracer)
-		}
+	if from.taken != nil && from.stage.next[0] == (edge{s, f.input}) {
+		from.taken(f)
 	}
-	s.context.frame = f
-	if f.header.trace != nil {
-		return s.callTraced(f)
+	s.context.frame, s.probe.Current = f, &f.header.Stamps
+	if weight := s.probe.Draw(); weight > 0 || f.header.Trace != nil {
+		return s.callTimed(f, weight)
 	}
 	return s.handler(s.context, f)
 }

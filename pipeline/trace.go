@@ -2,26 +2,29 @@ package pipeline
 
 import (
 	"context"
-	"math"
-	"sync/atomic"
+	"slices"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
 	"go.opentelemetry.io/otel/trace/noop"
+
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/observe"
 )
 
 const defaultTraceRate = 250
 
 // WithTracerProvider turns tracing on. A traced frame is one trace, across processes too, and a
-// handler finds its stage's span in its context.
+// handler finds its stage's span in its context. The spans are made after the frame's release, on
+// another goroutine; when Run returns, the provider has those of every frame released so far.
 func WithTracerProvider(provider trace.TracerProvider) Option {
 	return func(p *Pipeline) { p.tracer = provider.Tracer("github.com/penstock-go/penstock") }
 }
 
 // WithTraceRate sets how many frames a second, from each source, are offered to the provider's
-// sampler. The default is 250. The other frames cost nothing. [math.Inf] offers them all.
+// sampler. The default is 250, and a few of the other frames follow if they are dropped or slow.
+// [math.Inf] offers them all.
 func WithTraceRate(perSecond float64) Option { return func(p *Pipeline) { p.traceRate = perSecond } }
 
 // Tracer returns the pipeline's tracer, and whether tracing is on. If it is not, the tracer does nothing.
@@ -32,79 +35,147 @@ func (e *Env) Tracer() (tracer trace.Tracer, on bool) {
 	return noop.Tracer{}, false
 }
 
-// A frameTrace is shared by a traced frame and those made from it. Its span ends when the last of
-// them is released. Untraced frames have a nil one.
-type frameTrace struct {
-	root trace.SpanContext
-	span trace.Span // "frame" where the trace began, and "hold" where it continues
-	refs atomic.Int32
+// DropFrame is [Env.Drop] for a frame that the stage has not yet released: its trace ends with the cause.
+func (e *Env) DropFrame(f Frame, cause string) { e.stage.dropFrame(f.live(), cause) }
+
+// Link says that the draft is made from a frame other than the one that it inherits from. If both
+// are traced, the stage's span in the draft's trace points to the other. Call it after Inherit.
+func (d Draft) Link(from Frame) {
+	if to, other := d.header().Trace, from.live().Trace; to != nil && other != nil && to != other {
+		to.Link(d.output.env.stage.name, other.Context())
+	}
 }
 
-func newFrameTrace(root trace.SpanContext, span trace.Span) *frameTrace {
-	t := &frameTrace{root: root, span: span}
-	t.refs.Store(1)
+// observe prepares the stages to be timed, and returns the function that ends the run's tracing.
+func (p *Pipeline) observe() (flush func()) {
+	var recorder *observe.Recorder
+	if p.tracer != nil {
+		recorder = observe.NewRecorder(p.tracer, p.name, p.traceRate)
+	}
+	for _, s := range p.stages { // each comes after those that feed it
+		probe := &s.probe
+		probe.Name, probe.Source, probe.Recorder, probe.Dropped = s.name, s.source != nil, recorder, p.Dropped
+		if probe.TimedRate = defaultTraceRate; probe.Source && recorder != nil && 2*p.traceRate > defaultTraceRate {
+			probe.TimedRate = 2 * p.traceRate // traces begin among the frames that are timed
+		}
+		s.named = []attribute.KeyValue{attribute.String("penstock.stage", s.name)}
+		for _, e := range s.next {
+			for _, earlier := range append(slices.Clip(probe.Before), probe) {
+				if later := &e.to.probe; !slices.Contains(later.Before, earlier) {
+					later.Before, earlier.After = append(later.Before, earlier), append(earlier.After, later)
+				}
+			}
+		}
+	}
+	return recorder.Flush
+}
+
+// context returns the parent of the Env's context, by which Publish and Subscribe find the stage's times.
+func (e *Env) context() context.Context {
+	probe := &e.stage.probe
+	probe.Slot = func(index int) *observe.Stamps { return &e.output.Load().headers[index].Stamps }
+	return probe.Context(e.stage.ctx)
+}
+
+// claim waits for a slot. The wait is not the stage's own time.
+func (o *Output) claim(ctx context.Context) (gpuring.Claim, error) {
+	if claim, ok := o.ring.TryClaim(); ok {
+		return claim, nil
+	}
+	start := time.Now()
+	claim, err := o.ring.Claim(ctx)
+	o.env.stage.probe.Blocked.Add(int64(time.Since(start)))
+	if hc, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && hc.env == o.env && hc.timing != nil {
+		hc.timing.restart()
+	}
+	return claim, err
+}
+
+// noteClaim stamps the drafts that a source is timed by.
+func (s *stage) noteClaim(h *header) {
+	h.Stamps, h.weight = observe.Stamps{}, 0
+	if s.source == nil {
+		return
+	}
+	if h.weight = uint8(s.probe.Draw()); h.weight > 0 {
+		h.claimed = observe.Now()
+		s.probe.Timing(h.claimed)
+	}
+}
+
+// noteSend stamps a frame that was made from no other, and decides whether it is traced.
+func (s *stage) noteSend(h *header, clock Clock) {
+	now := observe.Now()
+	if h.Sent = now; h.set&hasCaptured == 0 {
+		h.captured = now
+	}
+	if s.source == nil {
+		h.claimed = now
+	} else if h.weight == 0 {
+		return
+	} else {
+		s.probe.Timed(time.Duration(now-h.claimed), uint32(h.weight), false)
+	}
+	if h.set&hasTrace != 0 || !s.probe.Recorder.Sample(&s.sampler, now) {
+		return
+	}
+	start := h.claimed
+	// A recording's times may be years old, and say nothing about this run.
+	if age := time.Duration(now - h.captured); h.set&hasCaptured != 0 && clock == Realtime && age >= 0 && age < time.Minute {
+		start = h.captured
+	}
+	if h.Trace = s.probe.Recorder.Begin(start, 0); h.Trace != nil {
+		h.Trace.Number(h.sequence)
+		h.Trace.Add(&observe.Step{Name: "capture", Start: start, End: now, Attributes: s.named})
+	}
+}
+
+// continueTrace returns this process's share of a trace whose frame has just come.
+func (s *stage) continueTrace(root trace.SpanContext) *observe.Trace {
+	t := s.probe.Recorder.Continue(root, 0)
+	t.Queue(observe.Now(), nil, nil)
 	return t
 }
 
-func (t *frameTrace) retain() {
+func (s *stage) dropFrame(h *header, cause string) {
+	s.pipeline.drop(cause, 1)
+	if h.Trace != nil {
+		h.Trace.Drop(observe.Now(), cause, s.named...)
+	} else if t := s.traceDrop(h.Sent, h.Skew.Offset, cause); t != nil {
+		t.Number(h.sequence)
+		t.Release()
+	}
+}
+
+// dropUnseen counts frames of which the stage has no handle. One trace stands for them all.
+func (s *stage) dropUnseen(cause string, n int) {
+	s.pipeline.drop(cause, n)
+	if n < 1 {
+		return
+	}
+	if t := s.traceDrop(0, 0, cause); t != nil {
+		t.Annotate(attribute.Int("penstock.drop.frames", n))
+		t.Release()
+	}
+}
+
+// traceDrop begins a trace for a dropped frame that has none, now and then. Its start may be 0 for now.
+func (s *stage) traceDrop(start, offset int64, cause string) *observe.Trace {
+	r := s.probe.Recorder
+	if !r.Rebuilds() {
+		return nil
+	}
+	now := observe.Now()
+	if !r.SampleDrop(now) {
+		return nil
+	}
+	if start == 0 {
+		start = now
+	}
+	t := r.Begin(start, offset)
 	if t != nil {
-		t.refs.Add(1)
+		t.Annotate(attribute.String("penstock.rebuilt", "dropped"))
+		t.Drop(now, cause, s.named...)
 	}
-}
-
-func (t *frameTrace) release() {
-	if t != nil && t.refs.Add(-1) == 0 && t.span != nil {
-		t.span.End()
-	}
-}
-
-// hold starts this process's share of a trace that began elsewhere. Only one stage calls it.
-func (t *frameTrace) hold(tracer trace.Tracer) {
-	if t != nil && t.span == nil && tracer != nil {
-		_, t.span = tracer.Start(trace.ContextWithSpanContext(context.Background(), t.root), "hold")
-	}
-}
-
-// A sampler admits frames at a steady rate, after a burst of up to one second's worth.
-type sampler struct{ due atomic.Int64 }
-
-func (s *sampler) admit(now int64, rate float64) bool {
-	if math.IsInf(rate, 1) {
-		return true
-	}
-	due := s.due.Load()
-	if due > now || !(rate > 0) {
-		return false
-	}
-	return s.due.CompareAndSwap(due, max(due, now-int64(time.Second))+int64(min(float64(time.Second)/rate, 1e18)))
-}
-
-// beginTrace decides whether a new frame is traced, and if so starts its root span.
-func (s *stage) beginTrace(h *header) *frameTrace {
-	p := s.pipeline
-	if !s.sampler.admit(h.claimed, p.traceRate) {
-		return nil
-	}
-	start := trace.WithTimestamp(time.Unix(0, h.claimed))
-	ctx, root := p.tracer.Start(context.Background(), "frame", start, trace.WithAttributes(
-		attribute.String("penstock.pipeline", p.name),
-		attribute.Int64("penstock.sequence", int64(h.sequence))))
-	if !root.SpanContext().IsSampled() {
-		root.End()
-		return nil
-	}
-	_, capture := p.tracer.Start(ctx, "capture", start, trace.WithAttributes(attribute.String("penstock.stage", s.name)))
-	capture.End()
-	return newFrameTrace(root.SpanContext(), root)
-}
-
-func (s *stage) callTraced(f Frame) error {
-	tracer, _ := s.env.Tracer()
-	ctx, span := tracer.Start(trace.ContextWithSpanContext(s.context, f.header.trace.root), s.name)
-	defer span.End()
-	err := s.handler(ctx, f)
-	if err != nil {
-		span.SetStatus(codes.Error, err.Error())
-	}
-	return err
+	return t
 }

@@ -200,6 +200,7 @@ func (a *aligner) send(ctx context.Context) error {
 	}
 	a.stalled += time.Since(start)
 	head := a.lanes[0].At(0)
+	d.Inherit(head.Frame)
 	var (
 		space [pipeline.MaxMetadata]byte
 		flags pipeline.Flags
@@ -213,6 +214,7 @@ func (a *aligner) send(ctx context.Context) error {
 			continue
 		}
 		part, at := l.At(0), size.RoundUp(end, partAlignment)
+		d.Link(part.Frame)
 		data := part.Data()
 		end, part.used = at+data.Len(), true
 		metadata, flags = appendPart(metadata, uint32(data.Len()), part.at.Sub(head.at)), flags|part.Flags()
@@ -221,7 +223,6 @@ func (a *aligner) send(ctx context.Context) error {
 			return err
 		}
 	}
-	d.Inherit(head.Frame)
 	d.SetFlags(flags)
 	_ = d.SetMetadata(metadata) // maxParts entries fit
 	a.drop(&a.lanes[0], "")
@@ -231,9 +232,10 @@ func (a *aligner) send(ctx context.Context) error {
 // drop releases a lane's oldest frame, and counts it unless it was used.
 func (a *aligner) drop(l *alignLane, cause string) {
 	f := l.Pop()
-	if f.Release(a.stream); !f.used {
-		a.env.Drop(cause, 1)
+	if !f.used {
+		a.env.DropFrame(f.Frame, cause)
 	}
+	f.Release(a.stream)
 }
 
 func (a *aligner) dropAll(l *alignLane, cause string) {

@@ -124,6 +124,7 @@ func (b *batcher) add(ctx context.Context, f pipeline.Frame) (err error) {
 	place := b.draft.Data().Slice(b.count*size, (b.count+1)*size)
 	b.count++
 	b.flags |= f.Flags()
+	b.draft.Link(f)
 	if err = b.copy(place, data); err == nil && data.Len() < size {
 		err = b.pad(place.Slice(data.Len(), size))
 	}

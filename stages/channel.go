@@ -56,6 +56,7 @@ func (c *channel) run(ctx context.Context) (flow.Ending, error) {
 		if err := c.sendCredit(false); err != nil {
 			return flow.Running, err
 		}
+		c.keepClock()
 		c.mu.Lock()
 		now := c.now()
 		ending, reason := c.flow.Ending()
@@ -186,6 +187,9 @@ func (c *channel) Broken(err error) {
 
 // Message implements link.Events.
 func (c *channel) Message(message []byte) {
+	if c.takePong(message) {
+		return
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.noteLife()

@@ -16,6 +16,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/odometer"
+	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -39,6 +40,7 @@ type connection struct {
 	established bool
 	early       func() // answers a ready that overtook the end of the probe
 	admitted    bool
+	branch      *branch // constant once admitted
 	status      []byte
 	odometer    odometer.Flow // fixed once admitted
 
@@ -261,6 +263,8 @@ func (c *connection) admit(r *control.Ready) error {
 	}
 	who.path, who.path.Link = r.Path, c.join.Link
 	c.odometer = odometer.Flow{Link: who.path.Link, Sent: true, ZeroCopy: who.path.ZeroCopy()}
+	c.branch = newBranch(c.stream.Name, who.process, r.Group, r.Policy)
+	who.branch, who.preview = c.branch, status.IsPreview(r.Group)
 	if ring := c.env.Inputs()[0].Memory; who.path.Producer == link.Staged && ring.OnDevice() {
 		c.env.NoteCopy(ring, ring.Device().Pinned())
 	}
@@ -308,7 +312,7 @@ func (c *connection) write() {
 			d := &batch[i].Descriptor
 			bytes += int(d.Length)
 			if d.Posted = now; traced(d) {
-				recordSpan(c.tracer, d, "credit", d.Published, d.Posted, c.stream.Name, nil)
+				c.tracePosted(&batch[i])
 			}
 		}
 		if err := c.sender.Write(batch); err != nil {
@@ -328,6 +332,9 @@ func (c *connection) Sent(n int) {
 
 // Message implements link.Events.
 func (c *connection) Message(message []byte) {
+	if c.answerPing(message) {
+		return
+	}
 	c.mu.Lock()
 	err := c.flow.Message(c.now(), c.id, message)
 	c.mu.Unlock()

@@ -29,7 +29,7 @@ func (keep filterStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pip
 		if keep(f) {
 			return out.Forward(f)
 		}
-		env.Drop("filtered", 1)
+		env.DropFrame(f, "filtered")
 		return nil
 	}, err
 }

@@ -25,7 +25,7 @@ type inlet struct {
 	workers sync.WaitGroup
 	newest  chan struct{} // under the latest policy: a frame is waiting
 
-	// Under the lock. A slot's arrival is also read by the stage that takes its frame.
+	// Under the lock. A slot's journey is also used by the stage that takes its frame.
 	slots      []inletSlot
 	claimed    int
 	waiting    int // the slot that the latest policy holds back, or -1
@@ -36,8 +36,7 @@ type inletSlot struct {
 	draft      pipeline.Draft
 	claimed    bool
 	descriptor flow.Descriptor
-	arrived    int64
-	path       *Path
+	journey    journey
 }
 
 // openRing allocates a ring, opens the stages after it, and starts to claim its slots.
@@ -94,6 +93,7 @@ func (s *subscription) closeRing() {
 	defer s.mu.Unlock()
 	_ = in.sendWaiting() // it fails only if the stages after it have
 	s.flow.Retire()
+	s.released.freed(s.now(), &journey{})
 	for i := range in.slots {
 		if slot := &in.slots[i]; slot.claimed {
 			slot.claimed = false
@@ -112,6 +112,7 @@ func (in *inlet) lend(now time.Duration, d pipeline.Draft) {
 	index := d.Slot()
 	in.slots[index].draft, in.slots[index].claimed = d, true
 	in.claimed++
+	in.sub.released.freed(now, &in.slots[index].journey)
 	in.sub.flow.Free(now, index)
 }
 
@@ -149,11 +150,14 @@ func (in *inlet) claimFreed(ctx context.Context) {
 // arrived takes a frame that the protocol has accepted. The caller holds the lock.
 func (in *inlet) arrived(now time.Duration, at time.Time, t *link.Transfer) error {
 	s, slot := in.sub, &in.slots[t.Slot]
-	slot.descriptor, slot.arrived, slot.path = t.Descriptor, at.UnixNano(), s.path
+	slot.descriptor = t.Descriptor
+	slot.journey.arrive(s, &slot.descriptor, at.UnixNano(), t.Landed)
 	if s.policy != flow.Latest {
 		return in.send(slot)
 	}
 	if in.waiting >= 0 {
+		old := &in.slots[in.waiting]
+		old.journey.supersede(s, &old.descriptor, at.UnixNano())
 		s.superseded++
 		s.flow.Summary.Superseded++
 		s.flow.Free(now, in.waiting)
@@ -173,11 +177,11 @@ func (in *inlet) send(slot *inletSlot) error {
 	if d.MetadataLen > 0 {
 		_ = draft.SetMetadata(d.Metadata[:d.MetadataLen]) // the link has bounded it
 	}
-	if s.offer.Traced {
-		draft.SetTrace(rootOf(d))
-	}
+	slot.journey.stamp(s, d, s.monitor.stage.Slot(draft.Slot()))
 	slot.claimed = false
-	in.claimed--
+	if in.claimed--; in.claimed == 0 {
+		s.released.starvedSince = s.now()
+	}
 	s.flow.Summary.Bytes += uint64(d.Length)
 	if s.delivered++; s.delivered == s.settings.limit {
 		s.flow.Leave()
@@ -220,44 +224,4 @@ func (in *inlet) flush(ctx context.Context) {
 	_ = in.sendWaiting() // it fails only if the stages after it have
 	in.sub.mu.Unlock()
 	_ = in.output.Flush(ctx)
-}
-
-// taken times a frame as the next stage takes it up.
-func (in *inlet) taken(f pipeline.Frame) {
-	s, slot := in.sub, &in.slots[f.Data().Offset()/in.Layout.Stride]
-	d, at := &slot.descriptor, time.Now()
-	stamps := [...]int64{d.Captured, d.Published, d.Posted, slot.arrived, at.UnixNano()}
-	if s.offer.Format.Clock != pipeline.Realtime {
-		stamps[0] = d.Published
-	}
-	t := &s.taken
-	t.Lock()
-	if t.latency.Count() == 0 {
-		t.first = at
-	}
-	t.bytes, t.last = t.bytes+uint64(d.Length), at
-	t.uncorrected = t.uncorrected || s.remote
-	t.latency.Add(time.Duration(stamps[len(stamps)-1] - stamps[0]))
-	for i := range t.phases {
-		t.phases[i].Add(time.Duration(stamps[i+1] - stamps[i]))
-	}
-	t.Unlock()
-
-	if tracer, on := s.env.Tracer(); on && traced(d) {
-		recordSpan(tracer, d, "transfer", d.Posted, slot.arrived, s.stream.Name, slot.path)
-		recordSpan(tracer, d, "queue", slot.arrived, at.UnixNano(), s.stream.Name, nil)
-	}
-}
-
-// summarize refreshes, now and then, the times that credits tell the producer. The caller holds the lock.
-func (in *inlet) summarize(now time.Duration) {
-	if now-in.summarized < flow.Heartbeat {
-		return
-	}
-	in.summarized = now
-	t, summary := &in.sub.taken, &in.sub.flow.Summary
-	t.Lock()
-	defer t.Unlock()
-	summary.Elapsed = t.last.Sub(t.first)
-	summary.P50, summary.P99, summary.Max = t.latency.Quantile(0.5), t.latency.Quantile(0.99), t.latency.Max()
 }

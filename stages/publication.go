@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"go.opentelemetry.io/otel/trace"
 
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
@@ -31,7 +30,6 @@ type publication struct {
 	*Publisher
 	env       *pipeline.Env
 	log       *slog.Logger
-	tracer    trace.Tracer
 	offer     control.Offer
 	listeners map[string]link.Listener
 	started   time.Time
@@ -60,6 +58,8 @@ type consumer struct {
 	process     control.Process
 	path        link.Path
 	connections uint64
+	branch      *branch
+	preview     bool
 }
 
 func (s *publication) now() time.Duration { return time.Since(s.started) }
@@ -75,7 +75,7 @@ func (p *Publisher) open(ctx context.Context, env *pipeline.Env) (*publication, 
 		Header: control.Header{Epoch: control.NewID()}, Producer: control.Self(), Format: in.Format, Slots: in.Slots,
 		Live: in.Live, GraceMS: p.settings.grace.Milliseconds(), Strict: p.settings.strict(), Links: map[string]json.RawMessage{},
 	}
-	s.tracer, s.offer.Traced = env.Tracer()
+	s.offer.Traced, s.offer.GPU, s.flow.OnDrop = p.monitor.stage.Recorder != nil, gpuOf(in.Memory), s.traceDrop
 	if err := s.checkName(ctx); err != nil {
 		return nil, err
 	}
@@ -110,7 +110,7 @@ func (p *Publisher) open(ctx context.Context, env *pipeline.Env) (*publication, 
 	}
 	env.Go(s.keepTime)
 	env.Go(s.keepName)
-	return s, p.monitor.start(env, p.stream, p.status)
+	return s, p.monitor.start(env, p.stream)
 }
 
 func (s *publication) linkOptions() link.Options {

@@ -56,6 +56,7 @@ func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.H
 	if err := p.settings.check(p.stream); err != nil {
 		return nil, err
 	}
+	p.monitor.prepare(env, p.stream.Name, publisherView{p})
 	s, err := p.open(ctx, env)
 	if err != nil {
 		return nil, err
@@ -105,13 +106,8 @@ func (s *publication) awaitConsumers(ctx context.Context, n int) error {
 // handle offers a frame. It does not wait for credit: the frame keeps its slot meanwhile, and so it
 // is the stage that owns the ring that waits.
 func (s *publication) handle(ctx context.Context, f pipeline.Frame) error {
-	now, root := time.Now(), f.Trace()
-	d := flow.Descriptor{
-		Sequence: f.Sequence(), Length: uint32(f.Data().Len()), Flags: uint32(f.Flags()),
-		Captured: f.Captured().UnixNano(), Published: now.UnixNano(),
-		TraceID: root.TraceID(), SpanID: root.SpanID(), TraceFlags: byte(root.TraceFlags()),
-	}
-	d.MetadataLen = byte(copy(d.Metadata[:], f.Metadata()))
+	now := time.Now()
+	d := s.describe(f, now)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -126,6 +122,7 @@ func (s *publication) handle(ctx context.Context, f pipeline.Frame) error {
 	s.frames, s.bytes, s.last = s.frames+1, s.bytes+uint64(d.Length), now
 	if s.flow.Consumers() == 0 {
 		s.unheard++
+		s.traceUnheard()
 		return ctx.Err()
 	}
 	s.flow.Offer(f.Retain(), &d)
@@ -174,7 +171,7 @@ func (s *publication) reports() (all []Report) {
 			Frames: a.Received - superseded, Bytes: summary.Bytes, Seconds: summary.Elapsed.Seconds(),
 			Dropped: dropsOf(a.Dropped, superseded), Unconfirmed: a.Unconfirmed, Reconnects: who.connections - 1,
 			Path:    publicPath(who.path),
-			Latency: newLatency(summary.P50, summary.P99, summary.Max, who.process.Kernel != control.Self().Kernel),
+			Latency: newLatency(summary.P50, summary.P99, summary.Max, summary.ClockError),
 		})
 	}
 	return all

@@ -4,6 +4,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/clock"
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/histogram"
@@ -49,19 +50,25 @@ type Latency struct {
 	P50 float64 `json:"p50"`
 	P99 float64 `json:"p99"`
 	Max float64 `json:"max"`
-	// ClockError bounds how far the two ends' clocks may be apart. It is nil while unknown.
+	// ClockError bounds the error in any frame's time that comes from comparing two hosts' clocks.
+	// It is 0 on one host, and nil while unknown.
 	ClockError *float64 `json:"clock_error"`
-	// Uncorrected says that the times span two hosts, and include the offset between their clocks.
+	// Uncorrected says that some of the times include an unknown offset between two hosts' clocks.
 	Uncorrected bool `json:"uncorrected"`
 }
 
-func newLatency(p50, p99, most time.Duration, uncorrected bool) Latency {
-	micros := func(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
-	return Latency{P50: micros(p50), P99: micros(p99), Max: micros(most), Uncorrected: uncorrected}
+func micros(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
+
+func newLatency(p50, p99, most time.Duration, clockError uint32) Latency {
+	l := Latency{P50: micros(p50), P99: micros(p99), Max: micros(most), Uncorrected: clockError == clock.Unknown}
+	if !l.Uncorrected && most != 0 {
+		l.ClockError = new(math.Ceil(float64(clockError)/100) / 10)
+	}
+	return l
 }
 
-func latencyOf(h *histogram.Histogram, uncorrected bool) Latency {
-	return newLatency(h.Quantile(0.5), h.Quantile(0.99), h.Max(), uncorrected)
+func latencyOf(h *histogram.Histogram, clockError uint32) Latency {
+	return newLatency(h.Quantile(0.5), h.Quantile(0.99), h.Max(), clockError)
 }
 
 // A Report accounts for one consumer's frames, as either end sees them. From its joining, the frames
@@ -87,10 +94,11 @@ type Report struct {
 	// Path is the newest connection's, and nil before the first.
 	Path *Path `json:"path"`
 	// Latency runs from capture until the stage after Subscribe takes the frame up. If capture
-	// times are not by the real-time clock, it runs from when Publish took the frame.
+	// times are not by the real-time clock, or are a recording's, it runs from the source's sending.
 	Latency Latency `json:"latency_us"`
-	// Phases splits Latency, at the consumer only: "producer" is the time until Publish, "credit"
-	// the wait for a slot, "transfer" the time on the link, and "queue" the wait in the consumer.
+	// Phases splits Latency, at the consumer only: "capture" is the time until the source sent the
+	// frame, "producer" from then until Publish, "credit" the wait for a slot, "transfer" the time on
+	// the link, and "queue" the wait in the consumer. "hold" follows, until the slot was free again.
 	Phases map[string]Latency `json:"phases_us,omitempty"`
 }
 

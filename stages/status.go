@@ -1,49 +1,104 @@
 package stages
 
 import (
+	"encoding/hex"
+	"time"
+
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/status"
-	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A monitor answers for one end of a stream.
-type monitor struct{ id control.ID }
+// A publisherView is a Publisher as its monitor sees it.
+type publisherView struct{ *Publisher }
 
-// start is called each time that the end's stage opens.
-func (m *monitor) start(env *pipeline.Env, stream control.Stream, look func(status.Query) status.End) error {
-	if m.id == 0 {
-		m.id = control.NewID()
-	}
-	stop, err := status.Answer(stream, func(q status.Query) status.End {
-		e := look(q)
-		e.ID, e.Stream, e.Process = m.id, stream.Name, control.Self()
-		return e
-	})
-	env.Defer(stop)
-	return err
+func (p publisherView) tick(time.Duration) {}
+
+func (p publisherView) read(r *reading) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	r.frames, r.bytes, r.dropped = p.frames, p.bytes, p.unheard
 }
 
-func (p *Publisher) status(status.Query) status.End {
+func (p publisherView) status(e *status.End, _ status.Query) {
 	r := p.Report()
-	e := status.End{Role: status.Producer, State: "ended", Frames: r.Frames, Bytes: r.Bytes, Dropped: r.Dropped}
+	e.Role, e.State, e.Dropped = status.Producer, "ended", r.Dropped
+	others := 0
 	for _, c := range r.Consumers {
-		if c.State == string(flow.Streaming) {
-			e.Peers = append(e.Peers, status.Peer{Process: c.Consumer, Policy: c.Policy, Group: c.Group, Frames: c.Frames, Dropped: c.Dropped, Path: (*status.Path)(c.Path)})
+		if c.State != string(flow.Streaming) {
+			continue
+		}
+		c.Path.Why = "" // the consumer tells, and a thousand would not fit in a message
+		e.Peers = append(e.Peers, status.Peer{Process: c.Consumer, Policy: c.Policy, Group: c.Group, Frames: c.Frames, Dropped: c.Dropped, Path: (*status.Path)(c.Path)})
+		if !status.IsPreview(c.Group) {
+			others++
 		}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if s := p.current; s != nil {
-		e.State, e.Format, e.Slots = "streaming", s.offer.Format.String(), s.offer.Slots
+	s := p.current
+	if s == nil {
+		return
 	}
-	return e
+	e.State, e.Format, e.GPU, e.Slots, e.SlotsUsed = "streaming", s.offer.Format.String(), s.offer.GPU, s.offer.Slots, s.flow.Held()
+	if e.Awaits = p.frames == 0 || p.settings.pause && others == 0; e.Awaits && others == 0 {
+		e.State = "waiting"
+	}
 }
 
-func (s *Subscriber) status(status.Query) status.End {
-	r := s.Report()
-	return status.End{
-		Role: status.Consumer, State: r.State, Frames: r.Frames, Bytes: r.Bytes, Dropped: r.Dropped,
-		Policy: r.Policy, Group: r.Group, Path: (*status.Path)(r.Path), Reconnects: r.Reconnects,
+// A subscriberView is a Subscriber as its monitor sees it.
+type subscriberView struct{ *Subscriber }
+
+func (s subscriberView) tick(usual time.Duration) { s.reviewSlow(observe.Now(), usual) }
+
+func (s subscriberView) read(r *reading) {
+	s.mu.Lock()
+	dropped := s.allDropped()
+	r.dropped, r.starved = dropped.Total()+s.superseded, s.released.starved
+	if since := s.released.starvedSince; since != 0 && s.current != nil {
+		r.starved += max(s.current.now()-since, 0)
+	}
+	r.phases[status.Hold].Set(&s.released.hold)
+	s.mu.Unlock()
+
+	t := &s.taken
+	t.Lock()
+	defer t.Unlock()
+	r.frames, r.bytes = t.latency.Count(), t.bytes
+	r.latency.Set(&t.latency)
+	for i := range t.phases {
+		r.phases[i].Set(&t.phases[i])
+	}
+}
+
+func (s subscriberView) status(e *status.End, q status.Query) {
+	now := observe.Now()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e.Role, e.State, e.Policy, e.Group = status.Consumer, s.state, string(s.policy), s.settings.group
+	e.Dropped, e.Reconnects, e.GPU = dropsOf(s.allDropped(), s.superseded), s.reconnects, gpuOf(s.memory)
+	if e.Slowest = s.released.listSlowest(now); s.path != nil {
+		e.Path = new(status.Path(*s.path))
+	}
+	if c := s.current; c != nil {
+		e.Format, e.Clock = control.Printable(c.offer.Format.String(), 200), c.clock.status(now)
+		e.Slots, e.SlotsUsed = len(c.ring.slots), len(c.ring.slots)-c.ring.claimed
+	}
+	if !q.Histograms {
+		return
+	}
+	e.Histograms = map[string]status.Histogram{}
+	for i, name := range append(status.PhaseNames[:], "latency") {
+		var h status.Histogram
+		for _, x := range s.released.exemplars[i] {
+			if x.at != 0 {
+				h.Exemplars = append(h.Exemplars, status.Exemplar{
+					Seconds: x.time.Seconds(), Age: time.Duration(now - x.at).Seconds(),
+					Trace: hex.EncodeToString(x.trace[:]), Span: hex.EncodeToString(x.span[:]),
+				})
+			}
+		}
+		e.Histograms[name] = h
 	}
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/histogram"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -53,20 +53,11 @@ type Subscriber struct {
 	dropped    flow.Drops // by earlier producers
 	superseded uint64
 
-	taken tally
-}
+	released releases
 
-// A tally times the frames that the next stage has taken up.
-type tally struct {
-	sync.Mutex
-	bytes       uint64
-	first, last time.Time
-	uncorrected bool
-	latency     histogram.Histogram
-	phases      [len(phaseNames)]histogram.Histogram
+	taken   tally
+	sampler observe.Limiter
 }
-
-var phaseNames = [...]string{"producer", "credit", "transfer", "queue"}
 
 // Subscribe returns a source of a stream's frames. It hands on the very slots that the link wrote,
 // each whole, in order, and untouched until it is released. It waits for a producer if there is none
@@ -90,7 +81,8 @@ func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err := s.prepare(); err != nil {
 		return err
 	}
-	if err := s.monitor.start(env, s.stream, s.status); err != nil {
+	s.monitor.prepare(env, s.stream.Name, subscriberView{s})
+	if err := s.monitor.start(env, s.stream); err != nil {
 		return err
 	}
 	defer s.setState("ended")
@@ -211,21 +203,13 @@ func (s *Subscriber) Report() Report {
 	s.mu.Lock()
 	r := Report{
 		Consumer: control.Self().String(), Policy: string(s.policy), Group: s.settings.group, State: s.state,
-		Dropped: dropsOf(s.allDropped(), s.superseded), Reconnects: s.reconnects, Phases: map[string]Latency{},
+		Dropped: dropsOf(s.allDropped(), s.superseded), Reconnects: s.reconnects,
 	}
 	if s.path != nil {
 		r.Path = new(*s.path)
 	}
 	s.mu.Unlock()
-
-	t := &s.taken
-	t.Lock()
-	defer t.Unlock()
-	r.Frames, r.Bytes, r.Seconds = t.latency.Count(), t.bytes, t.last.Sub(t.first).Seconds()
-	r.Latency = latencyOf(&t.latency, t.uncorrected)
-	for i, name := range phaseNames {
-		r.Phases[name] = latencyOf(&t.phases[i], t.uncorrected && name == "transfer")
-	}
+	s.addTimes(&r)
 	return r
 }
 

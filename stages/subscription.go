@@ -34,7 +34,9 @@ type subscription struct {
 	wake    chan struct{} // for the goroutine that sends credits
 	tainted bool          // a producer that could not be fenced may still write to the ring
 
-	turnedAway int // how often in a row
+	clock      producerClock
+	branch     *branch // the newest connection's
+	turnedAway int     // how often in a row
 
 	flow     *flow.Consumer
 	ring     *inlet
@@ -48,6 +50,7 @@ func (s *subscription) now() time.Duration { return time.Since(s.started) }
 func (s *Subscriber) subscribe(ctx context.Context, offer *control.Offer) (flow.Ending, error) {
 	sub := &subscription{Subscriber: s, offer: offer, member: control.NewID(), started: time.Now(), wake: make(chan struct{}, 1)}
 	sub.remote = offer.Producer.Kernel != control.Self().Kernel
+	sub.clock.shared = !sub.remote
 	s.mu.Lock()
 	if s.policy = s.settings.policy; s.policy == "" && offer.Live {
 		s.policy = flow.Drop
@@ -247,7 +250,7 @@ func (c *channel) ready(path link.Path) error {
 	c.mu.Lock()
 	c.stopAsking = cancel
 	c.flow.Connect(c.now(), uint64(c.id))
-	c.path = publicPath(path)
+	c.path, c.branch = publicPath(path), c.newBranch(path)
 	request := &control.Ready{
 		Header: control.Header{Epoch: c.offer.Epoch}, Connection: c.id, Resume: c.admitted,
 		Policy: c.policy, Group: c.settings.group, Path: path,
@@ -255,6 +258,7 @@ func (c *channel) ready(path link.Path) error {
 	request.Path.Why = control.Printable(path.Why, 4096)
 	c.mu.Unlock()
 	c.receiver.Start(c)
+	c.learnClock(ctx)
 	c.tainted = c.kind.Unfenced
 	var err error
 	if request.Credit, _, _, err = c.credit(); err != nil {

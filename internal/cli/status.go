@@ -148,6 +148,8 @@ func describeLatency(l stages.Latency) string {
 	text := fmt.Sprintf("p50 %s, p99 %s, max %s", micros(l.P50), micros(l.P99), micros(l.Max))
 	if l.Uncorrected {
 		text += " (uncorrected: it includes the offset between the two hosts' clocks)"
+	} else if l.ClockError != nil && *l.ClockError > 0 {
+		text += ", each ± " + micros(*l.ClockError) + " for the two hosts' clocks"
 	}
 	return text
 }

@@ -97,6 +97,7 @@ type Offer struct {
 	Producer Process         `json:"producer"`
 	Format   pipeline.Format `json:"format"`
 	Slots    int             `json:"slots"`
+	GPU      string          `json:"gpu,omitempty"` // the UUID of the one that holds the ring
 	Live     bool            `json:"live"`
 	Traced   bool            `json:"traced"` // the producer decides which frames are traced
 	GraceMS  int64           `json:"grace_ms"`

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 )
 
 // Driver handles.
@@ -88,6 +89,9 @@ type Context interface {
 	NewStream() (Stream, error)
 	DestroyStream(Stream) error
 	NewEvent() (Event, error)
+	NewTimingEvent() (Event, error)
+	// Elapsed takes two timing events that have happened.
+	Elapsed(from, to Event) (time.Duration, error)
 	DestroyEvent(Event) error
 	Record(Event, Stream) error
 	Query(Event) (done bool, err error)

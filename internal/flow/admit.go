@@ -184,6 +184,9 @@ func (p *Producer[F]) withdraw(m *member[F]) (unsent uint64) {
 	}
 	g.emptied = p.offered
 	for ; g.waiting.Len() > 0; unsent++ {
+		if !m.leaving {
+			p.noteDrop(*g.waiting.At(0), m, Unsent)
+		}
 		p.unref(g.waiting.Pop(), false)
 	}
 	p.groups = slices.DeleteFunc(p.groups, func(other *group[F]) bool { return other == g })

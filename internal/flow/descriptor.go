@@ -11,6 +11,9 @@ const (
 	MaxMetadata    = 64
 )
 
+// InStagesUnit is the nanoseconds in one of Descriptor.InStages.
+const InStagesUnit = 100
+
 // A Descriptor is everything about a frame but its payload. It travels to host memory, so that the
 // consumer's CPU never reads the GPU's. Times are nanoseconds since 1970.
 type Descriptor struct {
@@ -23,6 +26,12 @@ type Descriptor struct {
 	Captured  int64 // by the clock that the format declares
 	Published int64 // when the frame was offered to the consumers, by the producer's real-time clock
 	Posted    int64 // when it had credit and went to the link, likewise
+	// InStages is the time from the source's sending until Published, in InStagesUnits.
+	InStages uint32
+	// Skew, added to the producer's clock, gives that of the host that captured the frame, to within
+	// SkewError. Both are 0 unless the frame has come over another stream: see package clock.
+	Skew      int64
+	SkewError uint32
 
 	Dropped Drops // in this subscription so far
 
@@ -51,6 +60,9 @@ func (d *Descriptor) Encode(b []byte) {
 	copy(b[96:], d.SpanID[:])
 	b[104], b[105] = d.TraceFlags, d.MetadataLen
 	clear(b[106:128])
+	le.PutUint32(b[108:], d.InStages)
+	le.PutUint64(b[112:], uint64(d.Skew))
+	le.PutUint32(b[120:], d.SkewError)
 	copy(b[128:], d.Metadata[:])
 }
 
@@ -66,6 +78,7 @@ func (d *Descriptor) Decode(b []byte, slotSize int) error {
 	copy(d.TraceID[:], b[80:])
 	copy(d.SpanID[:], b[96:])
 	d.TraceFlags, d.MetadataLen = b[104], b[105]
+	d.InStages, d.Skew, d.SkewError = le.Uint32(b[108:]), int64(le.Uint64(b[112:])), le.Uint32(b[120:])
 	copy(d.Metadata[:], b[128:])
 	if int64(d.Length) > int64(slotSize) {
 		return fmt.Errorf("%w: a frame of %d bytes for a slot of %d", ErrProtocol, d.Length, slotSize)

@@ -217,6 +217,9 @@ func (p *Producer[F]) Fenced(connection uint64) {
 // fate of the rest is known only if the consumer comes back with its count.
 func (p *Producer[F]) giveUp(m *member[F], cause Cause) {
 	m.dropped[cause] += m.assigned() - m.taken
+	for n := m.taken; n < m.assigned(); n++ {
+		p.noteDrop(*m.queue.At(int(n - m.first)), m, cause)
+	}
 	p.releaseUpTo(m, m.assigned())
 	m.first = m.taken
 }

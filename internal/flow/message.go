@@ -6,6 +6,7 @@ import (
 )
 
 // The first byte of a message. A message of an unknown type is ignored, so that types can be added.
+// Types 3 and 4 are package clock's.
 const (
 	typeCredit = 1
 	typeStatus = 2
@@ -18,6 +19,7 @@ type Summary struct {
 	Elapsed    time.Duration // from the first frame to the last
 	// Latency from capture to hand-over. Max is 0 while it is unknown.
 	P50, P99, Max time.Duration
+	ClockError    uint32 // its bound, as in a clock.Skew
 }
 
 const (
@@ -38,7 +40,7 @@ type credit struct {
 }
 
 const (
-	creditHeader = 76
+	creditHeader = 80
 	runSize      = 4
 )
 
@@ -49,7 +51,7 @@ func (c *credit) appendHeader(b []byte) []byte {
 		uint64(s.Elapsed), uint64(s.P50), uint64(s.P99), uint64(s.Max)} {
 		b = le.AppendUint64(b, v)
 	}
-	return b
+	return le.AppendUint32(b, s.ClockError)
 }
 
 // body checks a message's size and type, and returns what follows its header. The header gives its
@@ -74,7 +76,7 @@ func (c *credit) decode(b []byte) (err error) {
 	}
 	word := func(i int) uint64 { return le.Uint64(b[4+8*i:]) }
 	c.flags, c.connection, c.serial, c.received = b[1], word(0), word(1), word(2)
-	c.summary = Summary{word(3), word(4), time.Duration(word(5)), time.Duration(word(6)), time.Duration(word(7)), time.Duration(word(8))}
+	c.summary = Summary{word(3), word(4), time.Duration(word(5)), time.Duration(word(6)), time.Duration(word(7)), time.Duration(word(8)), le.Uint32(b[76:])}
 	return nil
 }
 

@@ -26,6 +26,9 @@ type Host[F any] interface {
 // A Producer shares one stream's frames among its consumers. F is the caller's handle on a frame.
 // Times are from any fixed start, by a clock that never goes back.
 type Producer[F any] struct {
+	// OnDrop, if set, is told of each frame that is dropped for a member while the producer still has it.
+	OnDrop func(d *Descriptor, member uint64, cause Cause)
+
 	host  Host[F]
 	slots int // in the producer's ring
 	grace time.Duration
@@ -38,6 +41,7 @@ type Producer[F any] struct {
 	present     int          // members that are not gone
 	lossy       int          // of them, those that may not make anyone wait
 	pinned      int          // frames that those hold
+	held        int          // frames that have not been released
 	offered     uint64
 	ticked      time.Duration
 
@@ -78,6 +82,15 @@ func NewProducer[F any](host Host[F], slots int, grace time.Duration) *Producer[
 // Consumers returns how many consumers there are, counting those that may yet reconnect.
 func (p *Producer[F]) Consumers() int { return p.present }
 
+// Held returns how many frames are waiting for credit, or on their way.
+func (p *Producer[F]) Held() int { return p.held }
+
+func (p *Producer[F]) noteDrop(f *frame[F], m *member[F], cause Cause) {
+	if p.OnDrop != nil {
+		p.OnDrop(&f.descriptor, m.id, cause)
+	}
+}
+
 // Idle reports whether every consumer is gone, and every connection fenced.
 func (p *Producer[F]) Idle() bool { return p.present == 0 && len(p.connections) == 0 }
 
@@ -91,6 +104,7 @@ func (p *Producer[F]) Offer(handle F, d *Descriptor) {
 	}
 	f.handle, f.descriptor, f.refs = handle, *d, 1
 	p.offered++
+	p.held++
 	for _, g := range p.groups {
 		if g.policy == Lossless {
 			f.refs++
@@ -142,6 +156,7 @@ func (p *Producer[F]) unref(f *frame[F], lossy bool) {
 	}
 	if f.refs--; f.refs == 0 {
 		p.host.Release(f.handle)
+		p.held--
 		var none F
 		f.handle = none
 		p.spare = append(p.spare, f)

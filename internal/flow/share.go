@@ -39,6 +39,7 @@ func (p *Producer[F]) offerLossy(g *group[F], f *frame[F]) {
 		}
 	}
 	charged.dropped[cause]++
+	p.noteDrop(f, charged, cause)
 }
 
 // crowds reports whether a member has stalled with slots that one of n lossy consumers may need: its

@@ -20,6 +20,7 @@ type Histogram struct {
 	below, above side
 	count        uint64
 	least, most  time.Duration
+	sum          float64 // in nanoseconds
 }
 
 // Add counts one duration.
@@ -28,6 +29,7 @@ func (h *Histogram) Add(d time.Duration) {
 		h.least, h.most = d, d
 	}
 	h.count, h.least, h.most = h.count+1, min(h.least, d), max(h.most, d)
+	h.sum += float64(d)
 	s := &h.above
 	if d < 0 {
 		s, d = &h.below, -(d + 1)
@@ -70,4 +72,57 @@ func (h *Histogram) Quantile(q float64) time.Duration {
 		}
 	}
 	return h.most
+}
+
+// Seconds returns the sum of all the durations.
+func (h *Histogram) Seconds() float64 { return h.sum / 1e9 }
+
+// Set makes h a copy of another. It allocates only for a range of durations that h has never held.
+func (h *Histogram) Set(from *Histogram) { h.SetDifference(from, &Histogram{}) }
+
+// SetDifference makes h hold what has been added to a histogram since an earlier copy of it. Its Max
+// is then only a bound.
+func (h *Histogram) SetDifference(now, earlier *Histogram) {
+	h.below.setDifference(&now.below, &earlier.below)
+	h.above.setDifference(&now.above, &earlier.above)
+	h.count, h.least, h.most, h.sum = now.count-earlier.count, now.least, now.most, now.sum-earlier.sum
+	if h.count == 0 {
+		h.least, h.most = 0, 0
+	}
+}
+
+func (s *side) setDifference(now, earlier *side) {
+	for octave, buckets := range now {
+		if buckets == nil {
+			if s[octave] != nil {
+				clear(s[octave][:])
+			}
+			continue
+		}
+		if s[octave] == nil {
+			s[octave] = new([1 << subBits]uint64)
+		}
+		*s[octave] = *buckets
+		if earlier[octave] != nil {
+			for i, n := range earlier[octave] {
+				s[octave][i] -= n
+			}
+		}
+	}
+}
+
+// Regroup adds the counts to coarser buckets, given by rising, positive upper bounds in seconds.
+// There is one more count than there are bounds.
+func (h *Histogram) Regroup(bounds []float64, counts []uint64) {
+	i, rest := 0, h.count
+	for octave, buckets := range h.above {
+		for bucket := 0; buckets != nil && bucket < len(buckets); bucket++ {
+			for i < len(bounds) && middle(octave, bucket).Seconds() > bounds[i] {
+				i++
+			}
+			counts[i] += buckets[bucket]
+			rest -= buckets[bucket]
+		}
+	}
+	counts[0] += rest // the negative ones
 }

@@ -121,7 +121,7 @@ type Conn interface {
 	// Send passes the peer a message of at most flow.MaxMessage bytes. Messages never wait behind
 	// transfers, and have no order relative to them. Send does not block, keep the bytes or
 	// allocate. It may drop the message while the peer is not reading, as each one is repeated.
-	// Calls come from one goroutine at a time, after Start, possibly during or after Close.
+	// Calls come after Start, from any goroutine, Message's too, and possibly during or after Close.
 	Send(message []byte)
 	// Close is the fence: once it returns, the link touches no slot and makes no more calls to its
 	// events. It must not be called from one of those, and returns promptly even if the peer is
@@ -143,6 +143,10 @@ type Transfer struct {
 	Slot       int      // in the consumer's ring
 	Data       gpu.Span // on the producer's side only: finished work, Descriptor.Length bytes, possibly none
 	Descriptor flow.Descriptor
+	// CopiedOut, if set, is called by a sender that stages, when it has copied the last byte from the GPU.
+	CopiedOut func()
+	// Landed is when a receiver that stages had the last byte in host memory, in nanoseconds since 1970.
+	Landed int64
 }
 
 // A Sender is the producer's end of a connection.

@@ -27,6 +27,9 @@ type Path struct {
 	Link     string `json:"link"`
 	Producer string `json:"producer"`
 	Consumer string `json:"consumer"`
+	// The ports of an rdma link.
+	ProducerCard string `json:"producer_card,omitempty"`
+	ConsumerCard string `json:"consumer_card,omitempty"`
 	// Why holds what the link has to add, such as the cards in use, or why an end is staged.
 	Why string `json:"why"`
 }

@@ -19,6 +19,7 @@ type stream struct {
 type point struct {
 	stream *stream
 	after  uint64
+	at     *time.Time // only a timing event has one
 }
 
 func (p point) reached() bool { return p.stream == nil || p.stream.done >= p.after }
@@ -27,6 +28,7 @@ func (p point) reached() bool { return p.stream == nil || p.stream.done >= p.aft
 type operation struct {
 	dst, src []byte
 	wait     point
+	stamp    *time.Time
 	kernel   Kernel
 	params   [256]byte
 }
@@ -92,7 +94,9 @@ func (f *Fake) run(s *stream) {
 			}
 		}
 		f.mu.Lock()
-		s.done++
+		if s.done++; op.stamp != nil {
+			*op.stamp = time.Now()
+		}
 		f.changed.Broadcast()
 	}
 }
@@ -134,8 +138,31 @@ func (d device) Record(e cuda.Event, handle cuda.Stream) error {
 	if p == nil || s == nil {
 		return invalid("cuEventRecord", "no event %d, or no stream %d", e, handle)
 	}
-	*p = point{s, s.queued}
-	return nil
+	var err error
+	if p.at != nil {
+		err = d.f.enqueue("cuEventRecord", handle, operation{stamp: p.at})
+	}
+	*p = point{s, s.queued, p.at}
+	return err
+}
+
+func (d device) NewTimingEvent() (cuda.Event, error) {
+	e, err := d.NewEvent()
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	d.f.events[e].at = new(time.Time)
+	return e, err
+}
+
+func (d device) Elapsed(from, to cuda.Event) (time.Duration, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	for _, e := range [...]cuda.Event{from, to} {
+		if p := d.f.events[e]; p == nil || p.at == nil || p.stream == nil || !p.reached() {
+			return 0, invalid("cuEventElapsedTime", "%d is not a timing event that has happened", e)
+		}
+	}
+	return d.f.events[to].at.Sub(*d.f.events[from].at), nil
 }
 
 func (d device) Query(e cuda.Event) (bool, error) {

@@ -176,5 +176,5 @@ func describe(route route, r *receiver, answer reply) link.Path {
 	if r.mode == link.Staged {
 		why += ". The consumer stages: " + r.why
 	}
-	return link.Path{Link: link.RDMA, Producer: answer.Mode, Consumer: r.mode, Why: why}
+	return link.Path{Link: link.RDMA, Producer: answer.Mode, Consumer: r.mode, ProducerCard: route.remote.Name, ConsumerCard: route.local.Name, Why: why}
 }

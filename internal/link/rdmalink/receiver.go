@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/fifo"
@@ -96,6 +97,12 @@ func (r *receiver) collect() error {
 		}
 		// Frames from before a fault are good, and are reported.
 		if len(whole) > 0 && (err == nil || errors.Is(err, flow.ErrProtocol)) {
+			if r.stage != nil {
+				landed := time.Now().UnixNano()
+				for i := range whole {
+					whole[i].Landed = landed
+				}
+			}
 			if err := r.makeVisible(); err != nil {
 				return err
 			}

@@ -222,6 +222,9 @@ func (s *sender) queueCopied() error {
 	if err := p.copied.Wait(s.alive); err != nil {
 		return err
 	}
+	if t := p.transfer; t.CopiedOut != nil && p.hi == t.Data.Len() {
+		t.CopiedOut()
+	}
 	s.queued.cells++
 	return s.queue(p, s.stage.region)
 }

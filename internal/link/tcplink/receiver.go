@@ -5,6 +5,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/fifo"
@@ -39,7 +40,8 @@ type grant struct {
 	described  bool
 	descriptor flow.Descriptor
 	admitted   int
-	landing    int // pieces admitted, and not yet in the slot
+	landing    int   // pieces admitted, and not yet in the slot
+	landed     int64 // see link.Transfer
 }
 
 // An incoming is a segment being read or copied.
@@ -47,6 +49,7 @@ type incoming struct {
 	pieces  []piece
 	bytes   int
 	staging gpu.Span
+	landed  int64 // in the staging buffer
 	copied  gpu.Event
 }
 
@@ -144,6 +147,7 @@ func (r *receiver) readToGPU(socket io.Reader) (err error) {
 		if _, err := io.ReadFull(socket, in.staging.Bytes()[:in.bytes]); err != nil {
 			return err
 		}
+		in.landed = time.Now().UnixNano()
 		offset := 0
 		for _, p := range in.pieces {
 			copier.Add(p.data, in.staging.Slice(offset, offset+p.data.Len()))
@@ -232,14 +236,15 @@ func (r *receiver) commit(in *incoming) {
 	r.arrivals = r.arrivals[:0]
 	r.mu.Lock()
 	for _, p := range in.pieces {
-		r.log.At(int(p.transfer-r.first)).landing--
+		g := r.log.At(int(p.transfer - r.first))
+		g.landing, g.landed = g.landing-1, max(g.landed, in.landed)
 	}
 	for ; r.log.Len() > 0; r.first++ {
 		g := r.log.At(0)
 		if !g.described || g.landing > 0 || g.admitted < int(g.descriptor.Length) {
 			break
 		}
-		r.arrivals = append(r.arrivals, link.Transfer{Slot: g.slot, Descriptor: g.descriptor})
+		r.arrivals = append(r.arrivals, link.Transfer{Slot: g.slot, Descriptor: g.descriptor, Landed: g.landed})
 		r.log.Pop()
 	}
 	r.mu.Unlock()

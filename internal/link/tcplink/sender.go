@@ -40,9 +40,10 @@ type outgoing struct {
 	finishes int // transfers whose last piece is here
 	written  bool
 
-	staging gpu.Span
-	staged  gpu.Event
-	vector  net.Buffers // kept here, as WriteTo would move a local one to the heap
+	staging   gpu.Span
+	staged    gpu.Event
+	copiedOut []func()
+	vector    net.Buffers // kept here, as WriteTo would move a local one to the heap
 }
 
 func (s *sender) Establish(ctx context.Context) error {
@@ -133,6 +134,9 @@ func (s *sender) Write(transfers []link.Transfer) error {
 			o.pieces, o.bytes, offset = o.pieces+1, o.bytes+n, offset+n
 			last = offset == t.Data.Len()
 		}
+		if t.CopiedOut != nil && s.copier.Stream != nil {
+			s.open.copiedOut = append(s.open.copiedOut, t.CopiedOut)
+		}
 		s.open.finishes++
 		s.next++
 	}
@@ -188,7 +192,10 @@ func (s *sender) write(socket net.Conn, o *outgoing) error {
 	if err := o.staged.Wait(s.Context()); err != nil {
 		return err
 	}
-	o.vector = o.payloads
+	for _, f := range o.copiedOut {
+		f()
+	}
+	o.vector, o.copiedOut = o.payloads, o.copiedOut[:0]
 	if _, err := o.vector.WriteTo(socket); err != nil {
 		return err
 	}

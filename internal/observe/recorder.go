@@ -1,0 +1,114 @@
+package observe
+
+import (
+	"context"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
+)
+
+const (
+	// gather is how long finished traces wait for company, so that few frames pay for a wake-up.
+	gather    = 20 * time.Millisecond
+	maxQueued = 1 << 14
+	// dropRate is how many frames a second, beyond the sample, get a trace for being dropped.
+	dropRate = 10
+)
+
+// A Recorder builds the spans of one pipeline's finished traces, on a goroutine of its own. A nil
+// Recorder builds none.
+type Recorder struct {
+	tracer   trace.Tracer
+	pipeline attribute.KeyValue
+	rate     float64
+	drops    Limiter
+	lost     atomic.Uint64
+
+	mu    sync.Mutex
+	queue []*Trace
+	timer *time.Timer
+
+	building sync.Mutex
+	spare    []*Trace
+	scratch  []attribute.KeyValue
+}
+
+// NewRecorder returns the recorder of a pipeline whose sources each begin up to rate traces a second.
+func NewRecorder(tracer trace.Tracer, pipeline string, rate float64) *Recorder {
+	r := &Recorder{tracer: tracer, pipeline: attribute.String("penstock.pipeline", pipeline), rate: rate}
+	r.timer = time.AfterFunc(time.Hour, r.Flush)
+	r.timer.Stop()
+	return r
+}
+
+// Sample reports whether a source with the given limiter may begin a trace now.
+func (r *Recorder) Sample(l *Limiter, now int64) bool { return r != nil && l.Admit(now, r.rate) }
+
+// Rebuilds reports whether frames outside the sample get a trace when something happens to them.
+// They do not where the provider's sampler has been offered every frame, and has said no.
+func (r *Recorder) Rebuilds() bool { return r != nil && r.rate > 0 && !math.IsInf(r.rate, 1) }
+
+// SampleDrop reports whether a dropped frame that has no trace may get one now.
+func (r *Recorder) SampleDrop(now int64) bool { return r.Rebuilds() && r.drops.Admit(now, dropRate) }
+
+// Lost counts the spans that were never built, because the tracer could not keep up.
+func (r *Recorder) Lost() uint64 {
+	if r == nil {
+		return 0
+	}
+	return r.lost.Load()
+}
+
+// Begin starts a trace, whose times are shifted by offset. It returns nil if the provider's sampler
+// says no. This is the one span that starts on a frame's way, as its id must travel with the frame.
+func (r *Recorder) Begin(start, offset int64) *Trace {
+	_, root := r.tracer.Start(context.Background(), "frame", trace.WithTimestamp(time.Unix(0, start+offset)))
+	if !root.SpanContext().IsSampled() {
+		root.End()
+		return nil
+	}
+	t := r.Continue(root.SpanContext(), offset)
+	t.root, t.latest = root, start
+	return t
+}
+
+// Continue returns this process's share of a trace that began elsewhere. With a nil Recorder it only
+// carries the context along.
+func (r *Recorder) Continue(parent trace.SpanContext, offset int64) *Trace {
+	t := &Trace{recorder: r, parent: parent, offset: offset}
+	t.steps = t.inline[:0]
+	t.refs.Store(1)
+	return t
+}
+
+func (r *Recorder) submit(t *Trace) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.queue) >= maxQueued {
+		r.lost.Add(t.spans())
+		return
+	}
+	if r.queue = append(r.queue, t); len(r.queue) == 1 {
+		r.timer.Reset(gather)
+	}
+}
+
+// Flush builds the spans of the traces that have finished.
+func (r *Recorder) Flush() {
+	if r == nil {
+		return
+	}
+	r.building.Lock()
+	defer r.building.Unlock()
+	r.mu.Lock()
+	r.queue, r.spare = r.spare[:0], r.queue
+	r.mu.Unlock()
+	for _, t := range r.spare {
+		t.build()
+	}
+	clear(r.spare)
+}

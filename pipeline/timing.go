@@ -1,0 +1,189 @@
+package pipeline
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
+	"go.opentelemetry.io/otel/trace/noop"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/observe"
+)
+
+// A stepContext is a traced frame's. It starts the stage's span only if the handler asks for it.
+type stepContext struct {
+	*handlerContext
+	step *observe.Step
+}
+
+// withSpan answers to the trace package's private key, and to no other.
+var withSpan = trace.ContextWithSpan(context.Background(), noop.Span{})
+
+func (c *stepContext) Value(key any) any {
+	if withSpan.Value(key) != nil {
+		return c.step.Span()
+	}
+	return c.handlerContext.Value(key)
+}
+
+// A timing is one timed call of a handler. That of a stage with a stream lasts until the GPU has
+// done the call's work, and is then used again.
+type timing struct {
+	stage      *stage
+	weight     uint32 // 0 for a frame that is timed only because it is traced
+	trace      *observe.Trace
+	step       *observe.Step
+	start, end int64
+	blocked    time.Duration
+	err        error
+
+	timers    *timers
+	timer     *gpu.Timer
+	marked    int64 // when the timer was started
+	restarted bool
+	settle    func(error) // t.settled, bound once
+}
+
+// callTimed runs the handler for a frame that is traced, or was drawn to be timed.
+func (s *stage) callTimed(f Frame, weight uint32) error {
+	var onHost timing
+	t, ctx := &onHost, context.Context(s.context)
+	onGPU := s.env.timers.start(s.env)
+	if onGPU != nil {
+		t, s.context.timing = onGPU, onGPU
+	}
+	t.stage, t.weight, t.trace, t.step, t.start, t.err = s, weight, f.header.Trace, nil, observe.Now(), errPanicked
+	if t.marked = t.start; weight > 0 {
+		s.probe.Timing(t.start)
+	}
+	if t.trace != nil {
+		t.step = t.trace.Work(s.name, t.start)
+		ctx = &stepContext{s.context, t.step}
+	}
+	blocked := s.probe.Blocked.Load()
+	defer func() {
+		t.end, t.blocked = observe.Now(), time.Duration(s.probe.Blocked.Load()-blocked)
+		if s.context.timing = nil; onGPU != nil {
+			onGPU.stop()
+		} else {
+			t.record(0, 0)
+		}
+	}()
+	t.err = s.handler(ctx, f)
+	return t.err
+}
+
+var errPanicked = errors.New("the stage panicked")
+
+// record counts the call. With a time from the GPU, that is the span's length, and it ends at about
+// the moment when the work was seen to be done.
+func (t *timing) record(onGPU time.Duration, seen int64) {
+	t.stage.probe.Timed(max(time.Duration(t.end-t.start)-t.blocked, onGPU), t.weight, seen != 0)
+	if t.step == nil {
+		return
+	}
+	var attributes []attribute.KeyValue
+	if t.blocked > 0 {
+		attributes = append(attributes, attribute.Float64("penstock.blocked_us", float64(t.blocked)/1e3))
+	}
+	start, end := t.start, t.end
+	if seen != 0 {
+		start = max(t.marked, seen-int64(onGPU))
+		end = start + int64(onGPU)
+		attributes = append(attributes, t.timers.device, attribute.Float64("penstock.gpu.time_us", float64(onGPU)/1e3))
+	}
+	t.step.Finish(start, end, t.err, attributes...)
+}
+
+// restart leaves the handler's first wait for a slot, which is before its work, out of the GPU's time.
+func (t *timing) restart() {
+	if !t.restarted && t.timer.Start() == nil {
+		t.restarted, t.marked = true, observe.Now()
+	}
+}
+
+func (t *timing) stop() {
+	t.trace.Retain()
+	if done, err := t.timer.Stop(); err != nil {
+		t.settled(err)
+	} else {
+		done.Notify(t.settle)
+	}
+}
+
+// settled leaves a failure of the GPU to the stages that are waiting for its work.
+func (t *timing) settled(err error) {
+	seen := observe.Now()
+	var elapsed time.Duration
+	if err == nil {
+		elapsed, err = t.timer.Elapsed()
+	}
+	if err != nil {
+		t.err, seen = errors.Join(t.err, err), 0
+	}
+	t.record(elapsed, seen)
+	t.trace.Release()
+	t.trace, t.step = nil, nil
+	t.timers.put(t)
+}
+
+// timers holds the timings of one opening of a stage with a stream.
+type timers struct {
+	device attribute.KeyValue
+	busy   sync.WaitGroup
+	made   int // only for the stage's goroutine
+
+	mu   sync.Mutex
+	free []*timing
+}
+
+// start returns a timing whose timer is running, or nil if the stage has no stream or the GPU fails.
+func (ts *timers) start(env *Env) *timing {
+	stream := env.stream.Load()
+	if stream == nil {
+		return nil
+	}
+	var t *timing
+	ts.mu.Lock()
+	if n := len(ts.free); n > 0 {
+		t, ts.free = ts.free[n-1], ts.free[:n-1]
+	}
+	ts.mu.Unlock()
+	if t == nil {
+		timer, err := stream.NewTimer()
+		if err != nil {
+			return nil
+		}
+		t = &timing{timers: ts, timer: timer}
+		t.settle = t.settled
+		if ts.made++; ts.made == 1 {
+			ts.device = attribute.String("penstock.gpu", stream.Device().Info().UUID)
+			env.Defer(ts.close)
+		}
+	}
+	ts.busy.Add(1)
+	if t.restarted = false; t.timer.Start() != nil {
+		ts.put(t)
+		return nil
+	}
+	return t
+}
+
+func (ts *timers) put(t *timing) {
+	ts.mu.Lock()
+	ts.free = append(ts.free, t)
+	ts.mu.Unlock()
+	ts.busy.Done()
+}
+
+func (ts *timers) close() error {
+	ts.busy.Wait()
+	for _, t := range ts.free {
+		_ = t.timer.Close() // it fails only with the device, which has been reported
+	}
+	return nil
+}

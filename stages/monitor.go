@@ -1,0 +1,186 @@
+package stages
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+
+	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/histogram"
+	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// A monitor answers for one end of a stream. The frames' way only adds to totals: what is recent is
+// the difference between two readings of them.
+type monitor struct {
+	// Set when the end's stage first opens.
+	id         control.ID
+	stream     string
+	stage      *observe.Stage
+	stages     []*observe.Stage // those that the end tells of
+	attributes []attribute.KeyValue
+	end        monitored
+
+	mu           sync.Mutex // taken before the end's own
+	now, second  reading
+	older, newer reading // the recent past runs from the older
+	history      []status.Point
+	seconds      int64
+	scratch      histogram.Histogram
+}
+
+// monitored is a Publisher or a Subscriber.
+type monitored interface {
+	read(*reading)
+	// status gives what a reading does not hold.
+	status(*status.End, status.Query)
+	// tick is called once a second, and at the end, with a frame's usual time from capture to release.
+	tick(usual time.Duration)
+}
+
+// A reading is an end's totals at one moment.
+type reading struct {
+	at                     time.Time
+	frames, bytes, dropped uint64
+	starved                time.Duration
+	latency                histogram.Histogram
+	phases                 [status.Phases]histogram.Histogram
+	stages                 []observe.Totals
+}
+
+const markEvery = 5 // seconds
+
+// prepare is called each time that the end's stage opens, before anything else.
+func (m *monitor) prepare(env *pipeline.Env, stream string, end monitored) {
+	if m.id != 0 {
+		return
+	}
+	m.id, m.stream, m.end, m.attributes = control.NewID(), stream, end, streamAttributes(stream)
+	m.stage = observe.StageOf(env.Context())
+	m.stages = slices.Concat(m.stage.Before, m.stage.After) // a sink has only the first, a source the second
+	m.read(&m.second)
+	m.read(&m.older)
+	m.read(&m.newer)
+	status.Register(env.Context(), m.id, m.look)
+}
+
+// start answers queries, and keeps the history, until the stage closes.
+func (m *monitor) start(env *pipeline.Env, stream control.Stream) error {
+	stop, err := status.Answer(stream, m.look)
+	env.Defer(stop)
+	env.Go(func(ctx context.Context) error {
+		ticker := time.NewTicker(time.Second)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-ticker.C:
+				m.end.tick(m.endSecond())
+			case <-ctx.Done():
+				m.end.tick(m.endSecond())
+				return nil
+			}
+		}
+	})
+	return err
+}
+
+func (m *monitor) read(r *reading) {
+	r.at, r.dropped = time.Now(), 0
+	m.end.read(r)
+	for _, n := range m.stage.Dropped() {
+		r.dropped += n
+	}
+	if r.stages == nil {
+		r.stages = make([]observe.Totals, len(m.stages))
+	}
+	for i, s := range m.stages {
+		s.Read(&r.stages[i])
+	}
+}
+
+func (m *monitor) quantiles(now, earlier *histogram.Histogram) status.Quantiles {
+	m.scratch.SetDifference(now, earlier)
+	return status.Quantiles{P50: micros(m.scratch.Quantile(0.5)), P99: micros(m.scratch.Quantile(0.99))}
+}
+
+func (r *reading) rateSince(earlier *reading) status.Rate {
+	seconds := max(r.at.Sub(earlier.at).Seconds(), 1e-3)
+	per := func(now, then uint64) float64 { return float64(max(now, then)-then) / seconds }
+	return status.Rate{
+		Frames: per(r.frames, earlier.frames), Bytes: per(r.bytes, earlier.bytes), Dropped: per(r.dropped, earlier.dropped),
+		Starved: min(max((r.starved-earlier.starved).Seconds()/seconds, 0), 1),
+	}
+}
+
+func (m *monitor) endSecond() (usual time.Duration) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.read(&m.now)
+	rate, latency := m.now.rateSince(&m.second), m.quantiles(&m.now.latency, &m.second.latency)
+	if len(m.history) == status.MaxHistory {
+		m.history = slices.Delete(m.history, 0, 1)
+	}
+	m.seconds++
+	m.history = append(m.history, status.Point{
+		Second: m.seconds, Frames: float32(rate.Frames), Bytes: float32(rate.Bytes), Dropped: float32(rate.Dropped),
+		P50: float32(latency.P50), P99: float32(latency.P99),
+	})
+	typical := m.quantiles(&m.now.latency, &m.older.latency).P50 + m.quantiles(&m.now.phases[status.Hold], &m.older.phases[status.Hold]).P50
+	// The time before the first frame is no part of a rate.
+	if idle := m.now.frames == 0; idle || m.seconds%markEvery == 0 {
+		m.older, m.newer = m.newer, m.older
+		if m.read(&m.newer); idle {
+			m.read(&m.older)
+		}
+	}
+	m.second, m.now = m.now, m.second
+	return time.Duration(typical * 1e3)
+}
+
+func (m *monitor) look(q status.Query) status.End {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now, then := &m.now, &m.older
+	m.read(now)
+	e := status.End{
+		ID: m.id, Stream: m.stream, Process: control.Self(), Frames: now.frames, Bytes: now.bytes, Rate: now.rateSince(then),
+		Starved: now.starved.Seconds(), Traced: m.stage.Recorder != nil, SpansLost: m.stage.Recorder.Lost(),
+		History: slices.Clone(m.history[len(m.history)-min(max(q.History, 0), len(m.history)):]),
+	}
+	m.end.status(&e, q)
+	for cause, n := range m.stage.Dropped() {
+		e.Dropped[cause] += n
+	}
+	elapsed := max(now.at.Sub(then.at).Seconds(), 1e-3)
+	for i, s := range m.stages {
+		a, b := &now.stages[i], &then.stages[i]
+		e.Stages = append(e.Stages, status.Stage{
+			Name: s.Name, Source: s.Source, GPU: a.GPU, Quantiles: m.quantiles(&a.Times, &b.Times), BusySeconds: a.Busy.Seconds(),
+			Busy: min((a.Busy-b.Busy).Seconds()/elapsed, 1), Blocked: min((a.Blocked-b.Blocked).Seconds()/elapsed, 1),
+		})
+	}
+	if e.Role != status.Consumer {
+		return e
+	}
+	if now.latency.Count() > then.latency.Count() {
+		e.Latency, e.Phases = new(m.quantiles(&now.latency, &then.latency)), map[string]status.Quantiles{}
+		for i, name := range status.PhaseNames {
+			e.Phases[name] = m.quantiles(&now.phases[i], &then.phases[i])
+		}
+	}
+	for name, h := range e.Histograms {
+		from := &now.latency
+		if i := slices.Index(status.PhaseNames[:], name); i >= 0 {
+			from = &now.phases[i]
+		}
+		from.Regroup(status.Bounds[:], h.Counts[:])
+		h.Sum = from.Seconds()
+		e.Histograms[name] = h
+	}
+	return e
+}
