@@ -140,7 +140,10 @@ func (p *producer) chirpProfile() (profile radar.Profile, err error) {
 	} else if order != "" {
 		profile.QFirst = order == "qi"
 	}
-	if profile.Guessed = profile.Guessed && !(lanesGiven && (order != "" || profile.Real)); profile.Guessed {
+	if lanesGiven && (order != "" || profile.Real) {
+		profile.Guessed = false
+	}
+	if profile.Guessed {
 		p.console.Warn("the .cfg has no adcbufCfg line, so the order of the samples is a guess: if the maps look wrong, set --radar-lanes and --radar-order",
 			"lanes", profile.Lanes, "q_first", profile.QFirst)
 	}
