@@ -1,0 +1,49 @@
+// Producer publishes a Y4M clip from a GPU ring, or from host memory where there is no GPU.
+//
+//	go run ./examples/producer site.cam0 clip.y4m
+//
+// It needs a NATS server, such as `penstock serve`, at $NATS_URL or on this host.
+package main
+
+import (
+	"context"
+	"log"
+	"os"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/video"
+)
+
+func main() {
+	if len(os.Args) != 3 {
+		log.Fatal("usage: producer STREAM CLIP.y4m")
+	}
+	if err := run(os.Args[1], os.Args[2]); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(stream, path string) error {
+	clip, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer clip.Close()
+	nc, err := nats.Connect(os.Getenv("NATS_URL"), nats.MaxReconnects(-1))
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+
+	p := pipeline.New("edge")
+	frames := p.From(video.ReadY4M(clip))
+	if _, err := gpu.Count(); err == nil {
+		frames = frames.Then(stages.ToGPU(0))
+	}
+	frames.To(stages.Publish(nc, stream))
+	return p.Run(context.Background())
+}
