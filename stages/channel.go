@@ -174,8 +174,12 @@ func (c *channel) finish(ending flow.Ending, reason string, posted <-chan struct
 	return nil
 }
 
-// close fences the link.
-func (c *channel) close() { c.receiver.Close() }
+// close fences the link. If that fails, the ring is not used again.
+func (c *channel) close() {
+	if c.receiver.Close() != nil {
+		c.tainted = true
+	}
+}
 
 // Broken implements link.Events.
 func (c *channel) Broken(err error) {

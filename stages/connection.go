@@ -131,7 +131,10 @@ func (s *publication) begin(c *connection, m *nats.Msg) error {
 		}
 	}
 	c.ctx, c.cancel = context.WithCancel(s.ctx)
-	c.expiry = time.AfterFunc(link.SetupTimeout, c.cancel)
+	c.expiry = time.AfterFunc(link.SetupTimeout, func() {
+		c.cancel()
+		c.refused(c.join.Consumer.String(), fmt.Errorf("it did not finish joining by %s within %v", c.join.Link, link.SetupTimeout))
+	})
 	s.connections[c.id] = c
 	s.halfOpen++
 	s.workers.Go(func() { c.run(m) })
@@ -164,7 +167,10 @@ func (c *connection) run(m *nats.Msg) {
 		return
 	}
 	c.stream.Reply(m, &control.Accept{Header: c.offer.Header, Reply: text})
-	if sender.Establish(c.ctx) != nil {
+	if err := sender.Establish(c.ctx); err != nil {
+		if c.ctx.Err() == nil {
+			c.refused(c.join.Consumer.String(), err)
+		}
 		return // the consumer hears why from the link, and tries the next way
 	}
 	sender.Start(c)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
@@ -82,6 +83,9 @@ func (s *Subscriber) subscribe(ctx context.Context, offer *control.Offer) (flow.
 		if ctx.Err() != nil || s.full() {
 			return flow.Finished, nil // it was leaving anyway
 		}
+		if errors.Is(cause, gpu.ErrFault) {
+			return 0, cause
+		}
 		s.log.Warn("link broken: reconnecting", "reason", cause.Error())
 		if time.Since(began) > time.Second {
 			quickBreaks = 0
@@ -132,6 +136,8 @@ func (s *subscription) connect(ctx context.Context, cause error) (*channel, erro
 		switch {
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
+		case errors.Is(err, gpu.ErrFault):
+			return nil, err
 		case final && cause != nil:
 			return nil, lost(err.Error())
 		case final && refusal.Code == control.Ending:
@@ -195,6 +201,8 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 		cancel()
 		if err != nil && c.interrupted != nil {
 			return nil, c.interrupted // says nothing about the link
+		} else if errors.Is(err, gpu.ErrFault) {
+			return nil, err
 		} else if errors.Is(err, link.ErrTurnedAway) && s.turnedAway < maxTurnedAway {
 			s.turnedAway++
 			return nil, &control.Refusal{Code: control.Expired, Reason: err.Error()}
