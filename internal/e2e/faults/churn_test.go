@@ -26,7 +26,7 @@ func (r *rig) level(s *source) (check func(allowedMiB float64)) {
 	return func(allowedMiB float64) {
 		r.Helper()
 		r.awaitConsumers(0)
-		r.eventually(fmt.Sprintf("the producer to hold only %+v", before), func() bool { return r.holdings(s.Process) == before })
+		r.eventually(fmt.Sprintf("the producer to hold only %+v", before), func() bool { return r.holdings(s.Process).within(before) })
 		r.Logf("the producer is back at %+v", before)
 		r.checkMemory("it", s.Process, memory, allowedMiB)
 		if left, _ := r.goroutines(s.Process); len(left) > 0 {

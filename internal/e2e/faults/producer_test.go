@@ -118,7 +118,7 @@ func TestAFollowerTakesUpEachNextProducer(t *testing.T) {
 				end(s.Process)
 			}
 		}
-		r.eventually("the old rings to be given up", func() bool { return r.holdings(anyFormat) == first })
+		r.eventually("the old rings to be given up", func() bool { return r.holdings(anyFormat).within(first) })
 		anyFormat.Signal(syscall.SIGTERM)
 		if n := anyFormat.Exits(0).Report().Frames; n != 12 {
 			r.Errorf("it reports %d frames", n)

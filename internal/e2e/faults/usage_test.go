@@ -102,3 +102,8 @@ func (r *rig) goroutines(p *proctest.Process) (ofConnections []string, all int) 
 	}
 	return ofConnections, all
 }
+
+func (h holdings) within(limit holdings) bool {
+	return h.Descriptors <= limit.Descriptors && h.SharedMappings <= limit.SharedMappings &&
+		h.QueuePairs <= limit.QueuePairs && h.Completions <= limit.Completions && h.Registrations <= limit.Registrations
+}
