@@ -117,6 +117,9 @@ func (c *channel) credit() (message []byte, byNATS, byLink bool, err error) {
 
 func (c *channel) sendCredit(last bool) error {
 	message, byNATS, byLink, err := c.credit()
+	if c.kind.Name == link.Local { // a frame takes less time than the way round by NATS, which may be on another host
+		byLink, byNATS = byLink || byNATS, byNATS && last
+	}
 	if byLink {
 		c.receiver.Send(message)
 	}

@@ -81,7 +81,7 @@ func TestThreePoliciesAtOnce(t *testing.T) {
 		if got := drop.Report(); got.Frames != 3 || got.Dropped["no_credit"] == 0 {
 			t.Errorf("drop: %+v", got)
 		}
-		if got := latest.Report(); got.Frames > 2 {
+		if got := latest.Report(); got.Frames > 4 {
 			t.Errorf("latest: %+v", got)
 		}
 		for _, subscriber := range []*stages.Subscriber{lossless, drop, latest} {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -20,6 +21,11 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestConformance(t *testing.T) { linktest.RunEverywhere(t, linktest.Setup{Kind: Kind}, link.IPC) }
+
+func TestConformanceWithHelpers(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(16))
+	linktest.Run(t, linktest.Setup{Kind: Kind, Want: link.Path{Link: link.Local, Producer: link.Host, Consumer: link.Host}})
+}
 
 func TestZeroCopyNeedsTwoGPURings(t *testing.T) {
 	device := cudatest.Install(t).Device(t).Memory()

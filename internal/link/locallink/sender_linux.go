@@ -29,6 +29,7 @@ type sender struct {
 	events  link.SenderEvents
 
 	copier  link.Copier // its stream is nil between two rings in host memory
+	crew    crew        // copies in its place
 	copying chan batch
 	written uint64 // by Write
 	posted  uint64
@@ -82,6 +83,9 @@ func (s *sender) prepare(ctx context.Context) error {
 		}
 		s.Defer(func() { _ = s.copier.Stream.Close() }) // waits for the copies
 		s.copying = make(chan batch, s.ring.Layout.Slots)
+	} else {
+		s.crew.start(s.ring.Layout.Size)
+		s.Defer(s.crew.stop)
 	}
 	return gpu.Copy(s.ring.Probe(), gpu.WrapBytes([]byte(s.request.Nonce)).Span())
 }
@@ -140,6 +144,8 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	limit, bytes := postEvery, 0
 	if s.copier.Stream != nil {
 		limit *= 64 // a GPU copies that much in about the time that an event takes
+	} else if helpers := cap(s.crew.call); helpers > 0 {
+		limit = (helpers + 1) * 2 * shareFrom
 	}
 	for i := range transfers {
 		t := &transfers[i]
@@ -147,7 +153,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 		if slot := s.ring.Slot(t.Slot, t.Data.Len()); s.copier.Stream != nil {
 			s.copier.Add(slot, t.Data)
 		} else {
-			copy(slot.Bytes(), t.Data.Bytes())
+			s.crew.add(slot.Bytes(), t.Data.Bytes())
 		}
 		s.written++
 		if bytes += t.Data.Len(); bytes >= limit || i == len(transfers)-1 {
@@ -163,6 +169,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 // finish has the transfers written so far posted, now or when their copies are done.
 func (s *sender) finish() error {
 	if s.copier.Stream == nil {
+		s.crew.flush()
 		return s.post(s.written)
 	}
 	copied, err := s.copier.Flush()
