@@ -22,6 +22,11 @@ const interval = 200 * time.Millisecond
 
 // Run watches a process for a time, or until it or ctx ends.
 func Run(ctx context.Context, pid int, duration time.Duration) (*Report, error) {
+	return run(ctx, pid, duration, func() {})
+}
+
+// run calls started when the counting has begun.
+func run(ctx context.Context, pid int, duration time.Duration, started func()) (*Report, error) {
 	target, err := openProcess(pid)
 	if err != nil {
 		return nil, explain(err)
@@ -53,7 +58,9 @@ func Run(ctx context.Context, pid int, duration time.Duration) (*Report, error) 
 	if !alive {
 		return nil, fmt.Errorf("process %d has ended", pid)
 	}
-	for start, over := time.Now(), false; !over; {
+	start := time.Now()
+	started()
+	for over := false; !over; {
 		select {
 		case <-time.After(min(interval, duration-time.Since(start))):
 		case <-ctx.Done():

@@ -60,7 +60,7 @@ func Name(info gpu.Info) string { return fmt.Sprintf("gpu:%d (%s)", info.Index, 
 
 // The fixes that more than one rule gives.
 const (
-	FixMemlock = "raise the locked-memory limit (shell: the line `* - memlock unlimited` in /etc/security/limits.conf, and log in again; " +
+	FixMemlock = "raise the locked-memory limit (shell: ulimit -l unlimited, after the line `* - memlock unlimited` in /etc/security/limits.conf and a new login; " +
 		"systemd: LimitMEMLOCK=infinity; docker: --ulimit memlock=-1; Kubernetes: the capability IPC_LOCK)"
 	FixRealCard = "add an RDMA card that supports GPUDirect (NVIDIA ConnectX-4 or later)"
 
@@ -74,7 +74,7 @@ func GPUObstacles(info gpu.Info) Obstacles {
 	switch {
 	case info.Integrated:
 		return Obstacles{{
-			Found: Name(info) + " shares the host's memory and has no GPUDirect RDMA",
+			Found: Name(info) + " shares the host's memory, and a card cannot register its device allocations",
 			Fix:   "keep the ring in host or pinned memory, which the card reaches directly (--memory host; in Go, Device.Pinned)",
 		}}
 	case !info.GPUDirect:

@@ -114,7 +114,7 @@ func probeError(direction string, err error) error {
 	if _, fromCard := errors.AsType[rdma.Status](err); !fromCard && !errors.Is(err, errWrongBytes) {
 		return err
 	}
-	return fmt.Errorf("%w %s the buffer: %w", ErrProbe, direction, err)
+	return fmt.Errorf("%w (%s the buffer): %w", ErrProbe, direction, err)
 }
 
 // loop connects a port to itself. write returns once both ends have seen a whole region's write complete.

@@ -83,6 +83,8 @@ func (e *exam) checkIOMMU(id string, r route, status Status) {
 		e.ok(id, "the IOMMU translates the addresses of %s (%s), and the trial passed all the same", r.port.Name(), kind)
 	case kind != "":
 		e.add(id, status, fmt.Sprintf("the IOMMU translates the addresses of %s (%s), which can block its way to the GPU", r.port.Name(), kind), fix)
+	case r.distance == pci.Unknown:
+		e.add(id, Unknown, "the card's IOMMU group cannot be seen", "run penstock doctor on the host")
 	case len(e.tree.List("/sys/class/iommu")) == 0:
 		e.ok(id, "the IOMMU is off")
 	default:

@@ -124,10 +124,11 @@ func (e *exam) checkPeerMem() {
 	if r.gpu == nil || direct.GPUObstacles(r.gpu.Info) != nil {
 		return
 	}
+	fault, tried := e.trial(r.gpu, r.port, link.PeerMem)
 	switch o := e.host.PeerMemObstacles(); {
 	case o == nil:
 		e.ok(id, "the peer-memory module %s is loaded", e.host.PeerMem)
-	case r.mode == link.PeerMem:
+	case tried && (fault == nil || fault.Cause == direct.Probe):
 		e.ok(id, "no peer-memory module can be seen from here, but one took the GPU's memory")
 	case e.obstacles(r, link.DMABuf) == nil:
 		e.ok(id, "no peer-memory module is loaded; with dmabuf none is needed")
@@ -200,15 +201,15 @@ func (e *exam) checkPort(p *Port) {
 	} else {
 		e.ok(id+"mtu", "packets carry %d bytes", p.MTU)
 	}
-	switch wanted := e.best.gpu != nil && direct.GPUObstacles(e.best.gpu.Info) == nil; {
+	switch g := e.best.gpu; {
 	case p.DMABuf == "yes":
 		e.ok(id+"dmabuf", "its driver takes a dma-buf")
 	case p.DMABuf != "no":
 		e.add(id+"dmabuf", Unknown, "asked whether it takes a dma-buf, the driver said: "+p.DMABuf, "a trial with a GPU that exports one will tell")
-	case wanted:
+	case g != nil && direct.GPUObstacles(g.Info) == nil && !e.exportObstacles(g).Hardware():
 		e.blocked(id+"dmabuf", severity(e.best.direct()), e.host.ImportObstacles(p.Name()))
 	default:
-		e.ok(id+"dmabuf", "its driver takes no dma-buf, which only a ring on a GPU with GPUDirect RDMA would need")
+		e.ok(id+"dmabuf", "its driver takes no dma-buf, which matters only with a GPU that can export one")
 	}
 	if p.PCIAddress != "" {
 		now, device, _ := e.device(p.PCIAddress).Links()

@@ -215,7 +215,9 @@ func (e *exam) obstacles(r route, mode string) (o direct.Obstacles) {
 		o = e.host.PeerMemObstacles()
 	}
 	if o == nil && tried {
-		o = e.explain(r.gpu, r.port, mode, *fault)
+		if o = e.explain(r.gpu, r.port, mode, *fault); mode == link.PeerMem && r.port.Emulated {
+			o = append(o, e.host.PeerMemObstacles()...) // a real card would need it
+		}
 	}
 	return o
 }

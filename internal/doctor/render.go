@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/direct"
 	"github.com/penstock-go/penstock/internal/pci"
 )
 
@@ -24,7 +25,13 @@ func (r *Report) String() string {
 		to = r.peer
 	}
 	p.line("Best path to %s: %v", to, r.BestPath)
-	p.line("  %s", r.BestPath.Why)
+	why := r.BestPath.Why
+	for _, mode := range direct.Modes {
+		why = strings.ReplaceAll(why, "; no "+mode+":", "\nno "+mode+":")
+	}
+	for text := range strings.Lines(why) {
+		p.line("  %s", text)
+	}
 	said := map[string]string{} // where each fix was first given
 	for i, plan := range r.Plans {
 		title := "For zero-copy"

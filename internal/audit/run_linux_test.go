@@ -1,0 +1,106 @@
+//go:build amd64 || arm64
+
+package audit
+
+import (
+	"context"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/odometer"
+	"github.com/penstock-go/penstock/internal/testenv"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// watch audits a process for just as long as some work takes.
+func watch(t *testing.T, pid int, work func()) *Report {
+	p, err := newProbes()
+	if err != nil {
+		testenv.Missing(t, testenv.Root, err)
+	}
+	p.close()
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	r, err := run(ctx, pid, time.Hour, func() { work(); cancel() })
+	must(t, err)
+	return r
+}
+
+// startMover returns a process of testdata/mover.c, and a function that has it do one round.
+func startMover(t *testing.T, program string, namespaces uintptr) (pid int, round func()) {
+	cmd := exec.Command(program)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: namespaces}
+	in, err := cmd.StdinPipe()
+	must(t, err)
+	out, err := cmd.StdoutPipe()
+	must(t, err)
+	if err := cmd.Start(); err != nil {
+		testenv.Missing(t, testenv.Root, err)
+	}
+	t.Cleanup(func() { in.Close(); must(t, cmd.Wait()) })
+	round = func() {
+		_, err := in.Write([]byte{0})
+		must(t, err)
+		_, err = io.ReadFull(out, []byte{0})
+		must(t, err)
+	}
+	round() // by now its library is loaded
+	return cmd.Process.Pid, round
+}
+
+func TestEveryByteIsCountedOnceAndOnlyTheTargets(t *testing.T) {
+	dir, cc := t.TempDir(), testenv.Tool(t, "cc")
+	library, program := filepath.Join(dir, "libcuda.so.1"), filepath.Join(dir, "mover")
+	for _, args := range [][]string{{"-shared", "-fPIC", "-s", "-o", library, "testdata/libcuda.c"}, {"-pthread", "-o", program, "testdata/mover.c", library}} {
+		if out, err := exec.Command(cc, args...).CombinedOutput(); err != nil {
+			t.Fatalf("%v: %s", err, out)
+		}
+	}
+	for name, namespaces := range map[string]uintptr{"plain": 0, "in a container": syscall.CLONE_NEWPID} {
+		t.Run(name, func(t *testing.T) {
+			pid, round := startMover(t, program, namespaces)
+			_, bystander := startMover(t, program, namespaces) // in a namespace, it has the same number
+			const n = 10
+			r := watch(t, pid, func() {
+				for range n {
+					round()
+					bystander()
+				}
+			})
+			// The answer that ends a round can be read before its write has returned.
+			if r.Sockets != (Traffic{n * 723, n * 1123}) || r.Files.In != n*121 || r.Files.Out < n*4001-1 || r.Files.Out > n*4001+1 {
+				t.Errorf("sockets %+v, files %+v", r.Sockets, r.Files)
+			}
+			if want := (CUDA{HostToDevice: n * 521, DeviceToHost: n * 6300, HostToHost: n * 7, DeviceToDevice: n * 4000, Unsized: n}); r.CUDA == nil || *r.CUDA != want {
+				t.Errorf("CUDA %+v, want %+v", r.CUDA, want)
+			}
+			if d := r.Delay; d == nil || d.Count == 0 || d.Mean <= 0 || d.P50 > d.P99 || d.Max > r.Seconds*1e6+60e6 {
+				t.Errorf("delay %+v", d)
+			}
+			if r.Verdict != Unknown || !strings.Contains(r.Why, "no Penstock streams") {
+				t.Error(r)
+			}
+		})
+	}
+}
+
+func TestPayloadIsReadFromTheProcess(t *testing.T) {
+	flow := odometer.Flow{Link: "rdma", Sent: true, ZeroCopy: true}
+	flow.Add(5) // before the audit
+	r := watch(t, os.Getpid(), func() { flow.Add(1 << 40) })
+	if len(r.Streams) != 1 || r.Streams[0] != (odometer.Count{Flow: flow, Bytes: 1 << 40}) || r.Verdict != ZeroCopy {
+		t.Error(r)
+	}
+}

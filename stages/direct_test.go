@@ -1,0 +1,44 @@
+package stages_test
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/stages"
+)
+
+func TestCheckDirectOnGPU(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, _ *gpu.Device) {
+		blocked, old, good := verbstest.NewCard("blocked", "192.0.2.1"), verbstest.NewCard("old", "192.0.2.2"), verbstest.NewCard("good", "192.0.2.3")
+		blocked.NoPeerMem, blocked.Faults, old.NoDMABuf = true, map[verbstest.Method]verbstest.Fault{verbstest.DMABuf: verbstest.Silent}, true
+		device := verbstest.Install(t, blocked, good, old).AttachGPU(t, verbstest.GPUOptions{Withhold: true})
+		for card, want := range map[string]string{"": "good:1 dmabuf", "old": "old:1 peermem", "good:1": "good:1 dmabuf"} {
+			if port, mode, err := stages.CheckDirect(t.Context(), device, card); port+" "+mode != want || err != nil {
+				t.Errorf("card %q gives %s, %s, %v; want %s", card, port, mode, err, want)
+			}
+		}
+		notDirect(t, device, "blocked", "no dmabuf", "its bytes did not arrive", "ACS", "no peermem", "bad address")
+		notDirect(t, device, "mlx5_9", "this machine has blocked:1, good:1, old:1")
+	})
+}
+
+func TestCheckDirectWithoutGPUDirect(t *testing.T) {
+	fake := cudatest.Install(t)
+	fake.Attributes[cuda.GPUDirect] = 0
+	notDirect(t, fake.Device(t), "", "has no GPUDirect RDMA", "data-centre")
+}
+
+func notDirect(t *testing.T, device *gpu.Device, card string, words ...string) {
+	t.Helper()
+	_, _, err := stages.CheckDirect(t.Context(), device, card)
+	for _, word := range words {
+		if !errors.Is(err, stages.ErrNoPath) || !strings.Contains(err.Error(), word) {
+			t.Errorf("card %q: the error %v does not say %q", card, err, word)
+		}
+	}
+}
