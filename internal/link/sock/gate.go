@@ -23,9 +23,10 @@ const (
 	tokenSize = 26 // of rand.Text
 	helloSize = len(magic) + 1 + tokenSize
 
-	helloTimeout = 2 * time.Second
 	maxStrangers = 512 // sockets that have not said hello yet
 )
+
+var helloTimeout = 2 * time.Second // a variable for tests
 
 // A Gate gives each incoming socket to the Conn that expects it.
 type Gate struct {

@@ -1,0 +1,86 @@
+package locallink
+
+import (
+	"encoding/binary"
+	"errors"
+	"net"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/link/sock"
+)
+
+// A join's nonce always fits the probe area, or it is refused.
+func FuzzRequest(f *testing.F) {
+	const token = `"token":"AAAAAAAAAAAAAAAAAAAAAAAAAA"`
+	for _, text := range []string{`{"nonce":"n","gpu":"GPU-0",` + token + `}`, `{"nonce":"` + strings.Repeat("n", link.ProbeSize+1) + `",` + token + `}`, `{"nonce":"n"}`} {
+		f.Add([]byte(text))
+	}
+	p := linktest.NewPair(f, linktest.Setup{Kind: Kind}, 2, 64)
+	f.Fuzz(func(t *testing.T, text []byte) {
+		s, _, err := p.Listener.Accept(text, p.Ring.Layout)
+		if err != nil {
+			return
+		}
+		defer s.Close()
+		if r := s.(*sender).request; r.Nonce == "" || len(r.Nonce) > link.ProbeSize || len(r.Token) != 26 {
+			t.Fatalf("it took %+v", r)
+		}
+	})
+}
+
+type arrivals struct {
+	link.Events
+	all []link.Transfer
+}
+
+func (a *arrivals) Arrived(t []link.Transfer) { a.all = append(a.all, t...) }
+
+// Whatever the producer writes on the board, frames arrive only in granted slots, and fit them.
+func FuzzBoard(f *testing.F) {
+	layout := gpuring.Layout{Slots: 4, Size: 100, Stride: 256}
+	seed := func(posted uint64, descriptors ...flow.Descriptor) {
+		b := make([]byte, boardSize(layout))
+		binary.LittleEndian.PutUint64(b, posted)
+		for i, d := range descriptors {
+			d.Encode(b[boardHeader+i*flow.DescriptorSize:])
+		}
+		f.Add(b)
+	}
+	seed(2, flow.Descriptor{Length: 100}, flow.Descriptor{MetadataLen: flow.MaxMetadata})
+	seed(2, flow.Descriptor{}, flow.Descriptor{Length: 101})
+	seed(1, flow.Descriptor{MetadataLen: 255})
+	seed(4)
+	seed(1<<64 - 1)
+
+	// A connection whose producer has gone, so that the receiver returns in place of sleeping.
+	conn, err := sock.Dial(f.Context(), "unix", "", sock.NewToken(), 0)
+	if err != nil {
+		f.Fatal(err)
+	}
+	bell, far := net.Pipe()
+	far.Close()
+	conn.Sockets = []net.Conn{bell, bell}
+	defer conn.Close()
+
+	f.Fuzz(func(t *testing.T, written []byte) {
+		data, granted := make([]byte, boardSize(layout)), []int{3, 0, 2}
+		copy(data, written)
+		r, got := &receiver{Conn: conn, layout: layout, board: newBoard(data)}, &arrivals{}
+		_ = r.Grant(granted)
+		err := r.receive(got)
+		if honest := uint64(len(got.all)) == r.board.count(); honest == errors.Is(err, flow.ErrProtocol) {
+			t.Fatalf("%d of %d frames arrived, and then: %v", len(got.all), r.board.count(), err)
+		}
+		for i, a := range got.all {
+			if slices.Index(granted, a.Slot) != i || int(a.Descriptor.Length) > layout.Size || a.Descriptor.MetadataLen > flow.MaxMetadata {
+				t.Fatalf("arrival %d is %+v", i, a)
+			}
+		}
+	})
+}

@@ -1,0 +1,53 @@
+package tcplink
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"testing"
+
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/linktest"
+)
+
+// A join gets a bounded number of sockets, or is refused.
+func FuzzRequest(f *testing.F) {
+	const token = `"token":"AAAAAAAAAAAAAAAAAAAAAAAAAA"`
+	for _, text := range []string{`{"connections":2,` + token + `}`, `{"connections":1e9,` + token + `}`, `{"connections":-1}`, `{"connections":1,"token":""}`} {
+		f.Add([]byte(text))
+	}
+	p := linktest.NewPair(f, linktest.Setup{Kind: Kind}, 2, 64)
+	f.Fuzz(func(t *testing.T, text []byte) {
+		s, answer, err := p.Listener.Accept(text, p.Ring.Layout)
+		if err != nil {
+			return
+		}
+		defer s.Close()
+		var r request
+		if n := len(s.(*sender).Sockets); n < 2 || n > 1+MaxConnections || answer.(reply).Connections != n-1 || json.Unmarshal(text, &r) != nil || len(r.Token) != 26 {
+			t.Fatalf("it waits for %d sockets, and answers %+v", n, answer)
+		}
+	})
+}
+
+// The consumer dials only after a reply that it can use. Its context has ended, so no dial goes out.
+func FuzzReply(f *testing.F) {
+	for _, text := range []string{`{"connections":2,"memory":"host"}`, `{"connections":1000000,"memory":"host"}`, `{"connections":1,"memory":"ipc"}`} {
+		f.Add([]byte(text))
+	}
+	p := linktest.NewPair(f, linktest.Setup{Kind: Kind}, 2, 64)
+	offered, err := json.Marshal(p.Listener.Offer())
+	if err != nil {
+		f.Fatal(err)
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	f.Fuzz(func(t *testing.T, text []byte) {
+		var r reply
+		usable := json.Unmarshal(text, &r) == nil && r.Connections >= 1 && r.Connections <= MaxConnections && (r.Memory == link.Host || r.Memory == link.Staged)
+		_, _, err := dial(ctx, offered, func(_ context.Context, _, into any) error { return json.Unmarshal(text, into) }, p.Ring, link.Options{})
+		if err == nil || errors.Is(err, context.Canceled) != usable {
+			t.Fatalf("the reply %+v gave %v", r, err)
+		}
+	})
+}
