@@ -270,13 +270,18 @@ func (c *connection) admit(r *control.Ready) error {
 	who.path, who.path.Link = r.Path, c.join.Link
 	c.odometer = odometer.Flow{Link: who.path.Link, Sent: true, ZeroCopy: who.path.ZeroCopy()}
 	c.branch = newBranch(c.stream.Name, who.process, r.Group, r.Policy)
-	who.branch, who.preview = c.branch, status.IsPreview(r.Group)
+	if who.branch = c.branch; status.IsPreview(r.Group) {
+		c.previews[member] = true
+	}
 	if ring := c.env.Inputs()[0].Memory; who.path.Producer == link.Staged && ring.OnDevice() {
 		c.env.NoteCopy(ring, ring.Device().Pinned())
 	}
 	message := "consumer joined"
 	if who.connections++; who.connections > 1 {
 		message = "consumer reconnected"
+	}
+	if c.previews[member] {
+		message = "a preview joined"
 	}
 	path := publicPath(who.path)
 	c.log.Info(message, "consumer", who.process.String(), "policy", r.Policy, "path", path.String(), "why", path.Why)

@@ -45,12 +45,12 @@ type monitored interface {
 
 // A reading is an end's totals at one moment.
 type reading struct {
-	at                     time.Time
-	frames, bytes, dropped uint64
-	starved                time.Duration
-	latency                histogram.Histogram
-	phases                 [status.Phases]histogram.Histogram
-	stages                 []observe.Totals
+	at                           time.Time
+	frames, bytes, dropped, lost uint64
+	starved                      time.Duration
+	latency                      histogram.Histogram
+	phases                       [status.Phases]histogram.Histogram
+	stages                       []observe.Totals
 }
 
 const markEvery = 5 // seconds
@@ -90,10 +90,12 @@ func (m *monitor) start(env *pipeline.Env, stream control.Stream) error {
 }
 
 func (m *monitor) read(r *reading) {
-	r.at, r.dropped = time.Now(), 0
+	r.at, r.dropped, r.lost = time.Now(), 0, 0
 	m.end.read(r)
-	for _, n := range m.stage.Dropped() {
-		r.dropped += n
+	for cause, n := range m.stage.Dropped() {
+		if r.dropped += n; !observe.Intended(cause) {
+			r.lost += n
+		}
 	}
 	if r.stages == nil {
 		r.stages = make([]observe.Totals, len(m.stages))
@@ -113,7 +115,7 @@ func (r *reading) rateSince(earlier *reading) status.Rate {
 	per := func(now, then uint64) float64 { return float64(max(now, then)-then) / seconds }
 	return status.Rate{
 		Frames: per(r.frames, earlier.frames), Bytes: per(r.bytes, earlier.bytes), Dropped: per(r.dropped, earlier.dropped),
-		Starved: min(max((r.starved-earlier.starved).Seconds()/seconds, 0), 1),
+		Lost: per(r.lost, earlier.lost), Starved: min(max((r.starved-earlier.starved).Seconds()/seconds, 0), 1),
 	}
 }
 

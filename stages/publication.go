@@ -42,6 +42,7 @@ type publication struct {
 	flow        *flow.Producer[pipeline.Frame]
 	connections map[uint64]*connection
 	consumers   map[uint64]*consumer
+	previews    map[uint64]bool // the present consumers that only sample the stream, to show it
 	halfOpen    int
 	due         time.Duration // when flow wants its next Tick
 	outbox      []*connection // those with a status to send
@@ -59,7 +60,6 @@ type consumer struct {
 	path        link.Path
 	connections uint64
 	branch      *branch
-	preview     bool
 }
 
 func (s *publication) now() time.Duration { return time.Since(s.started) }
@@ -68,7 +68,7 @@ func (p *Publisher) open(ctx context.Context, env *pipeline.Env) (*publication, 
 	in := env.Inputs()[0]
 	s := &publication{
 		Publisher: p, env: env, log: env.Logger().With("stream", p.stream.Name), started: time.Now(), tick: make(chan struct{}, 1),
-		connections: map[uint64]*connection{}, consumers: map[uint64]*consumer{}, changed: make(chan struct{}), due: never,
+		connections: map[uint64]*connection{}, consumers: map[uint64]*consumer{}, previews: map[uint64]bool{}, changed: make(chan struct{}), due: never,
 	}
 	s.flow = flow.NewProducer[pipeline.Frame](host{s}, in.Slots, p.settings.grace)
 	s.offer = control.Offer{
@@ -207,7 +207,7 @@ func (s *publication) keepTime(ctx context.Context) error {
 			s.flow.Tick(now)
 		}
 		wake := s.due
-		if d := s.settings.timeout; d > 0 && s.flow.Consumers() == 0 && !s.ending {
+		if d := s.settings.timeout; d > 0 && s.audience() == 0 && !s.ending {
 			if wake = min(wake, s.alone+d); now >= s.alone+d {
 				s.fail(fmt.Errorf("%s had no consumer for %v", s.stream.Name, d))
 			}
@@ -264,6 +264,11 @@ func (h host) Schedule(at time.Duration) {
 }
 
 func (h host) Gone(a flow.Account) {
+	if h.previews[a.Member] {
+		delete(h.previews, a.Member)
+		h.notify()
+		return
+	}
 	who := h.consumers[a.Member].process.String()
 	if a.Outcome == flow.Ended {
 		h.log.Info("consumer finished", "consumer", who, "frames", a.Received)
@@ -321,7 +326,7 @@ func (s *publication) keepName(ctx context.Context) error {
 func (s *publication) announcement() *control.Announce {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return &control.Announce{Header: s.offer.Header, Producer: control.Self(), Started: s.started.Round(0), Consumers: s.flow.Consumers()}
+	return &control.Announce{Header: s.offer.Header, Producer: control.Self(), Started: s.started.Round(0), Consumers: s.audience()}
 }
 
 func (s *publication) onAnnounce(m *nats.Msg) {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -71,7 +72,7 @@ func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.H
 	case again: // in a new format: those who had the old one must miss nothing
 		patience, cancel := context.WithTimeout(ctx, p.settings.grace)
 		defer cancel()
-		if err = s.await(patience, func() bool { return s.flow.Consumers() >= returning }); errors.Is(err, context.DeadlineExceeded) {
+		if err = s.await(patience, func() bool { return s.audience() >= returning }); errors.Is(err, context.DeadlineExceeded) {
 			err = ctx.Err()
 		}
 	case p.settings.waitChosen || !s.offer.Live:
@@ -94,7 +95,7 @@ func (s *publication) awaitConsumers(ctx context.Context, n int) error {
 		ctx, cancel = context.WithTimeoutCause(ctx, d, fmt.Errorf("%d consumers did not join %s within %v", n, s.stream.Name, d))
 		defer cancel()
 	}
-	if err := s.await(ctx, func() bool { return s.flow.Consumers() >= n }); err != nil {
+	if err := s.await(ctx, func() bool { return s.audience() >= n }); err != nil {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -111,7 +112,7 @@ func (s *publication) handle(ctx context.Context, f pipeline.Frame) error {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.settings.pause && s.flow.Consumers() == 0 && s.failure == nil {
+	for s.settings.pause && s.audience() == 0 && s.failure == nil {
 		if !s.sleep(s.stopping) {
 			break
 		}
@@ -120,10 +121,11 @@ func (s *publication) handle(ctx context.Context, f pipeline.Frame) error {
 		s.first = now
 	}
 	s.frames, s.bytes, s.last = s.frames+1, s.bytes+uint64(d.Length), now
-	if s.flow.Consumers() == 0 {
+	if s.audience() == 0 {
 		s.unheard++
-		s.traceUnheard()
-		return ctx.Err()
+		if s.traceUnheard(); len(s.previews) == 0 {
+			return ctx.Err()
+		}
 	}
 	s.flow.Offer(f.Retain(), &d)
 	return nil
@@ -138,7 +140,7 @@ func (s *publication) end(ctx context.Context, end pipeline.End) error {
 		ending = flow.Reopening
 	}
 	s.mu.Lock()
-	s.returning, s.ending = s.flow.Consumers(), true
+	s.returning, s.ending = s.audience(), true
 	s.flow.End(s.now(), ending, reason)
 	s.mu.Unlock()
 	return s.await(ctx, s.flow.Idle)
@@ -164,6 +166,9 @@ func (p *Publisher) Report() PublishReport {
 // reports is called with the lock held.
 func (s *publication) reports() (all []Report) {
 	for _, a := range s.flow.Accounts() {
+		if status.IsPreview(a.Group) {
+			continue
+		}
 		who, summary := s.consumers[a.Member], a.Summary
 		superseded := min(summary.Superseded, a.Received)
 		all = append(all, Report{

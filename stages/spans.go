@@ -49,10 +49,11 @@ func gpuOf(m gpu.Memory) string {
 // A branch holds the attributes of one connection's spans.
 type branch struct {
 	stream, consumer, credit, transfer, hold []attribute.KeyValue
+	preview                                  bool
 }
 
 func newBranch(stream string, consumer control.Process, group string, policy flow.Policy) *branch {
-	b := &branch{stream: streamAttributes(stream)}
+	b := &branch{stream: streamAttributes(stream), preview: status.IsPreview(group)}
 	// The stream again, as a frame that is published twice has the first one's on all its spans.
 	b.consumer = append(slices.Clip(b.stream), attribute.String("penstock.consumer", consumer.String()), attribute.String("penstock.policy", string(policy)))
 	if group != "" {
@@ -106,7 +107,7 @@ func share(r *observe.Recorder, d *flow.Descriptor, offset int64, stream []attri
 // tracePosted adds the producer's spans for a traced frame that is going to the link.
 func (c *connection) tracePosted(transfer *link.Transfer) {
 	r, d := c.monitor.stage.Recorder, transfer.Descriptor
-	if r == nil {
+	if r == nil || c.branch.preview {
 		return
 	}
 	add := func(s *observe.Step) {
@@ -127,7 +128,7 @@ func (s *publication) traceDrop(d *flow.Descriptor, member uint64, cause flow.Ca
 		return
 	}
 	who := s.consumers[member]
-	if who == nil || who.preview || !traced(d) && !r.SampleDrop(d.Published) {
+	if who == nil || who.branch.preview || !traced(d) && !r.SampleDrop(d.Published) {
 		return
 	}
 	var t *observe.Trace

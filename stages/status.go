@@ -24,16 +24,12 @@ func (p publisherView) read(r *reading) {
 func (p publisherView) status(e *status.End, _ status.Query) {
 	r := p.Report()
 	e.Role, e.State, e.Dropped = status.Producer, "ended", r.Dropped
-	others := 0
 	for _, c := range r.Consumers {
 		if c.State != string(flow.Streaming) {
 			continue
 		}
 		c.Path.Why = "" // the consumer tells, and a thousand would not fit in a message
 		e.Peers = append(e.Peers, status.Peer{Process: c.Consumer, Policy: c.Policy, Group: c.Group, Frames: c.Frames, Dropped: c.Dropped, Path: (*status.Path)(c.Path)})
-		if !status.IsPreview(c.Group) {
-			others++
-		}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -42,10 +38,13 @@ func (p publisherView) status(e *status.End, _ status.Query) {
 		return
 	}
 	e.State, e.Format, e.GPU, e.Slots, e.SlotsUsed = "streaming", s.offer.Format.String(), s.offer.GPU, s.offer.Slots, s.flow.Held()
-	if e.Awaits = p.frames == 0 || p.settings.pause && others == 0; e.Awaits && others == 0 {
+	if len(e.Peers) == 0 && (p.frames == 0 || p.settings.pause) {
 		e.State = "waiting"
 	}
 }
+
+// audience returns how many consumers there are besides previews. The caller holds the lock.
+func (s *publication) audience() int { return s.flow.Consumers() - len(s.previews) }
 
 // A subscriberView is a Subscriber as its monitor sees it.
 type subscriberView struct{ *Subscriber }
@@ -55,7 +54,7 @@ func (s subscriberView) tick(usual time.Duration) { s.reviewSlow(observe.Now(), 
 func (s subscriberView) read(r *reading) {
 	s.mu.Lock()
 	dropped := s.allDropped()
-	r.dropped, r.starved = dropped.Total()+s.superseded, s.released.starved
+	r.dropped, r.lost, r.starved = dropped.Total()+s.superseded, dropped.Total(), s.released.starved
 	if since := s.released.starvedSince; since != 0 && s.current != nil {
 		r.starved += max(s.current.now()-since, 0)
 	}

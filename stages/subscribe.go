@@ -16,6 +16,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -82,8 +83,10 @@ func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
 		return err
 	}
 	s.monitor.prepare(env, s.stream.Name, subscriberView{s})
-	if err := s.monitor.start(env, s.stream); err != nil {
-		return err
+	if !status.IsPreview(s.settings.group) {
+		if err := s.monitor.start(env, s.stream); err != nil {
+			return err
+		}
 	}
 	defer s.setState("ended")
 	var previous control.ID

@@ -153,7 +153,7 @@ func (s *Subscriber) reviewSlow(now int64, usual time.Duration) {
 			slow = slow[:i]
 			break
 		}
-		if !j.trace.IsValid() && recorder.Rebuilds() && !status.IsPreview(s.settings.group) {
+		if !j.trace.IsValid() && recorder.Rebuilds() {
 			if t := j.rebuild(recorder, "slow", status.Phases); t != nil {
 				t.ReleaseAt(j.at[status.Phases])
 			}

@@ -17,7 +17,8 @@ const demoFrameBytes = "3110400" // 1080p, 4:2:0
 func init() { subcommands = append(subcommands, demoCommand) }
 
 func demoCommand() *cobra.Command {
-	return &cobra.Command{
+	var watch bool
+	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Stream between two processes on this machine, and show what happened",
 		Long: "Demo starts a NATS server, a producer and a consumer, streams over the best path that this machine has,\n" +
@@ -26,9 +27,14 @@ func demoCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: action(func(cmd *cobra.Command, _ []string) error {
 			drain, _ := interrupts()
+			if watch {
+				return demoWatch(drain, cmd.OutOrStdout())
+			}
 			return demo(drain, cmd.OutOrStdout())
 		}),
 	}
+	cmd.Flags().BoolVar(&watch, "watch", false, "keep a camera and a radar streaming, and show them in a browser")
+	return cmd
 }
 
 func demo(ctx context.Context, out io.Writer) error {
@@ -70,19 +76,21 @@ func demo(ctx context.Context, out io.Writer) error {
 // showPhases draws each phase's median as a bar.
 func showPhases(out io.Writer, r stages.Report) {
 	phases := []struct{ name, meaning string }{
-		{"producer", "making the frame"},
+		{"capture", "making the frame"},
+		{"producer", "in the producer's stages"},
 		{"credit", "waiting for a slot"},
 		{"transfer", "on the link"},
 		{"queue", "waiting in the consumer"},
+		{"hold", "in the consumer's stages"},
 	}
 	longest := 0.1
 	for _, p := range phases {
 		longest = max(longest, r.Phases[p.name].P50)
 	}
-	fmt.Fprintf(out, "%-35s %9s %9s\n", "Where a frame's time went", "p50", "p99")
+	fmt.Fprintf(out, "%-36s %9s %9s\n", "Where a frame's time went", "p50", "p99")
 	for _, p := range phases {
 		l := r.Phases[p.name]
 		bar := strings.Repeat("█", int(max(l.P50, 0)/longest*24+0.5))
-		fmt.Fprintln(out, strings.TrimRight(fmt.Sprintf("  %-9s %-23s %9s %9s  %s", p.name, p.meaning, micros(l.P50), micros(l.P99), bar), " "))
+		fmt.Fprintln(out, strings.TrimRight(fmt.Sprintf("  %-9s %-24s %9s %9s  %s", p.name, p.meaning, micros(l.P50), micros(l.P99), bar), " "))
 	}
 }

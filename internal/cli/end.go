@@ -123,6 +123,7 @@ type end struct {
 	timeout  time.Duration
 	report   string
 	graph    string
+	metrics  string
 	verify   bool
 	quiet    bool
 
@@ -143,6 +144,7 @@ func (e *end) register(fs *pflag.FlagSet) {
 	fs.DurationVar(&e.timeout, "timeout", 0, "fail after this `TIME` without a peer, such as 30s")
 	fs.StringVar(&e.report, "report", "", "write the summary to `FILE` as JSON; - is standard output")
 	fs.StringVar(&e.graph, "graph", "", "at the end, write the pipeline to `FILE` as a Mermaid graph, with its memories and copies")
+	registerMetrics(fs, &e.metrics)
 	fs.BoolVarP(&e.quiet, "quiet", "q", false, "log only warnings and errors")
 	e.nats.register(fs)
 }
@@ -194,11 +196,10 @@ func (e *end) close(err *error) {
 
 // start connects to NATS, and returns an empty pipeline.
 func (e *end) start(role string, absent absence) (*nats.Conn, *pipeline.Pipeline, error) {
-	options, stopTracing, err := startTracing("penstock-"+role, e.console.Logger)
+	options, err := e.observe(role)
 	if err != nil {
 		return nil, nil, err
 	}
-	e.onClose(func() error { stopTracing(); return nil })
 	nc, disconnect, err := e.nats.connect(e.drain, "penstock "+role+" "+e.stream, absent, e.timeout, e.console.Logger)
 	if err != nil {
 		return nil, nil, err

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/term"
 
+	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -113,15 +114,7 @@ func decimalBytes(n float64) string {
 }
 
 // micros writes a time that is given in microseconds.
-func micros(us float64) string {
-	switch {
-	case us > -999.5 && us < 999.5:
-		return fmt.Sprintf("%.3g µs", us)
-	case us > -999.5e3 && us < 999.5e3:
-		return fmt.Sprintf("%.3g ms", us/1e3)
-	}
-	return fmt.Sprintf("%.1f s", us/1e6)
-}
+func micros(us float64) string { return status.FormatTime(us) }
 
 // describeTotals gives a run's frames, bytes and rate. The time runs from the first frame to the
 // last, so it is that of one frame fewer.

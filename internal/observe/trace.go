@@ -176,13 +176,15 @@ func (t *Trace) Link(stage string, to trace.SpanContext) {
 	}
 }
 
-// intended lists the causes of drops that are no failure.
-var intended = []string{"filtered", "superseded", "no_consumer", "unmatched"}
+// Intended reports whether a cause of drops is one that was asked for, and so no failure.
+func Intended(cause string) bool {
+	return cause == "filtered" || cause == "superseded" || cause == "no_consumer" || cause == "unmatched"
+}
 
 // Drop ends the frame's way, or one branch of it, with a span that gives the cause.
 func (t *Trace) Drop(now int64, cause string, attributes ...attribute.KeyValue) {
 	s := &Step{Name: "drop", Start: now, End: now, Attributes: append(slices.Clip(attributes), attribute.String("penstock.drop.cause", cause))}
-	if !slices.Contains(intended, cause) {
+	if !Intended(cause) {
 		s.Failure = cause
 	}
 	t.mu.Lock()

@@ -39,8 +39,8 @@ const (
 // PhaseNames gives each phase's name.
 var PhaseNames = [Phases]string{"capture", "producer", "credit", "transfer", "queue", "hold"}
 
-// PreviewGroup begins the group name of a consumer that only samples a stream, to show it. It skips
-// frames on purpose, so its drops are left out of metrics and traces.
+// PreviewGroup begins the group name of a consumer that only samples a stream, to show it. A producer
+// does not wait for it, and leaves it out of its reports and traces. It answers no query.
 const PreviewGroup = "_preview-"
 
 // IsPreview reports whether a group is that of a preview.
@@ -84,8 +84,6 @@ type End struct {
 
 	// A producer's.
 	Peers []Peer `json:"peers,omitempty"`
-	// Awaits says that a consumer's joining would start the frames, or keep them coming.
-	Awaits bool `json:"awaits,omitempty"`
 
 	// A consumer's.
 	Policy     string               `json:"policy,omitempty"`
@@ -107,6 +105,7 @@ type Rate struct {
 	Frames  float64 `json:"frames"`
 	Bytes   float64 `json:"bytes"`
 	Dropped float64 `json:"dropped"`
+	Lost    float64 `json:"lost"` // the drops that nobody asked for
 	Starved float64 `json:"starved"`
 }
 

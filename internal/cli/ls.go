@@ -1,0 +1,172 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"text/tabwriter"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/stages"
+)
+
+func init() { subcommands = append(subcommands, lsCommand) }
+
+func lsCommand() *cobra.Command {
+	var server natsFlags
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "ls [STREAM...]",
+		Short: "List the live streams, with their rates, paths, drops and bottlenecks",
+		Long: "Ls asks the producers and consumers on a NATS server how they are doing. Rates and times are of the last\n" +
+			"five to ten seconds. Finding every stream takes two seconds; those that are named answer at once.",
+		Example: "  penstock ls\n  penstock ls site.cam0 --json",
+		RunE: action(func(cmd *cobra.Command, names []string) error {
+			ctx, _ := interrupts()
+			nc, err := dialForStatus(&server, "ls", names, newConsole(slog.LevelError).Logger)
+			if err != nil {
+				return err
+			}
+			defer nc.Close()
+			streams, err := survey(ctx, nc, names)
+			if err != nil {
+				return err
+			}
+			if asJSON {
+				out := json.NewEncoder(cmd.OutOrStdout())
+				out.SetIndent("", "  ")
+				err = out.Encode(streams)
+			} else {
+				err = listStreams(cmd.OutOrStdout(), streams)
+			}
+			for _, name := range names {
+				if err == nil && !slices.ContainsFunc(streams, func(s status.Stream) bool { return s.Name == name }) {
+					err = fmt.Errorf("nobody answers for %s: `penstock ls` with no name lists every stream", name)
+				}
+			}
+			return err
+		}),
+	}
+	cmd.Flags().SortFlags = false
+	cmd.Flags().BoolVar(&asJSON, "json", false, "write all that the ends tell, as JSON")
+	server.register(cmd.Flags())
+	return cmd
+}
+
+// dialForStatus checks the names of streams, and connects to a server that must already be there.
+func dialForStatus(server *natsFlags, command string, names []string, log *slog.Logger) (*nats.Conn, error) {
+	for _, name := range names {
+		if err := control.CheckName("stream", name); err != nil {
+			return nil, usageError("%w", err)
+		}
+	}
+	options, err := server.options("penstock "+command, log)
+	if err != nil {
+		return nil, err
+	}
+	url := cmp.Or(server.url, nats.DefaultURL)
+	nc, err := nats.Connect(url, options...)
+	if err != nil {
+		return nil, connectError(url, err)
+	}
+	return nc, nil
+}
+
+// survey asks the named streams, or else all, and returns those for which anyone answers.
+func survey(ctx context.Context, nc *nats.Conn, names []string) ([]status.Stream, error) {
+	var mu sync.Mutex
+	found := map[string]bool{}
+	for _, name := range names {
+		found[name] = true
+	}
+	if len(names) == 0 {
+		stop, err := status.Discover(nc, func(name string) {
+			mu.Lock()
+			defer mu.Unlock()
+			found[name] = true
+		})
+		if err != nil {
+			return nil, err
+		}
+		select {
+		case <-time.After(status.AnnouncedWithin):
+		case <-ctx.Done():
+		}
+		stop()
+	}
+	mu.Lock()
+	names = slices.Sorted(maps.Keys(found))
+	mu.Unlock()
+
+	streams := make([]status.Stream, len(names))
+	var group errgroup.Group
+	group.SetLimit(64)
+	for i, name := range names {
+		group.Go(func() error {
+			ends, err := status.Ask(ctx, control.Stream{Conn: nc, Name: name}, status.Query{}, time.Second)
+			if len(ends) > 0 {
+				streams[i] = status.Assess(name, ends)
+			}
+			return err
+		})
+	}
+	err := group.Wait()
+	return slices.DeleteFunc(streams, func(s status.Stream) bool { return s.Name == "" }), err
+}
+
+func listStreams(out io.Writer, streams []status.Stream) error {
+	if len(streams) == 0 {
+		_, err := fmt.Fprintln(out, "No streams.")
+		return err
+	}
+	text := control.Printable
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(w, "STREAM\tPROCESS\tFORMAT OR PATH\tFRAMES/S\tBYTES/S\tP50\tP99\tDROPPED")
+	row := func(first string, e *status.End, what string) {
+		p50, p99, dropped := "", "", "0"
+		if e.Latency != nil {
+			p50, p99 = micros(e.Latency.P50), micros(e.Latency.P99)
+		}
+		if len(e.Dropped) > 0 {
+			dropped = text(describeDrops(e.Dropped)[len("dropped "):], 200)
+		}
+		fmt.Fprintf(w, "%s\t%v\t%s\t%.1f\t%s\t%s\t%s\t%s\n", first, e.Process, text(what, 100), e.Rate.Frames, decimalBytes(e.Rate.Bytes), p50, p99, dropped)
+	}
+	for _, s := range streams {
+		if s.Producer != nil {
+			row(s.Name, s.Producer, s.Producer.Format)
+		} else {
+			fmt.Fprintf(w, "%s\tno producer\t\t\t\t\t\t\n", s.Name)
+		}
+		for _, c := range s.Consumers {
+			label, path := "  "+cmp.Or(text(c.Policy, 16), "consumer"), "waiting"
+			if c.Group != "" {
+				label += ", group " + text(c.Group, 32)
+			}
+			if c.Path != nil && c.State == "streaming" {
+				path = stages.Path(*c.Path).String()
+			}
+			row(label, &c.End, path)
+		}
+	}
+	if err := w.Flush(); err != nil {
+		return err
+	}
+	fmt.Fprintln(out)
+	for _, s := range streams {
+		fmt.Fprintf(out, "%s: %s\n", s.Name, s.Bottleneck.Sentence)
+	}
+	return nil
+}

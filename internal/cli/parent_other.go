@@ -1,0 +1,7 @@
+//go:build !linux
+
+package cli
+
+import "os/exec"
+
+func endWithParent(*exec.Cmd) (done func()) { return func() {} }

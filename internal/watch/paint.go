@@ -1,0 +1,148 @@
+package watch
+
+import (
+	"encoding/binary"
+	"image"
+	"image/color"
+	"math"
+	"slices"
+
+	"github.com/x448/float16"
+
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages/radar"
+	"github.com/penstock-go/penstock/stages/video"
+)
+
+const (
+	mapWidth, mapHeight = 640, 360
+	waterfallRows       = 120
+)
+
+// painter returns what draws a format's frames, which may be short, and says what the picture shows.
+func painter(f pipeline.Format) (draw func([]byte) image.Image, caption string) {
+	element, columns := max(f.Type.Size(), 1), f.Shape[len(f.Shape)-1]
+	switch f.Kind {
+	case video.Kind: // packed RGB by now
+		return func(data []byte) image.Image { return picture(data, f.Shape[1], f.Shape[0]) }, "A few frames a second, scaled down"
+	case radar.KindSpectrum:
+		var rows []float64
+		return func(data []byte) image.Image {
+			newest := cells(data, f.Type, 1, columns, min(columns, mapWidth), 1)
+			rows = append(newest, rows[:min(len(rows), (waterfallRows-1)*len(newest))]...)
+			return heatMap(rows, len(newest), waterfallRows, true)
+		}, "The first channel's spectrum in decibels, the newest on top"
+	case radar.KindMap:
+		caption = "Power in decibels: range to the right, speed away downwards"
+	default:
+		caption = "The frame's values, row by row"
+		if len(f.Shape) == 1 {
+			columns = int(math.Ceil(math.Sqrt(float64(columns) * mapWidth / mapHeight)))
+		}
+	}
+	rows := max(f.Size/element/columns, 1)
+	width, height := min(columns, mapWidth), min(rows, mapHeight)
+	return func(data []byte) image.Image {
+		return heatMap(cells(data, f.Type, rows, columns, width, height), width, height, f.Kind == radar.KindMap)
+	}, caption
+}
+
+func picture(data []byte, width, height int) image.Image {
+	p := image.NewRGBA(image.Rect(0, 0, width, height))
+	for i := range min(width*height, len(data)/3) {
+		copy(p.Pix[4*i:], data[3*i:3*i+3])
+	}
+	return p
+}
+
+// cells shrinks rows × columns of elements to width × height. Of a map of floats each cell keeps its
+// greatest, so that no peak is lost; of anything else, the first.
+func cells(data []byte, t pipeline.Type, rows, columns, width, height int) []float64 {
+	out, element := make([]float64, width*height), max(t.Size(), 1)
+	for i := range out {
+		x, y := i%width, i/width
+		right, bottom := x*columns/width+1, y*rows/height+1
+		if t == pipeline.Float32 {
+			right, bottom = (x+1)*columns/width, (y+1)*rows/height
+		}
+		out[i] = math.Inf(-1)
+		for row := y * rows / height; row < bottom; row++ {
+			for column := x * columns / width; column < right; column++ {
+				if at := (row*columns + column) * element; at+element <= len(data) {
+					out[i] = max(out[i], value(data[at:], t))
+				}
+			}
+		}
+	}
+	return out
+}
+
+// value reads an element, or a complex one's magnitude.
+func value(b []byte, t pipeline.Type) float64 {
+	le := binary.LittleEndian
+	switch t {
+	case pipeline.Int8:
+		return float64(int8(b[0]))
+	case pipeline.Uint16:
+		return float64(le.Uint16(b))
+	case pipeline.Int16:
+		return float64(int16(le.Uint16(b)))
+	case pipeline.Uint32:
+		return float64(le.Uint32(b))
+	case pipeline.Int32:
+		return float64(int32(le.Uint32(b)))
+	case pipeline.Float16:
+		return float64(float16.Frombits(le.Uint16(b)).Float32())
+	case pipeline.Float32:
+		return float64(math.Float32frombits(le.Uint32(b)))
+	case pipeline.Float64:
+		return math.Float64frombits(le.Uint64(b))
+	}
+	if part, ok := parts[t]; ok {
+		return math.Hypot(value(b, part), value(b[part.Size():], part))
+	}
+	return float64(b[0])
+}
+
+var parts = map[pipeline.Type]pipeline.Type{
+	pipeline.ComplexInt8: pipeline.Int8, pipeline.ComplexInt16: pipeline.Int16, pipeline.Complex64: pipeline.Float32, pipeline.Complex128: pipeline.Float64,
+}
+
+// heatMap colours values from the least to the greatest, or in decibels from their median, which is
+// the noise. What is missing or not finite is darkest.
+func heatMap(values []float64, width, height int, decibels bool) image.Image {
+	scaled := slices.Clone(values)
+	for i := 0; decibels && i < len(scaled); i++ {
+		scaled[i] = 10 * math.Log10(scaled[i])
+	}
+	finite := slices.DeleteFunc(slices.Clone(scaled), func(v float64) bool { return math.IsNaN(v) || math.IsInf(v, 0) })
+	lo, hi := 0.0, 0.0
+	if slices.Sort(finite); len(finite) > 0 {
+		if lo, hi = finite[0], finite[len(finite)-1]; decibels {
+			lo = finite[len(finite)/2] - 3
+		}
+	}
+	p := image.NewRGBA(image.Rect(0, 0, mapWidth, mapHeight))
+	for y := range mapHeight {
+		for x := range mapWidth {
+			level := 0.0
+			if i := y*height/mapHeight*width + x*width/mapWidth; i < len(scaled) {
+				level = (scaled[i] - lo) / (hi - lo)
+			}
+			p.SetRGBA(x, y, heat(level))
+		}
+	}
+	return p
+}
+
+var ramp = [...][3]float64{{10, 14, 28}, {33, 50, 122}, {24, 140, 168}, {104, 211, 145}, {255, 244, 170}}
+
+func heat(level float64) color.RGBA {
+	if !(level > 0) {
+		level = 0
+	}
+	at := min(level, 0.9999) * float64(len(ramp)-1)
+	a, b, share := ramp[int(at)], ramp[int(at)+1], at-math.Floor(at)
+	mix := func(i int) uint8 { return uint8(a[i] + (b[i]-a[i])*share) }
+	return color.RGBA{mix(0), mix(1), mix(2), 255}
+}
