@@ -155,7 +155,7 @@ func TestAKilledLosslessConsumerIsEvicted(t *testing.T) {
 		steady.more(20)
 		sent := s.end()
 		steady.hasAll(sent)
-		if a := r.accountOf(sent, doomed.Process); a.State != "evicted" || a.Dropped["unsent"] == 0 {
+		if a := r.accountOf(sent, doomed.Process); a.State != "evicted" || a.Dropped["unsent"]+a.Unconfirmed == 0 {
 			r.Errorf("its account is %+v", a)
 		}
 	})

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/proctest"
+	"github.com/penstock-go/penstock/internal/testenv"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -101,4 +102,27 @@ finish`)
 			t.Error("the cut did not break the rdma link")
 		}
 	}
+}
+
+// Each host runs some of this package's tests on rdma. Those that say most about that link run always.
+func TestLabFaultsOverRDMA(t *testing.T) {
+	tests := [2]string{
+		"NATSIsAway|KilledLossless|KilledProducer|Slow|OldKey",
+		"FrozenLossy|KilledConsumers|GroupOutlives|Secrets",
+	}
+	if full {
+		t.Setenv("LIMIT", "1500")
+		t.Setenv("MEM", "6144")
+		tests[0] += "|NATSDies|AfterEviction|ThatStop|FailingProducer|FollowerTakes|FrozenProducer|ThatWakes|Absurd|HalfOpen|Cluster|Soak"
+		tests[1] += "|Crowd"
+	}
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	script := func(tests string) string {
+		return fmt.Sprintf(`cd %q; PENSTOCK_REQUIRE=verbs PENSTOCK_BIN=$(dirname "$(command -v penstock)") %q -test.v -test.run %q | grep -v ^===`,
+			testenv.ModuleRoot(t), self, tests)
+	}
+	proctest.Lab(t, script(tests[0]), script(tests[1]))
 }

@@ -47,11 +47,15 @@ func (r *rig) holdings(p *proctest.Process) (h holdings) {
 		return h
 	}
 	for kind, count := range map[string]*int{"qp": &h.QueuePairs, "cq": &h.Completions, "mr": &h.Registrations} {
-		text, err := exec.Command("rdma", "-j", "resource", "show", kind, "pid", strconv.Itoa(p.Cmd.Process.Pid)).Output()
+		text, err := exec.Command("rdma", "-j", "resource", "show", kind).Output()
 		r.must(err)
 		var resources []struct{ PID int }
 		r.must(json.Unmarshal(text, &resources))
-		*count = len(resources)
+		for _, resource := range resources { // the kernel notes the thread that made it
+			if _, err := os.Stat(proc(p, fmt.Sprint("task/", resource.PID))); err == nil {
+				*count++
+			}
+		}
 	}
 	return h
 }
