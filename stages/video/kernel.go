@@ -22,11 +22,9 @@ const (
 )
 
 // The widest tile, and the shared memory within which several blocks fit on a multiprocessor.
-var (
+const (
 	maxTileWidth = 256
 	maxTileBytes = 28 << 10
-	tileThreads  = 256
-	byteGroup    = 8
 )
 
 // A kernel follows a plan on a GPU. It serves one caller.
@@ -57,9 +55,6 @@ func (p *plan) tile() tiling {
 	planes := len(slices.Compact([]int{p.parts[0].offset, p.parts[1].offset, p.parts[2].offset}))
 	first := [2]int{p.parts[0].first, max(p.parts[1].first, p.parts[2].first)}
 	group := 8
-	if p.coding == codeByte {
-		group = byteGroup
-	}
 	if p.coding == codeV210 {
 		group = 12
 	}
@@ -100,7 +95,7 @@ func newKernel(device *gpu.Device, p *plan) (_ *kernel, err error) {
 	}()
 	ceil := func(n, unit int) int { return (n + unit - 1) / unit }
 	t, name := p.tile(), "video_resize_"+[...]string{"byte", "word", "big10", "v210"}[p.coding]
-	k.grid = gpu.Grid{Blocks: [3]int{ceil(p.width, t.width), ceil(p.height, tileRows)}, Threads: [3]int{tileThreads}, SharedBytes: t.bytes()}
+	k.grid = gpu.Grid{Blocks: [3]int{ceil(p.width, t.width), ceil(p.height, tileRows)}, Threads: [3]int{blockThreads}, SharedBytes: t.bytes()}
 	if in := p.parts[0]; in.width == p.width && in.height == p.height && p.width%runPixels == 0 && p.subX < 2 {
 		const across, down = 32, blockThreads / 32
 		name, k.grid = "video_convert", gpu.Grid{Blocks: [3]int{ceil(p.width, across*runPixels), ceil(p.height, down)}, Threads: [3]int{across, down}}

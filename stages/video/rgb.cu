@@ -1,4 +1,4 @@
-// Converts a frame of any layout to packed RGB or a planar tensor, in one launch: video_resize does
+// Converts a frame of any layout to packed RGB or a planar tensor, in one launch: video_resize_* do
 // any frame, and video_convert, faster, the usual ones that keep their size.
 // convert.go is the same arithmetic on the host.
 
@@ -265,20 +265,6 @@ template <int CODING> INLINE void resize(const Plan &p) {
   const Tap luma = rows[y], chroma = rows[p.outHeight + y];
   int start[3] = {0, p.planes > 1 ? p.pitch[0] : 0, p.planes > 2 ? p.pitch[0] + p.pitch[1] : p.planes > 1 ? p.pitch[0] : 0};
 
-#ifdef PREFETCH
-#pragma unroll
-  for (int plane = 0; plane < 3; plane++) {
-    if (plane >= p.planes) break;
-    Tap t = plane ? chroma : luma;
-    int kind = plane > 0, lo = (u32)span.lo[kind] / G::VALUES * G::BYTES, hi = min((u32)span.hi[kind] / G::VALUES * G::BYTES, p.stride[kind] - 1);
-#pragma unroll 1
-    for (int k = threadIdx.x / 4 % 8; k < t.count; k += 8)
-#pragma unroll 1
-      for (int at = lo + threadIdx.x / 32 * 128; at < hi + 128; at += blockDim.x * 4)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(p.src + (p.offset[plane] + (t.first + k) * p.stride[kind] + min(at, hi))));
-  }
-#endif
-
   int lumaGroups = (u32)(span.hi[0] - span.lo[0]) / G::VALUES + 1, chromaGroups = (u32)(span.hi[1] - span.lo[1]) / G::VALUES + 1;
 #pragma unroll 1
   for (int i = threadIdx.x / TILE_ROWS; i < lumaGroups + (p.planes - 1) * chromaGroups; i += blockDim.x / TILE_ROWS) {
@@ -324,8 +310,9 @@ template <int CODING> INLINE void resize(const Plan &p) {
   }
 }
 
-// An entry for each coding, so that none pays for another's registers.
-extern "C" __global__ void __launch_bounds__(THREADS) video_resize_byte(const Plan p) { resize<BYTE>(p); }
-extern "C" __global__ void __launch_bounds__(THREADS) video_resize_word(const Plan p) { resize<WORD>(p); }
-extern "C" __global__ void __launch_bounds__(THREADS) video_resize_big10(const Plan p) { resize<BIG10>(p); }
-extern "C" __global__ void __launch_bounds__(THREADS) video_resize_v210(const Plan p) { resize<V210>(p); }
+// An entry for each coding, so that none pays for another's registers. The blocks that should share a
+// multiprocessor were measured on an H100; ptxas warns that Turing holds only four, and goes on.
+extern "C" __global__ void __launch_bounds__(THREADS, 6) video_resize_byte(const Plan p) { resize<BYTE>(p); }
+extern "C" __global__ void __launch_bounds__(THREADS, 6) video_resize_word(const Plan p) { resize<WORD>(p); }
+extern "C" __global__ void __launch_bounds__(THREADS, 4) video_resize_big10(const Plan p) { resize<BIG10>(p); }
+extern "C" __global__ void __launch_bounds__(THREADS, 4) video_resize_v210(const Plan p) { resize<V210>(p); }
