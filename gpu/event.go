@@ -110,21 +110,27 @@ func (e Event) err() error {
 	return e.stream.err()
 }
 
-// spinFor is about what it costs to park a goroutine and have it woken from another thread.
-const spinFor = 30 * time.Microsecond
+const (
+	// spinFor is about what it costs to park a goroutine and have it woken from another thread.
+	spinFor = 30 * time.Microsecond
+	// spinAloneFor applies to a device's only waiter, for whom the watcher would just spin instead.
+	spinAloneFor = 150 * time.Microsecond
+)
 
 // Wait returns when the work before the event has finished or failed, or ctx has ended.
 func (e Event) Wait(ctx context.Context) error {
 	if e.Done() {
 		return e.err()
 	}
-	for start := time.Now(); time.Since(start) < spinFor; {
+	w := &e.stream.device.watcher
+	w.waiters.Add(1)
+	defer w.waiters.Add(-1)
+	for start, spun := time.Now(), time.Duration(0); spun < spinFor || spun < spinAloneFor && w.waiters.Load() == 1; spun = time.Since(start) {
 		pause()
 		if e.Done() {
 			return e.err()
 		}
 	}
-	w := &e.stream.device.watcher
 	sleeper := w.sleeper()
 	e.Notify(sleeper.wake)
 	select {

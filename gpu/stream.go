@@ -110,6 +110,7 @@ func (s *Stream) After(e Event) error {
 		return nil
 	}
 	s.note(work{after: e})
+	e.Notify(func(error) {}) // so that it is seen to happen, which a fault would prevent: see Unfinished
 	from.mu.Lock()
 	defer from.mu.Unlock()
 	if err := from.err(); err != nil {

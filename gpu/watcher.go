@@ -15,8 +15,9 @@ import (
 // CUDA offers two other ways to wait. Blocking calls take a thread each. Host functions stall their
 // stream, and are skipped after a fault, which would leave their waiters hanging.
 type watcher struct {
-	fresh atomic.Bool // a notice has been added since the last round
-	wake  chan struct{}
+	fresh   atomic.Bool // a notice has been added since the last round
+	wake    chan struct{}
+	waiters atomic.Int32 // goroutines in Event.Wait
 
 	mu       sync.Mutex
 	added    []*Stream

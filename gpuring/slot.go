@@ -89,6 +89,12 @@ func (s *slot) unuse() bool {
 		}
 		s.others.Store(0)
 	}
+	if ready := s.ready; ready != (gpu.Event{}) { // readers that never looked must not free the slot under the writer
+		if s.ready = (gpu.Event{}); !ready.Done() {
+			ready.Notify(s.settle)
+			return false
+		}
+	}
 	return s.ring.put(s)
 }
 
@@ -133,11 +139,9 @@ func (c Claim) Lease(n int, writer *gpu.Stream) Lease {
 		panic(fmt.Sprintf("gpuring: commit of %d bytes to a slot of %d", n, s.ring.layout.Size))
 	}
 	l := Lease{c.t.spend()}
-	s.n, s.ready = n, gpu.Event{}
+	s.n = n
 	if writer != nil {
-		s.others.Add(1) // readers that never look must not free the slot under the writer
 		s.ready = writer.Record()
-		s.ready.Notify(s.settle)
 	}
 	return l
 }

@@ -36,14 +36,14 @@ ucx() {
   wait $!
 }
 
-# iperf STREAMS: bytes a second over loopback
+# iperf STREAMS: bytes a second over loopback. Each stream has its own processes, as an iperf3 before 3.16 has one thread.
 iperf() {
-  local port
+  local port stream
   port=$(free_port)
-  iperf3 -s -1 -B 127.0.0.1 -p "$port" >/dev/null &
-  sleep 0.2
-  iperf3 -c 127.0.0.1 -p "$port" -P "$1" -l 1M -t "$PASS" -f k | awk '/receiver/ {v = $(NF - 2)} END {print v * 1000 / 8}'
-  wait $!
+  for ((stream = 0; stream < $1; stream++)); do
+    iperf3 -s -1 -B 127.0.0.1 -p $((port + stream)) >/dev/null &
+    (sleep 0.2 && iperf3 -c 127.0.0.1 -p $((port + stream)) -l 1M -t "$PASS" -f k) &
+  done | awk '/receiver/ {v += $(NF - 2)} END {print v * 1000 / 8}'
 }
 
 # best NAME 'VALUE...' MEASURE...: the value of the variable with which the measure is highest, or with LOWEST set, lowest

@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -9,27 +10,28 @@ import (
 )
 
 // attribute moves the blame for a kernel's fault from the stage that noticed it, which may be any on
-// that GPU. It lists every stage with an unfinished kernel, and names the likeliest: the last whose
-// kernel was free to run.
+// that GPU, to the one whose kernel was running. If several were, it names them all.
 func (p *Pipeline) attribute(failure *StageError) *StageError {
 	if !errors.Is(failure.Err, gpu.ErrFault) {
 		return failure
 	}
-	culprit := failure.Stage
-	var suspects []string
+	var running, unfinished []string
 	for _, s := range p.stages {
 		stream := s.stream.Load()
 		if stream == nil {
 			continue
 		}
 		if kernel, waiting := stream.Unfinished(); kernel != "" {
-			if suspects = append(suspects, kernel+" in "+s.name); !waiting {
-				culprit = s.name
+			if unfinished = append(unfinished, kernel+" in "+s.name); !waiting {
+				running = append(running, s.name)
 			}
 		}
 	}
-	if suspects == nil {
+	if unfinished == nil {
 		return failure
 	}
-	return &StageError{culprit, fmt.Errorf("a kernel faulted (unfinished: %s; compute-sanitizer finds the line): %w", strings.Join(suspects, ", "), failure.Err)}
+	return &StageError{
+		cmp.Or(strings.Join(running, " or "), failure.Stage),
+		fmt.Errorf("a kernel faulted (unfinished: %s; compute-sanitizer finds the line): %w", strings.Join(unfinished, ", "), failure.Err),
+	}
 }

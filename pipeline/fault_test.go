@@ -13,30 +13,37 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-func TestKernelFaultNamesTheStage(t *testing.T) { kernelFault(t, cudatest.Install(t).Device(t)) }
+func TestKernelFaultNamesTheStage(t *testing.T) {
+	for _, flatOut := range []bool{false, true} {
+		kernelFault(t, cudatest.Install(t).Device(t), flatOut)
+	}
+}
 
 // A fault spoils the GPU for its process, so the test runs in one of its own.
 func TestGPUKernelFaultNamesTheStage(t *testing.T) {
 	const variable = "PENSTOCK_TEST_MAY_FAULT"
 	d := cudatest.Real(t)
-	if os.Getenv(variable) != "" {
-		kernelFault(t, d)
+	if pace := os.Getenv(variable); pace != "" {
+		kernelFault(t, d, pace == "flat-out")
 		return
 	}
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
 	}
-	child := exec.Command(self, "-test.run=^"+t.Name()+"$", "-test.v", "-test.timeout=30s")
-	child.Env = append(os.Environ(), variable+"=1")
-	out, err := child.CombinedOutput()
-	if t.Logf("%s", out); err != nil {
-		t.Error(err)
+	for _, pace := range []string{"one-by-one", "flat-out"} {
+		child := exec.Command(self, "-test.run=^"+t.Name()+"$", "-test.v", "-test.timeout=30s")
+		child.Env = append(os.Environ(), variable+"="+pace)
+		out, err := child.CombinedOutput()
+		if t.Logf("%s", out); err != nil {
+			t.Error(err)
+		}
 	}
 }
 
 // kernelFault runs three stages that each launch a kernel per frame. The middle one's 50th faults.
-func kernelFault(t *testing.T, d *gpu.Device) {
+// Flat out, the others' kernels may be running too. Else each stage waits for its own.
+func kernelFault(t *testing.T, d *gpu.Device, flatOut bool) {
 	store := cudatest.Load(t, d, "test_store")
 	open := func(env *pipeline.Env, faultAt int) (func(context.Context) error, error) {
 		stream, err := env.Stream(d)
@@ -53,7 +60,11 @@ func kernelFault(t *testing.T, d *gpu.Device) {
 			if faultAt--; faultAt == 0 {
 				pointer = gpu.Int64(8)
 			}
-			return errors.Join(stream.Launch(store, gpu.Grid{}, pointer, gpu.Int64(1)), draft.Send(8))
+			err = stream.Launch(store, gpu.Grid{}, pointer, gpu.Int64(1))
+			if flatOut {
+				return errors.Join(err, draft.Send(8))
+			}
+			return errors.Join(err, stream.Sync(ctx), draft.Send(8), out.Flush(ctx))
 		}, err
 	}
 	processor := func(faultAt int) pipeline.Processor {
@@ -72,6 +83,9 @@ func kernelFault(t *testing.T, d *gpu.Device) {
 	})).Named("before").Then(processor(50)).Named("guilty").Then(processor(-1)).Named("after").To(ignore)
 	err := p.Run(t.Context())
 	if t.Log(err); !errors.Is(err, gpu.ErrFault) || !strings.Contains(err.Error(), "test_store in guilty") {
-		t.Errorf("the error does not name the stage: %v", err)
+		t.Fatalf("the error does not name the stage: %v", err)
+	}
+	if failure, _ := errors.AsType[*pipeline.StageError](err); !flatOut && failure.Stage != "guilty" {
+		t.Errorf("it blames %s", failure.Stage)
 	}
 }

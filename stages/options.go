@@ -97,7 +97,7 @@ func TrafficClass(c int) Option { return option(func(s *settings) { s.options.Tr
 func BusyPoll() Option { return option(func(s *settings) { s.options.BusyPoll = true }) }
 
 // Connections sets how many sockets, up to 32, the tcp link spreads frames over. The producer's
-// setting wins. The default suits the frame size and the consumer's cores, and is at most 8.
+// setting wins. The default suits the frame size and the consumer's cores, and is at most 12.
 func Connections(n int) Option { return option(func(s *settings) { s.options.Connections = n }) }
 
 // Timeout fails the stage after it has been without a peer for d. By default it waits for ever.

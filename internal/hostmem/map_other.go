@@ -23,5 +23,8 @@ func MapShared(int) ([]byte, *os.File, error) { return nil, nil, errSharing }
 // Import needs Linux.
 func Import(*os.File, int) ([]byte, error) { return nil, errSharing }
 
+// MoveTo needs Linux.
+func MoveTo([]byte, int) error { return errors.ErrUnsupported }
+
 // Unmap leaves the memory to the garbage collector.
 func Unmap([]byte) error { return nil }

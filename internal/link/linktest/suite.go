@@ -72,7 +72,7 @@ func (p *Pair) CheckOnArrival(t testing.TB) {
 
 func testPath(t *testing.T, s Setup) {
 	got := Connected(t, s, 2, 64).Path
-	if got.Why = ""; got != s.Want {
+	if got.Link != s.Want.Link || got.Producer != s.Want.Producer || got.Consumer != s.Want.Consumer {
 		t.Errorf("path = %v, want %v", got, s.Want)
 	}
 }

@@ -29,6 +29,7 @@ type sender struct {
 	events  link.SenderEvents
 
 	copier  link.Copier // its stream is nil between two rings in host memory
+	other   *gpu.Stream // takes turns with the copier's, so that one copy starts while the last ends
 	crew    crew        // copies in its place
 	copying chan batch
 	written uint64 // by Write
@@ -78,10 +79,14 @@ func (s *sender) prepare(ctx context.Context) error {
 	}
 	s.Defer(func() { _ = s.ring.Buffer.Free() })
 	if device := memory.Device(); device != nil {
-		if s.copier.Stream, err = device.NewStream(); err != nil {
-			return err
+		for range 2 {
+			stream, err := device.NewStream()
+			if err != nil {
+				return err
+			}
+			s.Defer(func() { _ = stream.Close() }) // waits for the copies
+			s.copier.Stream, s.other = stream, s.copier.Stream
 		}
-		s.Defer(func() { _ = s.copier.Stream.Close() }) // waits for the copies
 		s.copying = make(chan batch, s.ring.Layout.Slots)
 	} else {
 		s.crew.start(s.ring.Layout.Size)
@@ -131,7 +136,7 @@ func receiveFiles(ctx context.Context, socket *net.UnixConn) (files []*os.File, 
 func (s *sender) Start(events link.SenderEvents) {
 	s.events = events
 	s.Conn.Start(events)
-	if s.copier.Stream != nil {
+	if s.copying != nil {
 		s.Go(s.postCopies)
 	}
 }
@@ -176,6 +181,7 @@ func (s *sender) finish() error {
 	if err != nil {
 		return err
 	}
+	s.copier.Stream, s.other = s.other, s.copier.Stream
 	select {
 	case s.copying <- batch{s.written, copied}:
 		return nil

@@ -75,7 +75,9 @@ func (l *listener) prepare(port string, avoid []string, zeroCopy bool) (c *card,
 		if c.port, c.domain, err = openDomain(port); err != nil {
 			return nil, nil, "", err
 		}
-		l.cards[port] = c
+		if l.cards[port] = c; len(l.cards) == 1 {
+			moveNear(c.port, l.ladder.buffer)
+		}
 	}
 	mode, why, err := l.ladder.climb(port, avoid, zeroCopy, func(mode string) error {
 		if c.origins[mode] != nil {

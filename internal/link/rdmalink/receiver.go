@@ -46,6 +46,7 @@ func (r *receiver) open(route route, o link.Options, avoid []string, zeroCopy bo
 	if r.port, domain, err = openDomain(route.local.Name); err != nil {
 		return err
 	}
+	moveNear(r.port, r.ring.Buffer)
 	layout := r.ring.Layout
 	ladder := ladder{r.ring.Buffer, layout.Slots, o.StepDown}
 	r.mode, r.why, err = ladder.climb(route.local.Name, avoid, zeroCopy, func(mode string) (err error) {

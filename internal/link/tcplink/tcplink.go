@@ -99,7 +99,7 @@ func (l *listener) Accept(text json.RawMessage, _ gpuring.Layout) (link.Sender, 
 // stripes chooses how many data sockets to use. One core drives about 3 GB/s through one socket,
 // and small frames are bound by their count long before that.
 func stripes(slotSize int) int {
-	return min(max(runtime.GOMAXPROCS(0)/2, 1), 8, 1+slotSize/(32<<10))
+	return min(max(runtime.GOMAXPROCS(0)*3/4, 1), 12, 1+slotSize/(32<<10))
 }
 
 func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
