@@ -42,11 +42,12 @@ type rtp struct {
 	row, size               int64    // bytes
 	rows                    [2]int64 // in each field
 
-	packets, bytes int64  // seen, for the mean length
-	origin         header // the run's first packet
-	last           uint32 // the timestamp of the last frame that was opened
-	ticks          int64  // the same, unwrapped
-	originTicks    int64
+	sender           sender  // of the run
+	packets, bytes   int64   // seen, for their mean length
+	mark             header  // the last packet that began a frame
+	perFrame, period float64 // a frame's packets and ticks, once two such packets have shown them
+	last             uint32  // the timestamp of the newest frame
+	ticks            int64   // the same, unwrapped
 }
 
 func (r *rtp) prepare(context.Context) (_ *pipeline.Format, err error) {
@@ -143,18 +144,18 @@ func (r *rtp) step(ref, h *header) (packets, bytes int64, ok bool) {
 		return 0, 0, false
 	}
 	mean := float64(h.length+ref.length) / 2
-	if r.packets > 0 {
+	if r.perFrame > 0 && h.sender == r.sender {
+		mean = float64(r.size) / r.perFrame
+	} else if r.packets > 0 {
 		mean = float64(r.bytes) / float64(r.packets)
 	}
 	// After an outage, the timestamps must bear out the gap. They also say how often 16 bits have wrapped.
-	newest := &r.tracker.newest
-	if far := packets <= 0 || packets > int64(r.window); far && ticks > 0 && ref == newest && r.ticks > r.originTicks && newest.at >= r.size {
-		perFrame := float64(r.size) / mean
-		expected := float64(ticks) / float64(r.ticks-r.originTicks) * float64(newest.at/r.size) * perFrame
+	if far := packets <= 0 || packets > int64(r.window); far && ticks > 0 && ref == &r.tracker.newest && r.period > 0 {
+		expected := float64(ticks) / r.period * r.perFrame
 		if !extended {
 			packets += 1 << 16 * int64(math.Round((expected-float64(packets))/(1<<16)))
 		}
-		if math.Abs(expected-float64(packets)) > 2*perFrame+expected/50 {
+		if math.Abs(expected-float64(packets)) > 2*r.perFrame+expected/50 {
 			return 0, 0, false
 		}
 	}
@@ -181,16 +182,16 @@ func (r *rtp) learn(packets []held) {
 
 func (r *rtp) begin(h *header) (pipeline.Format, int64, error) {
 	h.number, h.at = 0, h.offset
-	if h.sender != r.origin.sender && r.origin.length != 0 { // its packets may be of another length
+	if h.sender != r.sender && r.restarts > 0 { // its packets may be of another length
 		r.packets, r.bytes = 1, h.length
 	}
-	r.origin, r.last, r.ticks = *h, uint32(h.stamp.fraction), h.stamp.fraction
+	r.sender, r.last, r.ticks = h.sender, uint32(h.stamp.fraction), h.stamp.fraction
 	if r.session.PTP {
 		// The timestamp wraps every 13 hours, so the arrival need be only that close to the truth.
 		near := h.arrived / 1e9 * ticksPerSecond
 		r.ticks = near + int64(int32(r.last-r.session.ClockOffset-uint32(near)))
 	}
-	r.originTicks = r.ticks
+	r.mark, r.perFrame, r.period = header{}, 0, 0
 	return r.format, 0, nil
 }
 
@@ -198,6 +199,13 @@ func (r *rtp) place(h *header) fate {
 	r.packets, r.bytes = r.packets+1, r.bytes+h.length
 	if h.at < h.offset {
 		return late
+	}
+	if h.offset == 0 {
+		if frames := (h.at - r.mark.at) / r.size; r.mark.length > 0 && frames != 0 && max(frames, -frames) <= 4 {
+			r.perFrame = float64(h.number-r.mark.number) / float64(frames)
+			r.period = float64(int32(h.stamp.fraction-r.mark.stamp.fraction)) / float64(frames)
+		}
+		r.mark = *h
 	}
 	f, fresh, why := r.frames.frame((h.at-h.offset)/r.size, h)
 	if f == nil {

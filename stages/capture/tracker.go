@@ -253,12 +253,20 @@ func (t *tracker) resolve() {
 // start begins a run with a held packet, from the earliest of its neighbours.
 func (t *tracker) start(leader int) {
 	h := &t.held[leader].header
-	earliest, back := h, int64(0)
+	// Each is measured from the one before, as a short counter cannot reach further.
+	earliest, previous := h, h
+	h.number, h.at = 0, 0
 	for i := leader + 1; i < len(t.held); i++ {
-		if gap, ok := t.agree(h, &t.held[i].header); ok && gap < back {
-			earliest, back = &t.held[i].header, gap
+		next := &t.held[i].header
+		if _, ok := t.agree(previous, next); ok {
+			d, bytes, _ := t.protocol.step(previous, next)
+			next.number, next.at, previous = previous.number+d, previous.at+bytes, next
+			if next.number < earliest.number && next.number >= -int64(t.window) {
+				earliest = next
+			}
 		}
 	}
+	packets, bytes := -earliest.number, -earliest.at
 	format, first, err := t.protocol.begin(earliest)
 	if err != nil {
 		t.frames.fail(err)
@@ -269,10 +277,7 @@ func (t *tracker) start(leader int) {
 		t.evict()
 		return
 	}
-	if h != earliest {
-		d, bytes, _ := t.protocol.step(earliest, h)
-		h.number, h.at = earliest.number+d, earliest.at+bytes
-	}
+	h.number, h.at = earliest.number+packets, earliest.at+bytes
 	t.frames.next = earliest.at / t.frames.size
 	if first < earliest.number {
 		t.frames.next = 0

@@ -123,6 +123,8 @@ func (v *vita) parse(data []byte, h *header) fate {
 	v.difi = p.oui == difiOUI
 	bits := cmp.Or(v.bits, v.signal.bits())
 	switch {
+	case bits == 0 && v.depth != 0 && h.sender != v.origin.sender:
+		return foreign
 	case bits == 0 && v.signal.hasPayload:
 		return unsupported
 	case bits == 0:

@@ -1,0 +1,232 @@
+package packet
+
+import (
+	"bytes"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	pt "github.com/penstock-go/penstock/internal/packet/packettest"
+)
+
+func open(t *testing.T, w pt.Wire, source string, flow Flow) (r Reader) {
+	t.Helper()
+	var err error
+	w.Host.Do(func() {
+		if source == "xdp" {
+			r, err = OpenXDP(flow, pt.Device, "")
+		} else {
+			r, err = OpenSocket(flow, pt.Device)
+		}
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := r.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return r
+}
+
+func eachSource(t *testing.T, mtu int, test func(t *testing.T, w pt.Wire, open func(Flow) Reader)) {
+	for _, source := range []string{"socket", "xdp"} {
+		t.Run(source, func(t *testing.T) {
+			w := pt.NewWire(t, mtu, 1)
+			test(t, w, func(flow Flow) Reader { return open(t, w, source, flow) })
+		})
+	}
+}
+
+// expect reads as many packets as are wanted, which must be those, from that sender.
+func expect(t *testing.T, r Reader, from netip.Addr, want ...[]byte) {
+	t.Helper()
+	var got [][]byte
+	for deadline := time.Now().Add(time.Minute); len(got) < len(want) && time.Now().Before(deadline); {
+		batch, err := r.Read()
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, p := range batch {
+			if p.Skip == 0 && p.From == from && p.Port == port {
+				got = append(got, bytes.Clone(p.Data))
+			} else if p.Skip != Foreign {
+				t.Fatalf("a packet from %v to port %d, skipped as %d", p.From, p.Port, p.Skip)
+			}
+		}
+	}
+	if !same(got, want) {
+		t.Fatalf("%d packets came, which are not the %d that were sent; %+v", len(got), len(want), r.Status())
+	}
+}
+
+func TestLiveTakesBothFamiliesAndJumboFrames(t *testing.T) {
+	eachSource(t, 9000, func(t *testing.T, w pt.Wire, open func(Flow) Reader) {
+		r, want := open(Flow{Port: port}), [][]byte{noise(1, 1), noise(2, 1472), noise(3, 3900), noise(4, 8952), noise(5, 8000), noise(6, 5)}
+		w.Sensor.Send(pt.Host, port, want...)
+		expect(t, r, pt.Sensor, want...)
+		w.Sensor.Send(pt.Host6, port, want...)
+		expect(t, r, pt.Sensor6, want...)
+		if s := r.Status(); s.Passed != 0 || s.Dropped != 0 || s.Source == "xdp" && (s.Mode != "driver" || s.ZeroCopy || s.Why == "") {
+			t.Errorf("%+v", s)
+		}
+	})
+}
+
+func TestLiveTakesFragmentedDatagrams(t *testing.T) {
+	eachSource(t, 1500, func(t *testing.T, w pt.Wire, open func(Flow) Reader) {
+		r, want := open(Flow{Port: port}), [][]byte{noise(1, 8972), noise(2, 8972)}
+		w.Sensor.Send(pt.Host, port, want...)
+		expect(t, r, pt.Sensor, want...)
+		if s := r.Status(); s.Source == "xdp" && s.Passed != 2 {
+			t.Errorf("%+v", s)
+		}
+	})
+}
+
+func TestLiveJoinsAGroupAndTakesOneSender(t *testing.T) {
+	eachSource(t, 1500, func(t *testing.T, w pt.Wire, open func(Flow) Reader) {
+		group := netip.MustParseAddr("232.1.2.3")
+		r := open(Flow{group, port, pt.Sensor})
+		w.Sensor.Send(group.Next(), port, []byte("another group"))
+		w.Sensor.Inject(pt.Ethernet(pt.IP(t, pt.Sensor.Next(), group, port, []byte("another sender")), 0))
+		w.Sensor.Send(group, port, []byte("wanted"))
+		expect(t, r, pt.Sensor, []byte("wanted"))
+		w.Host.Do(func() {
+			if filters, err := os.ReadFile("/proc/thread-self/net/mcfilter"); !bytes.Contains(filters, []byte("wire0 0xe8010203 0xc0000202")) {
+				t.Errorf("the interface has not joined the group for that sender: %s, %v", filters, err)
+			}
+		})
+	})
+}
+
+func TestLiveCountsTheKernelsDrops(t *testing.T) {
+	eachSource(t, 1500, func(t *testing.T, w pt.Wire, open func(Flow) Reader) {
+		r, conn, payload := open(Flow{Port: port}), w.Sensor.Dial(pt.Host, port), noise(1, 1400)
+		sent, got := 0, 0
+		for ; sent%1000 != 0 || r.Status().Dropped == 0; sent++ {
+			if _, err := conn.Write(payload); err != nil || sent > 1e6 {
+				t.Fatalf("no drop after %d packets: %v", sent, err)
+			}
+		}
+		// A busy machine may also lose some on the wire, which the sender's device counts.
+		unaccounted := func() int {
+			link, err := w.Sensor.Netlink.LinkByName(pt.Device)
+			if err != nil {
+				t.Fatal(err)
+			}
+			return sent - got - int(r.Status().Dropped+link.Attrs().Statistics.TxDropped)
+		}
+		for deadline := time.Now().Add(time.Minute); ; {
+			batch, err := r.Read()
+			if got += len(batch); len(batch) == 0 && unaccounted() <= 0 {
+				break
+			}
+			if err != nil || time.Now().After(deadline) {
+				t.Fatalf("%d sent, %d read, %+v: %v", sent, got, r.Status(), err)
+			}
+		}
+		if s := r.Status(); got+int(s.Dropped) > sent {
+			t.Errorf("%d sent, %d read, %+v", sent, got, s)
+		}
+		w.Sensor.Send(pt.Host, port, []byte("after")) // the buffers have come back
+		expect(t, r, pt.Sensor, []byte("after"))
+	})
+}
+
+func TestSocketSplitsWhatGROJoined(t *testing.T) {
+	w := pt.NewWire(t, 1500, 1)
+	r, conn, data := open(t, w, "socket", Flow{Port: port}), w.Sensor.Dial(pt.Host, port), noise(1, 2500)
+	raw, err := conn.SyscallConn()
+	if err == nil {
+		_ = raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, 1000) })
+	}
+	if _, e := conn.Write(data); err != nil || e != nil {
+		t.Fatal(err, e)
+	}
+	expect(t, r, pt.Sensor, data[:1000], data[1000:2000], data[2000:])
+}
+
+func TestXDPTakesTaggedFramesOfItsFlowAlone(t *testing.T) {
+	w := pt.NewWire(t, 1500, 1)
+	r := open(t, w, "xdp", Flow{pt.Host6, port, pt.Sensor6})
+	for tags := range 3 {
+		w.Sensor.Inject(
+			pt.Ethernet(pt.IP(t, pt.Sensor, pt.Host, port, []byte("IPv4")), tags),
+			pt.Ethernet(pt.IP(t, pt.Sensor6, pt.Host6, port+1, []byte("another port")), tags),
+			pt.Ethernet(pt.IP(t, pt.Sensor6, pt.Host6.Next(), port, []byte("another address")), tags),
+			pt.Ethernet(pt.IP(t, pt.Sensor6, pt.Host6, port, []byte{byte(tags)}), tags))
+		for batch := []Packet(nil); len(batch) == 0; {
+			if batch, _ = r.Read(); len(batch) > 1 || len(batch) == 1 && !bytes.Equal(batch[0].Data, []byte{byte(tags)}) {
+				t.Fatalf("with %d tags: %+v", tags, batch)
+			}
+		}
+	}
+	if s := r.Status(); s.Passed != 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestXDPReadsEveryQueue(t *testing.T) {
+	w := pt.NewWire(t, 1500, 4)
+	r := open(t, w, "xdp", Flow{Port: port})
+	for i := range byte(100) { // each socket hashes to a queue
+		w.Sensor.Send(pt.Host, port, []byte{i})
+		expect(t, r, pt.Sensor, []byte{i})
+	}
+	for i, q := range r.(*xdp).queues {
+		if q.received.producer.Load() == 0 {
+			t.Errorf("queue %d got nothing", i)
+		}
+	}
+	if s := r.Status(); s.Queues != 4 || s.Passed != 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestXDPSaysWhenItIsGeneric(t *testing.T) {
+	w := pt.NewWire(t, 1500, 1)
+	// A veth device refuses a program without jumbo frames if its peer can send them.
+	if err := w.Sensor.Netlink.LinkSetMTU(w.Sensor.Link, 9000); err != nil {
+		t.Fatal(err)
+	}
+	r := open(t, w, "xdp", Flow{Port: port})
+	w.Sensor.Send(pt.Host, port, noise(1, 1400))
+	expect(t, r, pt.Sensor, noise(1, 1400))
+	if s := r.Status(); s.Mode != "generic" || !strings.Contains(s.Why, "refused") || s.Passed != 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestXDPRefusesClearlyAndCanBeOpenedAgain(t *testing.T) {
+	w := pt.NewWire(t, 1500, 1)
+	refused := func(flow Flow, device, want string) {
+		t.Helper()
+		w.Host.Do(func() {
+			if _, err := OpenXDP(flow, device, ""); err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("want %q, got %v", want, err)
+			}
+		})
+	}
+	refused(Flow{Port: port}, "eth9", "choose from lo, wire0")
+	refused(Flow{Address: pt.Sensor, Port: port}, pt.Device, "not the sensor's")
+	for range 2 {
+		t.Run("open", func(t *testing.T) {
+			open(t, w, "xdp", Flow{Port: port})
+			refused(Flow{Port: port}, pt.Device, "has the port")
+			refused(Flow{Port: port + 1}, pt.Device, "another XDP program")
+		})
+		if w.Host.HasXDP() {
+			t.Error("the program is still attached")
+		}
+	}
+	if err := w.Host.Netlink.LinkSetDown(w.Host.Link); err != nil {
+		t.Fatal(err)
+	}
+	refused(Flow{Port: port}, pt.Device, "is down")
+}
