@@ -190,14 +190,10 @@ func openADC(p *producer, path string) (pipeline.Source, error) {
 		return nil, err
 	}
 	options := p.radarOptions()
-	if flag := p.flags.Lookup("incomplete"); flag != nil && flag.Changed {
-		switch choice := flag.Value.String(); strings.ToLower(choice) {
-		case "drop":
-		case "keep":
-			options = append(options, radar.KeepIncomplete())
-		default:
-			return nil, usageError("--incomplete %s: choose drop or keep", choice)
-		}
+	if strings.EqualFold(p.incomplete, "keep") {
+		options = append(options, radar.KeepIncomplete())
+	} else if !strings.EqualFold(p.incomplete, "drop") {
+		return nil, usageError("--incomplete %s: choose drop or keep", p.incomplete)
 	}
 	profile, err := p.chirpProfile()
 	if err != nil {

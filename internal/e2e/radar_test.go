@@ -168,3 +168,34 @@ func TestStagesThatDoNotFitCostNoFrameAndNoFile(t *testing.T) {
 		t.Error("the frame was lost")
 	}
 }
+
+func TestARadarRecordingThatKeptItsPacketHeaders(t *testing.T) {
+	d := newDesk(t, "host")
+	const packet, lost = 1456, 100
+	frame := readAll(t, realRadar(t)[0])
+	samples := bytes.Repeat(frame, 2)
+	var file []byte
+	for i, payload := range slices.Collect(slices.Chunk(samples, packet)) {
+		if le := binary.LittleEndian; i != lost {
+			file = le.AppendUint32(le.AppendUint32(file, uint32(i+1)), uint32(len(payload)))
+			file = append(le.AppendUint16(le.AppendUint32(file, uint32(i*packet)), 0), payload...)
+		}
+	}
+	input := []string{d.write("adc_data_Raw_0.bin", string(file)), "--radar-cfg", realRadar(t)[2]}
+	if !bytes.Equal(readAll(t, d.convey(input, "dropped.raw")), frame) {
+		t.Error("only the second frame is whole")
+	}
+	clear(samples[lost*packet:][:packet])
+	if !bytes.Equal(readAll(t, d.convey(append(input, "--incomplete", "keep"), "kept.raw")), samples) {
+		t.Error("the lost packet should be zeros, and the rest in place")
+	}
+}
+
+func TestTheDemoFindsItsRadarTargets(t *testing.T) {
+	text := proctest.Command(t, "penstock", "demo").Start().Exits(0).Stdout()
+	for _, want := range []string{"Path ", "frames/s", "every byte verified", "Where a frame's time went", "C detected", "all 3 targets found in every frame"} {
+		if !strings.Contains(text, want) {
+			t.Errorf("there is no %q in\n%s", want, text)
+		}
+	}
+}
