@@ -1,0 +1,18 @@
+// Package version says which Penstock this is.
+package version
+
+import "runtime/debug"
+
+// stamp is set by scripts/release, with the linker's -X.
+var stamp string
+
+// String returns the release's version, or else what Go recorded about the checkout.
+func String() string {
+	if stamp != "" {
+		return stamp
+	}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+}
