@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -112,6 +111,9 @@ func (d *doctorFlags) check() (c doctor.Choice, err error) {
 	if d.timeout < 0 || d.duration <= 0 || d.duration > 30*time.Second {
 		return c, usageError("--timeout cannot be negative, and --duration must be above 0 and at most 30s")
 	}
+	if d.save == "-" {
+		return c, usageError("--save needs a file: standard output has the report")
+	}
 	if info, err := os.Stat(filepath.Dir(d.save)); err != nil || !info.IsDir() {
 		return c, usageError("--save %s: there is no folder %s", d.save, filepath.Dir(d.save))
 	}
@@ -188,7 +190,7 @@ func (d *doctorFlags) run(out io.Writer) error {
 		}
 	}
 	if ctx.Err() != nil {
-		return context.Cause(ctx)
+		return errors.New("interrupted")
 	}
 	if err := d.present(out, facts, require); err != nil || d.serve == "" {
 		return err
@@ -227,7 +229,7 @@ func (d *doctorFlags) present(out io.Writer, facts *doctor.Facts, require string
 	case require != "" && !report.ZeroCopy && report.BestPath.ZeroCopy:
 		return &failure{exitUnmet, errors.New("zero-copy is required on a GPU, and there is no usable GPU")}
 	case require != "" && !report.ZeroCopy:
-		return &failure{exitUnmet, fmt.Errorf("zero-copy is required, and the best path is %s", control.Printable(report.BestPath.String(), 200))}
+		return &failure{exitUnmet, errors.New("zero-copy is required, and the best path is not")}
 	}
 	return nil
 }

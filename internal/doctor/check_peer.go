@@ -9,6 +9,9 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
+// noLink is the link of a path to a peer that none reaches.
+const noLink = "none"
+
 // checkPeer reports a test across the wire, and puts what it measured in the place of what was foreseen.
 func (e *exam) checkPeer() {
 	p := e.Peer
@@ -58,7 +61,7 @@ func (e *exam) checkPeer() {
 		best = paths[link.TCP]
 	}
 	if len(best) < 2 {
-		e.BestPath = stages.Path{Link: "none", Why: failure}
+		e.BestPath = stages.Path{Link: noLink, Why: failure}
 	} else if e.BestPath = best[max(0, slices.IndexFunc(best, func(p stages.Path) bool { return !p.ZeroCopy }))]; e.BestPath.Link == link.TCP {
 		e.BestPath.Why = failure
 	}
@@ -70,8 +73,6 @@ func (e *exam) checkPeer() {
 func peerFix(leg Leg, host string) string {
 	has := func(text string) bool { return strings.Contains(leg.Error, text) }
 	switch {
-	case has("doctor has gone"):
-		return "start penstock doctor --serve on " + host + " again"
 	case leg.Link == link.TCP:
 		return "let each host open TCP connections to the other; give --listen an address that the other can reach, and a port that the firewall allows"
 	case has("same kind"):

@@ -102,16 +102,16 @@ func (e *exam) checkProcess() {
 	}
 
 	where := "on the host"
-	if p.container != "" {
-		where = "in a " + p.container + " container"
-	}
 	if p.virtual {
-		where += ", in a virtual machine"
+		where = "in a virtual machine"
+	}
+	if p.container != "" {
+		where = "in a container (" + p.container + ") " + where
 	}
 	if p.has(capSysAdmin) {
-		e.ok("process.rights", "%s, with root's rights", strings.TrimPrefix(where, "on the host, "))
+		e.ok("process.rights", "%s, with root's rights", where)
 	} else {
-		e.ok("process.rights", "%s, without root's rights, which streams do not need; root would add the check of ACS, XDP capture and penstock audit", strings.TrimPrefix(where, "on the host, "))
+		e.ok("process.rights", "%s, without root's rights, which streams do not need; root would add the check of ACS, XDP capture and penstock audit", where)
 	}
 	e.checkXDP()
 

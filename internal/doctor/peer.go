@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,7 @@ const (
 	stepReceive = "receive"
 	stepEcho    = "echo"
 	stepBye     = "bye"
+	stepAlive   = "alive" // asked while another runs
 )
 
 const (
@@ -36,6 +38,8 @@ const (
 	stepLimit = time.Minute
 	echoBytes = 4096
 )
+
+var errGone = errors.New("the other host's doctor went away during the test")
 
 // Peer is the outcome of a test with another host.
 type Peer struct {
@@ -117,6 +121,10 @@ func (e *End) Test(ctx context.Context, patience time.Duration) *Peer {
 			}
 			e.Log.Info("testing", "peer", p.Host, "link", q.Link, "step", q.Step)
 			leg, err := e.lead(ctx, q)
+			if errors.Is(err, errGone) {
+				p.Error = errGone.Error()
+				return p
+			}
 			leg.Step, leg.Link, leg.Error = q.Step, q.Link, errorText(err)
 			p.Legs, failed = append(p.Legs, leg), failed || err != nil
 		}
@@ -133,6 +141,10 @@ func (e *End) Test(ctx context.Context, patience time.Duration) *Peer {
 func (e *End) lead(ctx context.Context, q request) (Leg, error) {
 	var ours Leg
 	var theirs reply
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go e.watch(ctx, q, cancel)
+	watched := ctx
 	both, ctx := errgroup.WithContext(ctx)
 	both.Go(func() (err error) {
 		if ours, err = e.play(ctx, q, true); err != nil {
@@ -142,19 +154,32 @@ func (e *End) lead(ctx context.Context, q request) (Leg, error) {
 	})
 	both.Go(func() error {
 		if err := e.subjects().Request(ctx, stepLimit+5*time.Second, verbDoctor, &q, &theirs); errors.Is(err, control.ErrUnanswered) {
-			return errors.New("the other host's doctor has gone")
+			return errGone
 		} else if err != nil {
 			return fmt.Errorf("on the other host: %w", err)
 		}
 		return nil
 	})
 	if err := both.Wait(); err != nil {
-		return Leg{}, err
+		return Leg{}, cmp.Or(context.Cause(watched), err)
 	}
 	if q.Step == stepSend { // the consumer has the counts
 		return theirs.Leg, nil
 	}
 	return ours, nil
+}
+
+// watch notices a server that has gone, whose answer to a step would otherwise be awaited to the limit.
+func (e *End) watch(ctx context.Context, q request, gone func(error)) {
+	for q.Step = stepAlive; ctx.Err() == nil; {
+		select {
+		case <-time.After(500 * time.Millisecond):
+		case <-ctx.Done():
+		}
+		if errors.Is(e.subjects().Request(ctx, 20*time.Second, verbDoctor, &q, &reply{}), control.ErrUnanswered) {
+			gone(errGone)
+		}
+	}
 }
 
 // play runs this host's side of a step.

@@ -24,7 +24,11 @@ func (r *Report) String() string {
 	if r.peer != "" {
 		to = r.peer
 	}
-	p.line("Best path to %s: %v", to, r.BestPath)
+	if r.BestPath.Link == noLink {
+		p.line("Best path to %s: none works", to)
+	} else {
+		p.line("Best path to %s: %v", to, r.BestPath)
+	}
 	why := r.BestPath.Why
 	for _, mode := range direct.Modes {
 		why = strings.ReplaceAll(why, "; no "+mode+":", "\nno "+mode+":")

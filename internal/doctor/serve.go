@@ -93,6 +93,9 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 		return ""
 	case s.session != 0 && q.Session != s.session:
 		return refuse(control.Busy, "the other host is busy with another test")
+	case q.Step == stepAlive:
+		s.subjects().Reply(m, answer)
+		return q.Step
 	case q.Step == stepHello || q.Step == stepBye:
 		if s.stop(); q.Step == stepHello {
 			s.session = q.Session

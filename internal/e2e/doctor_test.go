@@ -111,6 +111,14 @@ func TestDoctorMistakes(t *testing.T) {
 	proctest.Command(t, "penstock", "doctor", "--nats", url, "--peer", "a", "--timeout", "1ms").Start().Exits(1, `nobody serves "a"`)
 }
 
+func TestDoctorNoticesThatItsPeerWasKilled(t *testing.T) {
+	url := proctest.NATS(t)
+	server := proctest.Command(t, "penstock", "doctor", "--nats", url, "--memory", "host", "--serve", "a").Start()
+	peer := proctest.Command(t, "penstock", "doctor", "--nats", url, "--memory", "host", "--peer", "a", "--timeout", "2m", "--duration", "30s").Start()
+	server.AwaitLog("step=send").Kill()
+	peer.Exits(1, "went away")
+}
+
 func TestDoctorOnGPU(t *testing.T) {
 	info, url := cudatest.Real(t).Info(), proctest.NATS(t)
 	server := proctest.Command(t, "penstock", "doctor", "--nats", url, "--memory", "gpu:0", "--serve", "a", "--once", "--duration", "200ms").Start()
