@@ -48,7 +48,6 @@ func TestAClusterOnTheDocumentedPermissions(t *testing.T) {
 			const denied = "Permissions Violation"
 			r.consumer(as(observerRole, 1)...).Exits(1, denied)
 			r.pattern(as(observerRole, 1)...).Exits(1, denied)
-			r.pattern(as(consumerRole, 1)...).Exits(1)
 			for _, other := range []string{"site", "site.cam1", "site.cam0.left"} {
 				proctest.Command(t, "consumer", as(consumerRole, 1, other)...).End(r.url).Start().Exits(1, denied)
 			}
@@ -56,6 +55,7 @@ func TestAClusterOnTheDocumentedPermissions(t *testing.T) {
 			r.consumer(slices.Concat(tls[:1], a.flags[consumerRole])...).Exits(1, "cannot connect to NATS")
 
 			sent := s.end()
+			r.pattern(as(consumerRole, 1)...).Exits(1, denied) // the name is free by now
 			third.reconcile(sent)
 			for _, c := range []*sink{first, second} {
 				if n := c.hasAll(sent).Reconnects; n > 0 {

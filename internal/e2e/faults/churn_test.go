@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/proctest"
 	"github.com/penstock-go/penstock/internal/status"
 )
 
@@ -88,7 +87,7 @@ func TestACrowdJoinsAtOnce(t *testing.T) {
 			r.freeze(s.Process)
 			var crowd []*sink
 			for range n {
-				crowd = append(crowd, r.tap(proctest.Consumer(t, r.url, r.consumerArgs([]string{"-", "--slots=4", "--frames=5"})...)))
+				crowd = append(crowd, r.tap(r.newConsumer("-", "--slots=4", "--frames=5")))
 			}
 			for _, c := range crowd {
 				c.AwaitLog("waiting for a producer")

@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/proctest"
 	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
@@ -139,26 +138,26 @@ func TestASlowLosslessConsumerIsWaitedFor(t *testing.T) {
 	})
 }
 
-func TestAKilledLosslessConsumerIsEvicted(t *testing.T) {
-	onEachLink(t, func(r *rig) {
-		s := r.source(small, "--wait=2", "--slots=8")
-		steady, doomed := r.sink(), r.sink()
-		s.flow(steady)
-		doomed.more(5)
-		killed := time.Now()
-		doomed.Kill()
-		r.awaitLine(s.Process, "WARN", "evicted", nameOf(doomed.Process), "grace="+grace.String())
-		if took := time.Since(killed); took < grace/2 {
-			r.Errorf("it was evicted after only %v", took)
-		}
-		r.timed("the eviction", killed, grace+time.Second)
-		steady.more(20)
-		sent := s.end()
-		steady.hasAll(sent)
-		if a := r.accountOf(sent, doomed.Process); a.State != "evicted" || a.Dropped["unsent"]+a.Unconfirmed == 0 {
-			r.Errorf("its account is %+v", a)
-		}
-	})
+func TestAKilledLosslessConsumerIsEvicted(t *testing.T) { onEachLink(t, killConsumer) }
+
+func killConsumer(r *rig) {
+	s := r.source(small, "--wait=2", "--slots=8")
+	steady, doomed := r.sink(), r.sink()
+	s.flow(steady)
+	doomed.more(5)
+	killed := time.Now()
+	doomed.Kill()
+	r.awaitLine(s.Process, "WARN", "evicted", nameOf(doomed.Process), "grace="+grace.String())
+	if took := time.Since(killed); took < grace/2 {
+		r.Errorf("it was evicted after only %v", took)
+	}
+	r.timed("the eviction", killed, grace+time.Second)
+	steady.more(20)
+	sent := s.end()
+	steady.hasAll(sent)
+	if a := r.accountOf(sent, doomed.Process); a.State != "evicted" || a.Dropped["unsent"]+a.Unconfirmed == 0 {
+		r.Errorf("its account is %+v", a)
+	}
 }
 
 func TestConsumersThatStopAreNotWaitedFor(t *testing.T) {
@@ -227,7 +226,7 @@ func TestAGroupsMembersMustAgree(t *testing.T) {
 	s := r.source(small)
 	c := r.sink("--group=workers")
 	s.flow(c)
-	proctest.Consumer(t, r.url, r.consumerArgs([]string{"--group=workers", "--policy=drop"})...).Start().Exits(1, "its members must agree")
+	r.consumer("--group=workers", "--policy=drop").Exits(1, "its members must agree")
 	c.more(2)
 	c.hasAll(s.end())
 }

@@ -58,7 +58,7 @@ type source struct {
 
 func (r *rig) source(size int, args ...string) *source {
 	r.Helper()
-	return r.feed(proctest.Producer(r.T, r.url, r.producerArgs("-", args)...), size)
+	return r.feed(r.newProducer("-", args...), size)
 }
 
 func (r *rig) feed(p *proctest.Process, size int) *source {
@@ -133,7 +133,7 @@ type sink struct {
 // sink starts a consumer, and waits until it has joined.
 func (r *rig) sink(args ...string) *sink {
 	r.Helper()
-	c := r.tap(proctest.Consumer(r.T, r.url, append(r.consumerArgs(args), "-")...))
+	c := r.tap(r.newConsumer(append(args, "-")...))
 	c.AwaitLog("msg=joined")
 	return c
 }

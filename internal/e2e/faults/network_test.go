@@ -71,14 +71,16 @@ func TestNATSDiesBeforeTheAnswerToReady(t *testing.T) {
 			}
 		})
 		r.must(err)
-		c := r.tap(proctest.Consumer(r.T, url, r.consumerArgs([]string{"-", "--slots=2"})...))
+		r.url = url
+		c := r.tap(r.newConsumer("-", "--slots=2"))
 		c.more(20)
 		c.hasAll(s.end())
 	})
 }
 
-func TestTCPConnectionsAreResetMidFrame(t *testing.T) {
-	r := on(t, "tcp")
+func TestTCPConnectionsAreResetMidFrame(t *testing.T) { resetMidFrame(on(t, "tcp")) }
+
+func resetMidFrame(r *rig) {
 	x := r.relay()
 	s := r.source(large, append(x.flags, noEviction)...)
 	c := r.sink("--slots=1", "--connections=3") // one slot, which must come back each time
@@ -97,7 +99,7 @@ func TestTCPConnectionsAreResetMidFrame(t *testing.T) {
 		c.catchUp(s)
 	}
 	if n := c.hasAll(s.end()).Reconnects; n != resets {
-		t.Errorf("%d reconnections after %d resets", n, resets)
+		r.Errorf("%d reconnections after %d resets", n, resets)
 	}
 }
 

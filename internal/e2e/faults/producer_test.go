@@ -21,29 +21,21 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
-func (r *rig) pattern(args ...string) *proctest.Process {
-	return proctest.Producer(r.T, r.url, r.producerArgs("pattern", append(args, "--verify"))...).Start()
-}
-
-func (r *rig) consumer(args ...string) *proctest.Process {
-	return proctest.Consumer(r.T, r.url, r.consumerArgs(args)...).Start()
-}
-
 // Unpaced and this large, a frame is nearly always on its way.
-func TestAKilledProducerLeavesNoHalfFrame(t *testing.T) {
-	onEachLink(t, func(r *rig) {
-		size := either(onVerbs, 1<<20, 8<<20)
-		p := r.pattern(fmt.Sprint("--frame-bytes=", size), "--slots=3", noEviction)
-		c := r.consumer("--verify", "--slots=3")
-		r.awaitProducer("frames", func(e status.End) bool { return len(e.Peers) > 0 && e.Peers[0].Frames > 3 })
-		p.Kill()
-		killed := time.Now()
-		got := c.Exits(1, "the producer was lost").Report()
-		r.timed("giving up", killed, 4*time.Second)
-		if r.neverSays(c, "corrupt"); got.Frames <= 3 || got.Bytes != got.Frames*uint64(size) {
-			r.Errorf("it reports %+v", got)
-		}
-	})
+func TestAKilledProducerLeavesNoHalfFrame(t *testing.T) { onEachLink(t, killProducer) }
+
+func killProducer(r *rig) {
+	size := either(onVerbs, 1<<20, 8<<20)
+	p := r.pattern(fmt.Sprint("--frame-bytes=", size), "--slots=3", noEviction)
+	c := r.consumer("--verify", "--slots=3")
+	r.awaitProducer("frames", func(e status.End) bool { return len(e.Peers) > 0 && e.Peers[0].Frames > 3 })
+	p.Kill()
+	killed := time.Now()
+	got := c.Exits(1, "the producer was lost").Report()
+	r.timed("giving up", killed, 4*time.Second)
+	if r.neverSays(c, "corrupt"); got.Frames <= 3 || got.Bytes != got.Frames*uint64(size) {
+		r.Errorf("it reports %+v", got)
+	}
 }
 
 // As in openucx/ucx#10873: the peer dies in the middle of a message, and nothing says so.
@@ -131,7 +123,7 @@ func TestAFollowerOutlivesAProducerThatDiesAsItJoins(t *testing.T) {
 	x := r.relay()
 	x.cutAfter(1)
 	doomed := r.source(small, x.flags...)
-	c := r.tap(proctest.Consumer(t, r.url, r.consumerArgs([]string{"-", "--follow"})...))
+	c := r.tap(r.newConsumer("-", "--follow"))
 	r.eventually("the consumer's hello", x.isCut)
 	doomed.Kill()
 	x.reset(func(*wire) bool { return true })
@@ -139,30 +131,30 @@ func TestAFollowerOutlivesAProducerThatDiesAsItJoins(t *testing.T) {
 	c.more(3)
 }
 
-func TestAFrozenProducerIsGivenUpOrResumed(t *testing.T) {
-	onEachLink(t, func(r *rig) {
-		s := r.source(small, "--wait=2", "--slots=8")
-		plain, follower := r.sink("--slots=4"), r.sink("--slots=4", "--follow")
-		s.flow()
-		plain.more(3)
+func TestAFrozenProducerIsGivenUpOrResumed(t *testing.T) { onEachLink(t, freezeProducer) }
 
-		r.freeze(s.Process)
-		plain.AwaitLog("link broken")
-		thaw(s.Process)
-		plain.catchUp(s)
+func freezeProducer(r *rig) {
+	s := r.source(small, "--wait=2", "--slots=8")
+	plain, follower := r.sink("--slots=4"), r.sink("--slots=4", "--follow")
+	s.flow()
+	plain.more(3)
 
-		r.freeze(s.Process)
-		plain.Exits(1, "the producer was lost")
-		if n := len(plain.output()); plain.next() != uint64(n) {
-			r.Errorf("its %d frames end at %d", n, plain.next())
-		}
-		thaw(s.Process)
-		r.awaitLine(s.Process, "evicted", nameOf(plain.Process))
-		follower.catchUp(s)
-		sent := s.end()
-		follower.Signal(syscall.SIGTERM)
-		follower.hasAll(sent)
-	})
+	r.freeze(s.Process)
+	plain.AwaitLog("link broken")
+	thaw(s.Process)
+	plain.catchUp(s)
+
+	r.freeze(s.Process)
+	plain.Exits(1, "the producer was lost")
+	if n := len(plain.output()); plain.next() != uint64(n) {
+		r.Errorf("its %d frames end at %d", n, plain.next())
+	}
+	thaw(s.Process)
+	r.awaitLine(s.Process, "evicted", nameOf(plain.Process))
+	follower.catchUp(s)
+	sent := s.end()
+	follower.Signal(syscall.SIGTERM)
+	follower.hasAll(sent)
 }
 
 // A local producer writes to the consumer's ring by itself, and cannot be made to stop.

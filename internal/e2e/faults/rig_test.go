@@ -62,6 +62,8 @@ type rig struct {
 	url    string
 	server *proctest.Process
 	nc     *nats.Conn
+	onGPU  bool // the rings are
+	fake   bool // and it is a test double
 }
 
 func newRig(t *testing.T, link string) *rig {
@@ -124,14 +126,28 @@ func (r *rig) eventually(what string, condition func() bool) {
 
 func (r *rig) control() control.Stream { return control.Stream{Conn: r.nc, Name: stream} }
 
-// producerArgs and consumerArgs put the defaults first, so that a test's own flags win.
-func (r *rig) producerArgs(input string, args []string) []string {
-	return append([]string{stream, input, "--memory=host", "--grace=" + grace.String()}, args...)
+// end prepares a producer or a consumer. A test's own flags come last, and so win.
+func (r *rig) end(name string, defaults, args []string) *proctest.Process {
+	args = slices.Concat([]string{stream, either(r.onGPU, "--memory=gpu", "--memory=host")}, defaults, args)
+	if r.fake {
+		name, args = proctest.FakeGPU, append([]string{name}, args...)
+	}
+	return proctest.Command(r.T, name, args...).End(r.url)
 }
 
-func (r *rig) consumerArgs(args []string) []string {
-	return append([]string{stream, "--memory=host", "--link=" + r.link}, args...)
+func (r *rig) newProducer(input string, args ...string) *proctest.Process {
+	return r.end("producer", []string{input, "--grace=" + grace.String()}, args)
 }
+
+func (r *rig) newConsumer(args ...string) *proctest.Process {
+	return r.end("consumer", []string{"--link=" + r.link}, args)
+}
+
+func (r *rig) pattern(args ...string) *proctest.Process {
+	return r.newProducer("pattern", append(args, "--verify")...).Start()
+}
+
+func (r *rig) consumer(args ...string) *proctest.Process { return r.newConsumer(args...).Start() }
 
 // awaitProducer waits until the producer says something of itself, and returns that.
 func (r *rig) awaitProducer(what string, condition func(status.End) bool) (end status.End) {

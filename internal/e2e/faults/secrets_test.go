@@ -53,8 +53,8 @@ func TestSecretsAreInNoLogTraceOrReport(t *testing.T) {
 			r.must(r.nc.Flush())
 
 			tracing := []string{"OTEL_EXPORTER_OTLP_ENDPOINT=" + collector.URL, "OTEL_TRACES_SAMPLER=always_on"}
-			s := r.feed(proctest.Producer(t, r.url, r.producerArgs("-", []string{"--slots=8"})...).Env(tracing...), small)
-			c := r.tap(proctest.Consumer(t, r.url, r.consumerArgs([]string{"-", "--slots=4"})...).Env(tracing...))
+			s := r.feed(r.newProducer("-", "--slots=8").Env(tracing...), small)
+			c := r.tap(r.newConsumer("-", "--slots=4").Env(tracing...))
 			s.flow(c)
 			c.more(3)
 			doomed := r.sink("--policy=drop", "--slots=4")
