@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/penstock-go/penstock/internal/control"
@@ -52,6 +53,8 @@ func (c *channel) run(ctx context.Context) (flow.Ending, error) {
 	defer timer.Stop()
 	lagging := false
 	var hurry <-chan time.Time
+	var caughtUp atomic.Bool
+	var catchingUp sync.Once
 	for leaving, cancelled := ctx.Done(), c.env.Context().Done(); ; {
 		if err := c.sendCredit(false); err != nil {
 			return flow.Running, err
@@ -69,6 +72,18 @@ func (c *channel) run(ctx context.Context) (flow.Ending, error) {
 			c.log.Debug("credits go on the link while NATS lags", "lagging", lag)
 		}
 		switch {
+		case ending == flow.Reopening && c.policy == flow.Lossless && !caughtUp.Load():
+			// The next ring opens only when this one's frames have been handled. The producer waits
+			// for the answer to END for as long as there are heartbeats, but not for the next join.
+			catchingUp.Do(func() {
+				output := c.ring.output
+				c.env.Go(func(ctx context.Context) error {
+					_ = output.Flush(ctx) // it fails only if the pipeline is cancelled
+					caughtUp.Store(true)
+					kick(c.wake)
+					return nil
+				})
+			})
 		case ending != flow.Running:
 			return ending, c.finish(ending, reason, posted)
 		case silence > c.offer.Grace()/2: // half, so that there is time to come back another way

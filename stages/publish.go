@@ -73,6 +73,7 @@ func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.H
 		patience, cancel := context.WithTimeout(ctx, p.settings.grace)
 		defer cancel()
 		if err = s.await(patience, func() bool { return s.audience() >= returning }); errors.Is(err, context.DeadlineExceeded) {
+			s.log.Warn("going on in the new format without some consumers: they did not come back", "grace", p.settings.grace)
 			err = ctx.Err()
 		}
 	case p.settings.waitChosen || !s.offer.Live:

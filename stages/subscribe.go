@@ -1,6 +1,7 @@
 package stages
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -97,7 +98,9 @@ func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
 		}
 		ending, err := s.subscribe(ctx, offer)
 		s.setState("waiting")
-		previous, patience = offer.Epoch, s.settings.timeout
+		if previous = offer.Epoch; !errors.Is(err, errMissed) && !errors.Is(err, errLate) {
+			patience = s.settings.timeout
+		}
 		switch {
 		case errors.Is(err, errMissed):
 			previous = 0 // it may only have been slow to answer
@@ -147,17 +150,19 @@ func (s *Subscriber) prepare() (err error) {
 
 // find waits for the offer of a producer other than the previous one.
 func (s *Subscriber) find(ctx context.Context, previous control.ID, patience time.Duration) (*control.Offer, error) {
-	if patience > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, patience, fmt.Errorf("%s had no producer for %v", s.stream.Name, patience))
-		defer cancel()
-	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	patience = cmp.Or(max(patience, 0), never)
+	timer := time.AfterFunc(patience, func() { cancel(fmt.Errorf("%s had no producer for %v", s.stream.Name, patience)) })
+	defer timer.Stop()
 	for attempt := 0; ; attempt++ {
 		offer, err := s.describe(ctx)
 		switch {
 		case err == nil && offer.Epoch != previous:
 			return offer, nil
-		case err != nil && ctx.Err() == nil && !errors.Is(err, control.ErrUnanswered):
+		case err == nil: // it is still there, waiting for slower consumers
+			timer.Reset(patience)
+		case ctx.Err() == nil && !errors.Is(err, control.ErrUnanswered):
 			return nil, err
 		case attempt == 0 && previous == 0 && ctx.Err() == nil:
 			s.log.Info("waiting for a producer")
