@@ -77,7 +77,7 @@ func dialForStatus(server *natsFlags, command string, names []string, log *slog.
 		return nil, err
 	}
 	url := cmp.Or(server.url, nats.DefaultURL)
-	nc, err := nats.Connect(url, options...)
+	nc, err := dialNATS(url, options)
 	if err != nil {
 		return nil, connectError(url, err)
 	}

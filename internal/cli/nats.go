@@ -152,7 +152,7 @@ func (f *natsFlags) connect(ctx context.Context, name string, absent absence, pa
 		return nil, nil, err
 	}
 	url, stop := cmp.Or(f.url, nats.DefaultURL), func() {}
-	nc, err := nats.Connect(url, options...)
+	nc, err := dialNATS(url, options)
 	if f.url == "" && errors.Is(err, nats.ErrNoServers) {
 		if absent == embedServer {
 			if s, err := natsd.Start(&server.Options{Host: "127.0.0.1", Port: nats.DefaultPort}); err == nil {
@@ -164,7 +164,7 @@ func (f *natsFlags) connect(ctx context.Context, name string, absent absence, pa
 		}
 		deadline := time.Now().Add(cmp.Or(patience, awaitServerFor))
 		for errors.Is(err, nats.ErrNoServers) && ctx.Err() == nil && time.Now().Before(deadline) {
-			if nc, err = nats.Connect(url, options...); err != nil {
+			if nc, err = dialNATS(url, options); err != nil {
 				time.Sleep(100 * time.Millisecond)
 			}
 		}
@@ -174,6 +174,16 @@ func (f *natsFlags) connect(ctx context.Context, name string, absent absence, pa
 		return nil, nil, connectError(url, err)
 	}
 	return nc, func() { nc.Close(); stop() }, nil
+}
+
+// dialNATS connects, with three tries if the server is slow: a crowd of clients may be starting at once.
+func dialNATS(urls string, options []nats.Option) (nc *nats.Conn, err error) {
+	for range 3 {
+		if nc, err = nats.Connect(urls, options...); !errors.Is(err, os.ErrDeadlineExceeded) {
+			break
+		}
+	}
+	return nc, err
 }
 
 func connectError(urls string, err error) error {
