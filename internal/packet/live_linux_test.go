@@ -13,7 +13,7 @@ import (
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
 )
 
-func open(t *testing.T, w pt.Wire, source string, flow Flow) (r Reader) {
+func open(t testing.TB, w pt.Wire, source string, flow Flow) (r Reader) {
 	t.Helper()
 	var err error
 	w.Host.Do(func() {
@@ -44,7 +44,7 @@ func eachSource(t *testing.T, mtu int, test func(t *testing.T, w pt.Wire, open f
 }
 
 // expect reads as many packets as are wanted, which must be those, from that sender.
-func expect(t *testing.T, r Reader, from netip.Addr, want ...[]byte) {
+func expect(t testing.TB, r Reader, from netip.Addr, want ...[]byte) {
 	t.Helper()
 	var got [][]byte
 	for deadline := time.Now().Add(time.Minute); len(got) < len(want) && time.Now().Before(deadline); {

@@ -64,8 +64,8 @@ func (v *vita) prepare(ctx context.Context) (*pipeline.Format, error) {
 		return nil, err
 	}
 	defer in.Close()
-	var data *sender
-	for ctx.Err() == nil && (data == nil || !v.signals[*data].hasPayload) {
+	var data sender
+	for found := false; ctx.Err() == nil && (!found || !v.signals[data].hasPayload); {
 		batch, err := in.Read()
 		if err != nil {
 			break // the pass itself comes to any fault, after the frames before it
@@ -78,8 +78,8 @@ func (v *vita) prepare(ctx context.Context) (*pipeline.Format, error) {
 			from := sender{raw.From, raw.Port, p.stream}
 			if s := v.signals[from]; p.isContext() && !s.hasPayload && s.update(&p) {
 				v.remember(from, s)
-			} else if p.isData() && data == nil {
-				data = &from
+			} else if p.isData() && !found {
+				data, found = from, true
 			}
 		}
 	}

@@ -1,0 +1,64 @@
+package capture
+
+import (
+	"bytes"
+	"context"
+	"flag"
+	"log/slog"
+	"slices"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	pt "github.com/penstock-go/penstock/internal/packet/packettest"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages/video"
+)
+
+// A trial must be far longer than the sources' buffers, which hold about 30,000 packets.
+var trialFrames = flag.Int("trial-frames", 1500, "the frames, of 720 packets, in each trial of a rate")
+
+// BenchmarkFrames finds the highest rate of one sender at which every packet becomes part of a frame.
+func BenchmarkFrames(b *testing.B) { compare(b, pt.Generator{}, nil) }
+
+// BenchmarkFramesOnGPU does so with every frame copied into a GPU ring, and each byte verified there.
+func BenchmarkFramesOnGPU(b *testing.B) {
+	compare(b, pt.Generator{Fill: fillPattern}, cudatest.Real(b))
+}
+
+func compare(b *testing.B, g pt.Generator, device *gpu.Device) {
+	pt.Compare(b, 1, func(b *testing.B, w pt.Wire, source string) float64 {
+		return pt.Search(b, func(rate float64) pt.Trial {
+			g.Packets, g.Rate = *trialFrames*framePackets, rate
+			trial, _ := try(b, w, source, g, device)
+			return trial
+		})
+	})
+}
+
+// BenchmarkFile reads each protocol from a capture in memory.
+func BenchmarkFile(b *testing.B) {
+	radio, camera := usualRadio, usualCamera()
+	radio.samples, radio.rate = 2976, 1e8
+	camera.session.Layout, camera.payload = video.Layout{Width: 1920, Height: 1080, Pixels: video.UYVP}, 1206
+	for _, c := range []struct {
+		name string
+		*recording
+	}{
+		{"dca1000", recordDCA(seeded(1), framePackets*pt.Payload, 20)},
+		{"vita49-12bit", radio.record(seeded(1), 5*radio.samples, slices.Repeat([]int{radio.samples}, 1000)...)},
+		{"rtp-1080p-10bit", camera.record(seeded(1), 4)},
+	} {
+		file := pt.Capture(b, dcaPort, c.packets...)
+		b.Run(c.name, func(b *testing.B) {
+			p := pipeline.New("bench", pipeline.WithLogger(slog.New(slog.DiscardHandler)))
+			p.From(c.receiver(File(bytes.NewReader(file), ""), Bits(12), Loop(), Frames(uint64(b.N*c.frames())))).
+				To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
+			if err := p.Run(b.Context()); err != nil {
+				b.Fatal(err)
+			}
+			b.SetBytes(int64(len(c.data)))
+			b.ReportMetric(float64(b.N*len(c.packets))/b.Elapsed().Seconds()/1e6, "Mpackets/s")
+		})
+	}
+}
