@@ -56,7 +56,7 @@ func (p *Pipeline) observe() (flush func()) {
 		probe := &s.probe
 		probe.Name, probe.Source, probe.Recorder, probe.Dropped = s.name, s.source != nil, recorder, p.Dropped
 		if probe.TimedRate = defaultTraceRate; probe.Source && recorder != nil && 2*p.traceRate > defaultTraceRate {
-			probe.TimedRate = 2 * p.traceRate // traces begin among the frames that are timed
+			probe.TimedRate = 2 * p.traceRate // a frame that is timed has the better trace
 		}
 		s.named = []attribute.KeyValue{attribute.String("penstock.stage", s.name)}
 		for _, e := range s.next {
@@ -109,15 +109,17 @@ func (s *stage) noteSend(h *header, clock Clock) {
 	if h.Sent = now; h.set&hasCaptured == 0 {
 		h.captured = now
 	}
-	if s.source == nil {
-		h.claimed = now
-	} else if h.weight == 0 {
-		return
-	} else {
+	asOf := now
+	if h.weight > 0 {
 		s.probe.Timed(time.Duration(now-h.claimed), uint32(h.weight), false)
+	} else if h.claimed = now; s.source != nil {
+		asOf -= int64(20 * time.Millisecond) // so it gets a trace only if the timed frames leave some over
 	}
-	if h.set&hasTrace != 0 || !s.probe.Recorder.Sample(&s.sampler, now) {
+	if h.set&hasTrace != 0 || !s.probe.Recorder.Sample(&s.sampler, asOf) {
 		return
+	}
+	if h.weight == 0 {
+		s.probe.Timing(now) // the odds are too long
 	}
 	start := h.claimed
 	// A recording's times may be years old, and say nothing about this run.

@@ -68,6 +68,9 @@ func newLatency(p50, p99, most time.Duration, clockError uint32) Latency {
 }
 
 func latencyOf(h *histogram.Histogram, clockError uint32) Latency {
+	if h.Count() > 0 && h.Max() == 0 && clockError == 0 { // a phase that takes no time, such as capture by default
+		return Latency{P50: micros(h.Quantile(0.5)), ClockError: new(0.0)}
+	}
 	return newLatency(h.Quantile(0.5), h.Quantile(0.99), h.Max(), clockError)
 }
 

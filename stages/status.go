@@ -2,13 +2,24 @@ package stages
 
 import (
 	"encoding/hex"
+	"fmt"
 	"time"
 
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/pipeline"
 )
+
+// describeFormat gives a picture by its size and pixels, as the shape of its planes would mislead.
+func describeFormat(f pipeline.Format) string {
+	text := f.String()
+	if a := f.Attrs; f.Kind == "video" && a["pixels"] != "" {
+		text = fmt.Sprintf("video %s×%s %s, %s-bit", a["width"], a["height"], a["pixels"], a["depth"])
+	}
+	return control.Printable(text, 200)
+}
 
 // A publisherView is a Publisher as its monitor sees it.
 type publisherView struct{ *Publisher }
@@ -37,7 +48,7 @@ func (p publisherView) status(e *status.End, _ status.Query) {
 	if s == nil {
 		return
 	}
-	e.State, e.Format, e.GPU, e.Slots, e.SlotsUsed = "streaming", s.offer.Format.String(), s.offer.GPU, s.offer.Slots, s.flow.Held()
+	e.State, e.Format, e.GPU, e.Slots, e.SlotsUsed = "streaming", describeFormat(s.offer.Format), s.offer.GPU, s.offer.Slots, s.flow.Held()
 	if len(e.Peers) == 0 && (p.frames == 0 || p.settings.pause) {
 		e.State = "waiting"
 	}
@@ -81,9 +92,14 @@ func (s subscriberView) status(e *status.End, q status.Query) {
 		e.Path = new(status.Path(*s.path))
 	}
 	if c := s.current; c != nil {
-		e.Format, e.Clock = control.Printable(c.offer.Format.String(), 200), c.clock.status(now)
+		e.Format, e.Clock = describeFormat(c.offer.Format), c.clock.status(now)
 		e.Slots, e.SlotsUsed = len(c.ring.slots), len(c.ring.slots)-c.ring.claimed
 	}
+	s.taken.Lock()
+	if last := s.taken.last; !last.IsZero() {
+		e.Idle = time.Since(last).Seconds()
+	}
+	s.taken.Unlock()
 	if !q.Histograms {
 		return
 	}

@@ -18,6 +18,7 @@ func init() { subcommands = append(subcommands, demoCommand) }
 
 func demoCommand() *cobra.Command {
 	var watch bool
+	var listen string
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Stream between two processes on this machine, and show what happened",
@@ -28,12 +29,13 @@ func demoCommand() *cobra.Command {
 		RunE: action(func(cmd *cobra.Command, _ []string) error {
 			drain, _ := interrupts()
 			if watch {
-				return demoWatch(drain, cmd.OutOrStdout())
+				return demoWatch(drain, listen, cmd.OutOrStdout())
 			}
 			return demo(drain, cmd.OutOrStdout())
 		}),
 	}
 	cmd.Flags().BoolVar(&watch, "watch", false, "keep a camera and a radar streaming, and show them in a browser")
+	cmd.Flags().StringVar(&listen, "listen", "", "with --watch, the page's `[HOST:]PORT`, on loopback")
 	return cmd
 }
 

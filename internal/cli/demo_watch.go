@@ -28,7 +28,7 @@ var site = []string{
 }
 
 // demoWatch streams a camera and a radar, and shows them on the page, until ctx ends.
-func demoWatch(ctx context.Context, out io.Writer) error {
+func demoWatch(ctx context.Context, listen string, out io.Writer) error {
 	server, urls, err := serve("127.0.0.1:0", "")
 	if err != nil {
 		return err
@@ -39,7 +39,7 @@ func demoWatch(ctx context.Context, out io.Writer) error {
 		return err
 	}
 	defer nc.Close()
-	listener, err := listenForWatch("")
+	listener, err := listenForWatch(listen)
 	if err != nil {
 		return err
 	}

@@ -29,3 +29,23 @@ func TestQuantilesAreWithinOnePercent(t *testing.T) {
 		t.Errorf("max %v of %d", h.Max(), h.Count())
 	}
 }
+
+func TestADifferenceHoldsOnlyWhatIsNew(t *testing.T) {
+	var h, earlier, recent Histogram
+	recent.Add(time.Hour) // what it held before must not stay
+	for range 100 {
+		h.Add(time.Microsecond)
+	}
+	earlier.Set(&h)
+	h.Add(-time.Second)
+	h.Add(time.Millisecond)
+	h.Add(time.Millisecond)
+	recent.SetDifference(&h, &earlier)
+	if got := recent.Quantile(0.5); recent.Count() != 3 || (got-time.Millisecond).Abs() > 10*time.Microsecond || recent.Seconds() != -0.998 {
+		t.Errorf("%d durations, of %g s in all, with a median of %v", recent.Count(), recent.Seconds(), got)
+	}
+	var counts [3]uint64
+	if h.Regroup([]float64{1e-5, 1e-4}, counts[:]); counts != [3]uint64{101, 0, 2} {
+		t.Errorf("regrouped as %v", counts)
+	}
+}

@@ -123,15 +123,13 @@ type Limiter struct{ due atomic.Int64 }
 // Admit reports whether an event at the given time is within a rate per second.
 func (l *Limiter) Admit(now int64, rate float64) bool {
 	due := l.due.Load()
+	// Further ahead than a turn and two seconds, the clock has been set back.
+	if ahead := float64(due - now); ahead > 0 && (ahead-2e9)*rate <= 1e9 || !(rate > 0) {
+		return false
+	}
 	if math.IsInf(rate, 1) {
 		return true
 	}
-	if !(rate > 0) {
-		return false
-	}
 	period := int64(min(float64(time.Second)/rate, 1e18))
-	if due > now && due-now <= period+int64(time.Second) { // further ahead, the clock has been set back
-		return false
-	}
 	return l.due.CompareAndSwap(due, max(min(due, now), now-int64(time.Second))+period)
 }

@@ -44,7 +44,8 @@ const (
 // waits for credit and in the queue. The producer is nil if it has not answered.
 func Bottleneck(producer, consumer *End) Finding {
 	host := control.Printable(consumer.Process.Host, 64)
-	if consumer.Latency == nil {
+	stuck := consumer.SlotsUsed == consumer.Slots && consumer.Idle > max(2, 3*consumer.Phases[PhaseNames[Hold]].P99/1e6)
+	if consumer.Latency == nil || stuck || consumer.State != "streaming" {
 		return stalled(producer, consumer, host)
 	}
 	suspects, source := suspectsOf(cmp.Or(producer, &End{}), consumer, host)

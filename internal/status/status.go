@@ -91,6 +91,7 @@ type End struct {
 	Path       *Path                `json:"path,omitempty"`
 	Reconnects uint64               `json:"reconnects"`
 	Starved    float64              `json:"starved_seconds"` // with no slot to grant
+	Idle       float64              `json:"idle_seconds"`    // since it last took a frame up
 	Latency    *Quantiles           `json:"latency_us,omitempty"`
 	Phases     map[string]Quantiles `json:"phases_us,omitempty"`
 	Clock      *Clock               `json:"clock,omitempty"` // nil while unknown

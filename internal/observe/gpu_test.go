@@ -1,0 +1,78 @@
+package observe_test
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// The kernel spins by the GPU's own clock. Its handler returns at once, and often after a wait for a slot.
+func TestAGPUStagesSpanIsItsKernelsTime(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, device *gpu.Device) {
+		kernel := cudatest.Load(t, device, "test_delay")
+		for _, spin := range []time.Duration{100 * time.Microsecond, time.Millisecond, 10 * time.Millisecond} {
+			launch := func(s *gpu.Stream) error { return s.Launch(kernel, gpu.Grid{}, gpu.Int64(int64(spin))) }
+			r := newRig(t)
+			r.start(func(p *pipeline.Pipeline) {
+				p.From(source(15, device.Memory(), nil)).Then(pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+					stream, err := env.Stream(device)
+					if err != nil {
+						return nil, err
+					}
+					out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 8}, Memory: device.Memory(), Slots: 2})
+					return func(ctx context.Context, _ pipeline.Frame) error {
+						d, err := out.Claim(ctx)
+						if err == nil {
+							if err = launch(stream); err == nil {
+								err = d.Send(8)
+							}
+						}
+						return err
+					}, err
+				})).Named("spin").To(sink(func(pipeline.Frame) { time.Sleep(15 * time.Millisecond) }))
+			}, r.traced())
+			var spans, events []time.Duration
+			blocked := 0.0
+			for _, root := range r.wait() {
+				s := root.find("spin")
+				if spans = append(spans, s.length()); s.length() < spin*9/10 || s.get("penstock.gpu.time_us").AsFloat64() != float64(s.length())/1e3 {
+					t.Fatalf("a kernel of %v has a span of %v, with %v", spin, s.length(), s.Attributes())
+				}
+				blocked += s.get("penstock.blocked_us").AsFloat64()
+				events = append(events, timeAlone(t, device, launch))
+			}
+			slices.Sort(spans)
+			slices.Sort(events)
+			t.Logf("%s: a kernel of %v has a median span of %v, and %v between CUDA events by itself", device.Info().Name, spin, spans[7], events[7])
+			if blocked == 0 || spans[4] > events[7]+10*time.Millisecond {
+				t.Errorf("the waits for a slot, of %.0f µs in all, are in the spans: %v", blocked, spans)
+			}
+		}
+	})
+}
+
+func timeAlone(t *testing.T, d *gpu.Device, launch func(*gpu.Stream) error) time.Duration {
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	stream := cudatest.Stream(t, d)
+	timer, err := stream.NewTimer()
+	must(err)
+	defer timer.Close()
+	must(timer.Start())
+	must(launch(stream))
+	done, err := timer.Stop()
+	must(err)
+	must(done.Wait(t.Context()))
+	elapsed, err := timer.Elapsed()
+	must(err)
+	return elapsed
+}

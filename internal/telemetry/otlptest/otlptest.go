@@ -1,0 +1,194 @@
+// Package otlptest receives OTLP, over HTTP and gRPC. Only tests import it.
+package otlptest
+
+import (
+	"context"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	metricspb "go.opentelemetry.io/proto/otlp/collector/metrics/v1"
+	tracepb "go.opentelemetry.io/proto/otlp/collector/trace/v1"
+	commonpb "go.opentelemetry.io/proto/otlp/common/v1"
+	datapb "go.opentelemetry.io/proto/otlp/metrics/v1"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+)
+
+// A Span is what the tests need of one. Its times are nanoseconds since 1970.
+type Span struct {
+	Trace, ID, Parent, Name, Service string
+	Start, End                       int64
+	Attributes                       map[string]string
+}
+
+// A Receiver keeps what it is sent.
+type Receiver struct {
+	// Variables make a command send to it.
+	Variables []string
+
+	countOnly bool
+	mu        sync.Mutex
+	count     int
+	spans     []Span
+	metrics   map[string]*datapb.Metric // the newest, by service and name
+}
+
+// Start starts a receiver on loopback, for the protocol "grpc" or "http/protobuf".
+func Start(t testing.TB, protocol string) *Receiver { return listen(t, "127.0.0.1:0", protocol, false) }
+
+// StartOn is Start on a given address.
+func StartOn(t testing.TB, address string) *Receiver {
+	return listen(t, address, "http/protobuf", false)
+}
+
+// StartCounter starts one that decodes spans, but keeps only their number.
+func StartCounter(t testing.TB) *Receiver { return listen(t, "127.0.0.1:0", "http/protobuf", true) }
+
+func listen(t testing.TB, address, protocol string, countOnly bool) *Receiver {
+	l, err := net.Listen("tcp", address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := &Receiver{countOnly: countOnly, metrics: map[string]*datapb.Metric{}}
+	r.Variables = []string{"OTEL_EXPORTER_OTLP_ENDPOINT=http://" + l.Addr().String(), "OTEL_EXPORTER_OTLP_PROTOCOL=" + protocol}
+	if protocol == "grpc" {
+		s := grpc.NewServer()
+		tracepb.RegisterTraceServiceServer(s, traces{r: r})
+		metricspb.RegisterMetricsServiceServer(s, metrics{r: r})
+		go func() { _ = s.Serve(l) }()
+		t.Cleanup(s.Stop)
+		return r
+	}
+	mux := http.NewServeMux()
+	mux.Handle("POST /v1/traces", handler(traces{r: r}.Export))
+	mux.Handle("POST /v1/metrics", handler(metrics{r: r}.Export))
+	s := &http.Server{Handler: mux}
+	go func() { _ = s.Serve(l) }()
+	t.Cleanup(func() { s.Close() })
+	return r
+}
+
+func handler[T any, P interface {
+	*T
+	proto.Message
+}, R any](export func(context.Context, P) (R, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		request := P(new(T))
+		body, err := io.ReadAll(r.Body)
+		if err == nil {
+			err = proto.Unmarshal(body, request)
+		}
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusBadRequest)
+			return
+		}
+		_, _ = export(r.Context(), request) // the empty answer is success
+	}
+}
+
+type traces struct {
+	tracepb.UnimplementedTraceServiceServer
+	r *Receiver
+}
+
+func (t traces) Export(_ context.Context, request *tracepb.ExportTraceServiceRequest) (*tracepb.ExportTraceServiceResponse, error) {
+	t.r.mu.Lock()
+	defer t.r.mu.Unlock()
+	for _, resource := range request.ResourceSpans {
+		service := texts(resource.Resource.Attributes)["service.name"]
+		for _, scope := range resource.ScopeSpans {
+			if t.r.count += len(scope.Spans); t.r.countOnly {
+				continue
+			}
+			for _, s := range scope.Spans {
+				t.r.spans = append(t.r.spans, Span{
+					hex.EncodeToString(s.TraceId), hex.EncodeToString(s.SpanId), hex.EncodeToString(s.ParentSpanId), s.Name, service,
+					int64(s.StartTimeUnixNano), int64(s.EndTimeUnixNano), texts(s.Attributes),
+				})
+			}
+		}
+	}
+	return &tracepb.ExportTraceServiceResponse{}, nil
+}
+
+type metrics struct {
+	metricspb.UnimplementedMetricsServiceServer
+	r *Receiver
+}
+
+func (m metrics) Export(_ context.Context, request *metricspb.ExportMetricsServiceRequest) (*metricspb.ExportMetricsServiceResponse, error) {
+	m.r.mu.Lock()
+	defer m.r.mu.Unlock()
+	for _, resource := range request.ResourceMetrics {
+		for _, scope := range resource.ScopeMetrics {
+			for _, metric := range scope.Metrics {
+				m.r.metrics[texts(resource.Resource.Attributes)["service.name"]+" "+metric.Name] = metric
+			}
+		}
+	}
+	return &metricspb.ExportMetricsServiceResponse{}, nil
+}
+
+func texts(attributes []*commonpb.KeyValue) map[string]string {
+	all := map[string]string{}
+	for _, a := range attributes {
+		m := a.Value.ProtoReflect()
+		all[a.Key] = m.Get(m.WhichOneof(m.Descriptor().Oneofs().Get(0))).String()
+	}
+	return all
+}
+
+// Count returns how many spans have come.
+func (r *Receiver) Count() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.count
+}
+
+// Spans returns them.
+func (r *Receiver) Spans() []Span {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.spans)
+}
+
+// Metric returns a service's newest metric of a name, or nil.
+func (r *Receiver) Metric(service, name string) *datapb.Metric {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.metrics[service+" "+name]
+}
+
+// Shapes counts the traces of each shape, such as "frame(capture hold(sink))", in which spans are in
+// alphabetical order. A span whose parent is missing is a shape of its own.
+func Shapes(spans []Span) map[string]int {
+	children, known := map[string][]Span{}, map[string]bool{}
+	for _, s := range spans {
+		children[s.Trace+s.Parent], known[s.Trace+s.ID] = append(children[s.Trace+s.Parent], s), true
+	}
+	var shape func(Span) string
+	shape = func(s Span) string {
+		var below []string
+		for _, c := range children[s.Trace+s.ID] {
+			below = append(below, shape(c))
+		}
+		if slices.Sort(below); len(below) == 0 {
+			return s.Name
+		}
+		return fmt.Sprintf("%s(%s)", s.Name, strings.Join(below, " "))
+	}
+	shapes := map[string]int{}
+	for _, s := range spans {
+		if !known[s.Trace+s.Parent] {
+			shapes[shape(s)]++
+		}
+	}
+	return shapes
+}

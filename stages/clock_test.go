@@ -1,0 +1,149 @@
+package stages
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"log/slog"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/clock"
+	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/tcplink"
+	"github.com/penstock-go/penstock/internal/natsd"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// A farLink makes a producer seem to be on a host whose clock is ahead, by shifting every time that it
+// sends. Its way to the consumer is slower than the way back, which no round trip can see.
+type farLink struct {
+	link.Listener
+	ahead  time.Duration
+	silent bool // it answers no ping
+}
+
+type farSender struct {
+	link.Sender
+	*farLink
+}
+
+const farDelay = 4 * time.Millisecond
+
+func (l *farLink) Accept(request json.RawMessage, ring gpuring.Layout) (link.Sender, any, error) {
+	s, reply, err := l.Listener.Accept(request, ring)
+	return farSender{s, l}, reply, err
+}
+
+func (s farSender) Close() error { return s.Sender.Close() }
+
+func (s farSender) Send(message []byte) {
+	if left, stamp, ok := clock.ParsePong(message); !ok {
+		s.Sender.Send(message)
+	} else if !s.silent {
+		time.AfterFunc(farDelay, func() { s.Sender.Send(clock.Pong(nil, clock.Ping(nil, left), stamp+int64(s.ahead))) })
+	}
+}
+
+func (s farSender) Write(transfers []link.Transfer) error {
+	for i := range transfers {
+		d := &transfers[i].Descriptor
+		d.Published, d.Posted, d.Skew = d.Published+int64(s.ahead), d.Posted+int64(s.ahead), d.Skew-int64(s.ahead)
+	}
+	time.Sleep(farDelay)
+	return s.Sender.Write(transfers)
+}
+
+// overFarLinks runs a source, a relay and a sink. It returns the sink's report and spans, and each
+// frame's true latency, which is known as all really share one clock.
+func overFarLinks(t *testing.T, far farLink) (Report, []sdktrace.ReadOnlySpan, []time.Duration) {
+	kind, links, self := tcplink.Kind, ladder, control.Self
+	kind.Listen = func(s link.Source, o link.Options) (link.Listener, error) {
+		l, err := tcplink.Kind.Listen(s, o)
+		return &farLink{l, far.ahead, far.silent}, err
+	}
+	ladder, control.Self = []link.Kind{kind}, func() control.Process { return control.Process{Kernel: rand.Text()} }
+	t.Cleanup(func() { ladder, control.Self = links, self })
+	s, err := natsd.Start(&server.Options{Host: "127.0.0.1"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer s.Shutdown()
+	nc, err := nats.Connect(s.ClientURL())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer nc.Close()
+
+	spans := tracetest.NewSpanRecorder()
+	group, ctx := errgroup.WithContext(t.Context())
+	run := func(build func(*pipeline.Pipeline)) {
+		p := pipeline.New("far", pipeline.WithLogger(slog.New(slog.DiscardHandler)),
+			pipeline.WithTracerProvider(sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))))
+		build(p)
+		group.Go(func() error { return p.Run(ctx) })
+	}
+	var truth []time.Duration
+	last := Subscribe(nc, "second")
+	run(func(p *pipeline.Pipeline) {
+		p.From(Pattern(PatternConfig{FrameBytes: 64, Frames: 41})).Pace(100).To(Publish(nc, "first"))
+	})
+	run(func(p *pipeline.Pipeline) { p.From(Subscribe(nc, "first")).To(Publish(nc, "second")) })
+	run(func(p *pipeline.Pipeline) {
+		p.From(last).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+			truth = append(truth, time.Since(f.Captured()))
+			return nil
+		}))
+	})
+	if err := group.Wait(); err != nil {
+		t.Fatal(err)
+	}
+	return last.Report(), spans.Ended(), truth
+}
+
+func TestLatencyIsCorrectedForClocksOverTwoHops(t *testing.T) {
+	for _, ahead := range []time.Duration{5 * time.Second, -5 * time.Second} {
+		t.Run(ahead.String(), func(t *testing.T) {
+			began := time.Now()
+			r, spans, truth := overFarLinks(t, farLink{ahead: ahead})
+			l := r.Latency
+			if l.Uncorrected || l.ClockError == nil || *l.ClockError < micros(farDelay) || *l.ClockError > 2e6 {
+				t.Fatalf("got %+v", l)
+			}
+			slices.Sort(truth)
+			median := micros(truth[len(truth)/2])
+			t.Logf("truly %.0f µs; reported as %.0f ± %.0f", median, l.P50, *l.ClockError)
+			if slack := *l.ClockError + median/50; l.P50 < median-slack || l.P50 > median+slack { // the histogram is good to 1%
+				t.Errorf("the median is %.0f µs, not within %.0f of %.0f", median, *l.ClockError, l.P50)
+			}
+			bound := time.Duration(*l.ClockError * 1e3)
+			for _, s := range spans {
+				if s.StartTime().Before(began.Add(-bound)) || s.EndTime().After(time.Now().Add(bound)) || s.EndTime().Before(s.StartTime()) {
+					t.Fatalf("%s runs from %v to %v, in a run that began at %v", s.Name(), s.StartTime(), s.EndTime(), began)
+				}
+			}
+			if len(spans) < 41*12 {
+				t.Errorf("only %d spans", len(spans))
+			}
+		})
+	}
+}
+
+func TestAnUnknownOffsetHasNoBound(t *testing.T) {
+	r, spans, _ := overFarLinks(t, farLink{ahead: 5 * time.Second, silent: true})
+	if !r.Latency.Uncorrected || r.Latency.ClockError != nil {
+		t.Errorf("got %+v", r.Latency)
+	}
+	if slices.ContainsFunc(spans, func(s sdktrace.ReadOnlySpan) bool { return s.EndTime().Before(s.StartTime()) }) {
+		t.Error("a span is negative")
+	}
+}

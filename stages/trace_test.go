@@ -1,0 +1,58 @@
+package stages_test
+
+import (
+	"context"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+
+	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/proctest"
+	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+)
+
+// Tracing is on, but its sample is spent at once. The copy is timed by events all the same.
+func TestUntracedFramesDoNotAllocate(t *testing.T) {
+	if testenv.Race {
+		t.Skip("the race detector makes pools drop what they hold")
+	}
+	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
+	runtime.MemProfileRate = 1
+	cudatest.Install(t)
+	s := newSite(t)
+	start := func(build func(*pipeline.Pipeline)) {
+		s.start(func(p *pipeline.Pipeline) {
+			pipeline.WithTracerProvider(sdktrace.NewTracerProvider())(p)
+			pipeline.WithTraceRate(1e-6)(p)
+			build(p)
+		})
+	}
+	subscriber := stages.Subscribe(s.nc, "s", stages.Slots(64))
+	start(func(p *pipeline.Pipeline) {
+		p.From(subscriber).Then(stages.ToGPU(0)).To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
+	})
+	start(func(p *pipeline.Pipeline) {
+		p.From(stages.Pattern(stages.PatternConfig{FrameBytes: 256, Slots: 64})).To(stages.Publish(s.nc, "s"))
+	})
+	after := func(n uint64) (map[string]int64, uint64) {
+		proctest.Eventually(t, "frames", func() bool { time.Sleep(50 * time.Millisecond); return subscriber.Report().Frames >= n })
+		return ownAllocations(), subscriber.Report().Frames
+	}
+	before, first := after(10_000)
+	began := time.Now()
+	now, last := after(first + 100_000)
+	for function, n := range now {
+		allowed := float64(last-first) / 500 // one frame in 128 is timed, so even those allocate nothing
+		if strings.Contains(function, "/observe.") || strings.Contains(function, "journey") {
+			allowed += 1000 * (time.Since(began).Seconds() + 1) // the slowest of each second get traces
+		}
+		if n -= before[function]; float64(n) > allowed {
+			t.Errorf("%s allocated %d times in %d frames", function, n, last-first)
+		}
+	}
+}
