@@ -34,6 +34,7 @@ type Consumer struct {
 	confirmed  uint64        // the count in it
 	listed     uint64        // the number of the first grant that it does not list
 	changed    time.Duration // when the state first differed from it, or never
+	stirred    time.Duration // when the newest frame came
 	urgent     bool
 	beat       time.Duration // when the next heartbeat is due
 
@@ -95,7 +96,7 @@ func (c *Consumer) news() time.Duration {
 		c.lossless && c.received-c.confirmed >= uint64(c.batch):
 		return 0
 	}
-	return c.changed + creditDelay
+	return min(max(c.changed, c.stirred)+creditDelay, c.changed+Heartbeat)
 }
 
 // Grant logs the free slots and appends them to slots, if a credit is due. The link must be ready
@@ -185,7 +186,7 @@ func (c *Consumer) Arrived(now time.Duration, slot int, d *Descriptor) error {
 	}
 	c.log.Pop()
 	c.received++
-	c.heard, c.changed = now, min(c.changed, now)
+	c.heard, c.stirred, c.changed = now, now, min(c.changed, now)
 	c.count(&d.Dropped)
 	return nil
 }

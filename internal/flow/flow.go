@@ -28,7 +28,7 @@ const (
 	Stalled      = 3 * Heartbeat // a peer that has been silent for this long is suspect
 	DefaultGrace = 10 * time.Second
 
-	creditDelay = 5 * time.Millisecond  // the longest that a credit waits for company
+	creditDelay = 20 * time.Millisecond // how long a credit waits for the next change to join it
 	echoDelay   = 10 * time.Millisecond // the longest that the producer sits on an echo
 	lagLimit    = 50 * time.Millisecond // without an echo for this long, NATS is lagging
 )
