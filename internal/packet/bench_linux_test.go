@@ -1,6 +1,7 @@
 package packet
 
 import (
+	"cmp"
 	"encoding/binary"
 	"flag"
 	"net"
@@ -13,17 +14,13 @@ import (
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
 )
 
-var (
-	senders = flag.Int("senders", max(runtime.NumCPU()/2, 1), "the threads that send, each to a queue of its own")
-	// A trial must be far longer than the sources' buffers.
-	trialPackets = flag.Int("trial-packets", 3_000_000, "the packets in each trial of a rate")
-)
+var senders = flag.Int("senders", max(runtime.NumCPU()/2, 1), "the threads that send, each to a queue of its own")
 
 // BenchmarkSource finds the highest rate at which one goroutine reads every packet and copies it to its
 // place in 16 MiB. One sender cannot reach that, so there are several.
 func BenchmarkSource(b *testing.B) {
 	pt.Compare(b, *senders, func(b *testing.B, w pt.Wire, source string) float64 {
-		g := pt.Generator{Sockets: onePerQueue(b, w), Packets: *trialPackets / 40 * 40}
+		g := pt.Generator{Sockets: onePerQueue(b, w)}
 		r, ring := open(b, w, source, Flow{Port: port}), make([]byte, 11520*pt.Payload)
 		clear(ring)
 		var received atomic.Uint64
@@ -45,7 +42,8 @@ func BenchmarkSource(b *testing.B) {
 			}
 		})
 		return pt.Search(b, func(rate float64) pt.Trial {
-			g.Rate = rate
+			// A trial takes a second, of which the sources' buffers can hide a few hundredths.
+			g.Rate, g.Packets = rate, int(cmp.Or(rate, 4e5*float64(*senders)))/40*40
 			received.Store(0)
 			return g.Run(b, received.Load)
 		})

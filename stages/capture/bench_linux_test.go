@@ -12,6 +12,8 @@ import (
 	"github.com/penstock-go/penstock/internal/cuda/cudatest"
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/radar"
 	"github.com/penstock-go/penstock/stages/video"
 )
 
@@ -34,6 +36,27 @@ func compare(b *testing.B, g pt.Generator, device *gpu.Device) {
 			return trial
 		})
 	})
+}
+
+// BenchmarkFileOnGPU takes packets to verified frames in a GPU ring, with no network to limit it.
+func BenchmarkFileOnGPU(b *testing.B) {
+	const frames = 200
+	device, packets := cudatest.Real(b), make([][]byte, frames*framePackets)
+	for i := range packets {
+		packets[i] = dcaPacket(uint32(i+1), int64(i*pt.Payload), make([]byte, pt.Payload))
+		fillPattern(i, packets[i][pt.Header:])
+	}
+	file := pt.Capture(b, dcaPort, packets...)
+	b.SetBytes(int64(len(packets) * pt.Payload))
+	for b.Loop() {
+		p := pipeline.New("bench")
+		p.From(DCA1000(fromBytes(file), radar.Profile{}, FrameBytes(framePackets*pt.Payload), InMemory(device.Pinned()))).
+			Then(asPattern).Then(stages.ToGPU(0)).To(stages.Verify())
+		if err := p.Run(b.Context()); err != nil || len(p.Dropped()) > 0 {
+			b.Fatal(err, p.Dropped())
+		}
+	}
+	b.ReportMetric(float64(b.N*len(packets))/b.Elapsed().Seconds()/1e6, "Mpackets/s")
 }
 
 // BenchmarkFile reads each protocol from a capture in memory.

@@ -68,7 +68,7 @@ func (d *dca) parse(data []byte, h *header) fate {
 			return outOfRange
 		}
 	}
-	if before := h.count - 1; at < before || at > before*(1<<16) {
+	if at < h.count-1 || at > h.count<<16 { // no series of datagrams leads there
 		return outOfRange
 	}
 	return placeable
@@ -88,7 +88,7 @@ func (*dca) learn([]held) {}
 func (d *dca) begin(h *header) (pipeline.Format, int64, error) {
 	h.number, h.at = h.count, h.offset
 	if h.number <= int64(d.window) { // the recording has only just begun, so what came before is lost
-		return d.format, 1, nil
+		return d.format, min(h.number, 1), nil
 	}
 	return d.format, h.number, nil
 }

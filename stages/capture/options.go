@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -79,7 +80,7 @@ func (c *config) check(from *Source) error {
 	case !(c.sampleRate >= 0 && c.sampleRate <= maxSampleRate):
 		return fmt.Errorf("a sample rate of %g Hz: give 0 to %g", c.sampleRate, maxSampleRate)
 	case c.loop && from.rewind == nil:
-		return fmt.Errorf("cannot loop an input that cannot seek, such as a pipe or a socket: give a file")
+		return errors.New("cannot loop an input that cannot seek, such as a pipe or a socket: give a file")
 	}
 	return nil
 }

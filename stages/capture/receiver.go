@@ -63,7 +63,7 @@ type protocol interface {
 // A Receiver is a [pipeline.Source] of a sensor's frames. It is used by one pipeline at a time.
 //
 // Frames are numbered from 0, and a dropped one leaves a gap. The format's attribute "time_source" says
-// whether capture times are the "sensor"'s or those of "arrival". A file's frames also have "recorded".
+// whether capture times are the "sensor"'s or those of "arrival".
 type Receiver struct {
 	name     string
 	from     Source
@@ -298,9 +298,6 @@ func (n *run) describe(f pipeline.Format, clock pipeline.Clock, fromSensor bool)
 	maps.Copy(attrs, f.Attrs)
 	if fromSensor {
 		attrs["time_source"] = "sensor"
-	}
-	if !n.from.live {
-		attrs["recorded"] = "true"
 	}
 	f.Clock, f.Attrs = clock, attrs
 	return f

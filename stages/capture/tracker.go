@@ -245,7 +245,9 @@ func (t *tracker) resolve() {
 		t.contested = t.rival() && t.held[len(t.held)-1].arrived-t.heard < quiet
 		t.restarts++
 		t.stop()
-		t.log.Info("the sensor's numbering has started again", "sender", t.held[i].sender.address)
+		if t.restarts&(t.restarts-1) == 0 { // ever more seldom
+			t.log.Info("the sensor's numbering has started again", "sender", t.held[i].sender.address, "restarts", t.restarts)
+		}
 	}
 	t.start(i)
 }
