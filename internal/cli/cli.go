@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/version"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -29,9 +30,10 @@ var subcommands []func() *cobra.Command
 // Penstock returns the penstock command.
 func Penstock() *cobra.Command {
 	root := &cobra.Command{
-		Use:   "penstock",
-		Short: "Stream sensor frames between GPUs",
-		Long:  "Penstock streams video and radar frames from a GPU on one server to GPUs on others.\nStart with `penstock demo`. The commands `producer` and `consumer` are a stream's two ends.",
+		Use:     "penstock",
+		Short:   "Stream sensor frames between GPUs",
+		Long:    "Penstock streams video and radar frames from a GPU on one server to GPUs on others.\nStart with `penstock demo`. The commands `producer` and `consumer` are a stream's two ends.",
+		Example: "  penstock demo --watch\n  penstock doctor\n  penstock serve --listen 0.0.0.0",
 	}
 	// The demo and the benchmark start these as their processes.
 	producer, consumer := Producer(), Consumer()
@@ -46,7 +48,9 @@ func Penstock() *cobra.Command {
 // Main runs a command, and exits.
 func Main(cmd *cobra.Command) {
 	signal.Ignore(syscall.SIGPIPE) // a closed pipe is an error like any other, with a message
-	cmd.SilenceErrors, cmd.SilenceUsage = true, true
+	cmd.SilenceErrors, cmd.SilenceUsage, cmd.Version = true, true, version.String()
+	cmd.Flags().Bool("version", false, "print the version") // cobra's own would take -v
+	addCompletion(cmd)
 	ran, err := cmd.ExecuteC()
 	if err == nil {
 		os.Exit(0)
