@@ -104,7 +104,7 @@ func (c *channel) run(ctx context.Context) (flow.Ending, error) {
 			c.flow.Leave()
 			c.mu.Unlock()
 		case <-cancelled: // it still leaves, if that is quick: else the producer would wait out the grace period
-			cancelled, hurry = nil, time.After(lastWords)
+			cancelled, hurry = nil, time.After(time.Second)
 		case <-hurry:
 			return flow.Running, c.env.Context().Err()
 		}
