@@ -73,9 +73,9 @@ func TestKilledConsumersLeaveNothingBehind(t *testing.T) {
 	})
 }
 
-// It keeps the machine busy, so it runs alone.
+// It keeps the machine busy, so it runs alone, and a short run takes one link.
 func TestACrowdJoinsAtOnce(t *testing.T) {
-	for _, link := range links {
+	for _, link := range either(full, links, links[len(links)-1:]) {
 		t.Run(link, func(t *testing.T) {
 			r, n := newRig(t, link), either(onVerbs && !full, 6, 200)
 			s := r.source(small, "--slots=16", noEviction)

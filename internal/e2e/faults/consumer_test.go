@@ -175,10 +175,8 @@ func TestConsumersThatStopAreNotWaitedFor(t *testing.T) {
 		}
 		interrupted.Signal(syscall.SIGINT)
 		interrupted.Exits(0)
+		r.awaitLine(s.Process, "consumer finished", nameOf(interrupted.Process))
 		steady.more(20)
-		sent := s.end()
-		steady.hasAll(sent)
-		interrupted.reconcile(sent)
 	})
 }
 

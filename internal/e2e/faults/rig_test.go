@@ -8,6 +8,7 @@
 package faults
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -48,8 +49,11 @@ func either[T any](first bool, a, b T) T {
 }
 
 func TestMain(m *testing.M) {
-	// These tests mostly sleep, so many more than one a core can run at once. A flag still overrides it.
-	if err := flag.Set("test.parallel", either(onVerbs, "4", "24")); err != nil {
+	// Flags override these. The tests mostly sleep, so many can run at once. The race detector sees
+	// only those whose pipelines are in this process.
+	err := errors.Join(flag.Set("test.parallel", either(onVerbs, "4", "24")),
+		flag.Set("test.run", either(testenv.Race, "NewFormat|ThatStop|ThatWakes", "")))
+	if err != nil {
 		panic(err)
 	}
 	proctest.Main(m)
