@@ -152,7 +152,7 @@ func getOption[T any](fd, level, name int, value *T) error {
 
 // gather is how long a reader lets packets collect while they are flowing. To be woken for each one
 // would cost both it and the kernel's receive path more than the packet does.
-const gather = 50 * time.Microsecond
+const gather = 200 * time.Microsecond
 
 // A waiter sleeps until one of its files has packets.
 type waiter struct {
