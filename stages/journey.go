@@ -122,7 +122,7 @@ func (j *journey) addPhase(t *observe.Trace, i int) {
 	case status.Transfer:
 		s.Kind, s.Attributes = trace.SpanKindClient, j.branch.transfer
 		if j.skew.Error != clock.Unknown {
-			s.Attributes = append(slices.Clip(s.Attributes), attribute.Float64("penstock.clock_error_us", float64(j.skew.Error)/1e3))
+			s.Own = attribute.Float64("penstock.clock_error_us", float64(j.skew.Error)/1e3)
 		}
 	case status.Queue:
 		s.Attributes = j.branch.consumer

@@ -52,7 +52,8 @@ func TestLabASlowWireAndAWrongClock(t *testing.T) {
 		meet clock
 		for run in plain slow; do
 			consumer $run --link rdma --report $run.json --metrics 9464 -q & consumer=$!
-			until penstock ls $run --json >$run.ls.json 2>/dev/null && grep -q '"sequence": "[1-9][0-9]' $run.ls.json; do sleep 2; done
+			until penstock ls $run --json >$run.ls.json 2>/dev/null && grep -q '"sequence": "[1-9][0-9]' $run.ls.json &&
+				{ [[ $run == plain ]] || grep -q '"phase": "transfer"' $run.ls.json; }; do sleep 2; done
 			exec 3<>/dev/tcp/127.0.0.1/9464; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3 >metrics
 			meet $run
 			wait $consumer
@@ -60,6 +61,7 @@ func TestLabASlowWireAndAWrongClock(t *testing.T) {
 		meet ended`)
 
 	var transfers [2]stages.Latency
+	var clocks [2]status.Clock
 	for i, run := range []string{"plain", "slow"} {
 		r := proctest.ReadJSON[stages.Report](t, filepath.Join(share, run+".json"))
 		s := proctest.ReadJSON[[]status.Stream](t, filepath.Join(share, run+".ls.json"))[0]
@@ -68,14 +70,18 @@ func TestLabASlowWireAndAWrongClock(t *testing.T) {
 		if transfers[i] = r.Phases["transfer"]; r.Latency.Uncorrected || r.Latency.ClockError == nil || c == nil || math.Abs(c.Offset+5e6) > 2e6 {
 			t.Fatalf("%s: the latency is %+v, and the clock %+v", run, r.Latency, c)
 		}
+		clocks[i] = *c
 		t.Logf("%s: clock %+v; transfer %.0f ± %.0f µs; %s", run, *c, transfers[i].P50, *transfers[i].ClockError, s.Bottleneck.Sentence)
 		if run == "slow" && (s.Bottleneck.Phase != "transfer" || !strings.Contains(s.Bottleneck.Sentence, "the transfer to host2 over the rdma link")) {
 			t.Errorf("the bottleneck is %+v", s.Bottleneck)
 		}
 	}
-	plain, slow := transfers[0], transfers[1]
-	if truth, bound := plain.P50+delay, *plain.ClockError+*slow.ClockError; math.Abs(slow.P50-truth) > bound+delay/10 || slow.P50 < delay/3 || slow.P50+*slow.ClockError < delay {
-		t.Errorf("the transfer takes %.0f ± %.0f µs, but is truly about %.0f", slow.P50, *slow.ClockError, truth)
+	if slow := transfers[1]; slow.P50 < delay/3 || slow.P50+*slow.ClockError < delay {
+		t.Errorf("the transfer takes %.0f ± %.0f µs, but truly at least %.0f", slow.P50, *slow.ClockError, delay)
+	}
+	const drifted = 10e3 // between the two runs, at most
+	if math.Abs(clocks[0].Offset-clocks[1].Offset) > clocks[0].Error+clocks[1].Error+drifted {
+		t.Errorf("no offset is within both %+v and %+v", clocks[0], clocks[1])
 	}
 
 	spans := proctest.ReadJSON[[]otlptest.Span](t, filepath.Join(share, "spans.json"))

@@ -44,10 +44,11 @@ func BenchmarkTracingCost(b *testing.B) {
 	}
 }
 
-// BenchmarkTracingEveryFrame traces 10,000 frames a second. It fails if a span is lost. The CPU time
-// is both processes' together, beyond that of the same run untraced.
+// BenchmarkTracingEveryFrame traces 10,000 frames a second. It fails if a span is lost. The CPU time,
+// of both processes together, and the lag, until they have exited, are beyond those of a run untraced.
 func BenchmarkTracingEveryFrame(b *testing.B) {
 	const frames = 30_000
+	tracedPair(b, 1, nil) // which builds the commands
 	for b.Loop() {
 		r := otlptest.StartCounter(b)
 		cpu := func(variables []string) (used time.Duration, rate float64) {
@@ -57,13 +58,16 @@ func BenchmarkTracingEveryFrame(b *testing.B) {
 			}
 			return used, frames / consumer.Report().Seconds
 		}
+		began := time.Now()
 		plain, _ := cpu(nil)
+		between := time.Now()
 		traced, rate := cpu(append(r.Variables, "OTEL_TRACES_SAMPLER=always_on"))
 		if want := frames * len(strings.Fields(strings.ReplaceAll(wholeTrace, "(", " "))); r.Count() != want {
 			b.Errorf("%d spans came, of %d", r.Count(), want)
 		}
 		b.ReportMetric(0, "ns/op")
 		b.ReportMetric(rate, "frames/s")
+		b.ReportMetric(float64((time.Since(between) - between.Sub(began)).Milliseconds()), "lag-ms")
 		b.ReportMetric(float64(r.Count()), "spans")
 		b.ReportMetric(float64((traced-plain).Microseconds())/frames, "cpu-µs/frame")
 	}

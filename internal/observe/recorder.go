@@ -34,7 +34,7 @@ type Recorder struct {
 
 	building sync.Mutex
 	spare    []*Trace
-	scratch  []attribute.KeyValue
+	scratch  [32]attribute.KeyValue
 }
 
 // NewRecorder returns the recorder of a pipeline whose sources each begin up to rate traces a second.

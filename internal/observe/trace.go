@@ -40,8 +40,9 @@ type Step struct {
 	Name       string
 	Start, End int64
 	Kind       trace.SpanKind
-	// Attributes may be shared with other steps.
+	// Attributes may be shared with other steps. If they begin like the trace's stream's, they replace those.
 	Attributes []attribute.KeyValue
+	Own        attribute.KeyValue // one more, if it has a key
 	Failure    string
 	// Parent is nil for a step under the trace's root.
 	Parent *Step
@@ -244,7 +245,7 @@ func (t *Trace) build() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := t.recorder
-	common := append(r.scratch[:0], t.stream...)
+	common := r.scratch[:0]
 	if t.numbered {
 		common = append(common, attribute.Int64("penstock.sequence", int64(t.sequence)))
 	}
@@ -252,7 +253,14 @@ func (t *Trace) build() {
 		common = append(common, attribute.Int("messaging.message.body.size", t.size))
 	}
 	for _, s := range t.steps {
-		span := s.started(append(common, s.Attributes...))
+		all := append(common, s.Attributes...)
+		if len(t.stream) > 0 && (len(s.Attributes) == 0 || s.Attributes[0].Key != t.stream[0].Key) {
+			all = append(all, t.stream...)
+		}
+		if s.Own.Key != "" {
+			all = append(all, s.Own)
+		}
+		span := s.started(all)
 		t.links = slices.DeleteFunc(t.links, func(l link) bool {
 			if l.stage == s.Name {
 				span.AddLink(trace.Link{SpanContext: l.to})
@@ -265,8 +273,7 @@ func (t *Trace) build() {
 		span.End(trace.WithTimestamp(t.time(max(s.End, s.Start))))
 	}
 	if t.root != nil {
-		t.root.SetAttributes(append(append(common, r.pipeline), t.own...)...)
+		t.root.SetAttributes(append(append(append(common, t.stream...), r.pipeline), t.own...)...)
 		t.root.End(trace.WithTimestamp(t.time(t.latest)))
 	}
-	r.scratch = slices.Grow(common, 16)
 }

@@ -25,16 +25,10 @@ const (
 	batchWait = time.Second
 )
 
+// busyLanes is how many exports may run at once when every frame may be traced. The SDK runs one.
+const busyLanes = 4
+
 func (t *Telemetry) startTraces(protocol string, identity *resource.Resource) (err error) {
-	var exporter sdktrace.SpanExporter
-	if protocol == "grpc" {
-		exporter, err = otlptracegrpc.New(context.Background(), otlptracegrpc.WithRetry(otlptracegrpc.RetryConfig(retry)))
-	} else {
-		exporter, err = otlptracehttp.New(context.Background(), otlptracehttp.WithRetry(retry))
-	}
-	if err != nil {
-		return fmt.Errorf("start the OTLP exporter of spans: %w", err)
-	}
 	c := &spanCounter{t: t, room: queueSize}
 	if n, err := strconv.Atoi(os.Getenv("OTEL_BSP_MAX_QUEUE_SIZE")); err == nil && n > 0 {
 		c.room = uint64(min(n, 1<<24))
@@ -46,12 +40,25 @@ func (t *Telemetry) startTraces(protocol string, identity *resource.Resource) (e
 	if os.Getenv("OTEL_BSP_SCHEDULE_DELAY") == "" {
 		batching = append(batching, sdktrace.WithBatchTimeout(batchWait))
 	}
-	c.SpanProcessor = sdktrace.NewBatchSpanProcessor(countingExporter{exporter, c}, batching...)
-	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(c), sdktrace.WithResource(identity))
-	t.spans, t.stops, t.Options = c, append(t.stops, provider.Shutdown), append(t.Options, pipeline.WithTracerProvider(provider))
+	lanes := 1
 	if os.Getenv("OTEL_TRACES_SAMPLER") != "" {
-		t.Options = append(t.Options, pipeline.WithTraceRate(math.Inf(1)))
+		lanes, t.Options = busyLanes, append(t.Options, pipeline.WithTraceRate(math.Inf(1)))
 	}
+	for range lanes {
+		var exporter sdktrace.SpanExporter
+		if protocol == "grpc" {
+			exporter, err = otlptracegrpc.New(context.Background(), otlptracegrpc.WithRetry(otlptracegrpc.RetryConfig(retry)))
+		} else {
+			exporter, err = otlptracehttp.New(context.Background(), otlptracehttp.WithRetry(retry))
+		}
+		if err != nil {
+			return fmt.Errorf("start the OTLP exporter of spans: %w", err)
+		}
+		lane := sdktrace.NewBatchSpanProcessor(countingExporter{exporter, c}, batching...)
+		c.lanes, t.stops = append(c.lanes, lane), append(t.stops, lane.Shutdown)
+	}
+	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(c), sdktrace.WithResource(identity))
+	t.spans, t.Options = c, append(t.Options, pipeline.WithTracerProvider(provider))
 	return nil
 }
 
@@ -60,7 +67,7 @@ var retry = otlptracehttp.RetryConfig{Enabled: true, InitialInterval: 200 * time
 
 // A spanCounter turns spans away before the SDK's queue would, which does not tell how many.
 type spanCounter struct {
-	sdktrace.SpanProcessor
+	lanes                 []sdktrace.SpanProcessor // which Telemetry.Stop shuts down
 	t                     *Telemetry
 	room                  uint64
 	ended, exported, lost atomic.Uint64
@@ -68,10 +75,14 @@ type spanCounter struct {
 
 var errQueueFull = errors.New("the queue is full: the collector is too slow for this many spans")
 
+func (*spanCounter) OnStart(context.Context, sdktrace.ReadWriteSpan) {}
+func (*spanCounter) ForceFlush(context.Context) error                { return nil }
+func (*spanCounter) Shutdown(context.Context) error                  { return nil }
+
 func (c *spanCounter) OnEnd(s sdktrace.ReadOnlySpan) {
 	done := c.exported.Load() + c.lost.Load()
 	if c.ended.Add(1)-done <= c.room {
-		c.SpanProcessor.OnEnd(s)
+		c.lanes[int(s.SpanContext().TraceID()[0])%len(c.lanes)].OnEnd(s)
 	} else if c.lost.Add(1)%1024 == 1 {
 		c.t.complain("spans are being lost", errQueueFull)
 	}
