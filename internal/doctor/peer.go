@@ -153,7 +153,7 @@ func (e *End) lead(ctx context.Context, q request) (Leg, error) {
 		return nil
 	})
 	both.Go(func() error {
-		if err := e.subjects().Request(ctx, stepLimit+5*time.Second, verbDoctor, &q, &theirs); errors.Is(err, control.ErrUnanswered) {
+		if err := e.subjects().Request(ctx, stepLimit+5*time.Second, verbDoctor, new(q), &theirs); errors.Is(err, control.ErrUnanswered) {
 			return errGone
 		} else if err != nil {
 			return fmt.Errorf("on the other host: %w", err)
