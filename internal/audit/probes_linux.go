@@ -15,6 +15,7 @@ import (
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
 	"github.com/cilium/ebpf/rlimit"
+	"golang.org/x/sys/unix"
 )
 
 // probes is what is loaded into the kernel. Nothing is pinned, so it all goes when this process does.
@@ -48,7 +49,7 @@ func newProbes() (*probes, error) {
 	return p, nil
 }
 
-// close detaches all at once, as each uprobe takes the kernel a good while.
+// close detaches all at once, as each link takes the kernel a good while.
 func (p *probes) close() {
 	var all sync.WaitGroup
 	for _, c := range p.open {
@@ -57,25 +58,31 @@ func (p *probes) close() {
 	all.Wait()
 }
 
-func (p *probes) load(kind ebpf.ProgramType, ins asm.Instructions) (*ebpf.Program, error) {
+func (p *probes) load(kind ebpf.ProgramType, attach ebpf.AttachType, ins asm.Instructions) (*ebpf.Program, error) {
 	// The kernel lets only a program under a licence that is compatible with its own read a call's arguments.
-	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "penstock_audit", Type: kind, Instructions: ins, License: "Dual BSD/GPL"})
+	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "penstock_audit", Type: kind, AttachType: attach, Instructions: ins, License: "Dual BSD/GPL"})
 	if err == nil {
 		p.open = append(p.open, program)
 	}
 	return program, err
 }
 
-func (p *probes) trace(tracepoint string, ins asm.Instructions) error {
-	program, err := p.load(ebpf.RawTracepoint, ins)
+func (p *probes) keep(l link.Link, err error) error {
 	if err == nil {
-		var l link.Link
-		if l, err = link.AttachRawTracepoint(link.RawTracepointOptions{Name: tracepoint, Program: program}); err == nil {
-			p.open = append(p.open, l)
-			return nil
-		}
+		p.open = append(p.open, l)
 	}
-	return fmt.Errorf("attach to the tracepoint %s: %w", tracepoint, err)
+	return err
+}
+
+func (p *probes) trace(tracepoint string, ins asm.Instructions) error {
+	program, err := p.load(ebpf.RawTracepoint, ebpf.AttachNone, ins)
+	if err == nil {
+		err = p.keep(link.AttachRawTracepoint(link.RawTracepointOptions{Name: tracepoint, Program: program}))
+	}
+	if err != nil {
+		return fmt.Errorf("attach to the tracepoint %s: %w", tracepoint, err)
+	}
+	return nil
 }
 
 func (p *probes) watchScheduler(id identity) error {
@@ -112,26 +119,46 @@ func (p *probes) watchCUDA(id identity, pid int, library string) error {
 	if err != nil {
 		return err
 	}
-	programs, attached := map[shape]*ebpf.Program{}, map[uint64]bool{}
+	names, seen := map[shape][]string{}, map[uint64]bool{}
 	for _, symbol := range symbols {
 		for _, f := range copyFunctions {
-			if symbol.Value == 0 || attached[symbol.Value] || !f.name.MatchString(symbol.Name) { // two names may be one function
-				continue
+			if symbol.Value != 0 && !seen[symbol.Value] && f.name.MatchString(symbol.Name) { // two names may be one function
+				names[f.shape], seen[symbol.Value] = append(names[f.shape], symbol.Name), true
 			}
-			if programs[f.shape] == nil {
-				if programs[f.shape], err = p.load(ebpf.Kprobe, onCopy(id, f.shape, p.copies, p.lost)); err != nil {
-					return err
-				}
-			}
-			l, err := executable.Uprobe(symbol.Name, programs[f.shape], &link.UprobeOptions{PID: pid})
-			if err != nil {
-				return fmt.Errorf("uprobe on %s: %w", symbol.Name, err)
-			}
-			p.open, attached[symbol.Value] = append(p.open, l), true
 		}
 	}
-	if len(attached) == 0 {
+	if len(names) == 0 {
 		return errors.New("the library exports no copy function")
 	}
+	for shape, functions := range names {
+		if err := p.uprobes(executable, functions, pid, onCopy(id, shape, p.copies, p.lost)); err != nil {
+			return err
+		}
+	}
 	return nil
+}
+
+// multiUprobes says whether one link may carry many uprobes. Without that, detaching some forty takes
+// seconds. Linux has it from 6.6, but before 6.10 such a link may fire on the main thread alone.
+var multiUprobes = func() bool {
+	var name unix.Utsname
+	var major, minor int
+	_ = unix.Uname(&name) // if either fails, the version is 0
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &major, &minor)
+	return major > 6 || major == 6 && minor >= 10
+}
+
+func (p *probes) uprobes(executable *link.Executable, functions []string, pid int, ins asm.Instructions) error {
+	if multiUprobes() {
+		program, err := p.load(ebpf.Kprobe, ebpf.AttachTraceUprobeMulti, ins)
+		if err != nil {
+			return err
+		}
+		return p.keep(executable.UprobeMulti(functions, program, &link.UprobeMultiOptions{PID: uint32(pid)}))
+	}
+	program, err := p.load(ebpf.Kprobe, ebpf.AttachNone, ins)
+	for i := 0; err == nil && i < len(functions); i++ {
+		err = p.keep(executable.Uprobe(functions[i], program, &link.UprobeOptions{PID: pid}))
+	}
+	return err
 }

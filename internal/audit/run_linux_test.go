@@ -68,8 +68,12 @@ func TestEveryByteIsCountedOnceAndOnlyTheTargets(t *testing.T) {
 			t.Fatalf("%v: %s", err, out)
 		}
 	}
-	for name, namespaces := range map[string]uintptr{"plain": 0, "in a container": syscall.CLONE_NEWPID} {
+	for name, namespaces := range map[string]uintptr{"plain": 0, "as on an older kernel": 0, "in a container": syscall.CLONE_NEWPID} {
 		t.Run(name, func(t *testing.T) {
+			if usual := multiUprobes; name == "as on an older kernel" {
+				multiUprobes = func() bool { return false }
+				defer func() { multiUprobes = usual }()
+			}
 			pid, round := startMover(t, program, namespaces)
 			_, bystander := startMover(t, program, namespaces) // in a namespace, it has the same number
 			const n = 10

@@ -114,6 +114,9 @@ func TestMachines(t *testing.T) {
 			"gpu": "fail 560.35.03", "card.library": "fail", "card.devices": "fail mlx5_0", "process.memlock": "fail 64 KiB",
 			"process.xdp": "warn --cap-add NET_ADMIN --cap-add BPF", "nats": "warn penstock serve", "try": "unknown",
 		}},
+		"h100-without-card": {tcpStaged, [][]string{{"add an RDMA card"}}, map[string]string{
+			"card.devices": "fail", "gpu.driver": "ok open kernel module", "gpu0.dmabuf": "ok", "gpu0.bar1": "ok 128 GiB", "gpu0.link": "ok PCIe 5 ×16",
+		}},
 		healthy: {byDMABuf, nil, nil},
 	} {
 		t.Run(name, func(t *testing.T) { want.meet(t, Diagnose(fixture(t, name))) })
