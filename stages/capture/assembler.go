@@ -226,7 +226,7 @@ func (a *assembler) closeFirst(length int64) {
 
 // patch zeroes a frame's holes, and marks it with them.
 func (a *assembler) patch(f *frame, length int64) {
-	a.holes = a.holes[:0]
+	a.holes, a.zeroFilled = a.holes[:0], a.zeroFilled+1
 	for start, end := range f.filled.gaps(length) {
 		for start < end {
 			at, n := a.locate(start)

@@ -54,7 +54,7 @@ func (r *recording) check(t *testing.T, o outcome, arrived []bool, keep bool) {
 			}
 		}
 	}
-	frames, dropped := o.Frames, uint64(0)
+	frames, dropped, kept := o.Frames, uint64(0), uint64(0)
 	for i := range r.frames() {
 		want := bytes.Clone(r.frame(i))
 		var holes []Range
@@ -82,10 +82,10 @@ func (r *recording) check(t *testing.T, o outcome, arrived []bool, keep bool) {
 			flagged && (exact && !slices.Equal(got, holes) || !exact && len(holes) <= maxRanges) {
 			t.Fatalf("frame %d has the holes %v, but the flags %v and the ranges %v (exact: %t)", i, holes, frames[0].Flags, got, exact)
 		}
-		frames = frames[1:]
+		frames, kept = frames[1:], kept+uint64(min(len(holes), 1))
 	}
-	if len(frames) > 0 || o.Dropped[causeIncomplete] != dropped || len(o.Dropped) > 1 {
-		t.Fatalf("%d frames too many; dropped %v, not %d incomplete", len(frames), o.Dropped, dropped)
+	if len(frames) > 0 || o.Dropped[causeIncomplete] != dropped || len(o.Dropped) > 1 || o.ZeroFilled != kept {
+		t.Fatalf("%d frames too many; dropped %v, not %d incomplete; %v", len(frames), o.Dropped, dropped, o.Report)
 	}
 }
 

@@ -20,6 +20,8 @@ type Report struct {
 	KernelDrops uint64 `json:"kernel_drops"`
 	// Restarts counts the times that the sensor began its numbering again, or another took its place.
 	Restarts uint64 `json:"restarts"`
+	// ZeroFilled counts the frames that were sent with holes: see [KeepIncomplete].
+	ZeroFilled uint64 `json:"zero_filled_frames"`
 
 	// Source is "xdp", "socket" or "file", and empty until it is open.
 	Source string     `json:"source"`
@@ -52,6 +54,9 @@ func (r Report) String() string {
 	}
 	if r.Restarts > 0 {
 		text += fmt.Sprintf("; restarts: %d", r.Restarts)
+	}
+	if r.ZeroFilled > 0 {
+		text += fmt.Sprintf("; zero-filled frames: %d", r.ZeroFilled)
 	}
 	return text
 }
@@ -90,12 +95,12 @@ const (
 )
 
 type counts struct {
-	received, lost, restarts uint64
-	fates                    [fates]uint64
+	received, lost, restarts, zeroFilled uint64
+	fates                                [fates]uint64
 }
 
 func (c *counts) report() Report {
-	r := Report{Received: c.received, Used: c.fates[used], Lost: c.lost, Restarts: c.restarts, Discarded: map[string]uint64{}}
+	r := Report{Received: c.received, Used: c.fates[used], Lost: c.lost, Restarts: c.restarts, ZeroFilled: c.zeroFilled, Discarded: map[string]uint64{}}
 	for f, n := range c.fates {
 		if n > 0 && fate(f) != used {
 			r.Discarded[fateNames[f]] = n
