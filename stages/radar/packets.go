@@ -7,14 +7,16 @@ import (
 	"fmt"
 	"io"
 	"slices"
+
+	"github.com/penstock-go/penstock/internal/dca1000"
 )
 
 // The packets of a DCA1000, as recordings keep them. Their numbers start at 1, and each says how many bytes
 // of samples were sent before it.
 const (
-	studioHeader  = 14 // number (4 bytes), length (4), bytes before (6)
-	wireHeader    = 10 // number, bytes before; every packet but the last is full
-	fullPacket    = 1456
+	studioHeader  = 14                  // number (4 bytes), length (4), bytes before (6)
+	wireHeader    = dca1000.HeaderBytes // number, bytes before; every packet but the last is full
+	fullPacket    = dca1000.FullPayload
 	maxPacket     = 1472
 	sniffBytes    = 2*studioHeader + maxPacket
 	reorderWindow = 64 // packets
@@ -22,11 +24,10 @@ const (
 
 // parsePacket returns where a packet's samples belong, and their length.
 func parsePacket(header []byte) (at int64, length int, ok bool) {
-	le := binary.LittleEndian
-	number, count := int64(le.Uint32(header)), header[len(header)-6:]
-	at, length = int64(le.Uint32(count))|int64(le.Uint16(count[4:]))<<32, fullPacket
+	n, at := dca1000.Position(header)
+	number, length := int64(n), fullPacket
 	if len(header) == studioHeader {
-		length = int(le.Uint32(header[4:]))
+		length = int(binary.LittleEndian.Uint32(header[4:]))
 	}
 	ok = number > 0 && length > 0 && length <= maxPacket && at >= (number-1)*int64(length) && at <= (number-1)*maxPacket
 	return at, length, ok
