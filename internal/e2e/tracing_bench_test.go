@@ -22,7 +22,7 @@ func BenchmarkTracingCost(b *testing.B) {
 			url, r := proctest.NATS(b), otlptest.StartCounter(b)
 			rate := func(variables []string) float64 {
 				consumer := proctest.Consumer(b, url, "s", "--memory", "host").Env(variables...).Start()
-				proctest.Producer(b, url, "s", "pattern", "--memory", "host", "--frame-bytes", strconv.Itoa(size), "--duration", "600ms").Env(variables...).Start().Exits(0)
+				proctest.Producer(b, url, "s", "pattern", "--memory", "host", "--frame-bytes", strconv.Itoa(size), "--duration", "2s").Env(variables...).Start().Exits(0)
 				report := consumer.Exits(0).Report()
 				return float64(report.Frames) / report.Seconds
 			}

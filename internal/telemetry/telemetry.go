@@ -187,7 +187,7 @@ func (t *Telemetry) serve() (sdkmetric.Reader, error) {
 		return nil, fmt.Errorf("%w: --metrics %s: %w: give a free PORT or HOST:PORT", ErrSetting, t.Listen, err)
 	}
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true, MaxRequestsInFlight: 4}))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true, MaxRequestsInFlight: 4, ErrorHandling: promhttp.ContinueOnError}))
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
 	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 5 * time.Minute}
 	go func() { _ = server.Serve(listener) }() // until it is closed

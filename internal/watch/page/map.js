@@ -25,7 +25,7 @@ function card(stream, chosen) {
       h('div.nodes', producer ? node(stream, producer, chosen) : h('div.node.gone', 'nobody')),
       h('div.edges',
         h('svg', { viewBox: `0 0 100 ${height}`, preserveAspectRatio: 'none', height, 'aria-hidden': true },
-          consumers.map((end, i) => edge(end, i))),
+          consumers.map((end, i) => edge(end, i)).reverse()),
         consumers.map((end, i) => end.path && h('span.label', { class: kind(end), style: `top:${i * row + row / 2}px`, title: end.path.why },
           end.path.link, h('br'), end.path.zero_copy ? 'zero-copy' : 'copied'))),
       h('div.nodes', consumers.length ? consumers.map(end => node(stream, end, chosen)) : h('div.node.gone', 'no consumer'))));
@@ -43,12 +43,13 @@ function edge(end, i) {
 }
 
 function node(stream, end, chosen) {
-  const line = [end.group ? `group ${end.group}` : end.policy, end.gpu ? 'GPU ring' : 'host ring'].filter(Boolean).join(' · ');
+  const line = [end.group || end.policy, end.gpu ? 'GPU' : 'host'].filter(Boolean).join(' · ');
   let figure = end.role === 'producer' ? `${end.slots_used} of ${end.slots} slots` : end.state;
   if (end.silent_seconds) figure = `gone ${ago(end.silent_seconds)}`;
   else if (end.latency_us) figure = `p99 ${time(end.latency_us.p99)}`;
   const classes = [end.silent_seconds && 'gone', end.bottleneck?.trouble && 'trouble'].filter(Boolean).join(' ');
-  return h('a.node', { class: classes, href: `#${stream.stream}/${end.id}`, 'aria-current': chosen.end === end ? 'true' : null, title: `${end.process.host}/${end.process.pid}` },
+  const about = [`${end.process.host}/${end.process.pid}`, end.policy, end.group && `group ${end.group}`, `ring in ${end.gpu || 'host memory'}`].filter(Boolean).join(', ');
+  return h('a.node', { class: classes, href: `#${stream.stream}/${end.id}`, 'aria-current': chosen.end === end ? 'true' : null, title: about },
     h('span.name', h('b', end.process.host), h('small', `/${end.process.pid}`)),
     h('span.note', line),
     h('span.figure', figure));

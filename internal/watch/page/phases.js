@@ -38,7 +38,7 @@ export function waterfall(stream, end) {
       h('colgroup', h('col'), columns.map(() => [h('col.time'), h('col')])),
       h('thead', h('tr', h('th'), columns.map(({ quantile }) => h('th', { colspan: 2 }, quantile)))),
       h('tbody', rows.map((row, i) => h('tr', { class: `${row.stage ? 'stage' : ''} ${row.phase === phase && row.stage?.name === stage ? 'worst' : ''}` },
-        h('th', { title: row.meaning ?? `${row.name}: ${percent(row.stage.busy)} busy` }, row.name, row.stage?.gpu && h('small', ' GPU')),
+        h('th', { title: row.meaning ?? `${row.name}: ${percent(row.stage.busy)} busy` }, row.name, row.stage?.gpu && h('small', 'GPU')),
         columns.map(({ quantile, bars, scale }) => [
           h('td.time', time(row.times[quantile])),
           h('td.track', h('div', h('span.bar', { class: row.phase, style: `left:${bars[i].start * scale}%;width:${bars[i].length * scale}%` }))),
