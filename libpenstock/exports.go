@@ -1,0 +1,218 @@
+package main
+
+/*
+#include <stdlib.h>
+#include "penstock.h"
+
+// Go has no const. With these the compiler holds each function to its declaration in the header.
+typedef const char const_char;
+typedef const char *const const_text;
+typedef const penstock_frame const_frame;
+typedef const uintptr_t const_uintptr;
+
+void set_error(const char *text);
+*/
+import "C"
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/bridge"
+	"github.com/penstock-go/penstock/internal/version"
+	"github.com/penstock-go/penstock/stages"
+)
+
+// An end is a subscription or a publication.
+type end interface {
+	End(failure string, timeout time.Duration) error
+	Close()
+	Report() any
+}
+
+var (
+	ends   table[end]
+	leases table[bridge.Frame]
+
+	errNull     = bridge.Mistaken("an argument is NULL")
+	errClosed   = bridge.Mistaken("the stream is closed")
+	errReleased = bridge.Mistaken("the frame was not received, or is already released")
+)
+
+// result turns an error into its code, and keeps its text for penstock_error.
+func result(err error) C.int {
+	switch {
+	case err == nil:
+		return C.PENSTOCK_OK
+	case err == bridge.ErrTimeout: //nolint:errorlint // a wrapped one would be a failure
+		return C.PENSTOCK_TIMEOUT
+	case err == io.EOF: //nolint:errorlint // a wrapped one is a broken link
+		return C.PENSTOCK_END
+	}
+	text := C.CString(err.Error())
+	defer C.free(unsafe.Pointer(text))
+	C.set_error(text)
+	_, mistake := errors.AsType[bridge.Mistake](err)
+	switch {
+	case mistake:
+		return C.PENSTOCK_INVALID
+	case errors.Is(err, bridge.ErrSlotsHeld):
+		return C.PENSTOCK_SLOTS_HELD
+	case errors.Is(err, stages.ErrProducerLost):
+		return C.PENSTOCK_PRODUCER_LOST
+	case errors.Is(err, stages.ErrNoPath):
+		return C.PENSTOCK_NO_PATH
+	case errors.Is(err, gpu.ErrUnavailable):
+		return C.PENSTOCK_NO_GPU
+	}
+	return C.PENSTOCK_FAILED
+}
+
+// getenv asks C, as Go's copy of the environment is from when the library was loaded.
+func getenv(name string) string {
+	text := C.CString(name)
+	defer C.free(unsafe.Pointer(text))
+	return C.GoString(C.getenv(text))
+}
+
+func open[T end](f func(string, []string, func(string) string) (T, error), name *C.char, list **C.char, stream *C.penstock_stream) C.int {
+	if name == nil || stream == nil {
+		return result(errNull)
+	}
+	var options []string
+	for ; list != nil && *list != nil; list = (**C.char)(unsafe.Add(unsafe.Pointer(list), unsafe.Sizeof(*list))) {
+		options = append(options, C.GoString(*list))
+	}
+	e, err := f(C.GoString(name), options, getenv)
+	if *stream = 0; err == nil {
+		*stream = C.penstock_stream(ends.add(e))
+	}
+	return result(err)
+}
+
+func find[T end](stream C.penstock_stream) (T, error) {
+	e, open := ends.get(uint64(stream))
+	wanted, ok := e.(T)
+	switch {
+	case !open:
+		return wanted, errClosed
+	case !ok:
+		return wanted, bridge.Mistaken("a subscription only receives, and a publication only sends")
+	}
+	return wanted, nil
+}
+
+func giveJSON(value any, out **C.char) C.int {
+	if out == nil {
+		return result(errNull)
+	}
+	text, err := json.Marshal(value)
+	if err == nil {
+		*out = C.CString(string(text))
+	}
+	return result(err)
+}
+
+//export penstock_subscribe
+func penstock_subscribe(name *C.const_char, options *C.const_text, stream *C.penstock_stream) C.int {
+	return open(bridge.Subscribe, (*C.char)(name), (**C.char)(unsafe.Pointer(options)), stream)
+}
+
+//export penstock_publish
+func penstock_publish(name *C.const_char, options *C.const_text, stream *C.penstock_stream) C.int {
+	return open(bridge.Publish, (*C.char)(name), (**C.char)(unsafe.Pointer(options)), stream)
+}
+
+//export penstock_receive
+func penstock_receive(stream C.penstock_stream, frame *C.penstock_frame, timeout C.int64_t) C.int {
+	s, err := find[*bridge.Subscription](stream)
+	if err == nil {
+		err = checkFrame(frame)
+	}
+	if err != nil {
+		return result(err)
+	}
+	f, err := s.Receive(time.Duration(timeout))
+	if err == nil {
+		describe(frame, f)
+		frame.lease = C.uint64_t(leases.add(f))
+	}
+	return result(err)
+}
+
+//export penstock_release
+func penstock_release(frame *C.const_frame, streams *C.const_uintptr, count C.size_t) C.int {
+	if frame == nil || streams == nil && count > 0 {
+		return result(errNull)
+	}
+	f, ok := leases.remove(uint64(frame.lease))
+	if !ok {
+		return result(errReleased)
+	}
+	f.Release(unsafe.Slice((*uintptr)(unsafe.Pointer(streams)), count))
+	return C.PENSTOCK_OK
+}
+
+//export penstock_send
+func penstock_send(stream C.penstock_stream, frame *C.const_frame, cudaStream C.uintptr_t, timeout C.int64_t) C.int {
+	p, err := find[*bridge.Publication](stream)
+	if err != nil {
+		return result(err)
+	}
+	array, header, err := read((*C.penstock_frame)(frame))
+	if err == nil {
+		err = p.Send(array, uintptr(cudaStream), header, time.Duration(timeout))
+	}
+	return result(err)
+}
+
+//export penstock_end
+func penstock_end(stream C.penstock_stream, failure *C.const_char, timeout C.int64_t) C.int {
+	e, err := find[end](stream)
+	if err == nil {
+		err = e.End(C.GoString((*C.char)(failure)), time.Duration(timeout))
+	}
+	return result(err)
+}
+
+//export penstock_close
+func penstock_close(stream C.penstock_stream) C.int {
+	e, ok := ends.remove(uint64(stream))
+	if !ok {
+		return result(errClosed)
+	}
+	e.Close()
+	return C.PENSTOCK_OK
+}
+
+//export penstock_format
+func penstock_format(frame *C.const_frame, out **C.char) C.int {
+	if frame == nil {
+		return result(errNull)
+	}
+	f, ok := leases.get(uint64(frame.lease))
+	if !ok {
+		return result(errReleased)
+	}
+	format, _ := f.Format()
+	return giveJSON(format, out)
+}
+
+//export penstock_report
+func penstock_report(stream C.penstock_stream, out **C.char) C.int {
+	e, err := find[end](stream)
+	if err != nil {
+		return result(err)
+	}
+	return giveJSON(e.Report(), out)
+}
+
+var versionText = sync.OnceValue(func() *C.char { return C.CString(version.String()) })
+
+//export penstock_version
+func penstock_version() *C.const_char { return (*C.const_char)(versionText()) }

@@ -1,0 +1,93 @@
+package main
+
+// #include "penstock.h"
+import "C"
+
+import (
+	"context"
+	"strings"
+	"unsafe"
+
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/penstock-go/penstock/internal/bridge"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// firstFrameSize is that of penstock_frame in the first release. A field that is added after lease
+// may be touched only if struct_size covers it.
+const firstFrameSize = unsafe.Offsetof(C.penstock_frame{}.lease) + 8
+
+func checkFrame(frame *C.penstock_frame) error {
+	if frame == nil {
+		return errNull
+	}
+	if uintptr(frame.struct_size) < firstFrameSize {
+		return bridge.Mistaken("the frame's struct_size is %d: start it with PENSTOCK_FRAME_INIT", frame.struct_size)
+	}
+	return nil
+}
+
+func bytesOf[T C.char | C.uint8_t](field []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(&field[0])), len(field))
+}
+
+func setText(field []C.char, text string) { field[copy(bytesOf(field[:len(field)-1]), text)] = 0 }
+
+func textOf(field []C.char) string {
+	text, _, _ := strings.Cut(string(bytesOf(field)), "\x00")
+	return text
+}
+
+// describe fills in all but the lease.
+func describe(out *C.penstock_frame, f bridge.Frame) {
+	a := f.Array()
+	*(*uintptr)(unsafe.Pointer(&out.data)) = a.Addr
+	out.gpu, out.ndim, out.packed = C.int32_t(a.GPU), C.int32_t(a.Rank), 0
+	setText(out._type[:], string(a.Type))
+	for i := range out.shape {
+		out.shape[i], out.strides[i] = C.int64_t(a.Shape[i]), C.int64_t(a.Strides[i])
+	}
+	out.flags, out.sequence, out.captured_ns = C.uint32_t(f.Flags()), C.uint64_t(f.Sequence()), C.int64_t(f.Captured().UnixNano())
+	out.traceparent[0] = 0
+	if span := f.Trace(); span.IsValid() {
+		carrier := propagation.MapCarrier{}
+		propagation.TraceContext{}.Inject(trace.ContextWithSpanContext(context.Background(), span), carrier)
+		setText(out.traceparent[:], carrier["traceparent"])
+	}
+	out.metadata_size = C.uint64_t(copy(bytesOf(out.metadata[:]), f.Metadata()))
+	_, number := f.Format()
+	out.size, out.format_number = C.uint64_t(f.Data().Len()), C.uint64_t(number)
+}
+
+// read takes a frame that is to be sent.
+func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
+	if err := checkFrame(in); err != nil {
+		return a, h, err
+	}
+	if in.ndim < 0 || in.ndim >= C.PENSTOCK_MAX_DIMENSIONS {
+		return a, h, bridge.Mistaken("%d dimensions: the limit is %d", in.ndim, C.PENSTOCK_MAX_DIMENSIONS-1)
+	}
+	if in.metadata_size > pipeline.MaxMetadata {
+		return a, h, bridge.Mistaken("%d bytes of metadata: the limit is %d", in.metadata_size, pipeline.MaxMetadata)
+	}
+	a = bridge.Array{Addr: *(*uintptr)(unsafe.Pointer(&in.data)), GPU: int(in.gpu), Type: pipeline.Type(textOf(in._type[:])), Rank: int(in.ndim)}
+	for i := range a.Rank {
+		a.Shape[i], a.Strides[i] = int(in.shape[i]), int(in.strides[i])
+	}
+	if in.packed != 0 {
+		a.Strides = a.Packed()
+	}
+	h = bridge.Header{
+		Sequence: uint64(in.sequence), Numbered: in.sequence != C.PENSTOCK_NEXT_SEQUENCE, Captured: int64(in.captured_ns),
+		Flags: pipeline.Flags(in.flags), Metadata: bytesOf(in.metadata[:])[:in.metadata_size],
+	}
+	if text := textOf(in.traceparent[:]); text != "" {
+		ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": text})
+		if h.Trace = trace.SpanContextFromContext(ctx); !h.Trace.IsValid() {
+			return a, h, bridge.Mistaken("the traceparent %q is not of the form 00-TRACE-SPAN-FLAGS", text)
+		}
+	}
+	return a, h, nil
+}
