@@ -125,7 +125,7 @@ func TestASlowLosslessConsumerIsWaitedFor(t *testing.T) {
 		c.more(10)
 		c.reading.Lock()
 		producer, consumer := r.memory(s.Process), r.memory(c.Process)
-		time.Sleep(either(full, 3*time.Minute, grace*3/2))
+		time.Sleep(either(full, 2*time.Minute, grace*3/2))
 		if ahead := s.sent.Load() - c.next(); ahead > 4+4+2 { // the rings, and the pipes
 			r.Errorf("the producer is %d frames ahead", ahead)
 		}

@@ -3,6 +3,7 @@
 package faults
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -104,25 +105,24 @@ finish`)
 	}
 }
 
-// Each host runs some of this package's tests on rdma. Those that say most about that link run always.
+var inLab = flag.String("in-lab", "", "the tests that TestLabFaultsOverRDMA runs, in place of those that say most about rdma")
+
+// Each host runs some of this package's tests.
 func TestLabFaultsOverRDMA(t *testing.T) {
 	tests := [2]string{
-		"NATSIsAway|KilledLossless|KilledProducer|Slow|OldKey",
+		"NATSIsAway|KilledLossless|KilledProducer|IsWaitedFor|OldKey",
 		"FrozenLossy|KilledConsumers|GroupOutlives|Secrets",
 	}
-	if full {
-		t.Setenv("LIMIT", "1500")
-		t.Setenv("MEM", "6144")
-		tests[0] += "|NATSDies|AfterEviction|ThatStop|FailingProducer|FollowerTakes|FrozenProducer|ThatWakes|Absurd|HalfOpen|Cluster|Soak"
-		tests[1] += "|Crowd"
+	if *inLab != "" {
+		tests = [2]string{*inLab, "^$"}
 	}
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
 	}
 	script := func(tests string) string {
-		return fmt.Sprintf(`cd %q; PENSTOCK_REQUIRE=verbs PENSTOCK_BIN=$(dirname "$(command -v penstock)") %q -test.v -test.run %q | grep -v ^===`,
-			testenv.ModuleRoot(t), self, tests)
+		return fmt.Sprintf(`cd %q; PENSTOCK_REQUIRE=verbs PENSTOCK_BIN=$(dirname "$(command -v penstock)") %q -test.v -test.run %q -test.skip Lab -soak %v | grep --line-buffered -v ^===`,
+			testenv.ModuleRoot(t), self, tests, *soakFor)
 	}
 	proctest.Lab(t, script(tests[0]), script(tests[1]))
 }

@@ -21,11 +21,15 @@ func TestFramesFlowWhileNATSIsAway(t *testing.T) {
 		s.flow(lossless, lossy)
 		lossless.more(5)
 
+		flowFor := func(d time.Duration) {
+			for end := time.Now().Add(d); time.Now().Before(end); {
+				lossless.more(10)
+			}
+		}
+
 		r.server.Kill()
 		s.AwaitLog("NATS is away")
-		for end := time.Now().Add(either(full, 30*time.Second, grace*5/4)); time.Now().Before(end); {
-			lossless.more(10)
-		}
+		flowFor(either(full, 30*time.Second, grace*5/4))
 		r.startNATS()
 		late := r.sink()
 		late.more(5)
@@ -33,7 +37,7 @@ func TestFramesFlowWhileNATSIsAway(t *testing.T) {
 		// A server that hangs gives no sign at all.
 		lossless.AwaitLog("NATS is back")
 		r.freeze(r.server)
-		lossless.more(either(full, 1200, 20))
+		flowFor(either(full, 30*time.Second, time.Second))
 		thaw(r.server)
 
 		r.server.Kill() // END needs no NATS either

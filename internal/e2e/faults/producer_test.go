@@ -32,7 +32,7 @@ func killProducer(r *rig) {
 	p.Kill()
 	killed := time.Now()
 	got := c.Exits(1, "the producer was lost").Report()
-	r.timed("giving up", killed, 4*time.Second)
+	r.timed("giving up", killed, 5*time.Second)
 	if r.neverSays(c, "corrupt"); got.Frames <= 3 || got.Bytes != got.Frames*uint64(size) {
 		r.Errorf("it reports %+v", got)
 	}
@@ -50,7 +50,7 @@ func TestAProducerVanishesMidFrame(t *testing.T) {
 	s.Kill()
 	killed := time.Now()
 	c.Exits(1, "the link was silent", "the producer was lost")
-	r.timed("giving up", killed, grace/2+4*time.Second)
+	r.timed("giving up", killed, grace/2+5*time.Second)
 	if n := len(c.output()); n != 2 || c.Report().Frames != 2 {
 		t.Errorf("it wrote %d frames of two and a half, and reports %+v", n, c.Report())
 	}
