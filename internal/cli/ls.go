@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"text/tabwriter"
 	"time"
@@ -132,17 +133,20 @@ func listStreams(out io.Writer, streams []status.Stream) error {
 		return err
 	}
 	text := control.Printable
+	drops := func(dropped map[string]uint64) string {
+		if len(dropped) == 0 {
+			return "0"
+		}
+		return text(strings.TrimPrefix(describeDrops(dropped), "dropped "), 200)
+	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(w, "STREAM\tPROCESS\tFORMAT OR PATH\tFRAMES/S\tBYTES/S\tP50\tP99\tDROPPED")
 	row := func(first string, e *status.End, what string) {
-		p50, p99, dropped := "", "", "0"
+		var p50, p99 string
 		if e.Latency != nil {
 			p50, p99 = micros(e.Latency.P50), micros(e.Latency.P99)
 		}
-		if len(e.Dropped) > 0 {
-			dropped = text(describeDrops(e.Dropped)[len("dropped "):], 200)
-		}
-		fmt.Fprintf(w, "%s\t%v\t%s\t%.1f\t%s\t%s\t%s\t%s\n", first, e.Process, text(what, 100), e.Rate.Frames, decimalBytes(e.Rate.Bytes), p50, p99, dropped)
+		fmt.Fprintf(w, "%s\t%v\t%s\t%.1f\t%s\t%s\t%s\t%s\n", first, e.Process, text(what, 100), e.Rate.Frames, decimalBytes(e.Rate.Bytes), p50, p99, drops(e.Dropped))
 	}
 	for _, s := range streams {
 		if s.Producer != nil {
@@ -159,6 +163,9 @@ func listStreams(out io.Writer, streams []status.Stream) error {
 				path = stages.Path(*c.Path).String()
 			}
 			row(label, &c.End, path)
+		}
+		for _, p := range s.Silent() {
+			fmt.Fprintf(w, "  %s\t%s\tno answer\t\t\t\t\t%s\n", text(p.Policy, 16), text(p.Process, 100), drops(p.Dropped))
 		}
 	}
 	if err := w.Flush(); err != nil {

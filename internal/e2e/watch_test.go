@@ -9,6 +9,7 @@ import (
 	"os"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -37,8 +38,8 @@ func TestLsFindsEveryStream(t *testing.T) {
 		return proctest.Command(t, "penstock", append([]string{"ls", "--nats", url}, args...)...).Start()
 	}
 	proctest.Producer(t, url, "site.idle", "pattern", "--memory", "host").Start().AwaitLog("waiting for consumers")
-	proctest.Producer(t, url, "site.cam", "pattern:video", "--video-layout", "64x48:nv12", "--fps", "50", "--memory", "host").Start()
-	proctest.Consumer(t, url, "site.cam", "--link", "tcp", "--group", "g", "--process", "every:2", "--memory", "host").Start().AwaitLog("joined")
+	proctest.Producer(t, url, "site.cam", "pattern:video", "--video-layout", "64x48:nv12", "--fps", "50", "--memory", "host", "--slots", "4", "--grace", "1h").Start()
+	consumer := proctest.Consumer(t, url, "site.cam", "--link", "tcp", "--group", "g", "--process", "every:2", "--memory", "host").Start().AwaitLog("joined")
 
 	var streams []status.Stream
 	proctest.Eventually(t, "both streams", func() bool {
@@ -49,6 +50,10 @@ func TestLsFindsEveryStream(t *testing.T) {
 	}
 	proctest.Eventually(t, "the table", func() bool {
 		return regexp.MustCompile(`site.cam .* video 64×48 nv12.*\n +lossless, group g .* tcp, host to host, not zero-copy .* filtered\n\nsite.cam: .*bottleneck`).MatchString(ls("site.cam").Exits(0).Stdout())
+	})
+	consumer.Signal(syscall.SIGSTOP)
+	proctest.Eventually(t, "the frozen consumer to be named", func() bool {
+		return regexp.MustCompile(fmt.Sprintf(`/%d +no answer(?s:.*)its lossless consumer .*/%[1]d does not answer`, consumer.Cmd.Process.Pid)).MatchString(ls("site.cam").Exits(0).Stdout())
 	})
 	ls("site.nothing").Exits(1, "nobody answers for site.nothing")
 	ls("site.*").Exits(2, "bad stream name")

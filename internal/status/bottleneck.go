@@ -190,7 +190,12 @@ func Assess(name string, ends []End) Stream {
 	for i := range s.Consumers {
 		s.Consumers[i].Bottleneck = Bottleneck(s.Producer, &s.Consumers[i].End)
 	}
+	silent := s.Silent()
+	holding := slices.IndexFunc(silent, func(p Peer) bool { return p.Policy == "lossless" })
 	switch {
+	case holding >= 0 && s.Producer.SlotsUsed == s.Producer.Slots:
+		s.Bottleneck = Finding{Phase: PhaseNames[Credit], Trouble: true,
+			Sentence: "The producer's ring is full, and its lossless consumer " + control.Printable(silent[holding].Process, 100) + " does not answer."}
 	case len(s.Consumers) > 0:
 		worst := slices.MaxFunc(s.Consumers, func(a, b ConsumerEnd) int { return slices.Compare(a.rank(), b.rank()) })
 		s.Bottleneck, s.Worst = worst.Bottleneck, worst.ID
@@ -202,6 +207,18 @@ func Assess(name string, ends []End) Stream {
 		s.Bottleneck = Finding{Sentence: "The stream has no consumer."}
 	}
 	return s
+}
+
+// Silent returns the consumers that the producer has, but that have not answered.
+func (s *Stream) Silent() []Peer {
+	if s.Producer == nil {
+		return nil
+	}
+	answered := map[string]bool{}
+	for _, c := range s.Consumers {
+		answered[c.Process.String()] = true
+	}
+	return slices.DeleteFunc(slices.Clone(s.Producer.Peers), func(p Peer) bool { return answered[p.Process] })
 }
 
 // rank puts first a consumer that holds the whole stream back, then any in trouble, then the slowest.

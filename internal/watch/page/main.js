@@ -29,7 +29,8 @@ function choose() {
 }
 
 function verdict({ stream, end }) {
-  const finding = end?.silent_seconds ? { sentence: `This ${end.role} last answered ${ago(end.silent_seconds)}.` } : end?.bottleneck ?? stream.bottleneck;
+  const finding = end?.silent_seconds ? { sentence: `This ${end.role} last answered ${ago(end.silent_seconds)}.` }
+    : (stream.worst && end?.bottleneck) || stream.bottleneck;
   const facts = !end ? [] : [
     end.path && `${end.path.link}, ${end.path.producer} to ${end.path.consumer}`,
     end.slots > 0 && `${end.slots_used} of ${end.slots} slots in use`,
@@ -40,7 +41,7 @@ function verdict({ stream, end }) {
   ];
   return h('div.card.verdict', { class: finding.trouble ? 'trouble' : finding.phase ? 'fine' : '' },
     h('p.where', h('b', stream.stream), end && `${end.role === 'producer' ? ' from' : ' to'} ${end.process.host}/${end.process.pid}`),
-    h('p.sentence', finding.sentence),
+    h('p.sentence', finding.sentence.replace(/(?<=\d) (?=[µm]?s\b)/g, '\u00a0')),
     h('p.facts', { title: end?.path?.why }, facts.filter(Boolean).map(fact => h('span', fact))));
 }
 
