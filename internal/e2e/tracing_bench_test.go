@@ -15,14 +15,14 @@ import (
 
 // BenchmarkTracingCost streams flat out between two processes, with default tracing and without, in
 // turns. It reports the mean loss of throughput over the pairs of runs, and its standard error. The
-// runs are short, so the sample's first burst makes them trace more than a long one would.
+// runs last a second, so the sample's first burst makes them trace twice as much as a long one would.
 func BenchmarkTracingCost(b *testing.B) {
 	for _, size := range []int{1 << 10, 1 << 20} {
 		b.Run(strconv.Itoa(size), func(b *testing.B) {
 			url, r := proctest.NATS(b), otlptest.StartCounter(b)
 			rate := func(variables []string) float64 {
 				consumer := proctest.Consumer(b, url, "s", "--memory", "host").Env(variables...).Start()
-				proctest.Producer(b, url, "s", "pattern", "--memory", "host", "--frame-bytes", strconv.Itoa(size), "--duration", "2s").Env(variables...).Start().Exits(0)
+				proctest.Producer(b, url, "s", "pattern", "--memory", "host", "--frame-bytes", strconv.Itoa(size), "--duration", "1s").Env(variables...).Start().Exits(0)
 				report := consumer.Exits(0).Report()
 				return float64(report.Frames) / report.Seconds
 			}
