@@ -43,9 +43,9 @@ func (f *sensorFlags) register(fs *pflag.FlagSet) {
 	fs.StringVar(&f.joinOn, "join-on", "", "join the multicast group on `IFACE`; by default that of --xdp, or of the route")
 	fs.StringVar(&f.sender, "sender", "", "take only the packets from this `ADDR`")
 	fs.Uint16Var(&f.port, "port", 0, "read the UDP `PORT` of a capture; by default 4098 for dca1000, the SDP's for rtp, any for vita49")
-	fs.BoolVar(&f.paced, "paced", false, "read a capture at the pace at which it was recorded")
+	fs.BoolVar(&f.paced, "recorded-pace", false, "read a capture at the pace at which it was recorded")
 	fs.StringVar(&f.incomplete, "incomplete", "drop", "`WHAT` to do with a frame that lacks packets: drop, or keep it zero-filled and flagged")
-	fs.IntVar(&f.window, "window", capture.DefaultWindow, "wait for a packet until `N` later ones have come")
+	fs.IntVar(&f.window, "window", packet.DefaultWindow, "wait for a packet until `N` later ones have come")
 	fs.Uint32Var(&f.streamID, "stream-id", 0, "take the VITA 49 stream `ID`; by default that of the first data packet")
 	fs.IntVar(&f.bits, "bits", 0, "VITA 49 samples have `N` bits, 4 to 16; by default the context packets say")
 	fs.Float64Var(&f.sampleRate, "sample-rate", 0, "VITA 49 samples come at `HZ`; by default the context packets say")
@@ -94,7 +94,7 @@ func (p *producer) chooseProtocol(arg string, live bool) (string, error) {
 	case protocolFlags[protocol] == nil:
 		return "", usageError("--protocol %s: choose dca1000, vita49 or rtp", p.protocol)
 	}
-	what, own := "a capture of "+protocol, []string{"port", "paced"}
+	what, own := "a capture of "+protocol, []string{"port", "recorded-pace"}
 	if live {
 		what, own = "live "+protocol, []string{"xdp", "join-on"}
 	}
@@ -109,8 +109,8 @@ func (p *producer) captureOptions() ([]capture.Option, error) {
 	switch {
 	case !keep && !strings.EqualFold(p.incomplete, "drop"):
 		return nil, usageError("--incomplete %s: choose drop or keep", p.incomplete)
-	case p.window < 1 || p.window > capture.MaxWindow:
-		return nil, usageError("--window %d: it must be from 1 to %d", p.window, capture.MaxWindow)
+	case p.window < 1 || p.window > packet.MaxWindow:
+		return nil, usageError("--window %d: it must be from 1 to %d", p.window, packet.MaxWindow)
 	case changed("bits") && (p.bits < 4 || p.bits > 16):
 		return nil, usageError("--bits %d: it must be from 4 to 16", p.bits)
 	case changed("sample-rate") && !(p.sampleRate >= 1 && p.sampleRate <= 1e13):
@@ -162,7 +162,7 @@ func udpAddress(arg string) (string, packet.Flow, error) {
 	return address, flow, nil
 }
 
-func (p *producer) packetSource(arg string, live bool) (from capture.Source, err error) {
+func (p *producer) packetSource(arg string, live bool) (from capture.Packets, err error) {
 	address := ":0" // the protocol's own
 	if isUDP(p, arg) {
 		address, _, err = udpAddress(arg)
@@ -180,7 +180,7 @@ func (p *producer) packetSource(arg string, live bool) (from capture.Source, err
 			return from, err
 		}
 		if from = capture.File(f, fmt.Sprint(":", p.port)); p.paced {
-			from = from.Paced()
+			from = from.RecordedPace()
 		}
 	}
 	if p.sender != "" {

@@ -32,6 +32,12 @@ const (
 // Tick is the longest that a Read waits for packets.
 const Tick = 20 * time.Millisecond
 
+// The reorder window: by how many packets one may be overtaken and still be put in its place.
+const (
+	DefaultWindow = 128
+	MaxWindow     = 4096
+)
+
 // A Reader is used by one goroutine.
 type Reader interface {
 	// Read returns the next packets, which are valid until the next call. It returns none if none

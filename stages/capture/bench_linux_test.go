@@ -75,7 +75,7 @@ func BenchmarkFile(b *testing.B) {
 		file := pt.Capture(b, dcaPort, c.packets...)
 		b.Run(c.name, func(b *testing.B) {
 			p := pipeline.New("bench", pipeline.WithLogger(slog.New(slog.DiscardHandler)))
-			p.From(c.receiver(File(bytes.NewReader(file), ""), Bits(12), Loop(), Frames(uint64(b.N*c.frames())))).
+			p.From(c.receiver(File(bytes.NewReader(file), ""), Bits(c.bits), Loop(), Frames(uint64(b.N*c.frames())))).
 				To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
 			if err := p.Run(b.Context()); err != nil {
 				b.Fatal(err)

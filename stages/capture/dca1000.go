@@ -18,11 +18,11 @@ const dcaPort = 4098
 //
 // The packets do not mark frames, so a wrong profile cannot be detected. A frame's capture time is the
 // arrival of its first packet. In a [File] with no address, it reads port 4098.
-func DCA1000(from Source, profile radar.Profile, options ...Option) *Receiver {
+func DCA1000(from Packets, profile radar.Profile, options ...Option) *Receiver {
 	if !from.live && from.flow.Port == 0 {
 		from.flow.Port = dcaPort
 	}
-	return newReceiver("dca1000", from, options, func(n *run) protocol {
+	return newReceiver(nameDCA, from, options, func(n *run) protocol {
 		n.patience = 3 * time.Second // the board keeps a packet that is not full for two
 		return &dca{run: n, profile: profile, longest: dca1000.FullPayload}
 	})
@@ -41,10 +41,10 @@ func (d *dca) prepare(context.Context) (_ *pipeline.Format, err error) {
 		err = errors.New("the packets do not say where frames end: give a chirp profile or a frame size")
 	case !given:
 		d.format = pipeline.Format{Size: d.frameBytes}
+	case d.frameBytes != 0:
+		err = fmt.Errorf("FrameBytes(%d) does not apply with a chirp profile, which gives the size: give one or the other", d.frameBytes)
 	default:
-		if d.format, err = d.profile.Format(); err == nil && d.frameBytes != 0 && d.frameBytes != d.format.Size {
-			err = fmt.Errorf("frames of %d bytes, but those of the chirp profile have %d: give one or the other", d.frameBytes, d.format.Size)
-		}
+		d.format, err = d.profile.Format()
 	}
 	d.format = d.describe(d.format, pipeline.Realtime, false)
 	return &d.format, err

@@ -138,7 +138,7 @@ func TestASecondSenderIsIgnoredUntilTheFirstFallsSilent(t *testing.T) {
 		first := pt.Frames(t, dcaPort, a.packets...)
 		frames := slices.Concat(first[:200], second(b.packets[:300]...), first[200:400], second(b.packets[300:]...), first[400:],
 			[][]byte{nil}, second(b.packets...), [][]byte{nil}, second(b.packets...))
-		o := runReceiver(t, a.receiver(File(bytes.NewReader(pt.PCAP(t, layers.LinkTypeEthernet, frames...)), ""), Bits(12)))
+		o := runReceiver(t, a.receiver(File(bytes.NewReader(pt.PCAP(t, layers.LinkTypeEthernet, frames...)), ""), Bits(a.bits)))
 		if got := slices.Concat(o.Payloads()...); o.err != nil || !bytes.Equal(got, slices.Concat(a.data, b.data, b.data)) {
 			t.Fatalf("got %d frames; %v; %v", len(o.Frames), o.Report, o.err)
 		}
@@ -150,7 +150,7 @@ func TestLoopFramesAndASingleSlot(t *testing.T) {
 	eachSensor(t, func(t *testing.T, record func(uint64, int) *recording) {
 		r := record(1, 3)
 		file := pt.Capture(t, dcaPort, r.packets...)
-		o := runReceiver(t, r.receiver(File(bytes.NewReader(file), ""), Bits(12), Loop(), Frames(7), Slots(1)))
+		o := runReceiver(t, r.receiver(File(bytes.NewReader(file), ""), Bits(r.bits), Loop(), Frames(7), Slots(1)))
 		if want := bytes.Repeat(r.data, 3)[:7*r.frameBytes]; o.err != nil || !bytes.Equal(slices.Concat(o.Payloads()...), want) || len(o.Dropped) > 0 || len(o.Formats) != 1 {
 			t.Errorf("got the frames %v; %v; dropped %v; %v", sequences(o), o.Report, o.Dropped, o.err)
 		}

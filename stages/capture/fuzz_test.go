@@ -44,7 +44,7 @@ func fuzzProtocol(f *testing.F, r *recording) {
 	f.Add(seed, uint8(8))
 	f.Add(slices.Concat(seed, []byte{0, 200}, seed), uint8(1))
 	f.Fuzz(func(t *testing.T, input []byte, window uint8) {
-		from := Source{live: window%2 == 1, open: func(context.Context, *Source) (packet.Reader, error) { return &script{rest: input}, nil }}
+		from := Packets{live: window%2 == 1, open: func(context.Context, *Packets) (packet.Reader, error) { return &script{rest: input}, nil }}
 		o := runReceiver(t, r.receiver(from, KeepIncomplete(), Window(int(window)+1), Slots(4)))
 		if o.err != nil && strings.Contains(o.err.Error(), "panic") {
 			t.Fatal(o.err)

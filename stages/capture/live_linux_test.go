@@ -21,13 +21,13 @@ import (
 )
 
 // onWire returns a live source that opens at the host's end of the wire.
-func onWire(w pt.Wire, kind string) Source {
+func onWire(w pt.Wire, kind string) Packets {
 	s := UDP(":4098")
 	if kind == "xdp" {
 		s = XDP(pt.Device, ":4098")
 	}
 	open := s.open
-	s.open = func(ctx context.Context, s *Source) (r packet.Reader, err error) {
+	s.open = func(ctx context.Context, s *Packets) (r packet.Reader, err error) {
 		w.Host.Do(func() { r, err = open(ctx, s) })
 		return r, err
 	}
@@ -87,7 +87,7 @@ func TestLiveFramesDoNotWaitForPacketsThatNeverCome(t *testing.T) {
 	t.Parallel()
 	w, got := pt.NewWire(t, 1500, 1), &pipelinetest.Recording{}
 	r := usualRadio.record(seeded(1), 400, hundreds(20)...)
-	p := start(t, r.receiver(onWire(w, "socket"), Bits(12)), got)
+	p := start(t, r.receiver(onWire(w, "socket"), Bits(r.bits)), got)
 	w.Sensor.Send(pt.Host, dcaPort, without(r.packets[:10], 1, 2)...)
 	p.await("the frame after a hole, and the short one before a pause", func() bool { return p.frames.Load() == 2 })
 	w.Sensor.Send(pt.Host, dcaPort, r.packets[10:]...)
@@ -198,7 +198,7 @@ func TestNothingIsAllocatedForAPacket(t *testing.T) {
 	eachSensor(t, func(t *testing.T, record func(uint64, int) *recording) {
 		r := record(1, 1000)
 		p, file := pipeline.New("count", pipeline.WithLogger(slog.New(slog.DiscardHandler))), pt.Capture(t, dcaPort, r.packets...)
-		p.From(r.receiver(fromBytes(file), Bits(12), Slots(8))).To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
+		p.From(r.receiver(fromBytes(file), Bits(r.bits), Slots(8))).To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
 		before := pt.Mallocs()
 		if err := p.Run(t.Context()); err != nil || pt.Mallocs()-before > uint64(len(r.packets)/10) {
 			t.Errorf("%d allocations for %d packets: %v", pt.Mallocs()-before, len(r.packets), err)

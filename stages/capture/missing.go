@@ -10,7 +10,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A Range is the bytes of a frame from Start up to End.
+// A Range is the bytes of a frame from Start up to, but not including, End.
 type Range struct{ Start, End int }
 
 const (
@@ -22,7 +22,8 @@ const (
 // its metadata. That has room for seven. If there were more, the closest are joined, so that they
 // still cover every hole, and exact is false. It returns none for any other metadata.
 //
-// The ranges are those of the frame that the receiver sent, also after a stage has converted it.
+// The ranges are those of the frame that the receiver sent, also after a stage has converted it. They
+// are the caller's own, and outlast the frame.
 func Missing(metadata []byte) (ranges []Range, exact bool) {
 	tag := string(metadata[:min(len(metadata), len(exactTag))])
 	if tag != exactTag && tag != mergedTag || len(metadata)%8 != 0 {

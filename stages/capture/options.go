@@ -6,15 +6,11 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/packet"
 )
 
-// The reorder window, in packets.
-const (
-	DefaultWindow = 128
-	MaxWindow     = 4096
-)
-
-// An Option configures a [Receiver].
+// An Option configures a [Receiver]. One whose value is out of range, or that does not apply to the
+// protocol, is an error when the pipeline runs. Options hold no state, so receivers may share them.
 type Option func(*config)
 
 type config struct {
@@ -36,8 +32,8 @@ type config struct {
 // GPU copies at full speed.
 func InMemory(m gpu.Memory) Option { return func(c *config) { c.memory = m } }
 
-// Slots sets the depth of the ring. The default suits the frame size. Up to half of the slots are
-// filled at a time.
+// Slots sets the depth of the ring. The default, 0, suits the frame size. Up to half of the slots
+// are filled at a time.
 func Slots(n int) Option { return func(c *config) { c.slots = n } }
 
 // Frames ends the receiver after n frames. With 0 there is no limit.
@@ -51,28 +47,41 @@ func Loop() Option { return func(c *config) { c.loop = true } }
 // nothing came always is.
 func KeepIncomplete() Option { return func(c *config) { c.keepIncomplete = true } }
 
-// Window sets by how many packets one may be overtaken and still be placed, from 1 to [MaxWindow].
-// Only a frame with holes waits for them.
+// Window sets by how many packets one may be overtaken and still be placed, from 1 to 4,096.
+// The default is 128. Only a frame with holes waits for them.
 func Window(packets int) Option { return func(c *config) { c.window = packets } }
 
-// FrameBytes sets the size of the frames of [VITA49], and of [DCA1000] without a profile.
+// FrameBytes sets the size of the frames of [VITA49], and of [DCA1000] without a profile. With 0
+// it is not set.
 func FrameBytes(n int) Option { return func(c *config) { c.frameBytes = n } }
 
 // StreamID chooses the stream that [VITA49] takes. The default is that of the first data packet.
 func StreamID(id uint32) Option { return func(c *config) { c.stream, c.hasStream = id, true } }
 
 // Bits tells [VITA49] how many bits I and Q each have, from 4 to 16, whatever the context packets say.
+// With 0 they decide.
 func Bits(n int) Option { return func(c *config) { c.bits = n } }
 
-// SampleRate tells [VITA49] the samples a second, whatever the context packets say.
+// SampleRate tells [VITA49] the samples a second, whatever the context packets say. With 0 they decide.
 func SampleRate(hz float64) Option { return func(c *config) { c.sampleRate = hz } }
 
-func (c *config) check(from *Source) error {
+func (c *config) check(protocol string, from *Packets) error {
+	onlyVITA := func(option string, value any) error {
+		return fmt.Errorf("%s(%v) does not apply to %s, only to %s: leave it out", option, value, protocol, nameVITA)
+	}
 	switch {
+	case protocol != nameVITA && c.hasStream:
+		return onlyVITA("StreamID", c.stream)
+	case protocol != nameVITA && c.bits != 0:
+		return onlyVITA("Bits", c.bits)
+	case protocol != nameVITA && c.sampleRate != 0:
+		return onlyVITA("SampleRate", c.sampleRate)
+	case protocol == nameRTP && c.frameBytes != 0:
+		return fmt.Errorf("FrameBytes(%d) does not apply to %s, whose session gives the size: leave it out", c.frameBytes, protocol)
 	case c.memory.OnDevice():
 		return fmt.Errorf("cannot place packets in %s memory: use pinned memory, and follow with stages.ToGPU", c.memory)
-	case c.window < 1 || c.window > MaxWindow:
-		return fmt.Errorf("a window of %d packets: give 1 to %d", c.window, MaxWindow)
+	case c.window < 1 || c.window > packet.MaxWindow:
+		return fmt.Errorf("a window of %d packets: give 1 to %d", c.window, packet.MaxWindow)
 	case c.frameBytes < 0 || c.frameBytes > gpuring.MaxSlotSize:
 		return fmt.Errorf("frames of %d bytes: give 1 byte to 1 GiB", c.frameBytes)
 	case c.bits != 0 && (c.bits < minBits || c.bits > maxBits):

@@ -116,7 +116,7 @@ func disturb(t *testing.T, seed uint64, record func(*rand.Rand, int) *recording)
 		}
 	}()
 	rng := seeded(seed)
-	r, window, keep := record(rng, 30+rng.IntN(400)), choose(rng, 24, 64, DefaultWindow), rng.IntN(2) == 0
+	r, window, keep := record(rng, 30+rng.IntN(400)), choose(rng, 24, 64, 128), rng.IntN(2) == 0
 	loss, repetition, outages := choose(rng, 0, 0.01, 0.15), choose(rng, 0, 0.1), choose(rng, 0, 0.01)
 	depth := float64(choose(rng, 0, 3, window/2))
 	type arrival struct {

@@ -7,6 +7,8 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
+const nameDCA, nameVITA, nameRTP = "dca1000", "vita49", "rtp"
+
 // A sender tells one sensor's packets from another's.
 type sender struct {
 	address netip.Addr

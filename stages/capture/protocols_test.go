@@ -28,7 +28,7 @@ func sample(t testing.TB, name string) []byte {
 	return b
 }
 
-func fromBytes(file []byte) Source { return File(bytes.NewReader(file), "") }
+func fromBytes(file []byte) Packets { return File(bytes.NewReader(file), "") }
 
 func word(b []byte, i int) int16 { return int16(binary.LittleEndian.Uint16(b[2*i:])) }
 
@@ -115,7 +115,7 @@ func TestPlainVITASamples(t *testing.T) {
 func hundreds(n int) []int { return slices.Repeat([]int{100}, n) }
 
 // A pipe cannot be searched, so it stands for a live source.
-func pipe(file []byte) Source { return File(io.MultiReader(bytes.NewReader(file)), "") }
+func pipe(file []byte) Packets { return File(io.MultiReader(bytes.NewReader(file)), "") }
 
 func TestVITAWithALateContext(t *testing.T) {
 	r := usualRadio.record(seeded(1), 500, hundreds(400)...)
@@ -227,25 +227,32 @@ func TestErrorsSayWhatToDo(t *testing.T) {
 	wide := usualCamera()
 	wide.session.Layout.Width *= 2
 	for want, r := range map[string]*Receiver{
-		"no source":                           DCA1000(Source{}, radar.Profile{}, FrameBytes(8)),
-		"give an IP address":                  VITA49(UDP("sensor:1")),
-		"give the port":                       VITA49(UDP(":0")),
-		"cannot loop":                         VITA49(pipe(radioFile), Loop()),
-		"a window of 0":                       VITA49(fromBytes(radioFile), Window(0)),
-		"17 bits":                             VITA49(fromBytes(radioFile), Bits(17)),
-		"chirp profile or a frame size":       DCA1000(fromBytes(radarFile), radar.Profile{}),
-		"one or the other":                    DCA1000(fromBytes(radarFile), radar.DefaultProfile(), FrameBytes(8)),
-		"no whole frame of 6000 bytes":        DCA1000(fromBytes(radarFile), radar.Profile{}, FrameBytes(6000)),
-		"it has no packets":                   dca.receiver(fromBytes(radarFile[:24])),
-		"they went to the UDP ports [4991]":   dca.receiver(fromBytes(radioFile)),
-		"no packet is VITA 49":                VITA49(fromBytes(radarFile)),
-		"no context packet has given":         VITA49(fromBytes(radioFile)),
-		"has the stream id 8":                 VITA49(fromBytes(radioFile), StreamID(8)),
-		"payload format ae0002cb":             VITA49(fromBytes(pt.Capture(t, 4991, floats, iq.packets[0]))),
-		"give a multiple of 4":                VITA49(fromBytes(radioFile), Bits(12), FrameBytes(1002)),
-		"no packet is RTP video":              RTP(fromBytes(radioFile), wide.session),
-		"check that the SDP is this sender's": RTP(fromBytes(pt.Capture(t, 5004, usualCamera().record(seeded(1), 2).packets...)), wide.session),
-		"RTP does not carry":                  RTP(fromBytes(radioFile), Session{}),
+		"no source":                             DCA1000(Packets{}, radar.Profile{}, FrameBytes(8)),
+		"give an IP address":                    VITA49(UDP("sensor:1")),
+		"give the port":                         VITA49(UDP(":0")),
+		"StreamID(0) does not apply to dca1000": dca.receiver(fromBytes(radarFile), StreamID(0)),
+		"Bits(12) does not apply to dca1000":    dca.receiver(fromBytes(radarFile), Bits(12)),
+		"SampleRate(5) does not apply to rtp":   RTP(fromBytes(radioFile), wide.session, SampleRate(5)),
+		"FrameBytes(8) does not apply to rtp":   RTP(fromBytes(radioFile), wide.session, FrameBytes(8)),
+		"RecordedPace does not apply":           VITA49(UDP(":0").RecordedPace()),
+		"does not apply to a capture file":      VITA49(fromBytes(radioFile).JoinOn("eth1")),
+		"it is not a multicast group":           VITA49(UDP(":0").JoinOn("eth1")),
+		"cannot loop":                           VITA49(pipe(radioFile), Loop()),
+		"a window of 0":                         VITA49(fromBytes(radioFile), Window(0)),
+		"17 bits":                               VITA49(fromBytes(radioFile), Bits(17)),
+		"chirp profile or a frame size":         DCA1000(fromBytes(radarFile), radar.Profile{}),
+		"one or the other":                      DCA1000(fromBytes(radarFile), radar.DefaultProfile(), FrameBytes(8)),
+		"no whole frame of 6000 bytes":          DCA1000(fromBytes(radarFile), radar.Profile{}, FrameBytes(6000)),
+		"it has no packets":                     dca.receiver(fromBytes(radarFile[:24])),
+		"they went to the UDP ports [4991]":     dca.receiver(fromBytes(radioFile)),
+		"no packet is VITA 49":                  VITA49(fromBytes(radarFile)),
+		"no context packet has given":           VITA49(fromBytes(radioFile)),
+		"has the stream id 8":                   VITA49(fromBytes(radioFile), StreamID(8)),
+		"payload format ae0002cb":               VITA49(fromBytes(pt.Capture(t, 4991, floats, iq.packets[0]))),
+		"give a multiple of 4":                  VITA49(fromBytes(radioFile), Bits(12), FrameBytes(1002)),
+		"no packet is RTP video":                RTP(fromBytes(radioFile), wide.session),
+		"check that the SDP is this sender's":   RTP(fromBytes(pt.Capture(t, 5004, usualCamera().record(seeded(1), 2).packets...)), wide.session),
+		"RTP does not carry":                    RTP(fromBytes(radioFile), Session{}),
 	} {
 		if o := runReceiver(t, r); o.err == nil || !strings.Contains(o.err.Error(), want) {
 			t.Errorf("want %q, got %v", want, o.err)

@@ -15,13 +15,18 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A Receiver is a [pipeline.Source] of a sensor's frames. It is used by one pipeline at a time.
+// A Receiver is a [pipeline.Source] of a sensor's frames. Make one with [DCA1000], [VITA49] or
+// [RTP]. It is used by one pipeline at a time, and needs no closing. Its frames are slots of a ring
+// that the pipeline owns.
+//
+// A live receiver cannot hold its sensor back: a frame that finds no free slot is dropped as
+// "source_overrun". One that reads a [File] waits instead.
 //
 // Frames are numbered from 0, and a dropped one leaves a gap. The format's attribute "time_source" says
 // whether capture times are the "sensor"'s or those of "arrival".
 type Receiver struct {
 	name     string
-	from     Source
+	from     Packets
 	config   config
 	protocol func(*run) protocol
 
@@ -30,18 +35,19 @@ type Receiver struct {
 	status packet.Status
 }
 
-func newReceiver(name string, from Source, options []Option, p func(*run) protocol) *Receiver {
-	r := &Receiver{name: name, from: from, protocol: p, config: config{window: DefaultWindow}}
+func newReceiver(name string, from Packets, options []Option, p func(*run) protocol) *Receiver {
+	r := &Receiver{name: name, from: from, protocol: p, config: config{window: packet.DefaultWindow}}
 	for _, o := range options {
 		o(&r.config)
 	}
 	return r
 }
 
-// Name returns the protocol's name.
+// Name returns the protocol's name: "dca1000", "vita49" or "rtp". Any goroutine may call it.
 func (r *Receiver) Name() string { return r.name }
 
-// Report accounts for the packets so far. It may be called from any goroutine.
+// Report accounts for the packets of the present run, as they stood some 20 ms ago, or of the last
+// run, exactly. Any goroutine may call it, and the result is the caller's own.
 func (r *Receiver) Report() Report {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -58,7 +64,7 @@ type run struct {
 	config
 	counts
 	receiver *Receiver
-	from     Source
+	from     Packets
 	log      *slog.Logger
 	protocol protocol
 	tracker  tracker
@@ -69,9 +75,10 @@ type run struct {
 	warned   map[string]bool
 }
 
-// Produce receives until ctx ends, or the file does.
+// Produce receives until ctx ends, the file does, or [Frames] have been sent. Only the pipeline calls it.
+// A file that gives no frame is an error, which says what the file holds.
 func (r *Receiver) Produce(ctx context.Context, env *pipeline.Env) error {
-	if err := errors.Join(r.from.check(), r.config.check(&r.from)); err != nil {
+	if err := errors.Join(r.from.check(), r.config.check(r.name, &r.from)); err != nil {
 		return err
 	}
 	n := &run{config: r.config, receiver: r, from: r.from, log: env.Logger(), patience: time.Second, ports: map[uint16]int{}, warned: map[string]bool{}}

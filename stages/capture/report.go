@@ -10,11 +10,14 @@ import (
 // A Report accounts for a receiver's packets. Received is Used plus all of Discarded, except that
 // during a run some packets may be waiting for their turn.
 type Report struct {
+	// Received counts the datagrams that reached the receiver. From a file, those of other flows count too.
 	Received uint64 `json:"received"`
 	// Used counts the packets that were placed in a frame, and the stream's context packets.
 	Used uint64 `json:"used"`
 	// Lost counts the packets that the sensor's numbering shows to be missing.
-	Lost      uint64            `json:"lost"`
+	Lost uint64 `json:"lost"`
+	// Discarded counts the rest by reason: "foreign", "short", "fragment", "not_data", "no_context",
+	// "unsupported", "repeated", "late", "out_of_range", "source_overrun" or "stopped". None is zero.
 	Discarded map[string]uint64 `json:"discarded"`
 	// KernelDrops counts the times that this host had no room for a packet. They explain that much of Lost.
 	KernelDrops uint64 `json:"kernel_drops"`
@@ -24,18 +27,23 @@ type Report struct {
 	ZeroFilled uint64 `json:"zero_filled_frames"`
 
 	// Source is "xdp", "socket" or "file", and empty until it is open.
-	Source string     `json:"source"`
-	XDP    *XDPReport `json:"xdp,omitempty"`
+	Source string `json:"source"`
+	// XDP is nil unless the Source is "xdp".
+	XDP *XDPReport `json:"xdp,omitempty"`
 }
 
 // An XDPReport gives the mode that XDP really got.
 type XDPReport struct {
-	Mode     string `json:"mode"` // "driver" or "generic"
-	ZeroCopy bool   `json:"zero_copy"`
-	Queues   int    `json:"queues"`
+	// Mode is "driver", or "generic" if the kernel runs the program for a driver that cannot.
+	Mode string `json:"mode"`
+	// ZeroCopy says that the card writes packets straight into the AF_XDP buffers. They are still copied to their frames.
+	ZeroCopy bool `json:"zero_copy"`
+	// Queues is the number of receive queues that are read.
+	Queues int `json:"queues"`
 	// Passed counts the packets that came through the network stack instead, such as fragmented ones.
 	Passed uint64 `json:"passed"`
-	Why    string `json:"why,omitempty"`
+	// Why says, for a person, why the mode is less than the best.
+	Why string `json:"why,omitempty"`
 }
 
 // String gives the counts in a line.

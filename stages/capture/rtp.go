@@ -12,9 +12,9 @@ import (
 // RTP returns a receiver of raw video, as RFC 4175 and ST 2110-20 send it. The frames have the session's
 // layout, which is that of the wire, with the two fields of an interlaced frame woven.
 //
-// The session fills in what the source leaves open: the port, a multicast group and the sender.
+// The session fills in what from leaves open: the port, a multicast group and the sender.
 // Capture times are the RTP timestamps: TAI if the session says PTP, and else the device's own.
-func RTP(from Source, session Session, options ...Option) *Receiver {
+func RTP(from Packets, session Session, options ...Option) *Receiver {
 	to := session.Destination
 	if from.flow.Port == 0 {
 		from.flow.Port = to.Port()
@@ -25,7 +25,7 @@ func RTP(from Source, session Session, options ...Option) *Receiver {
 	if !from.flow.Sender.IsValid() && from.flow.Address == to.Addr() {
 		from.flow.Sender = session.Sender
 	}
-	return newReceiver("rtp", from, options, func(n *run) protocol { return &rtp{run: n, session: session} })
+	return newReceiver(nameRTP, from, options, func(n *run) protocol { return &rtp{run: n, session: session} })
 }
 
 const (
@@ -53,9 +53,6 @@ type rtp struct {
 func (r *rtp) prepare(context.Context) (_ *pipeline.Format, err error) {
 	if r.format, err = r.session.format(); err != nil {
 		return nil, err
-	}
-	if r.frameBytes != 0 && r.frameBytes != r.format.Size {
-		return nil, fmt.Errorf("frames of %d bytes, but those of the session have %d", r.frameBytes, r.format.Size)
 	}
 	l := r.session.Layout
 	r.groupBytes, r.groupPixels = pixelGroups[l.Pixels][0], pixelGroups[l.Pixels][1]

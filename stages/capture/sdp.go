@@ -14,19 +14,22 @@ import (
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// A Session describes a stream of raw video over RTP, as an SDP file does.
+// A Session describes a stream of raw video over RTP, as an SDP file does. It is a plain value,
+// which [ParseSDP] or the caller fills in.
 type Session struct {
 	// Layout has the Pixels UYVY, UYVP, RGB24 or BGR24, and no Stride.
 	Layout video.Layout
 	// Segmented says that progressive frames are sent as two fields. Interlaced ones always are.
-	Segmented   bool
+	Segmented bool
+	// PayloadType is that of the video's packets, from 0 to 127. Others are foreign.
 	PayloadType int
 	// Destination is where the packets go. Its address is not valid if the SDP gives none, or a name.
 	Destination netip.AddrPort
 	// Sender is valid if the SDP has a source filter.
 	Sender netip.Addr
 	// PTP says that a timestamp is ClockOffset plus the 90 kHz ticks of TAI, as in ST 2110.
-	PTP         bool
+	PTP bool
+	// ClockOffset is the value of a=mediaclk:direct=. It is 0 in ST 2110.
 	ClockOffset uint32
 }
 
@@ -40,6 +43,7 @@ const (
 type section map[string][]string
 
 // ParseSDP reads a session description of up to 64 KiB, and returns its first stream of raw video.
+// It does not keep or close r.
 func ParseSDP(r io.Reader) (Session, error) {
 	text, err := io.ReadAll(io.LimitReader(r, maxSDP+1))
 	if err != nil {

@@ -22,7 +22,8 @@ type recording struct {
 	data       []byte    // the frames, joined
 	frameBytes int
 	context    []byte // VITA 49
-	receiver   func(Source, ...Option) *Receiver
+	bits       int    // VITA 49
+	receiver   func(Packets, ...Option) *Receiver
 }
 
 func (r *recording) frame(i int) []byte {
@@ -52,7 +53,7 @@ func recordDCA(rng *rand.Rand, frameBytes, frames int) *recording {
 		end := min(at+1456, len(r.data))
 		r.packets, r.covers = append(r.packets, dcaPacket(uint32(at/1456+1), int64(at), r.data[at:end])), append(r.covers, []Range{{at, end}})
 	}
-	r.receiver = func(from Source, options ...Option) *Receiver {
+	r.receiver = func(from Packets, options ...Option) *Receiver {
 		return DCA1000(from, radar.Profile{}, append(options, FrameBytes(frameBytes))...)
 	}
 	return r
@@ -99,7 +100,7 @@ func (s radio) context(frequency int64) []byte {
 
 // record packs bit by bit, so that it shares nothing with unpack.
 func (s radio) record(rng *rand.Rand, frameSamples int, lengths ...int) *recording {
-	r := &recording{frameBytes: frameSamples * 2 * ((s.bits + 7) / 8), context: s.context(1e9)}
+	r := &recording{frameBytes: frameSamples * 2 * ((s.bits + 7) / 8), context: s.context(1e9), bits: s.bits}
 	sample := 0
 	for i, samples := range lengths {
 		body, start := make([]byte, (2*samples*s.bits+31)/32*4), len(r.data)
@@ -116,7 +117,7 @@ func (s radio) record(rng *rand.Rand, frameSamples int, lengths ...int) *recordi
 		r.packets = append(r.packets, s.packet(1, s.count+int64(i), int64(sample), rng.Int64N(s.jitter+1), 8*len(body)-2*samples*s.bits, body))
 		r.covers, sample = append(r.covers, []Range{{start, len(r.data)}}), sample+samples
 	}
-	r.receiver = func(from Source, options ...Option) *Receiver {
+	r.receiver = func(from Packets, options ...Option) *Receiver {
 		return VITA49(from, append(options, FrameBytes(r.frameBytes))...)
 	}
 	return r
@@ -171,7 +172,7 @@ func (c camera) record(rng *rand.Rand, frames int) *recording {
 			r.packets, r.covers = append(r.packets, append(p, body...)), append(r.covers, covers)
 		}
 	}
-	r.receiver = func(from Source, options ...Option) *Receiver { return RTP(from, c.session, options...) }
+	r.receiver = func(from Packets, options ...Option) *Receiver { return RTP(from, c.session, options...) }
 	return r
 }
 

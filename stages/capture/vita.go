@@ -19,8 +19,8 @@ import (
 //
 // A frame holds as many whole packets as fit in 64 KiB and a tenth of a second, unless [FrameBytes]
 // says otherwise. The last before a pause may be short.
-func VITA49(from Source, options ...Option) *Receiver {
-	return newReceiver("vita49", from, options, func(n *run) protocol {
+func VITA49(from Packets, options ...Option) *Receiver {
+	return newReceiver(nameVITA, from, options, func(n *run) protocol {
 		n.frames.mayBeShort = true
 		return &vita{run: n, signals: map[sender]signal{}}
 	})

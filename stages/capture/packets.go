@@ -4,7 +4,7 @@
 //		Then(stages.ToGPU(0)).
 //		To(stages.Publish(nc, "site.radar0"))
 //
-// A [Source] says where the packets come from: [XDP], [UDP] or [File]. A protocol makes a [Receiver]
+// [Packets] says where they come from: [XDP], [UDP] or [File]. A protocol makes a [Receiver]
 // of it: [DCA1000], [VITA49] or [RTP]. Each payload is copied once, to its position in a slot of the
 // receiver's ring, so a lost packet shifts nothing. That ring is in host memory: reaching a GPU takes
 // one more copy, by stages.ToGPU.
@@ -21,12 +21,15 @@ import (
 	"github.com/penstock-go/penstock/internal/packet"
 )
 
-// A Source says where packets come from. It is opened when the pipeline runs.
+// Packets says where a [Receiver] gets its packets. Make one with [XDP], [UDP] or [File]. It is a plain
+// value that holds nothing open: its methods return a changed copy, and the receiver opens the socket
+// or attaches the program when the pipeline runs, and lets go when that ends. A mistake in it is an
+// error of that run.
 //
 // An address is that to which the sensor sends, such as "192.168.33.30:4098", "[ff15::1]:5004" or
 // ":4098". A multicast group is joined.
-type Source struct {
-	open func(ctx context.Context, s *Source) (packet.Reader, error)
+type Packets struct {
+	open func(ctx context.Context, s *Packets) (packet.Reader, error)
 	// rewind is nil unless the source can be opened again from its start.
 	rewind func() error
 	live   bool
@@ -36,8 +39,8 @@ type Source struct {
 	err    error
 }
 
-func newSource(address string, live bool, open func(context.Context, *Source) (packet.Reader, error)) Source {
-	s := Source{open: open, live: live}
+func newPackets(address string, live bool, open func(context.Context, *Packets) (packet.Reader, error)) Packets {
+	s := Packets{open: open, live: live}
 	if live || address != "" {
 		s.flow, s.err = packet.ParseFlow(address)
 	}
@@ -49,24 +52,25 @@ func newSource(address string, live bool, open func(context.Context, *Source) (p
 //
 // It needs Linux 5.9 (6.6 for jumbo frames), CAP_BPF, CAP_NET_ADMIN, CAP_NET_RAW and CAP_IPC_LOCK.
 // Without the rights, the error matches [os.ErrPermission].
-func XDP(device, address string) Source {
-	return newSource(address, true, func(_ context.Context, s *Source) (packet.Reader, error) {
+func XDP(device, address string) Packets {
+	return newPackets(address, true, func(_ context.Context, s *Packets) (packet.Reader, error) {
 		return packet.OpenXDP(s.flow, device, s.joinOn)
 	})
 }
 
 // UDP takes the packets for an address from a socket.
-func UDP(address string) Source {
-	return newSource(address, true, func(_ context.Context, s *Source) (packet.Reader, error) {
+func UDP(address string) Packets {
+	return newPackets(address, true, func(_ context.Context, s *Packets) (packet.Reader, error) {
 		return packet.OpenSocket(s.flow, s.joinOn)
 	})
 }
 
 // File takes the packets for an address from a pcap or pcapng capture, which may be gzipped, as fast
 // as the next stages take the frames. With an empty address the protocol finds its own packets.
-// The caller closes r after the pipeline has run.
-func File(r io.Reader, address string) Source {
-	s := newSource(address, false, func(ctx context.Context, s *Source) (packet.Reader, error) {
+// Reading starts at r's present position. Nothing else may use r until the pipeline has run, and
+// the caller then closes it.
+func File(r io.Reader, address string) Packets {
+	s := newPackets(address, false, func(ctx context.Context, s *Packets) (packet.Reader, error) {
 		return packet.OpenFile(interrupt.Reader(ctx, r), s.flow, s.rewind == nil)
 	})
 	if seeker, ok := r.(io.Seeker); ok {
@@ -80,31 +84,40 @@ func File(r io.Reader, address string) Source {
 	return s
 }
 
-// Paced makes a [File] give its packets at the pace at which they were recorded.
-func (s Source) Paced() Source {
-	s.paced = !s.live
+// RecordedPace makes a [File] give its packets at the pace at which they were recorded. Live packets
+// refuse it.
+func (s Packets) RecordedPace() Packets {
+	s.paced = true
 	return s
 }
 
 // From takes only the packets of one sender, and makes the join of a group source-specific.
-func (s Source) From(sender netip.Addr) Source {
+func (s Packets) From(sender netip.Addr) Packets {
 	s.flow.Sender = sender.Unmap()
 	return s
 }
 
 // JoinOn names the interface on which a group is joined. The default is the one that [XDP] was
-// given, or else the one that the routes give.
-func (s Source) JoinOn(device string) Source {
+// given, or else the one that the routes give. A [File], or an address that is not a group's, refuses it.
+func (s Packets) JoinOn(device string) Packets {
 	s.joinOn = device
 	return s
 }
 
-func (s *Source) check() error {
+func (s *Packets) check() error {
 	switch f := s.flow; {
 	case s.open == nil:
 		return errors.New("no source of packets: make one with XDP, UDP or File")
+	case s.err != nil:
+		return s.err
+	case s.paced && s.live:
+		return fmt.Errorf("RecordedPace does not apply to the live packets for %v, whose sensor sets the pace: leave it out", f)
+	case s.joinOn != "" && !s.live:
+		return fmt.Errorf("JoinOn(%.40q) does not apply to a capture file: leave it out", s.joinOn)
+	case s.joinOn != "" && !f.Address.IsMulticast():
+		return fmt.Errorf("cannot join %v on %.40q, as it is not a multicast group: give the group's address, or no interface to join on", f, s.joinOn)
 	case f.Sender.IsValid() && f.Address.IsValid() && f.Sender.Is4() != f.Address.Is4():
 		return fmt.Errorf("the sender %v cannot reach %v: one is IPv4 and the other IPv6", f.Sender, f.Address)
 	}
-	return s.err
+	return nil
 }
