@@ -5,6 +5,7 @@ import (
 	"context"
 	"flag"
 	"log/slog"
+	"net"
 	"slices"
 	"testing"
 
@@ -29,12 +30,28 @@ func BenchmarkFramesOnGPU(b *testing.B) {
 }
 
 func compare(b *testing.B, g pt.Generator, device *gpu.Device) {
-	pt.Compare(b, 1, func(b *testing.B, w pt.Wire, source string) float64 {
+	search := func(b *testing.B, from Packets, sensor *net.UDPConn) float64 {
 		return pt.Search(b, func(rate float64) pt.Trial {
-			g.Packets, g.Rate = *trialFrames*framePackets, rate
-			trial, _ := try(b, w, source, g, device)
+			g.Sockets, g.Packets, g.Rate = []*net.UDPConn{sensor}, *trialFrames*framePackets, rate
+			trial, _ := try(b, from, g, device)
 			return trial
 		})
+	}
+	// Loopback needs no rights. It hands over each burst whole, as the best GRO would.
+	b.Run("loopback", func(b *testing.B) {
+		free, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+		if err != nil {
+			b.Fatal(err)
+		}
+		sensor, err := net.DialUDP("udp", nil, free.LocalAddr().(*net.UDPAddr))
+		if free.Close(); err != nil {
+			b.Fatal(err)
+		}
+		defer sensor.Close()
+		search(b, UDP(sensor.RemoteAddr().String()), sensor)
+	})
+	pt.Compare(b, 1, func(b *testing.B, w pt.Wire, source string) float64 {
+		return search(b, onWire(w, source), w.Sensor.Dial(pt.Host, dcaPort))
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"log/slog"
+	"net"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -144,7 +145,8 @@ func verifyGenerated(t *testing.T, device *gpu.Device) {
 	w.ActLikeACard(true)
 	for _, source := range []string{"socket", "xdp"} {
 		// A busy machine may lose packets on the wire. The frames that come are verified all the same.
-		got, frames := try(t, w, source, pt.Generator{Packets: 20 * framePackets, Rate: 100e3, Fill: fillPattern}, device)
+		g := pt.Generator{Sockets: []*net.UDPConn{w.Sensor.Dial(pt.Host, dcaPort)}, Packets: 20 * framePackets, Rate: 100e3, Fill: fillPattern}
+		got, frames := try(t, onWire(w, source), g, device)
 		if frames == 0 || got.Allocations > 0.2 { // the first packets are held in buffers that are allocated once
 			t.Errorf("%s: %d frames: %+v", source, frames, got)
 		}
@@ -163,7 +165,7 @@ func fillPattern(n int, payload []byte) {
 }
 
 // try runs a generator into a receiver. Frames that the generator fills are verified, on the device if there is one.
-func try(t testing.TB, w pt.Wire, source string, g pt.Generator, device *gpu.Device) (_ pt.Trial, frames int64) {
+func try(t testing.TB, from Packets, g pt.Generator, device *gpu.Device) (_ pt.Trial, frames int64) {
 	t.Helper()
 	var sink pipeline.Sink = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })
 	var between []pipeline.Processor
@@ -174,10 +176,9 @@ func try(t testing.TB, w pt.Wire, source string, g pt.Generator, device *gpu.Dev
 	if device != nil {
 		options, between = append(options, InMemory(device.Pinned())), append(between, stages.ToGPU(0))
 	}
-	opened, receiver := make(chan struct{}, 1), DCA1000(onWire(w, source), radar.Profile{}, options...)
+	opened, receiver := make(chan struct{}, 1), DCA1000(from, radar.Profile{}, options...)
 	p := start(t, receiver, signalling{sink, opened}, between...)
 	p.await("the stages to open", func() bool { return len(opened) > 0 })
-	g.Sockets = append(g.Sockets, w.Sensor.Dial(pt.Host, dcaPort))
 	trial := g.Run(t, func() uint64 { return uint64(p.frames.Load() * framePackets) })
 	p.finish()
 	return trial, p.frames.Load()

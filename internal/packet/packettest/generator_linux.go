@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -73,16 +74,16 @@ func (g Generator) Run(t testing.TB, received func() uint64) Trial {
 	t.Helper()
 	var next, sending atomic.Int64
 	var wg sync.WaitGroup
-	allocated, cpu, start := Mallocs(), cpuTime(unix.RUSAGE_SELF), time.Now()
+	allocated, cpu, start := Mallocs(), cpuTime(unix.CLOCK_PROCESS_CPUTIME_ID), time.Now()
 	for _, conn := range g.Sockets {
 		wg.Go(func() {
 			runtime.LockOSThread()
 			defer runtime.UnlockOSThread()
-			before := cpuTime(unix.RUSAGE_THREAD)
+			before := cpuTime(unix.CLOCK_THREAD_CPUTIME_ID)
 			if err := g.send(conn, &next, start); err != nil {
 				t.Error(err)
 			}
-			sending.Add(cpuTime(unix.RUSAGE_THREAD) - before)
+			sending.Add(cpuTime(unix.CLOCK_THREAD_CPUTIME_ID) - before)
 		})
 	}
 	wg.Wait()
@@ -94,7 +95,7 @@ func (g Generator) Run(t testing.TB, received func() uint64) Trial {
 		}
 	}
 	return Trial{
-		Rate: rate, Sender: float64(sending.Load()) / n, Receiver: float64(cpuTime(unix.RUSAGE_SELF)-cpu-sending.Load()) / n,
+		Rate: rate, Sender: float64(sending.Load()) / n, Receiver: float64(cpuTime(unix.CLOCK_PROCESS_CPUTIME_ID)-cpu-sending.Load()) / n,
 		Allocations: float64(Mallocs()-allocated) / n, LossFree: received() == uint64(g.Packets),
 	}
 }
@@ -124,6 +125,32 @@ func (g Generator) send(conn *net.UDPConn, next *atomic.Int64, start time.Time) 
 		_, err = conn.Write(buffer)
 	}
 	return err
+}
+
+// Backlog returns the CPU nanoseconds that a packet costs a reader which never has to wait: the median
+// of rounds in which the packets are sent first, and then read. read returns how many it has taken.
+func (g Generator) Backlog(t testing.TB, read func() int) float64 {
+	t.Helper()
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	g.Packets, g.Rate = 8000, 2e5 // slowly, so that veth's own short ring does not overflow
+	var costs []float64
+	for range 11 {
+		if err := g.send(g.Sockets[0], new(atomic.Int64), time.Now()); err != nil {
+			t.Fatal(err)
+		}
+		n, before := 0, cpuTime(unix.CLOCK_THREAD_CPUTIME_ID)
+		for more := true; more && n < g.Packets; {
+			got := read()
+			n, more = n+got, got > 0
+		}
+		if n == 0 {
+			t.Fatalf("none of %d packets came", g.Packets)
+		}
+		costs = append(costs, float64(cpuTime(unix.CLOCK_THREAD_CPUTIME_ID)-before)/float64(n))
+	}
+	slices.Sort(costs)
+	return costs[len(costs)/2]
 }
 
 // Search finds the highest loss-free rate, to within 4% of the generator's own, and reports it. try runs
@@ -171,10 +198,10 @@ func Compare(b *testing.B, queues int, run func(b *testing.B, w Wire, source str
 	}
 }
 
-func cpuTime(who int) int64 {
-	var usage unix.Rusage
-	_ = unix.Getrusage(who, &usage) // it cannot fail
-	return usage.Utime.Nano() + usage.Stime.Nano()
+func cpuTime(clock int32) int64 {
+	var now unix.Timespec
+	_ = unix.ClockGettime(clock, &now) // it cannot fail
+	return now.Nano()
 }
 
 // Mallocs returns how many objects the process has allocated.
