@@ -102,7 +102,8 @@ func (s Span) Addr() uintptr {
 	return s.buffer.addr + uintptr(s.offset)
 }
 
-// Bytes returns the span itself, not a copy. It panics for device memory.
+// Bytes returns the span itself, not a copy. It panics for device memory. The slice does not keep
+// the buffer alive: touching it after Free crashes the process.
 func (s Span) Bytes() []byte {
 	if s.buffer == nil {
 		return nil

@@ -21,14 +21,7 @@ func (s *Stream) Record() Event {
 		return Event{}
 	}
 	s.mu.Lock()
-	// The flag is cleared before recording, and set after enqueueing, so no work goes uncovered.
-	if !s.closed && (s.dirty.Swap(false) || s.foreign.Load()) {
-		s.recorded++
-		if s.err() == nil {
-			s.recordLocked()
-		}
-	}
-	e, backlog := Event{s, s.recorded}, s.pending.Len()
+	e, backlog := s.record(), s.pending.Len()
 	s.mu.Unlock()
 	if backlog > 0 && backlog%256 == 0 { // nobody is waiting: take the finished ones back
 		s.poll(e.number - uint64(backlog/2))
@@ -36,7 +29,19 @@ func (s *Stream) Record() Event {
 	return e
 }
 
-func (s *Stream) recordLocked() {
+// record is called with mu held.
+func (s *Stream) record() Event {
+	// The flag is cleared before recording, and set after enqueueing, so no work goes uncovered.
+	if !s.closed.Load() && (s.dirty.Swap(false) || s.foreign.Load()) {
+		s.recorded++
+		if s.err() == nil {
+			s.addMark()
+		}
+	}
+	return Event{s, s.recorded}
+}
+
+func (s *Stream) addMark() {
 	ctx := s.device.ctx
 	if len(s.spare) == 0 {
 		handle, err := ctx.NewEvent()

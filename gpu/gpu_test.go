@@ -188,3 +188,26 @@ func TestGPUDescribesItself(t *testing.T) {
 	}
 	check(t, d.FlushRemoteWrites())
 }
+
+func TestCloseLeavesNoEventWaiting(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		span := cudatest.Alloc(t, d.Memory(), 16)
+		for range 50 {
+			s, err := d.NewStream()
+			check(t, err)
+			s.Handle() // so that each Record makes an event
+			var wg sync.WaitGroup
+			wg.Go(func() {
+				for range 20 {
+					if err := s.Record().Wait(t.Context()); err != nil {
+						t.Error(err)
+					}
+				}
+			})
+			check(t, s.Close())
+			if wg.Wait(); s.Copy(span.Slice(0, 8), span.Slice(8, 16)) == nil {
+				t.Fatal("a closed stream took a copy")
+			}
+		}
+	})
+}

@@ -64,7 +64,7 @@ type Arg struct {
 // Pointer passes the address of a span in device or pinned memory. It panics for ordinary host
 // memory, on which the kernel would fault and take the whole context with it.
 func Pointer(s Span) Arg {
-	if s.buffer != nil && s.buffer.memory == Host {
+	if s.buffer != nil && s.buffer.memory.device == nil {
 		panic("gpu: a kernel cannot reach ordinary host memory: use device or pinned memory")
 	}
 	return Arg{uint64(s.Addr()), 8}
@@ -87,6 +87,9 @@ func Float64(v float64) Arg { return Arg{math.Float64bits(v), 8} }
 func (s *Stream) Launch(k *Kernel, g Grid, args ...Arg) error {
 	if k.device != s.device {
 		return fmt.Errorf("launch %s: it was loaded on %s, but the stream is on %s", k.name, k.device, s.device)
+	}
+	if s.closed.Load() {
+		return errStreamClosed
 	}
 	l := cuda.Launch{Shared: uint32(g.SharedBytes)}
 	for i := range 3 {

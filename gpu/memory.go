@@ -16,7 +16,7 @@ type Memory struct {
 	pinned bool
 }
 
-// Host is ordinary host memory.
+// Host is ordinary host memory, and the zero Memory.
 var Host Memory
 
 // Memory returns the device's own memory, which the CPU cannot touch.

@@ -16,6 +16,7 @@ type Stream struct {
 	device  *Device
 	handle  cuda.Stream
 	foreign atomic.Bool // others may enqueue work unseen
+	closed  atomic.Bool // set under mu
 	dirty   atomic.Bool // work has been enqueued since the newest event
 
 	// Events are numbered from 1. They complete in order, so one number says how far the stream is.
@@ -31,11 +32,12 @@ type Stream struct {
 	spare    []cuda.Event
 	notices  []notice
 	watched  bool
-	closed   bool
 
 	launching sync.Mutex
 	params    []byte
 }
+
+var errStreamClosed = errors.New("the stream is closed")
 
 // A mark is a CUDA event, and the work between it and the one before.
 type mark struct {
@@ -66,6 +68,9 @@ func (s *Stream) Handle() uintptr {
 func (s *Stream) Copy(dst, src Span) error {
 	if err := checkFit(dst, src); err != nil || src.n == 0 {
 		return err
+	}
+	if s.closed.Load() {
+		return errStreamClosed
 	}
 	err := s.device.ctx.Copy(s.handle, dst.Addr(), src.Addr(), src.n)
 	s.dirty.Store(true)
@@ -109,6 +114,9 @@ func (s *Stream) After(e Event) error {
 	if from == nil || from == s || e.number <= from.completed.Load() {
 		return nil
 	}
+	if s.closed.Load() {
+		return errStreamClosed
+	}
 	s.note(work{after: e})
 	e.Notify(func(error) {}) // so that it is seen to happen, which a fault would prevent: see Unfinished
 	from.mu.Lock()
@@ -128,17 +136,21 @@ func (s *Stream) After(e Event) error {
 // Sync waits until the work enqueued so far has finished.
 func (s *Stream) Sync(ctx context.Context) error { return s.Record().Wait(ctx) }
 
-// Close waits for the stream's work, then frees the stream. Its events remain valid.
+// Close waits for the stream's work, then frees the stream. Its events remain valid, and others may
+// record them meanwhile, but nobody may be enqueueing work.
 func (s *Stream) Close() error {
-	err := s.Sync(context.Background())
+	s.mu.Lock()
+	last := s.record() // no later event can be left waiting
+	again := s.closed.Swap(true)
+	s.mu.Unlock()
+	if again {
+		return nil
+	}
+	err := last.Wait(context.Background())
 	s.polling.Lock()
 	defer s.polling.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed {
-		return nil
-	}
-	s.closed = true
 	for s.pending.Len() > 0 {
 		s.spare = append(s.spare, s.pending.Pop().handle)
 	}

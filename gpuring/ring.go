@@ -28,17 +28,17 @@ const (
 )
 
 var (
-	// ErrClosed is returned by Claim on a closed ring.
+	// ErrClosed is returned by Claim and Commit on a closed ring.
 	ErrClosed = errors.New("the ring is closed")
 	// ErrStale is what a spent Claim or Lease panics with.
 	ErrStale = errors.New("use of a slot that was already sent or released: call Retain to keep a frame")
 )
 
-// A Layout places slots in a buffer: slot i is Size bytes at offset i×Stride.
+// A Layout places slots in a buffer: slot i is SlotSize bytes at offset i×Stride.
 type Layout struct {
-	Slots  int
-	Size   int
-	Stride int
+	Slots    int
+	SlotSize int
+	Stride   int
 }
 
 // NewLayout lays out slots on 256-byte boundaries, which suits kernels and cards. With slots at 0
@@ -47,21 +47,21 @@ func NewLayout(slots, slotSize int) (Layout, error) {
 	if slots == 0 && slotSize > 0 {
 		slots = max(min(max(16<<20/slotSize, 8), 1024, 1<<30/slotSize), 2)
 	}
-	l := Layout{Slots: slots, Size: slotSize, Stride: size.RoundUp(slotSize, 256)}
+	l := Layout{Slots: slots, SlotSize: slotSize, Stride: size.RoundUp(slotSize, 256)}
 	return l, l.check()
 }
 
 // Bytes returns the size of the buffer that the layout needs.
-func (l Layout) Bytes() int { return (l.Slots-1)*l.Stride + l.Size }
+func (l Layout) Bytes() int { return (l.Slots-1)*l.Stride + l.SlotSize }
 
 func (l Layout) check() error {
 	switch {
-	case l.Size < 1 || l.Size > MaxSlotSize:
-		return fmt.Errorf("a frame of %d bytes: the size must be from 1 byte to 1 GiB", l.Size)
+	case l.SlotSize < 1 || l.SlotSize > MaxSlotSize:
+		return fmt.Errorf("a frame of %d bytes: the size must be from 1 byte to 1 GiB", l.SlotSize)
 	case l.Slots < 1 || l.Slots > MaxSlots:
 		return fmt.Errorf("a ring of %d slots: the depth must be from 1 to %d", l.Slots, MaxSlots)
-	case l.Stride < l.Size || l.Stride > 2*MaxSlotSize:
-		return fmt.Errorf("a stride of %d bytes: it must be from the slot's size, %d, to 2 GiB", l.Stride, l.Size)
+	case l.Stride < l.SlotSize || l.Stride > 2*MaxSlotSize:
+		return fmt.Errorf("a stride of %d bytes: it must be from the slot's size, %d, to 2 GiB", l.Stride, l.SlotSize)
 	}
 	return nil
 }
@@ -96,13 +96,13 @@ func New(memory gpu.Memory, slots, slotSize int) (*Ring, error) {
 	}
 	buffer, err := memory.Alloc(l.Bytes())
 	if err != nil {
-		return nil, fmt.Errorf("a ring of %d slots of %s does not fit, so use fewer slots: %w", l.Slots, size.String(l.Size), err)
+		return nil, fmt.Errorf("a ring of %d slots of %s does not fit, so use fewer slots: %w", l.Slots, size.String(l.SlotSize), err)
 	}
 	return Wrap(buffer, l, func() { _ = buffer.Free() }) // it fails only with the device, which was reported
 }
 
 // Wrap makes a ring in a buffer that the caller owns. If done is not nil, it is called once the ring
-// is closed and its last slot is back: from then on the buffer may be freed.
+// is closed and its last slot is back: from then on the buffer may be freed. It may run on any goroutine.
 func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	if err := l.check(); err != nil {
 		return nil, err
@@ -208,7 +208,7 @@ func (r *Ring) Lease(ctx context.Context) (Lease, error) {
 	return r.committed.Pop(), nil
 }
 
-// Close ends claims. Slots that are claimed, committed or leased stay valid, and the memory is
+// Close ends claims and commits. Slots that are claimed, committed or leased stay valid, and the memory is
 // given up when the last of them is back.
 func (r *Ring) Close() {
 	r.mu.Lock()

@@ -62,17 +62,17 @@ func TestAgainstModel(t *testing.T) {
 			"claim": func(t *rapid.T) {
 				held := map[int]bool{}
 				for _, l := range live {
-					held[l.Index()] = true
+					held[l.Slot()] = true
 				}
 				c, ok := r.TryClaim()
-				if ok != (len(held) < slots) || ok && held[c.Index()] {
+				if ok != (len(held) < slots) || ok && held[c.Slot()] {
 					t.Fatalf("claimed: %v, with %v held of %d", ok, held, slots)
 				}
 				if ok {
 					stamp++
-					c.Data().Bytes()[0], stamps[c.Index()] = stamp, stamp
+					c.Data().Bytes()[0], stamps[c.Slot()] = stamp, stamp
 					live = append(live, c.Lease(1, nil))
-					if !isStale(func() { c.Data() }) || !isStale(func() { c.Abort(nil) }) {
+					if !isStale(func() { c.Data() }) || !isStale(func() { c.Discard(nil) }) {
 						t.Fatal("a spent claim still works")
 					}
 				}
@@ -92,8 +92,8 @@ func TestAgainstModel(t *testing.T) {
 			},
 			"": func(t *rapid.T) {
 				for _, l := range live {
-					if got := l.Data().Bytes()[0]; got != stamps[l.Index()] {
-						t.Fatalf("slot %d holds %d, not %d", l.Index(), got, stamps[l.Index()])
+					if got := l.Data().Bytes()[0]; got != stamps[l.Slot()] {
+						t.Fatalf("slot %d holds %d, not %d", l.Slot(), got, stamps[l.Slot()])
 					}
 				}
 			},
@@ -127,7 +127,7 @@ func TestManyWritersAndReaders(t *testing.T) {
 					go cancel()
 				}
 				if c, err := r.Claim(ctx); err == nil {
-					if inUse[c.Index()].Swap(true) {
+					if inUse[c.Slot()].Swap(true) {
 						t.Error("a slot was claimed while in use")
 					}
 					c.Commit(1, nil)
@@ -148,7 +148,7 @@ func TestManyWritersAndReaders(t *testing.T) {
 				other := l.Retain()
 				reading.Go(func() { other.Release(nil) })
 				read.Add(1)
-				inUse[l.Index()].Store(false)
+				inUse[l.Slot()].Store(false)
 				l.Release(nil)
 			}
 		})
@@ -211,5 +211,15 @@ func TestNoAllocation(t *testing.T) {
 		l.Release(nil)
 	}); n != 0 {
 		t.Errorf("%v allocations a frame", n)
+	}
+}
+
+func TestACommitAfterCloseGivesTheSlotBack(t *testing.T) {
+	buffer, done := gpu.WrapBytes(make([]byte, 8)), false
+	r := must(gpuring.Wrap(buffer, must(gpuring.NewLayout(1, 8)), func() { done = true }))
+	c := must(r.Claim(t.Context()))
+	r.Close()
+	if err := c.Commit(8, nil); !errors.Is(err, gpuring.ErrClosed) || !done {
+		t.Errorf("Commit returned %v; memory given up: %v", err, done)
 	}
 }

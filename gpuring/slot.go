@@ -110,33 +110,42 @@ func (s *slot) settled(err error) {
 	}
 }
 
-// A Claim is the sole right to write one slot. Commit, Lease or Abort spends it.
+// A Claim is the sole right to write one slot. Commit, Lease or Discard spends it.
 type Claim struct{ t ticket }
 
-// Index returns the slot's number in the ring.
-func (c Claim) Index() int { return c.t.check().index }
+// Slot returns the slot's number in the ring.
+func (c Claim) Slot() int { return c.t.check().index }
 
 // Data returns the whole slot, which still holds whatever was last written to it.
 func (c Claim) Data() gpu.Span {
 	s := c.t.check()
-	return s.span(s.ring.layout.Size)
+	return s.span(s.ring.layout.SlotSize)
 }
 
 // Commit queues the slot's first n bytes for [Ring.Lease]. If they are being written on a stream,
-// name it; else pass nil.
-func (c Claim) Commit(n int, writer *gpu.Stream) {
+// name it; else pass nil. On a closed ring, whose readers may have left, it discards the slot and
+// returns [ErrClosed].
+func (c Claim) Commit(n int, writer *gpu.Stream) error {
 	l, r := c.Lease(n, writer), c.t.seat.slot.ring
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.committed.Push(l)
-	r.committed.signal()
+	closed := r.closed
+	if !closed {
+		r.committed.Push(l)
+		r.committed.signal()
+	}
+	r.mu.Unlock()
+	if closed {
+		l.Release(nil)
+		return ErrClosed
+	}
+	return nil
 }
 
 // Lease is Commit for a caller that passes the slot on by itself. It panics if n exceeds the slot.
 func (c Claim) Lease(n int, writer *gpu.Stream) Lease {
 	s := c.t.check()
-	if n < 0 || n > s.ring.layout.Size {
-		panic(fmt.Sprintf("gpuring: commit of %d bytes to a slot of %d", n, s.ring.layout.Size))
+	if n < 0 || n > s.ring.layout.SlotSize {
+		panic(fmt.Sprintf("gpuring: commit of %d bytes to a slot of %d", n, s.ring.layout.SlotSize))
 	}
 	l := Lease{c.t.spend()}
 	s.n = n
@@ -146,14 +155,14 @@ func (c Claim) Lease(n int, writer *gpu.Stream) Lease {
 	return l
 }
 
-// Abort gives the slot back unused, after any work enqueued on the stream, which may be nil.
-func (c Claim) Abort(after *gpu.Stream) { c.t.release(after) }
+// Discard gives the slot back unused, after any work enqueued on the stream, which may be nil.
+func (c Claim) Discard(after *gpu.Stream) { c.t.release(after) }
 
 // A Lease is a right to read one committed slot. The bytes do not change until Release spends it.
 type Lease struct{ t ticket }
 
-// Index returns the slot's number in the ring.
-func (l Lease) Index() int { return l.t.check().index }
+// Slot returns the slot's number in the ring.
+func (l Lease) Slot() int { return l.t.check().index }
 
 // Data returns the committed bytes. Order their use after Ready.
 func (l Lease) Data() gpu.Span {
@@ -168,5 +177,5 @@ func (l Lease) Ready() gpu.Event { return l.t.check().ready }
 func (l Lease) Retain() Lease { return Lease{l.t.check().issue()} }
 
 // Release spends the lease. If work enqueued on a stream still reads the slot, name the stream;
-// else pass nil. It does not wait.
+// else pass nil. It does not wait, unless it is the last release on a closed ring: that frees the memory.
 func (l Lease) Release(after *gpu.Stream) { l.t.release(after) }

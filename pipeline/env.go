@@ -53,10 +53,11 @@ func newEnv(s *stage) *Env {
 }
 
 // Inputs describes the stage's inputs, in the order in which they were joined. A source has none.
-func (e *Env) Inputs() []Input { return e.inputs }
+// Their formats are shared with other stages, and must not be changed.
+func (e *Env) Inputs() []Input { return slices.Clone(e.inputs) }
 
-// Context ends when the stage closes or the pipeline is cancelled. A drain does not end it, so a
-// source can use it to wind down.
+// Context ends when the stage closes or fails, or the pipeline is cancelled. A drain does not end
+// it, so a source can use it to wind down.
 func (e *Env) Context() context.Context { return e.background }
 
 // Logger returns the pipeline's logger.
@@ -109,11 +110,13 @@ func (e *Env) Defer(f func() error) {
 	e.deferred = append(e.deferred, f)
 }
 
-// Go runs f beside the stage. Its context ends when the stage closes. An error fails the stage.
+// Go runs f beside the stage. Its context ends when the stage closes. An error fails the stage, and
+// ends the context of a handler that is running.
 func (e *Env) Go(f func(context.Context) error) {
 	e.goroutines.Go(func() {
 		err := guard(func() error { return f(e.background) })
 		if e.stage.report(e.background, err) {
+			e.cancel() // the handler may be waiting for f
 			e.stage.inbox.put(item{control: &control{kind: controlFail, err: err}})
 		}
 	})
@@ -132,9 +135,9 @@ func (e *Env) close(end *End) (first error) {
 	onEnd := e.onEnd
 	e.mu.Unlock()
 	for _, f := range onEnd {
-		if end != nil && first == nil && s.ctx.Err() == nil {
+		if end != nil && first == nil && e.background.Err() == nil {
 			end.Err = s.pipeline.err()
-			note(guard(func() error { return f(s.ctx, *end) }))
+			note(guard(func() error { return f(e.background, *end) }))
 		}
 	}
 	e.cancel()

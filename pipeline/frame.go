@@ -51,7 +51,7 @@ type Frame struct {
 }
 
 func (f Frame) live() *header {
-	f.lease.Index()
+	f.lease.Slot()
 	return f.header
 }
 
@@ -111,12 +111,12 @@ type Draft struct {
 }
 
 func (d Draft) header() *header {
-	index := d.claim.Index()
+	index := d.claim.Slot()
 	return &d.output.headers[index]
 }
 
 // Slot returns the slot's number in the output's ring.
-func (d Draft) Slot() int { return d.claim.Index() }
+func (d Draft) Slot() int { return d.claim.Slot() }
 
 // Data returns the whole slot, which still holds whatever was last written to it.
 func (d Draft) Data() gpu.Span { return d.claim.Data() }
@@ -197,5 +197,5 @@ func (d Draft) Discard() {
 	h := d.header()
 	h.Trace.Release()
 	h.Trace = nil
-	d.claim.Abort(d.output.env.stream.Load())
+	d.claim.Discard(d.output.env.stream.Load())
 }

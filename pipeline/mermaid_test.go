@@ -20,7 +20,7 @@ func TestMermaidShowsMemoryAndCopies(t *testing.T) {
 		})
 	}
 	p := pipeline.New("test")
-	source := p.From(&pipelinetest.Input{Format: pipeline.Format{Shape: []int{2, 1024}}, Slots: 4})
+	source := p.From(&pipelinetest.Source{Format: pipeline.Format{Shape: []int{2, 1024}}, Slots: 4})
 	source.Then(stage(func(env *pipeline.Env, in pipeline.Input) (*pipeline.Output, error) {
 		return env.NewOutput(pipeline.OutputConfig{Format: in.Format, Memory: device.Memory(), Slots: 2})
 	})).Named("up").Then(stage((*pipeline.Env).Passthrough)).Named("pass").To(ignore)

@@ -26,9 +26,6 @@ type OutputConfig struct {
 	// Live says that the frames come from something that cannot wait, such as a sensor. A
 	// processor's output is live if one of its inputs is.
 	Live bool
-	// Taken, if set, is called with each frame just before the first of the next stages handles it,
-	// on that stage's goroutine.
-	Taken func(Frame)
 }
 
 // An Input describes the frames that come to a stage.
@@ -87,8 +84,8 @@ func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
 		err = fmt.Errorf("bad format: %w", err)
 	} else if ring == nil {
 		ring, err = gpuring.New(c.Memory, c.Slots, format.Size)
-	} else if ring.Layout().Size < format.Size {
-		err = fmt.Errorf("the ring's slots hold %d bytes, but the format needs %d", ring.Layout().Size, format.Size)
+	} else if ring.Layout().SlotSize < format.Size {
+		err = fmt.Errorf("the ring's slots hold %d bytes, but the format needs %d", ring.Layout().SlotSize, format.Size)
 	}
 	if err != nil {
 		if ring != nil {
@@ -100,7 +97,8 @@ func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
 	for _, from := range e.inputs {
 		in.Live = in.Live || from.Live
 	}
-	return e.open(&Output{ring: ring, headers: make([]header, in.Slots), port: &port{Input: in, taken: c.Taken, close: ring.Close}})
+	taken, _ := e.stage.probe.Taken.(func(Frame))
+	return e.open(&Output{ring: ring, headers: make([]header, in.Slots), port: &port{Input: in, taken: taken, close: ring.Close}})
 }
 
 // Passthrough is NewOutput for a processor that sends on the frames of one of its inputs, untouched,
@@ -144,7 +142,8 @@ func (o *Output) Format() Format { return o.port.Format }
 // Slots returns the depth of the output's ring.
 func (o *Output) Slots() int { return o.port.Slots }
 
-// Claim waits for a free slot.
+// Claim waits for a free slot. Send or discard the draft, or the slot and its ring are never freed.
+// Given a handler's context, the draft inherits from the frame being handled: see [Draft.Inherit].
 func (o *Output) Claim(ctx context.Context) (Draft, error) {
 	if o.ring == nil {
 		return Draft{}, errors.New("a passthrough has no slots to claim: use Forward")
@@ -209,7 +208,8 @@ func (o *Output) Forward(f Frame) error {
 	return nil
 }
 
-// Flush waits until the handlers of all later stages have returned for the frames sent so far.
+// Flush waits until the handlers of all later stages have returned for the frames sent so far. It
+// does not wait at a join that has yet to open, which keeps its frames until it does.
 func (o *Output) Flush(ctx context.Context) error {
 	o.flushing.Lock()
 	defer o.flushing.Unlock()

@@ -25,7 +25,8 @@ import (
 )
 
 // A Handler is given a stage's frames, one at a time and in order. The frame is released when it
-// returns: call [Frame.Retain] to keep it. An error ends the pipeline.
+// returns: call [Frame.Retain] to keep it. An error ends the pipeline. The context stands for this
+// call and this frame: give another goroutine [Env.Context] instead.
 type Handler func(context.Context, Frame) error
 
 // A Source makes frames. Produce calls [Env.NewOutput], sends frames, and returns nil at the end of
@@ -84,12 +85,10 @@ func (e *StageError) Unwrap() error { return e.Err }
 
 // A Pipeline is a graph of stages. Build it on one goroutine, then run it once.
 type Pipeline struct {
-	name      string
-	logger    *slog.Logger
-	tracer    trace.Tracer // nil: no tracing
-	traceRate float64
-	stages    []*stage
-	invalid   error // the first mistake in building the graph
+	options
+	name    string
+	stages  []*stage
+	invalid error // the first mistake in building the graph
 
 	mu       sync.Mutex
 	started  bool
@@ -100,16 +99,22 @@ type Pipeline struct {
 }
 
 // An Option configures a pipeline.
-type Option func(*Pipeline)
+type Option func(*options)
+
+type options struct {
+	logger    *slog.Logger
+	tracer    trace.Tracer // nil: no tracing
+	traceRate float64
+}
 
 // WithLogger sets where stages log. The default is [slog.Default], so that no fallback is silent.
-func WithLogger(l *slog.Logger) Option { return func(p *Pipeline) { p.logger = l } }
+func WithLogger(l *slog.Logger) Option { return func(o *options) { o.logger = l } }
 
 // New returns an empty pipeline.
-func New(name string, options ...Option) *Pipeline {
-	p := &Pipeline{name: name, logger: slog.Default(), traceRate: defaultTraceRate, dropped: map[string]uint64{}}
-	for _, o := range options {
-		o(p)
+func New(name string, with ...Option) *Pipeline {
+	p := &Pipeline{name: name, options: options{logger: slog.Default(), traceRate: defaultTraceRate}, dropped: map[string]uint64{}}
+	for _, o := range with {
+		o(&p.options)
 	}
 	return p
 }
@@ -249,7 +254,7 @@ func (p *Pipeline) Run(ctx context.Context) error {
 	defer p.observe()()
 	var wg sync.WaitGroup
 	for _, s := range p.stages {
-		s.ctx, s.stopping = ctx, stopping
+		s.ctx, s.stopping, s.probe.Paced = ctx, stopping, s.pacer != nil
 	}
 	for _, s := range p.stages {
 		wg.Go(s.run)
@@ -272,8 +277,8 @@ func (p *Pipeline) Drain() {
 	}
 }
 
-// Dropped returns how many frames the stages have dropped so far, by cause. It may be called from
-// any goroutine.
+// Dropped returns how many frames the stages have dropped so far, by cause. What a stream dropped
+// for a consumer is in the reports of its two ends instead. It may be called from any goroutine.
 func (p *Pipeline) Dropped() map[string]uint64 {
 	p.mu.Lock()
 	defer p.mu.Unlock()

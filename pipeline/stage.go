@@ -145,7 +145,7 @@ func (s *stage) reopen(input int32, p *port) error {
 		return s.dead
 	}
 	s.env = newEnv(s)
-	s.context = &handlerContext{Context: s.ctx, env: s.env}
+	s.context = &handlerContext{Context: s.env.background, env: s.env}
 	err := guard(func() (err error) {
 		if s.sink != nil {
 			s.handler, err = s.sink.OpenSink(s.stopping, s.env)
@@ -158,7 +158,9 @@ func (s *stage) reopen(input int32, p *port) error {
 		return err
 	})
 	if err != nil {
-		s.report(s.stopping, err)
+		if !s.report(s.stopping, err) && s.stopping.Err() != nil {
+			err = context.Cause(s.stopping) // so that the stage before does not take it for a failure
+		}
 		s.die(err)
 	}
 	early := s.early
@@ -195,7 +197,7 @@ func (s *stage) tellEnded(input int32) {
 	if f == nil {
 		return
 	}
-	if err := guard(func() error { return f(s.ctx, int(input)) }); err != nil {
+	if err := guard(func() error { return f(s.env.background, int(input)) }); err != nil {
 		s.report(s.ctx, err)
 		s.die(err)
 	}
@@ -231,7 +233,11 @@ func (s *stage) die(err error) {
 
 func (s *stage) handle(f Frame) {
 	if s.dead == nil {
-		if err := s.ctx.Err(); err != nil {
+		ctx := s.ctx
+		if s.env != nil {
+			ctx = s.env.background
+		}
+		if err := ctx.Err(); err != nil {
 			s.die(err)
 		}
 	}
@@ -295,6 +301,9 @@ func (s *stage) report(ctx context.Context, err error) bool {
 		return false
 	}
 	if ctx.Err() != nil && (errors.Is(err, ctx.Err()) || errors.Is(err, context.Cause(ctx))) {
+		return false
+	}
+	if s.stopping.Err() != nil && errors.Is(err, ErrDrain) { // a later stage gave up opening
 		return false
 	}
 	failure, ok := err.(*StageError) //nolint:errorlint // a wrapped one is from some other pipeline

@@ -161,7 +161,7 @@ func (ts *timers) start(env *Env) *timing {
 		t = &timing{timers: ts, timer: timer}
 		t.settle = t.settled
 		if ts.made++; ts.made == 1 {
-			ts.device = attribute.String("penstock.gpu", stream.Device().Info().UUID)
+			ts.device = attribute.String("penstock.gpu.uuid", stream.Device().Info().UUID)
 			env.Defer(ts.close)
 		}
 	}

@@ -7,7 +7,6 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
-	"go.opentelemetry.io/otel/trace/noop"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/observe"
@@ -19,21 +18,13 @@ const defaultTraceRate = 250
 // handler finds its stage's span in its context. The spans are made after the frame's release, on
 // another goroutine; when Run returns, the provider has those of every frame released so far.
 func WithTracerProvider(provider trace.TracerProvider) Option {
-	return func(p *Pipeline) { p.tracer = provider.Tracer("github.com/penstock-go/penstock") }
+	return func(o *options) { o.tracer = provider.Tracer("github.com/penstock-go/penstock") }
 }
 
 // WithTraceRate sets how many frames a second, from each source, are offered to the provider's
 // sampler. The default is 250, and a few of the other frames follow if they are dropped or slow.
 // [math.Inf] offers them all.
-func WithTraceRate(perSecond float64) Option { return func(p *Pipeline) { p.traceRate = perSecond } }
-
-// Tracer returns the pipeline's tracer, and whether tracing is on. If it is not, the tracer does nothing.
-func (e *Env) Tracer() (tracer trace.Tracer, on bool) {
-	if t := e.stage.pipeline.tracer; t != nil {
-		return t, true
-	}
-	return noop.Tracer{}, false
-}
+func WithTraceRate(perSecond float64) Option { return func(o *options) { o.traceRate = perSecond } }
 
 // DropFrame is [Env.Drop] for a frame that the stage has not yet released: its trace ends with the cause.
 func (e *Env) DropFrame(f Frame, cause string) { e.stage.dropFrame(f.live(), cause) }

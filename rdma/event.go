@@ -8,15 +8,22 @@ import (
 )
 
 // An Event is news about a whole port. What concerns one connection comes as the error of [Conn.Wait].
-type Event string
+type Event int
 
 // The events of a port.
 const (
-	PortUp         Event = "the port became active"
-	PortDown       Event = "the port went down"
-	AddressChanged Event = "the port's addresses changed"
-	CardFailed     Event = "the card failed" // every connection has failed too; close the port
+	PortUp Event = iota + 1
+	PortDown
+	AddressChanged
+	CardFailed // every connection has failed too; close the port
 )
+
+var eventWords = map[Event]string{
+	PortUp: "the port became active", PortDown: "the port went down",
+	AddressChanged: "the port's addresses changed", CardFailed: "the card failed",
+}
+
+func (e Event) String() string { return eventWords[e] }
 
 // OnEvent sets the function that hears of the port's events. It is called on the port's goroutine,
 // and must neither block nor close anything of this port.
@@ -61,7 +68,7 @@ func (p *Port) readEvents() {
 		notify := p.onEvent
 		p.mu.Unlock()
 
-		if notify != nil && news != "" && (cardWide || event.Port == p.number) {
+		if notify != nil && news != 0 && (cardWide || event.Port == p.number) {
 			notify(news)
 		}
 	}

@@ -165,8 +165,8 @@ func (d *Domain) register(addr uintptr, size int, use Use, own verbs.Pages, call
 	})
 }
 
-// Size returns the region's length in bytes.
-func (r *Region) Size() int { return r.size }
+// Len returns the region's length in bytes.
+func (r *Region) Len() int { return r.size }
 
 // Bytes returns the memory of a region from [Domain.Alloc], which is valid until Close. For any
 // other region it returns nil.

@@ -27,7 +27,7 @@ func TestRegisterTheCallersMemory(t *testing.T) {
 		defer region.Close()
 		check(t, from.Write(1, rdma.Write{From: from.region, Len: 100, To: region.Remote()}))
 		from.want(t, rdma.Written, 1, 0)
-		if !bytes.Equal(span.Bytes(), from.region.Bytes()) || region.Bytes() != nil || region.Size() != 100 {
+		if !bytes.Equal(span.Bytes(), from.region.Bytes()) || region.Bytes() != nil || region.Len() != 100 {
 			t.Error("the write did not land in the caller's memory")
 		}
 

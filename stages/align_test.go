@@ -51,8 +51,8 @@ func alignAll(t *testing.T, c stages.AlignConfig, after func(pipeline.Frame) str
 	return strings.Join(got, " "), p.Dropped()
 }
 
-func recordingAt(ms ...int) *pipelinetest.Input {
-	in := &pipelinetest.Input{}
+func recordingAt(ms ...int) *pipelinetest.Source {
+	in := &pipelinetest.Source{}
 	for i, at := range ms {
 		in.Frames = append(in.Frames, pipelinetest.Frame{Data: []byte{byte(i)}, Captured: time.UnixMilli(int64(at))})
 	}
@@ -170,7 +170,7 @@ func TestPartsKeepTheirFormatsTimesAndAlignment(t *testing.T) {
 	cut := out.Frames[0]
 	cut.Data = cut.Data[:257]
 	var got string
-	err = pipelinetest.Into(t.Context(), &pipelinetest.Input{Frames: append(out.Frames, cut)}, pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+	err = pipelinetest.Into(t.Context(), &pipelinetest.Source{Frames: append(out.Frames, cut)}, pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 		for i := -1; i < 3; i++ {
 			if data, at, ok := stages.Part(f, i); ok {
 				got += fmt.Sprintf("%d %v %d %d\n", i, data.Bytes(), data.Offset()%256, at.UnixMicro())

@@ -19,7 +19,7 @@ func FuzzParts(f *testing.F) {
 				t.Errorf("got %#v", format)
 			}
 		}
-		in := &pipelinetest.Input{Slots: 1, Frames: []pipelinetest.Frame{{Data: make([]byte, 600), Metadata: metadata[:min(len(metadata), pipeline.MaxMetadata)]}}}
+		in := &pipelinetest.Source{Slots: 1, Frames: []pipelinetest.Frame{{Data: make([]byte, 600), Metadata: metadata[:min(len(metadata), pipeline.MaxMetadata)]}}}
 		err := pipelinetest.Into(t.Context(), in, pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 			end := 0
 			for i := range 10 {

@@ -65,7 +65,7 @@ func (s farSender) Write(transfers []link.Transfer) error {
 
 // overFarLinks runs a source, a relay and a sink. It returns the sink's report and spans, and each
 // frame's true latency, which is known as all really share one clock.
-func overFarLinks(t *testing.T, far farLink) (Report, []sdktrace.ReadOnlySpan, []time.Duration) {
+func overFarLinks(t *testing.T, far farLink) (ConsumerReport, []sdktrace.ReadOnlySpan, []time.Duration) {
 	kind, links, self := tcplink.Kind, ladder, control.Self
 	kind.Listen = func(s link.Source, o link.Options) (link.Listener, error) {
 		l, err := tcplink.Kind.Listen(s, o)

@@ -100,7 +100,7 @@ func (s *publication) onJoin(m *nats.Msg) {
 }
 
 func (c *connection) layout() gpuring.Layout {
-	return gpuring.Layout{Slots: c.join.Slots, Size: c.join.SlotBytes, Stride: c.join.Stride}
+	return gpuring.Layout{Slots: c.join.Slots, SlotSize: c.join.SlotBytes, Stride: c.join.Stride}
 }
 
 func (c *connection) check() error {
@@ -110,8 +110,8 @@ func (c *connection) check() error {
 		return fmt.Errorf("descriptors of %d bytes: this producer's have %d", c.join.DescriptorBytes, flow.DescriptorSize)
 	case l.Slots < 1 || l.Slots > flow.MaxSlots:
 		return fmt.Errorf("a ring of %d slots: the depth must be from 1 to %d", l.Slots, flow.MaxSlots)
-	case l.Size != size || l.Stride < size || l.Stride > size+2<<20:
-		return fmt.Errorf("slots of %d bytes at a stride of %d do not suit frames of %d", l.Size, l.Stride, size)
+	case l.SlotSize != size || l.Stride < size || l.Stride > size+2<<20:
+		return fmt.Errorf("slots of %d bytes at a stride of %d do not suit frames of %d", l.SlotSize, l.Stride, size)
 	case c.listeners[c.join.Link] == nil:
 		return fmt.Errorf("the link %.32q was not offered", c.join.Link)
 	}

@@ -13,24 +13,29 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
+// A DirectPath is a way by which a card reaches a GPU's memory.
+type DirectPath struct {
+	Card string // as "NAME:PORT", for [Card]
+	Mode string // "dmabuf" or "peermem"
+}
+
 // CheckDirect finds out whether an RDMA card can reach a GPU's memory, by trying: it registers 1 MiB,
 // writes into it and out of it through the card's loopback, and checks the bytes. card is "NAME" or
 // "NAME:PORT"; with "" each is tried, nearest to the GPU first.
 //
-// It returns the port that worked, for [Card], and the mode, "dmabuf" or "peermem". If there is none,
-// the error wraps [ErrNoPath], and gives each reason with its fix.
-func CheckDirect(ctx context.Context, device *gpu.Device, card string) (port, mode string, err error) {
+// If none can, the error wraps [ErrNoPath], and gives each reason with its fix.
+func CheckDirect(ctx context.Context, device *gpu.Device, card string) (DirectPath, error) {
 	if device == nil {
-		return "", "", errors.New("check for a direct path: the GPU is nil")
+		return DirectPath{}, errors.New("check for a direct path: the GPU is nil")
 	}
 	var why reasons
 	info, tree := device.Info(), sysfs.Open("/")
 	if o := direct.GPUObstacles(info); o != nil {
-		return "", "", reasons{o.String()}.err(true)
+		return DirectPath{}, reasons{o.String()}.err(true)
 	}
 	ports, err := rdma.Ports()
 	if err != nil {
-		return "", "", fmt.Errorf("%w: %w", ErrNoPath, err)
+		return DirectPath{}, fmt.Errorf("%w: %w", ErrNoPath, err)
 	}
 	host := sync.OnceValue(func() direct.Host { return direct.ReadHost(tree) })
 	var others []string
@@ -46,14 +51,14 @@ func CheckDirect(ctx context.Context, device *gpu.Device, card string) (port, mo
 		try := func(mode string) error { return direct.Try(ctx, device.Memory(), mode, p.Name(), rdma.GID{}) }
 		mode := direct.Climb(host, info, p.Name(), try, func(reason string) { why = append(why, reason) })
 		if ctx.Err() != nil {
-			return "", "", context.Cause(ctx)
+			return DirectPath{}, context.Cause(ctx)
 		}
 		if mode != "" {
-			return p.Name(), mode, nil
+			return DirectPath{p.Name(), mode}, nil
 		}
 	}
 	if len(why) == 0 {
 		why = reasons{fmt.Sprintf("there is no RDMA port %q; this machine has %s", card, strings.Join(others, ", "))}
 	}
-	return "", "", why.err(true)
+	return DirectPath{}, why.err(true)
 }

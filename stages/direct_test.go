@@ -18,8 +18,8 @@ func TestCheckDirectOnGPU(t *testing.T) {
 		blocked.NoPeerMem, blocked.Faults, old.NoDMABuf = true, map[verbstest.Method]verbstest.Fault{verbstest.DMABuf: verbstest.Silent}, true
 		device := verbstest.Install(t, blocked, good, old).AttachGPU(t, verbstest.GPUOptions{Withhold: true})
 		for card, want := range map[string]string{"": "good:1 dmabuf", "old": "old:1 peermem", "good:1": "good:1 dmabuf"} {
-			if port, mode, err := stages.CheckDirect(t.Context(), device, card); port+" "+mode != want || err != nil {
-				t.Errorf("card %q gives %s, %s, %v; want %s", card, port, mode, err, want)
+			if path, err := stages.CheckDirect(t.Context(), device, card); path.Card+" "+path.Mode != want || err != nil {
+				t.Errorf("card %q gives %s, %s, %v; want %s", card, path.Card, path.Mode, err, want)
 			}
 		}
 		notDirect(t, device, "blocked", "no dmabuf", "its bytes did not arrive", "ACS", "no peermem", "bad address")
@@ -35,7 +35,7 @@ func TestCheckDirectWithoutGPUDirect(t *testing.T) {
 
 func notDirect(t *testing.T, device *gpu.Device, card string, words ...string) {
 	t.Helper()
-	_, _, err := stages.CheckDirect(t.Context(), device, card)
+	_, err := stages.CheckDirect(t.Context(), device, card)
 	for _, word := range words {
 		if !errors.Is(err, stages.ErrNoPath) || !strings.Contains(err.Error(), word) {
 			t.Errorf("card %q: the error %v does not say %q", card, err, word)

@@ -51,7 +51,7 @@ func (s *subscription) openRing() error {
 	}
 	if buffer == nil {
 		if buffer, err = s.memory.Alloc(link.RingBytes(layout)); err != nil {
-			return fmt.Errorf("a ring of %d slots of %s does not fit, so use fewer slots: %w", layout.Slots, size.String(layout.Size), err)
+			return fmt.Errorf("a ring of %d slots of %s does not fit, so use fewer slots: %w", layout.Slots, size.String(layout.SlotSize), err)
 		}
 	}
 	ring, err := gpuring.Wrap(buffer, layout, func() { _ = buffer.Free() })
@@ -63,7 +63,8 @@ func (s *subscription) openRing() error {
 		Ring: link.Ring{Buffer: buffer, Layout: layout}, sub: s,
 		slots: make([]inletSlot, layout.Slots), waiting: -1, newest: make(chan struct{}, 1),
 	}
-	in.output, err = s.env.NewOutput(pipeline.OutputConfig{Format: s.offer.Format, Ring: ring, Live: s.offer.Live, Taken: in.taken})
+	s.monitor.stage.Taken = in.taken
+	in.output, err = s.env.NewOutput(pipeline.OutputConfig{Format: s.offer.Format, Ring: ring, Live: s.offer.Live})
 	if err != nil {
 		return err
 	}

@@ -130,6 +130,6 @@ func (j *journey) addPhase(t *observe.Trace, i int) {
 		s.Kind, s.Attributes = trace.SpanKindConsumer, j.branch.hold
 	}
 	if t.Add(s); i == status.Transfer && j.landed != 0 {
-		t.Add(&observe.Step{Name: "stage-in", Start: max(j.landed, s.Start), End: s.End, Parent: s, Attributes: j.branch.consumer})
+		t.Add(&observe.Step{Name: "staging-in", Start: max(j.landed, s.Start), End: s.End, Parent: s, Attributes: j.branch.consumer})
 	}
 }

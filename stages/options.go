@@ -100,7 +100,8 @@ func BusyPoll() Option { return option(func(s *settings) { s.options.BusyPoll = 
 // setting wins. The default suits the frame size and the consumer's cores, and is at most 12.
 func Connections(n int) Option { return option(func(s *settings) { s.options.Connections = n }) }
 
-// Timeout fails the stage after it has been without a peer for d. By default it waits for ever.
+// Timeout fails the stage, with [ErrNoPeer], after it has been without a peer for d. By default it
+// waits for ever.
 func Timeout(d time.Duration) Option { return option(func(s *settings) { s.timeout = d }) }
 
 // Listen sets the HOST or HOST:PORT of the tcp link. The default is the address by which this
@@ -164,5 +165,5 @@ func Group(name string) SubscribeOption { return subscribeOption(func(s *setting
 // Follow waits for the next producer when one ends or is lost, instead of ending with it.
 func Follow() SubscribeOption { return subscribeOption(func(s *settings) { s.follow = true }) }
 
-// Limit ends the subscription after n frames. It takes no more than that from a group.
-func Limit(n uint64) SubscribeOption { return subscribeOption(func(s *settings) { s.limit = n }) }
+// Frames ends the subscription after n frames. It takes no more than that from a group.
+func Frames(n uint64) SubscribeOption { return subscribeOption(func(s *settings) { s.limit = n }) }

@@ -15,6 +15,12 @@ extern "C" __global__ void pattern_fill(unsigned char *frame, u64 n, u64 sequenc
   if (first() < n % 8) frame[n / 8 * 8 + first()] = word(sequence, n / 8) >> 8 * first();
 }
 
+// Writes the first n bytes, at most 8, of each of count frames. One thread takes one frame.
+extern "C" __global__ void pattern_stamp(unsigned char *frames, u64 stride, u64 count, u64 n, u64 sequence) {
+  u64 k = first();
+  for (u64 i = 0; k < count && i < n; i++) frames[k * stride + i] = word(sequence + k, 0) >> 8 * i;
+}
+
 // Leaves in *wrong one more than the offset of some word that is wrong, if any is.
 extern "C" __global__ void pattern_check(const unsigned char *frame, u64 n, u64 sequence, u64 *wrong) {
   for (u64 i = first(); i < n / 8; i += step()) {

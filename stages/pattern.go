@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -40,9 +42,10 @@ func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 		fillPattern(data.Bytes(), sequence)
 		return nil
 	}
+	var k patternKernel
 	if p.Memory.OnDevice() {
-		k, err := loadPatternKernel(env, p.Memory.Device(), "pattern_fill")
-		if err != nil {
+		var err error
+		if k, err = loadPatternKernel(env, p.Memory.Device(), "pattern_fill"); err != nil {
 			return err
 		}
 		fill = func(data gpu.Span, sequence uint64) error {
@@ -65,6 +68,9 @@ func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 			}
 		}
 	}
+	if p.Memory.OnDevice() && !p.Verifiable && !observe.StageOf(env.Context()).Paced {
+		return p.stampInRuns(ctx, out, k)
+	}
 	for i := uint64(0); p.Frames == 0 || i < p.Frames; i++ {
 		draft, err := out.Claim(ctx)
 		if err != nil {
@@ -81,6 +87,57 @@ func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 		draft.SetSequence(p.First + i)
 		if err := draft.Send(p.FrameBytes); err != nil {
 			return err
+		}
+	}
+	return nil
+}
+
+// stampInRuns numbers all the free slots with one launch for each run of neighbours. A launch for
+// each frame would cost more than a link spends on it.
+func (p pattern) stampInRuns(ctx context.Context, out *pipeline.Output, k patternKernel) error {
+	stamp, err := k.module.Kernel("pattern_stamp")
+	if err != nil {
+		return err
+	}
+	layout, err := gpuring.NewLayout(out.Slots(), p.FrameBytes)
+	if err != nil {
+		return err
+	}
+	var drafts, rest []pipeline.Draft
+	defer func() {
+		for _, d := range rest {
+			d.Discard()
+		}
+	}()
+	for sent := uint64(0); p.Frames == 0 || sent < p.Frames; {
+		d, err := out.Claim(ctx)
+		if err != nil {
+			return err
+		}
+		drafts = drafts[:0]
+		for ok := true; ok; d, ok = out.TryClaim() {
+			// A quarter of the ring at most, so that the stages work side by side.
+			if drafts = append(drafts, d); len(drafts) >= out.Slots()/4 || sent+uint64(len(drafts)) == p.Frames {
+				break
+			}
+		}
+		for rest = drafts; len(rest) > 0; {
+			n := 1
+			for n < len(rest) && rest[n].Slot() == rest[0].Slot()+n {
+				n++
+			}
+			if err := k.stream.Launch(stamp, gpu.Cover(n), gpu.Pointer(rest[0].Data()), gpu.Int64(int64(layout.Stride)),
+				gpu.Int64(int64(n)), gpu.Int64(int64(min(8, p.FrameBytes))), gpu.Int64(int64(p.First+sent))); err != nil {
+				return err
+			}
+			for range n {
+				d, rest = rest[0], rest[1:]
+				d.SetSequence(p.First + sent)
+				if err := d.Send(p.FrameBytes); err != nil {
+					return err
+				}
+				sent++
+			}
 		}
 	}
 	return nil
@@ -120,6 +177,7 @@ func checkPattern(frame []byte, sequence uint64) int {
 
 type patternKernel struct {
 	stream *gpu.Stream
+	module *gpu.Module
 	kernel *gpu.Kernel
 	most   int // threads that fill the GPU
 }
@@ -128,12 +186,11 @@ func loadPatternKernel(env *pipeline.Env, device *gpu.Device, name string) (k pa
 	if k.stream, err = env.Stream(device); err != nil {
 		return k, err
 	}
-	module, err := device.LoadPTX(patternPTX)
-	if err != nil {
+	if k.module, err = device.LoadPTX(patternPTX); err != nil {
 		return k, err
 	}
-	env.Defer(module.Close)
-	k.kernel, err = module.Kernel(name)
+	env.Defer(k.module.Close)
+	k.kernel, err = k.module.Kernel(name)
 	k.most = 2048 * device.Info().Multiprocessors
 	return k, err
 }

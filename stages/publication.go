@@ -209,7 +209,7 @@ func (s *publication) keepTime(ctx context.Context) error {
 		wake := s.due
 		if d := s.settings.timeout; d > 0 && s.audience() == 0 && !s.ending {
 			if wake = min(wake, s.alone+d); now >= s.alone+d {
-				s.fail(fmt.Errorf("%s had no consumer for %v", s.stream.Name, d))
+				s.fail(fmt.Errorf("%w: %s had no consumer for %v", ErrNoPeer, s.stream.Name, d))
 			}
 		}
 		sending, s.outbox = s.outbox, sending[:0]

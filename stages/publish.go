@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -21,11 +23,12 @@ type Publisher struct {
 	stream   control.Stream
 	settings settings
 	monitor  monitor
+	owner    atomic.Pointer[observe.Stage]
 
 	mu        sync.Mutex // guards what follows, and all the state of the publication
 	current   *publication
-	past      []Report // the consumers of earlier formats
-	returning int      // how many of them are expected back
+	past      []ConsumerReport // the consumers of earlier formats
+	returning int              // how many of them are expected back
 	opened    bool
 	address   string // by which NATS was last reached; only open touches it
 	frames    uint64
@@ -56,6 +59,9 @@ func (p *Publisher) Name() string { return "publish" }
 func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	if err := p.settings.check(p.stream); err != nil {
 		return nil, err
+	}
+	if stage := observe.StageOf(env.Context()); !p.owner.CompareAndSwap(nil, stage) && p.owner.Load() != stage {
+		return nil, errors.New("this Publisher is another stage's already: call Publish for each")
 	}
 	p.monitor.prepare(env, p.stream.Name, publisherView{p})
 	s, err := p.open(ctx, env)
@@ -93,7 +99,7 @@ func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.H
 func (s *publication) awaitConsumers(ctx context.Context, n int) error {
 	if d := s.settings.timeout; d > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, d, fmt.Errorf("%d consumers did not join %s within %v", n, s.stream.Name, d))
+		ctx, cancel = context.WithTimeoutCause(ctx, d, fmt.Errorf("%w: %d consumers did not join %s within %v", ErrNoPeer, n, s.stream.Name, d))
 		defer cancel()
 	}
 	if err := s.await(ctx, func() bool { return s.audience() >= n }); err != nil {
@@ -153,7 +159,7 @@ func (p *Publisher) Report() PublishReport {
 	defer p.mu.Unlock()
 	r := PublishReport{
 		Frames: p.frames, Bytes: p.bytes, Seconds: p.last.Sub(p.first).Seconds(),
-		Dropped: map[string]uint64{}, Consumers: append([]Report{}, p.past...),
+		Dropped: map[string]uint64{}, Consumers: append([]ConsumerReport{}, p.past...),
 	}
 	if p.unheard > 0 {
 		r.Dropped[causeNoConsumer] = p.unheard
@@ -165,14 +171,14 @@ func (p *Publisher) Report() PublishReport {
 }
 
 // reports is called with the lock held.
-func (s *publication) reports() (all []Report) {
+func (s *publication) reports() (all []ConsumerReport) {
 	for _, a := range s.flow.Accounts() {
 		if status.IsPreview(a.Group) {
 			continue
 		}
 		who, summary := s.consumers[a.Member], a.Summary
 		superseded := min(summary.Superseded, a.Received)
-		all = append(all, Report{
+		all = append(all, ConsumerReport{
 			Consumer: who.process.String(), Policy: string(a.Policy), Group: a.Group, State: string(a.Outcome),
 			Frames: a.Received - superseded, Bytes: summary.Bytes, Seconds: summary.Elapsed.Seconds(),
 			Dropped: dropsOf(a.Dropped, superseded), Unconfirmed: a.Unconfirmed, Reconnects: who.connections - 1,

@@ -74,10 +74,10 @@ func latencyOf(h *histogram.Histogram, clockError uint32) Latency {
 	return newLatency(h.Quantile(0.5), h.Quantile(0.99), h.Max(), clockError)
 }
 
-// A Report accounts for one consumer's frames, as either end sees them. From its joining, the frames
+// A ConsumerReport accounts for one consumer's frames, as either end sees them. From its joining, the frames
 // offered to it are Frames + Dropped + Unconfirmed, and those still under way. In a group each frame
 // counts for one member.
-type Report struct {
+type ConsumerReport struct {
 	// Consumer is the consumer's host and process, as "host/pid".
 	Consumer string `json:"consumer"`
 	Policy   string `json:"policy"`
@@ -115,7 +115,7 @@ type PublishReport struct {
 	// Dropped counts the frames that were offered to nobody.
 	Dropped map[string]uint64 `json:"dropped"`
 	// Consumers lists the present ones and the last 1,024 that have gone, in the order of joining.
-	Consumers []Report `json:"consumers"`
+	Consumers []ConsumerReport `json:"consumers"`
 }
 
 func dropsOf(d flow.Drops, superseded uint64) map[string]uint64 {

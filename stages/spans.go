@@ -55,7 +55,7 @@ type branch struct {
 func newBranch(stream string, consumer control.Process, group string, policy flow.Policy) *branch {
 	b := &branch{stream: streamAttributes(stream), preview: status.IsPreview(group)}
 	// The stream again, as a frame that is published twice has the first one's on all its spans.
-	b.consumer = append(slices.Clip(b.stream), attribute.String("penstock.consumer", consumer.String()), attribute.String("penstock.policy", string(policy)))
+	b.consumer = append(slices.Clip(b.stream), attribute.String("penstock.consumer.process", consumer.String()), attribute.String("penstock.policy", string(policy)))
 	if group != "" {
 		b.consumer = append(b.consumer, attribute.String("messaging.consumer.group.name", group))
 	}
@@ -117,7 +117,7 @@ func (c *connection) tracePosted(transfer *link.Transfer) {
 	}
 	add(&observe.Step{Name: "credit", Start: d.Published, End: d.Posted, Kind: trace.SpanKindProducer, Attributes: c.branch.credit})
 	transfer.CopiedOut = func() {
-		add(&observe.Step{Name: "stage-out", Start: d.Posted, End: observe.Now(), Attributes: c.branch.consumer})
+		add(&observe.Step{Name: "staging-out", Start: d.Posted, End: observe.Now(), Attributes: c.branch.consumer})
 	}
 }
 

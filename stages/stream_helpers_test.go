@@ -38,8 +38,9 @@ type run struct {
 	err  error
 }
 
-func (s site) start(build func(*pipeline.Pipeline)) *run {
-	r := &run{Pipeline: pipeline.New("test", pipeline.WithLogger(slog.New(slog.DiscardHandler))), t: s.t, done: make(chan struct{})}
+func (s site) start(build func(*pipeline.Pipeline), options ...pipeline.Option) *run {
+	options = append(options, pipeline.WithLogger(slog.New(slog.DiscardHandler)))
+	r := &run{Pipeline: pipeline.New("test", options...), t: s.t, done: make(chan struct{})}
 	build(r.Pipeline)
 	ctx, cancel := context.WithTimeout(context.Background(), proctest.Patience)
 	go func() {

@@ -27,7 +27,7 @@ func verifiable(m gpu.Memory, frames uint64) pipeline.Source {
 
 func TestEverythingAboutAFrameArrives(t *testing.T) {
 	onEveryRoute(t, func(t *testing.T, s site, r route) {
-		in := &pipelinetest.Input{Memory: r.memory, Format: pipeline.Format{
+		in := &pipelinetest.Source{Memory: r.memory, Format: pipeline.Format{
 			Kind: "odd", Type: pipeline.Int16, Shape: []int{3, 5}, Size: 30, Clock: pipeline.TAI, Attrs: map[string]string{"a": "<b>"},
 		}}
 		for i, n := range []int{30, 0, 1, 29} {
@@ -86,7 +86,7 @@ func TestThreePoliciesAtOnce(t *testing.T) {
 		}
 		for _, subscriber := range []*stages.Subscriber{lossless, drop, latest} {
 			mine, all := subscriber.Report(), publisher.Report().Consumers
-			theirs := all[slices.IndexFunc(all, func(c stages.Report) bool { return c.Policy == mine.Policy })]
+			theirs := all[slices.IndexFunc(all, func(c stages.ConsumerReport) bool { return c.Policy == mine.Policy })]
 			if mine.Frames+total(mine.Dropped) != frames || !reflect.DeepEqual(mine.Dropped, theirs.Dropped) || mine.Frames != theirs.Frames {
 				t.Errorf("the counts do not add up to %d:\nconsumer %+v\nproducer %+v", frames, mine, theirs)
 			}
@@ -169,12 +169,12 @@ func TestVerifyFindsOneWrongByte(t *testing.T) {
 			t.Fatal(err)
 		}
 		// Made in this memory and checked on the host, so that the two kinds of arithmetic agree.
-		if err := pipelinetest.Into(t.Context(), &pipelinetest.Input{Format: good.Format, Frames: good.Frames}, stages.Verify()); err != nil {
+		if err := pipelinetest.Into(t.Context(), &pipelinetest.Source{Format: good.Format, Frames: good.Frames}, stages.Verify()); err != nil {
 			t.Fatal(err)
 		}
 		for _, at := range []int{0, 5003, 10_000} {
 			good.Frames[2].Data[at]++
-			err := pipelinetest.Into(t.Context(), &pipelinetest.Input{Format: good.Format, Frames: good.Frames, Memory: m}, stages.Verify())
+			err := pipelinetest.Into(t.Context(), &pipelinetest.Source{Format: good.Format, Frames: good.Frames, Memory: m}, stages.Verify())
 			refused(t, err, fmt.Sprintf("frame 2 is corrupt in the word at byte %d", at/8*8))
 			good.Frames[2].Data[at]--
 		}

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -25,6 +26,9 @@ import (
 // without saying that the stream was over.
 var ErrProducerLost = errors.New("the producer was lost")
 
+// ErrNoPeer is wrapped by the error of an end that was alone for longer than its [Timeout].
+var ErrNoPeer = errors.New("timed out")
+
 // errMissed says that a producer ended before it had admitted this consumer.
 var errMissed = errors.New("the producer ended before this consumer had joined")
 
@@ -40,6 +44,7 @@ type Subscriber struct {
 	monitor  monitor
 
 	// Set by Produce.
+	used   atomic.Bool
 	env    *pipeline.Env
 	log    *slog.Logger
 	steps  stepLog
@@ -78,6 +83,9 @@ func (s *Subscriber) Name() string { return "subscribe" }
 
 // Produce implements [pipeline.Source].
 func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
+	if s.used.Swap(true) {
+		return errors.New("this Subscriber has been run before: call Subscribe for each pipeline")
+	}
 	s.env, s.log = env, env.Logger().With("stream", s.stream.Name)
 	s.steps.logger = s.log
 	if err := s.prepare(); err != nil {
@@ -153,7 +161,7 @@ func (s *Subscriber) find(ctx context.Context, previous control.ID, patience tim
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	patience = cmp.Or(max(patience, 0), never)
-	timer := time.AfterFunc(patience, func() { cancel(fmt.Errorf("%s had no producer for %v", s.stream.Name, patience)) })
+	timer := time.AfterFunc(patience, func() { cancel(fmt.Errorf("%w: %s had no producer for %v", ErrNoPeer, s.stream.Name, patience)) })
 	defer timer.Stop()
 	for attempt := 0; ; attempt++ {
 		offer, err := s.describe(ctx)
@@ -207,9 +215,9 @@ func (s *Subscriber) full() bool {
 
 // Report returns the subscription's counts so far, over all the producers that it has had. It may be
 // called at any time, from any goroutine.
-func (s *Subscriber) Report() Report {
+func (s *Subscriber) Report() ConsumerReport {
 	s.mu.Lock()
-	r := Report{
+	r := ConsumerReport{
 		Consumer: control.Self().String(), Policy: string(s.policy), Group: s.settings.group, State: s.state,
 		Dropped: dropsOf(s.allDropped(), s.superseded), Reconnects: s.reconnects,
 	}

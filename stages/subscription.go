@@ -235,7 +235,7 @@ func (c *channel) join(ctx context.Context, request, reply any) error {
 	var accept control.Accept
 	err = c.stream.Request(ctx, joinTimeout, control.VerbJoin, &control.Join{
 		Header: control.Header{Epoch: c.offer.Epoch}, Consumer: control.Self(), Member: c.member, Connection: c.id,
-		Slots: l.Slots, SlotBytes: l.Size, Stride: l.Stride, DescriptorBytes: flow.DescriptorSize,
+		Slots: l.Slots, SlotBytes: l.SlotSize, Stride: l.Stride, DescriptorBytes: flow.DescriptorSize,
 		Link: c.kind.Name, Request: text,
 	}, &accept)
 	if err == nil {

@@ -55,7 +55,7 @@ func (in *inlet) summarize(now time.Duration) {
 }
 
 // addTimes completes a report with what has been timed.
-func (s *Subscriber) addTimes(r *Report) {
+func (s *Subscriber) addTimes(r *ConsumerReport) {
 	r.Phases = map[string]Latency{}
 	s.mu.Lock()
 	r.Phases[status.PhaseNames[status.Hold]] = latencyOf(&s.released.hold, 0)

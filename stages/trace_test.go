@@ -26,11 +26,7 @@ func TestUntracedFramesDoNotAllocate(t *testing.T) {
 	cudatest.Install(t)
 	s := newSite(t)
 	start := func(build func(*pipeline.Pipeline)) {
-		s.start(func(p *pipeline.Pipeline) {
-			pipeline.WithTracerProvider(sdktrace.NewTracerProvider())(p)
-			pipeline.WithTraceRate(1e-6)(p)
-			build(p)
-		})
+		s.start(build, pipeline.WithTracerProvider(sdktrace.NewTracerProvider()), pipeline.WithTraceRate(1e-6))
 	}
 	subscriber := stages.Subscribe(s.nc, "s", stages.Slots(64))
 	start(func(p *pipeline.Pipeline) {

@@ -56,7 +56,7 @@ func TestTheCoreFindsWhatTheEdgeSimulates(t *testing.T) {
 		var frame uint64
 		var distance, speed float64
 		if _, err := fmt.Sscanf(line, "frame %d: %f m %f m/s", &frame, &distance, &speed); err != nil || !slices.ContainsFunc(scene.At(frame), func(t radar.Target) bool {
-			return math.Abs(t.Range-distance) < scene.Profile.RangeBin() && math.Abs(t.Speed-speed) < scene.Profile.DopplerBin()
+			return math.Abs(t.Range-distance) < scene.Profile.RangeResolution() && math.Abs(t.Speed-speed) < scene.Profile.SpeedResolution()
 		}) {
 			t.Errorf("no target is at %q (%v)", line, err)
 		}

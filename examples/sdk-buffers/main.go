@@ -22,7 +22,7 @@ func capture(cam *camera, frames int) pipeline.SourceFunc {
 	return func(ctx context.Context, env *pipeline.Env) error {
 		// For an address from C, or memory on a GPU, use gpu.Memory.Wrap. The camera is closed only when
 		// the last of its buffers has come back, which may be after this function returns.
-		layout := gpuring.Layout{Slots: cam.Buffers, Size: cam.BufferBytes(), Stride: cam.BufferBytes()}
+		layout := gpuring.Layout{Slots: cam.Buffers, SlotSize: cam.BufferBytes(), Stride: cam.BufferBytes()}
 		ring, err := gpuring.Wrap(gpu.WrapBytes(cam.Memory), layout, cam.Close)
 		if err != nil {
 			cam.Close()

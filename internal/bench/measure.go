@@ -85,7 +85,7 @@ func (e End) awaitServer(ctx context.Context) error {
 
 // A sample is what one pass saw after warming up. Its report covers the warm-up too.
 type sample struct {
-	stages.Report
+	stages.ConsumerReport
 	perSecond, cores float64
 }
 
@@ -120,7 +120,7 @@ func (e End) pass(ctx context.Context, length time.Duration, o order, sink pipel
 		})
 	})
 	err = group.Wait()
-	s.Report, s.cores = subscriber.Report(), s.cores+theirs.Cores
+	s.ConsumerReport, s.cores = subscriber.Report(), s.cores+theirs.Cores
 	if err == nil && (s.perSecond == 0 || s.Reconnects > 0) {
 		err = fmt.Errorf("the stream was disturbed, so its figures would mislead: %d frames, %d reconnections", s.Frames, s.Reconnects)
 	}

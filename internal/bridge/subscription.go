@@ -73,7 +73,7 @@ func Subscribe(stream string, options []string, getenv func(string) string) (*Su
 	policies := map[string]stages.SubscribeOption{"lossless": stages.Lossless(), "drop": stages.Drop(), "latest": stages.Latest()}
 	s.choice("policy", []string{"lossless", "drop", "latest"}, func(v string) { s.latest, own = v == "latest", append(own, policies[v]) })
 	s.toggle("follow", func() { own = append(own, stages.Follow()) })
-	s.number("frames", 1, math.MaxInt, func(n int) { own = append(own, stages.Limit(uint64(n))) })
+	s.number("frames", 1, math.MaxInt, func(n int) { own = append(own, stages.Frames(uint64(n))) })
 	s.flags.Func("group", "", func(v string) error {
 		own = append(own, stages.Group(v))
 		return control.CheckName("group", v)
@@ -224,7 +224,7 @@ func (s *Subscription) Close() {
 	<-s.done
 }
 
-// Report returns a [stages.Report], in which a frame that the caller never got counts as dropped.
+// Report returns a [stages.ConsumerReport], in which a frame that the caller never got counts as dropped.
 func (s *Subscription) Report() any {
 	s.mu.Lock()
 	defer s.mu.Unlock()

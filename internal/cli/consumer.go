@@ -54,7 +54,7 @@ func Consumer() *cobra.Command {
 }
 
 func (c *consumer) subscribeOptions() ([]stages.SubscribeOption, error) {
-	options := []stages.SubscribeOption{stages.Slots(c.slots), stages.Limit(c.frames), stages.Group(c.group)}
+	options := []stages.SubscribeOption{stages.Slots(c.slots), stages.Frames(c.frames), stages.Group(c.group)}
 	for _, o := range c.shared {
 		options = append(options, o)
 	}
@@ -131,7 +131,7 @@ func (c *consumer) consume(stream, output string) (err error) {
 	return c.conclude(err, summarizeConsumer(r, c.verify && err == nil), r)
 }
 
-func summarizeConsumer(r stages.Report, verified bool) []string {
+func summarizeConsumer(r stages.ConsumerReport, verified bool) []string {
 	if r.Path == nil {
 		return nil
 	}

@@ -76,7 +76,7 @@ func demo(ctx context.Context, out io.Writer) error {
 }
 
 // showPhases draws each phase's median as a bar.
-func showPhases(out io.Writer, r stages.Report) {
+func showPhases(out io.Writer, r stages.ConsumerReport) {
 	phases := []struct{ name, meaning string }{
 		{"capture", "making the frame"},
 		{"producer", "in the producer's stages"},

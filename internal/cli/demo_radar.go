@@ -39,7 +39,7 @@ func demoRadar(ctx context.Context, url string, out io.Writer) error {
 	}
 	defer os.RemoveAll(dir)
 	scene, path := radar.NewScene(radar.DefaultProfile()), filepath.Join(dir, "detections.jsonl")
-	run := func(memory string) (stages.Report, error) {
+	run := func(memory string) (stages.ConsumerReport, error) {
 		return runPair(ctx, url, "demo.radar."+memory,
 			[]string{"pattern:radar", "--frames", strconv.Itoa(demoRadarFrames), "--fps", fmt.Sprint(1 / scene.Profile.FramePeriod)},
 			[]string{path, "--process", "range-doppler,cfar:1e-9", "--memory", memory})
@@ -78,7 +78,7 @@ func demoRadar(ctx context.Context, url string, out io.Writer) error {
 	fmt.Fprintf(out, "Radar     %d frames of a simulated 77 GHz radar, through range-Doppler and CFAR on %s\n", len(sweeps), where)
 	showScene(out, scene, sweeps, last)
 	fmt.Fprintf(out, "          all %d targets found in every frame, within a bin (%.2f m, %.2f m/s); no false alarms\n",
-		len(scene.Targets), scene.Profile.RangeBin(), scene.Profile.DopplerBin())
+		len(scene.Targets), scene.Profile.RangeResolution(), scene.Profile.SpeedResolution())
 	return nil
 }
 
@@ -90,7 +90,7 @@ func checkScene(scene radar.Scene, sweeps []sweep) (matched []blip, err error) {
 		matched = matched[:0]
 		for _, t := range scene.At(s.Frame) {
 			i := slices.IndexFunc(left, func(b blip) bool {
-				return math.Abs(b.Range-t.Range) <= scene.Profile.RangeBin() && math.Abs(b.Speed-t.Speed) <= scene.Profile.DopplerBin()
+				return math.Abs(b.Range-t.Range) <= scene.Profile.RangeResolution() && math.Abs(b.Speed-t.Speed) <= scene.Profile.SpeedResolution()
 			})
 			if i < 0 {
 				return nil, fmt.Errorf("radar frame %d: the target at %.2f m and %+.2f m/s was not detected", s.Frame, t.Range, t.Speed)
@@ -109,7 +109,7 @@ func checkScene(scene radar.Scene, sweeps []sweep) (matched []blip, err error) {
 func showScene(out io.Writer, scene radar.Scene, sweeps []sweep, last []blip) {
 	const rows, columns = 7, 56
 	p := scene.Profile
-	far, fast := float64(p.RangeBins())*p.RangeBin(), float64(p.Loops)/2*p.DopplerBin()
+	far, fast := float64(p.RangeBins())*p.RangeResolution(), float64(p.Loops)/2*p.SpeedResolution()
 	var plot [rows][]rune
 	for y := range plot {
 		plot[y] = []rune(strings.Repeat(" ", columns))

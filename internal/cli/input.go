@@ -151,7 +151,7 @@ func (p *producer) chirpProfile() (profile radar.Profile, err error) {
 		return profile, err
 	}
 	p.console.Info("chirp profile", "frame_bytes", profile.FrameBytes(),
-		"range_bin_m", fmt.Sprintf("%.3g", profile.RangeBin()), "doppler_bin_mps", fmt.Sprintf("%.3g", profile.DopplerBin()))
+		"range_bin_m", fmt.Sprintf("%.3g", profile.RangeResolution()), "doppler_bin_mps", fmt.Sprintf("%.3g", profile.SpeedResolution()))
 	return profile, nil
 }
 

@@ -82,10 +82,10 @@ var sigmfExtensions = []string{".sigmf-meta", ".sigmf-data", ".sigmf"}
 
 var outputs = []output{
 	{[]string{".y4m"}, "Y4M video", []string{video.Kind}, toFile(video.WriteY4M)},
-	{sigmfExtensions, "a SigMF recording of IQ samples; out.sigmf is an archive", []string{radar.KindIQ}, writeSigMF},
+	{sigmfExtensions, "a SigMF recording of IQ samples; out.sigmf is an archive", []string{radar.IQKind}, writeSigMF},
 	{[]string{".npy"}, "a NumPy array, frames × shape", nil, writeNPY},
-	{[]string{".jsonl"}, "detections, a line for each frame", []string{radar.KindDetections}, toFile(radar.WriteJSONL)},
-	{[]string{".png"}, "the newest picture or range-Doppler map, or a waterfall of spectra", []string{video.Kind, radar.KindMap, radar.KindSpectrum}, writePNG},
+	{[]string{".jsonl"}, "detections, a line for each frame", []string{radar.DetectionsKind}, toFile(radar.WriteJSONL)},
+	{[]string{".png"}, "the newest picture or range-Doppler map, or a waterfall of spectra", []string{video.Kind, radar.MapKind, radar.SpectrumKind}, writePNG},
 	{[]string{".raw", ".bin", ".yuv"}, "the frames' bytes, joined; also .bin and .yuv", nil, toFile(stages.WriteRaw)},
 }
 

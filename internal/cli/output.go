@@ -66,7 +66,7 @@ func streamSink(w io.Writer, f pipeline.Format) pipeline.Sink {
 	if l, err := video.LayoutOf(f); err == nil && l.Pixels != video.RGB24 && l.Pixels != video.BGR24 {
 		return video.WriteY4M(w)
 	}
-	if f.Kind == radar.KindDetections {
+	if f.Kind == radar.DetectionsKind {
 		return radar.WriteJSONL(w)
 	}
 	return stages.WriteRaw(w)
@@ -189,7 +189,7 @@ func (s *pngSink) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Han
 	case s.sink != nil:
 	case in.Format.Kind == video.Kind:
 		s.sink = video.WritePNG(s.path)
-	case in.Format.Kind == radar.KindMap || in.Format.Kind == radar.KindSpectrum:
+	case in.Format.Kind == radar.MapKind || in.Format.Kind == radar.SpectrumKind:
 		s.sink = radar.WritePNG(s.path)
 	default:
 		return nil, in.Mismatch("video, range-Doppler maps or spectra (for radar add --process range-doppler, and for IQ --process spectrum)")

@@ -18,7 +18,7 @@ import (
 
 // runPair runs a producer and a consumer as processes of this program, with the given arguments after
 // the stream's name, and returns the consumer's report.
-func runPair(ctx context.Context, url, stream string, producerArgs, consumerArgs []string) (report stages.Report, err error) {
+func runPair(ctx context.Context, url, stream string, producerArgs, consumerArgs []string) (report stages.ConsumerReport, err error) {
 	group, running := errgroup.WithContext(ctx)
 	var text bytes.Buffer
 	start := func(role string, args ...string) {

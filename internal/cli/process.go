@@ -33,9 +33,9 @@ const windowNames = "hann|hamming|blackman|rectangular"
 var processors = []processor{
 	{"rgb", "video to packed RGB, or to a planar tensor",
 		"WxH, bt601|bt709|bt2020, limited|full, float16|float32, imagenet, mean=R/G/B, std=R/G/B", video.Kind, openRGB},
-	{"range-doppler", "radar frames to maps of power", windowNames + ", remove-clutter", radar.KindADC, openRangeDoppler},
-	{"cfar", "range-Doppler maps to detections", "the false-alarm probability (1e-6), guard=N (2), training=N (4)", radar.KindMap, openCFAR},
-	{"spectrum", "IQ samples to power spectra", "the number of bins (1024), " + windowNames, radar.KindIQ, openSpectrum},
+	{"range-doppler", "radar frames to maps of power", windowNames + ", remove-clutter", radar.ADCKind, openRangeDoppler},
+	{"cfar", "range-Doppler maps to detections", "the false-alarm probability (1e-6), guard=N (2), training=N (4)", radar.MapKind, openCFAR},
+	{"spectrum", "IQ samples to power spectra", "the number of bins (1024), " + windowNames, radar.IQKind, openSpectrum},
 	{"every", "one frame in N, by sequence number", "N", "", openEvery},
 	{"batch", "N frames as one", "N, wait=TIME", "", openBatch},
 	{"kernel", "your CUDA kernel NAME(out, in, n), from element to element", "FILE.cu|FILE.ptx, name=NAME (the file's)", "", openKernel},
@@ -189,7 +189,7 @@ func openRangeDoppler(s *settings) (pipeline.Processor, string) {
 	if s.choice("remove-clutter") != "" {
 		options = append(options, radar.RemoveClutter())
 	}
-	return radar.RangeDoppler(options...), radar.KindMap
+	return radar.RangeDoppler(options...), radar.MapKind
 }
 
 func openCFAR(s *settings) (pipeline.Processor, string) {
@@ -199,11 +199,11 @@ func openCFAR(s *settings) (pipeline.Processor, string) {
 		s.fail("give the false-alarm probability as a number from 1e-30 to 0.1")
 	}
 	cells := radar.Cells(s.count("guard", "the guard cells", 2, 0, 32), s.count("training", "the training cells", 4, 1, 32))
-	return radar.CFAR(falseAlarms, cells), radar.KindDetections
+	return radar.CFAR(falseAlarms, cells), radar.DetectionsKind
 }
 
 func openSpectrum(s *settings) (pipeline.Processor, string) {
-	return radar.Spectrum(s.count("", "the bins", 0, 0, 1<<20), s.window()), radar.KindSpectrum
+	return radar.Spectrum(s.count("", "the bins", 0, 0, 1<<20), s.window()), radar.SpectrumKind
 }
 
 func openEvery(s *settings) (pipeline.Processor, string) {

@@ -131,13 +131,13 @@ func (p *producer) produce(stream, input string) (err error) {
 
 	err = p.run(graph, func() progress {
 		r := publisher.Report()
-		present := slices.DeleteFunc(r.Consumers, func(c stages.Report) bool { return c.State != string(flow.Streaming) })
+		present := slices.DeleteFunc(r.Consumers, func(c stages.ConsumerReport) bool { return c.State != string(flow.Streaming) })
 		return progress{r.Frames, r.Bytes, fmt.Sprintf("%d consumers", len(present))}
 	})
 	r := publisher.Report()
 	addDrops(r.Dropped, graph)
 	if n := len(r.Consumers); err == nil && n > 0 && p.drain.Err() == nil &&
-		!slices.ContainsFunc(r.Consumers, func(c stages.Report) bool { return c.State == string(flow.Ended) }) {
+		!slices.ContainsFunc(r.Consumers, func(c stages.ConsumerReport) bool { return c.State == string(flow.Ended) }) {
 		err = errors.New("no consumer got to the end of the stream: every one was lost")
 	}
 	report := map[string]any{"frames": r.Frames, "bytes": r.Bytes, "seconds": r.Seconds, "dropped": r.Dropped, "consumers": r.Consumers}

@@ -43,8 +43,8 @@ const (
 	headerSize = 208
 )
 
-func recordedFrames() *pipelinetest.Input {
-	return &pipelinetest.Input{
+func recordedFrames() *pipelinetest.Source {
+	return &pipelinetest.Source{
 		Format: pipeline.Format{Kind: "sample", Type: pipeline.Uint16, Shape: []int{2, 3}, Size: 12, Rate: pipeline.Rate{Num: 30, Den: 1},
 			Clock: pipeline.TAI, Attrs: map[string]string{"a": "b"}},
 		Slots: 4,

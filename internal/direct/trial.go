@@ -131,7 +131,7 @@ func loop(domain *rdma.Domain, gid rdma.GID) (write func(ctx context.Context, fr
 		if err := receiver.Expect(1); err != nil {
 			return err
 		}
-		if err := sender.Write(0, rdma.Write{From: from, Len: from.Size(), To: to.Remote(), Notify: true}); err != nil {
+		if err := sender.Write(0, rdma.Write{From: from, Len: from.Len(), To: to.Remote(), Notify: true}); err != nil {
 			return err
 		}
 		for _, end := range ends {

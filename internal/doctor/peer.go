@@ -247,7 +247,7 @@ func (e *End) play(ctx context.Context, q request, leader bool) (Leg, error) {
 
 // drainAfterWindow ends a stream a window after its consumer has had its first frames.
 func (e *End) drainAfterWindow(ctx context.Context, p *pipeline.Pipeline, publisher *stages.Publisher) {
-	for ctx.Err() == nil && !slices.ContainsFunc(publisher.Report().Consumers, func(r stages.Report) bool { return r.Frames > 1 }) {
+	for ctx.Err() == nil && !slices.ContainsFunc(publisher.Report().Consumers, func(r stages.ConsumerReport) bool { return r.Frames > 1 }) {
 		time.Sleep(10 * time.Millisecond)
 	}
 	time.AfterFunc(e.Window, p.Drain)

@@ -63,7 +63,7 @@ func TestLabASlowWireAndAWrongClock(t *testing.T) {
 	var transfers [2]stages.Latency
 	var clocks [2]status.Clock
 	for i, run := range []string{"plain", "slow"} {
-		r := proctest.ReadJSON[stages.Report](t, filepath.Join(share, run+".json"))
+		r := proctest.ReadJSON[stages.ConsumerReport](t, filepath.Join(share, run+".json"))
 		s := proctest.ReadJSON[[]status.Stream](t, filepath.Join(share, run+".ls.json"))[0]
 		c := s.Consumers[0].Clock
 		// A guest boots with its clock set to the second.

@@ -41,7 +41,7 @@ func checkClip(t *testing.T, path, clip string) {
 	}
 }
 
-func checkPath(t *testing.T, r stages.Report, want string) {
+func checkPath(t *testing.T, r stages.ConsumerReport, want string) {
 	t.Helper()
 	if r.Path == nil || r.Path.String() != want || r.Path.Why == "" {
 		t.Errorf("the path is %#v, not %s with a reason", r.Path, want)
@@ -124,8 +124,8 @@ echo "exit $status" >>locked.log
 meet refusals
 `)
 	share := proctest.Lab(t, sending.String(), taking.String())
-	report := func(name string) stages.Report {
-		return proctest.ReadJSON[stages.Report](t, filepath.Join(share, name+".json"))
+	report := func(name string) stages.ConsumerReport {
+		return proctest.ReadJSON[stages.ConsumerReport](t, filepath.Join(share, name+".json"))
 	}
 
 	for name, clip := range map[string]string{"piped": "footage-422", "staged": "footage-422"} {

@@ -32,6 +32,7 @@ type Stamps struct {
 type Stage struct {
 	Name     string
 	Source   bool
+	Paced    bool
 	Recorder *Recorder // nil without tracing
 	// Before and After list the stages through which its frames have come, and will go.
 	Before, After []*Stage
@@ -40,6 +41,9 @@ type Stage struct {
 	// Slot returns the stamps of a slot of the stage's output, which its draft's holder may set.
 	// The pipeline leaves those of a frame that has a Sent as they are.
 	Slot func(index int) *Stamps
+	// Taken may be set to a func(pipeline.Frame) before the stage makes an output. It is called with
+	// each frame just before the first of the next stages handles it, on that stage's goroutine.
+	Taken any
 	// Current belongs to the frame that is being handled, and is only for the handler.
 	Current *Stamps
 	// Blocked adds up the nanoseconds spent waiting for a free slot.

@@ -79,7 +79,7 @@ func TestStagingCopiesAreSpansAndThePathIsTold(t *testing.T) {
 					p.From(stages.Subscribe(r.nc, "s", stages.OnGPU(0), stages.OverLink(link))).To(sink(nil))
 				}, r.traced())
 				roots := r.wait()
-				wantShapes(t, roots, map[string]int{"frame(capture credit hold(sink) publish queue stage-out transfer(stage-in))": 5})
+				wantShapes(t, roots, map[string]int{"frame(capture credit hold(sink) publish queue staging-out transfer(staging-in))": 5})
 				transfer := roots[0].find("transfer")
 				for key, want := range map[attribute.Key]string{
 					"penstock.link": link, "penstock.zero_copy": "false", "penstock.producer.memory": "staged", "penstock.consumer.memory": "staged",

@@ -182,9 +182,9 @@ func (p *Process) Stdout() string { return p.stdout.String() }
 func (p *Process) ReportFile() string { return p.report }
 
 // Report returns the report of a consumer that has ended.
-func (p *Process) Report() stages.Report {
+func (p *Process) Report() stages.ConsumerReport {
 	p.t.Helper()
-	return ReadJSON[stages.Report](p.t, p.report)
+	return ReadJSON[stages.ConsumerReport](p.t, p.report)
 }
 
 // PublishReport returns the report of a producer that has ended.

@@ -25,14 +25,14 @@ func painter(f pipeline.Format) (draw func([]byte) image.Image, caption string) 
 	switch f.Kind {
 	case video.Kind: // packed RGB by now
 		return func(data []byte) image.Image { return picture(data, f.Shape[1], f.Shape[0]) }, "A few frames a second, scaled down"
-	case radar.KindSpectrum:
+	case radar.SpectrumKind:
 		var rows []float64
 		return func(data []byte) image.Image {
 			newest := cells(data, f.Type, 1, columns, min(columns, mapWidth), 1)
 			rows = append(newest, rows[:min(len(rows), (waterfallRows-1)*len(newest))]...)
 			return heatMap(rows, len(newest), waterfallRows, true)
 		}, "The first channel's spectrum in decibels, the newest on top"
-	case radar.KindMap:
+	case radar.MapKind:
 		caption = "Power in decibels: range to the right, speed away downwards"
 	default:
 		caption = "The frame's values, row by row"
@@ -43,7 +43,7 @@ func painter(f pipeline.Format) (draw func([]byte) image.Image, caption string) 
 	rows := max(f.Size/element/columns, 1)
 	width, height := min(columns, mapWidth), min(rows, mapHeight)
 	return func(data []byte) image.Image {
-		return heatMap(cells(data, f.Type, rows, columns, width, height), width, height, f.Kind == radar.KindMap)
+		return heatMap(cells(data, f.Type, rows, columns, width, height), width, height, f.Kind == radar.MapKind)
 	}, caption
 }
 

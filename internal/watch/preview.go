@@ -106,9 +106,9 @@ func prepare(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 			return nil, err
 		}
 		stage = video.RGB(video.Resize(min(l.Width, previewWidth), 0))
-	case radar.KindADC:
+	case radar.ADCKind:
 		stage = radar.RangeDoppler()
-	case radar.KindIQ:
+	case radar.IQKind:
 		stage = radar.Spectrum(0)
 	}
 	return stage.OpenProcessor(ctx, env)

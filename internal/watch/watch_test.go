@@ -33,7 +33,7 @@ func TestHistoryIsPiecedTogetherAndAGapAskedFor(t *testing.T) {
 
 func TestOnePeakSurvivesShrinking(t *testing.T) {
 	const rows, columns = 1000, 2000
-	for _, kind := range []string{radar.KindMap, radar.KindSpectrum, ""} {
+	for _, kind := range []string{radar.MapKind, radar.SpectrumKind, ""} {
 		data := make([]byte, 4*rows*columns)
 		for i := range rows * columns {
 			binary.LittleEndian.PutUint32(data[4*i:], math.Float32bits(1))

@@ -5,7 +5,7 @@
 //	out, err := pipelinetest.Run(t.Context(), in, myStage)
 //	// out.Format, out.Payloads(), out.Frames[0].Captured, out.Dropped
 //
-// To run the same test on a GPU, set [Input.Memory].
+// To run the same test on a GPU, set [Source.Memory].
 package pipelinetest
 
 import (
@@ -29,9 +29,9 @@ type Frame struct {
 	Metadata []byte
 }
 
-// An Input is a source that sends the given frames, then ends. It may be used again, but by one
+// A Source is a source that sends the given frames, then ends. It may be used again, but by one
 // pipeline at a time.
-type Input struct {
+type Source struct {
 	Format pipeline.Format
 	Frames []Frame
 	Memory gpu.Memory // where its ring is; by default on the host
@@ -43,8 +43,8 @@ type Input struct {
 
 // Feed returns an input of the payloads, numbered from 0. If the format has neither a size nor a
 // shape, the longest payload sets its size.
-func Feed(format pipeline.Format, payloads ...[]byte) *Input {
-	in := &Input{Format: format}
+func Feed(format pipeline.Format, payloads ...[]byte) *Source {
+	in := &Source{Format: format}
 	for i, data := range payloads {
 		in.Frames = append(in.Frames, Frame{Data: data, Sequence: uint64(i)})
 	}
@@ -52,10 +52,10 @@ func Feed(format pipeline.Format, payloads ...[]byte) *Input {
 }
 
 // Name returns "feed".
-func (*Input) Name() string { return "feed" }
+func (*Source) Name() string { return "feed" }
 
 // Produce sends the frames.
-func (in *Input) Produce(ctx context.Context, env *pipeline.Env) error {
+func (in *Source) Produce(ctx context.Context, env *pipeline.Env) error {
 	out, err := in.open(env)
 	if err != nil {
 		return err
@@ -82,7 +82,7 @@ func (in *Input) Produce(ctx context.Context, env *pipeline.Env) error {
 }
 
 // open makes the ring itself, to learn when its last slot has come back.
-func (in *Input) open(env *pipeline.Env) (*pipeline.Output, error) {
+func (in *Source) open(env *pipeline.Env) (*pipeline.Output, error) {
 	in.returned = nil
 	format := in.Format
 	if format.Size == 0 && len(format.Shape) == 0 {
@@ -150,7 +150,7 @@ func (r *Recording) Payloads() [][]byte {
 // Run passes a source's frames through the processors, if any, and records the result. The
 // recording is never nil: after an error it holds what came before.
 //
-// Run, Join and Into also fail if a stage retains a frame of an [Input] and never releases it.
+// Run, Join and Into also fail if a stage retains a frame of a [Source] and never releases it.
 func Run(ctx context.Context, source pipeline.Source, processors ...pipeline.Processor) (*Recording, error) {
 	p := pipeline.New("test")
 	node := p.From(source)
@@ -191,7 +191,7 @@ const leakGrace = 5 * time.Second
 func run(ctx context.Context, p *pipeline.Pipeline, sources ...pipeline.Source) error {
 	err := p.Run(ctx)
 	for i, source := range sources {
-		if in, ok := source.(*Input); ok && in.returned != nil {
+		if in, ok := source.(*Source); ok && in.returned != nil {
 			select {
 			case <-in.returned:
 			case <-time.After(leakGrace):

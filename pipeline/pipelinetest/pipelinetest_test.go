@@ -41,7 +41,7 @@ func Example() {
 func TestFramesCrossAnyMemoryUnchanged(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 		for _, memory := range []gpu.Memory{gpu.Host, d.Pinned(), d.Memory()} {
-			in := &pipelinetest.Input{Memory: memory, Slots: 1, Frames: []pipelinetest.Frame{
+			in := &pipelinetest.Source{Memory: memory, Slots: 1, Frames: []pipelinetest.Frame{
 				{Data: []byte("one"), Sequence: 7, Captured: time.Unix(1, 2), Flags: pipeline.Incomplete, Metadata: []byte("m")},
 				{Data: []byte("three"), Sequence: 9, Captured: time.Unix(3, 4), Metadata: []byte{}},
 			}}

@@ -82,7 +82,7 @@ const hitBytes = 12
 type search func(ctx context.Context, hits []hit, src gpu.Span) ([]hit, error)
 
 func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := onlyInput(env, KindMap, "range-Doppler maps (put range-doppler before it)")
+	in, err := onlyInput(env, MapKind, "range-Doppler maps (put range-doppler before it)")
 	if err != nil {
 		return nil, err
 	}
@@ -100,7 +100,7 @@ func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Hand
 			return nil, err
 		}
 	}
-	format := pipeline.Format{Kind: KindDetections, Type: pipeline.Float32, Shape: []int{maxDetections, detectionValues},
+	format := pipeline.Format{Kind: DetectionsKind, Type: pipeline.Float32, Shape: []int{maxDetections, detectionValues},
 		Rate: in.Format.Rate, Clock: in.Format.Clock, Attrs: maps.Clone(in.Format.Attrs)}
 	format.Attrs["columns"] = "range_m,speed_mps,power_db,snr_db,range_bin,doppler_bin"
 	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Slots: 64})
@@ -133,7 +133,7 @@ func putDetections(dst []byte, hits []hit, p Profile) int {
 	hits = hits[:min(len(hits), maxDetections)]
 	for i, h := range hits {
 		x, y := float64(int(h.cell)%p.RangeBins()), float64(int(h.cell)/p.RangeBins()-p.Loops/2)
-		for j, v := range [detectionValues]float64{x * p.RangeBin(), y * p.DopplerBin(), decibels(h.power), decibels(h.power) - decibels(h.noise), x, y} {
+		for j, v := range [detectionValues]float64{x * p.RangeResolution(), y * p.SpeedResolution(), decibels(h.power), decibels(h.power) - decibels(h.noise), x, y} {
 			putFloat(dst, i*detectionValues+j, float32(v))
 		}
 	}

@@ -42,7 +42,7 @@ func TestSimulatedTargetsAreFoundWhereTheyAre(t *testing.T) {
 				found, targets := AppendDetections(nil, f.Data), scene.At(f.Sequence)
 				for _, target := range targets {
 					if len(found) != len(targets) || !slices.ContainsFunc(found, func(d Detection) bool {
-						return math.Abs(d.Range-target.Range) < 0.6*p.RangeBin() && math.Abs(d.Speed-target.Speed) < 0.6*p.DopplerBin() && d.SNR > 20 && d.SNR < 34
+						return math.Abs(d.Range-target.Range) < 0.6*p.RangeResolution() && math.Abs(d.Speed-target.Speed) < 0.6*p.SpeedResolution() && d.SNR > 20 && d.SNR < 34
 					}) {
 						t.Fatalf("frame %d: found %+v, want %+v", f.Sequence, found, targets)
 					}

@@ -20,7 +20,7 @@ func TestSampleProfiles(t *testing.T) {
 		"iwrraw_xwr14xx_profile_1.cfg": {524288, 4, 0.0878}, "openradar-frame.cfg": {524288, 2, 0.0488},
 	} {
 		p, err := LoadProfile(testenv.Sample(t, "radar/"+name))
-		if err != nil || p.FrameBytes() != want.bytes || p.Lanes != want.lanes || math.Abs(p.RangeBin()-want.bin) > 5e-5 || p.Guessed != (want.lanes == 4) {
+		if err != nil || p.FrameBytes() != want.bytes || p.Lanes != want.lanes || math.Abs(p.RangeResolution()-want.bin) > 5e-5 || p.Guessed != (want.lanes == 4) {
 			t.Errorf("%s: %+v, %v; want %+v", name, p, err, want)
 		}
 	}
@@ -100,7 +100,7 @@ func FuzzParseProfile(f *testing.F) {
 			return
 		}
 		format, err := p.Format()
-		if err != nil || format.Size != p.FrameBytes() || !(p.RangeBin() > 0 && p.DopplerBin() > 0) {
+		if err != nil || format.Size != p.FrameBytes() || !(p.RangeResolution() > 0 && p.SpeedResolution() > 0) {
 			t.Fatalf("%+v gives %v, %v", p, format, err)
 		}
 		p.Guessed = false

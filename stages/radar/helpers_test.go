@@ -40,7 +40,7 @@ func everywhere(t *testing.T, test func(*testing.T, gpu.Memory)) {
 	t.Run("GPU", func(t *testing.T) { test(t, cudatest.Real(t).Memory()) })
 }
 
-func feed(m gpu.Memory, format pipeline.Format, payloads ...[]byte) *pipelinetest.Input {
+func feed(m gpu.Memory, format pipeline.Format, payloads ...[]byte) *pipelinetest.Source {
 	in := pipelinetest.Feed(format, payloads...)
 	in.Memory, in.Slots = m, 2
 	return in

@@ -67,7 +67,7 @@ func (q IQ) Format() (pipeline.Format, error) {
 		return pipeline.Format{}, fmt.Errorf("bad IQ stream: %w", err)
 	}
 	q.Channels = max(q.Channels, 1)
-	f := pipeline.Format{Kind: KindIQ, Type: q.Type, Shape: []int{q.Samples}, Attrs: map[string]string{}}
+	f := pipeline.Format{Kind: IQKind, Type: q.Type, Shape: []int{q.Samples}, Attrs: map[string]string{}}
 	if q.Channels > 1 {
 		f.Shape = append(f.Shape, q.Channels)
 	}
@@ -83,7 +83,7 @@ func (q IQ) Format() (pipeline.Format, error) {
 
 // IQOf returns the description that a format from [IQ.Format] carries.
 func IQOf(f pipeline.Format) (IQ, error) {
-	if f.Kind != KindIQ || len(f.Shape) == 0 {
+	if f.Kind != IQKind || len(f.Shape) == 0 {
 		return IQ{}, fmt.Errorf("%s is not an IQ stream", f)
 	}
 	q := IQ{Type: f.Type, Samples: f.Shape[0]}

@@ -27,7 +27,7 @@ func (jsonlWriter) Name() string { return "write-jsonl" }
 
 func (j jsonlWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
-	if f := in.Format; f.Kind != KindDetections || f.Type != pipeline.Float32 || f.Strides != nil || !slices.Equal(f.Shape[1:], []int{detectionValues}) {
+	if f := in.Format; f.Kind != DetectionsKind || f.Type != pipeline.Float32 || f.Strides != nil || !slices.Equal(f.Shape[1:], []int{detectionValues}) {
 		return nil, in.Mismatch("detections (put range-doppler and cfar before it)")
 	}
 	if err := checkOnHost(in); err != nil {

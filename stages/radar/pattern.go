@@ -38,7 +38,7 @@ func DefaultProfile() Profile {
 // 31 dB above the noise of a range-Doppler map.
 func NewScene(p Profile) Scene {
 	const noise = 20
-	far, fast := float64(p.RangeBins())*p.RangeBin(), float64(p.Loops)/2*p.DopplerBin()
+	far, fast := float64(p.RangeBins())*p.RangeResolution(), float64(p.Loops)/2*p.SpeedResolution()
 	// A Hann window costs a factor of 1.5 each way, and the noise is in both I and Q.
 	faint := noise * math.Pow(10, 25.0/20) * math.Sqrt(2*1.5*1.5/float64(p.Samples*p.Loops))
 	if p.Real {
@@ -56,7 +56,7 @@ func NewScene(p Profile) Scene {
 func (s Scene) At(sequence uint64) []Target { return s.appendAt(nil, sequence) }
 
 func (s Scene) appendAt(dst []Target, sequence uint64) []Target {
-	far := float64(s.Profile.RangeBins()) * s.Profile.RangeBin()
+	far := float64(s.Profile.RangeBins()) * s.Profile.RangeResolution()
 	near, span := 0.05*far, 0.9*far
 	for _, t := range s.Targets {
 		if moved := t.Speed * s.Profile.FramePeriod * float64(sequence); moved != 0 {

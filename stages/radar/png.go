@@ -76,15 +76,15 @@ func (w *pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 
 func (w *pngWriter) pictureOf(in pipeline.Input) (picture, error) {
 	f := in.Format
-	if f.Kind == KindMap && w.falling == nil {
+	if f.Kind == MapKind && w.falling == nil {
 		p, err := mapProfile(f)
 		return &mapPicture{profile: p}, err
 	}
-	if w.falling == nil && f.Kind != KindSpectrum {
+	if w.falling == nil && f.Kind != SpectrumKind {
 		return nil, in.Mismatch("range-Doppler maps or spectra (put range-doppler or spectrum before it)")
 	}
 	var band band
-	if f.Kind == KindSpectrum && f.Type == pipeline.Float32 && len(f.Shape) == 2 && f.Strides == nil {
+	if f.Kind == SpectrumKind && f.Type == pipeline.Float32 && len(f.Shape) == 2 && f.Strides == nil {
 		band.bins = f.Shape[1]
 	}
 	q := IQ{Type: pipeline.Int8, Samples: 1}
@@ -121,8 +121,8 @@ func (m *mapPicture) add(f pipeline.Frame) {
 func (m *mapPicture) chart() chart {
 	p := m.profile
 	c := chart{title: fmt.Sprintf("Range-Doppler, frame %d", m.sequence), rows: p.Loops, columns: p.RangeBins()}
-	c.x = axis{"Range (m)", -0.5 * p.RangeBin(), (float64(c.columns) - 0.5) * p.RangeBin()}
-	c.y = axis{"Speed away from the radar (m/s)", (float64(-(p.Loops / 2)) - 0.5) * p.DopplerBin(), (float64(p.Loops-p.Loops/2) - 0.5) * p.DopplerBin()}
+	c.x = axis{"Range (m)", -0.5 * p.RangeResolution(), (float64(c.columns) - 0.5) * p.RangeResolution()}
+	c.y = axis{"Speed away from the radar (m/s)", (float64(-(p.Loops / 2)) - 0.5) * p.SpeedResolution(), (float64(p.Loops-p.Loops/2) - 0.5) * p.SpeedResolution()}
 	c.power = make([]float32, c.rows*c.columns)
 	for i := range c.power {
 		c.power[i] = getFloat(m.data, i)

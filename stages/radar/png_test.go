@@ -40,7 +40,7 @@ func TestAMapIsDrawnWhereItsAxesSay(t *testing.T) {
 	}
 	c := (&mapPicture{profile: p, data: pack(last)}).chart()
 	x, y := c.x.lo+(c.x.hi-c.x.lo)*603/plotWidth, c.y.lo+(c.y.hi-c.y.lo)*300/plotHeight
-	if got := fmt.Sprintf("%.3f %.3f", x/p.RangeBin(), y/p.DopplerBin()); got != "100.000 5.000" {
+	if got := fmt.Sprintf("%.3f %.3f", x/p.RangeResolution(), y/p.SpeedResolution()); got != "100.000 5.000" {
 		t.Errorf("the axes put it at the bins %s", got)
 	}
 	var labels []string
@@ -50,7 +50,7 @@ func TestAMapIsDrawnWhereItsAxesSay(t *testing.T) {
 
 func TestAWaterfallKeepsOneBurstInThousandsOfFrames(t *testing.T) {
 	name := filepath.Join(t.TempDir(), "spectrum.png")
-	spectra := func(frequency float64, frames int) *pipelinetest.Input {
+	spectra := func(frequency float64, frames int) *pipelinetest.Source {
 		format := must(IQ{Type: pipeline.Complex64, Samples: 64, SampleRate: 1e6, Frequency: frequency}.Format())
 		out := run(t, feed(gpu.Host, format, pack(tone(64, 1, -0.25)), pack(tone(64, 100, 0.25))), Spectrum(0))
 		in := feed(gpu.Host, out.Format, slices.Repeat(out.Payloads()[:1], frames)...)

@@ -23,11 +23,11 @@ import (
 
 // The kinds of format that this package's stages send.
 const (
-	KindADC        = "radar"         // see [Profile]
-	KindIQ         = "iq"            // see [IQ]
-	KindMap        = "range-doppler" // see [RangeDoppler]
-	KindDetections = "detections"    // see [CFAR]
-	KindSpectrum   = "spectrum"      // see [Spectrum]
+	ADCKind        = "radar"         // see [Profile]
+	IQKind         = "iq"            // see [IQ]
+	MapKind        = "range-doppler" // see [RangeDoppler]
+	DetectionsKind = "detections"    // see [CFAR]
+	SpectrumKind   = "spectrum"      // see [Spectrum]
 )
 
 const speedOfLight = 299_792_458
@@ -99,14 +99,14 @@ func (p Profile) RangeBins() int {
 	return p.Samples
 }
 
-// RangeBin returns the metres from one range bin to the next.
-func (p Profile) RangeBin() float64 {
+// RangeResolution returns the metres from one range bin to the next.
+func (p Profile) RangeResolution() float64 {
 	return speedOfLight * p.SampleRate / (2 * p.Slope * float64(p.Samples))
 }
 
-// DopplerBin returns the metres a second from one Doppler bin to the next. As in TI's tools, the
+// SpeedResolution returns the metres a second from one Doppler bin to the next. As in TI's tools, the
 // wavelength is that of the start frequency.
-func (p Profile) DopplerBin() float64 {
+func (p Profile) SpeedResolution() float64 {
 	return speedOfLight / p.StartFrequency / (2 * float64(p.Loops*p.Chirps) * p.ChirpPeriod)
 }
 
@@ -154,7 +154,7 @@ func (p Profile) Format() (pipeline.Format, error) {
 	if err := p.check(); err != nil {
 		return pipeline.Format{}, fmt.Errorf("bad chirp profile: %w", err)
 	}
-	f := pipeline.Format{Kind: KindADC, Type: pipeline.Int16, Rate: rateOf(p.FramePeriod), Attrs: map[string]string{}}
+	f := pipeline.Format{Kind: ADCKind, Type: pipeline.Int16, Rate: rateOf(p.FramePeriod), Attrs: map[string]string{}}
 	f.Shape = []int{p.Loops, p.Chirps, p.Receivers, p.Samples * p.wordsPerSample()}
 	if p.Lanes == 4 {
 		f.Shape = []int{p.Loops, p.Chirps, p.Samples, 4 * p.wordsPerSample()}
@@ -167,7 +167,7 @@ func (p Profile) Format() (pipeline.Format, error) {
 // or detections made from them.
 func ProfileOf(f pipeline.Format) (Profile, error) {
 	var p Profile
-	if f.Kind != KindADC && f.Kind != KindMap && f.Kind != KindDetections {
+	if f.Kind != ADCKind && f.Kind != MapKind && f.Kind != DetectionsKind {
 		return p, fmt.Errorf("%s has no chirp profile", f)
 	}
 	if err := getAttrs(f.Attrs, p.attrs()); err != nil {
@@ -177,7 +177,7 @@ func ProfileOf(f pipeline.Format) (Profile, error) {
 	if err != nil {
 		return Profile{}, err
 	}
-	if f.Kind == KindADC && !sameElements(f, raw) {
+	if f.Kind == ADCKind && !sameElements(f, raw) {
 		return Profile{}, fmt.Errorf("the frames are %s, but their chirp profile describes %s", f, raw)
 	}
 	return p, nil

@@ -28,7 +28,7 @@ type rangeDoppler struct{ transformConfig }
 func (rangeDoppler) Name() string { return "range-doppler" }
 
 func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := onlyInput(env, KindADC, "raw radar frames with a chirp profile")
+	in, err := onlyInput(env, ADCKind, "raw radar frames with a chirp profile")
 	if err != nil {
 		return nil, err
 	}
@@ -53,15 +53,15 @@ func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 	if err != nil {
 		return nil, err
 	}
-	format := pipeline.Format{Kind: KindMap, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}, Attrs: map[string]string{"window": string(r.window)}}
-	putAttrs(format.Attrs, append(p.attrs(), attr{"range_bin_m", new(p.RangeBin())}, attr{"doppler_bin_mps", new(p.DopplerBin())}))
+	format := pipeline.Format{Kind: MapKind, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}, Attrs: map[string]string{"window": string(r.window)}}
+	putAttrs(format.Attrs, append(p.attrs(), attr{"range_bin_m", new(p.RangeResolution())}, attr{"doppler_bin_mps", new(p.SpeedResolution())}))
 	return handlerFor(env, format, compute)
 }
 
 // mapProfile returns the profile of a format of range-Doppler maps.
 func mapProfile(f pipeline.Format) (Profile, error) {
 	p, err := ProfileOf(f)
-	if want := (pipeline.Format{Kind: KindMap, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}}); err == nil && !sameElements(f, want) {
+	if want := (pipeline.Format{Kind: MapKind, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}}); err == nil && !sameElements(f, want) {
 		err = fmt.Errorf("the frames are %s, but their chirp profile describes %s", f, want)
 	}
 	return p, err

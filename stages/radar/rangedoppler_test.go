@@ -160,7 +160,7 @@ func TestLargeFramesAreTheSameOnTheGPU(t *testing.T) {
 func TestClutterRemovalLeavesWhatMoves(t *testing.T) {
 	p := DefaultProfile()
 	scene := Scene{Profile: p, Noise: 5, Targets: []Target{
-		{Range: 30 * p.RangeBin(), Amplitude: 5000}, {Range: 70 * p.RangeBin(), Speed: -9 * p.DopplerBin(), Amplitude: 20},
+		{Range: 30 * p.RangeResolution(), Amplitude: 5000}, {Range: 70 * p.RangeResolution(), Speed: -9 * p.SpeedResolution(), Amplitude: 20},
 	}}
 	for _, c := range []struct {
 		options []TransformOption

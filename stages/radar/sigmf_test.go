@@ -119,7 +119,7 @@ func TestCapturesWithHeadersAndGaps(t *testing.T) {
 	if got := string(bytes.Join(frames.Payloads(), []byte(" "))); got != "01 23 45 6 78 9" || must(IQOf(frames.Format)).Frequency != 0 {
 		t.Fatalf("got %q in %v", got, frames.Format.Attrs)
 	}
-	into(t, &pipelinetest.Input{Format: frames.Format, Frames: slices.Delete(frames.Frames, 1, 2)}, WriteSigMF(out))
+	into(t, &pipelinetest.Source{Format: frames.Format, Frames: slices.Delete(frames.Frames, 1, 2)}, WriteSigMF(out))
 	m, data := load(t, out)
 	if string(data) != "01456789" || !bytes.Contains(must(os.ReadFile(out)), []byte("12345678901234567890")) {
 		t.Errorf("wrote %q, or rounded a number", data)
@@ -278,7 +278,7 @@ func FuzzSigMF(f *testing.F) {
 			return
 		}
 		out := outPath(t)
-		into(t, &pipelinetest.Input{Format: frames.Format, Frames: frames.Frames, Slots: 2}, WriteSigMF(out))
+		into(t, &pipelinetest.Source{Format: frames.Format, Frames: frames.Frames, Slots: 2}, WriteSigMF(out))
 		if again := run(t, ReadSigMF(out, Slots(2))); !bytes.Equal(joined(again), joined(frames)) {
 			t.Fatalf("%q came back as %q", joined(frames), joined(again))
 		}

@@ -104,7 +104,7 @@ func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.H
 
 // sourceOf describes the stream as a recording, with the metadata that came with it, if any.
 func sourceOf(in pipeline.Input) (*recording, error) {
-	if in.Format.Kind != KindIQ {
+	if in.Format.Kind != IQKind {
 		return nil, in.Mismatch("an IQ stream, as from SigMF or VITA 49")
 	}
 	q, err := IQOf(in.Format)

@@ -43,7 +43,7 @@ type spectrum struct {
 func (spectrum) Name() string { return "spectrum" }
 
 func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := onlyInput(env, KindIQ, "an IQ stream, as from SigMF or VITA 49")
+	in, err := onlyInput(env, IQKind, "an IQ stream, as from SigMF or VITA 49")
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +80,7 @@ func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.
 	if err != nil {
 		return nil, err
 	}
-	format := pipeline.Format{Kind: KindSpectrum, Type: pipeline.Float32, Shape: []int{q.Channels, w.bins}, Attrs: map[string]string{"window": string(s.window)}}
+	format := pipeline.Format{Kind: SpectrumKind, Type: pipeline.Float32, Shape: []int{q.Channels, w.bins}, Attrs: map[string]string{"window": string(s.window)}}
 	putAttrs(format.Attrs, []attr{{"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}, {"frame_samples", &q.Samples}})
 	return handlerFor(env, format, compute)
 }

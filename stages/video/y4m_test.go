@@ -57,7 +57,7 @@ func across(ctx context.Context, file []byte) (*pipelinetest.Recording, []byte, 
 	if err != nil {
 		return got, nil, err
 	}
-	in := &pipelinetest.Input{Frames: got.Frames, Slots: 2}
+	in := &pipelinetest.Source{Frames: got.Frames, Slots: 2}
 	if err := json.Unmarshal(must(json.Marshal(got.Format)), &in.Format); err != nil {
 		return got, nil, err
 	}
@@ -190,7 +190,7 @@ func TestMemoryOfReaderAndWriter(t *testing.T) {
 		}
 		_, err := pipelinetest.Run(t.Context(), ReadY4M(strings.NewReader(clip), InMemory(d.Memory())))
 		wantError(t, err, "stages.ToGPU")
-		in := &pipelinetest.Input{Format: must(Layout{Width: 1, Height: 1, Pixels: Mono}.Format()), Memory: d.Memory()}
+		in := &pipelinetest.Source{Format: must(Layout{Width: 1, Height: 1, Pixels: Mono}.Format()), Memory: d.Memory()}
 		wantError(t, pipelinetest.Into(t.Context(), in, WriteY4M(io.Discard)), "stages.ToHost")
 	})
 }
@@ -206,7 +206,7 @@ func TestTheWriterKeepsOneFormat(t *testing.T) {
 }
 
 func TestTheWriterRefusesWhatItCannotHold(t *testing.T) {
-	for want, in := range map[string]*pipelinetest.Input{
+	for want, in := range map[string]*pipelinetest.Source{
 		"needs video":         pipelinetest.Feed(pipeline.Format{Size: 4}),
 		"cannot hold rgb24":   pipelinetest.Feed(must(Layout{Width: 1, Height: 1, Pixels: RGB24}.Format())),
 		"frame 0 has 1 bytes": pipelinetest.Feed(must(Layout{Width: 2, Height: 1, Pixels: Mono}.Format()), []byte{1}),

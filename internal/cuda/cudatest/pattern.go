@@ -12,6 +12,13 @@ func init() {
 			copy(frame[i:], word[:])
 		}
 	})
+	Register("pattern_stamp", func(c *Call) {
+		pointer, stride, count, n, sequence := c.Uint64(), c.Uint64(), c.Uint64(), int(c.Uint64()), c.Uint64()
+		for k := range count {
+			word := patternWord(sequence+k, 0)
+			copy(c.Bytes(pointer+k*stride, n), word[:])
+		}
+	})
 	Register("pattern_check", func(c *Call) {
 		pointer, n, sequence, wrong := c.Uint64(), int(c.Uint64()), c.Uint64(), c.Uint64()
 		frame := c.Bytes(pointer, n)

@@ -251,7 +251,7 @@ func (c *sink) output() []uint64 {
 }
 
 // reconcile checks that a consumer has ended well, and that its output, its report and its producer's agree.
-func (c *sink) reconcile(sent stages.PublishReport) stages.Report {
+func (c *sink) reconcile(sent stages.PublishReport) stages.ConsumerReport {
 	c.r.Helper()
 	own, account := c.Exits(0).Report(), c.r.accountOf(sent, c.Process)
 	if n := uint64(len(c.output())); own.Frames != n || account.Frames != n || !maps.Equal(own.Dropped, account.Dropped) ||
@@ -262,7 +262,7 @@ func (c *sink) reconcile(sent stages.PublishReport) stages.Report {
 }
 
 // addsUp is reconcile for a consumer that was there from the first frame.
-func (c *sink) addsUp(sent stages.PublishReport) stages.Report {
+func (c *sink) addsUp(sent stages.PublishReport) stages.ConsumerReport {
 	c.r.Helper()
 	own := c.reconcile(sent)
 	if accounted(own) != sent.Frames {
@@ -272,7 +272,7 @@ func (c *sink) addsUp(sent stages.PublishReport) stages.Report {
 }
 
 // hasAll checks that a consumer's output is identical to the producer's input.
-func (c *sink) hasAll(sent stages.PublishReport) stages.Report {
+func (c *sink) hasAll(sent stages.PublishReport) stages.ConsumerReport {
 	c.r.Helper()
 	own := c.addsUp(sent)
 	if own.Frames != sent.Frames || c.next() != sent.Frames {

@@ -86,7 +86,7 @@ finish`)
 	}
 	for name, producer := range map[string]string{"rdma": "rdma", "tcp": "tcp", "beside": "drop", "drop": "drop"} {
 		sent := proctest.ReadJSON[stages.PublishReport](t, filepath.Join(share, producer+"-producer.json"))
-		own, written := proctest.ReadJSON[stages.Report](t, filepath.Join(share, name+".json")), uint64(0)
+		own, written := proctest.ReadJSON[stages.ConsumerReport](t, filepath.Join(share, name+".json")), uint64(0)
 		t.Logf("%s: %d of %d frames, dropped %v, %d reconnections\n%s", name, own.Frames, sent.Frames, own.Dropped, own.Reconnects, read(name+".log"))
 		err := readFrames(strings.NewReader(read(name+".y4m")), func(n uint64) error {
 			if written++; name != "drop" && n != (written-1)%frames {

@@ -188,7 +188,7 @@ func nameOf(p *proctest.Process) string {
 }
 
 // accountOf returns the producer's newest account of a consumer.
-func (r *rig) accountOf(sent stages.PublishReport, c *proctest.Process) stages.Report {
+func (r *rig) accountOf(sent stages.PublishReport, c *proctest.Process) stages.ConsumerReport {
 	r.Helper()
 	for _, a := range slices.Backward(sent.Consumers) {
 		if a.Consumer == nameOf(c) {
@@ -196,11 +196,11 @@ func (r *rig) accountOf(sent stages.PublishReport, c *proctest.Process) stages.R
 		}
 	}
 	r.Fatalf("the producer has no account of %s: %+v", nameOf(c), sent)
-	return stages.Report{}
+	return stages.ConsumerReport{}
 }
 
 // accounted adds up the right side of offered = delivered + dropped + unconfirmed.
-func accounted(a stages.Report) uint64 {
+func accounted(a stages.ConsumerReport) uint64 {
 	n := a.Frames + a.Unconfirmed
 	for _, dropped := range a.Dropped {
 		n += dropped

@@ -68,7 +68,7 @@ func (x *stranger) newJoin(name string, request json.RawMessage) *control.Join {
 	l := x.ring.Layout
 	return &control.Join{
 		Header: control.Header{Epoch: x.offer.Epoch}, Consumer: control.Process{Host: name, PID: 7}, Member: control.NewID(),
-		Connection: control.NewID(), Slots: l.Slots, SlotBytes: l.Size, Stride: l.Stride, DescriptorBytes: flow.DescriptorSize,
+		Connection: control.NewID(), Slots: l.Slots, SlotBytes: l.SlotSize, Stride: l.Stride, DescriptorBytes: flow.DescriptorSize,
 		Link: x.link, Request: request,
 	}
 }

@@ -142,7 +142,7 @@ func burst(t *testing.T, p *Pair) []link.Transfer {
 	var slots []int
 	var batch []link.Transfer
 	for i := range p.Ring.Layout.Slots {
-		slots, batch = append(slots, i), append(batch, p.Fill(t, i, i, uint64(i), p.Ring.Layout.Size))
+		slots, batch = append(slots, i), append(batch, p.Fill(t, i, i, uint64(i), p.Ring.Layout.SlotSize))
 	}
 	must(t, p.Receiver.Grant(slots))
 	return batch

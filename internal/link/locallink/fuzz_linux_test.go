@@ -43,7 +43,7 @@ func (a *arrivals) Arrived(t []link.Transfer) { a.all = append(a.all, t...) }
 
 // Whatever the producer writes on the board, frames arrive only in granted slots, and fit them.
 func FuzzBoard(f *testing.F) {
-	layout := gpuring.Layout{Slots: 4, Size: 100, Stride: 256}
+	layout := gpuring.Layout{Slots: 4, SlotSize: 100, Stride: 256}
 	seed := func(posted uint64, descriptors ...flow.Descriptor) {
 		b := make([]byte, boardSize(layout))
 		binary.LittleEndian.PutUint64(b, posted)
@@ -78,7 +78,7 @@ func FuzzBoard(f *testing.F) {
 			t.Fatalf("%d of %d frames arrived, and then: %v", len(got.all), r.board.count(), err)
 		}
 		for i, a := range got.all {
-			if slices.Index(granted, a.Slot) != i || int(a.Descriptor.Length) > layout.Size || a.Descriptor.MetadataLen > flow.MaxMetadata {
+			if slices.Index(granted, a.Slot) != i || int(a.Descriptor.Length) > layout.SlotSize || a.Descriptor.MetadataLen > flow.MaxMetadata {
 				t.Fatalf("arrival %d is %+v", i, a)
 			}
 		}

@@ -54,7 +54,7 @@ func (r *receiver) receive(events link.ReceiverEvents) error {
 			return fmt.Errorf("%w: it posted %d frames, more than it was granted", flow.ErrProtocol, n)
 		}
 		for i := range batch {
-			if err := batch[i].Descriptor.Decode(r.board.descriptor(received), r.layout.Size); err != nil {
+			if err := batch[i].Descriptor.Decode(r.board.descriptor(received), r.layout.SlotSize); err != nil {
 				return err
 			}
 			received++

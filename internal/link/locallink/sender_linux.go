@@ -89,7 +89,7 @@ func (s *sender) prepare(ctx context.Context) error {
 		}
 		s.copying = make(chan batch, s.ring.Layout.Slots)
 	} else {
-		s.crew.start(s.ring.Layout.Size)
+		s.crew.start(s.ring.Layout.SlotSize)
 		s.Defer(s.crew.stop)
 	}
 	return gpu.Copy(s.ring.Probe(), gpu.WrapBytes([]byte(s.request.Nonce)).Span())
@@ -148,7 +148,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	defer s.Exit()
 	limit, bytes := postEvery, 0
 	if s.copier.Stream != nil {
-		limit *= 64 // a GPU copies that much in about the time that an event takes
+		limit *= 512 // a GPU copies that much in about the time that it takes to wake the consumer
 	} else if helpers := cap(s.crew.call); helpers > 0 {
 		limit = (helpers + 1) * 2 * shareFrom
 	}

@@ -131,7 +131,7 @@ func (r *rig) stream(t *testing.T, slots, slotSize int) *linktest.Pair {
 func burst(t testing.TB, p *linktest.Pair, first uint64) (batch []link.Transfer) {
 	for i := range p.Ring.Layout.Slots {
 		must(t, p.Receiver.Grant([]int{i}))
-		batch = append(batch, p.Fill(t, i, i, first+uint64(i), p.Ring.Layout.Size))
+		batch = append(batch, p.Fill(t, i, i, first+uint64(i), p.Ring.Layout.SlotSize))
 	}
 	return batch
 }

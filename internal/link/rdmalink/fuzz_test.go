@@ -74,7 +74,7 @@ func FuzzNotifications(f *testing.F) {
 	f.Add(descriptor, []byte{5, 5, 5, 5, 5, 5, 5}, uint8(100))
 	f.Add(descriptor, []byte{5, 6}, uint8(0))
 	f.Fuzz(func(t *testing.T, descriptor, immediates []byte, chunk uint8) {
-		layout, granted := gpuring.Layout{Slots: 3, Size: 300, Stride: 512}, []int{2, 0}
+		layout, granted := gpuring.Layout{Slots: 3, SlotSize: 300, Stride: 512}, []int{2, 0}
 		g := grantLog{layout: layout, chunk: int(chunk), descriptors: make([]byte, descriptorBytes(layout))}
 		receives, err := g.grant(granted)
 		must(t, err)
@@ -93,7 +93,7 @@ func FuzzNotifications(f *testing.F) {
 				return
 			}
 			start := granted[before] * layout.Stride
-			if lo != start+covered || hi < lo || hi > start+layout.Size || i >= receives {
+			if lo != start+covered || hi < lo || hi > start+layout.SlotSize || i >= receives {
 				t.Fatalf("notification %d of %d covers %d to %d, for the slot at %d", i, receives, lo, hi, start)
 			}
 			if covered = hi - start; len(whole) > before {

@@ -37,7 +37,7 @@ type receiver struct {
 // stagingChunk returns how often to be notified within a frame, so that its copy overlaps its transfer.
 func stagingChunk(l gpuring.Layout) int {
 	parts := max(1, min(maxChunks, maxReceives/l.Slots))
-	return size.RoundUp((l.Size+parts-1)/parts, stagePiece)
+	return size.RoundUp((l.SlotSize+parts-1)/parts, stagePiece)
 }
 
 // open registers the ring and makes the queue pairs. Its caller must call Close, even after an error.
@@ -64,7 +64,7 @@ func (r *receiver) open(route route, o link.Options, avoid []string, zeroCopy bo
 		return err
 	}
 	r.log.layout, r.log.descriptors = layout, r.table.Bytes()
-	r.conn, err = newConn(domain, route.localGID, o, rdma.ConnConfig{SendDepth: 1, RecvDepth: layout.Slots * chunks(layout.Size, r.log.chunk)})
+	r.conn, err = newConn(domain, route.localGID, o, rdma.ConnConfig{SendDepth: 1, RecvDepth: layout.Slots * chunks(layout.SlotSize, r.log.chunk)})
 	return err
 }
 
@@ -174,7 +174,7 @@ func (g *grantLog) grant(slots []int) (receives int, err error) {
 		}
 		g.open.Push(slot)
 	}
-	receives = max(0, g.open.Len()*chunks(g.layout.Size, g.chunk)-g.receives)
+	receives = max(0, g.open.Len()*chunks(g.layout.SlotSize, g.chunk)-g.receives)
 	g.receives += receives
 	return receives, nil
 }
@@ -190,7 +190,7 @@ func (g *grantLog) notified(c rdma.Completion, whole []link.Transfer) (_ []link.
 	t := &g.current
 	if g.landed == 0 {
 		t.Slot = *g.open.At(0)
-		if err := t.Descriptor.Decode(g.descriptors[t.Slot*flow.DescriptorSize:], g.layout.Size); err != nil {
+		if err := t.Descriptor.Decode(g.descriptors[t.Slot*flow.DescriptorSize:], g.layout.SlotSize); err != nil {
 			return whole, 0, 0, err
 		}
 	}

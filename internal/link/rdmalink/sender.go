@@ -163,7 +163,7 @@ func (s *sender) write(transfers []link.Transfer) error {
 	for i := range transfers {
 		t := &transfers[i]
 		length := t.Data.Len()
-		if t.Slot < 0 || t.Slot >= s.layout.Slots || length > s.layout.Size || length > 0 && t.Data.Buffer() != s.source {
+		if t.Slot < 0 || t.Slot >= s.layout.Slots || length > s.layout.SlotSize || length > 0 && t.Data.Buffer() != s.source {
 			return fmt.Errorf("a frame of %d bytes for slot %d is not from the source, or does not fit the consumer's ring", length, t.Slot)
 		}
 		for lo := 0; ; {

@@ -102,7 +102,7 @@ func parseRequest(text json.RawMessage, ring gpuring.Layout) (r request, err err
 		return r, malformed("its memory takes part as %.20q", r.Mode)
 	case r.Ring.Size < link.RingBytes(ring) || r.Descriptors.Size < descriptorBytes(ring):
 		return r, malformed("it exposes %d bytes of ring and %d of descriptors, too few for %d slots", r.Ring.Size, r.Descriptors.Size, ring.Slots)
-	case r.Chunk < 0 || r.Chunk > gpuring.MaxSlotSize || chunks(ring.Size, r.Chunk) > maxChunks:
+	case r.Chunk < 0 || r.Chunk > gpuring.MaxSlotSize || chunks(ring.SlotSize, r.Chunk) > maxChunks:
 		return r, malformed("it asks for chunks of %d bytes; a frame may have at most %d", r.Chunk, maxChunks)
 	}
 	return r, nil

@@ -67,7 +67,7 @@ func newReceiver(conn *sock.Conn, ring link.Ring) (*receiver, error) {
 		return r, nil
 	}
 	n := buffersPerSocket * (len(conn.Sockets) - 1)
-	stream, spans, err := staging(conn, memory.Device(), n, payloadLimit(ring.Layout.Size))
+	stream, spans, err := staging(conn, memory.Device(), n, payloadLimit(ring.Layout.SlotSize))
 	r.stream, r.free, r.copying = stream, make(chan *incoming, n), make(chan *incoming, n)
 	for _, span := range spans {
 		r.free <- &incoming{staging: span}
@@ -202,7 +202,7 @@ func (r *receiver) readHeaders(socket io.Reader, b []byte, in *incoming) ([]byte
 		}
 		in.pieces, in.bytes = append(in.pieces, p), in.bytes+p.data.Len()
 	}
-	if limit := payloadLimit(r.ring.Layout.Size); in.bytes > limit {
+	if limit := payloadLimit(r.ring.Layout.SlotSize); in.bytes > limit {
 		return b, fmt.Errorf("%w: a segment of %d bytes, where the limit is %d", flow.ErrProtocol, in.bytes, limit)
 	}
 	return b, nil
@@ -215,7 +215,7 @@ func (r *receiver) admit(header []byte) (piece, error) {
 	}
 	g := r.log.At(int(transfer - r.first))
 	if !g.described {
-		if err := g.descriptor.Decode(header[16:], r.ring.Layout.Size); err != nil {
+		if err := g.descriptor.Decode(header[16:], r.ring.Layout.SlotSize); err != nil {
 			return piece{}, err
 		}
 		g.described = true

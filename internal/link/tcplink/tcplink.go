@@ -112,7 +112,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	}
 	want := o.Connections
 	if want == 0 {
-		want = stripes(ring.Layout.Size)
+		want = stripes(ring.Layout.SlotSize)
 	}
 	var r reply
 	token := sock.NewToken()

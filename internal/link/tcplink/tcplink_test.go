@@ -132,7 +132,7 @@ func FuzzSegments(f *testing.F) {
 	f.Add(segment(0, 90, 20, 100))
 	f.Add(segment(2, 0, 1, 1))
 	f.Fuzz(func(t *testing.T, wire []byte) {
-		layout := gpuring.Layout{Slots: 4, Size: 100, Stride: 128}
+		layout := gpuring.Layout{Slots: 4, SlotSize: 100, Stride: 128}
 		memory := make([]byte, link.RingBytes(layout))
 		r := &receiver{ring: link.Ring{Buffer: gpu.WrapBytes(memory), Layout: layout}}
 		open := []int{2, 0}

@@ -1,0 +1,32 @@
+package stages_test
+
+import (
+	"bytes"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/pipeline/pipelinetest"
+	"github.com/penstock-go/penstock/stages"
+)
+
+func TestAPlainPatternStampsEachFrame(t *testing.T) {
+	inEachMemory(t, func(t *testing.T, m gpu.Memory) {
+		for _, size := range []int{3, 1000} {
+			c := stages.PatternConfig{FrameBytes: size, Frames: 101, First: 7, Slots: 22, Verifiable: true}
+			want, err := pipelinetest.Run(t.Context(), stages.Pattern(c))
+			if err != nil {
+				t.Fatal(err)
+			}
+			c.Memory, c.Verifiable = m, false
+			got, err := pipelinetest.Run(t.Context(), stages.Pattern(c))
+			if err != nil || len(got.Frames) != len(want.Frames) {
+				t.Fatalf("%d frames: %v", len(got.Frames), err)
+			}
+			for i, f := range got.Frames {
+				if w := want.Frames[i]; f.Sequence != w.Sequence || !bytes.HasPrefix(f.Data, w.Data[:min(8, size)]) {
+					t.Fatalf("frame %d of %d bytes is numbered %d, and starts %x", i, size, f.Sequence, f.Data[:3])
+				}
+			}
+		}
+	})
+}
