@@ -10,7 +10,7 @@ typedef const char *const const_text;
 typedef const penstock_frame const_frame;
 typedef const uintptr_t const_uintptr;
 
-void set_error(const char *text);
+void set_error(char *text);
 */
 import "C"
 
@@ -54,9 +54,7 @@ func result(err error) C.int {
 	case err == io.EOF: //nolint:errorlint // a wrapped one is a broken link
 		return C.PENSTOCK_END
 	}
-	text := C.CString(err.Error())
-	defer C.free(unsafe.Pointer(text))
-	C.set_error(text)
+	C.set_error(C.CString(err.Error()))
 	_, mistake := errors.AsType[bridge.Mistake](err)
 	switch {
 	case mistake:

@@ -1,0 +1,127 @@
+// Frame.__dlpack__.
+#include "native.h"
+
+// An export is one allocation: both kinds of tensor, of which one is given out.
+struct export {
+  dl_legacy legacy;
+  dl_versioned versioned;
+  int64_t shape[PENSTOCK_MAX_DIMENSIONS], strides[PENSTOCK_MAX_DIMENSIONS];
+  struct lease *lease; // or else
+  void *copy;
+};
+
+// The deleters never touch Python.
+static void delete_export(struct export *e) {
+  if (e->lease) let_go(e->lease);
+  free(e->copy);
+  free(e);
+}
+static void delete_legacy(dl_legacy *t) { delete_export(t->context); }
+static void delete_versioned(dl_versioned *t) { delete_export(t->context); }
+
+// A library that takes the tensor renames the capsule, and calls the deleter itself.
+static void delete_capsule(PyObject *capsule) {
+  if (PyCapsule_IsValid(capsule, "dltensor")) delete_legacy(PyCapsule_GetPointer(capsule, "dltensor"));
+  if (PyCapsule_IsValid(capsule, "dltensor_versioned")) delete_versioned(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+}
+
+struct request {
+  long long stream;
+  bool versioned, copy;
+};
+
+static bool read_pair(PyObject *value, const char *name, int *first, int *second) {
+  if (PyTuple_Check(value) && PyTuple_Size(value) == 2) return PyArg_ParseTuple(value, "ii", first, second);
+  PyErr_Format(PyExc_TypeError, "%s=%R: it must be a tuple of two integers", name, value);
+  return false;
+}
+
+static bool read_request(struct request *r, int gpu, PyObject *const *args, Py_ssize_t count, PyObject *names) {
+  if (count > 0) {
+    PyErr_SetString(PyExc_TypeError, "__dlpack__ takes only keyword arguments");
+    return false;
+  }
+  *r = (struct request){.stream = 1}; // None is the legacy default stream
+  for (Py_ssize_t i = 0, n = names ? PyTuple_Size(names) : 0; i < n; i++) {
+    PyObject *key = PyTuple_GetItem(names, i), *value = args[i];
+    const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
+    int a, b;
+    if (!name) return false;
+    if (!strcmp(name, "stream")) {
+      if (value == Py_None) continue;
+      if ((r->stream = PyLong_AsLongLong(value)) == -1 && PyErr_Occurred()) return false;
+      if (r->stream != -1 && (gpu < 0 || r->stream <= 0)) {
+        PyErr_Format(PyExc_ValueError, "stream=%R: %s", value,
+                     gpu < 0 ? "the frame is on the host, so give None" : "give a CUDA stream's handle, 1 for the default stream, or -1 for none");
+        return false;
+      }
+    } else if (!strcmp(name, "max_version")) {
+      if (value == Py_None) continue;
+      if (!read_pair(value, name, &a, &b)) return false;
+      r->versioned = a >= 1;
+    } else if (!strcmp(name, "dl_device")) {
+      if (value == Py_None) continue;
+      if (!read_pair(value, name, &a, &b)) return false;
+      if (gpu < 0 ? a != DL_CPU : a != DL_CUDA || b != gpu) {
+        PyErr_Format(PyExc_BufferError, "a frame cannot move to device %R: subscribe with the gpu that you want, or move its array", value);
+        return false;
+      }
+    } else if (!strcmp(name, "copy")) {
+      if ((a = PyObject_IsTrue(value)) < 0) return false;
+      if ((r->copy = a) && gpu >= 0) {
+        PyErr_SetString(PyExc_BufferError, "a frame on a GPU cannot copy itself: clone or copy its array");
+        return false;
+      }
+    } else {
+      PyErr_Format(PyExc_TypeError, "__dlpack__ has no argument %R", key);
+      return false;
+    }
+  }
+  return true;
+}
+
+// note_stream makes the slot's release wait for the stream. The stream need not wait for anything:
+// a frame is handed over only when its bytes are in place.
+static void note_stream(struct lease *l, uintptr_t stream) {
+  for (size_t i = 0; i < l->stream_count; i++)
+    if (l->streams[i] == stream) return;
+  if (l->any_stream || l->stream_count == MAX_STREAMS) {
+    l->any_stream = true, l->stream_count = 0, stream = PENSTOCK_ANY_STREAM;
+  }
+  l->streams[l->stream_count++] = stream;
+}
+
+PyObject *export_tensor(Frame *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {
+  const penstock_frame *f = &self->frame;
+  struct request r;
+  if (!read_request(&r, f->gpu, args, count, names) || !usable()) return NULL;
+  if (!self->lease) return PyErr_Format(PyExc_BufferError, "frame %llu has been released", (unsigned long long)f->sequence);
+  const struct element *type = elements;
+  while (type->name && strcmp(type->name, f->type)) type++;
+  if (!type->name) return PyErr_Format(PyExc_BufferError, "DLPack has no type for %s", f->type);
+
+  struct export *e = malloc(sizeof *e);
+  if (!e) return PyErr_NoMemory();
+  e->lease = NULL, e->copy = NULL;
+  if (!r.copy) {
+    e->lease = self->lease;
+    atomic_fetch_add(&e->lease->holders, 1);
+    if (f->gpu >= 0 && r.stream != -1) note_stream(e->lease, r.stream);
+  } else if ((e->copy = aligned_alloc(256, (f->size / 256 + 1) * 256))) {
+    memcpy(e->copy, f->data, f->size);
+  } else {
+    free(e);
+    return PyErr_NoMemory();
+  }
+  for (int i = 0; i < f->ndim; i++) e->shape[i] = f->shape[i], e->strides[i] = f->strides[i] / (type->bits / 8);
+  dl_tensor tensor = {
+      .data = r.copy ? e->copy : f->data, .device_type = f->gpu < 0 ? DL_CPU : DL_CUDA, .device_id = f->gpu < 0 ? 0 : f->gpu,
+      .ndim = f->ndim, .code = type->code, .bits = type->bits, .lanes = 1, .shape = e->shape, .strides = e->strides,
+  };
+  e->legacy = (dl_legacy){tensor, e, delete_legacy};
+  e->versioned = (dl_versioned){1, 0, e, delete_versioned, r.copy ? DL_IS_COPIED : DL_READ_ONLY, tensor};
+  PyObject *capsule = r.versioned ? PyCapsule_New(&e->versioned, "dltensor_versioned", delete_capsule)
+                                  : PyCapsule_New(&e->legacy, "dltensor", delete_capsule);
+  if (!capsule) delete_export(e);
+  return capsule;
+}

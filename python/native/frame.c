@@ -1,0 +1,102 @@
+// The type Frame.
+#include "native.h"
+
+void let_go(struct lease *l) {
+  if (atomic_fetch_sub(&l->holders, 1) > 1) return;
+  if (!lib.forked) lib.release(&l->frame, l->streams, l->stream_count);
+  free(l);
+}
+
+static PyObject *release(Frame *self, PyObject *unused) {
+  struct lease *l = self->lease;
+  self->lease = NULL;
+  if (l) let_go(l);
+  return Py_NewRef(Py_None);
+}
+
+static void dealloc(Frame *self) {
+  PyObject *type = (PyObject *)Py_TYPE((PyObject *)self);
+  if (self->lease) let_go(self->lease);
+  Py_XDECREF(self->format);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+static PyObject *device(Frame *self, PyObject *unused) {
+  int gpu = self->frame.gpu;
+  return Py_BuildValue("ii", gpu < 0 ? DL_CPU : DL_CUDA, gpu < 0 ? 0 : gpu);
+}
+
+static PyObject *get_shape(Frame *self, void *unused) {
+  PyObject *shape = PyTuple_New(self->frame.ndim);
+  for (int i = 0; shape && i < self->frame.ndim; i++) {
+    PyObject *length = PyLong_FromLongLong(self->frame.shape[i]);
+    if (!length || PyTuple_SetItem(shape, i, length) < 0) Py_CLEAR(shape);
+  }
+  return shape;
+}
+
+#define GETTER(name, value)                                  \
+  static PyObject *get_##name(Frame *self, void *unused) { \
+    const penstock_frame *f = &self->frame;                  \
+    (void)f;                                                 \
+    return value;                                            \
+  }
+GETTER(sequence, PyLong_FromUnsignedLongLong(f->sequence))
+GETTER(captured_ns, PyLong_FromLongLong(f->captured_ns))
+GETTER(traceparent, f->traceparent[0] ? PyUnicode_FromString(f->traceparent) : Py_NewRef(Py_None))
+GETTER(flags, PyLong_FromUnsignedLong(f->flags))
+GETTER(incomplete, PyBool_FromLong(f->flags & PENSTOCK_INCOMPLETE))
+GETTER(metadata, PyBytes_FromStringAndSize((const char *)f->metadata, f->metadata_size))
+GETTER(dtype, PyUnicode_FromString(f->type))
+GETTER(nbytes, PyLong_FromUnsignedLongLong(f->size))
+GETTER(address, PyLong_FromVoidPtr(f->data))
+GETTER(gpu, f->gpu < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(f->gpu))
+GETTER(format, Py_NewRef(self->format))
+
+static PyObject *repr(Frame *self) {
+  const penstock_frame *f = &self->frame;
+  char memory[32] = "host";
+  if (f->gpu >= 0) snprintf(memory, sizeof memory, "gpu:%d", f->gpu);
+  PyObject *shape = get_shape(self, NULL), *text = NULL;
+  if (shape)
+    text = PyUnicode_FromFormat("<penstock.Frame %llu: %s%R in %s%s>", (unsigned long long)f->sequence, f->type, shape, memory,
+                                self->lease ? "" : ", released");
+  Py_XDECREF(shape);
+  return text;
+}
+
+#define ATTRIBUTE(name, doc) {#name, (getter)get_##name, NULL, doc, NULL}
+static PyGetSetDef attributes[] = {
+    ATTRIBUTE(sequence, "The number that the source gave the frame."),
+    ATTRIBUTE(captured_ns, "When it was captured, in nanoseconds by the format's clock."),
+    ATTRIBUTE(traceparent, "Its W3C trace context, or None if it is not traced."),
+    ATTRIBUTE(flags, "Its flags. The high 16 bits are the user's."),
+    ATTRIBUTE(incomplete, "Whether parts of it are missing."),
+    ATTRIBUTE(metadata, "Up to 64 bytes that travel with it."),
+    ATTRIBUTE(shape, "The shape of its array."),
+    ATTRIBUTE(dtype, "The name of its array's element type."),
+    ATTRIBUTE(nbytes, "The bytes that it fills in its slot."),
+    ATTRIBUTE(address, "The address of its slot."),
+    ATTRIBUTE(gpu, "The index of the GPU that holds it, or None for the host."),
+    ATTRIBUTE(format, "What the stream's frames mean."),
+    {NULL, NULL, NULL, NULL, NULL},
+};
+
+static PyMethodDef methods[] = {
+    {"release", (PyCFunction)release, METH_NOARGS, "Let go of the slot now. Arrays made from the frame still keep it."},
+    {"__dlpack__", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL | METH_KEYWORDS, "Export the slot as a DLPack capsule."},
+    {"__dlpack_device__", (PyCFunction)device, METH_NOARGS, "Return DLPack's device type and index."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_doc, "One frame, in its slot. Give it to any from_dlpack."},
+    {Py_tp_dealloc, dealloc},
+    {Py_tp_repr, repr},
+    {Py_tp_getset, attributes},
+    {Py_tp_methods, methods},
+    {0, NULL},
+};
+
+PyType_Spec frame_spec = {"penstock.Frame", sizeof(Frame), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

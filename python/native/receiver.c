@@ -1,0 +1,113 @@
+// The type Receiver, which makes Frames.
+#include "native.h"
+
+// Sleeping and being woken takes about as long as this, so a fast stream is polled instead.
+enum { POLL_NS = 100 * 1000 };
+
+typedef struct {
+  PyObject_HEAD
+  unsigned long long stream;
+  int any_stream;
+  bool fast;              // the last wait was short
+  PyObject *parse_format; // from JSON
+  PyObject *format;       // the newest
+  uint64_t format_number;
+} Receiver;
+
+struct attempt {
+  penstock_stream stream;
+  penstock_frame frame;
+  bool poll;
+};
+
+static int call_receive(void *argument, int64_t timeout_ns) {
+  struct attempt *a = argument;
+  if (a->poll && timeout_ns > POLL_NS) {
+    a->poll = false;
+    for (int64_t began = now_ns(), t = began; t - began < POLL_NS;) {
+      for (int64_t until = t + 1000; t < until;) t = now_ns();
+      int result = lib.receive(a->stream, &a->frame, 0);
+      if (result != PENSTOCK_TIMEOUT) return result;
+    }
+  }
+  return lib.receive(a->stream, &a->frame, timeout_ns);
+}
+
+static PyObject *format_of(Receiver *self, const penstock_frame *frame) {
+  if (self->format && self->format_number == frame->format_number) return Py_NewRef(self->format);
+  char *json;
+  int result = lib.format(frame, &json);
+  if (result) return raise_result(result);
+  PyObject *format = PyObject_CallFunction(self->parse_format, "s", json), *old = self->format;
+  free(json);
+  if (!format) return NULL;
+  self->format = Py_NewRef(format), self->format_number = frame->format_number;
+  Py_XDECREF(old);
+  return format;
+}
+
+// next_frame returns NULL with no exception at the end of the stream.
+static PyObject *next_frame(Receiver *self, int64_t timeout_ns) {
+  if (!usable() || PyErr_CheckSignals() < 0) return NULL;
+  struct attempt a = {self->stream, PENSTOCK_FRAME_INIT, self->fast};
+  int result = lib.receive(a.stream, &a.frame, 0); // with the GIL, which could take milliseconds to get back
+  if (result == PENSTOCK_TIMEOUT && timeout_ns != 0) {
+    int64_t began = now_ns();
+    result = await_call(call_receive, &a, timeout_ns);
+    self->fast = now_ns() - began < 2 * POLL_NS;
+  }
+  if (result == PENSTOCK_SLOTS_HELD) { // perhaps only by garbage
+    PyGC_Collect();
+    result = await_call(call_receive, &a, timeout_ns);
+  }
+  if (result == PENSTOCK_END || result == PENSTOCK_INVALID) return NULL; // the latter: it has been closed
+  if (result) return raise_result(result);
+
+  PyObject *format = format_of(self, &a.frame);
+  struct lease *l = format ? malloc(sizeof *l) : NULL;
+  Frame *frame = l ? PyObject_New(Frame, frame_type) : NULL;
+  if (!frame) {
+    lib.release(&a.frame, NULL, 0);
+    free(l);
+    Py_XDECREF(format);
+    return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+  }
+  atomic_init(&l->holders, 1);
+  l->frame = a.frame, l->any_stream = self->any_stream, l->stream_count = 0;
+  frame->lease = l, frame->format = format, frame->frame = a.frame;
+  return (PyObject *)frame;
+}
+
+static PyObject *iterate(Receiver *self) { return next_frame(self, PENSTOCK_FOREVER); }
+
+static PyObject *receive(Receiver *self, PyObject *timeout) {
+  long long timeout_ns = PyLong_AsLongLong(timeout);
+  if (PyErr_Occurred()) return NULL;
+  PyObject *frame = next_frame(self, timeout_ns);
+  return frame || PyErr_Occurred() ? frame : raise_result(PENSTOCK_END);
+}
+
+static int init(Receiver *self, PyObject *args, PyObject *unused) {
+  PyObject *parse, *old = self->parse_format;
+  if (!PyArg_ParseTuple(args, "KpO", &self->stream, &self->any_stream, &parse)) return -1;
+  self->parse_format = Py_NewRef(parse);
+  Py_XDECREF(old);
+  return 0;
+}
+
+static void dealloc(Receiver *self) {
+  PyTypeObject *type = Py_TYPE((PyObject *)self);
+  Py_XDECREF(self->parse_format);
+  Py_XDECREF(self->format);
+  ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+  Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {{"_receive", (PyCFunction)receive, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_init, init},        {Py_tp_dealloc, dealloc}, {Py_tp_iter, PyObject_SelfIter},
+    {Py_tp_iternext, iterate}, {Py_tp_methods, methods}, {0, NULL},
+};
+
+PyType_Spec receiver_spec = {"penstock._native.Receiver", sizeof(Receiver), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

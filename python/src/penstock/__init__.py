@@ -1,0 +1,28 @@
+"""Penstock's streams as DLPack arrays, in the slots that the link wrote.
+
+with penstock.subscribe("site.cam0", gpu=0, policy="latest") as frames:
+    for frame in frames:
+        result = model(torch.from_dlpack(frame))
+"""
+
+from ._errors import Error, NoGPUError, NoPathError, ProducerLostError, SlotsHeldError
+from ._native import Frame
+from ._publish import Publisher, publish
+from ._subscribe import Format, Path, Subscription, subscribe
+from ._version import __version__
+
+__all__ = [
+    "Error",
+    "Format",
+    "Frame",
+    "NoGPUError",
+    "NoPathError",
+    "Path",
+    "ProducerLostError",
+    "Publisher",
+    "SlotsHeldError",
+    "Subscription",
+    "__version__",
+    "publish",
+    "subscribe",
+]

@@ -1,0 +1,88 @@
+"""What the two ends of a stream have in common."""
+
+import contextlib
+import json
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any, Literal, TypedDict
+
+from . import _native
+
+_LIBRARY = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "libpenstock.so"))
+_UNCLOSED_PATIENCE = 10.0  # seconds, for an end that is collected or is still open at exit
+
+
+class Options(TypedDict, total=False):
+    """The options of either end, named as the commands' flags are. None is the default."""
+
+    nats: str | None
+    user: str | None
+    password: str | None
+    token: str | None
+    creds: str | os.PathLike[str] | None
+    nkey: str | os.PathLike[str] | None
+    tlscert: str | os.PathLike[str] | None
+    tlskey: str | os.PathLike[str] | None
+    tlsca: str | os.PathLike[str] | None
+    tlsfirst: bool
+    slots: int | None
+    link: Literal["local", "rdma", "tcp"] | None
+    require: Literal["zero-copy"] | None
+    device: str | None
+    gid_index: int | None
+    traffic_class: int | None
+    connections: int | None
+    busy_poll: bool
+    timeout: float | None
+    log: Literal["info", "warn", "error"] | None
+
+
+def nanoseconds(timeout: float | None) -> int:
+    """Return a timeout as the library takes it."""
+    if timeout is None or timeout > 1e9:
+        return -1
+    if not timeout >= 0:
+        raise ValueError(f"timeout={timeout}: give seconds, from 0, or None to wait for ever")
+    return int(timeout * 1e9)
+
+
+class End:
+    """A handle of the library's. It is closed once: by its owner, after its owner, or at exit."""
+
+    def __init__(self, owner: object, name: str, options: Iterable[tuple[str, object]], *, publishing: bool) -> None:
+        texts = tuple(
+            f"{key}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
+            for key, value in options
+            if value is not None
+        )
+        self.handle = _native.open(_LIBRARY, publishing, name, texts)
+        self._process = os.getpid()
+        self._lock = threading.RLock()  # a signal handler may close it
+        self._last_report: str | None = None
+        self._finalizer = weakref.finalize(owner, self._close_unclosed)
+
+    def report(self) -> dict[str, Any]:
+        with self._lock:
+            report: dict[str, Any] = json.loads(self._last_report or _native.report(self.handle))
+        return report
+
+    def close(self, failure: str, timeout: float | None) -> None:
+        timeout_ns = nanoseconds(timeout)
+        if self._finalizer.detach() is not None:
+            self._close(failure, timeout_ns)
+
+    def _close_unclosed(self) -> None:
+        with contextlib.suppress(TimeoutError):  # the consumers say that their producer was lost
+            self._close("", nanoseconds(_UNCLOSED_PATIENCE))
+
+    def _close(self, failure: str, timeout_ns: int) -> None:
+        if os.getpid() != self._process:
+            return
+        try:
+            _native.end(self.handle, failure.replace("\0", " ").encode(errors="replace"), timeout_ns)
+        finally:
+            with self._lock:
+                self._last_report = _native.report(self.handle)
+            _native.close(self.handle)

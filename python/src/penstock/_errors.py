@@ -1,0 +1,49 @@
+"""The exceptions, and the C library's results that they stand for."""
+
+
+class Error(Exception):
+    """A stream failed. A bad argument is a ValueError or a TypeError instead."""
+
+    __module__ = "penstock"
+
+
+class NoGPUError(Error):
+    """There is no NVIDIA driver, or no device."""
+
+    __module__ = "penstock"
+
+
+class NoPathError(Error):
+    """The link, card or zero-copy path that one end asked for cannot be had."""
+
+    __module__ = "penstock"
+
+
+class ProducerLostError(Error):
+    """The producer failed, or went away without ending the stream."""
+
+    __module__ = "penstock"
+
+
+class SlotsHeldError(Error):
+    """Frames or their arrays hold every slot. The subscription goes on once one is let go."""
+
+    __module__ = "penstock"
+
+
+_ERRORS: dict[int, type[Exception]] = {
+    -2: ValueError,
+    -3: NoGPUError,
+    -4: NoPathError,
+    -5: ProducerLostError,
+    -6: SlotsHeldError,
+}
+
+
+def for_result(result: int, text: bytes) -> Exception:
+    """Return the exception for one of penstock.h's results."""
+    if result == 1:
+        return EOFError("the stream has ended")
+    if result == 2:
+        return TimeoutError("the timeout has passed")
+    return _ERRORS.get(result, Error)(text.decode(errors="replace"))

@@ -1,0 +1,152 @@
+"""Sending a stream."""
+
+import contextlib
+import operator
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, Literal, Protocol, Self, Unpack
+
+from . import _native
+from ._end import End, Options, nanoseconds
+from ._errors import Error
+
+_FAIL_WITHIN = 2.0  # seconds for consumers to hear of an exception
+_NEXT_SEQUENCE = 2**64 - 1
+_CUDA_DEVICES = (2, 13)  # DLPack's numbers for device and managed memory
+_LEGACY_STREAM = 1
+_TRACEPARENT_LENGTH = 55
+
+
+class Array(Protocol):
+    """Anything that DLPack can export."""
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+
+def _capsule(array: Array) -> object:
+    if not hasattr(array, "__dlpack_device__"):
+        raise TypeError(f"cannot send a {type(array).__name__}: make it an array with __dlpack__, such as NumPy's")
+    stream = _LEGACY_STREAM if array.__dlpack_device__()[0] in _CUDA_DEVICES else None
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # from before DLPack 1
+        return array.__dlpack__(stream=stream)
+
+
+def _unsigned(name: str, value: int, limit: int) -> int:
+    if not 0 <= (value := operator.index(value)) < limit:
+        raise ValueError(f"{name}={value}: it must be from 0 to {limit - 1}")
+    return value
+
+
+class Publisher:
+    """The sending end of a stream, from publish(). Threads may share it."""
+
+    def __init__(self, name: str, options: Iterable[tuple[str, object]]) -> None:
+        self._end = End(self, name, options, publishing=True)
+
+    def send(
+        self,
+        array: Array,
+        *,
+        sequence: int | None = None,
+        captured_ns: int | None = None,
+        traceparent: str | None = None,
+        flags: int = 0,
+        metadata: bytes = b"",
+        timeout: float | None = None,
+    ) -> None:
+        """Copy an array into a slot, and send that. On return the array may be changed.
+
+        The first array gives the stream its type, shape and memory, and waits for the consumers. A
+        later one may have fewer rows. Any other change starts a new format, which is slow.
+
+        Args:
+            array: Any DLPack array, on the host or a CUDA GPU.
+            sequence: By default one more than the last, from 0.
+            captured_ns: By default now.
+            traceparent: The W3C trace context to continue.
+            flags: The high 16 bits are yours.
+            metadata: Up to 64 bytes.
+            timeout: Seconds to wait for consumers and a slot. After TimeoutError nothing was sent.
+        """
+        if traceparent and len(traceparent) != _TRACEPARENT_LENGTH:
+            raise ValueError(f"the traceparent {traceparent!r} is not of the form 00-TRACE-SPAN-FLAGS")
+        _native.send(
+            self._end.handle,
+            _capsule(array),
+            _NEXT_SEQUENCE if sequence is None else _unsigned("sequence", sequence, _NEXT_SEQUENCE),
+            captured_ns or 0,
+            _unsigned("flags", flags, 2**32),
+            metadata,
+            traceparent or "",
+            nanoseconds(timeout),
+        )
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many frames were offered to nobody, by cause."""
+        return dict(self.report()["dropped"])
+
+    def report(self) -> dict[str, Any]:
+        """Return what the producer command's --report writes. It works after close() too."""
+        return self._end.report()
+
+    def close(self, timeout: float | None = None) -> None:
+        """End the stream, and wait until the consumers have had every frame.
+
+        After timeout seconds it stops anyway and raises TimeoutError, and they lose their producer.
+        """
+        self._end.close("", timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None or isinstance(error, SystemExit) and not error.code:
+            self.close()
+            return
+        with contextlib.suppress(TimeoutError, Error):  # they would hide the first
+            self._end.close(f"{type(error).__name__}: {error}".removesuffix(": "), _FAIL_WITHIN)
+
+
+def publish(
+    stream: str,
+    *,
+    wait: int | None = None,
+    live: bool = False,
+    kind: str | None = None,
+    attrs: Mapping[str, str] | None = None,
+    rate: Fraction | float | None = None,
+    clock: Literal["realtime", "tai", "device"] | None = None,
+    listen: str | None = None,
+    advertise: str | None = None,
+    grace: float | None = None,
+    **options: Unpack[Options],
+) -> Publisher:
+    """Connect to NATS. The stream appears with its first array.
+
+    Args:
+        stream: Its name, such as "site.boxes".
+        wait: Hold the first array until this many consumers have joined. By default 1, or 0 if live.
+        live: The source cannot wait, so drop an array for which there is no slot.
+        kind: What the frames mean, for Format.kind.
+        attrs: For Format.attrs.
+        rate: For Format.rate. It does not pace the stream.
+        clock: What capture times count.
+        listen: The tcp link's HOST[:PORT].
+        advertise: The HOST[:PORT] that consumers dial, if that differs.
+        grace: Seconds after which a silent consumer is given up.
+        options: How to reach NATS, the ring's slots, and the link.
+    """
+    if isinstance(rate, float) and 0 < rate < 2**31:
+        rate = Fraction(rate).limit_denominator(1001)
+    own = {"wait": wait, "live": live, "kind": kind, "rate": rate, "clock": clock}
+    link = {"listen": listen, "advertise": advertise, "grace": grace}
+    pairs: list[tuple[str, object]] = [*own.items(), *link.items(), *options.items()]
+    for key, value in (attrs or {}).items():
+        if "=" in key:
+            raise ValueError(f'the attribute {key!r}: a name cannot hold "="')
+        pairs.append(("attr", f"{key}={value}"))
+    return Publisher(stream, pairs)

@@ -1,0 +1,129 @@
+"""Receiving a stream."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Literal, Self, Unpack
+
+from ._end import End, Options, nanoseconds
+from ._native import Frame, Receiver
+
+_LEAVE_WITHIN = 5.0  # seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """What a stream's frames mean. A frame's own shape and dtype are those of its array."""
+
+    kind: str
+    """Such as "video" or "radar". It is empty for plain data."""
+    dtype: str
+    shape: tuple[int, ...]
+    """That of a full frame."""
+    rate: Fraction | None
+    """Frames a second."""
+    clock: str
+    """What capture times count: "realtime", "tai" or "device"."""
+    attrs: Mapping[str, str]
+    """What the kind needs besides, such as a pixel layout."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Path:
+    """How a subscription's bytes travel."""
+
+    link: str
+    """One of "local", "rdma" and "tcp"."""
+    producer: str
+    """How its ring takes part: "host", "ipc", "dmabuf", "peermem" or "staged"."""
+    consumer: str
+    zero_copy: bool
+    why: str
+    """The reason for each better path that was not taken."""
+
+
+def _parse_format(text: str) -> Format:
+    f = json.loads(text)
+    return Format(
+        kind=f.get("kind", ""),
+        dtype=f["type"],
+        shape=tuple(f["shape"]),
+        rate=Fraction(f["rate"]["num"], f["rate"]["den"]) if "rate" in f else None,
+        clock=f.get("clock", "realtime"),
+        attrs=f.get("attrs", {}),
+    )
+
+
+class Subscription(Receiver):
+    """An iterator over a stream's frames, from subscribe(). Threads may share it."""
+
+    def __init__(self, name: str, options: Mapping[str, object], *, any_stream: bool) -> None:
+        self._end = End(self, name, options.items(), publishing=False)
+        super().__init__(self._end.handle, any_stream, _parse_format)
+
+    def receive(self, timeout: float | None = None) -> Frame:
+        """Return the next frame. Raise TimeoutError after timeout seconds, and EOFError at the end."""
+        return self._receive(nanoseconds(timeout))
+
+    @property
+    def path(self) -> Path | None:
+        """The newest connection's path, or None before the first."""
+        p = self.report()["path"]
+        if p is None:
+            return None
+        return Path(
+            link=p["link"], producer=p["producer"], consumer=p["consumer"], zero_copy=p["zero_copy"], why=p["why"]
+        )
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many frames this consumer has missed, by cause."""
+        return dict(self.report()["dropped"])
+
+    def report(self) -> dict[str, Any]:
+        """Return what the consumer command's --report writes. It works after close() too."""
+        return self._end.report()
+
+    def close(self) -> None:
+        """Leave the stream, and end the iteration in every thread. Frames and arrays stay valid."""
+        with contextlib.suppress(TimeoutError):  # the producer will evict this consumer
+            self._end.close("", _LEAVE_WITHIN)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def subscribe(
+    stream: str,
+    *,
+    gpu: int | None = None,
+    policy: Literal["lossless", "drop", "latest"] | None = None,
+    group: str | None = None,
+    follow: bool = False,
+    frames: int | None = None,
+    fence: Literal["gpu", "stream"] = "gpu",
+    **options: Unpack[Options],
+) -> Subscription:
+    """Connect to NATS, and join a stream as soon as it has a producer.
+
+    Args:
+        stream: Its name, such as "site.cam0".
+        gpu: The index of the GPU for the ring. By default that is on the host.
+        policy: What happens when this consumer is behind. By default "drop" for a live source,
+            and else "lossless".
+        group: Share the frames with the other consumers that give this name.
+        follow: Wait for the next producer, instead of ending with this one.
+        frames: End after this many.
+        fence: What a slot waits for once its frame and arrays are gone: the work so far on the
+            whole "gpu", or only on each "stream" that was current in a from_dlpack.
+        options: How to reach NATS, the ring's slots, and the link.
+    """
+    if fence not in ("gpu", "stream"):
+        raise ValueError(f"fence={fence}: choose gpu or stream")
+    own = {"gpu": gpu, "policy": policy, "group": group, "follow": follow, "frames": frames}
+    return Subscription(stream, {**own, **options}, any_stream=fence == "gpu")

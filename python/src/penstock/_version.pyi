@@ -1,0 +1,2 @@
+# The build writes the module.
+__version__: str

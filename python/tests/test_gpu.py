@@ -1,0 +1,208 @@
+"""PyTorch, CuPy and JAX on a real GPU. lab/python-gpu runs these."""
+
+import contextlib
+import ctypes
+import hashlib
+import importlib
+import os
+
+import numpy as np
+import pytest
+from support import CLIPS, missing, pattern, sample
+
+import penstock
+
+GPU, MEMORY = 0, "gpu"
+SPIN_CYCLES = 40_000_000  # about 20 ms, in which a slot could be refilled many times
+
+
+class Torch:
+    def __init__(self):
+        self.lib = importlib.import_module("torch")
+        self.from_dlpack = self.lib.from_dlpack
+        self.sync = self.lib.cuda.synchronize
+
+    def address(self, array):
+        return array.data_ptr()
+
+    def upload(self, array):
+        return self.lib.tensor(array, device="cuda")
+
+    def download(self, array):
+        return array.cpu().numpy()
+
+    def side_stream(self):
+        side = self.lib.cuda.Stream()
+        return lambda: self.lib.cuda.stream(side)
+
+    def slow_copy(self, to, array):
+        self.lib.cuda._sleep(SPIN_CYCLES)
+        to.copy_(array)
+
+
+class CuPy:
+    SLOW_COPY = """
+    extern "C" __global__ void slow_copy(unsigned char *to, const unsigned char *from, long long n, long long cycles) {
+      for (long long start = clock64(); clock64() - start < cycles;) {}
+      for (long long i = threadIdx.x; i < n; i += blockDim.x) to[i] = ((volatile const unsigned char *)from)[i];
+    }"""
+
+    def __init__(self):
+        self.lib = importlib.import_module("cupy")
+        self.from_dlpack, self.upload, self.download = self.lib.from_dlpack, self.lib.asarray, self.lib.asnumpy
+        self.sync = self.lib.cuda.runtime.deviceSynchronize
+        self.kernel = self.lib.RawKernel(self.SLOW_COPY, "slow_copy")
+
+    def address(self, array):
+        return array.data.ptr
+
+    def side_stream(self):
+        side = self.lib.cuda.Stream(non_blocking=True)
+        return lambda: side
+
+    def slow_copy(self, to, array):
+        self.kernel((1,), (1024,), (to, array, np.int64(array.nbytes), np.int64(SPIN_CYCLES)))
+
+
+class Jax:
+    def __init__(self):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        self.lib = importlib.import_module("jax")
+        self.from_dlpack = importlib.import_module("jax.numpy").from_dlpack
+        self.upload, self.download = self.lib.device_put, np.array
+
+    def address(self, array):
+        return array.unsafe_buffer_pointer()
+
+
+LIBRARIES = {"torch": Torch, "cupy": CuPy, "jax": Jax}
+every_library = pytest.mark.parametrize("library", LIBRARIES, indirect=True)
+with_streams = pytest.mark.parametrize("library", ["torch", "cupy"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def library(request):
+    try:
+        if code := ctypes.CDLL("libcuda.so.1").cuInit(0):
+            missing("gpu", f"cuInit failed with {code}")
+        return LIBRARIES[request.param]()
+    except (OSError, ImportError) as error:
+        missing("gpu", error)
+
+
+@every_library
+@pytest.mark.parametrize(("clip", "link"), [("footage-422.y4m", "local"), ("logo-444.y4m", "tcp")])
+def test_a_real_clip_arrives_in_its_slots(library, stream, clip, link):
+    shape, count, md5 = CLIPS[clip]
+    producer = stream.producer(sample(f"video/{clip}"), memory=MEMORY)
+    digest, sequences, addresses = hashlib.md5(), [], set()
+    with penstock.subscribe(stream.name, gpu=GPU, link=link, slots=4, timeout=15) as frames:
+        for frame in frames:
+            array = library.from_dlpack(frame)
+            assert (frame.gpu, library.address(array)) == (GPU, frame.address)
+            pixels = library.download(array)
+            assert (pixels.shape, pixels.dtype) == (shape, np.uint8)
+            digest.update(pixels.tobytes())
+            sequences.append(frame.sequence)
+            addresses.add(frame.address)
+    assert sequences == list(range(count))
+    assert digest.hexdigest() == md5
+    assert len(addresses) <= 4
+    assert (frames.path.link, frames.path.zero_copy) == (link, link == "local")
+    assert producer.report()["frames"] == count
+
+
+def read_slowly(library, stream, *, link, fence, converted_on_side, convert):
+    """Return the frames that a kernel found overwritten, when Python had let go of each at once."""
+    count, size = 10, 1 << 16
+    stream.pattern("--frames", 2 * count, size=size, memory=MEMORY)
+    side = library.side_stream()
+    seen = [library.upload(np.zeros(size, np.uint8)) for _ in range(count)]
+    library.sync()
+    with side():
+        library.slow_copy(seen[0], seen[1])  # loading a kernel waits for the GPU, which would hide a race
+    library.sync()
+    with penstock.subscribe(stream.name, gpu=GPU, link=link, slots=2, fence=fence, timeout=15) as frames:
+        for n, frame in enumerate(frames):
+            assert frame.sequence == n
+            if n < count:  # the rest are there to overwrite these
+                with side() if converted_on_side else contextlib.nullcontext():
+                    array = convert(frame)
+                with side():
+                    library.slow_copy(seen[n], array)
+                del array
+            frame.release()
+        library.sync()
+    assert frames.report()["frames"] == 2 * count
+    return [n for n in range(count) if not np.array_equal(library.download(seen[n]), pattern(n, size))]
+
+
+@with_streams
+@pytest.mark.parametrize(
+    ("link", "fence", "converted_on_side"),
+    [("local", "gpu", False), ("local", "stream", True), ("tcp", "gpu", True)],
+)
+def test_a_slow_kernel_keeps_its_slot(library, stream, link, fence, converted_on_side):
+    options = {"link": link, "fence": fence, "converted_on_side": converted_on_side}
+    assert read_slowly(library, stream, convert=library.from_dlpack, **options) == []
+
+
+@with_streams
+def test_a_slow_kernel_loses_its_slot_with_no_fence(library, stream):
+    """This shows that the test above can fail."""
+
+    def unfenced(frame):
+        return library.from_dlpack(frame.__dlpack__(stream=-1))
+
+    assert read_slowly(library, stream, link="local", fence="gpu", converted_on_side=True, convert=unfenced) != []
+
+
+@every_library
+def test_arrays_keep_their_slots_until_they_go(library, stream):
+    stream.pattern(memory=MEMORY)
+    with penstock.subscribe(stream.name, gpu=GPU, slots=2, timeout=15) as frames:
+        held = [library.from_dlpack(next(frames)) for _ in range(2)]
+        with pytest.raises(penstock.SlotsHeldError):
+            next(frames)
+        del held[1]
+        assert [next(frames).sequence for _ in range(5)] == [2, 3, 4, 5, 6]
+    np.testing.assert_array_equal(library.download(held[0]), pattern(0, 4096))
+
+
+@every_library
+def test_arrays_reach_a_go_consumer(library, stream, tmp_path):
+    arrays = np.random.default_rng(1).random((5, 24, 24), np.float32)
+    consumer = stream.consumer(tmp_path / "out.npy", memory=MEMORY)
+    with penstock.publish(stream.name, timeout=15) as out:
+        for array in arrays:
+            out.send(library.upload(array))
+        out.send(library.upload(arrays[0]).T)  # with gaps, but for JAX
+    assert consumer.report()["path"]["zero_copy"]
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), [*arrays, arrays[0].T])
+
+
+@with_streams
+def test_sending_waits_for_a_slow_writer(library, stream):
+    count, size = 4, 1 << 16
+    sources = [library.upload(pattern(n, size)) for n in range(count)]
+    array, side = library.upload(np.zeros(size, np.uint8)), library.side_stream()
+    library.sync()
+    with penstock.subscribe(stream.name, gpu=GPU, slots=count, timeout=15) as frames:
+        with penstock.publish(stream.name, timeout=15) as out, side():
+            for source in sources:
+                library.slow_copy(array, source)
+                out.send(array)
+        got = [library.download(library.from_dlpack(frame)) for frame in frames]
+    np.testing.assert_array_equal(got, [pattern(n, size) for n in range(count)])
+
+
+@pytest.mark.parametrize("library", ["cupy"], indirect=True)
+def test_exit_is_clean_with_an_array_alive(library, stream):
+    stream.pattern(memory=MEMORY)
+    child = stream.python("""
+        import cupy
+        frames = penstock.subscribe(NAME, gpu=0, timeout=15)
+        array = cupy.from_dlpack(next(frames))
+        print(array.get()[0])
+    """)
+    assert int(child.finish()) == pattern(0, 8)[0]
