@@ -54,7 +54,8 @@ func TestPrometheusAcceptsTheMetricsRulesAndDashboard(t *testing.T) {
 	flowing := []string{`penstock_phase_seconds_count\{.*phase="hold".*\} [1-9]`, `penstock_dropped_frames_total\{cause="filtered".*\} [1-9]`}
 	all := ""
 	for p, patterns := range map[*proctest.Process][]string{
-		producer: {`penstock_frames_total\{host=".+",role="producer",stream="s"\} [1-9]`, `penstock_consumers\{.*\} 1`},
+		producer: {`penstock_frames_total\{host=".+",role="producer",stream="s"\} [1-9]`, `penstock_consumers\{.*\} 1`,
+			fmt.Sprintf(`target_info\{.*service_instance_id=".+/%d"`, producer.Cmd.Process.Pid)},
 		consumer: flowing,
 		watch:    append(flowing, `penstock_frames_total\{.*role="producer".*\} [1-9]`),
 	} {

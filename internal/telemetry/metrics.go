@@ -25,19 +25,19 @@ type metric [3]string
 var (
 	frames     = metric{"penstock.frames", "{frame}", "Frames that came to Publish, or that the stage after Subscribe took up."}
 	payload    = metric{"penstock.payload", "By", "The bytes in those frames."}
-	dropped    = metric{"penstock.dropped.frames", "{frame}", "Frames dropped, by cause. A consumer counts those that its producer skipped for it."}
+	dropped    = metric{"penstock.dropped_frames", "{frame}", "Frames dropped, by cause. A consumer counts those that its producer skipped for it."}
 	slots      = metric{"penstock.ring.slots", "{slot}", "The ring's depth."}
-	usedSlots  = metric{"penstock.ring.used.slots", "{slot}", "Slots whose frames wait to be sent, or that the consumer's stages hold."}
+	usedSlots  = metric{"penstock.ring.used_slots", "{slot}", "Slots whose frames wait to be sent, or that the consumer's stages hold."}
 	consumers  = metric{"penstock.consumers", "{consumer}", "The producer's present consumers."}
 	starved    = metric{"penstock.starved", "s", "Time for which the consumer had no free slot to grant."}
 	reconnects = metric{"penstock.reconnects", "{connection}", "Links made again after a break."}
-	zeroCopy   = metric{"penstock.zero.copy", "", "1 if the consumer's path is zero-copy, else 0."}
+	zeroCopy   = metric{"penstock.zero_copy", "", "1 if the consumer's path is zero-copy, else 0."}
 	latency    = metric{"penstock.latency", "s", "From capture until the stage after Subscribe takes the frame up."}
 	phase      = metric{"penstock.phase", "s", "The time that frames spend in each phase."}
 	busy       = metric{"penstock.stage.busy", "s", "Time for which a stage worked, less its waits for a free slot."}
 	offset     = metric{"penstock.clock.offset", "s", "How far the producer's clock is ahead of the consumer's."}
 	clockError = metric{"penstock.clock.error", "s", "The bound on that offset's error."}
-	lostSpans  = metric{"penstock.lost.spans", "{span}", "Spans that never reached the collector."}
+	lostSpans  = metric{"penstock.lost_spans", "{span}", "Spans that never reached the collector."}
 )
 
 // usualCauses are counted from zero, or a rate would miss their first frames.

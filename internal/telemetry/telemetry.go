@@ -27,6 +27,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 	"go.opentelemetry.io/otel/sdk/resource"
 
+	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -74,7 +75,9 @@ func Start(c Config) (*Telemetry, error) {
 		return t, nil
 	}
 	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) { t.complain("OpenTelemetry complains", err) }))
-	identity, err := resource.New(context.Background(), resource.WithAttributes(attribute.String("service.name", c.Service)),
+	// Without an instance, a collector would merge the series of two workers on one host.
+	identity, err := resource.New(context.Background(),
+		resource.WithAttributes(attribute.String("service.name", c.Service), attribute.String("service.instance.id", control.Self().String())),
 		resource.WithHost(), resource.WithProcessPID(), resource.WithTelemetrySDK(), resource.WithFromEnv())
 	if err != nil {
 		c.Log.Warn("some resource attributes are left out", "error", err.Error())
