@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/netip"
 	"os"
 	"slices"
@@ -68,8 +67,7 @@ func isPacketCapture(p *producer, arg string) bool {
 		return false
 	}
 	defer f.Close()
-	start, _ := io.ReadAll(io.LimitReader(f, 4))
-	return packet.IsCapture(start)
+	return packet.HoldsCapture(f)
 }
 
 // protocolFlags lists the flags that belong to each protocol.
@@ -164,12 +162,15 @@ func udpAddress(arg string) (string, packet.Flow, error) {
 
 func (p *producer) packetSource(arg string, live bool) (from capture.Packets, err error) {
 	address := ":0" // the protocol's own
+	var flow packet.Flow
 	if isUDP(p, arg) {
-		address, _, err = udpAddress(arg)
+		address, flow, err = udpAddress(arg)
 	}
-	switch {
+	switch sdpMayGiveGroup := p.sdp != "" && !flow.Address.IsValid(); {
 	case err != nil:
 		return from, err
+	case p.joinOn != "" && !flow.Address.IsMulticast() && !sdpMayGiveGroup:
+		return from, usageError("--join-on does not apply to %s, which is not a multicast group", arg)
 	case p.xdp != "":
 		from = capture.XDP(p.xdp, address)
 	case live:

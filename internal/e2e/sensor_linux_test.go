@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"compress/gzip"
 	"crypto/sha256"
 	"fmt"
 	"net"
@@ -205,6 +206,11 @@ func TestSensorMistakes(t *testing.T) {
 	if err := os.WriteFile(snapped, file, 0o666); err != nil {
 		t.Fatal(err)
 	}
+	var zipped bytes.Buffer
+	z := gzip.NewWriter(&zipped)
+	if _, err := z.Write(readAll(t, one)); err != nil || z.Close() != nil {
+		t.Fatal(err)
+	}
 	for _, c := range []struct {
 		code int
 		want string
@@ -214,6 +220,8 @@ func TestSensorMistakes(t *testing.T) {
 		{1, "snap length", []string{snapped, "--protocol", "dca1000", "--frame-bytes", "16384"}},
 		{1, "no whole frame of 131072 bytes", []string{one, "--radar-cfg", testenv.Sample(t, "radar/capturestd_xwr18xx.cfg"), "--wait", "0"}},
 		{2, "add --protocol", []string{one}},
+		{2, "add --protocol", []string{writeTemp(t, "zipped.dat", zipped.String())}},
+		{2, "not a multicast group", []string{"udp://127.0.0.1:4991", "--protocol", "vita49", "--join-on", "eth9"}},
 		{2, "--radar-cfg or --frame-bytes", []string{one, "--protocol", "dca1000"}},
 		{2, "needs --sdp", []string{one, "--protocol", "rtp"}},
 		{2, "--xdp does not apply", []string{one, "--protocol", "vita49", "--xdp", "eth9"}},

@@ -25,8 +25,27 @@ const (
 
 var pcapMagics = []string{"\xd4\xc3\xb2\xa1", "\xa1\xb2\xc3\xd4", "\x4d\x3c\xb2\xa1", "\xa1\xb2\x3c\x4d"}
 
-// IsCapture reports whether a file that starts with these bytes is an uncompressed pcap or pcapng.
-func IsCapture(start []byte) bool {
+// HoldsCapture reports whether OpenFile would find a pcap or pcapng in r, whose start it consumes.
+func HoldsCapture(r io.Reader) bool {
+	_, start, _ := unzip(r)
+	return isCapture(start)
+}
+
+// unzip returns a reader of r's contents, which may be gzipped, and their first four bytes.
+func unzip(r io.Reader) (in *bufio.Reader, start []byte, err error) {
+	in = bufio.NewReaderSize(r, 64<<10)
+	if start, err = in.Peek(4); len(start) == 4 && string(start[:2]) == gzipMagic {
+		var z *gzip.Reader
+		if z, err = gzip.NewReader(in); err == nil {
+			in = bufio.NewReaderSize(z, 64<<10)
+			start, err = in.Peek(4)
+		}
+	}
+	return in, start, err
+}
+
+// isCapture reports whether a file that starts with these bytes is an uncompressed pcap or pcapng.
+func isCapture(start []byte) bool {
 	magic := string(start[:min(len(start), 4)])
 	return magic == pcapngMagic || slices.Contains(pcapMagics, magic)
 }
@@ -49,15 +68,7 @@ type fileReader struct {
 // OpenFile reads a pcap or pcapng, which may be gzipped, as fast as it can. Close leaves r open.
 // If r can keep its reader waiting, pass piped, so that no packet waits for the rest of a batch.
 func OpenFile(r io.Reader, flow Flow, piped bool) (Reader, error) {
-	in := bufio.NewReaderSize(r, 64<<10)
-	start, err := in.Peek(4)
-	if len(start) == 4 && string(start[:2]) == gzipMagic {
-		var z *gzip.Reader
-		if z, err = gzip.NewReader(in); err == nil {
-			in = bufio.NewReaderSize(z, 64<<10)
-			start, err = in.Peek(4)
-		}
-	}
+	in, start, err := unzip(r)
 	f := &fileReader{input: &budget{in, maxRecord}, flow: flow.bare(), most: batchSize, arena: make([]byte, 0, arenaBytes)}
 	if piped {
 		f.most = 1
@@ -66,7 +77,7 @@ func OpenFile(r io.Reader, flow Flow, piped bool) (Reader, error) {
 	case len(start) == 0 && errors.Is(err, io.EOF):
 		return nil, errors.New("the capture is empty")
 	case err != nil:
-	case !IsCapture(start):
+	case !isCapture(start):
 		return nil, fmt.Errorf("this is not a pcap or pcapng capture: it begins with %q", start)
 	case string(start) == pcapngMagic:
 		f.records, err = pcapgo.NewNgReader(f.input, pcapgo.NgReaderOptions{WantMixedLinkType: true})
