@@ -21,6 +21,7 @@ import (
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/bench"
 	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/natsclient"
 	"github.com/penstock-go/penstock/internal/size"
 )
 
@@ -161,7 +162,7 @@ func (b *benchmark) startOtherEnd(failed func(error)) (finish func(), err error)
 	if err != nil {
 		return nil, err
 	}
-	b.peer, b.nats = "bench", natsFlags{url: urls[0], ignoreEnvironment: true}
+	b.peer, b.nats = "bench", natsFlags{Config: natsclient.Config{URL: urls[0]}, ignoreEnvironment: true}
 	args := []string{"bench", "--serve", b.peer, "--nats", urls[0], "--with-parent", "--cpu-profile", b.cpuProfile}
 	shared := pflag.NewFlagSet("", pflag.ContinueOnError)
 	new(linkFlags).register(shared)

@@ -20,6 +20,7 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/doctor"
+	"github.com/penstock-go/penstock/internal/natsclient"
 	"github.com/penstock-go/penstock/internal/sysfs"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -162,13 +163,13 @@ func (d *doctorFlags) run(out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	url := cmp.Or(d.nats.url, nats.DefaultURL)
+	url := cmp.Or(d.nats.URL, nats.DefaultURL)
 	nc, err := nats.Connect(url, natsOptions...)
-	server := doctor.NATS{Default: d.nats.url == "" && errors.Is(err, nats.ErrNoServers)}
+	server := doctor.NATS{Default: d.nats.URL == "" && errors.Is(err, nats.ErrNoServers)}
 	if err == nil {
 		defer nc.Close()
 		server = doctor.MeasureNATS(nc)
-	} else if err = connectError(url, err); d.serve+d.peer != "" {
+	} else if err = natsclient.Explain(url, err); d.serve+d.peer != "" {
 		return err
 	} else {
 		server.Error = err.Error()

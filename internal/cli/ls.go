@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/natsclient"
 	"github.com/penstock-go/penstock/internal/status"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -77,10 +78,10 @@ func dialForStatus(server *natsFlags, command string, names []string, log *slog.
 	if err != nil {
 		return nil, err
 	}
-	url := cmp.Or(server.url, nats.DefaultURL)
-	nc, err := dialNATS(url, options)
+	url := cmp.Or(server.URL, nats.DefaultURL)
+	nc, err := natsclient.Dial(url, options)
 	if err != nil {
-		return nil, connectError(url, err)
+		return nil, natsclient.Explain(url, err)
 	}
 	return nc, nil
 }
