@@ -16,12 +16,16 @@ type Type string
 
 // The element types.
 const (
+	Bool         Type = "bool" // a byte, 0 or 1
 	Uint8        Type = "uint8"
 	Int8         Type = "int8"
 	Uint16       Type = "uint16"
 	Int16        Type = "int16"
 	Uint32       Type = "uint32"
 	Int32        Type = "int32"
+	Uint64       Type = "uint64"
+	Int64        Type = "int64"
+	BFloat16     Type = "bfloat16"
 	Float16      Type = "float16"
 	Float32      Type = "float32"
 	Float64      Type = "float64"
@@ -34,13 +38,13 @@ const (
 // Size returns the bytes in one element, or 0 for a type that this version does not know.
 func (t Type) Size() int {
 	switch t {
-	case Uint8, Int8:
+	case Bool, Uint8, Int8:
 		return 1
-	case Uint16, Int16, Float16, ComplexInt8:
+	case Uint16, Int16, BFloat16, Float16, ComplexInt8:
 		return 2
 	case Uint32, Int32, Float32, ComplexInt16:
 		return 4
-	case Float64, Complex64:
+	case Uint64, Int64, Float64, Complex64:
 		return 8
 	case Complex128:
 		return 16

@@ -36,7 +36,7 @@ const npyHeaderBytes = 256
 var npyTypes = map[pipeline.Type]string{
 	pipeline.Uint8: "|u1", pipeline.Int8: "|i1", pipeline.Uint16: "<u2", pipeline.Int16: "<i2", pipeline.Uint32: "<u4", pipeline.Int32: "<i4",
 	pipeline.Float16: "<f2", pipeline.Float32: "<f4", pipeline.Float64: "<f8", pipeline.Complex64: "<c8", pipeline.Complex128: "<c16",
-	pipeline.ComplexInt8: "|i1", pipeline.ComplexInt16: "<i2",
+	pipeline.ComplexInt8: "|i1", pipeline.ComplexInt16: "<i2", pipeline.Uint64: "<u8", pipeline.Int64: "<i8", pipeline.Bool: "|b1",
 }
 
 // An npyArray is one frame, as the file holds it.

@@ -91,6 +91,12 @@ func value(b []byte, t pipeline.Type) float64 {
 		return float64(le.Uint32(b))
 	case pipeline.Int32:
 		return float64(int32(le.Uint32(b)))
+	case pipeline.Uint64:
+		return float64(le.Uint64(b))
+	case pipeline.Int64:
+		return float64(int64(le.Uint64(b)))
+	case pipeline.BFloat16:
+		return float64(math.Float32frombits(uint32(le.Uint16(b)) << 16))
 	case pipeline.Float16:
 		return float64(float16.Frombits(le.Uint16(b)).Float32())
 	case pipeline.Float32:

@@ -3,6 +3,7 @@ package radar
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/pipeline"
@@ -52,7 +53,7 @@ func (q IQ) Format() (pipeline.Format, error) {
 	element, _ := q.element()
 	var err error
 	switch {
-	case q.Type.Size() == 0 || q.Type == pipeline.Float16 || q.Pairs && element != q.Type:
+	case !slices.Contains(elementTypes, element) || q.Pairs && element != q.Type:
 		err = fmt.Errorf("samples of type %.40q (in pairs: %t) are not supported", q.Type, q.Pairs)
 	case q.Channels < 0 || q.Channels > maxChannels:
 		err = fmt.Errorf("%d channels: give 1 to %d", q.Channels, maxChannels)
