@@ -46,12 +46,12 @@ var (
 
 // result turns an error into its code, and keeps its text for penstock_error.
 func result(err error) C.int {
-	switch {
-	case err == nil:
+	switch err { //nolint:errorlint // wrapped, these are failures, such as a broken link
+	case nil:
 		return C.PENSTOCK_OK
-	case err == bridge.ErrTimeout: //nolint:errorlint // a wrapped one would be a failure
+	case bridge.ErrTimeout:
 		return C.PENSTOCK_TIMEOUT
-	case err == io.EOF: //nolint:errorlint // a wrapped one is a broken link
+	case io.EOF:
 		return C.PENSTOCK_END
 	}
 	C.set_error(C.CString(err.Error()))
@@ -118,12 +118,12 @@ func giveJSON(value any, out **C.char) C.int {
 
 //export penstock_subscribe
 func penstock_subscribe(name *C.const_char, options *C.const_text, stream *C.penstock_stream) C.int {
-	return open(bridge.Subscribe, (*C.char)(name), (**C.char)(unsafe.Pointer(options)), stream)
+	return open(bridge.Subscribe, name, (**C.char)(unsafe.Pointer(options)), stream)
 }
 
 //export penstock_publish
 func penstock_publish(name *C.const_char, options *C.const_text, stream *C.penstock_stream) C.int {
-	return open(bridge.Publish, (*C.char)(name), (**C.char)(unsafe.Pointer(options)), stream)
+	return open(bridge.Publish, name, (**C.char)(unsafe.Pointer(options)), stream)
 }
 
 //export penstock_receive
@@ -162,7 +162,7 @@ func penstock_send(stream C.penstock_stream, frame *C.const_frame, cudaStream C.
 	if err != nil {
 		return result(err)
 	}
-	array, header, err := read((*C.penstock_frame)(frame))
+	array, header, err := read(frame)
 	if err == nil {
 		err = p.Send(array, uintptr(cudaStream), header, time.Duration(timeout))
 	}
@@ -173,7 +173,7 @@ func penstock_send(stream C.penstock_stream, frame *C.const_frame, cudaStream C.
 func penstock_end(stream C.penstock_stream, failure *C.const_char, timeout C.int64_t) C.int {
 	e, err := find[end](stream)
 	if err == nil {
-		err = e.End(C.GoString((*C.char)(failure)), time.Duration(timeout))
+		err = e.End(C.GoString(failure), time.Duration(timeout))
 	}
 	return result(err)
 }
@@ -213,4 +213,4 @@ func penstock_report(stream C.penstock_stream, out **C.char) C.int {
 var versionText = sync.OnceValue(func() *C.char { return C.CString(version.String()) })
 
 //export penstock_version
-func penstock_version() *C.const_char { return (*C.const_char)(versionText()) }
+func penstock_version() *C.const_char { return versionText() }

@@ -171,6 +171,8 @@ func (p *Publication) Send(a Array, stream uintptr, h Header, timeout time.Durat
 func receive(ctx context.Context, ready, over <-chan struct{}) error {
 	if closed(ready) {
 		return nil
+	} else if closed(over) { // which a timeout of 0 must not hide
+		return errOver
 	}
 	select {
 	case <-ready:
