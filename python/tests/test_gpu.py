@@ -8,6 +8,7 @@ import os
 
 import numpy as np
 import pytest
+import snippets
 from support import CLIPS, missing, pattern, sample
 
 import penstock
@@ -206,3 +207,9 @@ def test_exit_is_clean_with_an_array_alive(library, stream):
         print(array.get()[0])
     """)
     assert int(child.finish()) == pattern(0, 8)[0]
+
+
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
+@pytest.mark.parametrize("code", snippets.find(gpu=True))
+def test_a_snippet(library, stream, code):
+    snippets.run(stream, code, penstock=penstock, torch=library.lib)

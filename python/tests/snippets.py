@@ -1,0 +1,36 @@
+"""Runs the Python in the README and the docs."""
+
+import re
+
+import pytest
+from support import ROOT
+
+
+def find(*, gpu):
+    found = [
+        pytest.param(code, id=f"{page.name}-{n}")
+        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        for n, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+        if ("gpu=0" in code) == gpu
+    ]
+    assert found, "the docs have no such snippet"
+    return found
+
+
+def run(stream, code, **names):
+    """Give a snippet a camera at site.cam0, a consumer at site.scores, and a model."""
+    shapes = []
+
+    def model(picture):
+        shapes.append(tuple(picture.shape))
+        return picture[0]
+
+    camera = ["pattern:video", "--video-layout", "64x48:nv12", "--frames", 10, "--memory", "host"]
+    stream.start("producer", f"{stream.name}.cam0", *camera)
+    publishes = "site.scores" in code
+    if publishes:
+        consumer = stream.start("consumer", f"{stream.name}.scores", "--memory", "host", "--report", "-")
+    exec(code.replace('"site.', f'"{stream.name}.'), {"model": model, **names})
+    assert set(shapes) == {(72, 64)}
+    if publishes:
+        assert consumer.report()["frames"] == 10
