@@ -30,7 +30,7 @@ type Info struct {
 	Index           int    // among the devices that CUDA shows to this process
 	Name            string // such as "NVIDIA H100 80GB HBM3"
 	UUID            string // as nvidia-smi writes it
-	PCI             string // as sysfs writes it: "0000:3b:00.0"
+	PCIAddress      string // as sysfs writes it: "0000:3b:00.0"
 	Bytes           int    // of device memory
 	Multiprocessors int
 	Compute         int  // the compute capability times ten: 90 for 9.0
@@ -38,7 +38,6 @@ type Info struct {
 	Integrated      bool // it shares the host's memory
 	GPUDirect       bool // a network card can reach its memory
 	DMABuf          bool // its memory can be exported as a dma-buf
-	Shareable       bool // [Memory.AllocShared] works
 	// NeedsFlush says that a card's completed writes may not yet be visible to running kernels.
 	// CanFlush says that [Device.FlushRemoteWrites] can make them so.
 	NeedsFlush, CanFlush bool
@@ -113,14 +112,13 @@ func open(driver cuda.Driver, index int) (*Device, error) {
 	has := func(a cuda.Attribute) bool { return ctx.Attribute(a) != 0 }
 	u := id.UUID
 	d := &Device{ctx: ctx, info: Info{
-		Index: index, Name: id.Name, PCI: id.PCI, Bytes: id.Bytes, Driver: driver.Version(),
+		Index: index, Name: id.Name, PCIAddress: id.PCI, Bytes: id.Bytes, Driver: driver.Version(),
 		UUID:            fmt.Sprintf("GPU-%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:]),
 		Multiprocessors: ctx.Attribute(cuda.Multiprocessors),
 		Compute:         10*ctx.Attribute(cuda.ComputeMajor) + ctx.Attribute(cuda.ComputeMinor),
 		Integrated:      has(cuda.Integrated),
 		GPUDirect:       has(cuda.GPUDirect),
 		DMABuf:          has(cuda.DMABuf),
-		Shareable:       has(cuda.VirtualMemory) && has(cuda.FileHandles),
 		NeedsFlush:      ctx.Attribute(cuda.WriteOrdering) < cuda.OrderedForOwner,
 		CanFlush:        ctx.Attribute(cuda.FlushOptions)&cuda.FlushFromHost != 0,
 	}}

@@ -24,7 +24,7 @@ func (s *Stream) note(w work) {
 }
 
 // Unfinished returns the name of the stream's oldest kernel that has not been seen to finish, or "".
-// Waiting says that neither has the other stream's work that it comes after.
+// If waiting is true it may not have started, as it follows another stream's unfinished work.
 func (s *Stream) Unfinished() (kernel string, waiting bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

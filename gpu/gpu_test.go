@@ -118,6 +118,16 @@ func TestWaitEndsWithItsContext(t *testing.T) {
 	check(t, second.Sync(t.Context()))
 }
 
+func TestClosingTwiceDoesNothing(t *testing.T) {
+	d := cudatest.Install(t).Device(t)
+	cudatest.Register("idle", func(*cudatest.Call) {})
+	module, err := d.LoadPTX(".version 6.3 .entry idle()")
+	check(t, err)
+	timer, err := cudatest.Stream(t, d).NewTimer()
+	check(t, err)
+	check(t, errors.Join(module.Close(), module.Close(), timer.Close(), timer.Close()))
+}
+
 func TestSharedMemory(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 		for _, m := range []gpu.Memory{gpu.Host, d.Memory()} {
@@ -183,7 +193,7 @@ func TestFlushOnlyWhereNeeded(t *testing.T) {
 func TestGPUDescribesItself(t *testing.T) {
 	d := cudatest.Real(t)
 	info := d.Info()
-	if t.Logf("%+v", info); info.Name == "" || len(info.UUID) != 40 || strings.Count(info.PCI, ":") != 2 || info.Compute < 30 || info.Bytes < 1<<28 {
+	if t.Logf("%+v", info); info.Name == "" || len(info.UUID) != 40 || strings.Count(info.PCIAddress, ":") != 2 || info.Compute < 30 || info.Bytes < 1<<28 {
 		t.Error("the description is incomplete")
 	}
 	check(t, d.FlushRemoteWrites())

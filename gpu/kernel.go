@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"sync/atomic"
 
 	"github.com/penstock-go/penstock/internal/cuda"
 )
@@ -12,6 +13,7 @@ import (
 type Module struct {
 	device *Device
 	handle cuda.Module
+	closed atomic.Bool
 }
 
 // LoadPTX compiles PTX text for the device. The error holds the compiler's messages.
@@ -20,11 +22,16 @@ func (d *Device) LoadPTX(ptx string) (*Module, error) {
 	if err != nil {
 		return nil, fmt.Errorf("load PTX on %s: %w", d, err)
 	}
-	return &Module{d, handle}, nil
+	return &Module{device: d, handle: handle}, nil
 }
 
-// Close unloads the module. Its kernels must have finished.
-func (m *Module) Close() error { return m.device.ctx.Unload(m.handle) }
+// Close unloads the module. Its kernels must have finished. A second call does nothing.
+func (m *Module) Close() error {
+	if m.closed.Swap(true) {
+		return nil
+	}
+	return m.device.ctx.Unload(m.handle)
+}
 
 // A Kernel is an entry point of a module, valid until the module is closed.
 type Kernel struct {

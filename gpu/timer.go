@@ -13,6 +13,7 @@ import (
 type Timer struct {
 	stream      *Stream
 	start, stop cuda.Event
+	closed      bool
 }
 
 // NewTimer returns a timer for the stream's work.
@@ -41,8 +42,12 @@ func (t *Timer) Stop() (Event, error) {
 // for which the stream had nothing to do.
 func (t *Timer) Elapsed() (time.Duration, error) { return t.stream.device.ctx.Elapsed(t.start, t.stop) }
 
-// Close frees the timer.
+// Close frees the timer. A second call does nothing.
 func (t *Timer) Close() error {
+	if t.closed {
+		return nil
+	}
+	t.closed = true
 	ctx := t.stream.device.ctx
 	return errors.Join(ctx.DestroyEvent(t.start), ctx.DestroyEvent(t.stop))
 }

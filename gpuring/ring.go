@@ -103,6 +103,7 @@ func New(memory gpu.Memory, slots, slotSize int) (*Ring, error) {
 
 // Wrap makes a ring in a buffer that the caller owns. If done is not nil, it is called once the ring
 // is closed and its last slot is back: from then on the buffer may be freed. It may run on any goroutine.
+// If Wrap fails, it is never called.
 func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	if err := l.check(); err != nil {
 		return nil, err
@@ -120,7 +121,8 @@ func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	return r, nil
 }
 
-// Buffer returns the memory behind all the slots, for registering with a card.
+// Buffer returns the memory behind all the slots, for registering with a card. Do not free it
+// while the ring uses it, nor ever if [New] made it.
 func (r *Ring) Buffer() *gpu.Buffer { return r.buffer }
 
 // Layout says where the slots are.

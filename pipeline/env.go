@@ -68,6 +68,7 @@ func (e *Env) Drop(cause string, n int) { e.stage.dropUnseen(cause, n) }
 
 // Stream returns the stage's CUDA stream, which the first call makes on the device. From then on,
 // what the stage sends is ordered after the work on the stream, and so is the release of its inputs.
+// The pipeline closes it.
 func (e *Env) Stream(device *gpu.Device) (*gpu.Stream, error) {
 	if device == nil {
 		return nil, errors.New("a stream needs a GPU, and host memory has none")

@@ -94,8 +94,9 @@ const (
 
 var errTooLarge = errors.New("a frame may hold at most 1 GiB")
 
-// complete fills in the defaults, and checks the result.
-func (f Format) complete() (Format, error) {
+// Complete returns the format with its defaults filled in, as [Env.NewOutput] would, or says what is
+// wrong with it. It is for a stage that must size a ring of its own.
+func (f Format) Complete() (Format, error) {
 	if f.Type == "" {
 		f.Type = Uint8
 	}
@@ -155,7 +156,3 @@ func (f Format) String() string {
 	shape := strings.ReplaceAll(fmt.Sprint(f.Shape), " ", "×")
 	return strings.TrimSpace(f.Kind + " " + string(f.Type) + shape)
 }
-
-// Complete returns the format with its defaults filled in, as [Env.NewOutput] would, or says what is
-// wrong with it. It is for a stage that must size a ring of its own.
-func (f Format) Complete() (Format, error) { return f.complete() }

@@ -93,7 +93,7 @@ func (f Frame) Retain() Frame {
 }
 
 // Release gives up a handle from Retain. If work enqueued on a stream still reads the frame, name
-// the stream; else pass nil. It does not wait.
+// the stream; else pass nil. It does not wait. The frame that a handler is given is not its to release.
 func (f Frame) Release(after *gpu.Stream) {
 	var t *observe.Trace
 	if f.header != nil {
@@ -169,6 +169,7 @@ func (d Draft) Inherit(from Frame) {
 
 // Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage
 // has a stream, the frame counts as written when the work enqueued on it so far has finished.
+// The draft is spent, even after an error.
 func (d Draft) Send(n int) error {
 	h, o := d.header(), d.output
 	if n < 0 || n > o.port.Format.Size {

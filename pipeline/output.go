@@ -33,7 +33,8 @@ type Input struct {
 	From   string // the stage that sends them
 	Format Format
 	Memory gpu.Memory
-	// Buffer holds every slot, so that it can be registered once. It is valid while the stage is open.
+	// Buffer holds every slot, so that it can be registered once. It is valid while the stage is open,
+	// and is not the stage's to free.
 	Buffer *gpu.Buffer
 	Slots  int
 	Live   bool
@@ -78,7 +79,7 @@ type Output struct {
 // again changes the format: those stages finish the frames that they have, close, and open anew.
 // Every draft of the old output must have been spent.
 func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
-	format, err := c.Format.complete()
+	format, err := c.Format.Complete()
 	ring := c.Ring
 	if err != nil {
 		err = fmt.Errorf("bad format: %w", err)
@@ -171,8 +172,11 @@ func (o *Output) Claim(ctx context.Context) (Draft, error) {
 	return d, nil
 }
 
+// SourceOverrun is the cause, for [Env.Drop], of a frame for which a live source had no free slot.
+const SourceOverrun = "source_overrun"
+
 // TryClaim returns a free slot, if there is one now. A live source that gets none should count the
-// frame with [Env.Drop], as "source_overrun". The draft inherits nothing.
+// frame as [SourceOverrun]. The draft inherits nothing, and [Node.Pace] does not delay it.
 func (o *Output) TryClaim() (Draft, bool) {
 	if o.ring == nil {
 		return Draft{}, false

@@ -111,7 +111,7 @@ func (d *Domain) RegisterPeer(addr uintptr, size int, use Use) (*Region, error) 
 // addr is the device address of that first byte. The file may be closed afterwards.
 //
 // If the card's driver or the kernel has no dma-buf support, the error is [errors.ErrUnsupported].
-func (d *Domain) RegisterDMABuf(file *os.File, offset int64, addr uintptr, size int, use Use) (*Region, error) {
+func (d *Domain) RegisterDMABuf(file *os.File, offset int, addr uintptr, size int, use Use) (*Region, error) {
 	op := d.registering(size, "GPU memory by dma-buf")
 	if page := uint64(os.Getpagesize()); offset < 0 || uint64(offset)%page != uint64(addr)%page {
 		return nil, fmt.Errorf("rdma: %s: offset %#x and address %#x must be the same distance into a page", op, offset, addr)

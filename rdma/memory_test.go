@@ -66,7 +66,7 @@ func registerDMABuf(domain *rdma.Domain, span gpu.Span, use rdma.Use) (*rdma.Reg
 		return nil, err
 	}
 	defer file.Close()
-	return domain.RegisterDMABuf(file, int64(offset+span.Offset()), span.Addr(), span.Len(), use)
+	return domain.RegisterDMABuf(file, offset+span.Offset(), span.Addr(), span.Len(), use)
 }
 
 func TestDeviceMemory(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -62,7 +63,7 @@ func (s batchStage) format(in pipeline.Format) (pipeline.Format, error) {
 }
 
 func (s batchStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := soleInput(env)
+	in, err := stagekit.SoleInput(env)
 	if err != nil {
 		return nil, err
 	}

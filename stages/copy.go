@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -39,7 +40,10 @@ func (m mover) target(from gpu.Memory) (gpu.Memory, error) {
 }
 
 func (m mover) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in := env.Inputs()[0]
+	in, err := stagekit.SoleInput(env)
+	if err != nil {
+		return nil, err
+	}
 	to, err := m.target(in.Memory)
 	if err != nil {
 		return nil, err

@@ -39,7 +39,7 @@ func CheckDirect(ctx context.Context, device *gpu.Device, card string) (DirectPa
 	}
 	host := sync.OnceValue(func() direct.Host { return direct.ReadHost(tree) })
 	var others []string
-	for _, p := range direct.Nearest(tree, info.PCI, ports) {
+	for _, p := range direct.Nearest(tree, info.PCIAddress, ports) {
 		if card != "" && card != p.Device && card != p.Name() {
 			others = append(others, p.Name())
 			continue

@@ -3,8 +3,8 @@ package stages
 import (
 	"context"
 	"errors"
-	"fmt"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -17,7 +17,7 @@ type filterStage func(pipeline.Frame) bool
 func (filterStage) Name() string { return "filter" }
 
 func (keep filterStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := soleInput(env)
+	in, err := stagekit.SoleInput(env)
 	if err != nil {
 		return nil, err
 	}
@@ -32,11 +32,4 @@ func (keep filterStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pip
 		env.DropFrame(f, "filtered")
 		return nil
 	}, err
-}
-
-func soleInput(env *pipeline.Env) (pipeline.Input, error) {
-	if n := len(env.Inputs()); n != 1 {
-		return pipeline.Input{}, fmt.Errorf("it takes one input, not %d: add it with Then", n)
-	}
-	return env.Inputs()[0], nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/nvrtc"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -52,7 +53,7 @@ type kernelStage struct{ config KernelConfig }
 func (k *kernelStage) Name() string { return cmp.Or(k.config.Name, "kernel") }
 
 func (k *kernelStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := soleInput(env)
+	in, err := stagekit.SoleInput(env)
 	if err != nil {
 		return nil, err
 	}

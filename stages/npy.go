@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -66,8 +67,8 @@ func (*npyWriter) Name() string { return "write-npy" }
 
 func (n *npyWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
-	if in.Memory.OnDevice() {
-		return nil, in.Mismatch("host memory (put stages.ToHost before it)")
+	if err := stagekit.OnHost(in); err != nil {
+		return nil, err
 	}
 	array, err := newNPYArray(in.Format)
 	if err != nil {

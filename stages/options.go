@@ -159,7 +159,8 @@ func withPolicy(p flow.Policy) SubscribeOption {
 }
 
 // Group shares the stream with the other consumers that give this name: each frame goes to one of
-// them, at most once. They must have the same policy.
+// them, at most once. They must have the same policy. Names that start with "_preview-" are those of
+// `penstock watch`, whose consumers reports leave out.
 func Group(name string) SubscribeOption { return subscribeOption(func(s *settings) { s.group = name }) }
 
 // Follow waits for the next producer when one ends or is lost, instead of ending with it.

@@ -43,7 +43,8 @@ type Publisher struct {
 // has one producer at a time.
 //
 // The connection should reconnect for ever ([nats.MaxReconnects] of -1). Frames flow without it, but
-// consumers cannot join.
+// consumers cannot join. Close it only after the pipeline has returned. A Publisher serves one stage,
+// and runs once.
 func Publish(nc *nats.Conn, stream string, options ...PublishOption) *Publisher {
 	p := &Publisher{stream: control.Stream{Conn: nc, Name: stream}, settings: settings{grace: flow.DefaultGrace, waitFor: 1}}
 	for _, o := range options {
@@ -154,10 +155,10 @@ func (s *publication) end(ctx context.Context, end pipeline.End) error {
 }
 
 // Report returns the stream's counts so far. It may be called at any time, from any goroutine.
-func (p *Publisher) Report() PublishReport {
+func (p *Publisher) Report() ProducerReport {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	r := PublishReport{
+	r := ProducerReport{
 		Frames: p.frames, Bytes: p.bytes, Seconds: p.last.Sub(p.first).Seconds(),
 		Dropped: map[string]uint64{}, Consumers: append([]ConsumerReport{}, p.past...),
 	}

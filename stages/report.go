@@ -105,8 +105,8 @@ type ConsumerReport struct {
 	Phases map[string]Latency `json:"phases_us,omitempty"`
 }
 
-// A PublishReport accounts for a stream at its producer.
-type PublishReport struct {
+// A ProducerReport accounts for a stream at its producer.
+type ProducerReport struct {
 	// Frames and Bytes count what came to Publish.
 	Frames uint64 `json:"frames"`
 	Bytes  uint64 `json:"bytes"`

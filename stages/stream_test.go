@@ -194,6 +194,11 @@ func TestToGPUAndBack(t *testing.T) {
 	})
 }
 
+func TestToHostTakesOneInput(t *testing.T) {
+	_, err := pipelinetest.Join(t.Context(), stages.ToHost(), verifiable(gpu.Host, 1), verifiable(gpu.Host, 1))
+	refused(t, err, "one input, not 2")
+}
+
 func TestNewFormatReachesConsumers(t *testing.T) {
 	s := newSite(t)
 	var got pipelinetest.Recording

@@ -69,6 +69,8 @@ type Subscriber struct {
 // Subscribe returns a source of a stream's frames. It hands on the very slots that the link wrote,
 // each whole, in order, and untouched until it is released. It waits for a producer if there is none
 // yet, and ends when that one does.
+//
+// It serves one stage, and runs once. Close nc only after the pipeline has returned.
 func Subscribe(nc *nats.Conn, stream string, options ...SubscribeOption) *Subscriber {
 	s := &Subscriber{stream: control.Stream{Conn: nc, Name: stream}, settings: settings{grace: flow.DefaultGrace}, state: "waiting"}
 	for _, o := range options {

@@ -71,7 +71,7 @@ func newEnd(port *rdma.Port, buffer *gpu.Buffer, use rdma.Use) (*rdma.Conn, *rdm
 	if err == nil {
 		defer file.Close()
 		var region *rdma.Region
-		if region, err = domain.RegisterDMABuf(file, int64(offset), addr, size, use); err == nil {
+		if region, err = domain.RegisterDMABuf(file, offset, addr, size, use); err == nil {
 			return conn, region
 		}
 	}

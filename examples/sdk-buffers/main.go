@@ -53,7 +53,7 @@ func capture(cam *camera, frames int) pipeline.SourceFunc {
 			}
 			buffer, exposed, ok := cam.Next()
 			if !ok {
-				env.Drop("source_overrun", 1)
+				env.Drop(pipeline.SourceOverrun, 1)
 				continue
 			}
 			d := lent[buffer]

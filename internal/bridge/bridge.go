@@ -21,6 +21,7 @@ import (
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/tcplink"
 	"github.com/penstock-go/penstock/internal/natsclient"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
@@ -58,12 +59,16 @@ func (e *end) register() {
 	e.toggle("tlsfirst", func() { e.nats.TLSFirst = true })
 	e.flags.TextVar(&e.level, "log", slog.LevelWarn, "")
 	e.number("slots", 1, gpuring.MaxSlots, func(n int) { e.slots = n })
-	e.choice("link", []string{link.Local, link.RDMA, link.TCP}, func(v string) { add(stages.OverLink(v)) })
+	e.choice("link", []string{"auto", link.Local, link.RDMA, link.TCP}, func(v string) {
+		if v != "auto" {
+			add(stages.OverLink(v))
+		}
+	})
 	e.choice("require", []string{"zero-copy"}, func(string) { add(stages.RequireZeroCopy()) })
 	e.text("device", func(v string) { add(stages.Card(v)) })
-	e.number("gid_index", 0, 255, func(n int) { add(stages.GIDIndex(n)) })
+	e.number("gid_index", 0, 65535, func(n int) { add(stages.GIDIndex(n)) })
 	e.number("traffic_class", 0, 255, func(n int) { add(stages.TrafficClass(n)) })
-	e.number("connections", 1, 32, func(n int) { add(stages.Connections(n)) })
+	e.number("connections", 1, tcplink.MaxConnections, func(n int) { add(stages.Connections(n)) })
 	e.toggle("busy_poll", func() { add(stages.BusyPoll()) })
 	e.seconds("timeout", func(d time.Duration) { add(stages.Timeout(d)) })
 }

@@ -205,7 +205,7 @@ func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, 
 	}
 	d, ok := out.TryClaim()
 	if !ok && p.live {
-		p.env.Drop("source_overrun", 1)
+		p.env.Drop(pipeline.SourceOverrun, 1)
 		p.next = h.after(p.next)
 		return nil
 	} else if !ok {
@@ -314,7 +314,7 @@ func (p *Publication) Close() {
 	<-p.done
 }
 
-// Report returns a [stages.PublishReport].
+// Report returns a [stages.ProducerReport].
 func (p *Publication) Report() any {
 	r := p.publisher.Report()
 	maps.Copy(r.Dropped, p.graph.Dropped())

@@ -31,7 +31,7 @@ func (f *linkFlags) register(fs *pflag.FlagSet) {
 	fs.StringVar(&f.link, "link", "auto", "the `LINK`: auto, local, rdma or tcp; one that is named is used, or the run fails")
 	fs.StringVar(&f.require, "require", "", "`zero-copy`: fail rather than let a CPU or a staging buffer touch the payload")
 	fs.StringVar(&f.card, "device", "", "the RDMA card, `NAME[:PORT]`; by default the reachable one nearest to the GPU")
-	fs.IntVar(&f.gidIndex, "gid-index", 0, "use entry `N` of the card's GID table; by default the best RoCE v2 one")
+	fs.IntVar(&f.gidIndex, "gid-index", 0, "use entry `N` of the card's GID table; by default the best that the peer matches")
 	fs.IntVar(&f.trafficClass, "traffic-class", 0, "the RDMA traffic class, `N` = DSCP×4 + ECN")
 	fs.IntVar(&f.tcpConnCount, "connections", 0, "spread the tcp link over `N` sockets; by default it suits the frame size and cores")
 	fs.BoolVar(&f.busyPoll, "busy-poll", false, "spend a core on waiting for the rdma or local link, for lower latency")

@@ -147,7 +147,7 @@ func (p *producer) produce(stream, input string) (err error) {
 	return p.conclude(err, summarizeProducer(r), report)
 }
 
-func summarizeProducer(r stages.PublishReport) (lines []string) {
+func summarizeProducer(r stages.ProducerReport) (lines []string) {
 	if r.Frames == 0 {
 		return nil
 	}

@@ -29,7 +29,7 @@ func Register(domain *rdma.Domain, buffer *gpu.Buffer, mode string, use rdma.Use
 			return nil, err
 		}
 		defer file.Close()
-		return domain.RegisterDMABuf(file, int64(offset), addr, buffer.Len(), use)
+		return domain.RegisterDMABuf(file, offset, addr, buffer.Len(), use)
 	case link.PeerMem:
 		return domain.RegisterPeer(addr, buffer.Len(), use)
 	}

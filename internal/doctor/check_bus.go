@@ -17,7 +17,7 @@ func (e *exam) checkBus() {
 			continue
 		}
 		for i, p := range e.ports {
-			d := pci.Between(e.device(r.gpu.PCI), e.device(p.PCIAddress))
+			d := pci.Between(e.device(r.gpu.PCIAddress), e.device(p.PCIAddress))
 			e.Topology = append(e.Topology, Pair{fmt.Sprintf("gpu:%d", r.gpu.Index), p.Name(), d.String(), r.port == &e.ports[i]})
 		}
 		if r.port.Emulated || direct.GPUObstacles(r.gpu.Info) != nil {
@@ -47,7 +47,7 @@ func (e *exam) checkBus() {
 }
 
 func (e *exam) checkACS(id string, r route, virtual bool, status Status) {
-	ports := pci.SwitchPorts(e.device(r.gpu.PCI), e.device(r.port.PCIAddress))
+	ports := pci.SwitchPorts(e.device(r.gpu.PCIAddress), e.device(r.port.PCIAddress))
 	var on, commands []string
 	unread := 0
 	for _, p := range ports {

@@ -101,7 +101,7 @@ func (e *exam) exportObstacles(g *GPU) direct.Obstacles {
 func (e *exam) checkGPU(r route) {
 	const attribute = "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED"
 	g, id := r.gpu, fmt.Sprintf("gpu%d.", r.gpu.Index)
-	name := fmt.Sprintf("%s (%s, compute %d.%d, %s)", g.Name, size.String(g.Bytes), g.Compute/10, g.Compute%10, g.PCI)
+	name := fmt.Sprintf("%s (%s, compute %d.%d, %s)", g.Name, size.String(g.Bytes), g.Compute/10, g.Compute%10, g.PCIAddress)
 	never := direct.GPUObstacles(g.Info)
 	switch {
 	case g.Integrated:
@@ -127,7 +127,7 @@ func (e *exam) checkGPU(r route) {
 		e.checkBAR1(id+"bar1", g)
 	}
 
-	now, device, slot := e.device(g.PCI).Links()
+	now, device, slot := e.device(g.PCIAddress).Links()
 	if g.Link.Width > 0 && now.Width == 0 {
 		now, device = pci.Link{Generation: g.Link.Generation, Width: g.Link.Width}, pci.Link{Generation: g.Link.MaxGeneration, Width: g.Link.MaxWidth}
 	}
@@ -141,7 +141,7 @@ func (e *exam) checkBAR1(id string, g *GPU) {
 	total, free := int(g.BAR1.Total), int(g.BAR1.Total-g.BAR1.Used)
 	text := fmt.Sprintf("BAR1, through which a card reaches the GPU, is %s, with %s free", size.String(total), size.String(free))
 	if total == 0 {
-		total = e.device(g.PCI).BAR1()
+		total = e.device(g.PCIAddress).BAR1()
 		free, text = total-direct.BAR1Reserved, "BAR1, through which a card reaches the GPU, is "+size.String(total)
 	}
 	switch {

@@ -175,7 +175,7 @@ func (e *exam) route(g *GPU) route {
 	for i := range e.ports {
 		r := route{gpu: g, port: &e.ports[i]}
 		if g != nil {
-			r.distance = pci.Between(e.device(g.PCI), e.device(r.port.PCIAddress))
+			r.distance = pci.Between(e.device(g.PCIAddress), e.device(r.port.PCIAddress))
 		}
 		if m := slices.IndexFunc(modes, func(mode string) bool { return e.passed(g, r.port, mode) }); m >= 0 {
 			r.mode = modes[m]

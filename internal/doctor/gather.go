@@ -46,7 +46,7 @@ func Gather(ctx context.Context, tree *sysfs.Tree, choice Choice, ask Asker) *Fa
 				modes = slices.Insert(modes, 0, link.DMABuf)
 			}
 		}
-		for _, p := range direct.Nearest(tree, g.PCI, working)[:min(len(working), maxPortsTried)] {
+		for _, p := range direct.Nearest(tree, g.PCIAddress, working)[:min(len(working), maxPortsTried)] {
 			if best := f.try(ctx, ask, g.Index, p.Name(), modes...); best == modes[0] || slices.Contains(direct.Modes, best) {
 				break
 			}

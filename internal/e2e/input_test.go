@@ -107,7 +107,7 @@ func TestOutputThatFails(t *testing.T) {
 		t.Errorf("10 KiB hold 3 whole frames, but the file has %d bytes", n)
 	}
 	producer.Signal(syscall.SIGTERM)
-	if r := producer.Exits(0).PublishReport(); strings.Contains(fmt.Sprint(r), "evicted") {
+	if r := producer.Exits(0).ProducerReport(); strings.Contains(fmt.Sprint(r), "evicted") {
 		t.Errorf("a consumer left without a word: %+v", r)
 	}
 }
@@ -130,7 +130,7 @@ func TestSignalDrains(t *testing.T) {
 	}
 	proctest.Eventually(t, "the frame", func() bool { return bytes.HasSuffix([]byte(c.Stdout()), []byte("abcd")) })
 	p.Signal(os.Interrupt)
-	if sent, got := p.Exits(0).PublishReport(), c.Exits(0).Report(); sent.Frames != 1 || got.Frames != 1 {
+	if sent, got := p.Exits(0).ProducerReport(), c.Exits(0).Report(); sent.Frames != 1 || got.Frames != 1 {
 		t.Errorf("sent %d, got %d", sent.Frames, got.Frames)
 	}
 }

@@ -57,7 +57,7 @@ func TestClipsArriveWhole(t *testing.T) {
 				out := filepath.Join(t.TempDir(), "out.y4m")
 				p := proctest.Producer(t, url, "site.cam0", clipFile(t, clip), "--memory", "host").Start()
 				c := proctest.Consumer(t, url, "site.cam0", out, "--memory", "host", "--link", link).Start().Exits(0)
-				sent, got := p.Exits(0).PublishReport(), c.Report()
+				sent, got := p.Exits(0).ProducerReport(), c.Report()
 				checkPath(t, got, link+", host to host, not zero-copy")
 				if len(sent.Consumers) != 1 || sent.Consumers[0].Frames != got.Frames || sent.Frames != got.Frames || sent.Bytes != got.Bytes {
 					t.Errorf("the reports differ:\n%+v\n%+v", sent, got)

@@ -89,7 +89,7 @@ func TestAPreviewDoesNotCountAsAConsumer(t *testing.T) {
 	if got := proctest.Consumer(t, url, "s", "--verify", "--memory", "host").Start().Exits(0).Report(); got.Frames != 500 {
 		t.Errorf("the consumer got %d frames", got.Frames)
 	}
-	if got := producer.Exits(0).PublishReport(); len(got.Consumers) != 1 {
+	if got := producer.Exits(0).ProducerReport(); len(got.Consumers) != 1 {
 		t.Errorf("the producer reports %+v", got.Consumers)
 	}
 }

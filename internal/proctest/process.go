@@ -187,10 +187,10 @@ func (p *Process) Report() stages.ConsumerReport {
 	return ReadJSON[stages.ConsumerReport](p.t, p.report)
 }
 
-// PublishReport returns the report of a producer that has ended.
-func (p *Process) PublishReport() stages.PublishReport {
+// ProducerReport returns the report of a producer that has ended.
+func (p *Process) ProducerReport() stages.ProducerReport {
 	p.t.Helper()
-	return ReadJSON[stages.PublishReport](p.t, p.report)
+	return ReadJSON[stages.ProducerReport](p.t, p.report)
 }
 
 // ReadJSON decodes a file.

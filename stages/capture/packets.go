@@ -52,9 +52,9 @@ func newPackets(address string, live bool, open func(context.Context, *Packets) 
 //
 // It needs Linux 5.9 (6.6 for jumbo frames), CAP_BPF, CAP_NET_ADMIN, CAP_NET_RAW and CAP_IPC_LOCK.
 // Without the rights, the error matches [os.ErrPermission].
-func XDP(device, address string) Packets {
+func XDP(iface, address string) Packets {
 	return newPackets(address, true, func(_ context.Context, s *Packets) (packet.Reader, error) {
-		return packet.OpenXDP(s.flow, device, s.joinOn)
+		return packet.OpenXDP(s.flow, iface, s.joinOn)
 	})
 }
 
@@ -99,8 +99,8 @@ func (s Packets) From(sender netip.Addr) Packets {
 
 // JoinOn names the interface on which a group is joined. The default is the one that [XDP] was
 // given, or else the one that the routes give. A [File], or an address that is not a group's, refuses it.
-func (s Packets) JoinOn(device string) Packets {
-	s.joinOn = device
+func (s Packets) JoinOn(iface string) Packets {
+	s.joinOn = iface
 	return s
 }
 

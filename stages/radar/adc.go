@@ -19,7 +19,7 @@ import (
 // its whole frames. A recording that still holds the DCA1000's packet headers, such as mmWave Studio's
 // adc_data_Raw_0.bin, is recognised and put in order: see [KeepIncomplete].
 func ReadADC(r io.Reader, p Profile, options ...SourceOption) pipeline.Source {
-	return &adcReader{r, p, newSourceConfig(options)}
+	return &adcReader{r, p, newSourceConfig("ReadADC", options)}
 }
 
 type adcReader struct {

@@ -31,6 +31,15 @@ func TestTheRealMoverIsFound(t *testing.T) {
 	})
 }
 
+func TestASourceRefusesAnothersOptions(t *testing.T) {
+	for name, option := range map[string]SourceOption{"FrameBytes": FrameBytes(8), "KeepIncomplete": KeepIncomplete()} {
+		_, err := pipelinetest.Run(t.Context(), Pattern(NewScene(DefaultProfile()), Frames(1), option))
+		if err == nil || !strings.Contains(err.Error(), "Pattern takes no "+name) {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
+
 func TestSimulatedTargetsAreFoundWhereTheyAre(t *testing.T) {
 	fourLanes := sized(64, 1, 2, 256)
 	fourLanes.Lanes, fourLanes.Real, fourLanes.Bits, fourLanes.FramePeriod = 4, true, 12, 1 // far enough to wrap

@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -30,7 +31,7 @@ func (j jsonlWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Ha
 	if f := in.Format; f.Kind != DetectionsKind || f.Type != pipeline.Float32 || f.Strides != nil || !slices.Equal(f.Shape[1:], []int{detectionValues}) {
 		return nil, in.Mismatch("detections (put range-doppler and cfar before it)")
 	}
-	if err := checkOnHost(in); err != nil {
+	if err := stagekit.OnHost(in); err != nil {
 		return nil, err
 	}
 	clock := cmp.Or(map[pipeline.Clock]string{pipeline.TAI: "tai", pipeline.DeviceClock: "device"}[in.Format.Clock], "unknown")
@@ -61,7 +62,7 @@ func (j jsonlWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Ha
 			line = append(appendNumber(line, `,"doppler_bin":`, float64(d.DopplerBin), 0), '}')
 		}
 		line = append(line, "]}\n"...)
-		if err := writeWhole(j.w, line); err != nil {
+		if err := stagekit.WriteWhole(j.w, line); err != nil {
 			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
 		}
 		return nil

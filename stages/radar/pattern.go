@@ -71,7 +71,7 @@ func (s Scene) appendAt(dst []Target, sequence uint64) []Target {
 // Pattern returns a source of the raw frames that a radar would record of a scene, without end, as fast as
 // they are taken. Each follows from its sequence number. Targets keep their range within a frame.
 func Pattern(s Scene, options ...SourceOption) pipeline.Source {
-	return &pattern{s, newSourceConfig(options)}
+	return &pattern{s, newSourceConfig("Pattern", options)}
 }
 
 type pattern struct {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"sync"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -38,7 +39,7 @@ func (w *pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 	in := env.Inputs()[0]
 	pic, err := w.pictureOf(in)
 	if err == nil {
-		err = checkOnHost(in)
+		err = stagekit.OnHost(in)
 	}
 	if err != nil {
 		return nil, err
@@ -52,7 +53,7 @@ func (w *pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		c := pic.chart()
 		w.stale = false
 		w.mu.Unlock()
-		return replaceFile(w.path, func(file io.Writer) error { return png.Encode(file, c.render()) })
+		return stagekit.ReplaceFile(w.path, func(file io.Writer) error { return png.Encode(file, c.render()) })
 	}
 	env.Defer(draw)
 	first := true
@@ -69,7 +70,7 @@ func (w *pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		}
 		first = false
 		err := draw()
-		env.Go(func(ctx context.Context) error { return everySecond(ctx, draw) })
+		env.Go(func(ctx context.Context) error { return stagekit.EverySecond(ctx, draw) })
 		return err
 	}, nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -93,14 +94,11 @@ func handlerFor(env *pipeline.Env, format pipeline.Format, compute step) (pipeli
 
 // onlyInput returns the stage's input, which must be of the given kind.
 func onlyInput(env *pipeline.Env, kind, need string) (pipeline.Input, error) {
-	in := env.Inputs()[0]
-	if n := len(env.Inputs()); n != 1 {
-		return in, fmt.Errorf("takes one input, and was given %d", n)
+	in, err := stagekit.SoleInput(env)
+	if err == nil && in.Format.Kind != kind {
+		err = in.Mismatch(need)
 	}
-	if in.Format.Kind != kind {
-		return in, in.Mismatch(need)
-	}
-	return in, nil
+	return in, err
 }
 
 func checkWhole(frame gpu.Span, need int) error {

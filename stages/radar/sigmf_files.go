@@ -10,6 +10,8 @@ import (
 	"path"
 	"path/filepath"
 	"strings"
+
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 // cutSuffix is strings.CutSuffix in any case.
@@ -185,7 +187,7 @@ func openArchive(file *io.SectionReader) (*dataset, error) {
 
 // packArchive puts a pair of files in a new archive.
 func packArchive(name, base string) error {
-	return replaceFile(name, func(w io.Writer) error {
+	return stagekit.ReplaceFile(name, func(w io.Writer) error {
 		archive := tar.NewWriter(w)
 		for _, suffix := range []string{metaSuffix, dataSuffix} {
 			if err := addToArchive(archive, filepath.Base(base), base+suffix); err != nil {

@@ -23,7 +23,7 @@ const defaultIQBytes = 64 << 10
 // may be short. Samples keep their type and value, and become little-endian. The metadata, up to 240 KiB,
 // travels with the format to [WriteSigMF]. A core:sha512 that does not match is an error after the last frame.
 func ReadSigMF(path string, options ...SourceOption) pipeline.Source {
-	return &sigmfReader{path, newSourceConfig(options)}
+	return &sigmfReader{path, newSourceConfig("ReadSigMF", options)}
 }
 
 type sigmfReader struct {

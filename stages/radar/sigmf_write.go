@@ -18,6 +18,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -75,7 +76,7 @@ func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.H
 		return nil, err
 	}
 	env.Defer(file.Close)
-	env.Go(func(ctx context.Context) error { return everySecond(ctx, w.refresh) })
+	env.Go(func(ctx context.Context) error { return stagekit.EverySecond(ctx, w.refresh) })
 	var next uint64 // the sequence number that leaves no gap
 	return func(_ context.Context, f pipeline.Frame) error {
 		data := f.Data().Bytes()
@@ -87,7 +88,7 @@ func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.H
 			data = w.scratch
 			w.first.swap(data)
 		}
-		if err := writeWhole(file, data); err != nil {
+		if err := stagekit.WriteWhole(file, data); err != nil {
 			return fmt.Errorf("after %d samples: %w", w.total, err)
 		}
 		r := stretch{source: source, from: -1, count: int64(len(data) / source.stride()), frequency: source.Frequency}
@@ -108,7 +109,7 @@ func sourceOf(in pipeline.Input) (*recording, error) {
 		return nil, in.Mismatch("an IQ stream, as from SigMF or VITA 49")
 	}
 	q, err := IQOf(in.Format)
-	if err = cmp.Or(err, checkOnHost(in)); err != nil {
+	if err = cmp.Or(err, stagekit.OnHost(in)); err != nil {
 		return nil, err
 	}
 	r := &recording{global: object{}, captures: []span{{fields: object{}}}}
@@ -235,7 +236,7 @@ func (w *sigmfWriter) writeMeta(final bool) error {
 	for _, r := range stretches {
 		m.Captures = append(m.Captures, r.describe())
 	}
-	return replaceFile(w.base+metaSuffix, func(file io.Writer) error {
+	return stagekit.ReplaceFile(w.base+metaSuffix, func(file io.Writer) error {
 		e := json.NewEncoder(file)
 		e.SetIndent("", "    ")
 		e.SetEscapeHTML(false)

@@ -17,9 +17,11 @@ type sourceConfig struct {
 	frames         uint64 // 0: all
 	frameBytes     int
 	keepIncomplete bool
+	source         string // the function that was given the options
 }
 
-func newSourceConfig(options []SourceOption) (c sourceConfig) {
+func newSourceConfig(source string, options []SourceOption) sourceConfig {
+	c := sourceConfig{source: source}
 	for _, o := range options {
 		o(&c)
 	}
@@ -49,7 +51,12 @@ func KeepIncomplete() SourceOption { return func(c *sourceConfig) { c.keepIncomp
 func (c *sourceConfig) enough(sent uint64) bool { return c.frames != 0 && sent >= c.frames }
 
 func (c *sourceConfig) newOutput(env *pipeline.Env, format pipeline.Format) (*pipeline.Output, error) {
-	if c.memory.OnDevice() {
+	switch {
+	case c.frameBytes != 0 && c.source != "ReadSigMF":
+		return nil, fmt.Errorf("%s takes no FrameBytes(%d): the profile sets the size of its frames", c.source, c.frameBytes)
+	case c.keepIncomplete && c.source != "ReadADC":
+		return nil, fmt.Errorf("%s takes no KeepIncomplete: it has no packets to lose", c.source)
+	case c.memory.OnDevice():
 		return nil, fmt.Errorf("cannot fill %s memory: use pinned memory, and follow with stages.ToGPU", c.memory)
 	}
 	return env.NewOutput(pipeline.OutputConfig{Format: format, Memory: c.memory, Slots: c.slots})

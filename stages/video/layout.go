@@ -18,6 +18,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -261,8 +262,8 @@ func inputLayout(in pipeline.Input) (Layout, error) {
 // hostLayout is inputLayout for a stage that reads frames with the CPU.
 func hostLayout(in pipeline.Input) (Layout, error) {
 	l, err := inputLayout(in)
-	if err == nil && in.Memory.OnDevice() {
-		err = in.Mismatch("host memory (put stages.ToHost before it)")
+	if err == nil {
+		err = stagekit.OnHost(in)
 	}
 	return l, err
 }

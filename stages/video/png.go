@@ -2,15 +2,12 @@ package video
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"image"
 	"image/png"
-	"os"
-	"path/filepath"
+	"io"
 	"sync"
-	"time"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -49,7 +46,7 @@ func (path pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.H
 		}
 		first = false
 		err := s.save()
-		env.Go(s.saveEverySecond)
+		env.Go(func(ctx context.Context) error { return stagekit.EverySecond(ctx, s.save) })
 		return err
 	}, nil
 }
@@ -62,18 +59,6 @@ type snapshot struct {
 
 	mu     sync.Mutex
 	newest []byte // empty once it has been taken
-}
-
-func (s *snapshot) saveEverySecond(ctx context.Context) (err error) {
-	for err == nil {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(time.Second):
-			err = s.save()
-		}
-	}
-	return err
 }
 
 func (s *snapshot) save() error {
@@ -89,31 +74,6 @@ func (s *snapshot) save() error {
 	for i := s.width*s.height - 1; i >= 0; i-- { // from the end, so that three bytes become four in place
 		pix[4*i], pix[4*i+1], pix[4*i+2], pix[4*i+3] = pix[3*i], pix[3*i+1], pix[3*i+2], 255
 	}
-	if err := replacePNG(s.path, picture); err != nil {
-		return fmt.Errorf("write %s: %w", s.path, err)
-	}
-	return nil
-}
-
-// replacePNG writes beside the path and renames, so that a reader finds the old picture or the whole new one.
-func replacePNG(path string, picture image.Image) error {
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
-	}
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return errors.New("it is not a regular file")
-	}
-	temporary := filepath.Join(filepath.Dir(path), fmt.Sprintf(".%s.%d", filepath.Base(path), time.Now().UnixNano()))
-	file, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
-		return err
-	}
 	encoder := png.Encoder{CompressionLevel: png.BestSpeed}
-	if err = errors.Join(encoder.Encode(file, picture), file.Close()); err == nil {
-		err = os.Rename(temporary, path)
-	}
-	if err != nil {
-		os.Remove(temporary)
-	}
-	return err
+	return stagekit.ReplaceFile(s.path, func(w io.Writer) error { return encoder.Encode(w, picture) })
 }

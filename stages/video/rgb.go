@@ -8,6 +8,7 @@ import (
 	"math"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -136,9 +137,9 @@ func (s *rgbStage) plan(l Layout) (_ *plan, f pipeline.Format, err error) {
 }
 
 func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in := env.Inputs()[0]
-	if n := len(env.Inputs()); n != 1 {
-		return nil, fmt.Errorf("it converts one input, not %d: give each its own", n)
+	in, err := stagekit.SoleInput(env)
+	if err != nil {
+		return nil, err
 	}
 	l, err := inputLayout(in)
 	if err != nil {

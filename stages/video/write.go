@@ -4,11 +4,11 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -62,7 +62,7 @@ func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		} else if len(data) < joinBelow {
 			y.buffer, data = append(y.buffer, data...), nil
 		}
-		if err := y.write(y.buffer, data); err != nil {
+		if err := stagekit.WriteWhole(y.w, y.buffer, data); err != nil {
 			return fmt.Errorf("after %d whole frames: %w", y.frames, err)
 		}
 		y.frames++
@@ -78,35 +78,10 @@ func (y *y4mWriter) begin(l Layout) error {
 		return nil
 	case Layout{}:
 		y.layout = l
-		return y.write([]byte(header+"\n"), nil)
+		return stagekit.WriteWhole(y.w, []byte(header+"\n"))
 	}
 	return fmt.Errorf("after %d frames the video changed from %q to %q, and a Y4M file holds one format: write the rest to another file",
 		y.frames, y.layout.spell(), l.spell())
-}
-
-// write writes both parts, or, where the output is a file, neither.
-func (y *y4mWriter) write(head, body []byte) error {
-	n, err := y.w.Write(head)
-	if err == nil && len(body) > 0 {
-		var more int
-		more, err = y.w.Write(body)
-		n += more
-	}
-	if err == nil || n == 0 {
-		return err
-	}
-	file, ok := y.w.(interface {
-		io.Seeker
-		Truncate(int64) error
-	})
-	if ok {
-		if whole, e := file.Seek(int64(-n), io.SeekCurrent); e == nil { // a pipe cannot
-			if e := file.Truncate(whole); e != nil {
-				return errors.Join(err, fmt.Errorf("the output ends in part of a frame: %w", e))
-			}
-		}
-	}
-	return err
 }
 
 // appendPlanes appends a frame's samples as Y4M holds them. row is scratch, as long as the frame is wide.

@@ -106,12 +106,12 @@ func (s *source) flow(pace ...*sink) {
 }
 
 // end closes the input, and returns the producer's report.
-func (s *source) end() stages.PublishReport {
+func (s *source) end() stages.ProducerReport {
 	s.r.Helper()
 	s.r.must(s.in.SetWriteDeadline(time.Now().Add(proctest.Patience)))
 	s.stop()
 	s.in.Close()
-	report := s.Exits(0).PublishReport()
+	report := s.Exits(0).ProducerReport()
 	if report.Frames != s.sent.Load() {
 		s.r.Errorf("the producer was given %d frames, and counts %d", s.sent.Load(), report.Frames)
 	}
@@ -251,7 +251,7 @@ func (c *sink) output() []uint64 {
 }
 
 // reconcile checks that a consumer has ended well, and that its output, its report and its producer's agree.
-func (c *sink) reconcile(sent stages.PublishReport) stages.ConsumerReport {
+func (c *sink) reconcile(sent stages.ProducerReport) stages.ConsumerReport {
 	c.r.Helper()
 	own, account := c.Exits(0).Report(), c.r.accountOf(sent, c.Process)
 	if n := uint64(len(c.output())); own.Frames != n || account.Frames != n || !maps.Equal(own.Dropped, account.Dropped) ||
@@ -262,7 +262,7 @@ func (c *sink) reconcile(sent stages.PublishReport) stages.ConsumerReport {
 }
 
 // addsUp is reconcile for a consumer that was there from the first frame.
-func (c *sink) addsUp(sent stages.PublishReport) stages.ConsumerReport {
+func (c *sink) addsUp(sent stages.ProducerReport) stages.ConsumerReport {
 	c.r.Helper()
 	own := c.reconcile(sent)
 	if accounted(own) != sent.Frames {
@@ -272,7 +272,7 @@ func (c *sink) addsUp(sent stages.PublishReport) stages.ConsumerReport {
 }
 
 // hasAll checks that a consumer's output is identical to the producer's input.
-func (c *sink) hasAll(sent stages.PublishReport) stages.ConsumerReport {
+func (c *sink) hasAll(sent stages.ProducerReport) stages.ConsumerReport {
 	c.r.Helper()
 	own := c.addsUp(sent)
 	if own.Frames != sent.Frames || c.next() != sent.Frames {

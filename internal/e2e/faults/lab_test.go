@@ -85,7 +85,7 @@ finish`)
 		t.Error("no packet was lost")
 	}
 	for name, producer := range map[string]string{"rdma": "rdma", "tcp": "tcp", "beside": "drop", "drop": "drop"} {
-		sent := proctest.ReadJSON[stages.PublishReport](t, filepath.Join(share, producer+"-producer.json"))
+		sent := proctest.ReadJSON[stages.ProducerReport](t, filepath.Join(share, producer+"-producer.json"))
 		own, written := proctest.ReadJSON[stages.ConsumerReport](t, filepath.Join(share, name+".json")), uint64(0)
 		t.Logf("%s: %d of %d frames, dropped %v, %d reconnections\n%s", name, own.Frames, sent.Frames, own.Dropped, own.Reconnects, read(name+".log"))
 		err := readFrames(strings.NewReader(read(name+".y4m")), func(n uint64) error {

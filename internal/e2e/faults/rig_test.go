@@ -188,7 +188,7 @@ func nameOf(p *proctest.Process) string {
 }
 
 // accountOf returns the producer's newest account of a consumer.
-func (r *rig) accountOf(sent stages.PublishReport, c *proctest.Process) stages.ConsumerReport {
+func (r *rig) accountOf(sent stages.ProducerReport, c *proctest.Process) stages.ConsumerReport {
 	r.Helper()
 	for _, a := range slices.Backward(sent.Consumers) {
 		if a.Consumer == nameOf(c) {

@@ -150,7 +150,7 @@ func (k *soak) faults() map[string]func() {
 	}
 }
 
-func (k *soak) reconcile(sent stages.PublishReport) {
+func (k *soak) reconcile(sent stages.ProducerReport) {
 	for _, c := range k.lossless {
 		c.hasAll(sent)
 	}

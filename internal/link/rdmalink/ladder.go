@@ -69,7 +69,7 @@ func (l ladder) register(domain *rdma.Domain, mode string, use rdma.Use) (*rdma.
 		return nil, err
 	}
 	device := l.buffer.Memory().Device()
-	bar1 := pci.Device{Tree: sysfs.Open(systemRoot), Address: device.Info().PCI}.BAR1()
+	bar1 := pci.Device{Tree: sysfs.Open(systemRoot), Address: device.Info().PCIAddress}.BAR1()
 	return nil, errors.Join(direct.TooLarge(device.String(), l.buffer.Len(), l.slots, bar1), region.Close())
 }
 

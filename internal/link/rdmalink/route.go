@@ -44,7 +44,7 @@ func localPorts(memory gpu.Memory, o link.Options) ([]offeredPort, error) {
 			continue
 		}
 		if d := memory.Device(); d != nil {
-			p.Distance = pciDistance(d.Info().PCI, info.PCIAddress)
+			p.Distance = pciDistance(d.Info().PCIAddress, info.PCIAddress)
 		}
 		ports = append(ports, p)
 	}

@@ -28,7 +28,7 @@ class Options(TypedDict, total=False):
     tlsca: str | os.PathLike[str] | None
     tlsfirst: bool
     slots: int | None
-    link: Literal["local", "rdma", "tcp"] | None
+    link: Literal["auto", "local", "rdma", "tcp"] | None
     require: Literal["zero-copy"] | None
     device: str | None
     gid_index: int | None

@@ -1,4 +1,4 @@
-package radar
+package stagekit
 
 import (
 	"bufio"
@@ -9,20 +9,11 @@ import (
 	"os"
 	"path/filepath"
 	"time"
-
-	"github.com/penstock-go/penstock/pipeline"
 )
 
-func checkOnHost(in pipeline.Input) error {
-	if in.Memory.OnDevice() {
-		return in.Mismatch("host memory (put stages.ToHost before it)")
-	}
-	return nil
-}
-
-// replaceFile writes a file beside the named one and renames it, so that a reader, or a kill, finds either the
+// ReplaceFile writes a file beside the named one and renames it, so that a reader, or a kill, finds either the
 // old file or the whole new one.
-func replaceFile(name string, write func(io.Writer) error) error {
+func ReplaceFile(name string, write func(io.Writer) error) error {
 	if target, err := filepath.EvalSymlinks(name); err == nil {
 		name = target
 	}
@@ -49,22 +40,32 @@ func replaceFile(name string, write func(io.Writer) error) error {
 	return nil
 }
 
-// writeWhole writes all of data or, where w is a file, none of it.
-func writeWhole(w io.Writer, data []byte) error {
-	n, err := w.Write(data)
+// WriteWhole writes all the parts or, where w is a file, none of them.
+func WriteWhole(w io.Writer, parts ...[]byte) (err error) {
+	written := 0
+	for _, part := range parts {
+		if err == nil && len(part) > 0 {
+			var n int
+			n, err = w.Write(part)
+			written += n
+		}
+	}
 	file, ok := w.(interface {
 		io.Seeker
 		Truncate(int64) error
 	})
-	if err != nil && n > 0 && ok {
-		if whole, e := file.Seek(int64(-n), io.SeekCurrent); e == nil { // a pipe cannot
-			return errors.Join(err, file.Truncate(whole))
+	if err != nil && written > 0 && ok {
+		if whole, e := file.Seek(int64(-written), io.SeekCurrent); e == nil { // a pipe cannot
+			if e := file.Truncate(whole); e != nil {
+				return errors.Join(err, fmt.Errorf("the output ends in part of a frame: %w", e))
+			}
 		}
 	}
 	return err
 }
 
-func everySecond(ctx context.Context, f func() error) error {
+// EverySecond calls f until it fails, or ctx ends.
+func EverySecond(ctx context.Context, f func() error) error {
 	tick := time.NewTicker(time.Second)
 	defer tick.Stop()
 	for {
