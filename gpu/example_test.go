@@ -17,7 +17,7 @@ func Example() {
 	if err != nil {
 		log.Panic(err)
 	}
-	defer buffer.Free()
+	defer func() { _ = buffer.Free() }()
 
 	back := make([]byte, buffer.Len())
 	if err := gpu.Copy(buffer.Span(), gpu.WrapBytes([]byte("frame")).Span()); err != nil {

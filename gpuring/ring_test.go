@@ -130,7 +130,9 @@ func TestManyWritersAndReaders(t *testing.T) {
 					if inUse[c.Slot()].Swap(true) {
 						t.Error("a slot was claimed while in use")
 					}
-					c.Commit(1, nil)
+					if err := c.Commit(1, nil); err != nil {
+						t.Error(err)
+					}
 					sent++
 				}
 				cancel()
@@ -140,7 +142,7 @@ func TestManyWritersAndReaders(t *testing.T) {
 			for {
 				l, err := r.Lease(t.Context())
 				if err != nil {
-					if err != io.EOF {
+					if !errors.Is(err, io.EOF) {
 						t.Error(err)
 					}
 					return
@@ -205,7 +207,9 @@ func TestLimits(t *testing.T) {
 func TestNoAllocation(t *testing.T) {
 	r := newRing(t, gpu.Host, 1, 8)
 	if n := testing.AllocsPerRun(1000, func() {
-		must(r.Claim(t.Context())).Commit(8, nil)
+		if err := must(r.Claim(t.Context())).Commit(8, nil); err != nil {
+			t.Fatal(err)
+		}
 		l := must(r.Lease(t.Context()))
 		l.Retain().Release(nil)
 		l.Release(nil)

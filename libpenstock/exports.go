@@ -46,7 +46,8 @@ var (
 
 // result turns an error into its code, and keeps its text for penstock_error.
 func result(err error) C.int {
-	switch err { //nolint:errorlint // wrapped, these are failures, such as a broken link
+	//nolint:errorlint // wrapped, these are failures, such as a broken link
+	switch err {
 	case nil:
 		return C.PENSTOCK_OK
 	case bridge.ErrTimeout:

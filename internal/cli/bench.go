@@ -61,7 +61,7 @@ func benchCommand() *cobra.Command {
 	fs.StringVar(&b.cpuProfile, "cpu-profile", "", "write Go CPU profiles to `PREFIX`.producer and .consumer")
 	fs.BoolVar(&b.withParent, "with-parent", false, "end when standard input does")
 	_ = fs.MarkHidden("with-parent")
-	b.linkFlags.register(fs)
+	b.register(fs)
 	b.nats.register(fs)
 	cmd.MarkFlagsMutuallyExclusive("serve", "peer")
 	return cmd

@@ -13,6 +13,9 @@ func (t *tracker) agree(a, b *header) (gap int64, ok bool) {
 
 func (t *tracker) convinced() bool { return t.streak >= echoes || t.streak >= agreeing && !t.echoing }
 
+// disputed reports whether a rival waits while two senders are known to be active.
+func (t *tracker) disputed() bool { return t.rival() && t.contested }
+
 // rival reports whether the last held packet is another sender's, while the run is a real one.
 func (t *tracker) rival() bool {
 	return t.running && t.accepted >= agreeing && t.held[len(t.held)-1].sender != t.newest.sender
@@ -40,7 +43,7 @@ func (t *tracker) hold(h *header, f fate, echo bool) {
 		limit = rivalHeld
 	}
 	switch full := len(t.held) >= limit || t.heldBytes >= maxHeldLen; {
-	case t.due(h.arrived) || full && !(t.rival() && t.contested):
+	case t.due(h.arrived) || full && !t.disputed():
 		t.resolve()
 	case full:
 		t.evict()

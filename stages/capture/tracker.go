@@ -158,7 +158,7 @@ func (t *tracker) idle(now int64) {
 // end finishes the run, and gives every packet its fate.
 func (t *tracker) end() {
 	for len(t.held) > 0 {
-		if !t.frames.done() && (!t.running || t.convinced() && !(t.rival() && t.contested)) {
+		if !t.frames.done() && (!t.running || t.convinced() && !t.disputed()) {
 			t.resolve()
 		} else {
 			t.evict()

@@ -46,7 +46,7 @@ func withStranger(t *testing.T, test func(*stranger)) {
 		r.must(err)
 		buffer, err := gpu.Host.AllocShared(link.RingBytes(layout))
 		r.must(err)
-		defer buffer.Free()
+		defer func() { _ = buffer.Free() }()
 		x.ring = link.Ring{Buffer: buffer, Layout: layout}
 
 		memory := r.memory(x.s.Process)

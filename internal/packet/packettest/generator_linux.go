@@ -17,8 +17,9 @@ import (
 
 // The generator's packets are a DCA1000's, and go in bursts that fill one system call.
 const (
-	Header, Payload = 10, 1456
-	burst           = 40
+	Header  = 10
+	Payload = 1456
+	burst   = 40
 )
 
 // ActLikeACard makes the wire carry single packets, as a cable does: veth would hand a sender's burst

@@ -15,8 +15,10 @@ import (
 
 // The two ends, in captures and on a Wire.
 var (
-	Host, Host6        = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")
-	Sensor, Sensor6    = netip.MustParseAddr("192.0.2.2"), netip.MustParseAddr("2001:db8::2")
+	Host               = netip.MustParseAddr("192.0.2.1")
+	Host6              = netip.MustParseAddr("2001:db8::1")
+	Sensor             = netip.MustParseAddr("192.0.2.2")
+	Sensor6            = netip.MustParseAddr("2001:db8::2")
 	hostMAC, sensorMAC = net.HardwareAddr{2, 0, 0, 0, 0, 1}, net.HardwareAddr{2, 0, 0, 0, 0, 2}
 )
 
