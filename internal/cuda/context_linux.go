@@ -169,7 +169,7 @@ func (c *context) ExportDMABuf(addr uintptr, n int) (int, error) {
 }
 
 func (c *context) FlushRemoteWrites() error {
-	return c.call(cuFlushGPUDirectRDMAWrites, C.PS_FLUSH_CURRENT_CONTEXT, C.PS_FLUSH_TO_OWNER)
+	return c.enqueue(cuFlushGPUDirectRDMAWrites, C.PS_FLUSH_CURRENT_CONTEXT, C.PS_FLUSH_TO_OWNER, 0, 0)
 }
 
 func (c *context) NewStream() (Stream, error) {

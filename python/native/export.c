@@ -106,7 +106,7 @@ PyObject *export_tensor(Frame *self, PyObject *const *args, Py_ssize_t count, Py
   if (!r.copy) {
     e->lease = self->lease;
     atomic_fetch_add(&e->lease->holders, 1);
-    if (f->gpu >= 0 && r.stream != -1) note_stream(e->lease, r.stream);
+    if (f->gpu >= 0 && (r.stream != -1 || e->lease->any_stream)) note_stream(e->lease, r.stream);
   } else if ((e->copy = aligned_alloc(256, (f->size / 256 + 1) * 256))) {
     memcpy(e->copy, f->data, f->size);
   } else {

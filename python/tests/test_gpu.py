@@ -132,6 +132,8 @@ def read_slowly(library, stream, *, link, fence, converted_on_side, convert):
                 with side():
                     library.slow_copy(seen[n], array)
                 del array
+            if n == 2 * count - 1:
+                library.sync()  # the ring goes with its last frame, and a kernel with no fence would fault
             frame.release()
         library.sync()
     assert frames.report()["frames"] == 2 * count
@@ -149,13 +151,15 @@ def test_a_slow_kernel_keeps_its_slot(library, stream, link, fence, converted_on
 
 
 @with_streams
-def test_a_slow_kernel_loses_its_slot_with_no_fence(library, stream):
-    """This shows that the test above can fail."""
+@pytest.mark.parametrize("fence", ["gpu", "stream"])
+def test_a_slow_kernel_on_an_unnamed_stream(library, stream, fence):
+    """This shows that the test above can fail, and that the default fence holds even if no stream is named."""
 
     def unfenced(frame):
         return library.from_dlpack(frame.__dlpack__(stream=-1))
 
-    assert read_slowly(library, stream, link="local", fence="gpu", converted_on_side=True, convert=unfenced) != []
+    overwritten = read_slowly(library, stream, link="local", fence=fence, converted_on_side=True, convert=unfenced)
+    assert bool(overwritten) == (fence == "stream")
 
 
 @every_library
