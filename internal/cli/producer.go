@@ -157,7 +157,7 @@ func summarizeProducer(r stages.ProducerReport) (lines []string) {
 	}
 	const most = 10
 	for _, c := range r.Consumers[max(len(r.Consumers)-most, 0):] {
-		line := fmt.Sprintf("  %s: %d frames, %s; %v", c.Consumer, c.Frames, describeDrops(c.Dropped), c.Path)
+		line := fmt.Sprintf("  %s: %s, %s; %v", c.Consumer, countFrames(c.Frames), describeDrops(c.Dropped), c.Path)
 		if c.State == string(flow.Evicted) {
 			line += fmt.Sprintf("; evicted, with %d unconfirmed", c.Unconfirmed)
 		}

@@ -119,7 +119,7 @@ func micros(us float64) string { return status.FormatTime(us) }
 // describeTotals gives a run's frames, bytes and rate. The time runs from the first frame to the
 // last, so it is that of one frame fewer.
 func describeTotals(frames, bytes uint64, seconds float64) string {
-	text := fmt.Sprintf("%d frames, %s", frames, decimalBytes(float64(bytes)))
+	text := fmt.Sprintf("%s, %s", countFrames(frames), decimalBytes(float64(bytes)))
 	if frames > 1 && seconds >= 0.01 {
 		text += fmt.Sprintf(" in %.2f s (%s)", seconds, rates(frames-1, bytes-bytes/frames, seconds))
 	}
@@ -145,4 +145,11 @@ func describeLatency(l stages.Latency) string {
 		text += ", each ± " + micros(*l.ClockError) + " for the two hosts' clocks"
 	}
 	return text
+}
+
+func countFrames(n uint64) string {
+	if n == 1 {
+		return "1 frame"
+	}
+	return fmt.Sprintf("%d frames", n)
 }
