@@ -137,7 +137,8 @@ func connected(t *testing.T, refused func(string, error), before func(address st
 }
 
 func TestANewSocketDisplacesTheOldestSilentOne(t *testing.T) {
-	defer func(d time.Duration) { helloTimeout = d }(helloTimeout)
+	usual := helloTimeout
+	t.Cleanup(func() { helloTimeout = usual }) // after the gate has closed
 	helloTimeout = time.Hour
 	var silent []net.Conn
 	refusals := make(chan error, 2*maxStrangers)
