@@ -219,7 +219,7 @@ func TestOnVerbs(t *testing.T) {
 		r.From, r.Want.Producer, r.Consumer.StepDown = gpu.Host, link.Host, r.consumerLog.add
 		why := r.stream(t, 2, 1<<20+1).Path.Why
 		wantWords(t, why, "emulated", "The consumer stages: no dmabuf")
-		r.consumerLog.want(t, "no dmabuf|dma-buf support", "no peermem|modprobe nvidia-peermem")
+		r.consumerLog.want(t, "no dmabuf|emulated by the CPU", "no peermem|emulated by the CPU")
 		r = &rig{Setup: s}
 		r.To, r.Want.Consumer = gpu.Host, link.Host
 		r.stream(t, 2, 1<<20+1)
