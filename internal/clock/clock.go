@@ -61,7 +61,7 @@ type Estimator struct {
 
 // Add takes a round trip, and returns the new estimate, or nil if the times make no sense.
 func (e *Estimator) Add(left, stamp, back int64) *Estimate {
-	if back < left || back-left > int64(time.Minute) {
+	if back < left || uint64(back-left) > uint64(time.Minute) { // a peer echoes left, so the difference may overflow
 		return nil
 	}
 	if len(e.samples) == keep {

@@ -131,7 +131,8 @@ meet started
 until penstock audit $pid --json --duration 2s >$HOSTNAME.json && ! grep -q '"payload_bytes": 0,' $HOSTNAME.json; do :; done
 penstock audit $pid --json --duration 2s --require zero-copy >$HOSTNAME.json
 meet audited
-kill $pid; wait $pid || true`
+kill $pid 2>/dev/null || true # a consumer ends with its producer
+wait $pid || true`
 	share := proctest.Lab(t, "producer s pattern --frame-bytes 1048576"+script, "consumer s"+script)
 	for _, host := range []string{"host1", "host2"} {
 		r := proctest.ReadJSON[audit.Report](t, filepath.Join(share, host+".json"))
