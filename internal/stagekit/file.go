@@ -41,24 +41,32 @@ func ReplaceFile(name string, write func(io.Writer) error) error {
 }
 
 // WriteWhole writes all the parts or, where w is a file, none of them.
-func WriteWhole(w io.Writer, parts ...[]byte) (err error) {
+func WriteWhole(w io.Writer, parts ...[]byte) error {
 	written := 0
 	for _, part := range parts {
-		if err == nil && len(part) > 0 {
-			var n int
-			n, err = w.Write(part)
-			written += n
+		if len(part) == 0 {
+			continue
+		}
+		n, err := w.Write(part)
+		if written += n; err != nil {
+			return takeBack(w, written, err)
 		}
 	}
+	return nil
+}
+
+// takeBack cuts the last n bytes off a file, after a write that failed with err.
+func takeBack(w io.Writer, n int, err error) error {
 	file, ok := w.(interface {
 		io.Seeker
 		Truncate(int64) error
 	})
-	if err != nil && written > 0 && ok {
-		if whole, e := file.Seek(int64(-written), io.SeekCurrent); e == nil { // a pipe cannot
-			if e := file.Truncate(whole); e != nil {
-				return errors.Join(err, fmt.Errorf("the output ends in part of a frame: %w", e))
-			}
+	if !ok || n == 0 {
+		return err
+	}
+	if whole, e := file.Seek(int64(-n), io.SeekCurrent); e == nil { // a pipe cannot
+		if e := file.Truncate(whole); e != nil {
+			return errors.Join(err, fmt.Errorf("the output ends in part of a frame: %w", e))
 		}
 	}
 	return err

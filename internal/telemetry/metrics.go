@@ -14,6 +14,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/pipeline"
 )
 
 // A producer makes the metrics from the ends' totals when they are asked for, so that no frame pays for them.
@@ -42,7 +43,7 @@ var (
 
 // usualCauses are counted from zero, or a rate would miss their first frames.
 var usualCauses = map[string][]string{
-	status.Producer: {"no_consumer", "source_overrun", "incomplete"},
+	status.Producer: {"no_consumer", pipeline.SourceOverrun, "incomplete"},
 	status.Consumer: {"no_credit", "link_busy", "link_down", "superseded"},
 }
 

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/penstock-go/penstock/pipeline"
 )
 
 // A Report accounts for a receiver's packets. Received is Used plus all of Discarded, except that
@@ -99,7 +101,7 @@ var fateNames = [fates]string{
 // The causes under which frames are dropped.
 const (
 	causeIncomplete = "incomplete"
-	causeOverrun    = "source_overrun"
+	causeOverrun    = pipeline.SourceOverrun
 )
 
 type counts struct {
