@@ -20,7 +20,8 @@ type channel struct {
 	kind        link.Kind
 	id          control.ID
 	receiver    link.Receiver
-	interrupted error // a join failed for a reason other than the link
+	asked       time.Time // for the newest join
+	interrupted error     // a join failed for a reason other than the link
 	broken      chan error
 	granting    []int
 

@@ -49,6 +49,7 @@ type Subscriber struct {
 	log    *slog.Logger
 	steps  stepLog
 	memory gpu.Memory
+	stalls int // set-ups in a row that have expired
 
 	mu         sync.Mutex // guards what follows, and all the state of the subscription
 	current    *subscription
@@ -185,7 +186,11 @@ func (s *Subscriber) find(ctx context.Context, previous control.ID, patience tim
 
 func (s *Subscriber) describe(ctx context.Context) (*control.Offer, error) {
 	var offer control.Offer
-	return &offer, s.stream.Request(ctx, describeTimeout, control.VerbDescribe, &control.Header{}, &offer)
+	again := describeTimeout
+	if s.settings.follow { // the question may have gone to a frozen producer, just before its successor began
+		again /= 4
+	}
+	return &offer, s.stream.Repeat(ctx, describeTimeout, again, control.VerbDescribe, &control.Header{}, &offer)
 }
 
 // backOff sleeps for 10 ms, doubling with each attempt up to about 200, and spread out so that

@@ -20,8 +20,8 @@ const (
 	// absentFor is how long NATS must say that a stream has no producer before that is believed: the
 	// producer may be reconnecting to it.
 	absentFor = 3 * time.Second
-	// maxTurnedAway is how often link.ErrTurnedAway is put down to a slow or frozen process, and not to the link.
-	maxTurnedAway = 3
+	// maxStalls is how often in a row a set-up that expires is put down to a slow or frozen process, and not to the link.
+	maxStalls = 3
 )
 
 // A subscription is a consumer's dealings with one epoch of a stream, over all its connections. It
@@ -35,9 +35,8 @@ type subscription struct {
 	wake    chan struct{} // for the goroutine that sends credits
 	tainted bool          // a producer that could not be fenced may still write to the ring
 
-	clock      producerClock
-	branch     *branch // the newest connection's
-	turnedAway int     // how often in a row
+	clock  producerClock
+	branch *branch // the newest connection's
 
 	flow     *flow.Consumer
 	ring     *inlet
@@ -199,13 +198,10 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 		dialing, cancel := context.WithTimeout(ctx, 3*link.SetupTimeout)
 		receiver, path, err := kind.Dial(dialing, s.offer.Links[kind.Name], c.join, s.ring.Ring, o)
 		cancel()
-		if err != nil && c.interrupted != nil {
-			return nil, c.interrupted // says nothing about the link
-		} else if errors.Is(err, gpu.ErrFault) {
+		if errors.Is(err, gpu.ErrFault) {
 			return nil, err
-		} else if errors.Is(err, link.ErrTurnedAway) && s.turnedAway < maxTurnedAway {
-			s.turnedAway++
-			return nil, &control.Refusal{Code: control.Expired, Reason: err.Error()}
+		} else if err != nil && c.interruption(err) != nil {
+			return nil, c.interrupted
 		} else if err != nil {
 			why.add(kind.Name, control.Printable(err.Error(), 2048))
 			continue
@@ -214,7 +210,7 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 			s.steps.note(reason)
 		}
 		path.Why = append(reasons{path.Why}, why...).String()
-		c.receiver, s.turnedAway = receiver, 0
+		c.receiver, s.stalls = receiver, 0
 		if err := c.ready(path); err != nil {
 			c.close()
 			return nil, err
@@ -224,13 +220,27 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 	return nil, why.err(s.settings.strict() || s.offer.Strict)
 }
 
+// interruption returns why the set-up so far says nothing about the link, if that is so. The link's
+// own error, where there is one, may tell.
+func (c *channel) interruption(err error) error {
+	expired := errors.Is(err, link.ErrTurnedAway) || !c.asked.IsZero() && time.Since(c.asked) >= link.SetupTimeout
+	if c.interrupted == nil && expired && c.stalls < maxStalls {
+		c.stalls++
+		c.interrupted = &control.Refusal{Code: control.Expired, Reason: "joining by " + c.kind.Name + " was not finished in time"}
+	}
+	return c.interrupted
+}
+
 // join implements link.Join.
 func (c *channel) join(ctx context.Context, request, reply any) error {
+	if err := c.interruption(nil); err != nil {
+		return err // or the link would settle for a worse way than the one that was cut short
+	}
 	text, err := json.Marshal(request)
 	if err != nil {
 		return err
 	}
-	c.id = control.NewID()
+	c.id, c.asked = control.NewID(), time.Now()
 	l := c.ring.Layout
 	var accept control.Accept
 	err = c.stream.Request(ctx, joinTimeout, control.VerbJoin, &control.Join{

@@ -70,6 +70,11 @@ func (s Stream) Subject(verb string) string { return "penstock.v1." + verb + "."
 
 // Request asks the stream's producer. A no is returned as a *Refusal.
 func (s Stream) Request(ctx context.Context, timeout time.Duration, verb string, request, reply Message) error {
+	return s.Repeat(ctx, timeout, timeout, verb, request, reply)
+}
+
+// Repeat is Request, but asks again at each interval. It takes the first answer to any of the questions.
+func (s Stream) Repeat(ctx context.Context, timeout, interval time.Duration, verb string, request, reply Message) error {
 	inbox := s.Subject(verbReply) + "." + rand.Text()
 	sub, err := s.Conn.SubscribeSync(inbox)
 	if err != nil {
@@ -81,10 +86,15 @@ func (s Stream) Request(ctx context.Context, timeout time.Duration, verb string,
 		return err
 	}
 	var answer *nats.Msg
-	if err = s.Conn.PublishRequest(s.Subject(verb), inbox, data); err == nil {
-		waiting, cancel := context.WithTimeout(ctx, timeout)
-		defer cancel()
-		answer, err = sub.NextMsgWithContext(waiting)
+	for left := timeout; ; left -= interval {
+		if err = s.Conn.PublishRequest(s.Subject(verb), inbox, data); err == nil {
+			waiting, cancel := context.WithTimeout(ctx, min(interval, left))
+			answer, err = sub.NextMsgWithContext(waiting)
+			cancel()
+		}
+		if left <= interval || ctx.Err() != nil || !errors.Is(err, context.DeadlineExceeded) {
+			break
+		}
 	}
 	switch {
 	case ctx.Err() != nil:

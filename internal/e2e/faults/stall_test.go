@@ -1,0 +1,81 @@
+//go:build linux
+
+package faults
+
+import (
+	"net"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/proctest"
+)
+
+// overhear returns the function that waits for the next message on a subject.
+func (r *rig) overhear(subject string) (next func() *nats.Msg) {
+	r.Helper()
+	sub, err := r.nc.SubscribeSync(subject)
+	r.must(err)
+	r.must(r.nc.Flush())
+	return func() *nats.Msg {
+		r.Helper()
+		m, err := sub.NextMsg(proctest.Patience)
+		r.must(err)
+		return m
+	}
+}
+
+// A probe that a frozen producer leaves unanswered says nothing about the link.
+func TestAProducerThatFreezesInAProbeIsJoinedAgain(t *testing.T) {
+	onEachLink(t, func(r *rig) {
+		s := r.source(small, noEviction)
+		s.AwaitLog("waiting for consumers")
+		var offer control.Offer
+		r.must(r.control().Request(r.Context(), proctest.Patience, control.VerbDescribe, &control.Header{}, &offer))
+
+		// The two take turns to run, so that the producer stops just after it has accepted the join.
+		r.freeze(s.Process)
+		deputy, err := r.control().Listen(control.VerbDescribe, func(m *nats.Msg) { r.control().Reply(m, &offer) })
+		r.must(err)
+		join := r.overhear(r.control().Subject(control.VerbJoin))
+		c := r.tap(r.newConsumer("-"))
+		accept := r.overhear(join().Reply)
+		r.must(deputy.Unsubscribe())
+		r.freeze(c.Process)
+		thaw(s.Process)
+		accept()
+		r.freeze(s.Process)
+		thaw(c.Process)
+		time.Sleep(either(full, 3, time.Duration(1))*link.SetupTimeout + time.Second)
+		thaw(s.Process)
+
+		s.flow()
+		c.more(3)
+		best := r.consumer("--frames=1").Exits(0).Report().Path
+		if got := c.hasAll(s.end()).Path; *got != *best {
+			r.Errorf("it took the path\n%#v, and not\n%#v", got, best)
+		}
+	})
+}
+
+// Each try outlasts the grace period, after which a consumer starts afresh.
+func TestALinkThatAlwaysStallsIsGivenUp(t *testing.T) {
+	r := on(t, "tcp")
+	box, err := net.Listen("tcp", ownLoopback()+":0")
+	r.must(err)
+	defer box.Close()
+	go func() {
+		for {
+			socket, err := box.Accept()
+			if err != nil {
+				return
+			}
+			time.AfterFunc(1100*time.Millisecond, func() { socket.Close() })
+		}
+	}()
+	r.pattern("--grace=1s", "--advertise", box.Addr().String())
+	r.consumer().Exits(3, "no tcp", "did not take the connection")
+}
