@@ -11,10 +11,13 @@ import (
 	"github.com/penstock-go/penstock/internal/status"
 )
 
-// level notes what a producer holds once a consumer has come and gone, and returns the check that it
-// is back there.
-func (r *rig) level(s *source) (check func(allowedMiB float64)) {
+// level starts a producer, notes what it holds once a consumer has come and gone, and returns the check
+// that it is back there. Frames make no garbage, so only an eager collector would run after the consumers' going.
+func (r *rig) level(args ...string) (s *source, check func()) {
 	r.Helper()
+	const allowedMiB = 16 // for the accounts of those who have gone, and what the allocators keep
+	s = r.feed(r.newProducer("-", args...).Env("GOGC=20"), small)
+	s.flow()
 	r.consumer("--frames=1", "--slots=2").Exits(0)
 	r.awaitConsumers(0)
 	time.Sleep(time.Second) // a link that is still closing could only make the level too high
@@ -22,12 +25,13 @@ func (r *rig) level(s *source) (check func(allowedMiB float64)) {
 	if onVerbs && before.Registrations == 0 {
 		r.Fatalf("the producer's ring is not among %+v", before)
 	}
-	return func(allowedMiB float64) {
+	return s, func() {
 		r.Helper()
 		r.awaitConsumers(0)
 		r.eventually(fmt.Sprintf("the producer to hold only %+v", before), func() bool { return r.holdings(s.Process).within(before) })
 		r.Logf("the producer is back at %+v", before)
-		r.checkMemory("it", s.Process, memory, allowedMiB)
+		r.awaitProducer(fmt.Sprintf("its memory to return from %.1f to near %.1f MiB", r.memory(s.Process), memory), func(status.End) bool { return r.memory(s.Process) <= memory+allowedMiB })
+		r.Logf("it went from %.1f to %.1f MiB", memory, r.memory(s.Process))
 		if left, _ := r.goroutines(s.Process); len(left) > 0 {
 			r.Errorf("%d goroutines have outlived their connections, such as\n%s", len(left), left[0])
 		}
@@ -38,9 +42,7 @@ func (r *rig) level(s *source) (check func(allowedMiB float64)) {
 func TestKilledConsumersLeaveNothingBehind(t *testing.T) {
 	onEachLink(t, func(r *rig) {
 		slots := either(onVerbs, 128, 512)
-		s := r.source(small, fmt.Sprint("--slots=", slots))
-		s.flow()
-		check := r.level(s)
+		s, check := r.level(fmt.Sprint("--slots=", slots))
 		for i := range either(onVerbs && !full, 4, 50) {
 			c := r.sink([]string{"--policy=lossless", "--policy=drop", "--group=workers", "--policy=latest"}[i%4], "--slots=256")
 			c.more(1)
@@ -69,7 +71,7 @@ func TestKilledConsumersLeaveNothingBehind(t *testing.T) {
 		r.must(<-filled)
 		c.Signal(syscall.SIGTERM)
 		c.Exits(0)
-		check(16)
+		check()
 	})
 }
 
@@ -78,9 +80,7 @@ func TestACrowdJoinsAtOnce(t *testing.T) {
 	for _, link := range either(full, links, links[len(links)-1:]) {
 		t.Run(link, func(t *testing.T) {
 			r, n := newRig(t, link), either(onVerbs && !full, 6, 200)
-			s := r.source(small, "--slots=16", noEviction)
-			s.flow()
-			check := r.level(s)
+			s, check := r.level("--slots=16", noEviction)
 			s.stop()
 
 			// They are all waiting for a producer that is frozen.
@@ -105,7 +105,7 @@ func TestACrowdJoinsAtOnce(t *testing.T) {
 					t.Fatalf("a consumer got the frames %v", frames)
 				}
 			}
-			check(32)
+			check()
 		})
 	}
 }

@@ -111,7 +111,7 @@ var inLab = flag.String("in-lab", "", "the tests that TestLabFaultsOverRDMA runs
 func TestLabFaultsOverRDMA(t *testing.T) {
 	tests := [2]string{
 		"NATSIsAway|KilledLossless|KilledProducer|IsWaitedFor|OldKey",
-		"FrozenLossy|KilledConsumers|GroupOutlives|Secrets",
+		"FrozenLossy|KilledConsumers|GroupOutlives|Secrets|InAProbe",
 	}
 	if *inLab != "" {
 		tests = [2]string{*inLab, "^$"}

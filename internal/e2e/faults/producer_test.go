@@ -32,7 +32,8 @@ func killProducer(r *rig) {
 	p.Kill()
 	killed := time.Now()
 	got := c.Exits(1, "the producer was lost").Report()
-	r.timed("giving up", killed, 5*time.Second)
+	// Soft-RoCE restarts its retry timer at each heartbeat, until their window is full.
+	r.timed("giving up", killed, either(onVerbs, 14*time.Second, 5*time.Second))
 	if r.neverSays(c, "corrupt"); got.Frames <= 3 || got.Bytes != got.Frames*uint64(size) {
 		r.Errorf("it reports %+v", got)
 	}

@@ -237,7 +237,7 @@ func (r *rig) awaitLine(p *proctest.Process, texts ...string) {
 func (r *rig) timed(what string, since time.Time, limit time.Duration) {
 	r.Helper()
 	took := time.Since(since).Round(time.Millisecond)
-	if r.Logf("%s took %v", what, took); full && !onVerbs && took > limit {
+	if r.Logf("%s took %v", what, took); full && took > limit {
 		r.Errorf("that is more than %v", limit)
 	}
 }
