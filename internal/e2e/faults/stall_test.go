@@ -4,6 +4,7 @@ package faults
 
 import (
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -32,7 +33,7 @@ func (r *rig) overhear(subject string) (next func() *nats.Msg) {
 func TestAProducerThatFreezesInAProbeIsJoinedAgain(t *testing.T) {
 	onEachLink(t, func(r *rig) {
 		s := r.source(small, noEviction)
-		s.AwaitLog("waiting for consumers")
+		r.awaitConsumers(0)
 		var offer control.Offer
 		r.must(r.control().Request(r.Context(), proctest.Patience, control.VerbDescribe, &control.Header{}, &offer))
 
@@ -41,19 +42,24 @@ func TestAProducerThatFreezesInAProbeIsJoinedAgain(t *testing.T) {
 		deputy, err := r.control().Listen(control.VerbDescribe, func(m *nats.Msg) { r.control().Reply(m, &offer) })
 		r.must(err)
 		join := r.overhear(r.control().Subject(control.VerbJoin))
-		c := r.tap(r.newConsumer("-"))
+		c, started := r.tap(r.newConsumer("-")), time.Now()
 		accept := r.overhear(join().Reply)
 		r.must(deputy.Unsubscribe())
 		r.freeze(c.Process)
+		first := r.sharedFiles(c.Process)
 		thaw(s.Process)
 		accept()
 		r.freeze(s.Process)
 		thaw(c.Process)
-		time.Sleep(either(full, 3, time.Duration(1))*link.SetupTimeout + time.Second)
+		probing := time.Since(started) < 2*time.Second // else its join may have timed out first
+		time.Sleep(either(full, 3*link.SetupTimeout, link.SetupTimeout) + time.Second)
 		thaw(s.Process)
 
 		s.flow()
 		c.more(3)
+		if r.link == link.Local && probing && logged(s.Process, "did not finish joining") { // the first probe could yet be written, over a later one
+			r.eventually("the first ring to be given up", func() bool { return len(first) > 0 && !slices.Contains(r.sharedFiles(c.Process), first[0]) })
+		}
 		best := r.consumer("--frames=1").Exits(0).Report().Path
 		if got := c.hasAll(s.end()).Path; *got != *best {
 			r.Errorf("it took the path\n%#v, and not\n%#v", got, best)

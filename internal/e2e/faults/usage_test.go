@@ -40,9 +40,7 @@ func (r *rig) holdings(p *proctest.Process) (h holdings) {
 	r.Helper()
 	descriptors, err := os.ReadDir(proc(p, "fd"))
 	r.must(err)
-	mappings, err := os.ReadFile(proc(p, "maps"))
-	r.must(err)
-	h.Descriptors, h.SharedMappings = len(descriptors), strings.Count(string(mappings), "memfd:")
+	h.Descriptors, h.SharedMappings = len(descriptors), len(r.sharedFiles(p))
 	if !onVerbs {
 		return h
 	}
@@ -58,6 +56,16 @@ func (r *rig) holdings(p *proctest.Process) (h holdings) {
 		}
 	}
 	return h
+}
+
+var sharedLine = regexp.MustCompile(`\d+ +/memfd:`)
+
+// sharedFiles names each mapping of shared memory by its inode.
+func (r *rig) sharedFiles(p *proctest.Process) []string {
+	r.Helper()
+	mappings, err := os.ReadFile(proc(p, "maps"))
+	r.must(err)
+	return sharedLine.FindAllString(string(mappings), -1)
 }
 
 var residentLine = regexp.MustCompile(`(?m)^Rss(?:Anon|Shmem):\s+(\d+) kB`)
