@@ -226,7 +226,7 @@ func (c *channel) interruption(err error) error {
 	expired := errors.Is(err, link.ErrTurnedAway) || !c.asked.IsZero() && time.Since(c.asked) >= link.SetupTimeout
 	if c.interrupted == nil && expired && c.stalls < maxStalls {
 		c.stalls++
-		c.tainted = c.tainted || c.kind.Unfenced // its probe may yet come, on top of the next one's
+		c.tainted = c.kind.Unfenced // its probe may yet come, on top of the next one's
 		c.interrupted = &control.Refusal{Code: control.Expired, Reason: "joining by " + c.kind.Name + " was not finished in time"}
 	}
 	return c.interrupted

@@ -30,7 +30,9 @@ func (r *rig) level(args ...string) (s *source, check func()) {
 		r.awaitConsumers(0)
 		r.eventually(fmt.Sprintf("the producer to hold only %+v", before), func() bool { return r.holdings(s.Process).within(before) })
 		r.Logf("the producer is back at %+v", before)
-		r.awaitProducer(fmt.Sprintf("its memory to return from %.1f to near %.1f MiB", r.memory(s.Process), memory), func(status.End) bool { return r.memory(s.Process) <= memory+allowedMiB })
+		// Answering makes garbage, which sets its collector going.
+		r.awaitProducer(fmt.Sprintf("its memory to return from %.1f to near %.1f MiB", r.memory(s.Process), memory),
+			func(status.End) bool { return r.memory(s.Process) <= memory+allowedMiB })
 		r.Logf("it went from %.1f to %.1f MiB", memory, r.memory(s.Process))
 		if left, _ := r.goroutines(s.Process); len(left) > 0 {
 			r.Errorf("%d goroutines have outlived their connections, such as\n%s", len(left), left[0])

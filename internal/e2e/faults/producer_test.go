@@ -217,8 +217,7 @@ func TestASecondProducerIsRefused(t *testing.T) {
 func TestOfProducersThatStartTogetherOneStays(t *testing.T) {
 	r := on(t, "tcp")
 	// With a listener that never answers, each waits for the others, and finds none.
-	_, err := r.nc.SubscribeSync(r.control().Subject(control.VerbDescribe))
-	r.must(errors.Join(err, r.nc.Flush()))
+	r.overhear(r.control().Subject(control.VerbDescribe))
 	var rivals []*proctest.Process
 	for range 4 {
 		rivals = append(rivals, r.pattern("--frames=3", "--frame-bytes=64"))

@@ -130,6 +130,20 @@ func (r *rig) eventually(what string, condition func() bool) {
 
 func (r *rig) control() control.Stream { return control.Stream{Conn: r.nc, Name: stream} }
 
+// overhear returns the function that waits for the next message on a subject.
+func (r *rig) overhear(subject string) (next func() *nats.Msg) {
+	r.Helper()
+	sub, err := r.nc.SubscribeSync(subject)
+	r.must(err)
+	r.must(r.nc.Flush())
+	return func() *nats.Msg {
+		r.Helper()
+		m, err := sub.NextMsg(proctest.Patience)
+		r.must(err)
+		return m
+	}
+}
+
 // end prepares a producer or a consumer. A test's own flags come last, and so win.
 func (r *rig) end(name string, defaults, args []string) *proctest.Process {
 	args = slices.Concat([]string{stream, either(r.onGPU, "--memory=gpu", "--memory=host")}, defaults, args)

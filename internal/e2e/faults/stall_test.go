@@ -15,20 +15,6 @@ import (
 	"github.com/penstock-go/penstock/internal/proctest"
 )
 
-// overhear returns the function that waits for the next message on a subject.
-func (r *rig) overhear(subject string) (next func() *nats.Msg) {
-	r.Helper()
-	sub, err := r.nc.SubscribeSync(subject)
-	r.must(err)
-	r.must(r.nc.Flush())
-	return func() *nats.Msg {
-		r.Helper()
-		m, err := sub.NextMsg(proctest.Patience)
-		r.must(err)
-		return m
-	}
-}
-
 // A probe that a frozen producer leaves unanswered says nothing about the link.
 func TestAProducerThatFreezesInAProbeIsJoinedAgain(t *testing.T) {
 	onEachLink(t, func(r *rig) {
