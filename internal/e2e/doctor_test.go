@@ -144,6 +144,8 @@ penstock doctor --peer lab --duration 200ms --gid-index 7 --json >gid.json
 meet tested
 (ulimit -l 64; setpriv --bounding-set -ipc_lock penstock doctor --json >memlock.json)
 fakegpu doctor --json >gpu.json
+chmod 0 /dev/infiniband/uverbs0
+setpriv --bounding-set -dac_override penstock doctor --json >denied.json
 ip link set eth0 down
 penstock doctor --json >down.json`)
 	read := func(name, path string) diagnosis {
@@ -171,5 +173,6 @@ penstock doctor --json >down.json`)
 	d = read("gpu", "rdma, staged to staged, not zero-copy")
 	d.has(t, "try.gpu0.rxe0:1.peermem", "fail", "emulated")
 	d.has(t, "try.gpu0.rxe0:1.staged", "ok")
+	read("denied", tcp).has(t, "card.devices", "fail", "may not open", "chmod", "--device")
 	read("down", tcp).has(t, "rxe0:1.state", "fail", "ip link set eth0 up")
 }

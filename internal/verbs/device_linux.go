@@ -9,6 +9,7 @@ package verbs
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync"
@@ -73,6 +74,9 @@ func (library) Open(name string) (Device, error) {
 		for _, found := range list {
 			if C.GoString(&found.name[0]) == name {
 				d.context, errno = C.pv_open_device(found)
+				if d.context == nil && errors.Is(errno, syscall.ENOENT) {
+					errno = cmp.Or(tryNode(C.GoString(&found.dev_name[0])), errno)
+				}
 				d.sysfs = sysfsDevice(C.GoString(&found.ibdev_path[0]))
 				d.iwarp = found.transport_type == C.PV_TRANSPORT_IWARP
 				return
@@ -94,6 +98,16 @@ func (library) Open(name string) (Device, error) {
 	}
 	d.taken = new(takenEvent)
 	return d, nil
+}
+
+// tryNode finds out why a device node does not open. libibverbs hides that: it goes on to look under /dev/char,
+// which a container lacks, and reports that there is no such file.
+func tryNode(name string) error {
+	fd, err := syscall.Open("/dev/infiniband/"+name, syscall.O_RDWR|syscall.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return syscall.Close(fd)
 }
 
 type device struct {
