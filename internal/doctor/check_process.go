@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -142,11 +143,17 @@ func (e *exam) checkProcess() {
 // checkXDP only warns: XDP is for capturing a sensor's packets, which an ordinary socket can do too.
 func (e *exam) checkXDP() {
 	const id, without = "process.xdp", "; sensors' packets can still come through a socket"
+	const packetBuffers = 256 << 20 // the most that internal/packet locks
 	var lacks []string
 	for _, c := range []struct {
 		name string
 		has  bool
-	}{{"NET_RAW", e.process.has(capNetRaw)}, {"NET_ADMIN", e.process.has(capNetAdmin)}, {"BPF", e.process.has(capBPF) || e.process.has(capSysAdmin)}} {
+	}{
+		{"NET_RAW", e.process.has(capNetRaw)},
+		{"NET_ADMIN", e.process.has(capNetAdmin)},
+		{"BPF", e.process.has(capBPF) || e.process.has(capSysAdmin)},
+		{"IPC_LOCK", !e.process.locksLessThan(packetBuffers)},
+	} {
 		if !c.has {
 			lacks = append(lacks, c.name)
 		}
@@ -157,7 +164,11 @@ func (e *exam) checkXDP() {
 	case direct.Older(e.host.Kernel, 5, 9):
 		e.add(id, Warn, "Linux "+e.host.Kernel+" is too old for --xdp"+without, "for --xdp, boot Linux 5.9 or later")
 	case lacks != nil:
-		e.add(id, Warn, "--xdp needs the capabilities "+strings.Join(lacks, ", ")+without, "for --xdp, run the producer as root (docker: --cap-add "+strings.Join(lacks, " --cap-add ")+")")
+		docker := "--cap-add " + strings.Join(lacks, " --cap-add ")
+		if slices.Contains(lacks, "BPF") {
+			docker += "; Docker 20.10 takes SYS_ADMIN in place of BPF"
+		}
+		e.add(id, Warn, "--xdp needs the capabilities "+strings.Join(lacks, ", ")+without, "for --xdp, run the producer as root (docker: "+docker+")")
 	case e.XDP == "denied":
 		e.add(id, Warn, "a security policy refuses AF_XDP sockets"+without, "for --xdp, allow AF_XDP in the seccomp or AppArmor profile")
 	default:

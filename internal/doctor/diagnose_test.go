@@ -112,7 +112,7 @@ func TestMachines(t *testing.T) {
 		"jetson": {staged, [][]string{{"--memory host"}}, map[string]string{"gpu0.gpudirect": "fail shares the host's memory"}},
 		"container-without-devices": {tcpHost, [][]string{{"--gpus all", "--device /dev/infiniband", "libibverbs1", "--ulimit memlock=-1"}}, map[string]string{
 			"gpu": "fail 560.35.03", "card.library": "fail", "card.devices": "fail mlx5_0", "process.memlock": "fail 64 KiB",
-			"process.xdp": "warn --cap-add NET_ADMIN --cap-add BPF", "nats": "warn penstock serve", "try": "unknown",
+			"process.xdp": "warn --cap-add NET_ADMIN --cap-add BPF --cap-add IPC_LOCK|SYS_ADMIN", "nats": "warn penstock serve", "try": "unknown",
 		}},
 		"h100-without-card": {tcpStaged, [][]string{{"add an RDMA card"}}, map[string]string{
 			"card.devices": "fail", "gpu.driver": "ok open kernel module", "gpu0.dmabuf": "ok", "gpu0.bar1": "ok 128 GiB", "gpu0.link": "ok PCIe 5 ×16",
