@@ -87,7 +87,7 @@ func (c *console) watch(look func() progress) (stop func()) {
 			select {
 			case now := <-ticker.C:
 				p := look()
-				line := fmt.Sprintf("%d frames, %s, %s", p.frames, rates(p.frames-before.frames, p.bytes-before.bytes, now.Sub(then).Seconds()), p.detail)
+				line := fmt.Sprintf("%s, %s, %s", countFrames(p.frames), rates(p.frames-before.frames, p.bytes-before.bytes, now.Sub(then).Seconds()), p.detail)
 				if c.show(line); !c.terminal && p.frames > before.frames {
 					c.Info(line)
 				}
