@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/direct"
+	"github.com/penstock-go/penstock/internal/packet"
 	"github.com/penstock-go/penstock/internal/size"
 	"github.com/penstock-go/penstock/internal/sysfs"
 )
@@ -143,7 +144,6 @@ func (e *exam) checkProcess() {
 // checkXDP only warns: XDP is for capturing a sensor's packets, which an ordinary socket can do too.
 func (e *exam) checkXDP() {
 	const id, without = "process.xdp", "; sensors' packets can still come through a socket"
-	const packetBuffers = 256 << 20 // the most that internal/packet locks
 	var lacks []string
 	for _, c := range []struct {
 		name string
@@ -152,7 +152,7 @@ func (e *exam) checkXDP() {
 		{"NET_RAW", e.process.has(capNetRaw)},
 		{"NET_ADMIN", e.process.has(capNetAdmin)},
 		{"BPF", e.process.has(capBPF) || e.process.has(capSysAdmin)},
-		{"IPC_LOCK", !e.process.locksLessThan(packetBuffers)},
+		{"IPC_LOCK", !e.process.locksLessThan(packet.XDPBytes)},
 	} {
 		if !c.has {
 			lacks = append(lacks, c.name)

@@ -32,6 +32,9 @@ const (
 // Tick is the longest that a Read waits for packets.
 const Tick = 20 * time.Millisecond
 
+// XDPBytes is the locked memory that the XDP source's buffers may take, over all queues.
+const XDPBytes = 256 << 20
+
 // The reorder window: by how many packets one may be overtaken and still be put in its place.
 const (
 	DefaultWindow = 128

@@ -17,8 +17,8 @@ import (
 
 const (
 	// Which queue the card gives the flow is not known, so each gets buffers: queueBytes, or less to
-	// stay within totalBytes.
-	queueBytes, totalBytes, minChunks = 64 << 20, 256 << 20, 2048
+	// stay within XDPBytes.
+	queueBytes, minChunks = 64 << 20, 2048
 	// overhead is what a chunk holds beside the IP packet: the kernel's headroom, Ethernet and two tags.
 	overhead = 256 + 14 + 2*4
 )
@@ -89,7 +89,7 @@ func (x *xdp) open(device *net.Interface) error {
 		bindFlags |= unix.XDP_COPY
 	}
 	chunks := queueBytes / chunk
-	for chunks > minChunks && chunks*chunk*x.status.Queues > totalBytes {
+	for chunks > minChunks && chunks*chunk*x.status.Queues > XDPBytes {
 		chunks /= 2
 	}
 	x.status.ZeroCopy = true
@@ -163,7 +163,7 @@ func missingRights() string {
 		{"CAP_BPF", has(unix.CAP_BPF) || has(unix.CAP_SYS_ADMIN)},
 		{"CAP_NET_ADMIN", has(unix.CAP_NET_ADMIN)},
 		{"CAP_NET_RAW", has(unix.CAP_NET_RAW)},
-		{"CAP_IPC_LOCK", has(unix.CAP_IPC_LOCK) || limit.Cur >= totalBytes},
+		{"CAP_IPC_LOCK", has(unix.CAP_IPC_LOCK) || limit.Cur >= XDPBytes},
 	} {
 		if !right.held {
 			missing = append(missing, right.name)
