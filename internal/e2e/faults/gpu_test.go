@@ -18,7 +18,12 @@ func TestFaultsWithRingsOnTheGPU(t *testing.T) {
 		{"a killed producer", "local", killProducer},
 		{"a killed consumer", "local", killConsumer},
 		{"a frozen producer", "local", freezeProducer},
+		{"a producer frozen in a probe", "local", freezeProducerInProbe},
+		{"a consumer frozen before a probe", "local", freezeConsumerBeforeProbe},
+		{"a consumer frozen in a probe", "local", freezeConsumerInProbe},
 		{"a killed producer", "tcp", killProducer},
+		{"a producer frozen in a probe", "tcp", freezeProducerInProbe},
+		{"a consumer frozen in a probe", "tcp", freezeConsumerInProbe},
 		{"resets", "tcp", resetMidFrame},
 	} {
 		t.Run(test.link+"/"+test.name, func(t *testing.T) {

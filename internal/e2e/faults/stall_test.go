@@ -15,42 +15,90 @@ import (
 	"github.com/penstock-go/penstock/internal/proctest"
 )
 
-// A probe that a frozen producer leaves unanswered says nothing about the link.
+// A probe that a frozen process leaves unfinished says nothing about the link.
 func TestAProducerThatFreezesInAProbeIsJoinedAgain(t *testing.T) {
-	onEachLink(t, func(r *rig) {
-		s := r.source(small, noEviction)
-		r.awaitConsumers(0)
-		var offer control.Offer
-		r.must(r.control().Request(r.Context(), proctest.Patience, control.VerbDescribe, &control.Header{}, &offer))
+	onEachLink(t, freezeProducerInProbe)
+}
 
-		// The two take turns to run, so that the producer stops just after it has accepted the join.
-		r.freeze(s.Process)
-		deputy, err := r.control().Listen(control.VerbDescribe, func(m *nats.Msg) { r.control().Reply(m, &offer) })
-		r.must(err)
-		join := r.overhear(r.control().Subject(control.VerbJoin))
-		c, started := r.tap(r.newConsumer("-")), time.Now()
-		accept := r.overhear(join().Reply)
-		r.must(deputy.Unsubscribe())
-		r.freeze(c.Process)
-		first := r.sharedFiles(c.Process)
-		thaw(s.Process)
-		accept()
-		r.freeze(s.Process)
-		thaw(c.Process)
-		probing := time.Since(started) < 2*time.Second // else its join may have timed out first
-		time.Sleep(either(full, 3*link.SetupTimeout, link.SetupTimeout) + time.Second)
-		thaw(s.Process)
+func TestAConsumerThatFreezesInAProbeJoinsAgain(t *testing.T) {
+	t.Parallel()
+	t.Run("before it connects", func(t *testing.T) { onEachLink(t, freezeConsumerBeforeProbe) })
+	t.Run("awaiting the write", func(t *testing.T) { onEachLink(t, freezeConsumerInProbe) })
+}
 
-		s.flow()
-		c.more(3)
-		if r.link == link.Local && probing && logged(s.Process, "did not finish joining") { // the first probe could yet be written, over a later one
-			r.eventually("the first ring to be given up", func() bool { return len(first) > 0 && !slices.Contains(r.sharedFiles(c.Process), first[0]) })
-		}
-		best := r.consumer("--frames=1").Exits(0).Report().Path
-		if got := c.hasAll(s.end()).Path; *got != *best {
-			r.Errorf("it took the path\n%#v, and not\n%#v", got, best)
-		}
-	})
+// stall outlasts a join.
+var stall = either(full, 3*link.SetupTimeout, link.SetupTimeout) + time.Second
+
+func freezeProducerInProbe(r *rig) {
+	s, c, started := r.frozenAtAccept()
+	first := r.sharedFiles(c.Process)
+	thaw(c.Process)
+	probing := time.Since(started) < 2*time.Second // else its join may have timed out first
+	time.Sleep(stall)
+	thaw(s.Process)
+
+	s.flow()
+	c.more(3)
+	// The first probe could yet be written, over a later one. A ring on the GPU is not among the mappings.
+	if r.link == link.Local && !r.onGPU && probing && logged(s.Process, "did not finish joining") {
+		r.eventually("the first ring to be given up", func() bool { return len(first) > 0 && !slices.Contains(r.sharedFiles(c.Process), first[0]) })
+	}
+	r.endsOnTheBestPath(s, c)
+}
+
+func freezeConsumerBeforeProbe(r *rig) {
+	s, c, _ := r.frozenAtAccept()
+	r.outwait(s, c)
+}
+
+func freezeConsumerInProbe(r *rig) {
+	s, c, _ := r.frozenAtAccept()
+	thaw(c.Process)
+	time.Sleep(time.Second) // it connects; if it is too slow for that, this is the case above
+	r.freeze(c.Process)
+	r.outwait(s, c)
+}
+
+// outwait lets the producer give up on the frozen consumer's join, and then wakes the consumer.
+func (r *rig) outwait(s *source, c *sink) {
+	thaw(s.Process)
+	time.Sleep(stall)
+	r.awaitLine(s.Process, "did not finish joining")
+	thaw(c.Process)
+	s.flow()
+	c.more(3)
+	r.endsOnTheBestPath(s, c)
+}
+
+// frozenAtAccept returns both ends frozen, just after the producer has accepted the consumer's join, and
+// when the consumer started. The two take turns to run to get there.
+func (r *rig) frozenAtAccept() (s *source, c *sink, started time.Time) {
+	s = r.source(small, noEviction)
+	r.awaitConsumers(0)
+	var offer control.Offer
+	r.must(r.control().Request(r.Context(), proctest.Patience, control.VerbDescribe, &control.Header{}, &offer))
+
+	r.freeze(s.Process)
+	deputy, err := r.control().Listen(control.VerbDescribe, func(m *nats.Msg) { r.control().Reply(m, &offer) })
+	r.must(err)
+	join := r.overhear(r.control().Subject(control.VerbJoin))
+	c, started = r.tap(r.newConsumer("-")), time.Now()
+	accept := r.overhear(join().Reply)
+	r.must(deputy.Unsubscribe())
+	r.freeze(c.Process)
+	thaw(s.Process)
+	accept()
+	r.freeze(s.Process)
+	return s, c, started
+}
+
+// endsOnTheBestPath checks that a consumer gets every frame, by the path of one that met no fault.
+func (r *rig) endsOnTheBestPath(s *source, c *sink) {
+	r.Helper()
+	best := r.consumer("--frames=1").Exits(0).Report().Path
+	if got := c.hasAll(s.end()).Path; *got != *best {
+		r.Errorf("it took the path\n%#v, and not\n%#v", got, best)
+	}
 }
 
 // Each try outlasts the grace period, after which a consumer starts afresh.
