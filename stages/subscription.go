@@ -17,12 +17,16 @@ import (
 const (
 	joinTimeout  = 5 * time.Second
 	readyTimeout = time.Second
+	// dialTimeout is for all of one link's joins: it may try several routes and modes.
+	dialTimeout = 3 * link.SetupTimeout
 	// absentFor is how long NATS must say that a stream has no producer before that is believed: the
 	// producer may be reconnecting to it.
 	absentFor = 3 * time.Second
 	// maxStalls is how often in a row a set-up that expires is put down to a slow or frozen process, and not to the link.
 	maxStalls = 3
 )
+
+var errSlowDial = fmt.Errorf("joining was not finished within %v", dialTimeout)
 
 // A subscription is a consumer's dealings with one epoch of a stream, over all its connections. It
 // runs the protocol's consumer, under the Subscriber's lock.
@@ -195,10 +199,10 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 			continue
 		}
 		c := &channel{subscription: s, kind: kind, broken: make(chan error, 1)}
-		dialing, cancel := context.WithTimeout(ctx, 3*link.SetupTimeout)
+		dialing, cancel := context.WithTimeoutCause(ctx, dialTimeout, errSlowDial)
 		receiver, path, err := kind.Dial(dialing, s.offer.Links[kind.Name], c.join, s.ring.Ring, o)
 		cancel()
-		if errors.Is(err, gpu.ErrFault) {
+		if errors.Is(err, gpu.ErrFault) || err != nil && ctx.Err() != nil {
 			return nil, err
 		} else if err != nil && c.interruption(err) != nil {
 			return nil, c.interrupted
@@ -223,7 +227,8 @@ func (s *subscription) climb(ctx context.Context) (*channel, error) {
 // interruption returns why the set-up so far says nothing about the link, if that is so. The link's
 // own error, where there is one, may tell.
 func (c *channel) interruption(err error) error {
-	expired := errors.Is(err, link.ErrTurnedAway) || !c.asked.IsZero() && time.Since(c.asked) >= link.SetupTimeout
+	expired := errors.Is(err, link.ErrTurnedAway) || errors.Is(err, errSlowDial) ||
+		!c.asked.IsZero() && time.Since(c.asked) >= link.SetupTimeout
 	if c.interrupted == nil && expired && c.stalls < maxStalls {
 		c.stalls++
 		c.tainted = c.kind.Unfenced // its probe may yet come, on top of the next one's
@@ -251,6 +256,9 @@ func (c *channel) join(ctx context.Context, request, reply any) error {
 	}, &accept)
 	if err == nil {
 		return json.Unmarshal(accept.Reply, reply)
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx) // the link gives up, and climb judges why
 	}
 	if refusal, ok := errors.AsType[*control.Refusal](err); !ok || refusal.Code != control.NoLink {
 		c.interrupted = err

@@ -22,12 +22,20 @@ func TestAProducerThatFreezesInAProbeIsJoinedAgain(t *testing.T) {
 
 func TestAConsumerThatFreezesInAProbeJoinsAgain(t *testing.T) {
 	t.Parallel()
+	t.Run("past the link's last try", func(t *testing.T) {
+		onEachLink(t, func(r *rig) {
+			s, c, _ := r.frozenAtAccept()
+			r.outwait(s, c, longStall)
+		})
+	})
 	t.Run("before it connects", func(t *testing.T) { onEachLink(t, freezeConsumerBeforeProbe) })
 	t.Run("awaiting the write", func(t *testing.T) { onEachLink(t, freezeConsumerInProbe) })
 }
 
-// stall outlasts a join.
-var stall = either(full, 3*link.SetupTimeout, link.SetupTimeout) + time.Second
+// longStall outlasts all the joins that a consumer allows a link, and stall at least one of them.
+const longStall = 3*link.SetupTimeout + time.Second
+
+var stall = either(full, longStall, link.SetupTimeout+time.Second)
 
 func freezeProducerInProbe(r *rig) {
 	s, c, started := r.frozenAtAccept()
@@ -48,7 +56,7 @@ func freezeProducerInProbe(r *rig) {
 
 func freezeConsumerBeforeProbe(r *rig) {
 	s, c, _ := r.frozenAtAccept()
-	r.outwait(s, c)
+	r.outwait(s, c, stall)
 }
 
 func freezeConsumerInProbe(r *rig) {
@@ -56,13 +64,13 @@ func freezeConsumerInProbe(r *rig) {
 	thaw(c.Process)
 	time.Sleep(time.Second) // it connects; if it is too slow for that, this is the case above
 	r.freeze(c.Process)
-	r.outwait(s, c)
+	r.outwait(s, c, stall)
 }
 
 // outwait lets the producer give up on the frozen consumer's join, and then wakes the consumer.
-func (r *rig) outwait(s *source, c *sink) {
+func (r *rig) outwait(s *source, c *sink, frozen time.Duration) {
 	thaw(s.Process)
-	time.Sleep(stall)
+	time.Sleep(frozen)
 	r.awaitLine(s.Process, "did not finish joining")
 	thaw(c.Process)
 	s.flow()
