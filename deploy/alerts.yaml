@@ -1,4 +1,4 @@
-# Prometheus alert rules for Penstock. docs/observability.md lists the metrics.
+# Prometheus alert rules for Penstock. docs/guides/monitoring.md lists the metrics.
 groups:
   - name: penstock
     rules:

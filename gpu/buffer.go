@@ -6,7 +6,7 @@ import (
 	"os"
 	"sync/atomic"
 
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
 )
 
 // A Buffer is one contiguous range of memory. It is not garbage collected: call Free.
@@ -49,7 +49,7 @@ func (b *Buffer) ExportDMABuf() (file *os.File, offset int, err error) {
 	return os.NewFile(uintptr(fd), "dma-buf"), offset, nil
 }
 
-// Free releases the buffer. All work that uses it must have finished, and a card's registration of
+// Free releases the buffer. All work that uses it must have finished, and a NIC's registration of
 // it must be gone. Its spans panic from then on. A second call does nothing.
 func (b *Buffer) Free() error {
 	if b.freed.Swap(true) || b.free == nil {

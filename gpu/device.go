@@ -11,7 +11,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
 // ErrUnavailable is wrapped by the errors that mean that this machine has no usable GPU.
@@ -36,9 +36,9 @@ type Info struct {
 	Compute         int  // the compute capability times ten: 90 for 9.0
 	Driver          int  // the newest CUDA version that the driver serves: 13000 for 13.0
 	Integrated      bool // it shares the host's memory
-	GPUDirect       bool // a network card can reach its memory
+	GPUDirect       bool // a NIC can reach its memory
 	DMABuf          bool // its memory can be exported as a dma-buf
-	// NeedsFlush says that a card's completed writes may not yet be visible to running kernels.
+	// NeedsFlush says that a NIC's completed writes may not yet be visible to running kernels.
 	// CanFlush says that [Device.FlushRemoteWrites] can make them so.
 	NeedsFlush, CanFlush bool
 }
@@ -157,7 +157,7 @@ func (d *Device) String() string { return fmt.Sprintf("gpu:%d", d.info.Index) }
 // Handle returns the device's primary CUcontext, for use with other CUDA libraries.
 func (d *Device) Handle() uintptr { return d.ctx.Handle() }
 
-// FlushRemoteWrites makes the writes that a card has completed visible to the device's kernels,
+// FlushRemoteWrites makes the writes that a NIC has completed visible to the device's kernels,
 // running ones included. It does nothing on a device that orders them by itself, or that offers no
 // flush; there, work submitted after the completion sees the writes.
 func (d *Device) FlushRemoteWrites() error {

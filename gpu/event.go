@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
 // An Event is a point in a stream's work. It is a plain value: copy it freely, and never free it.

@@ -1,6 +1,6 @@
 package gpu
 
-import "github.com/penstock-go/penstock/internal/cuda"
+import "github.com/penstock-go/penstock/internal/driver/cuda"
 
 // ErrFault is wrapped by CUDA's sticky errors, after which every call on that GPU fails in this process.
 // The cause is a kernel's fault, or else the hardware, MPS or a reset. CUDA does not say whose kernel

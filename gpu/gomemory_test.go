@@ -9,7 +9,8 @@ import (
 	"weak"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // deeper calls f that many frames further down the stack.
@@ -66,7 +67,7 @@ func TestASliceLivesUntilItsCopyHasRun(t *testing.T) {
 	resume := cudatest.Hold(t, stream)
 	source, target := bytes.Repeat([]byte{7}, 4096), make([]byte, 4096)
 	slices := []weak.Pointer[byte]{weak.Make(&source[0]), weak.Make(&target[0])}
-	check(t, errors.Join(stream.Copy(span, gpu.WrapBytes(source).Span()), stream.Copy(gpu.WrapBytes(target).Span(), span)))
+	testenv.NoError(t, errors.Join(stream.Copy(span, gpu.WrapBytes(source).Span()), stream.Copy(gpu.WrapBytes(target).Span(), span)))
 	alive := func() (n int) {
 		runtime.GC()
 		for _, s := range slices {
@@ -89,7 +90,7 @@ func TestASliceLivesUntilItsCopyHasRun(t *testing.T) {
 func TestCopyingAWrappedSliceAllocatesNothing(t *testing.T) {
 	d := cudatest.Install(t).Device(t)
 	slice, span := gpu.WrapBytes(make([]byte, 64)).Span(), cudatest.Alloc(t, d.Memory(), 64)
-	if n := testing.AllocsPerRun(200, func() { check(t, gpu.Copy(span, slice)) }); n != 0 {
+	if n := testing.AllocsPerRun(200, func() { testenv.NoError(t, gpu.Copy(span, slice)) }); n != 0 {
 		t.Errorf("%v allocations for each copy", n)
 	}
 }

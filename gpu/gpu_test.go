@@ -12,16 +12,10 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func panicText(f func()) (text string) {
 	defer func() { text = fmt.Sprint(recover()) }()
@@ -37,7 +31,7 @@ func TestCopiesBetweenMemories(t *testing.T) {
 				want := bytes.Repeat([]byte{1, byte(i), byte(j)}, 3333)
 				src, dst := cudatest.Alloc(t, from, 10007).Slice(3, 3+len(want)), cudatest.Alloc(t, to, 10007).Slice(5, 5+len(want))
 				cudatest.Write(t, src, want)
-				if check(t, gpu.Copy(dst, src)); !bytes.Equal(cudatest.Read(t, dst), want) {
+				if testenv.NoError(t, gpu.Copy(dst, src)); !bytes.Equal(cudatest.Read(t, dst), want) {
 					t.Errorf("a copy from %v to %v differs", from, to)
 				}
 				if gpu.Copy(dst.Slice(0, 10), src) == nil {
@@ -85,15 +79,15 @@ func TestEventsOrderStreams(t *testing.T) {
 		word, result := cudatest.Alloc(t, d.Memory(), 8), cudatest.Alloc(t, d.Pinned(), 8)
 		cudatest.Write(t, word, make([]byte, 8))
 		cudatest.Delay(t, d)(a)
-		check(t, a.Launch(store, gpu.Grid{}, gpu.Pointer(word), gpu.Int64(7)))
+		testenv.NoError(t, a.Launch(store, gpu.Grid{}, gpu.Pointer(word), gpu.Int64(7)))
 		stored, notified := a.Record(), make(chan error, 1)
 		stored.Notify(func(err error) { notified <- err })
-		check(t, errors.Join(b.After(stored), b.Copy(result, word), b.Sync(t.Context()), <-notified))
+		testenv.NoError(t, errors.Join(b.After(stored), b.Copy(result, word), b.Sync(t.Context()), <-notified))
 		if result.Bytes()[0] != 7 || !stored.Done() {
 			t.Errorf("the copy read %d, and the store is done: %v", result.Bytes()[0], stored.Done())
 		}
-		check(t, a.Close())
-		check(t, stored.Wait(t.Context()))
+		testenv.NoError(t, a.Close())
+		testenv.NoError(t, stored.Wait(t.Context()))
 	})
 }
 
@@ -101,7 +95,7 @@ func TestWaitEndsWithItsContext(t *testing.T) {
 	d := cudatest.Install(t).Device(t)
 	first, second := cudatest.Stream(t, d), cudatest.Stream(t, d)
 	resume := cudatest.Hold(t, first)
-	check(t, second.After(first.Record()))
+	testenv.NoError(t, second.After(first.Record()))
 	cudatest.Delay(t, d)(second)
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
@@ -112,20 +106,20 @@ func TestWaitEndsWithItsContext(t *testing.T) {
 		t.Errorf("unfinished: %q, and %q behind it", a, b)
 	}
 	resume()
-	check(t, second.Sync(t.Context()))
+	testenv.NoError(t, second.Sync(t.Context()))
 }
 
 func TestClosedHandlesNeverReachTheDriver(t *testing.T) {
 	d := cudatest.Install(t).Device(t)
 	cudatest.Register("idle", func(*cudatest.Call) {})
 	module, err := d.LoadPTX(".version 6.3 .entry idle()")
-	check(t, err)
+	testenv.NoError(t, err)
 	k, err := module.Kernel("idle")
-	check(t, err)
+	testenv.NoError(t, err)
 	s := cudatest.Stream(t, d)
 	timer, err := s.NewTimer()
-	check(t, err)
-	check(t, errors.Join(module.Close(), module.Close(), timer.Close(), timer.Close()))
+	testenv.NoError(t, err)
+	testenv.NoError(t, errors.Join(module.Close(), module.Close(), timer.Close(), timer.Close()))
 	_, find := module.Kernel("idle")
 	_, elapsed := timer.Elapsed()
 	for _, err := range []error{find, s.Launch(k, gpu.Grid{}), timer.Start(), elapsed} {
@@ -139,14 +133,14 @@ func TestSharedMemory(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 		for _, m := range []gpu.Memory{gpu.Host, d.Memory()} {
 			owner, err := m.AllocShared(5000)
-			check(t, err)
+			testenv.NoError(t, err)
 			other, err := m.Import(owner.File(), 5000)
-			check(t, err)
+			testenv.NoError(t, err)
 			cudatest.Write(t, other.Span().Slice(4990, 5000), []byte("0123456789"))
 			if got := cudatest.Read(t, owner.Span().Slice(4990, 5000)); string(got) != "0123456789" || owner.Span().Addr() == other.Span().Addr() {
 				t.Errorf("%v: the owner reads %q", m, got)
 			}
-			check(t, errors.Join(other.Free(), owner.Free()))
+			testenv.NoError(t, errors.Join(other.Free(), owner.Free()))
 		}
 	})
 }
@@ -155,11 +149,11 @@ func TestWrappedMemoryStaysItsOwners(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 		owner := cudatest.Alloc(t, d.Memory(), 3*4096)
 		wrapped, err := d.Memory().Wrap(owner.Addr()+4, 5000)
-		check(t, err)
+		testenv.NoError(t, err)
 		cudatest.Write(t, wrapped.Span(), []byte("abc"))
 		file, offset, err := wrapped.ExportDMABuf()
-		check(t, err)
-		check(t, errors.Join(file.Close(), wrapped.Free()))
+		testenv.NoError(t, err)
+		testenv.NoError(t, errors.Join(file.Close(), wrapped.Free()))
 		if got := cudatest.Read(t, owner.Slice(4, 7)); string(got) != "abc" || offset != 4 {
 			t.Errorf("the owner reads %q, and the dma-buf's offset is %d", got, offset)
 		}
@@ -169,7 +163,7 @@ func TestWrappedMemoryStaysItsOwners(t *testing.T) {
 func TestMistakesAreExplained(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 		freed := cudatest.Alloc(t, gpu.Host, 8)
-		check(t, freed.Buffer().Free())
+		testenv.NoError(t, freed.Buffer().Free())
 		second := func(_ any, err error) string { return fmt.Sprint(err) }
 		for want, got := range map[string]string{
 			"the CPU cannot touch": panicText(func() { cudatest.Alloc(t, d.Memory(), 8).Bytes() }),
@@ -191,7 +185,7 @@ func TestFlushOnlyWhereNeeded(t *testing.T) {
 	for ordering, want := range map[int]int{0: 1, cuda.OrderedForOwner: 0} {
 		fake, flushes := cudatest.Install(t), 0
 		fake.Attributes[cuda.WriteOrdering], fake.OnFlush = ordering, func() { flushes++ }
-		if check(t, fake.Device(t).FlushRemoteWrites()); flushes != want {
+		if testenv.NoError(t, fake.Device(t).FlushRemoteWrites()); flushes != want {
 			t.Errorf("ordering %d: %d flushes", ordering, flushes)
 		}
 	}
@@ -203,7 +197,7 @@ func TestGPUDescribesItself(t *testing.T) {
 	if t.Logf("%+v", info); info.Name == "" || len(info.UUID) != 40 || strings.Count(info.PCIAddress, ":") != 2 || info.Compute < 30 || info.Bytes < 1<<28 {
 		t.Error("the description is incomplete")
 	}
-	check(t, d.FlushRemoteWrites())
+	testenv.NoError(t, d.FlushRemoteWrites())
 }
 
 func TestCloseLeavesNoEventWaiting(t *testing.T) {
@@ -211,7 +205,7 @@ func TestCloseLeavesNoEventWaiting(t *testing.T) {
 		span := cudatest.Alloc(t, d.Memory(), 16)
 		for range 50 {
 			s, err := d.NewStream()
-			check(t, err)
+			testenv.NoError(t, err)
 			s.Handle() // so that each Record makes an event
 			var wg sync.WaitGroup
 			wg.Go(func() {
@@ -221,7 +215,7 @@ func TestCloseLeavesNoEventWaiting(t *testing.T) {
 					}
 				}
 			})
-			check(t, s.Close())
+			testenv.NoError(t, s.Close())
 			if wg.Wait(); s.Copy(span.Slice(0, 8), span.Slice(8, 16)) == nil {
 				t.Fatal("a closed stream took a copy")
 			}

@@ -6,7 +6,7 @@ import (
 	"math"
 	"sync/atomic"
 
-	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
 // A Module is PTX compiled for one device.

@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/penstock-go/penstock/internal/cuda"
-	"github.com/penstock-go/penstock/internal/hostmem"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
 // A Memory is a place where bytes live. The zero Memory is the host's. Values are comparable.
@@ -43,7 +43,7 @@ func (m Memory) String() string {
 }
 
 // devicePage is what device allocations are rounded up to, so that each has GPU pages of its own:
-// a card is then given access to nothing else.
+// a NIC is then given access to nothing else.
 const devicePage = 2 << 20
 
 // Alloc returns a page-aligned buffer of n bytes. Host memory starts zeroed; device memory does not.

@@ -6,7 +6,8 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestArgumentsMustSuitTheirParameters(t *testing.T) {
@@ -32,14 +33,14 @@ func TestArgumentsMustSuitTheirParameters(t *testing.T) {
 			{".param .align 8 .b8 a[16]", []gpu.Arg{i64}, "struct of 16 bytes"},
 		} {
 			module, err := d.LoadPTX(".version 6.3\n.target sm_60\n.address_size 64\n.visible .entry k(" + c.params + ") { ret; }")
-			check(t, err)
+			testenv.NoError(t, err)
 			k, err := module.Kernel("k")
-			check(t, err)
+			testenv.NoError(t, err)
 			if got := fmt.Sprint(s.Launch(k, gpu.Grid{}, c.args...)); !strings.Contains(got, c.want) {
 				t.Errorf("%s: got %s, want %s", c.params, got, c.want)
 			}
-			check(t, s.Sync(t.Context()))
-			check(t, module.Close())
+			testenv.NoError(t, s.Sync(t.Context()))
+			testenv.NoError(t, module.Close())
 		}
 	})
 }

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"os"
 
-	"github.com/penstock-go/penstock/internal/hostmem"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
 // pin registers the buffer's mapping with CUDA. If that fails, it frees the mapping.

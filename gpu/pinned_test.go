@@ -9,8 +9,9 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // checkKernelReaches has a kernel store a word in the middle of a pinned span.
@@ -18,7 +19,7 @@ func checkKernelReaches(t *testing.T, d *gpu.Device, span gpu.Span) {
 	t.Helper()
 	s, word := cudatest.Stream(t, d), span.Slice(16, 24)
 	clear(word.Bytes())
-	check(t, errors.Join(s.Launch(cudatest.Load(t, d, "test_store"), gpu.Grid{}, gpu.Pointer(word), gpu.Int64(77)), s.Sync(t.Context())))
+	testenv.NoError(t, errors.Join(s.Launch(cudatest.Load(t, d, "test_store"), gpu.Grid{}, gpu.Pointer(word), gpu.Int64(77)), s.Sync(t.Context())))
 	if got := binary.LittleEndian.Uint64(word.Bytes()); got != 77 {
 		t.Errorf("the host reads %d", got)
 	}
@@ -28,15 +29,15 @@ func TestKernelsReachEveryKindOfPinnedMemory(t *testing.T) {
 	test := func(t *testing.T, d *gpu.Device) {
 		checkKernelReaches(t, d, cudatest.Alloc(t, d.Pinned(), 100))
 		shared, err := d.Pinned().AllocShared(5000)
-		check(t, err)
+		testenv.NoError(t, err)
 		checkKernelReaches(t, d, shared.Span())
 		imported, err := d.Pinned().Import(shared.File(), 5000)
-		check(t, err)
+		testenv.NoError(t, err)
 		checkKernelReaches(t, d, imported.Span())
 		wrapped, err := d.Pinned().Wrap(shared.Span().Addr()+4096, 100)
-		check(t, err)
+		testenv.NoError(t, err)
 		checkKernelReaches(t, d, wrapped.Span())
-		check(t, errors.Join(imported.Free(), shared.Free()))
+		testenv.NoError(t, errors.Join(imported.Free(), shared.Free()))
 
 		_, err = d.Pinned().Wrap(cudatest.Alloc(t, gpu.Host, 100).Addr(), 100)
 		if err == nil || !strings.Contains(err.Error(), "wrap it as gpu.Host") {
@@ -68,21 +69,21 @@ func (noRegistrationContext) Pin(uintptr, int) error {
 func TestPinnedMemoryWhereRegistrationIsRefused(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, _ *gpu.Device) {
 		driver, err := cuda.Load()
-		check(t, err)
+		testenv.NoError(t, err)
 		t.Cleanup(cuda.Install(noRegistration{driver}))
 		d, err := gpu.Open(0)
-		check(t, err)
+		testenv.NoError(t, err)
 		for _, n := range []int{100, 100, 3 << 20} {
 			b, err := d.Pinned().Alloc(n)
-			check(t, err)
+			testenv.NoError(t, err)
 			span := b.Span()
 			if span.Addr()%uintptr(os.Getpagesize()) != 0 || !bytes.Equal(span.Bytes(), make([]byte, n)) {
 				t.Errorf("the %d bytes at %#x are not zeroed and page-aligned", n, span.Addr())
 			}
 			checkKernelReaches(t, d, span)
-			check(t, b.Free())
+			testenv.NoError(t, b.Free())
 		}
-		if fake, ok := driver.(*cudatest.Fake); ok && fake.Buffers() != 0 {
+		if fake, ok := driver.(*cudatest.Mock); ok && fake.Buffers() != 0 {
 			t.Errorf("%d buffers are left", fake.Buffers())
 		}
 	})

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/penstock-go/penstock/internal/cuda"
-	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/base/fifo"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
 // A Stream runs copies and kernels on one device, in order. Its methods enqueue work and return.

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
 // A Timer measures work on a stream by the GPU's own clock, with a pair of CUDA events. It can be

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/nap"
+	"github.com/penstock-go/penstock/internal/host/nap"
 )
 
 // A watcher is the one goroutine per device that polls events for all who wait on them.

@@ -17,8 +17,8 @@ import (
 	"sync/atomic"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/fifo"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/fifo"
+	"github.com/penstock-go/penstock/internal/base/size"
 )
 
 // The limits of a ring.
@@ -41,7 +41,7 @@ type Layout struct {
 	Stride   int
 }
 
-// NewLayout lays out slots on 256-byte boundaries, which suits kernels and cards. With slots at 0
+// NewLayout lays out slots on 256-byte boundaries, which suits kernels and NICs. With slots at 0
 // it chooses the depth: 16 MiB worth, but from 8 to 1,024 slots, and within 1 GiB down to 2 slots.
 func NewLayout(slots, slotSize int) (Layout, error) {
 	if slots == 0 && slotSize > 0 {
@@ -121,7 +121,7 @@ func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	return r, nil
 }
 
-// Buffer returns the memory behind all the slots, for registering with a card. Do not free it
+// Buffer returns the memory behind all the slots, for registering with a NIC. Do not free it
 // while the ring uses it, nor ever if [New] made it.
 func (r *Ring) Buffer() *gpu.Buffer { return r.buffer }
 

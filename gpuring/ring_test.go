@@ -16,19 +16,12 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func newRing(t testing.TB, m gpu.Memory, slots, size int) *gpuring.Ring {
-	r := must(gpuring.New(m, slots, size))
+	r := testenv.Must(gpuring.New(m, slots, size))
 	t.Cleanup(r.Close)
 	return r
 }
@@ -48,8 +41,8 @@ func TestAgainstModel(t *testing.T) {
 	testenv.Seed(t)
 	rapid.Check(t, func(t *rapid.T) {
 		slots, done := rapid.IntRange(1, 5).Draw(t, "slots"), 0
-		layout := must(gpuring.NewLayout(slots, 1))
-		r := must(gpuring.Wrap(gpu.WrapBytes(make([]byte, layout.Bytes())), layout, func() { done++ }))
+		layout := testenv.Must(gpuring.NewLayout(slots, 1))
+		r := testenv.Must(gpuring.Wrap(gpu.WrapBytes(make([]byte, layout.Bytes())), layout, func() { done++ }))
 		var live, spent []gpuring.Lease
 		stamps, stamp := map[int]byte{}, byte(0)
 		pick := func(t *rapid.T, from []gpuring.Lease) int {
@@ -175,7 +168,7 @@ func TestSlotWaitsForStreams(t *testing.T) {
 		for i := range laps {
 			from := in.Slice(i*size, (i+1)*size)
 			copy(from.Bytes(), bytes.Repeat([]byte{byte(i + 1)}, size))
-			c := must(r.Claim(t.Context()))
+			c := testenv.Must(r.Claim(t.Context()))
 			if i%2 == 0 { // the reader must wait for a slow writer, and the next writer for a slow reader
 				delay(writer)
 			}
@@ -207,10 +200,10 @@ func TestLimits(t *testing.T) {
 func TestNoAllocation(t *testing.T) {
 	r := newRing(t, gpu.Host, 1, 8)
 	if n := testing.AllocsPerRun(1000, func() {
-		if err := must(r.Claim(t.Context())).Commit(8, nil); err != nil {
+		if err := testenv.Must(r.Claim(t.Context())).Commit(8, nil); err != nil {
 			t.Fatal(err)
 		}
-		l := must(r.Lease(t.Context()))
+		l := testenv.Must(r.Lease(t.Context()))
 		l.Retain().Release(nil)
 		l.Release(nil)
 	}); n != 0 {
@@ -220,8 +213,8 @@ func TestNoAllocation(t *testing.T) {
 
 func TestACommitAfterCloseGivesTheSlotBack(t *testing.T) {
 	buffer, done := gpu.WrapBytes(make([]byte, 8)), false
-	r := must(gpuring.Wrap(buffer, must(gpuring.NewLayout(1, 8)), func() { done = true }))
-	c := must(r.Claim(t.Context()))
+	r := testenv.Must(gpuring.Wrap(buffer, testenv.Must(gpuring.NewLayout(1, 8)), func() { done = true }))
+	c := testenv.Must(r.Claim(t.Context()))
 	r.Close()
 	if err := c.Commit(8, nil); !errors.Is(err, gpuring.ErrClosed) || !done {
 		t.Errorf("Commit returned %v; memory given up: %v", err, done)

@@ -23,8 +23,8 @@ import (
 	"unsafe"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/bridge"
-	"github.com/penstock-go/penstock/internal/version"
+	"github.com/penstock-go/penstock/internal/base/version"
+	"github.com/penstock-go/penstock/libpenstock/internal/bridge"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -56,7 +56,7 @@ func result(err error) C.int {
 		return C.PENSTOCK_END
 	}
 	C.set_error(C.CString(err.Error()))
-	_, mistake := errors.AsType[bridge.Mistake](err)
+	_, mistake := errors.AsType[bridge.ArgumentError](err)
 	switch {
 	case mistake:
 		return C.PENSTOCK_INVALID

@@ -12,7 +12,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/penstock-go/penstock/internal/bridge"
+	"github.com/penstock-go/penstock/libpenstock/internal/bridge"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

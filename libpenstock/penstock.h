@@ -78,7 +78,7 @@ typedef struct {
   {sizeof(penstock_frame), NULL, PENSTOCK_HOST, 0, "", {0}, {0}, 1, 0, PENSTOCK_NEXT_SEQUENCE, 0, "", 0, {0}, 0, 0, 0, 0}
 
 /* Connect to NATS, and go on in the background. The options are "NAME=VALUE" strings up to a NULL,
- * or NULL for none: see docs/python.md. */
+ * or NULL for none: see docs/guides/python.md. */
 int penstock_subscribe(const char *name, const char *const *options, penstock_stream *stream);
 int penstock_publish(const char *name, const char *const *options, penstock_stream *stream);
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/penstock-go/penstock/internal/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
 // attribute moves the blame for a kernel's fault from the stage that noticed it, which may be any on

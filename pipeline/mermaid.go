@@ -7,7 +7,7 @@ import (
 	"unicode"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
 )
 
 // A sighting is what a stage was last seen to do. It outlasts the stage, and keeps no memory alive.

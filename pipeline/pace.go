@@ -1,6 +1,6 @@
 package pipeline
 
-import "github.com/penstock-go/penstock/internal/pace"
+import "github.com/penstock-go/penstock/internal/host/pace"
 
 // The range of a paced stage, in frames a second.
 const minPace, maxPace = 1e-3, 1e7

@@ -23,7 +23,7 @@ class BuildWithGo(build_ext):
         super().run()
         package = Path(self.get_ext_fullpath("penstock._native")).resolve().parent
         (package / "_version.py").write_text(f'__version__ = "{self.distribution.get_version()}"\n')
-        flags = f"-ldflags=-s -w -X github.com/penstock-go/penstock/internal/version.stamp={STAMP}"
+        flags = f"-ldflags=-s -w -X github.com/penstock-go/penstock/internal/base/version.stamp={STAMP}"
         library = package / "libpenstock.so"
         command = ["go", "build", "-buildmode=c-shared", "-buildvcs=false", flags, "-o", library, "./libpenstock"]
         subprocess.run(command, cwd=ROOT, env={**os.environ, "CGO_ENABLED": "1"}, check=True)

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
 // ConnConfig sets up one end of a connection. Its zero value works.
@@ -43,7 +43,7 @@ const (
 	// maxInline bounds what goes inside a request; beyond it, larger queue entries cost more than
 	// the DMA that they save.
 	maxInline = 256
-	// To Soft-RoCE a count of 7 means for ever, as it does to every card for the receiver-not-ready count.
+	// To Soft-RoCE a count of 7 means for ever, as it does to every NIC for the receiver-not-ready count.
 	retries = 6
 	// rnrTimer is the code for 82 ms, the pause before each retry when no receive is posted.
 	rnrTimer = 26
@@ -170,7 +170,7 @@ func (c *Conn) create() (err error) {
 	if c.cq, err = port.device.CreateCQ(config.SendDepth + config.RecvDepth); err != nil {
 		return wrapPinning("make a completion queue on "+port.Name(), err)
 	}
-	// No query gives the limit on inline data: a card refuses too much.
+	// No query gives the limit on inline data: a NIC refuses too much.
 	for c.send.inline = min(config.MaxCopy, maxInline); ; c.send.inline /= 2 {
 		c.qp, err = c.domain.pd.CreateQP(c.cq, verbs.QPCap{SendWR: config.SendDepth, RecvWR: config.RecvDepth, Inline: c.send.inline})
 		if c.send.inline == 0 || !errors.Is(err, syscall.EINVAL) {
@@ -178,7 +178,7 @@ func (c *Conn) create() (err error) {
 		}
 	}
 	if errors.Is(err, syscall.EOPNOTSUPP) {
-		err = fmt.Errorf("%w: the card has no reliable connections (Amazon's EFA has none)", err)
+		err = fmt.Errorf("%w: the NIC has no reliable connections (Amazon's EFA has none)", err)
 	}
 	if err != nil {
 		return wrapPinning("make a queue pair on "+port.Name(), err)
@@ -287,7 +287,7 @@ func (c *Conn) usable() error {
 }
 
 // Close ends the connection, and abandons what is in flight. It is a fence: once it returns, the
-// card neither reads nor writes memory for this connection. Calls that are under way return [ErrClosed].
+// NIC neither reads nor writes memory for this connection. Calls that are under way return [ErrClosed].
 //
 // So that no failure goes unseen, it returns one that no other call has.
 func (c *Conn) Close() error {
@@ -314,10 +314,10 @@ func (c *Conn) Close() error {
 	})
 }
 
-// destroy frees whatever create made, and stops at a step that fails: the card may still use the rest.
+// destroy frees whatever create made, and stops at a step that fails: the NIC may still use the rest.
 func (c *Conn) destroy() error {
 	if c.qp != nil {
-		// Destroying is the fence. The error state first stops the card at once, if the card still listens.
+		// Destroying is the fence. The error state first stops the NIC at once, if the NIC still listens.
 		_ = c.qp.Modify(&verbs.QPAttr{State: verbs.StateError})
 		if err := c.qp.Close(); err != nil {
 			return wrap("destroy a queue pair", err)

@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/testenv"
-	"github.com/penstock-go/penstock/internal/verbs"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -28,8 +28,8 @@ func TestBatchLandsBeforeItsImmediate(t *testing.T) {
 			copy(want[10:], large)
 			copy(want[30_001:], source[7:70_006])
 
-			check(t, to.Expect(2))
-			check(t, from.Write(42,
+			testenv.NoError(t, to.Expect(2))
+			testenv.NoError(t, from.Write(42,
 				rdma.Write{Data: small, To: remote, At: 1},
 				rdma.Write{Data: large, To: remote, At: 10},
 				rdma.Write{From: from.region, Offset: 7, Len: 69_999, To: remote, At: 30_001, Notify: true, Imm: 0x01020304},
@@ -54,14 +54,14 @@ func TestLongWriteIsSplit(t *testing.T) {
 		copy(from.region.Bytes(), bytes.Repeat([]byte("1234567"), size))
 		modest := to.Endpoint()
 		modest.MaxMessage = limit
-		check(t, from.Connect(modest))
-		check(t, to.Connect(from.Endpoint()))
+		testenv.NoError(t, from.Connect(modest))
+		testenv.NoError(t, to.Connect(from.Endpoint()))
 
 		w := rdma.Write{From: from.region, Len: 4*limit + 1, To: to.region.Remote(), Notify: true, Imm: 9}
 		wantError(t, from.Write(0, w), nil, "5 requests", "SendDepth")
 		w.Len = size
-		check(t, to.Expect(1))
-		check(t, from.Write(1, w))
+		testenv.NoError(t, to.Expect(1))
+		testenv.NoError(t, from.Write(1, w))
 		if from.Room() != 0 {
 			t.Errorf("room for %d after a write that takes all 4 requests", from.Room())
 		}
@@ -78,10 +78,10 @@ func TestMessagesLapTheirQueues(t *testing.T) {
 		a, b := pair(t, port, rdma.ConnConfig{SendDepth: 3, RecvDepth: 3, MaxCopy: 600, MaxReceive: 600}, 1000)
 		message := func(i int) []byte { return a.region.Bytes()[i:][:i*50%601] }
 		for i := 0; i < 30; i += 3 {
-			check(t, b.Expect(3))
+			testenv.NoError(t, b.Expect(3))
 			wantError(t, b.Expect(1), rdma.ErrFull)
 			for j := i; j < i+3; j++ {
-				check(t, a.Send(uint64(j), message(j)))
+				testenv.NoError(t, a.Send(uint64(j), message(j)))
 			}
 			wantError(t, a.Send(0, nil), rdma.ErrFull)
 			wantError(t, a.Write(0, rdma.Write{Notify: true}), rdma.ErrFull)
@@ -114,11 +114,11 @@ func TestFailuresComeInWords(t *testing.T) {
 				from, to := pair(t, port, rdma.ConnConfig{}, 4096)
 				w := rdma.Write{From: from.region, Len: 8, To: to.region.Remote()}
 				c.spoil(port, to, &w)
-				check(t, from.Write(1, w))
+				testenv.NoError(t, from.Write(1, w))
 				from.wantFailure(t, c.status, c.words, port.Name())
 				wantError(t, from.Write(2, w), c.status)
 				wantError(t, from.Expect(1), c.status)
-				check(t, from.Close())
+				testenv.NoError(t, from.Close())
 				to.Close()
 			})
 		})
@@ -128,10 +128,10 @@ func TestFailuresComeInWords(t *testing.T) {
 func TestMessageLongerThanItsBuffer(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		a, b := pair(t, port, rdma.ConnConfig{MaxCopy: 64, MaxReceive: 8}, 64)
-		check(t, b.Expect(1))
-		check(t, a.Send(1, make([]byte, 9)))
+		testenv.NoError(t, b.Expect(1))
+		testenv.NoError(t, a.Send(1, make([]byte, 9)))
 		for _, e := range []end{a, b} {
-			// Which status it is differs between Soft-RoCE and cards.
+			// Which status it is differs between Soft-RoCE and NICs.
 			if _, err := e.next(); !errors.As(err, new(rdma.Status)) {
 				t.Errorf("error = %v", err)
 			}
@@ -144,7 +144,7 @@ func TestCloseReportsAFailureThatNobodyRead(t *testing.T) {
 	from, to := pair(t, open(t, ""), rdma.ConnConfig{}, 64)
 	remote := to.region.Remote()
 	remote.Key++
-	check(t, from.Write(1, rdma.Write{From: from.region, Len: 8, To: remote}))
+	testenv.NoError(t, from.Write(1, rdma.Write{From: from.region, Len: 8, To: remote}))
 	to.wantFailure(t, nil, "wrong key") // by an asynchronous event: it has no receive to flush
 	fabric.Do(func() {})                // the try has ended
 	wantError(t, from.Close(), rdma.RemoteAccess)
@@ -154,7 +154,7 @@ func TestBadCallsPostNothing(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		from, to := pair(t, port, rdma.ConnConfig{MaxCopy: 4}, 64)
 		remote, closed := to.region.Remote(), get(from.domain.Alloc(64, rdma.Source))
-		check(t, closed.Close())
+		testenv.NoError(t, closed.Close())
 		good := rdma.Write{From: from.region, Len: 64, To: remote}
 		for words, w := range map[string]rdma.Write{
 			"outside its source": {From: from.region, Offset: 1, Len: 64, To: remote},
@@ -213,7 +213,7 @@ func TestWaitEndsWithItsContext(t *testing.T) {
 			cancel()
 			wantError(t, err, context.DeadlineExceeded)
 		}
-		check(t, to.Expect(1))
+		testenv.NoError(t, to.Expect(1))
 		time.AfterFunc(5*time.Millisecond, func() { get(0, from.Write(1, rdma.Write{Notify: true, Imm: 3})) })
 		to.want(t, rdma.Notified, 0, 3)
 	})
@@ -226,7 +226,7 @@ func TestIdleWaitSleeps(t *testing.T) {
 		_, to := pair(t, port, rdma.ConnConfig{}, 64)
 		cpu := func() time.Duration {
 			var usage syscall.Rusage
-			check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+			testenv.NoError(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
 			return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 		}
 		for i := range 5 { // the first has no wake-up before it, and any may meet the collector
@@ -261,7 +261,7 @@ func TestWaitersHoldNoThreads(t *testing.T) {
 			time.Sleep(time.Millisecond)
 		}
 		after, _ := runtime.ThreadCreateProfile(nil)
-		check(t, domain.Close())
+		testenv.NoError(t, domain.Close())
 		wg.Wait()
 		if after-before >= waiters/2 {
 			t.Errorf("%d waiters took %d threads", waiters, after-before)
@@ -341,7 +341,7 @@ func TestWhatTheCardIsAsked(t *testing.T) {
 		}
 	}
 	remote := to.region.Remote()
-	check(t, from.Write(1, rdma.Write{Data: make([]byte, 50), To: remote}, rdma.Write{Data: make([]byte, 200), To: remote},
+	testenv.NoError(t, from.Write(1, rdma.Write{Data: make([]byte, 50), To: remote}, rdma.Write{Data: make([]byte, 200), To: remote},
 		rdma.Write{From: from.region, Len: 8192, To: remote}))
 	from.want(t, rdma.Written, 1, 0)
 	if c := fabric.Counts(); c.Doorbells != 1 || c.Requests != 3 || c.Signalled != 1 || c.Inlined != 1 || c.Relaxed != 2 || c.Exposed != 8192 {
@@ -363,9 +363,9 @@ func TestEvents(t *testing.T) {
 		t.Errorf("event %q", e)
 	}
 	a.wantFailure(t, nil, "gave up the connection")
-	check(t, b.Expect(1))
+	testenv.NoError(t, b.Expect(1))
 	fabric.Raise(fabric.Cards[0], verbs.Event{Type: verbs.EventDeviceFatal})
-	b.wantFailure(t, nil, "card double0 failed")
+	b.wantFailure(t, nil, "NIC double0 failed")
 	if e := <-events; e != rdma.CardFailed {
 		t.Errorf("event %q", e)
 	}

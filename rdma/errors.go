@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"syscall"
 
-	"github.com/penstock-go/penstock/internal/size"
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
 // Errors to test for with [errors.Is].
@@ -21,7 +21,7 @@ var (
 	ErrLockedMemory = errors.New("over the locked-memory limit")
 )
 
-// A Status is the card's reason why a request failed: enum ibv_wc_status. It ends the connection.
+// A Status is the NIC's reason why a request failed: enum ibv_wc_status. It ends the connection.
 // Find it in an error with [errors.Is] or [errors.As].
 type Status int
 
@@ -37,31 +37,31 @@ const (
 	ReceiverNotReady     = Status(verbs.RNRRetryExceeded)
 )
 
-const notForRC = "a reliable connection should never see this, so suspect the card's driver or firmware"
+const notForRC = "a reliable connection should never see this, so suspect the NIC's driver or firmware"
 
 var statuses = [...]struct{ name, causes string }{
 	0:  {"success", "nothing failed"},
 	1:  {"local length error", "a message was longer than the receiver's buffer, or than the port allows"},
 	2:  {"local queue pair error", "the request does not fit how the queue pair was made"},
 	3:  {"local end-to-end context error", notForRC},
-	4:  {"local protection error", "the source's region was closed, or the card cannot reach it: a GPU without GPUDirect RDMA, or an IOMMU or ACS that blocks peer-to-peer DMA"},
+	4:  {"local protection error", "the source's region was closed, or the NIC cannot reach it: a GPU without GPUDirect RDMA, or an IOMMU or ACS that blocks peer-to-peer DMA"},
 	5:  {"flushed", "the connection had already failed, often because of a request from the peer, whose error says more"},
 	6:  {"memory window bind error", notForRC},
 	7:  {"bad response", "the peer answered with the wrong kind of packet: another connection uses the same numbers"},
 	8:  {"local access error", "the peer wrote with immediate to memory that is not open to it"},
 	9:  {"remote invalid request", "the MTUs of the two ends differ, or a message was longer than the peer's buffer"},
 	10: {"remote access error", "the key is wrong or stale, the range is outside the peer's region, or that region is not a target"},
-	11: {"remote operation error", "the peer's card could not reach its memory: often an IOMMU or ACS that blocks peer-to-peer DMA"},
+	11: {"remote operation error", "the peer's NIC could not reach its memory: often an IOMMU or ACS that blocks peer-to-peer DMA"},
 	12: {"the peer did not answer", "it has gone or closed the connection, the cable is cut, the GIDs cannot reach each other, or the network drops these packets (MTU, VLAN, UDP port 4791)"},
 	13: {"the receiver was not ready", "the peer had no receive posted: it must call Expect before it lets this side send"},
 	14: {"local reliable-datagram violation", notForRC},
 	15: {"remote invalid reliable-datagram request", notForRC},
-	16: {"aborted by the peer", "the peer's card gave up the operation"},
+	16: {"aborted by the peer", "the peer's NIC gave up the operation"},
 	17: {"invalid end-to-end context number", notForRC},
 	18: {"invalid end-to-end context state", notForRC},
-	19: {"fatal error", "the card failed; see the kernel's log"},
+	19: {"fatal error", "the NIC failed; see the kernel's log"},
 	20: {"response timeout", "the peer or the fabric stopped answering"},
-	21: {"general error", "the card gave no reason; see the kernel's log"},
+	21: {"general error", "the NIC gave no reason; see the kernel's log"},
 	22: {"tag matching error", notForRC},
 	23: {"tag matching rendezvous incomplete", notForRC},
 }

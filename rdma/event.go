@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
 // An Event is news about a whole port. What concerns one connection comes as the error of [Conn.Wait].
@@ -20,7 +20,7 @@ const (
 
 var eventWords = map[Event]string{
 	PortUp: "the port became active", PortDown: "the port went down",
-	AddressChanged: "the port's addresses changed", CardFailed: "the card failed",
+	AddressChanged: "the port's addresses changed", CardFailed: "the NIC failed",
 }
 
 func (e Event) String() string { return eventWords[e] }
@@ -35,7 +35,7 @@ func (p *Port) OnEvent(f func(Event)) {
 
 var connEvents = map[verbs.EventType]error{
 	verbs.EventCQError:   errors.New("rdma: the completion queue overran or failed"),
-	verbs.EventQPFatal:   errors.New("rdma: the card gave up the connection; see the kernel's log"),
+	verbs.EventQPFatal:   errors.New("rdma: the NIC gave up the connection; see the kernel's log"),
 	verbs.EventQPRequest: errors.New("rdma: the peer sent an invalid request: the MTUs differ, or a message was too long"),
 	verbs.EventQPAccess:  errors.New("rdma: the peer wrote with a wrong key, or outside a region that is open to it"),
 }
@@ -56,7 +56,7 @@ func (p *Port) readEvents() {
 		news, cardWide := portEvents[event.Type], event.Type == verbs.EventDeviceFatal
 		cause := connEvents[event.Type]
 		if cardWide {
-			cause = fmt.Errorf("rdma: card %s failed; see the kernel's log", p.name)
+			cause = fmt.Errorf("rdma: NIC %s failed; see the kernel's log", p.name)
 		}
 
 		p.mu.Lock()

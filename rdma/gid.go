@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
 // A GIDType says how packets from a GID are carried. Both ends of a connection need the same.

@@ -11,8 +11,8 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/penstock-go/penstock/internal/testenv"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -20,13 +20,6 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // patience ends a hung test. It times nothing.
 const patience = time.Minute
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // get is for set-up that has no reason to fail.
 func get[T any](v T, err error) T {
@@ -54,7 +47,7 @@ func open(t testing.TB, name string) *rdma.Port {
 	if err != nil {
 		testenv.Missing(t, testenv.Verbs, err)
 	}
-	t.Cleanup(func() { check(t, port.Close()) })
+	t.Cleanup(func() { testenv.NoError(t, port.Close()) })
 	return port
 }
 
@@ -94,8 +87,8 @@ func pair(t testing.TB, port *rdma.Port, config rdma.ConnConfig, size int) (from
 
 func connect(t testing.TB, a, b *rdma.Conn) {
 	t.Helper()
-	check(t, a.Connect(viaJSON(b.Endpoint())))
-	check(t, b.Connect(viaJSON(a.Endpoint())))
+	testenv.NoError(t, a.Connect(viaJSON(b.Endpoint())))
+	testenv.NoError(t, b.Connect(viaJSON(a.Endpoint())))
 }
 
 func viaJSON[T any](v T) (out T) {
@@ -114,7 +107,7 @@ func (e end) next() (rdma.Completion, error) {
 func (e end) want(t testing.TB, kind rdma.Kind, id uint64, imm uint32) []byte {
 	t.Helper()
 	c, err := e.next()
-	check(t, err)
+	testenv.NoError(t, err)
 	if c.Kind != kind || c.ID != id || c.Imm != imm {
 		t.Fatalf("completion %+v, want kind %d, id %d, immediate %d", c, kind, id, imm)
 	}

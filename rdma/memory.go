@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/penstock-go/penstock/internal/hostmem"
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
 // A Domain is a protection domain: the peers of its connections can write to its target regions,
@@ -115,7 +115,7 @@ func (d *Domain) RegisterPeer(addr uintptr, size int, use Use) (*Region, error) 
 // RegisterDMABuf registers size bytes from offset in a dma-buf, such as a GPU's driver exports.
 // addr is the device address of that first byte. The file may be closed afterwards.
 //
-// If the card's driver or the kernel has no dma-buf support, the error is [errors.ErrUnsupported].
+// If the NIC's driver or the kernel has no dma-buf support, the error is [errors.ErrUnsupported].
 func (d *Domain) RegisterDMABuf(file *os.File, offset int, addr uintptr, size int, use Use) (*Region, error) {
 	op := d.registering(size, "GPU memory by dma-buf")
 	if page := uint64(os.Getpagesize()); offset < 0 || uint64(offset)%page != uint64(addr)%page {
@@ -136,9 +136,9 @@ func (d *Domain) RegisterDMABuf(file *os.File, offset int, addr uintptr, size in
 	const notSupportedByExporter = syscall.Errno(524) // ENOTSUPP, which is meant to stay inside the kernel
 	switch {
 	case errors.Is(err, syscall.EOPNOTSUPP), errors.Is(err, syscall.EPROTONOSUPPORT):
-		err = fmt.Errorf("%w: it takes Linux 5.12, rdma-core 34 and a card whose driver has dma-buf support", errors.ErrUnsupported)
+		err = fmt.Errorf("%w: it takes Linux 5.12, rdma-core 34 and a NIC whose driver has dma-buf support", errors.ErrUnsupported)
 	case errors.Is(err, notSupportedByExporter):
-		err = fmt.Errorf("%w: the GPU's driver refuses peer-to-peer DMA with this card; put both under one PCI switch", err)
+		err = fmt.Errorf("%w: the GPU's driver refuses peer-to-peer DMA with this NIC; put both under one PCI switch", err)
 	}
 	return r, wrap(op, err)
 }
@@ -185,7 +185,7 @@ func (r *Region) Remote() Remote {
 	return Remote{Addr: r.addr, Size: r.size, Key: r.rkey}
 }
 
-// Close deregisters the memory; afterwards the card does not touch it. A write that still uses the
+// Close deregisters the memory; afterwards the NIC does not touch it. A write that still uses the
 // region, from either side, fails its connection.
 func (r *Region) Close() error {
 	return r.closing.do(func() error {

@@ -6,7 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -15,9 +16,9 @@ func TestLockedMemoryLimitIsExplained(t *testing.T) {
 	test := func(t *testing.T) {
 		domain := get(open(t, "").NewDomain())
 		var old unix.Rlimit
-		check(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &old))
-		check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: old.Max}))
-		defer func() { check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &old)) }()
+		testenv.NoError(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &old))
+		testenv.NoError(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: old.Max}))
+		defer func() { testenv.NoError(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &old)) }()
 
 		// Root is exempt, so give up its capabilities on a thread that ends with its goroutine.
 		result := make(chan error)

@@ -10,14 +10,15 @@ import (
 	"weak"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
 func alloc(t *testing.T, memory gpu.Memory, size int) *gpu.Buffer {
 	buffer := get(memory.Alloc(size))
-	t.Cleanup(func() { check(t, buffer.Free()) })
+	t.Cleanup(func() { testenv.NoError(t, buffer.Free()) })
 	return buffer
 }
 
@@ -27,7 +28,7 @@ func TestRegisterTheCallersMemory(t *testing.T) {
 		span := alloc(t, gpu.Host, 10_000).Span().Slice(4090, 4190)
 		region := get(to.domain.Register(span.Addr(), span.Len(), rdma.Target))
 		defer region.Close()
-		check(t, from.Write(1, rdma.Write{From: from.region, Len: 100, To: region.Remote()}))
+		testenv.NoError(t, from.Write(1, rdma.Write{From: from.region, Len: 100, To: region.Remote()}))
 		from.want(t, rdma.Written, 1, 0)
 		if !bytes.Equal(span.Bytes(), from.region.Bytes()) || region.Bytes() != nil || region.Len() != 100 {
 			t.Error("the write did not land in the caller's memory")
@@ -52,7 +53,7 @@ func TestRegistrationWithoutRelaxedOrdering(t *testing.T) {
 func TestSoftRoCERefusesGPUMemory(t *testing.T) {
 	port := open(t, "")
 	if !get(port.Info()).Emulated {
-		t.Skip("this port is a real card")
+		t.Skip("this port is a real NIC")
 	}
 	buffer := alloc(t, cudatest.Install(t).Device(t).Memory(), 1<<20)
 	domain, addr := get(port.NewDomain()), buffer.Span().Addr()
@@ -76,7 +77,7 @@ func TestDeviceMemory(t *testing.T) {
 	testDeviceMemory(t)
 }
 
-// TestGPUMemory has real CUDA memory and a real dma-buf, but the double for a card.
+// TestGPUMemory has real CUDA memory and a real dma-buf, but the double for a NIC.
 func TestGPUMemory(t *testing.T) { testDeviceMemory(t) }
 
 func testDeviceMemory(t *testing.T) {
@@ -96,15 +97,15 @@ func testDeviceMemory(t *testing.T) {
 	} {
 		cudatest.Write(t, target, make([]byte, size))
 		a, err := register(from.domain, source, rdma.Source)
-		check(t, err)
+		testenv.NoError(t, err)
 		b, err := register(to.domain, target, rdma.Target)
-		check(t, err)
-		check(t, from.Write(1, rdma.Write{From: a, Len: size, To: b.Remote()}))
+		testenv.NoError(t, err)
+		testenv.NoError(t, from.Write(1, rdma.Write{From: a, Len: size, To: b.Remote()}))
 		from.want(t, rdma.Written, 1, 0)
 		if !bytes.Equal(cudatest.Read(t, target), want) {
 			t.Errorf("%s: the target holds the wrong bytes", name)
 		}
-		check(t, errors.Join(a.Close(), b.Close()))
+		testenv.NoError(t, errors.Join(a.Close(), b.Close()))
 	}
 
 	_, err := to.domain.RegisterDMABuf(os.Stdin, 0, target.Addr(), size, rdma.Target)
@@ -121,7 +122,7 @@ func TestARegionKeepsAGoSliceAlive(t *testing.T) {
 	if slice.Value() == nil {
 		t.Error("the slice was collected while the NIC could write to it")
 	}
-	check(t, region.Close())
+	testenv.NoError(t, region.Close())
 	runtime.GC()
 	if slice.Value() != nil {
 		t.Error("a closed region still holds the slice")

@@ -8,22 +8,22 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
-// PortInfo describes one port of a card at one moment.
+// PortInfo describes one port of a NIC at one moment.
 type PortInfo struct {
-	Device     string // the card, such as "mlx5_0"
+	Device     string // the NIC, such as "mlx5_0"
 	Number     int    // from 1
 	State      string // "active", "down", "initializing", "armed" or "unknown"
 	LinkLayer  string // "InfiniBand" or "Ethernet"
 	MTU        int    // the payload of one packet, in bytes
 	MaxMessage int64  // the most that one request moves; [Conn.Write] splits what is longer
 	MaxDepth   int    // the most that the two depths of a [ConnConfig] may add up to
-	PCIAddress string // such as "0000:3b:00.0"; empty if the card is not on PCI
+	PCIAddress string // such as "0000:3b:00.0"; empty if the NIC is not on PCI
 	NUMANode   int    // -1 if unknown
 	Netdev     string // the network interface of the best GID, on Ethernet
-	Emulated   bool   // Soft-RoCE: the kernel does the card's work
+	Emulated   bool   // Soft-RoCE: the kernel does the NIC's work
 	GIDs       []GID  // the addresses in use, best first
 }
 
@@ -43,7 +43,7 @@ func (p PortInfo) Usable() error {
 	return nil
 }
 
-// Ports lists the ports of every card that opens, usable or not. It fails if there are none.
+// Ports lists the ports of every NIC that opens, usable or not. It fails if there are none.
 func Ports() ([]PortInfo, error) {
 	driver, err := verbs.Current()
 	if err != nil {
@@ -66,7 +66,7 @@ func Ports() ([]PortInfo, error) {
 		return ports, nil
 	}
 	if len(reasons) == 0 {
-		reasons = []string{"no card was found (it needs its provider library; in a container, also /dev/infiniband)"}
+		reasons = []string{"no NIC was found (it needs its provider library; in a container, also /dev/infiniband)"}
 	}
 	return nil, fmt.Errorf("%w: %s", ErrUnavailable, strings.Join(reasons, "; "))
 }
@@ -94,7 +94,7 @@ func openDevice(driver verbs.Driver, name string) (verbs.Device, verbs.DeviceAtt
 	}
 	attr, err := device.Attr()
 	if err == nil && attr.IWarp {
-		err = fmt.Errorf("iWARP: %w; switch the card to RoCE", errors.ErrUnsupported)
+		err = fmt.Errorf("iWARP: %w; switch the NIC to RoCE", errors.ErrUnsupported)
 	}
 	if err != nil {
 		device.Close()
@@ -133,11 +133,11 @@ func describe(device verbs.Device, card verbs.DeviceAttr, name string, number in
 	return info, attr, nil
 }
 
-// A Port is an open port of a card. It runs one goroutine, which sleeps until the card has news.
+// A Port is an open port of a NIC. It runs one goroutine, which sleeps until the NIC has news.
 type Port struct {
 	device verbs.Device
 	card   verbs.DeviceAttr
-	name   string // of the card
+	name   string // of the NIC
 	number int
 
 	domains family[*Domain]
@@ -150,13 +150,13 @@ type Port struct {
 }
 
 // Open opens the port "CARD:NUMBER", the first usable port of "CARD", or with "" the first usable
-// port of any card, a real one before an emulated one.
+// port of any NIC, a real one before an emulated one.
 func Open(name string) (*Port, error) {
 	driver, err := verbs.Current()
 	if err != nil {
 		return nil, err
 	}
-	// Opening every card is slow, so a name that works is not compared with the rest.
+	// Opening every NIC is slow, so a name that works is not compared with the rest.
 	cardName, _, _ := strings.Cut(name, ":")
 	ports, _ := portsOf(driver, cardName)
 	info, err := findPort(ports, name)

@@ -4,15 +4,16 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/verbs"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
 func TestPortDescribesItself(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		info := get(port.Info())
-		check(t, info.Usable())
+		testenv.NoError(t, info.Usable())
 		if info.Name() != port.Name() || info.MTU < 256 || info.MaxMessage < 1<<20 || info.MaxDepth < 1024 ||
 			(info.LinkLayer == "Ethernet") != (info.Netdev != "") || info.Emulated && info.PCIAddress != "" {
 			t.Errorf("%+v", info)

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
 // A Write moves bytes into the peer's memory.
@@ -25,7 +25,7 @@ type Write struct {
 	Imm    uint32
 }
 
-// Request numbers travel in the card's ID, with the queue in the low bit: a failed completion has no opcode.
+// Request numbers travel in the NIC's ID, with the queue in the low bit: a failed completion has no opcode.
 const receiveBit = 1
 
 var errNotConnected = errors.New("rdma: the connection cannot send before Connect")
@@ -105,7 +105,7 @@ func (c *Conn) check(w *Write) (int, error) {
 }
 
 // Send posts a message of up to MaxCopy bytes, which are copied before it returns. The peer must
-// [Conn.Expect] it, with a MaxReceive that holds it. When the peer's card has it, Wait reports a
+// [Conn.Expect] it, with a MaxReceive that holds it. When the peer's NIC has it, Wait reports a
 // completion of kind [Sent] with the given id. It never blocks: see [ErrFull].
 func (c *Conn) Send(id uint64, message []byte) error {
 	q := &c.send
@@ -144,7 +144,7 @@ func (c *Conn) canSend() error {
 }
 
 // copyIn makes data the source of the batch's next request, by way of that request's cell.
-// Only host memory can come this way, so the card is never asked to inline a GPU's.
+// Only host memory can come this way, so the NIC is never asked to inline a GPU's.
 func (c *Conn) copyIn(wr *verbs.SendWR, data []byte) {
 	if len(data) == 0 {
 		return

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
 // A Kind says what a [Completion] reports.
@@ -53,7 +53,7 @@ type waitState struct {
 
 func (w *waitState) init(config ConnConfig, emulated bool) {
 	w.wcs = make([]verbs.WC, min(pollBatch, config.SendDepth+config.RecvDepth))
-	// With one CPU, spinning only delays what it waits for; an emulated card is the CPU too.
+	// With one CPU, spinning only delays what it waits for; an emulated NIC is the CPU too.
 	switch {
 	case min(runtime.NumCPU(), runtime.GOMAXPROCS(0)) == 1:
 	case config.BusyPoll:

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/fifo"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/fifo"
+	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/penstock-go/penstock/internal/natsclient"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 // Connect connects to NATS as the commands do, for [Publish] and [Subscribe]. An empty url means $NATS_URL, or

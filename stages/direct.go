@@ -8,19 +8,19 @@ import (
 	"sync"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/direct"
-	"github.com/penstock-go/penstock/internal/sysfs"
+	"github.com/penstock-go/penstock/internal/host/sysfs"
+	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// A DirectPath is a way by which a card reaches a GPU's memory.
+// A DirectPath is a way by which a NIC reaches a GPU's memory.
 type DirectPath struct {
 	Card string // as "NAME:PORT", for [Card]
 	Mode string // "dmabuf" or "peermem"
 }
 
-// CheckDirect finds out whether an RDMA card can reach a GPU's memory, by trying: it registers 1 MiB,
-// writes into it and out of it through the card's loopback, and checks the bytes. card is "NAME" or
+// CheckDirect finds out whether an RDMA NIC can reach a GPU's memory, by trying: it registers 1 MiB,
+// writes into it and out of it through the NIC's loopback, and checks the bytes. NIC is "NAME" or
 // "NAME:PORT"; with "" each is tried, nearest to the GPU first.
 //
 // If none can, the error wraps [ErrNoPath], and gives each reason with its fix.
@@ -30,16 +30,16 @@ func CheckDirect(ctx context.Context, device *gpu.Device, card string) (DirectPa
 	}
 	var why []string
 	info, tree := device.Info(), sysfs.Open("/")
-	if o := direct.GPUObstacles(info); o != nil {
+	if o := gpudirect.GPUObstacles(info); o != nil {
 		return DirectPath{}, fmt.Errorf("%w: %v", ErrNoPath, o)
 	}
 	ports, err := rdma.Ports()
 	if err != nil {
 		return DirectPath{}, fmt.Errorf("%w: %w", ErrNoPath, err)
 	}
-	host := sync.OnceValue(func() direct.Host { return direct.ReadHost(tree) })
+	host := sync.OnceValue(func() gpudirect.Host { return gpudirect.ReadHost(tree) })
 	var others []string
-	for _, p := range direct.Nearest(tree, info.PCIAddress, ports) {
+	for _, p := range gpudirect.Nearest(tree, info.PCIAddress, ports) {
 		if card != "" && card != p.Device && card != p.Name() {
 			others = append(others, p.Name())
 			continue
@@ -48,8 +48,8 @@ func CheckDirect(ctx context.Context, device *gpu.Device, card string) (DirectPa
 			why = append(why, err.Error())
 			continue
 		}
-		try := func(mode string) error { return direct.Try(ctx, device.Memory(), mode, p.Name(), rdma.GID{}) }
-		mode := direct.Climb(host, info, p.Name(), try, func(reason string) { why = append(why, reason) })
+		try := func(mode string) error { return gpudirect.Try(ctx, device.Memory(), mode, p.Name(), rdma.GID{}) }
+		mode := gpudirect.Climb(host, info, p.Name(), try, func(reason string) { why = append(why, reason) })
 		if ctx.Err() != nil {
 			return DirectPath{}, context.Cause(ctx)
 		}

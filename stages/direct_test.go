@@ -6,9 +6,9 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -19,7 +19,7 @@ func TestCheckDirectOnGPU(t *testing.T) {
 		device := verbstest.Install(t, blocked, good, old).AttachGPU(t, verbstest.GPUOptions{Withhold: true})
 		for card, want := range map[string]string{"": "good:1 dmabuf", "old": "old:1 peermem", "good:1": "good:1 dmabuf"} {
 			if path, err := stages.CheckDirect(t.Context(), device, card); path.Card+" "+path.Mode != want || err != nil {
-				t.Errorf("card %q gives %s, %s, %v; want %s", card, path.Card, path.Mode, err, want)
+				t.Errorf("NIC %q gives %s, %s, %v; want %s", card, path.Card, path.Mode, err, want)
 			}
 		}
 		notDirect(t, device, "blocked", "no dmabuf", "its bytes did not arrive", "ACS", "no peermem", "bad address")
@@ -38,7 +38,7 @@ func notDirect(t *testing.T, device *gpu.Device, card string, words ...string) {
 	_, err := stages.CheckDirect(t.Context(), device, card)
 	for _, word := range words {
 		if !errors.Is(err, stages.ErrNoPath) || !strings.Contains(err.Error(), word) {
-			t.Errorf("card %q: the error %v does not say %q", card, err, word)
+			t.Errorf("NIC %q: the error %v does not say %q", card, err, word)
 		}
 	}
 }

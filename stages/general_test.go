@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -18,7 +18,7 @@ func refused(t *testing.T, err error, text string) {
 	}
 }
 
-// inEachMemory runs a test on the host, on the fake GPU and on the real one.
+// inEachMemory runs a test on the host, on the mock GPU and on the real one.
 func inEachMemory(t *testing.T, test func(*testing.T, gpu.Memory)) {
 	t.Run("host", func(t *testing.T) { test(t, gpu.Host) })
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) { test(t, d.Memory()) })

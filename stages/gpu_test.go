@@ -9,18 +9,18 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
 )
 
 func TestStreamsWhereRegisteredMemoryIsLimited(t *testing.T) {
-	for name, limit := range map[string]func(*cudatest.Fake){
-		"it has another address": func(f *cudatest.Fake) { f.NoHostPointer = true },
-		"it is refused":          func(f *cudatest.Fake) { f.NoHostRegister = true },
+	for name, limit := range map[string]func(*cudatest.Mock){
+		"it has another address": func(f *cudatest.Mock) { f.NoHostPointer = true },
+		"it is refused":          func(f *cudatest.Mock) { f.NoHostRegister = true },
 	} {
 		t.Run(name, func(t *testing.T) {
 			fake := cudatest.Install(t)

@@ -7,7 +7,7 @@ import (
 	"fmt"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/nvrtc"
+	"github.com/penstock-go/penstock/internal/driver/nvrtc"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )

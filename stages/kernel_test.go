@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/nvrtc"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/nvrtc"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/penstock-go/penstock/internal/nvrtc"
+	"github.com/penstock-go/penstock/internal/driver/nvrtc"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

@@ -3,7 +3,7 @@ package stages
 import (
 	"math"
 
-	"github.com/penstock-go/penstock/internal/clock"
+	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream"
 )
 

@@ -8,9 +8,9 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/proctest"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/proctest"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -87,8 +87,8 @@ func (r route) options(more ...stages.SubscribeOption) []stages.SubscribeOption 
 	return more
 }
 
-// onEveryRoute runs a test over each link, in host memory, on the fake GPU and on a real one. The
-// rdma link has the strict double for its card.
+// onEveryRoute runs a test over each link, in host memory, on the mock GPU and on a real one. The
+// rdma link has the strict double for its NIC.
 func onEveryRoute(t *testing.T, test func(*testing.T, site, route)) {
 	for _, link := range []string{"local", "tcp", "rdma"} {
 		t.Run(link, func(t *testing.T) {

@@ -17,10 +17,10 @@ import (
 	natsserver "github.com/nats-io/nats-server/v2/server"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/natsd"
-	"github.com/penstock-go/penstock/internal/proctest"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
@@ -130,7 +130,7 @@ func TestHeldFrameIsUnchangedAndSkipsAreCounted(t *testing.T) {
 	})
 }
 
-// openucx/ucx#4188: the card sent a slot before the copy into it had landed.
+// openucx/ucx#4188: the NIC sent a slot before the copy into it had landed.
 func TestSlowKernelBeforePublishSendsNoOldBytes(t *testing.T) {
 	onEveryRoute(t, func(t *testing.T, s site, r route) {
 		d := r.memory.Device()

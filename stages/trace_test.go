@@ -9,9 +9,9 @@ import (
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/proctest"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )

@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

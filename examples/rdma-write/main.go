@@ -1,4 +1,4 @@
-// Command rdma-write writes from one GPU buffer into another through an RDMA card, and checks the
+// Command rdma-write writes from one GPU buffer into another through an RDMA NIC, and checks the
 // bytes. Where there is no GPU it uses host memory.
 //
 // Both ends are in this process. Between two hosts the code is the same: each makes one end, and
@@ -15,6 +15,7 @@ import (
 	"log"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -32,12 +33,12 @@ func main() {
 	} else {
 		log.Printf("using host memory: %v", err)
 	}
-	source, target := must(memory.Alloc(size)), must(memory.Alloc(size))
+	source, target := testenv.Must(memory.Alloc(size)), testenv.Must(memory.Alloc(size))
 	want, got := make([]byte, size), make([]byte, size)
 	rand.Read(want)
 	check(gpu.Copy(source.Span(), gpu.WrapBytes(want).Span()))
 
-	port := must(rdma.Open(*name))
+	port := testenv.Must(rdma.Open(*name))
 	sender, from := newEnd(port, source, rdma.Source)
 	receiver, to := newEnd(port, target, rdma.Target)
 	check(sender.Connect(receiver.Endpoint()))
@@ -46,8 +47,8 @@ func main() {
 	check(receiver.Expect(1)) // before the sender may write
 	check(sender.Write(1, rdma.Write{From: from, Len: size, To: to.Remote(), Notify: true, Imm: 42}))
 	done := make([]rdma.Completion, 1)
-	must(sender.Wait(context.Background(), done)) // a failed write is this call's error, with its usual causes
-	must(receiver.Wait(context.Background(), done))
+	testenv.Must(sender.Wait(context.Background(), done)) // a failed write is this call's error, with its usual causes
+	testenv.Must(receiver.Wait(context.Background(), done))
 	if memory.OnDevice() {
 		check(memory.Device().FlushRemoteWrites())
 	}
@@ -57,15 +58,15 @@ func main() {
 		log.Fatal("the write completed, but its bytes did not arrive: look at ACS and the IOMMU")
 	}
 	fmt.Printf("wrote %d bytes of %v memory through %s, with immediate %d\n", size, memory, port.Name(), done[0].Imm)
-	check(errors.Join(port.Close(), source.Free(), target.Free())) // the card lets go before the memory does
+	check(errors.Join(port.Close(), source.Free(), target.Free())) // the NIC lets go before the memory does
 }
 
 // newEnd makes a connection and registers a buffer, in a protection domain of their own.
 func newEnd(port *rdma.Port, buffer *gpu.Buffer, use rdma.Use) (*rdma.Conn, *rdma.Region) {
-	domain, addr := must(port.NewDomain()), buffer.Span().Addr()
-	conn := must(domain.NewConn(rdma.ConnConfig{}))
+	domain, addr := testenv.Must(port.NewDomain()), buffer.Span().Addr()
+	conn := testenv.Must(domain.NewConn(rdma.ConnConfig{}))
 	if !buffer.Memory().OnDevice() {
-		return conn, must(domain.Register(addr, size, use))
+		return conn, testenv.Must(domain.Register(addr, size, use))
 	}
 	file, offset, err := buffer.ExportDMABuf()
 	if err == nil {
@@ -76,12 +77,7 @@ func newEnd(port *rdma.Port, buffer *gpu.Buffer, use rdma.Use) (*rdma.Conn, *rdm
 		}
 	}
 	log.Printf("trying peermem: %v", err)
-	return conn, must(domain.RegisterPeer(addr, size, use))
-}
-
-func must[T any](v T, err error) T {
-	check(err)
-	return v
+	return conn, testenv.Must(domain.RegisterPeer(addr, size, use))
 }
 
 func check(err error) {

@@ -3,8 +3,8 @@ package main
 import (
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 )
 
 // The lab runs the example on host memory. This runs its GPU branches, on doubles; it exits if it fails.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/penstock-go/penstock/internal/audit"
+	"github.com/penstock-go/penstock/internal/cli/audit"
 )
 
 func init() { subcommands = append(subcommands, auditCommand) }

@@ -18,12 +18,12 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/bench"
-	"github.com/penstock-go/penstock/internal/control"
-	"github.com/penstock-go/penstock/internal/natsclient"
-	"github.com/penstock-go/penstock/internal/natsd"
-	"github.com/penstock-go/penstock/internal/outfile"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/cli/bench"
+	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
+	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 type benchmark struct {

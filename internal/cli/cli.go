@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/outfile"
-	"github.com/penstock-go/penstock/internal/version"
+	"github.com/penstock-go/penstock/internal/base/version"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/stages"
 )
 

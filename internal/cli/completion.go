@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/penstock-go/penstock/internal/adcwords"
+	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 )
 
 // addCompletion gives a command --completion, and the values of its flags. It is a flag because a

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/natsd"
+	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -26,7 +26,7 @@ func demoCommand() *cobra.Command {
 		Short: "Stream between two processes on this machine, and show what happened",
 		Long: "Demo starts a NATS server, a producer and a consumer, streams over the best path that this machine has,\n" +
 			"verifies every frame, and shows where the time went. Then it streams a simulated radar, and checks the\n" +
-			"consumer's detections against the targets. It needs no GPU, card, root or set-up.",
+			"consumer's detections against the targets. It needs no GPU, NIC, root or set-up.",
 		Args: cobra.NoArgs,
 		RunE: action(func(cmd *cobra.Command, _ []string) error {
 			drain, _ := interrupts()

@@ -15,9 +15,9 @@ import (
 	"github.com/nats-io/nats.go"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/penstock-go/penstock/internal/natsclient"
-	"github.com/penstock-go/penstock/internal/natsd"
-	"github.com/penstock-go/penstock/internal/watch"
+	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/cli/watch"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 // site is the processes of `demo --watch`.

@@ -18,11 +18,11 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/control"
-	"github.com/penstock-go/penstock/internal/doctor"
-	"github.com/penstock-go/penstock/internal/interrupt"
-	"github.com/penstock-go/penstock/internal/outfile"
-	"github.com/penstock-go/penstock/internal/sysfs"
+	"github.com/penstock-go/penstock/internal/cli/doctor"
+	"github.com/penstock-go/penstock/internal/host/interrupt"
+	"github.com/penstock-go/penstock/internal/host/sysfs"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
+	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -49,7 +49,7 @@ func doctorCommand() *cobra.Command {
 		Use:   "doctor",
 		Short: "Say whether GPUDirect works here, and what to change if not",
 		Long: "Doctor gives the best path that this machine has to another host, and the shortest list of changes that would\n" +
-			"give zero-copy. It checks the GPUs, the cards, the bus and this process, and then tries real writes.\n" +
+			"give zero-copy. It checks the GPUs, the NICs, the bus and this process, and then tries real writes.\n" +
 			"It changes nothing, and needs no root. It exits 0 once it has a diagnosis.",
 		Example: "  penstock doctor\n" +
 			"  penstock doctor --serve rack1    # on one host, with NATS_URL set\n" +
@@ -67,11 +67,11 @@ func doctorCommand() *cobra.Command {
 	fs.SortFlags, d.flags = false, fs
 	fs.BoolVar(&d.json, "json", false, "write the report as JSON")
 	fs.StringVar(&d.requirement, "require", "", "`zero-copy`: exit 3 if the best path is not")
-	fs.StringVar(&d.save, "save", "", "keep the facts in `FILE`; they hold the cards' addresses, but no credentials")
+	fs.StringVar(&d.save, "save", "", "keep the facts in `FILE`; they hold the NICs' addresses, but no credentials")
 	fs.StringVar(&d.from, "from", "", "diagnose the facts in `FILE` instead of this machine")
 	fs.StringVar(&d.memory, "memory", "auto", "`WHERE` rings would live: auto, host or gpu[:N]; by default every GPU is checked")
-	fs.StringVar(&d.card, "device", "", "check only the RDMA card `NAME[:PORT]`")
-	fs.IntVar(&d.gidIndex, "gid-index", 0, "use entry `N` of the card's GID table")
+	fs.StringVar(&d.card, "device", "", "check only the RDMA NIC `NAME[:PORT]`")
+	fs.IntVar(&d.gidIndex, "gid-index", 0, "use entry `N` of the NIC's GID table")
 	fs.StringVar(&d.serve, "serve", "", "wait under `NAME` for other hosts' tests across the wire")
 	fs.BoolVar(&d.once, "once", false, "with --serve, end after the first test")
 	fs.StringVar(&d.peer, "peer", "", "test both ways with the host that serves `NAME`")
@@ -208,7 +208,7 @@ func (d *doctorFlags) run(out io.Writer) error {
 // equip gives an end the GPU of the best pair. By now a child has shown which libraries are safe to call.
 func (d *doctorFlags) equip(end *doctor.End, facts *doctor.Facts) (err error) {
 	if facts.Verbs.Crash != "" {
-		end.NoRDMA = "libibverbs was asked for its cards, and " + facts.Verbs.Crash
+		end.NoRDMA = "libibverbs was asked for its NICs, and " + facts.Verbs.Crash
 	}
 	if index := doctor.Diagnose(facts).GPU; index >= 0 {
 		end.GPU, err = gpu.Open(index)

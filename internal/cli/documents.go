@@ -6,7 +6,7 @@ import (
 	"encoding/json"
 	"io"
 
-	"github.com/penstock-go/penstock/internal/outfile"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 )
 
 // The kinds of documents that the commands write. Each may replace an earlier one of its kind, and nothing else.

@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/control"
-	"github.com/penstock-go/penstock/internal/outfile"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
+	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/penstock-go/penstock/internal/adcwords"
-	"github.com/penstock-go/penstock/internal/interrupt"
+	"github.com/penstock-go/penstock/internal/host/interrupt"
+	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/radar"

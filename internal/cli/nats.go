@@ -11,8 +11,8 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/pflag"
 
-	"github.com/penstock-go/penstock/internal/natsclient"
-	"github.com/penstock-go/penstock/internal/natsd"
+	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 // natsFlags says how to reach NATS.
@@ -35,7 +35,7 @@ func (f *natsFlags) options(name string, log *slog.Logger) ([]nats.Option, error
 		getenv = func(string) string { return "" }
 	}
 	options, err := f.Options(name, getenv, log)
-	if _, mistake := errors.AsType[natsclient.Mistake](err); mistake {
+	if _, mistake := errors.AsType[natsclient.ArgumentError](err); mistake {
 		err = usageError("%w", err)
 	}
 	return options, err

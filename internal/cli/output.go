@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/penstock-go/penstock/internal/outfile"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/radar"

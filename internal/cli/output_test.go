@@ -8,18 +8,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages/radar"
 	"github.com/penstock-go/penstock/stages/video"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 // record returns what a consumer writes for a stream that goes through the formats, and has one frame, in the last.
 func record(t *testing.T, name string, formats ...pipeline.Format) []byte {
@@ -27,9 +21,9 @@ func record(t *testing.T, name string, formats ...pipeline.Format) []byte {
 	c, path := &consumer{end: end{drain: t.Context()}}, filepath.Join(t.TempDir(), name)
 	var sink *outputSink
 	if name == "stream" {
-		sink = &outputSink{files: &c.files, stream: must(c.create(path))}
+		sink = &outputSink{files: &c.files, stream: testenv.Must(c.create(path))}
 	} else {
-		sink = must(c.openOutput(path))
+		sink = testenv.Must(c.openOutput(path))
 	}
 	err := pipelinetest.Into(t.Context(), pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) (err error) {
 		var out *pipeline.Output
@@ -38,27 +32,29 @@ func record(t *testing.T, name string, formats ...pipeline.Format) []byte {
 				return err
 			}
 		}
-		d := must(out.Claim(ctx))
+		d := testenv.Must(out.Claim(ctx))
 		d.SetCaptured(time.Unix(1, 0))
 		return d.Send(d.Data().Len())
 	}), sink)
 	if closing := c.files.Close(); err != nil || closing != nil {
 		t.Fatalf("%s: %v, %v", name, err, closing)
 	}
-	return must(os.ReadFile(path))
+	return testenv.Must(os.ReadFile(path))
 }
 
 func TestAFormatWithNoFrameLeavesNoTraceInAFile(t *testing.T) {
-	picture := func(layout string) pipeline.Format { return must(must(video.ParseLayout(layout)).Format()) }
+	picture := func(layout string) pipeline.Format {
+		return testenv.Must(testenv.Must(video.ParseLayout(layout)).Format())
+	}
 	iq := func(rate float64) pipeline.Format {
-		return must(radar.IQ{Type: pipeline.Int16, Samples: 2048, Channels: 1, SampleRate: rate}.Format())
+		return testenv.Must(radar.IQ{Type: pipeline.Int16, Samples: 2048, Channels: 1, SampleRate: rate}.Format())
 	}
 	spectrum := func(rate float64) pipeline.Format {
-		return must(pipelinetest.Run(t.Context(), pipelinetest.Feed(iq(rate)), radar.Spectrum(64))).Format
+		return testenv.Must(pipelinetest.Run(t.Context(), pipelinetest.Feed(iq(rate)), radar.Spectrum(64))).Format
 	}
 	detections := func(most int) pipeline.Format {
 		scene := radar.Pattern(radar.NewScene(radar.DefaultProfile()), radar.Frames(1))
-		f := must(pipelinetest.Run(t.Context(), scene, radar.RangeDoppler(), radar.CFAR(1e-6))).Format
+		f := testenv.Must(pipelinetest.Run(t.Context(), scene, radar.RangeDoppler(), radar.CFAR(1e-6))).Format
 		f.Shape, f.Size = []int{most, f.Shape[1]}, 0
 		return f
 	}

@@ -11,8 +11,8 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/capture"
 )

@@ -15,8 +15,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/penstock-go/penstock/internal/interrupt"
-	"github.com/penstock-go/penstock/internal/pace"
+	"github.com/penstock-go/penstock/internal/host/interrupt"
+	"github.com/penstock-go/penstock/internal/host/pace"
 	"github.com/penstock-go/penstock/internal/packet"
 )
 

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"unsafe"
 
-	"github.com/penstock-go/penstock/internal/natsclient"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 // blankSecrets overwrites the tokens and passwords on the command line, which every user can read in the process

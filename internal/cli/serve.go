@@ -16,12 +16,12 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 
+	"github.com/penstock-go/penstock/internal/base/tlspin"
+	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/cli/watch"
 	"github.com/penstock-go/penstock/internal/link/tcplink"
-	"github.com/penstock-go/penstock/internal/natsclient"
-	"github.com/penstock-go/penstock/internal/natsd"
-	"github.com/penstock-go/penstock/internal/outfile"
-	"github.com/penstock-go/penstock/internal/tlspin"
-	"github.com/penstock-go/penstock/internal/watch"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 func init() { subcommands = append(subcommands, serveCommand) }

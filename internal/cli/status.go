@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/stages"
 )
 

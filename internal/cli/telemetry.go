@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/penstock-go/penstock/internal/status"
-	"github.com/penstock-go/penstock/internal/telemetry"
+	"github.com/penstock-go/penstock/internal/cli/telemetry"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

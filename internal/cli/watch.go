@@ -17,9 +17,9 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 
-	"github.com/penstock-go/penstock/internal/sockowner"
-	"github.com/penstock-go/penstock/internal/telemetry"
-	"github.com/penstock-go/penstock/internal/watch"
+	"github.com/penstock-go/penstock/internal/cli/telemetry"
+	"github.com/penstock-go/penstock/internal/cli/watch"
+	"github.com/penstock-go/penstock/internal/host/sockowner"
 )
 
 func init() { subcommands = append(subcommands, watchCommand) }

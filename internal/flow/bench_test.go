@@ -3,7 +3,7 @@ package flow
 import (
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // quiet is a Host that allocates nothing. It keeps the last status for each connection.

@@ -3,7 +3,7 @@
 // joins, falls back, reconnects and ends.
 //
 // They do no I/O, start no goroutines and read no clock: the caller tells them what happened and
-// when, and carries out what they ask for. None is safe for concurrent use. docs/protocol.md
+// when, and carries out what they ask for. None is safe for concurrent use. docs/internals/protocol.md
 // describes the protocol.
 package flow
 

@@ -39,7 +39,7 @@ type simLink struct {
 	source   uint32 // the producer's ring
 	ring     simRing
 	unfenced bool
-	mover    *process // whose being frozen stops the bytes: a card belongs to nobody
+	mover    *process // whose being frozen stops the bytes: a NIC belongs to nobody
 
 	transfers     []simTransfer
 	read, landed  int   // words

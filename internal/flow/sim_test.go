@@ -8,11 +8,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // The simulation runs the real Producer, Consumer and Session under drivers like the product's, in a world
-// whose clock, network and faults all follow from one seed. docs/simulation.md describes it.
+// whose clock, network and faults all follow from one seed. docs/internals/testing.md describes it.
 
 var (
 	seedCount = flag.Uint64("seeds", 0, "how many schedules to simulate (default 10000; 500 with -short or -race)")

@@ -72,9 +72,9 @@ type Options struct {
 	Connections       int    // tcp: how many to stripe over; 0 to choose
 	Plaintext         bool   // tcp: no TLS, if the peer says so too
 
-	// StepDown, never nil, is told of each way that was tried or ruled out, with the reason and the
+	// OnFallback, never nil, is told of each way that was tried or ruled out, with the reason and the
 	// fix. The caller logs each text once.
-	StepDown func(reason string)
+	OnFallback func(reason string)
 	// Refused, if set, is told of each stranger that a Listener turns away.
 	Refused func(peer string, reason error)
 }

@@ -17,7 +17,7 @@ const (
 const (
 	Host    = "host"    // the ring is in host memory
 	IPC     = "ipc"     // GPU memory, copied to or from directly on one host
-	DMABuf  = "dmabuf"  // GPU memory, registered with the card as a dma-buf
+	DMABuf  = "dmabuf"  // GPU memory, registered with the NIC as a dma-buf
 	PeerMem = "peermem" // GPU memory, registered through the peer-memory module
 	Staged  = "staged"  // GPU memory, copied through pinned host memory
 )
@@ -32,7 +32,7 @@ type Path struct {
 	// The ports of an rdma link.
 	ProducerCard string `json:"producer_card,omitempty"`
 	ConsumerCard string `json:"consumer_card,omitempty"`
-	// Why holds what the link has to add, such as the cards in use, or why an end is staged.
+	// Why holds what the link has to add, such as the NICs in use, or why an end is staged.
 	Why string `json:"why"`
 }
 

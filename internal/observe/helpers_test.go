@@ -16,9 +16,9 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/control"
-	"github.com/penstock-go/penstock/internal/proctest"
-	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/proctest"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

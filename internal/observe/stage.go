@@ -12,8 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/clock"
-	"github.com/penstock-go/penstock/internal/histogram"
+	"github.com/penstock-go/penstock/internal/observe/clock"
+	"github.com/penstock-go/penstock/internal/observe/histogram"
 )
 
 // Now reads the clock.

@@ -14,9 +14,9 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/proctest"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/proctest"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -97,7 +97,7 @@ func TestStagingCopiesAreSpansAndThePathIsTold(t *testing.T) {
 					}
 				}
 				if card := transfer.get("penstock.producer.card").AsString(); (card != "") != (link == "rdma") {
-					t.Errorf("the card is %q", card)
+					t.Errorf("the NIC is %q", card)
 				}
 			})
 		})

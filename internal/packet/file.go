@@ -13,7 +13,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 	"github.com/gopacket/gopacket/pcapgo"
 
-	"github.com/penstock-go/penstock/internal/nap"
+	"github.com/penstock-go/penstock/internal/host/nap"
 )
 
 const (

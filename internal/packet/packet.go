@@ -54,7 +54,7 @@ type Reader interface {
 type Status struct {
 	Source   string // "xdp", "socket" or "file"
 	Mode     string // of XDP: "driver" or "generic"
-	ZeroCopy bool   // the card writes straight into the AF_XDP buffers
+	ZeroCopy bool   // the NIC writes straight into the AF_XDP buffers
 	Queues   int
 	Why      string // what is less than it could be, and the fix
 	Dropped  uint64 // by the kernel, for want of room

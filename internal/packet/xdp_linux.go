@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// Which queue the card gives the flow is not known, so each gets buffers: queueBytes, or less to
+	// Which queue the NIC gives the flow is not known, so each gets buffers: queueBytes, or less to
 	// stay within XDPBytes.
 	queueBytes, minChunks = 64 << 20, 2048
 	// overhead is what a chunk holds beside the IP packet: the kernel's headroom, Ethernet and two tags.

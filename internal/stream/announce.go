@@ -8,7 +8,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 const announceEvery = 2 * time.Second

@@ -16,11 +16,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/clock"
-	"github.com/penstock-go/penstock/internal/control"
+	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/tcplink"
-	"github.com/penstock-go/penstock/internal/natsd"
+	"github.com/penstock-go/penstock/internal/observe/clock"
+	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )

@@ -21,10 +21,10 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/tcplink"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 // The errors that package stages documents.

@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -116,7 +116,7 @@ func (c *Consumer) prepare() (memory gpu.Memory, err error) {
 		return memory, err
 	}
 	o := config.Options
-	o.StepDown = func(string) {} // the real ring will tell
+	o.OnFallback = func(string) {} // the real ring will tell
 	listeners, _, err := config.listen(link.Source{Buffer: sample, Slots: 1, SlotSize: sample.Len()}, o)
 	return memory, errors.Join(err, closeAll(listeners), sample.Free())
 }

@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/odometer"
+	"github.com/penstock-go/penstock/internal/observe/bytecount"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 // Broken implements link.Events.
@@ -63,7 +63,7 @@ func (c *consumerConn) Arrived(transfers []link.Transfer) {
 	for i := range transfers {
 		bytes += int(transfers[i].Descriptor.Length)
 	}
-	odometer.Flow{Link: c.path.Link, ZeroCopy: c.path.ZeroCopy()}.Add(bytes)
+	bytecount.Flow{Link: c.path.Link, ZeroCopy: c.path.ZeroCopy()}.Add(bytes)
 	c.ring.sending.Lock()
 	defer c.ring.sending.Unlock()
 	if err := c.deliver(transfers); err != nil {

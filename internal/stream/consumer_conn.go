@@ -7,10 +7,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/control"
-	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 var errClosed = errors.New("the connection was closed")

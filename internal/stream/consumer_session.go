@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link/locallink"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 const (

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 // dialTimeout is for all of one link's joins: it may try several routes and modes.
@@ -54,7 +54,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	}
 
 	o, j := c.config.Options, &joiner{session: s, step: step, link: kind.Name}
-	o.StepDown = c.fallbacks.note
+	o.OnFallback = c.fallbacks.note
 	dialing, cancel := context.WithTimeoutCause(ctx, dialTimeout, errSlowDial)
 	defer cancel()
 	receiver, path, err := kind.Dial(dialing, s.offer.Links[kind.Name], j.join, s.sub.ring.Ring, o)

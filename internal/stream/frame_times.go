@@ -7,10 +7,10 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/penstock-go/penstock/internal/clock"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/observe"
-	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/internal/observe/clock"
+	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
 // A frameClock is time.Now at half the cost, for one goroutine's hot path. Between steps of the wall clock, which it

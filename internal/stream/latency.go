@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/histogram"
-	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/internal/observe/histogram"
+	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
 // Times summarises how long frames took.

@@ -4,10 +4,10 @@ import (
 	"maps"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
 // Reports, `penstock ls`, the metrics and the C library all read the snapshots in this file.

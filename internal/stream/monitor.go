@@ -7,10 +7,10 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 
-	"github.com/penstock-go/penstock/internal/control"
-	"github.com/penstock-go/penstock/internal/histogram"
 	"github.com/penstock-go/penstock/internal/observe"
-	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/internal/observe/histogram"
+	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

@@ -9,10 +9,10 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/odometer"
+	"github.com/penstock-go/penstock/internal/observe/bytecount"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 const (
@@ -41,7 +41,7 @@ type producerConn struct {
 	admitted   bool
 	status     []byte
 	attributes *spanAttributes // nil for a preview
-	odometer   odometer.Flow
+	counter    bytecount.Flow
 
 	format  uint32 // the consumer's newest; from its admission on, only for writeLoop
 	sending []byte // only for tickLoop
@@ -66,7 +66,7 @@ func newProducerConn(s *producerSession, join *control.Join) *producerConn {
 func (c *producerConn) open(r *control.Ready) {
 	c.expiry.Stop()
 	c.admitted, c.format = true, r.FormatNumber
-	c.odometer = odometer.Flow{Link: r.Path.Link, Sent: true, ZeroCopy: r.Path.ZeroCopy()}
+	c.counter = bytecount.Flow{Link: r.Path.Link, Sent: true, ZeroCopy: r.Path.ZeroCopy()}
 	if !r.Preview {
 		c.attributes = newSpanAttributes(c.session.stream.Name, c.join.Consumer, r.Group, r.Policy)
 	}
@@ -174,7 +174,7 @@ func (c *producerConn) writeLoop() error {
 		if err := c.sender.Write(batch); err != nil {
 			return err
 		}
-		c.odometer.Add(bytes)
+		c.counter.Add(bytes)
 	}
 }
 

@@ -11,9 +11,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 const maxHalfOpen = 256

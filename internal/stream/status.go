@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/observe"
-	"github.com/penstock-go/penstock/internal/status"
+	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

@@ -5,9 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/control"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 // A subscription is a consumer's identity at one producer, over all its rings and connections. It runs the

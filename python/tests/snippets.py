@@ -9,7 +9,7 @@ from support import ROOT
 def find(*, gpu):
     found = [
         pytest.param(code, id=f"{page.name}-{n}")
-        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
         for n, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
         if ("gpu=0" in code) == gpu
     ]

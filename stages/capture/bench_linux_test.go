@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/adcwords"
-	"github.com/penstock-go/penstock/internal/dca1000"
+	"github.com/penstock-go/penstock/internal/packet/dca1000"
+	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages/radar"
 )

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
-	"github.com/penstock-go/penstock/internal/radartest"
+	"github.com/penstock-go/penstock/internal/test/radartest"
 	"github.com/penstock-go/penstock/stages/radar"
 )
 

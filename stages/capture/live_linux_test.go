@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/packet"
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
 	"github.com/penstock-go/penstock/pipeline"

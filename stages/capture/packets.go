@@ -17,7 +17,7 @@ import (
 	"io"
 	"net/netip"
 
-	"github.com/penstock-go/penstock/internal/interrupt"
+	"github.com/penstock-go/penstock/internal/host/interrupt"
 	"github.com/penstock-go/penstock/internal/packet"
 )
 

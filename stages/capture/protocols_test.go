@@ -13,7 +13,7 @@ import (
 	"time"
 
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages/radar"
 	"github.com/penstock-go/penstock/stages/video"

@@ -8,9 +8,9 @@ import (
 	"io"
 	"slices"
 
-	"github.com/penstock-go/penstock/internal/adcwords"
-	"github.com/penstock-go/penstock/internal/interrupt"
+	"github.com/penstock-go/penstock/internal/host/interrupt"
 	"github.com/penstock-go/penstock/internal/stagekit"
+	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

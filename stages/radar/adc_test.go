@@ -10,13 +10,14 @@ import (
 	"testing/iotest"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
 
 func randomBytes(n int) []byte {
 	data := make([]byte, n)
-	must(rand.NewChaCha8([32]byte{1}).Read(data))
+	testenv.Must(rand.NewChaCha8([32]byte{1}).Read(data))
 	return data
 }
 
@@ -27,7 +28,7 @@ func joined(r *pipelinetest.Recording) []byte { return slices.Concat(r.Payloads(
 func TestARecordingIsCutIntoFrames(t *testing.T) {
 	p, data := sized(4, 2, 4, 32), randomBytes(3*4096)
 	for _, r := range []io.Reader{bytes.NewReader(data), pipe(data)} {
-		if out := run(t, ReadADC(r, p)); len(out.Frames) != 3 || !bytes.Equal(joined(out), data) || must(ProfileOf(out.Format)) != p {
+		if out := run(t, ReadADC(r, p)); len(out.Frames) != 3 || !bytes.Equal(joined(out), data) || testenv.Must(ProfileOf(out.Format)) != p {
 			t.Errorf("%T: %d frames of %s", r, len(out.Frames), out.Format)
 		}
 	}

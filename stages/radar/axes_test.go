@@ -8,17 +8,18 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/radartest"
+	"github.com/penstock-go/penstock/internal/test/radartest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // testProfile returns that of radartest.Cfg, with pairs of its text replaced.
 func testProfile(edits ...string) Profile {
-	return must(ParseProfile(strings.NewReader(strings.NewReplacer(edits...).Replace(radartest.Cfg))))
+	return testenv.Must(ParseProfile(strings.NewReader(strings.NewReplacer(edits...).Replace(radartest.Cfg))))
 }
 
 func detect(t *testing.T, m gpu.Memory, p Profile, words []int16) []Detection {
 	t.Helper()
-	return AppendDetections(nil, run(t, feed(m, must(p.Format()), radartest.Plain(words)), RangeDoppler(), CFAR(1e-9)).Frames[0].Data)
+	return AppendDetections(nil, run(t, feed(m, testenv.Must(p.Format()), radartest.Plain(words)), RangeDoppler(), CFAR(1e-9)).Frames[0].Data)
 }
 
 func wantTarget(t *testing.T, found []Detection, metres, speed float64) {

@@ -6,7 +6,8 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -43,7 +44,7 @@ func benchmark(b *testing.B, m gpu.Memory, format pipeline.Format, frame []byte,
 
 func benchmarkRadar(b *testing.B, m gpu.Memory, sizes []Profile, depth int, processors ...pipeline.Processor) {
 	for _, p := range sizes {
-		raw := must(pipelinetest.Run(b.Context(), Pattern(NewScene(p), Frames(1), Slots(1))))
+		raw := testenv.Must(pipelinetest.Run(b.Context(), Pattern(NewScene(p), Frames(1), Slots(1))))
 		b.Run(fmt.Sprintf("%dx%dx%d", p.Loops, p.antennas(), p.Samples), func(b *testing.B) {
 			benchmark(b, m, raw.Format, raw.Frames[0].Data, depth, processors...)
 		})
@@ -64,7 +65,7 @@ func BenchmarkGPUDetections(b *testing.B) {
 }
 
 func BenchmarkGPUSpectrum(b *testing.B) {
-	format := must(IQ{Type: pipeline.ComplexInt16, Samples: 1 << 18}.Format())
+	format := testenv.Must(IQ{Type: pipeline.ComplexInt16, Samples: 1 << 18}.Format())
 	benchmark(b, cudatest.Real(b).Memory(), format, make([]byte, format.Size), 8, Spectrum(0))
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -19,7 +20,7 @@ func TestTheRealMoverIsFound(t *testing.T) {
 	p, frame := realFrame(t)
 	everywhere(t, func(t *testing.T, m gpu.Memory) {
 		for _, options := range [][]TransformOption{nil, {RemoveClutter()}} {
-			found := AppendDetections(nil, run(t, feed(m, must(p.Format()), frame), RangeDoppler(options...), CFAR(1e-6)).Frames[0].Data)
+			found := AppendDetections(nil, run(t, feed(m, testenv.Must(p.Format()), frame), RangeDoppler(options...), CFAR(1e-6)).Frames[0].Data)
 			i := slices.IndexFunc(found, func(d Detection) bool { return d.DopplerBin != 0 })
 			if i < 0 {
 				t.Fatalf("nothing moves in %+v", found)

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"unicode/utf16"
 
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -27,7 +27,7 @@ func TestSampleProfiles(t *testing.T) {
 	path := testenv.Sample(t, "radar/mmwavelab_iwr1843_1tx.cfg")
 	_, err := LoadProfile(path)
 	wantError(t, err, "line 21, lvdsStreamCfg: LVDS headers are on")
-	text := strings.Replace(string(must(os.ReadFile(path))), "lvdsStreamCfg -1 1", "lvdsStreamCfg -1 0", 1)
+	text := strings.Replace(string(testenv.Must(os.ReadFile(path))), "lvdsStreamCfg -1 1", "lvdsStreamCfg -1 0", 1)
 	if p, err := ParseProfile(strings.NewReader(text)); err != nil || p.FrameBytes() != 65536 {
 		t.Errorf("with the headers off: %+v, %v", p, err)
 	}
@@ -120,7 +120,7 @@ func FuzzAttributes(f *testing.F) {
 	f.Add("channels", "-1")
 	f.Add("sample_rate", "NaN")
 	f.Fuzz(func(t *testing.T, key, value string) {
-		raw, iq := must(DefaultProfile().Format()), must(IQ{Type: pipeline.Uint8, Pairs: true, Samples: 9, Channels: 2}.Format())
+		raw, iq := testenv.Must(DefaultProfile().Format()), testenv.Must(IQ{Type: pipeline.Uint8, Pairs: true, Samples: 9, Channels: 2}.Format())
 		raw.Attrs[key], iq.Attrs[key] = value, value
 		if p, err := ProfileOf(raw); err == nil && p.FrameBytes() != raw.Size {
 			t.Errorf("%+v does not describe %s", p, raw)

@@ -7,7 +7,7 @@ import (
 	"math"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cufft"
+	"github.com/penstock-go/penstock/internal/driver/cufft"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

@@ -1,6 +1,6 @@
 package radar
 
-import "github.com/penstock-go/penstock/internal/adcwords"
+import "github.com/penstock-go/penstock/internal/stagekit/adcwords"
 
 // An Encoding says how a capture card stored a radar's words. A .cfg does not record it.
 //

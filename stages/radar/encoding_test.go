@@ -8,7 +8,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/radartest"
+	"github.com/penstock-go/penstock/internal/test/radartest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -75,7 +76,7 @@ func TestOtherEncodingsAreRefusedUntilStated(t *testing.T) {
 			}
 			for _, r := range everyForm(c.data) {
 				out := run(t, ReadADC(r, encoded(p, c.encoding)))
-				if len(out.Frames) != 2 || !bytes.Equal(joined(out), radartest.Plain(words)) || must(ProfileOf(out.Format)) != p {
+				if len(out.Frames) != 2 || !bytes.Equal(joined(out), radartest.Plain(words)) || testenv.Must(ProfileOf(out.Format)) != p {
 					t.Errorf("%s from %T: %d frames, which are not the radar's", c.encoding, r, len(out.Frames))
 				}
 			}

@@ -8,18 +8,19 @@ import (
 	"gonum.org/v1/gonum/dsp/fourier"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/cufft"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cufft"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// The fake GPU runs these Go versions of the kernels, and of cuFFT. They test what the stages do around the kernels:
+// The mock GPU runs these Go versions of the kernels, and of cuFFT. They test what the stages do around the kernels:
 // arguments, passes, ordering and freeing. Only a real GPU tests kernels.cu.
 
 func installFake(t *testing.T) *gpu.Device {
 	fake := cudatest.Install(t)
 	newPlan = func(stream *gpu.Stream, data gpu.Span, s cufft.Shape) (cufft.Plan, error) {
-		module := must(stream.Device().LoadPTX(".version .entry fake_fft("))
-		return &fakePlan{module, must(module.Kernel("fake_fft")), stream, data, s}, nil
+		module := testenv.Must(stream.Device().LoadPTX(".version .entry fake_fft("))
+		return &fakePlan{module, testenv.Must(module.Kernel("fake_fft")), stream, data, s}, nil
 	}
 	t.Cleanup(func() { newPlan = cufft.NewPlan })
 	return fake.Device(t)

@@ -11,18 +11,11 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 func wantError(t *testing.T, err error, parts ...string) {
 	t.Helper()
@@ -33,7 +26,7 @@ func wantError(t *testing.T, err error, parts ...string) {
 	}
 }
 
-// everywhere runs a test in host memory, on the fake GPU and on the real one.
+// everywhere runs a test in host memory, on the mock GPU and on the real one.
 func everywhere(t *testing.T, test func(*testing.T, gpu.Memory)) {
 	t.Run("host", func(t *testing.T) { test(t, gpu.Host) })
 	t.Run("fake", func(t *testing.T) { test(t, installFake(t).Memory()) })
@@ -82,7 +75,7 @@ func floats(data []byte) []float64 {
 	return values
 }
 
-func pack(values any) []byte { return must(binary.Append(nil, binary.LittleEndian, values)) }
+func pack(values any) []byte { return testenv.Must(binary.Append(nil, binary.LittleEndian, values)) }
 
 // wantClose compares to within 1e-5 of the peak, which is the stated tolerance.
 func wantClose(t *testing.T, got, want []float64) {
@@ -120,7 +113,7 @@ func hann(i, n int) complex128 {
 }
 
 func realFrame(t *testing.T) (Profile, []byte) {
-	return must(LoadProfile(testenv.Sample(t, "radar/openradar-frame.cfg"))), must(os.ReadFile(testenv.Sample(t, "radar/openradar-frame.bin")))
+	return testenv.Must(LoadProfile(testenv.Sample(t, "radar/openradar-frame.cfg"))), testenv.Must(os.ReadFile(testenv.Sample(t, "radar/openradar-frame.bin")))
 }
 
 func sized(loops, chirps, receivers, samples int) Profile {

@@ -9,8 +9,8 @@ import (
 	"io"
 	"slices"
 
-	"github.com/penstock-go/penstock/internal/adcwords"
-	"github.com/penstock-go/penstock/internal/dca1000"
+	"github.com/penstock-go/penstock/internal/packet/dca1000"
+	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 )
 
 // The packets of a DCA1000, as recordings keep them. Their numbers start at 1, and each says how many bytes

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -18,7 +19,7 @@ import (
 // hottest returns the pixels of the plot that have the top colour, from its bottom left corner.
 func hottest(t *testing.T, name string) (r image.Rectangle) {
 	t.Helper()
-	img := must(png.Decode(bytes.NewReader(must(os.ReadFile(name)))))
+	img := testenv.Must(png.Decode(bytes.NewReader(testenv.Must(os.ReadFile(name)))))
 	for y := range plotHeight {
 		for x := range plotWidth {
 			if img.At(plotLeft+x, plotTop+plotHeight-1-y) == heat(1) {
@@ -51,7 +52,7 @@ func TestAMapIsDrawnWhereItsAxesSay(t *testing.T) {
 func TestAWaterfallKeepsOneBurstInThousandsOfFrames(t *testing.T) {
 	name := filepath.Join(t.TempDir(), "spectrum.png")
 	spectra := func(frequency float64, frames int) *pipelinetest.Source {
-		format := must(IQ{Type: pipeline.Complex64, Samples: 64, SampleRate: 1e6, Frequency: frequency}.Format())
+		format := testenv.Must(IQ{Type: pipeline.Complex64, Samples: 64, SampleRate: 1e6, Frequency: frequency}.Format())
 		out := run(t, feed(gpu.Host, format, pack(tone(64, 1, -0.25)), pack(tone(64, 100, 0.25))), Spectrum(0))
 		in := feed(gpu.Host, out.Format, slices.Repeat(out.Payloads()[:1], frames)...)
 		in.Frames[frames/2].Data = out.Frames[1].Data

@@ -9,7 +9,8 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -17,7 +18,7 @@ import (
 func TestTheRealFrameHasItsStatedPeaks(t *testing.T) {
 	p, frame := realFrame(t)
 	everywhere(t, func(t *testing.T, m gpu.Memory) {
-		out := run(t, feed(m, must(p.Format()), frame), RangeDoppler())
+		out := run(t, feed(m, testenv.Must(p.Format()), frame), RangeDoppler())
 		if out.Memory != m || !slices.Equal(out.Format.Shape, []int{128, 128}) {
 			t.Fatalf("got %s in %s memory", out.Format, out.Memory)
 		}
@@ -129,7 +130,7 @@ func TestEveryLayoutGivesTheMapOfTheDefinition(t *testing.T) {
 				t.Run(fmt.Sprintf("%v,lanes=%d,real=%t,q=%t,clutter=%t", size, p.Lanes, p.Real, p.QFirst, clutter), func(t *testing.T) {
 					cube := randomCube(p)
 					frame := record(p, cube)
-					out := run(t, feed(m, must(p.Format()), frame, make([]byte, len(frame)), frame), RangeDoppler(options...))
+					out := run(t, feed(m, testenv.Must(p.Format()), frame, make([]byte, len(frame)), frame), RangeDoppler(options...))
 					want := referenceMap(p, cube, clutter)
 					for k, want := range [][]float64{want, make([]float64, len(want)), want} {
 						wantClose(t, floats(out.Frames[k].Data), want)
@@ -145,8 +146,8 @@ func TestLargeFramesAreTheSameOnTheGPU(t *testing.T) {
 	for _, p := range append(benchmarkSizes(), sized(255, 3, 4, 509)) {
 		frame := run(t, Pattern(NewScene(p), Frames(1), Slots(1))).Frames[0].Data
 		for _, options := range [][]TransformOption{nil, {RemoveClutter(), Windowed(Blackman)}} {
-			onHost := run(t, feed(gpu.Host, must(p.Format()), frame), RangeDoppler(options...))
-			onGPU := run(t, feed(m, must(p.Format()), frame), RangeDoppler(options...))
+			onHost := run(t, feed(gpu.Host, testenv.Must(p.Format()), frame), RangeDoppler(options...))
+			onGPU := run(t, feed(m, testenv.Must(p.Format()), frame), RangeDoppler(options...))
 			wantClose(t, floats(onGPU.Frames[0].Data), floats(onHost.Frames[0].Data))
 			// From one map, the detections are the same to the bit.
 			want := run(t, feed(gpu.Host, onGPU.Format, onGPU.Payloads()...), CFAR(1e-3)).Frames[0].Data
@@ -175,7 +176,7 @@ func TestClutterRemovalLeavesWhatMoves(t *testing.T) {
 
 func TestStagesThatDoNotFitAreRefused(t *testing.T) {
 	p := sized(4, 1, 1, 8)
-	raw, iq := must(p.Format()), must(IQ{Type: pipeline.ComplexInt16, Samples: 32}.Format())
+	raw, iq := testenv.Must(p.Format()), testenv.Must(IQ{Type: pipeline.ComplexInt16, Samples: 32}.Format())
 	lying := raw
 	lying.Shape = []int{4, 1, 1, 8}
 	type stages = []pipeline.Processor
@@ -204,9 +205,9 @@ func TestStagesThatDoNotFitAreRefused(t *testing.T) {
 func TestProcessingCostsNoAllocation(t *testing.T) {
 	p := sized(32, 1, 4, 256) // large enough for a crew
 	frame := run(t, Pattern(NewScene(p), Frames(1))).Frames[0].Data
-	iq := must(IQ{Type: pipeline.ComplexInt16, Samples: 1024}.Format())
+	iq := testenv.Must(IQ{Type: pipeline.ComplexInt16, Samples: 1024}.Format())
 	test := func(t *testing.T, m gpu.Memory) {
-		wantNoAllocation(t, repeat(m, must(p.Format()), frame, 4), nil, RangeDoppler(RemoveClutter()), CFAR(1e-6))
+		wantNoAllocation(t, repeat(m, testenv.Must(p.Format()), frame, 4), nil, RangeDoppler(RemoveClutter()), CFAR(1e-6))
 		wantNoAllocation(t, repeat(m, iq, frame[:iq.Size], 4), nil, Spectrum(256))
 	}
 	t.Run("host", func(t *testing.T) { test(t, gpu.Host) })

@@ -11,7 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/penstock-go/penstock/internal/outfile"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 )
 
 // cutSuffix is strings.CutSuffix in any case.

@@ -11,13 +11,14 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
 
 // loadExactly keeps every number as it is written.
 func loadExactly(t *testing.T, name string) (m metaFile) {
 	t.Helper()
-	d := json.NewDecoder(bytes.NewReader(must(os.ReadFile(name))))
+	d := json.NewDecoder(bytes.NewReader(testenv.Must(os.ReadFile(name))))
 	d.UseNumber()
 	if err := d.Decode(&m); err != nil {
 		t.Fatal(err)
@@ -78,7 +79,7 @@ func annotated(t *testing.T, annotations int) string {
 			m.Captures = append(m.Captures, object{"core:sample_start": 7 + 10*i, "core:frequency": 1 + i})
 		}
 	}
-	return pair(t, string(must(json.Marshal(m))), randomBytes(10*annotations))
+	return pair(t, string(testenv.Must(json.Marshal(m))), randomBytes(10*annotations))
 }
 
 func TestSigMFKeepsThousandsOfAnnotationsInOneFormat(t *testing.T) {

@@ -20,7 +20,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -42,17 +42,17 @@ func pair(t *testing.T, meta string, data []byte) string {
 
 func load(t *testing.T, name string) (m metaFile, data []byte) {
 	t.Helper()
-	if err := json.Unmarshal(must(os.ReadFile(name)), &m); err != nil {
+	if err := json.Unmarshal(testenv.Must(os.ReadFile(name)), &m); err != nil {
 		t.Fatal(err)
 	}
-	return m, must(os.ReadFile(sigmfBase(name) + dataSuffix))
+	return m, testenv.Must(os.ReadFile(sigmfBase(name) + dataSuffix))
 }
 
 func outPath(t *testing.T) string { return filepath.Join(t.TempDir(), "out"+metaSuffix) }
 
 func wantJSON(t *testing.T, got any, want string) {
 	t.Helper()
-	if text := strings.ReplaceAll(string(must(json.Marshal(got))), "core:", ""); text != want {
+	if text := strings.ReplaceAll(string(testenv.Must(json.Marshal(got))), "core:", ""); text != want {
 		t.Errorf("got  %s\nwant %s", text, want)
 	}
 }
@@ -75,7 +75,7 @@ func TestRealRecordingsComeOutAsTheyWentIn(t *testing.T) {
 		if !reflect.DeepEqual(got.Captures, want.Captures) || !reflect.DeepEqual(got.Annotations, want.Annotations) {
 			t.Errorf("%s: the captures are %v, and the annotations %v", name, got.Captures, got.Annotations)
 		}
-		if left := must(os.ReadDir(filepath.Dir(archive))); len(left) != 1 {
+		if left := testenv.Must(os.ReadDir(filepath.Dir(archive))); len(left) != 1 {
 			t.Errorf("beside the archive: %v", left)
 		}
 	}
@@ -96,7 +96,7 @@ func TestEveryDatatypeCrossesUnchanged(t *testing.T) {
 			}
 			in, out := pair(t, `{"global":{"core:num_channels":3,"core:datatype":"`+name+`"}}`, data), outPath(t)
 			frames := run(t, ReadSigMF(in, FrameBytes(16*3*2), Slots(2)))
-			if q := must(IQOf(frames.Format)); len(frames.Frames) != 4 || !bytes.Equal(joined(frames), little) || q.stride() != 3*size*(1+strings.Count(name, "c")) {
+			if q := testenv.Must(IQOf(frames.Format)); len(frames.Frames) != 4 || !bytes.Equal(joined(frames), little) || q.stride() != 3*size*(1+strings.Count(name, "c")) {
 				t.Errorf("%s: %d frames of %s, or other samples", name, len(frames.Frames), frames.Format)
 			}
 			into(t, ReadSigMF(in, Slots(2)), WriteSigMF(out))
@@ -119,12 +119,12 @@ const hoppingData = "HHH0123456H789TT"
 func TestCapturesWithHeadersAndGaps(t *testing.T) {
 	in, out := pair(t, hoppingMeta, []byte(hoppingData)), outPath(t)
 	frames := run(t, ReadSigMF(in, FrameBytes(2)))
-	if got := string(bytes.Join(frames.Payloads(), []byte(" "))); got != "01 23 45 6 78 9" || must(IQOf(frames.Format)).Frequency != 0 {
+	if got := string(bytes.Join(frames.Payloads(), []byte(" "))); got != "01 23 45 6 78 9" || testenv.Must(IQOf(frames.Format)).Frequency != 0 {
 		t.Fatalf("got %q in %v", got, frames.Format.Attrs)
 	}
 	into(t, &pipelinetest.Source{Format: frames.Format, Frames: slices.Delete(frames.Frames, 1, 2)}, WriteSigMF(out))
 	m, data := load(t, out)
-	if string(data) != "01456789" || !bytes.Contains(must(os.ReadFile(out)), []byte("12345678901234567890")) {
+	if string(data) != "01456789" || !bytes.Contains(testenv.Must(os.ReadFile(out)), []byte("12345678901234567890")) {
 		t.Errorf("wrote %q, or rounded a number", data)
 	}
 	wantJSON(t, m.Captures, `[{"datetime":"2020-01-01T00:00:00Z","frequency":5,"sample_start":100},`+
@@ -144,7 +144,7 @@ func TestEditedMetadataReadsTheSame(t *testing.T) {
 		"dataset": swap(`"core:offset"`, `"core:dataset": "IN.sigmf-data", "core:offset"`),
 	} {
 		out, err := pipelinetest.Run(t.Context(), ReadSigMF(sigmfBase(pair(t, meta, []byte(hoppingData)))+dataSuffix))
-		if err != nil || string(joined(out)) != "0123456789" || must(IQOf(out.Format)).SampleRate != 10 {
+		if err != nil || string(joined(out)) != "0123456789" || testenv.Must(IQOf(out.Format)).SampleRate != 10 {
 			t.Errorf("%s: %q, %v", name, joined(out), err)
 		}
 	}
@@ -190,7 +190,7 @@ func TestABadSigMFIsRefused(t *testing.T) {
 
 func TestALiveStreamIsRecordedAcrossReopenings(t *testing.T) {
 	live := func(rate, frequency float64, sequences ...uint64) pipeline.Source {
-		in := feed(gpu.Host, must(IQ{Type: pipeline.ComplexInt8, Samples: 2, SampleRate: rate, Frequency: frequency}.Format()))
+		in := feed(gpu.Host, testenv.Must(IQ{Type: pipeline.ComplexInt8, Samples: 2, SampleRate: rate, Frequency: frequency}.Format()))
 		for _, n := range sequences {
 			in.Frames = append(in.Frames, pipelinetest.Frame{Data: []byte("iqIQ"), Sequence: n, Captured: time.Unix(1_800_000_000+int64(n), 0)})
 		}
@@ -211,16 +211,16 @@ func TestALiveStreamIsRecordedAcrossReopenings(t *testing.T) {
 
 // What is on disk between two frames is what a kill would leave, but for a torn write.
 func TestARecordingOpensWhileItIsWritten(t *testing.T) {
-	out, format := outPath(t), must(IQ{Type: pipeline.ComplexInt16, Samples: 2}.Format())
+	out, format := outPath(t), testenv.Must(IQ{Type: pipeline.ComplexInt16, Samples: 2}.Format())
 	var killed string
 	into(t, pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
-		o := must(env.NewOutput(pipeline.OutputConfig{Format: format}))
-		d := must(o.Claim(ctx))
+		o := testenv.Must(env.NewOutput(pipeline.OutputConfig{Format: format}))
+		d := testenv.Must(o.Claim(ctx))
 		if err := d.Send(copy(d.Data().Bytes(), "abcdefgh")); err != nil {
 			return err
 		}
 		err := o.Flush(ctx)
-		killed = pair(t, string(must(os.ReadFile(out))), append(must(os.ReadFile(sigmfBase(out)+dataSuffix)), "torn"[:3]...))
+		killed = pair(t, string(testenv.Must(os.ReadFile(out))), append(testenv.Must(os.ReadFile(sigmfBase(out)+dataSuffix)), "torn"[:3]...))
 		return err
 	}), WriteSigMF(out))
 	if got := joined(run(t, ReadSigMF(killed))); string(got) != "abcdefgh" {
@@ -237,10 +237,10 @@ func archiveOf(files ...string) []byte {
 	var data bytes.Buffer
 	w := tar.NewWriter(&data)
 	for file := range slices.Chunk(files, 2) {
-		must(0, w.WriteHeader(&tar.Header{Name: file[0], Size: int64(len(file[1]))}))
-		must(io.WriteString(w, file[1]))
+		testenv.Must(0, w.WriteHeader(&tar.Header{Name: file[0], Size: int64(len(file[1]))}))
+		testenv.Must(io.WriteString(w, file[1]))
 	}
-	must(0, w.Close())
+	testenv.Must(0, w.Close())
 	return data.Bytes()
 }
 
@@ -297,10 +297,10 @@ func FuzzSigMFAttribute(f *testing.F) {
 	f.Fuzz(func(t *testing.T, plain string, sample int64) {
 		var page strings.Builder
 		letters := base64.NewEncoder(base64.StdEncoding, &page)
-		deflated := must(flate.NewWriter(letters, flate.NoCompression))
-		must(io.WriteString(deflated, plain))
-		must(0, errors.Join(deflated.Close(), letters.Close()))
-		format := must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format())
+		deflated := testenv.Must(flate.NewWriter(letters, flate.NoCompression))
+		testenv.Must(io.WriteString(deflated, plain))
+		testenv.Must(0, errors.Join(deflated.Close(), letters.Close()))
+		format := testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format())
 		format.Attrs[attrMeta] = page.String()
 		in := pipelinetest.Feed(format, []byte("ab"), []byte("cd"))
 		in.Frames[1].Metadata = position{sample: sample}.appendTo(nil)

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -56,7 +57,7 @@ func TestASigMFOutputInventsNoDate(t *testing.T) {
 		for i := range frames {
 			frames[i].Metadata = nil
 		}
-		into(t, &pipelinetest.Source{Format: must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format()), Frames: frames}, WriteSigMF(out))
+		into(t, &pipelinetest.Source{Format: testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format()), Frames: frames}, WriteSigMF(out))
 		m, _ := load(t, out)
 		wantJSON(t, m.Captures, want)
 	}
@@ -64,8 +65,8 @@ func TestASigMFOutputInventsNoDate(t *testing.T) {
 
 func TestTAIBecomesUTCInASigMFOutput(t *testing.T) {
 	for date, ahead := range map[string]int{"2016-12-31T23:59:59.000000000Z": 36, "2017-01-01T00:00:00.000000000Z": 37, "2005-06-01T00:00:00.000000000Z": 32} {
-		in, out := pipelinetest.Feed(must(IQ{Type: pipeline.Uint8, Samples: 2}.Format()), []byte("ab")), outPath(t)
-		in.Format.Clock, in.Frames[0].Captured = pipeline.TAI, must(time.Parse(time.RFC3339, date)).Add(time.Duration(ahead)*time.Second)
+		in, out := pipelinetest.Feed(testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2}.Format()), []byte("ab")), outPath(t)
+		in.Format.Clock, in.Frames[0].Captured = pipeline.TAI, testenv.Must(time.Parse(time.RFC3339, date)).Add(time.Duration(ahead)*time.Second)
 		into(t, in, WriteSigMF(out))
 		if m, _ := load(t, out); m.Captures[0]["core:datetime"] != date {
 			t.Errorf("got %v, want %s", m.Captures, date)

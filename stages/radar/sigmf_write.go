@@ -15,8 +15,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/outfile"
 	"github.com/penstock-go/penstock/internal/stagekit"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

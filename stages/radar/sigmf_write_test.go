@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -15,7 +16,7 @@ import (
 // filesIn returns the contents of everything under a folder, by name.
 func filesIn(dir string) map[string]string {
 	files := map[string]string{}
-	must(0, filepath.WalkDir(dir, func(name string, _ fs.DirEntry, err error) error {
+	testenv.Must(0, filepath.WalkDir(dir, func(name string, _ fs.DirEntry, err error) error {
 		data, _ := os.ReadFile(name) // a folder has none
 		files[name] = string(data)
 		return err
@@ -24,7 +25,7 @@ func filesIn(dir string) map[string]string {
 }
 
 func TestNoSigMFFileChangesBeforeTheFirstFrame(t *testing.T) {
-	format := must(IQ{Type: pipeline.Uint8, Samples: 2}.Format())
+	format := testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2}.Format())
 	for _, c := range []struct {
 		name, output string
 		old          []string
@@ -39,7 +40,7 @@ func TestNoSigMFFileChangesBeforeTheFirstFrame(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			dir := t.TempDir()
 			for _, name := range c.old {
-				must(0, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o777))
+				testenv.Must(0, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o777))
 				writeFile(t, filepath.Join(dir, name), []byte("old"))
 			}
 			before, out := filesIn(dir), filepath.Join(dir, c.output)
@@ -67,10 +68,10 @@ func TestNoSigMFFileChangesBeforeTheFirstFrame(t *testing.T) {
 
 func TestOldSamplesStayIfTheMetadataCannotBeWritten(t *testing.T) {
 	out := outPath(t)
-	must(0, os.Mkdir(out, 0o777))
+	testenv.Must(0, os.Mkdir(out, 0o777))
 	writeFile(t, sigmfBase(out)+dataSuffix, []byte("old"))
 	before := filesIn(filepath.Dir(out))
-	err := pipelinetest.Into(t.Context(), pipelinetest.Feed(must(IQ{Type: pipeline.Uint8, Samples: 2}.Format()), []byte("ab")), WriteSigMF(out))
+	err := pipelinetest.Into(t.Context(), pipelinetest.Feed(testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2}.Format()), []byte("ab")), WriteSigMF(out))
 	if now := filesIn(filepath.Dir(out)); err == nil || !maps.Equal(now, before) {
 		t.Errorf("the folder holds %q: %v", now, err)
 	}

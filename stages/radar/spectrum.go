@@ -11,7 +11,7 @@ import (
 	"gonum.org/v1/gonum/dsp/fourier"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cufft"
+	"github.com/penstock-go/penstock/internal/driver/cufft"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

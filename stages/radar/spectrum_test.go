@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -52,7 +53,7 @@ func TestSpectraOfEveryTypeAreWelchs(t *testing.T) {
 					if err := r.setDatatype(kind + width + "_le"); err != nil {
 						t.Fatal(err)
 					}
-					out := run(t, feed(m, must(r.Format()), data[:samples*r.stride()], data[:100*r.stride()]), Spectrum(bins))
+					out := run(t, feed(m, testenv.Must(r.Format()), data[:samples*r.stride()], data[:100*r.stride()]), Spectrum(bins))
 					wantClose(t, floats(out.Frames[0].Data), reference(parts+1, samples))
 					wantClose(t, floats(out.Frames[1].Data), reference(parts+1, 100))
 				})
@@ -70,7 +71,7 @@ func tone(n int, amplitude, cycles float64) []complex64 {
 }
 
 func TestAToneReadsItsPowerInFramesOfAnyLength(t *testing.T) {
-	format, data := must(IQ{Type: pipeline.Complex64, Samples: 65536}.Format()), pack(tone(65536, 3, -100.0/1024))
+	format, data := testenv.Must(IQ{Type: pipeline.Complex64, Samples: 65536}.Format()), pack(tone(65536, 3, -100.0/1024))
 	everywhere(t, func(t *testing.T, m gpu.Memory) {
 		out := run(t, feed(m, format, data, data[:8*1024], data[:8*300], nil), Spectrum(0))
 		for i, want := range []string{"9.000 in 412", "9.000 in 412", "9.000 in 412", "0.000 in 0"} {

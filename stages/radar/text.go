@@ -7,7 +7,7 @@ import (
 	"io"
 	"unicode/utf16"
 
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
 )
 
 // readText reads up to limit bytes of text as an editor may have saved it, and returns it as UTF-8 with

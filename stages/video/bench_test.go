@@ -8,7 +8,8 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -16,14 +17,14 @@ import (
 const rotation = 1 << 30
 
 func allocate(b *testing.B, d *gpu.Device) gpu.Span {
-	buffer := must(d.Memory().Alloc(rotation))
+	buffer := testenv.Must(d.Memory().Alloc(rotation))
 	b.Cleanup(func() { _ = buffer.Free() })
 	return buffer.Span()
 }
 
 // slot returns the i-th frame of a rotation.
 func slot(all gpu.Span, size, i int) gpu.Span {
-	l := must(gpuring.NewLayout(1, size))
+	l := testenv.Must(gpuring.NewLayout(1, size))
 	at := i % (all.Len() / l.Stride) * l.Stride
 	return all.Slice(at, at+size)
 }
@@ -49,7 +50,7 @@ func seconds(b *testing.B, stream *gpu.Stream, n int, enqueue func(i int) error)
 // copy of 1 GiB, the fastest that the memory goes. 4K to a float16 tensor of the same size must reach 60%.
 func BenchmarkGPUConvert(b *testing.B) {
 	device := cudatest.Real(b)
-	stream := must(device.NewStream())
+	stream := testenv.Must(device.NewStream())
 	defer stream.Close()
 	src, dst := allocate(b, device), allocate(b, device)
 	random := gpu.WrapBytes(noise(rotation/64, 1)).Span()
@@ -62,11 +63,11 @@ func BenchmarkGPUConvert(b *testing.B) {
 
 	run := func(name string, element pipeline.Type, w, h int) {
 		b.Run(fmt.Sprintf("%s/%s/%dx%d", name, element, w, h), func(b *testing.B) {
-			p, format, err := stageFor(element, Resize(w, h)).(*rgbStage).plan(must(ParseLayout("3840x2160:" + name)))
+			p, format, err := stageFor(element, Resize(w, h)).(*rgbStage).plan(testenv.Must(ParseLayout("3840x2160:" + name)))
 			if err != nil {
 				b.Fatal(err)
 			}
-			k := must(newKernel(device, p))
+			k := testenv.Must(newKernel(device, p))
 			defer k.close()
 			each := seconds(b, stream, b.N, func(i int) error { return k.launch(stream, slot(dst, format.Size, i), slot(src, p.size, i)) })
 			rate := float64(p.size+format.Size) / each
@@ -91,7 +92,7 @@ func BenchmarkGPUConvert(b *testing.B) {
 // BenchmarkGPUStage is the whole stage in a pipeline, with its ring, events and sink.
 func BenchmarkGPUStage(b *testing.B) {
 	memory := cudatest.Real(b).Memory()
-	format := must(must(ParseLayout("3840x2160:nv12")).Format())
+	format := testenv.Must(testenv.Must(ParseLayout("3840x2160:nv12")).Format())
 	p := pipeline.New("bench")
 	p.From(pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
 		out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: memory, Slots: 32})
@@ -116,7 +117,7 @@ func BenchmarkGPUStage(b *testing.B) {
 }
 
 func BenchmarkHostConvert(b *testing.B) {
-	l := must(ParseLayout("1920x1080:nv12"))
+	l := testenv.Must(ParseLayout("1920x1080:nv12"))
 	for name, p := range map[string]*plan{"rgb24": newPlan(l, 1920, 1080, toPacked), "float16/640x360": newPlan(l, 640, 360, toHalf)} {
 		b.Run(name, func(b *testing.B) {
 			c, src, dst := newConverter(p), noise(p.size, 1), make([]byte, 1920*1080*3)

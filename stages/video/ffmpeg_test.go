@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -49,7 +49,7 @@ func TestPackedLayoutsAreFFmpegs(t *testing.T) {
 		{"50x6:uyvp", "yuv422p10", "-c:v bitpacked"},
 	} {
 		size, _, _ := strings.Cut(c.packed, ":")
-		p := randomPicture(must(ParseLayout(size+":"+c.planar)), rand.New(rand.NewPCG(5, 6)))
+		p := randomPicture(testenv.Must(ParseLayout(size+":"+c.planar)), rand.New(rand.NewPCG(5, 6)))
 		for _, rows := range p.samples {
 			for _, row := range rows {
 				for x := range row {
@@ -59,12 +59,12 @@ func TestPackedLayoutsAreFFmpegs(t *testing.T) {
 		}
 		planar := p.bytes()
 		packed := ffmpeg(t, p.Layout, planar, c.how)
-		if p.Layout = must(ParseLayout(c.packed)); !bytes.Equal(p.bytes(), packed) {
+		if p.Layout = testenv.Must(ParseLayout(c.packed)); !bytes.Equal(p.bytes(), packed) {
 			t.Errorf("%s is packed otherwise than by ffmpeg", c.packed)
 		}
 		var file bytes.Buffer
 		err := pipelinetest.Into(t.Context(), ReadRaw(bytes.NewReader(packed), p.Layout), WriteY4M(&file))
-		back := must(pipelinetest.Run(t.Context(), ReadY4M(&file)))
+		back := testenv.Must(pipelinetest.Run(t.Context(), ReadY4M(&file)))
 		if err != nil || len(back.Frames) != 1 || !bytes.Equal(back.Frames[0].Data, planar) {
 			t.Errorf("%s did not come back as its planes: %v", c.packed, err)
 		}
@@ -87,12 +87,12 @@ func TestGrayIsFullRangeAsInFFmpeg(t *testing.T) {
 				want = append(want, v, v, v)
 			}
 			check := func(what string, source pipeline.Source) {
-				if got := must(pipelinetest.Run(t.Context(), source, RGB())).Frames[0].Data; !bytes.Equal(got, want) {
+				if got := testenv.Must(pipelinetest.Run(t.Context(), source, RGB())).Frames[0].Data; !bytes.Equal(got, want) {
 					t.Errorf("%s gives %v, want %v", what, got, want)
 				}
 			}
 			if c.flags == "" {
-				check("raw video", ReadRaw(strings.NewReader(c.frame), must(ParseLayout("4x1:"+c.pixels))))
+				check("raw video", ReadRaw(strings.NewReader(c.frame), testenv.Must(ParseLayout("4x1:"+c.pixels))))
 			}
 			y4m := runFFmpeg(t, "-f rawvideo -s 4x1 -pix_fmt "+c.pixels+" "+c.flags+" -i - -strict -1 -f yuv4mpegpipe -", []byte(c.frame))
 			check("Y4M", ReadY4M(bytes.NewReader(y4m)))

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
 )
 
 //go:embed rgb.ptx

@@ -17,7 +17,7 @@ import (
 	"strings"
 
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/size"
+	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -28,8 +29,8 @@ func TestFormats(t *testing.T) {
 		"1920x1080:v210:bt2020:full:left":  "uint32[1080×1280] [] 5529600",
 		"3x2:bgr24:stride=12:fps=25:bt709": "uint8[2×3×3] [12 3 1] 24",
 	} {
-		l := must(ParseLayout(text))
-		f := must(must(l.Format()).Complete())
+		l := testenv.Must(ParseLayout(text))
+		f := testenv.Must(testenv.Must(l.Format()).Complete())
 		if got := fmt.Sprint(strings.TrimPrefix(f.String(), "video "), " ", f.Strides, " ", f.Size); got != want {
 			t.Errorf("%q gave %s, want %s", text, got, want)
 		}
@@ -56,7 +57,7 @@ func TestBadLayoutsAreRefused(t *testing.T) {
 		_, err := ParseLayout(text)
 		wantError(t, err, want)
 	}
-	f := must(Layout{Width: 4, Height: 4, Pixels: UYVY}.Format())
+	f := testenv.Must(Layout{Width: 4, Height: 4, Pixels: UYVY}.Format())
 	f.Attrs["height"] = "5"
 	_, err := LayoutOf(f)
 	wantError(t, err, "needs 40 bytes, but a frame has 32")
@@ -65,7 +66,7 @@ func TestBadLayoutsAreRefused(t *testing.T) {
 func TestTenBitPacking(t *testing.T) {
 	samples := [][][]uint16{{{0x3ff, 0x001}}, {{0x200}}, {{0x155}}}
 	for text, want := range map[string]string{"2x1:uyvp": "803ff55401", "2x1:v210:stride=16": "00fe5f15010000000000000000000000"} {
-		if got := fmt.Sprintf("%x", picture{must(ParseLayout(text)), samples}.bytes()); got != want {
+		if got := fmt.Sprintf("%x", picture{testenv.Must(ParseLayout(text)), samples}.bytes()); got != want {
 			t.Errorf("%s is %s, want %s", text, got, want)
 		}
 	}
@@ -73,7 +74,7 @@ func TestTenBitPacking(t *testing.T) {
 
 func TestY4MHoldsTheSamplesOfEveryLayout(t *testing.T) {
 	for _, name := range everyLayout {
-		l := must(ParseLayout("35x5:" + name + ":stride=256:bt2020:full:top_first:fps=50"))
+		l := testenv.Must(ParseLayout("35x5:" + name + ":stride=256:bt2020:full:top_first:fps=50"))
 		if l.Pixels.isRGB() {
 			continue
 		}
@@ -82,8 +83,8 @@ func TestY4MHoldsTheSamplesOfEveryLayout(t *testing.T) {
 		if err := pipelinetest.Into(t.Context(), ReadRaw(bytes.NewReader(p.bytes()), l), WriteY4M(&file)); err != nil {
 			t.Fatal(err)
 		}
-		got := must(pipelinetest.Run(t.Context(), ReadY4M(&file)))
-		back := pictureOf(must(LayoutOf(got.Format)), got.Frames[0].Data)
+		got := testenv.Must(pipelinetest.Run(t.Context(), ReadY4M(&file)))
+		back := pictureOf(testenv.Must(LayoutOf(got.Format)), got.Frames[0].Data)
 		if fmt.Sprint(back.samples) != fmt.Sprint(p.samples) || back.Matrix != BT2020 || back.Range != Full || back.Scan != TopFirst || back.Rate != l.Rate {
 			t.Errorf("%s came back changed, as %#v", l, back.Layout)
 		}
@@ -91,7 +92,7 @@ func TestY4MHoldsTheSamplesOfEveryLayout(t *testing.T) {
 }
 
 func TestRawInput(t *testing.T) {
-	l := must(ParseLayout("2x1:uyvy"))
+	l := testenv.Must(ParseLayout("2x1:uyvy"))
 	got, err := pipelinetest.Run(t.Context(), ReadRaw(strings.NewReader("abcdefghij"), l))
 	if wantError(t, err, "ends 2 bytes into frame 2, which needs 4: it is cut off, or is not 2x1:uyvy"); len(got.Frames) != 2 {
 		t.Errorf("got %q", got.Payloads())
@@ -110,10 +111,10 @@ func FuzzParseLayout(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if back, err := LayoutOf(must(must(l.Format()).Complete())); back != l {
+		if back, err := LayoutOf(testenv.Must(testenv.Must(l.Format()).Complete())); back != l {
 			t.Fatalf("%#v came back as %#v: %v", l, back, err)
 		}
-		if again := must(ParseLayout(l.String())); again.Pixels != l.Pixels || again.Depth != l.Depth {
+		if again := testenv.Must(ParseLayout(l.String())); again.Pixels != l.Pixels || again.Depth != l.Depth {
 			t.Fatalf("%#v is written %s", l, l)
 		}
 	})
@@ -122,7 +123,7 @@ func FuzzParseLayout(f *testing.F) {
 // A format comes from a peer. Whatever LayoutOf accepts must convert within its frame.
 func FuzzFormat(f *testing.F) {
 	for _, name := range everyLayout {
-		f.Add(must(json.Marshal(must(must(ParseLayout("5x3:" + name + ":stride=48")).Format()))))
+		f.Add(testenv.Must(json.Marshal(testenv.Must(testenv.Must(ParseLayout("5x3:" + name + ":stride=48")).Format()))))
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		var format pipeline.Format

@@ -7,8 +7,8 @@ import (
 	"io"
 	"sync"
 
-	"github.com/penstock-go/penstock/internal/outfile"
 	"github.com/penstock-go/penstock/internal/stagekit"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/pipeline"
 )
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/x448/float16"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -17,7 +18,7 @@ type picture struct {
 }
 
 func randomPicture(l Layout, random *rand.Rand) picture {
-	p := picture{Layout: must(l.complete())}
+	p := picture{Layout: testenv.Must(l.complete())}
 	g := p.geometry()
 	for _, c := range g.parts[:g.components] {
 		rows := make([][]uint16, c.height)

@@ -12,8 +12,8 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -44,7 +44,7 @@ func stageFor(element pipeline.Type, options ...ConvertOption) pipeline.Processo
 
 func convert(t *testing.T, memory gpu.Memory, l Layout, frame []byte, stage pipeline.Processor) *pipelinetest.Recording {
 	t.Helper()
-	in := pipelinetest.Feed(must(l.Format()), frame)
+	in := pipelinetest.Feed(testenv.Must(l.Format()), frame)
 	in.Memory, in.Slots = memory, 1
 	out, err := pipelinetest.Run(t.Context(), in, stage)
 	if err != nil || len(out.Frames) != 1 || out.Memory != memory {
@@ -71,7 +71,7 @@ func TestEveryLayoutAgreesWithTheReference(t *testing.T) {
 					{1, 1, 1, 1}, {8, 1, 8, 1}, {33, 17, 33, 17}, {48, 6, 48, 6}, {24, 10, 24, 10}, {272, 11, 272, 11},
 					{33, 17, 7, 5}, {5, 3, 31, 18}, {1104, 12, 301, 7}, {1024, 6, 4, 9}, {2, 512, 3, 2},
 				} {
-					l := must(ParseLayout(fmt.Sprintf("%dx%d:%s", size[0], size[1], name)))
+					l := testenv.Must(ParseLayout(fmt.Sprintf("%dx%d:%s", size[0], size[1], name)))
 					l.Siting = []Siting{Center, Left, TopLeft}[j%3]
 					l.Range = []Range{Limited, Full}[random.IntN(2)]
 					l.Matrix = []Matrix{BT601, BT709, BT2020}[random.IntN(3)]
@@ -87,9 +87,9 @@ func TestEveryLayoutAgreesWithTheReference(t *testing.T) {
 
 func readClip(t *testing.T, name string) (Layout, [][]byte) {
 	t.Helper()
-	file := must(os.ReadFile(testenv.Sample(t, "video/"+name)))
-	got := must(pipelinetest.Run(t.Context(), ReadY4M(bytes.NewReader(file))))
-	return must(LayoutOf(got.Format)).withDefaults(), got.Payloads()
+	file := testenv.Must(os.ReadFile(testenv.Sample(t, "video/"+name)))
+	got := testenv.Must(pipelinetest.Run(t.Context(), ReadY4M(bytes.NewReader(file))))
+	return testenv.Must(LayoutOf(got.Format)).withDefaults(), got.Payloads()
 }
 
 func TestRealClipsAgreeWithTheReference(t *testing.T) {
@@ -107,7 +107,7 @@ func TestRealClipsAgreeWithTheReference(t *testing.T) {
 func TestTheGPUAgreesWithTheHostAt4K(t *testing.T) {
 	memory := cudatest.Real(t).Memory()
 	for _, name := range []string{"nv12", "v210"} {
-		l := must(ParseLayout("3840x2160:" + name))
+		l := testenv.Must(ParseLayout("3840x2160:" + name))
 		frame := noise(l.geometry().size, 3)
 		for _, resize := range []ConvertOption{Resize(0, 0), Resize(640, 0)} {
 			stage := Tensor(pipeline.Float32, resize)
@@ -122,7 +122,7 @@ func TestTheGPUAgreesWithTheHostAt4K(t *testing.T) {
 func TestNormalizeAndOverrides(t *testing.T) {
 	hostAndGPU(t, func(t *testing.T, memory gpu.Memory) {
 		mean, std := [3]float64{0.485, 0.456, 0.406}, [3]float64{0.229, 0.224, 0.225}
-		p := randomPicture(must(ParseLayout("16x6:nv12:left:full:bt2020")), rand.New(rand.NewPCG(3, 4)))
+		p := randomPicture(testenv.Must(ParseLayout("16x6:nv12:left:full:bt2020")), rand.New(rand.NewPCG(3, 4)))
 		said := p.Layout
 		said.Range, said.Matrix = Limited, BT601
 		for _, w := range []int{16, 5} {
@@ -142,17 +142,17 @@ func TestUnstatedColoursFollowTheSize(t *testing.T) {
 	for text, want := range map[string]string{
 		"720x576:yuv420p": "center limited bt601", "1280x720:nv12": "left limited bt709", "64x64:rgb24": "left full bt601",
 	} {
-		if l := must(ParseLayout(text)).withDefaults(); fmt.Sprintf("%s %s %s", l.Siting, l.Range, l.Matrix) != want {
+		if l := testenv.Must(ParseLayout(text)).withDefaults(); fmt.Sprintf("%s %s %s", l.Siting, l.Range, l.Matrix) != want {
 			t.Errorf("%s gave %#v, want %s", text, l, want)
 		}
 	}
 }
 
 func TestResizeKeepsTheShapeAndTheClock(t *testing.T) {
-	format := must(Layout{Width: 720, Height: 576, Pixels: UYVY, Aspect: Aspect{64, 45}, Rate: pipeline.Rate{Num: 25, Den: 1}}.Format())
+	format := testenv.Must(Layout{Width: 720, Height: 576, Pixels: UYVY, Aspect: Aspect{64, 45}, Rate: pipeline.Rate{Num: 25, Den: 1}}.Format())
 	format.Clock = pipeline.TAI
 	for _, resize := range []ConvertOption{Resize(320, 0), Resize(0, 180)} {
-		got := must(pipelinetest.Run(t.Context(), pipelinetest.Feed(format), RGB(resize))).Format
+		got := testenv.Must(pipelinetest.Run(t.Context(), pipelinetest.Feed(format), RGB(resize))).Format
 		if got.String() != "video uint8[180×320×3]" || got.Clock != pipeline.TAI || got.Rate != format.Rate {
 			t.Errorf("got %#v", got)
 		}
@@ -160,7 +160,7 @@ func TestResizeKeepsTheShapeAndTheClock(t *testing.T) {
 }
 
 func TestConversionsThatCannotBeAreRefused(t *testing.T) {
-	format := must(must(ParseLayout("1000x4:nv12")).Format())
+	format := testenv.Must(testenv.Must(ParseLayout("1000x4:nv12")).Format())
 	for want, stage := range map[string]pipeline.Processor{
 		"float16 or float32":   Tensor(pipeline.Int8),
 		"cannot be normalized": RGB(Normalize([3]float64{}, [3]float64{1, 1, 1})),
@@ -181,7 +181,7 @@ func TestConversionsThatCannotBeAreRefused(t *testing.T) {
 
 func TestEveryTileFitsInSharedMemory(t *testing.T) {
 	for _, name := range everyLayout {
-		p := newPlan(must(ParseLayout("65536x2:"+name)), MaxDimension/maxShrink, 1, toFloat)
+		p := newPlan(testenv.Must(ParseLayout("65536x2:"+name)), MaxDimension/maxShrink, 1, toFloat)
 		if n := p.tile().bytes(); n > 48<<10 {
 			t.Errorf("%s needs %d bytes", name, n)
 		}
@@ -191,7 +191,7 @@ func TestEveryTileFitsInSharedMemory(t *testing.T) {
 func TestPatternShowsItsBarsInEveryLayout(t *testing.T) {
 	hostAndGPU(t, func(t *testing.T, memory gpu.Memory) {
 		for _, name := range everyLayout[2:] {
-			out, err := pipelinetest.Run(t.Context(), Pattern(must(ParseLayout("129x65:"+name)), Frames(7), Slots(2), InMemory(memory)), RGB())
+			out, err := pipelinetest.Run(t.Context(), Pattern(testenv.Must(ParseLayout("129x65:"+name)), Frames(7), Slots(2), InMemory(memory)), RGB())
 			if err != nil || len(out.Frames) != 7 {
 				t.Fatalf("%s: %d frames, %v", name, len(out.Frames), err)
 			}
@@ -211,7 +211,7 @@ var discard = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { re
 func TestAConversionCostsNoAllocation(t *testing.T) {
 	const n = 12000 // so that making the rings counts for little
 	p := pipeline.New("test")
-	source := p.From(Pattern(must(ParseLayout("16x8:v210")), Frames(n), Slots(4)))
+	source := p.From(Pattern(testenv.Must(ParseLayout("16x8:v210")), Frames(n), Slots(4)))
 	source.Then(Tensor(pipeline.Float16, Resize(8, 4))).To(discard)
 	source.To(WriteY4M(io.Discard))
 	if got := mallocsPerFrame(t, n, func() error { return p.Run(t.Context()) }); got > 0.3 {

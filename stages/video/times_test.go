@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
@@ -29,7 +30,7 @@ func TestARecordingsFramesCarryItsOwnTimes(t *testing.T) {
 	}{
 		"looping": {ReadY4M(strings.NewReader(clipOf(25, "ab")), Loop(), Frames(5)), []int64{0, 40, 80, 120, 160}},
 		"joined":  {ReadY4M(strings.NewReader(clipOf(25, "ab") + clipOf(10, "cd"))), []int64{0, 40, 80, 180}},
-		"raw":     {ReadRaw(strings.NewReader("abc"), must(ParseLayout("1x1:mono:fps=50"))), []int64{0, 20, 40}},
+		"raw":     {ReadRaw(strings.NewReader("abc"), testenv.Must(ParseLayout("1x1:mono:fps=50"))), []int64{0, 20, 40}},
 	} {
 		var got []int64
 		p, start := pipeline.New("test"), time.Now()

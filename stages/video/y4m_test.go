@@ -18,8 +18,8 @@ import (
 	"testing/iotest"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -29,13 +29,6 @@ var clips = map[string]string{
 	"small-420.y4m":            "0598f490de783d95cb26d77a8f234f54",
 	"logo-444.y4m":             "e9bec5039c1cb2c03814cc222cbbca78",
 	"photo-420-full-range.y4m": "7960e789021be4a3ef384ec7888fcb3a",
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
 }
 
 func wantError(t *testing.T, err error, text string) {
@@ -58,7 +51,7 @@ func across(ctx context.Context, file []byte) (*pipelinetest.Recording, []byte, 
 		return got, nil, err
 	}
 	in := &pipelinetest.Source{Frames: got.Frames, Slots: 2}
-	if err := json.Unmarshal(must(json.Marshal(got.Format)), &in.Format); err != nil {
+	if err := json.Unmarshal(testenv.Must(json.Marshal(got.Format)), &in.Format); err != nil {
 		return got, nil, err
 	}
 	var out bytes.Buffer
@@ -68,7 +61,7 @@ func across(ctx context.Context, file []byte) (*pipelinetest.Recording, []byte, 
 
 func TestRealClipsCrossByteForByte(t *testing.T) {
 	for name, sum := range clips {
-		file := must(os.ReadFile(testenv.Sample(t, "video/"+name)))
+		file := testenv.Must(os.ReadFile(testenv.Sample(t, "video/"+name)))
 		got, out, err := across(t.Context(), file)
 		if err != nil || !bytes.Equal(out, file) {
 			t.Errorf("%s changed: %v", name, err)
@@ -182,7 +175,7 @@ func TestADrainEndsAReadFromAStalledPipe(t *testing.T) {
 	}
 	defer r.Close()
 	defer w.Close()
-	must(w.WriteString("YUV4MPEG2 W2 H1 Cmono\nFRAME\nabFRAME\nc"))
+	testenv.Must(w.WriteString("YUV4MPEG2 W2 H1 Cmono\nFRAME\nabFRAME\nc"))
 	p, frames := pipeline.New("test"), 0
 	p.From(ReadY4M(r)).To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error {
 		frames++
@@ -203,7 +196,7 @@ func TestMemoryOfReaderAndWriter(t *testing.T) {
 		}
 		_, err := pipelinetest.Run(t.Context(), ReadY4M(strings.NewReader(clip), InMemory(d.Memory())))
 		wantError(t, err, "stages.ToGPU")
-		in := &pipelinetest.Source{Format: must(Layout{Width: 1, Height: 1, Pixels: Mono}.Format()), Memory: d.Memory()}
+		in := &pipelinetest.Source{Format: testenv.Must(Layout{Width: 1, Height: 1, Pixels: Mono}.Format()), Memory: d.Memory()}
 		wantError(t, pipelinetest.Into(t.Context(), in, WriteY4M(io.Discard)), "stages.ToHost")
 	})
 }
@@ -221,8 +214,8 @@ func TestTheWriterKeepsOneFormat(t *testing.T) {
 func TestTheWriterRefusesWhatItCannotHold(t *testing.T) {
 	for want, in := range map[string]*pipelinetest.Source{
 		"needs video":         pipelinetest.Feed(pipeline.Format{Size: 4}),
-		"cannot hold rgb24":   pipelinetest.Feed(must(Layout{Width: 1, Height: 1, Pixels: RGB24}.Format())),
-		"frame 0 has 1 bytes": pipelinetest.Feed(must(Layout{Width: 2, Height: 1, Pixels: Mono}.Format()), []byte{1}),
+		"cannot hold rgb24":   pipelinetest.Feed(testenv.Must(Layout{Width: 1, Height: 1, Pixels: RGB24}.Format())),
+		"frame 0 has 1 bytes": pipelinetest.Feed(testenv.Must(Layout{Width: 2, Height: 1, Pixels: Mono}.Format()), []byte{1}),
 	} {
 		wantError(t, pipelinetest.Into(t.Context(), in, WriteY4M(io.Discard)), want)
 	}
@@ -247,10 +240,10 @@ func TestAFullDiskLeavesWholeFrames(t *testing.T) {
 		header, frame := fmt.Sprintf("YUV4MPEG2 W%d H1 Cmono\n", width), "FRAME\n"+strings.Repeat("y", width)
 		for _, extra := range []int{0, 3, 6, 9} {
 			path := filepath.Join(t.TempDir(), "out.y4m")
-			disk := &smallDisk{must(os.Create(path)), len(header) + len(frame) + extra}
+			disk := &smallDisk{testenv.Must(os.Create(path)), len(header) + len(frame) + extra}
 			err := pipelinetest.Into(t.Context(), ReadY4M(strings.NewReader(header+frame+frame)), WriteY4M(disk))
 			disk.Close()
-			if got := must(os.ReadFile(path)); !errors.Is(err, syscall.ENOSPC) || string(got) != header+frame {
+			if got := testenv.Must(os.ReadFile(path)); !errors.Is(err, syscall.ENOSPC) || string(got) != header+frame {
 				t.Errorf("width %d, %d bytes over: left %d bytes, %v", width, extra, len(got), err)
 			}
 		}

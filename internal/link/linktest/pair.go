@@ -13,6 +13,7 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // Patience bounds every wait. It is there to end a hung test, not to time anything.
@@ -42,28 +43,28 @@ type Pair struct {
 func NewPair(t testing.TB, s Setup, slots, slotSize int) *Pair {
 	t.Helper()
 	layout, err := gpuring.NewLayout(slots, slotSize)
-	must(t, err)
+	testenv.NoError(t, err)
 	source, err := s.From.Alloc(link.RingBytes(layout))
-	must(t, err)
-	t.Cleanup(func() { must(t, source.Free()) })
+	testenv.NoError(t, err)
+	t.Cleanup(func() { testenv.NoError(t, source.Free()) })
 	alloc := s.To.Alloc
 	if s.Kind.Name == link.Local {
 		alloc = s.To.AllocShared
 	}
 	ring, err := alloc(link.RingBytes(layout))
-	must(t, err)
-	t.Cleanup(func() { must(t, ring.Free()) })
+	testenv.NoError(t, err)
+	t.Cleanup(func() { testenv.NoError(t, ring.Free()) })
 
 	p := &Pair{Source: link.Ring{Buffer: source, Layout: layout}, Ring: link.Ring{Buffer: ring, Layout: layout}}
 	p.Listener, err = s.Kind.Listen(link.Source{Buffer: source, Slots: slots, SlotSize: slotSize}, logged(t, s.Producer))
-	must(t, err)
-	t.Cleanup(func() { must(t, p.Listener.Close()) })
+	testenv.NoError(t, err)
+	t.Cleanup(func() { testenv.NoError(t, p.Listener.Close()) })
 	return p
 }
 
 func logged(t testing.TB, o link.Options) link.Options {
-	if o.StepDown == nil {
-		o.StepDown = func(reason string) { t.Log("step down:", reason) }
+	if o.OnFallback == nil {
+		o.OnFallback = func(reason string) { t.Log("step down:", reason) }
 	}
 	return o
 }
@@ -112,21 +113,14 @@ func (p *Pair) Connect(t testing.TB, s Setup) error {
 func Connected(t testing.TB, s Setup, slots, slotSize int) *Pair {
 	t.Helper()
 	p := NewPair(t, s, slots, slotSize)
-	must(t, p.Connect(t, s))
+	testenv.NoError(t, p.Connect(t, s))
 	return p
 }
 
 func marshal(t testing.TB, v any) json.RawMessage {
 	b, err := json.Marshal(v)
-	must(t, err)
+	testenv.NoError(t, err)
 	return b
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // Seen is what one end has been told.

@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/testenv"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // Run checks a link against everything that package link promises.
@@ -96,7 +96,7 @@ func testStream(t *testing.T, s Setup, slots, slotSize, frames int) {
 			slices.Sort(to)
 		}
 		to = to[:1+random.IntN(slots)]
-		must(t, p.Receiver.Grant(to))
+		testenv.NoError(t, p.Receiver.Grant(to))
 		var batch []link.Transfer
 		for i, slot := range to {
 			n := []int{slotSize, slotSize, random.IntN(slotSize), slotSize, 0, 1, random.IntN(slotSize)}[len(all)%7]
@@ -110,9 +110,9 @@ func testStream(t *testing.T, s Setup, slots, slotSize, frames int) {
 		}
 		cut := random.IntN(len(batch))
 		if cut > 0 {
-			must(t, p.Sender.Write(batch[:cut]))
+			testenv.NoError(t, p.Sender.Write(batch[:cut]))
 		}
-		must(t, p.Sender.Write(batch[cut:]))
+		testenv.NoError(t, p.Sender.Write(batch[cut:]))
 		clear(batch) // the link must not have kept the slice
 
 		p.ProducerSide.Await(t, "the frames to be sent", func(s Seen) bool { return s.Sent >= len(all) })
@@ -145,14 +145,14 @@ func burst(t *testing.T, p *Pair) []link.Transfer {
 	for i := range p.Ring.Layout.Slots {
 		slots, batch = append(slots, i), append(batch, p.Fill(t, i, i, uint64(i), p.Ring.Layout.SlotSize))
 	}
-	must(t, p.Receiver.Grant(slots))
+	testenv.NoError(t, p.Receiver.Grant(slots))
 	return batch
 }
 
 func testFullBurst(t *testing.T, s Setup) {
 	p := Connected(t, s, flow.MaxSlots, 40)
 	batch := burst(t, p)
-	must(t, p.Sender.Write(batch))
+	testenv.NoError(t, p.Sender.Write(batch))
 	seen := p.ConsumerSide.Await(t, "the burst", func(s Seen) bool { return s.Count >= len(batch) })
 	ring := cudatest.Read(t, p.Ring.Buffer.Span())
 	for i, a := range seen.Arrivals {
@@ -168,7 +168,7 @@ func testDeliver(t *testing.T, s Setup) {
 	p := Connected(t, s, 2, 64)
 	for from, to := range map[link.Conn]*Recorder{p.Sender: p.ConsumerSide, p.Receiver: p.ProducerSide} {
 		for i := range count {
-			must(t, from.Deliver(t.Context(), Payload(uint64(i), flow.MaxMessage)))
+			testenv.NoError(t, from.Deliver(t.Context(), Payload(uint64(i), flow.MaxMessage)))
 		}
 		for i, m := range to.Await(t, "every message", func(s Seen) bool { return len(s.Messages) == count }).Messages {
 			if !bytes.Equal(m, Payload(uint64(i), flow.MaxMessage)) {
@@ -225,10 +225,10 @@ func testMessagesNeverBlock(t *testing.T, s Setup) {
 
 func testOversized(t *testing.T, s Setup) {
 	p := Connected(t, s, 2, 64)
-	must(t, p.Receiver.Grant([]int{0}))
+	testenv.NoError(t, p.Receiver.Grant([]int{0}))
 	lie := p.Fill(t, 0, 0, 1, 64)
 	lie.Descriptor.Length = 1 << 31
-	must(t, p.Sender.Write([]link.Transfer{lie}))
+	testenv.NoError(t, p.Sender.Write([]link.Transfer{lie}))
 	seen := p.ConsumerSide.Await(t, "a refusal", func(s Seen) bool { return len(s.Broken)+s.Count > 0 })
 	if seen.Count > 0 {
 		t.Fatal("a frame larger than its slot was delivered")
@@ -252,7 +252,7 @@ func testReceiverFence(t *testing.T, s Setup) {
 	p := Connected(t, s, 8, 256<<10)
 	written := writeInBackground(p, burst(t, p))
 	p.ConsumerSide.Await(t, "the first frame", func(s Seen) bool { return s.Count > 0 })
-	must(t, p.Receiver.Close())
+	testenv.NoError(t, p.Receiver.Close())
 	arrived, mine := p.ConsumerSide.Seen().Count, Payload(99, p.Ring.Buffer.Len())
 	cudatest.Write(t, p.Ring.Buffer.Span(), mine)
 	time.Sleep(100 * time.Millisecond) // for a late write to show itself
@@ -264,9 +264,9 @@ func testReceiverFence(t *testing.T, s Setup) {
 	if p.ConsumerSide.Seen().Count != arrived {
 		t.Error("a frame was reported after Close")
 	}
-	must(t, p.Connect(t, s)) // the same ring serves the next connection
+	testenv.NoError(t, p.Connect(t, s)) // the same ring serves the next connection
 	p.CheckOnArrival(t)
-	must(t, p.Sender.Write(burst(t, p)))
+	testenv.NoError(t, p.Sender.Write(burst(t, p)))
 	p.ConsumerSide.Await(t, "frames on the second connection", func(s Seen) bool { return s.Count == 8 })
 }
 
@@ -275,7 +275,7 @@ func testSenderClose(t *testing.T, s Setup) {
 	p.CheckOnArrival(t)
 	written := writeInBackground(p, burst(t, p))
 	p.ConsumerSide.Await(t, "the first frame", func(s Seen) bool { return s.Count > 0 })
-	must(t, p.Sender.Close())
+	testenv.NoError(t, p.Sender.Close())
 	cudatest.Write(t, p.Source.Buffer.Span(), make([]byte, p.Source.Buffer.Len()))
 	<-written
 	// Over verbs a receiver learns of its peer's end only by sending.
@@ -284,7 +284,7 @@ func testSenderClose(t *testing.T, s Setup) {
 			t.Fatal("the receiver never learned that the sender had gone")
 		}
 	}
-	must(t, p.Receiver.Close())
+	testenv.NoError(t, p.Receiver.Close())
 	if n := len(p.ConsumerSide.Seen().Broken); n != 1 {
 		t.Errorf("Broken was called %d times", n)
 	}
@@ -300,7 +300,7 @@ func testHalfOpen(t *testing.T, s Setup) {
 	join := func(_ context.Context, request, _ any) (err error) {
 		if sender == nil {
 			sender, _, err = p.Listener.Accept(marshal(t, request), p.Ring.Layout)
-			must(t, err)
+			testenv.NoError(t, err)
 		}
 		cancel()
 		return ctx.Err()
@@ -310,7 +310,7 @@ func testHalfOpen(t *testing.T, s Setup) {
 	}
 	established := make(chan error, 1)
 	go func() { established <- sender.Establish(context.Background()) }()
-	must(t, sender.Close())
+	testenv.NoError(t, sender.Close())
 	if <-established == nil {
 		t.Error("Establish succeeded without a consumer")
 	}
@@ -329,7 +329,7 @@ func testNonsense(t *testing.T, s Setup) {
 			t.Errorf("the offer %s was accepted", text)
 		}
 	}
-	must(t, p.Connect(t, s))
+	testenv.NoError(t, p.Connect(t, s))
 }
 
 func testNoAllocation(t *testing.T, s Setup) {

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/sock"

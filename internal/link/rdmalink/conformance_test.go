@@ -9,17 +9,17 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
-	"github.com/penstock-go/penstock/internal/testenv"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// A rig is two cards of the double, one for each end, and a GPU that both can reach.
+// A rig is two NICs of the double, one for each end, and a GPU that both can reach.
 type rig struct {
 	*verbstest.Fabric
 	linktest.Setup
@@ -63,21 +63,14 @@ func wantWords(t *testing.T, text string, words ...string) {
 	}
 }
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // newRig has host memory at both ends.
 func newRig(t *testing.T, more ...*verbstest.Card) *rig {
 	r := &rig{producer: verbstest.NewCard("producer0", "192.0.2.1"), consumer: verbstest.NewCard("consumer0", "192.0.2.2")}
 	r.Fabric = verbstest.Install(t, append([]*verbstest.Card{r.producer, r.consumer}, more...)...)
 	r.Setup = linktest.Setup{
 		Kind:     Kind,
-		Producer: link.Options{Device: "producer0", StepDown: r.producerLog.add},
-		Consumer: link.Options{Device: "consumer0", StepDown: r.consumerLog.add},
+		Producer: link.Options{Device: "producer0", OnFallback: r.producerLog.add},
+		Consumer: link.Options{Device: "consumer0", OnFallback: r.consumerLog.add},
 		Want:     link.Path{Link: link.RDMA, Producer: link.Host, Consumer: link.Host},
 	}
 	t.Cleanup(func() {
@@ -88,7 +81,7 @@ func newRig(t *testing.T, more ...*verbstest.Card) *rig {
 	return r
 }
 
-// withModes gives each end the memory, and its card the abilities, that lead to a mode.
+// withModes gives each end the memory, and its NIC the abilities, that lead to a mode.
 func (r *rig) withModes(device *gpu.Device, producer, consumer string) *rig {
 	arrange := func(card *verbstest.Card, mode string) gpu.Memory {
 		card.NoDMABuf, card.NoPeerMem = mode != link.DMABuf, mode == link.Staged
@@ -102,8 +95,8 @@ func (r *rig) withModes(device *gpu.Device, producer, consumer string) *rig {
 	return r
 }
 
-// newGPURig has a fake GPU's memory at both ends, and cards that can do everything.
-func newGPURig(t *testing.T, more ...*verbstest.Card) (*rig, *cudatest.Fake) {
+// newGPURig has a mock GPU's memory at both ends, and NICs that can do everything.
+func newGPURig(t *testing.T, more ...*verbstest.Card) (*rig, *cudatest.Mock) {
 	fake, r := cudatest.Install(t), newRig(t, more...)
 	device := r.AttachGPU(t, verbstest.GPUOptions{})
 	t.Cleanup(func() {
@@ -130,7 +123,7 @@ func (r *rig) stream(t *testing.T, slots, slotSize int) *linktest.Pair {
 // burst grants every slot, and returns a full frame for each.
 func burst(t testing.TB, p *linktest.Pair, first uint64) (batch []link.Transfer) {
 	for i := range p.Ring.Layout.Slots {
-		must(t, p.Receiver.Grant([]int{i}))
+		testenv.NoError(t, p.Receiver.Grant([]int{i}))
 		batch = append(batch, p.Fill(t, i, i, first+uint64(i), p.Ring.Layout.SlotSize))
 	}
 	return batch
@@ -139,7 +132,7 @@ func burst(t testing.TB, p *linktest.Pair, first uint64) (batch []link.Transfer)
 func lap(t testing.TB, p *linktest.Pair, number int) {
 	p.CheckOnArrival(t)
 	slots := p.Ring.Layout.Slots
-	must(t, p.Sender.Write(burst(t, p, uint64(number*slots))))
+	testenv.NoError(t, p.Sender.Write(burst(t, p, uint64(number*slots))))
 	p.ConsumerSide.Await(t, "a lap to arrive", func(s linktest.Seen) bool { return s.Count == (number+1)*slots })
 	p.ProducerSide.Await(t, "a lap to be sent", func(s linktest.Seen) bool { return s.Sent == (number+1)*slots })
 }
@@ -161,13 +154,13 @@ func TestConformance(t *testing.T) {
 	})
 }
 
-// TestGPUConformance has real CUDA memory and real dma-bufs, but the double for the cards.
+// TestGPUConformance has real CUDA memory and real dma-bufs, but the double for the NICs.
 func TestGPUConformance(t *testing.T) {
 	cudatest.Real(t)
 	testByCUDACopies(t)
 }
 
-// The same on the fake GPU, so that a mistake in that test shows without one.
+// The same on the mock GPU, so that a mistake in that test shows without one.
 func TestConformanceByCUDACopies(t *testing.T) {
 	cudatest.Install(t)
 	testByCUDACopies(t)
@@ -191,7 +184,7 @@ func testByCUDACopies(t *testing.T) {
 	})
 }
 
-// onVerbs returns a setup for this machine's own card, with host memory.
+// onVerbs returns a setup for this machine's own NIC, with host memory.
 func onVerbs(t testing.TB) (s linktest.Setup, emulated bool) {
 	port, err := rdma.Open("")
 	if err != nil {
@@ -199,7 +192,7 @@ func onVerbs(t testing.TB) (s linktest.Setup, emulated bool) {
 	}
 	defer port.Close()
 	info, err := port.Info()
-	must(t, err)
+	testenv.NoError(t, err)
 	o := link.Options{Device: port.Name()}
 	return linktest.Setup{Kind: Kind, Producer: o, Consumer: o, Want: link.Path{Link: link.RDMA, Producer: link.Host, Consumer: link.Host}}, info.Emulated
 }
@@ -208,7 +201,7 @@ func TestOnVerbs(t *testing.T) {
 	s, emulated := onVerbs(t)
 	t.Run("host", func(t *testing.T) { linktest.Run(t, s) })
 	if !emulated {
-		return // a real card must not be given the fake GPU's memory
+		return // a real NIC must not be given the mock GPU's memory
 	}
 	memory := cudatest.Install(t).Device(t).Memory()
 	s.From, s.To, s.Want.Producer, s.Want.Consumer = memory, memory, link.Staged, link.Staged
@@ -216,7 +209,7 @@ func TestOnVerbs(t *testing.T) {
 
 	t.Run("one-end-staged", func(t *testing.T) {
 		r := &rig{Setup: s}
-		r.From, r.Want.Producer, r.Consumer.StepDown = gpu.Host, link.Host, r.consumerLog.add
+		r.From, r.Want.Producer, r.Consumer.OnFallback = gpu.Host, link.Host, r.consumerLog.add
 		why := r.stream(t, 2, 1<<20+1).Path.Why
 		wantWords(t, why, "emulated", "The consumer stages: no dmabuf")
 		r.consumerLog.want(t, "no dmabuf|emulated by the CPU", "no peermem|emulated by the CPU")
@@ -226,7 +219,7 @@ func TestOnVerbs(t *testing.T) {
 	})
 }
 
-// BenchmarkOnVerbs streams through this machine's card to itself. Compare it with ib_write_bw on one host.
+// BenchmarkOnVerbs streams through this machine's NIC to itself. Compare it with ib_write_bw on one host.
 func BenchmarkOnVerbs(b *testing.B) {
 	s, _ := onVerbs(b)
 	for name, size := range map[string]int{"4KiB": 4 << 10, "64KiB": 64 << 10, "1MiB": 1 << 20} {
@@ -242,9 +235,9 @@ func BenchmarkOnVerbs(b *testing.B) {
 			for slot := []int{0}; frames < b.N; frames++ {
 				if slot[0] = frames % slots; frames >= slots {
 					p.ConsumerSide.Await(b, "a slot", room)
-					must(b, p.Receiver.Grant(slot))
+					testenv.NoError(b, p.Receiver.Grant(slot))
 				}
-				must(b, p.Sender.Write(batch[slot[0]:][:1]))
+				testenv.NoError(b, p.Sender.Write(batch[slot[0]:][:1]))
 			}
 			p.ConsumerSide.Await(b, "the last frame", func(s linktest.Seen) bool { return s.Count == frames })
 		})

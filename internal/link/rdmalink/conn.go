@@ -26,7 +26,7 @@ type conn struct {
 	events  link.Events
 
 	setup     chan []byte   // the kind and body of the peer's hello or probed
-	delivered chan struct{} // ours has reached the peer's card
+	delivered chan struct{} // ours has reached the peer's NIC
 	room      chan struct{} // the window or the send queue may have opened
 
 	mu     sync.Mutex

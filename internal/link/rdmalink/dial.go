@@ -45,7 +45,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		if err == nil {
 			// Until now these were the error, which is the caller's to log.
 			for _, err := range failures {
-				o.StepDown(err.Error())
+				o.OnFallback(err.Error())
 			}
 			return r, path, nil
 		}
@@ -97,7 +97,7 @@ func (d dialer) follow(ctx context.Context, route route) (*receiver, link.Path, 
 			ours = append(ours, r.mode) // the ladder gives the reason
 		case atFault == producerEnd && isDirect(answer.Mode):
 			theirs = append(theirs, answer.Mode)
-			d.options.StepDown(fmt.Sprintf("no %s at the producer: %s", answer.Mode, probeFailed(route.remote.Name, "its GPU")))
+			d.options.OnFallback(fmt.Sprintf("no %s at the producer: %s", answer.Mode, probeFailed(route.remote.Name, "its GPU")))
 		default:
 			return nil, link.Path{}, err
 		}

@@ -12,10 +12,11 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// In the fuzz targets that use a rig, the double also fails the test for a leak, or for anything that a card would refuse.
+// In the fuzz targets that use a rig, the double also fails the test for a leak, or for anything that a NIC would refuse.
 
 const (
 	someEndpoint  = `{"gid":{"addr":"192.0.2.2","type":"RoCE v2"},"qpn":7,"psn":9,"mtu":1024,"max_message":65536}`
@@ -35,11 +36,11 @@ func FuzzAccept(f *testing.F) {
 		p := linktest.NewPair(t, r.Setup, 2, 1000)
 		s, _, err := p.Listener.Accept(json.RawMessage(text), p.Ring.Layout)
 		if text == someRequest {
-			must(t, err)
+			testenv.NoError(t, err)
 		}
 		if err == nil {
 			// Whatever was accepted must let a frame be posted.
-			must(t, errors.Join(s.Write([]link.Transfer{p.Fill(t, 0, 1, 1, 1000)}), s.Close()))
+			testenv.NoError(t, errors.Join(s.Write([]link.Transfer{p.Fill(t, 0, 1, 1, 1000)}), s.Close()))
 		}
 	})
 }
@@ -77,7 +78,7 @@ func FuzzNotifications(f *testing.F) {
 		layout, granted := gpuring.Layout{Slots: 3, SlotSize: 300, Stride: 512}, []int{2, 0}
 		g := grantLog{layout: layout, chunk: int(chunk), descriptors: make([]byte, descriptorBytes(layout))}
 		receives, err := g.grant(granted)
-		must(t, err)
+		testenv.NoError(t, err)
 		var whole []link.Transfer
 		covered := 0
 		for i, imm := range immediates {

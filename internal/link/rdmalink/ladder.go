@@ -8,14 +8,14 @@ import (
 	"sync"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/direct"
+	"github.com/penstock-go/penstock/internal/host/pci"
+	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/pci"
-	"github.com/penstock-go/penstock/internal/sysfs"
+	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// A ladder finds the most direct way in which a card can use one end's ring.
+// A ladder finds the most direct way in which a NIC can use one end's ring.
 type ladder struct {
 	buffer   *gpu.Buffer
 	slots    int
@@ -29,10 +29,10 @@ func (l ladder) climb(port string, avoid []string, zeroCopy bool, try func(mode 
 		return link.Host, "", try(link.Host)
 	}
 	var reasons []string
-	host := sync.OnceValue(func() direct.Host { return direct.ReadHost(sysfs.Open(systemRoot)) })
-	mode = direct.Climb(host, l.buffer.Memory().Device().Info(), port, func(mode string) error {
+	host := sync.OnceValue(func() gpudirect.Host { return gpudirect.ReadHost(sysfs.Open(systemRoot)) })
+	mode = gpudirect.Climb(host, l.buffer.Memory().Device().Info(), port, func(mode string) error {
 		if slices.Contains(avoid, mode) {
-			return direct.ErrProbe
+			return gpudirect.ErrProbe
 		}
 		return try(mode)
 	}, func(reason string) {
@@ -50,7 +50,7 @@ func (l ladder) climb(port string, avoid []string, zeroCopy bool, try func(mode 
 }
 
 func probeFailed(port, gpu string) string {
-	return direct.Obstacles{direct.ProbeFailed(port, gpu, direct.ErrProbe.Error())}.String()
+	return gpudirect.Obstacles{gpudirect.ProbeFailed(port, gpu, gpudirect.ErrProbe.Error())}.String()
 }
 
 // register registers the whole ring. If that fails for its size alone, it says what would fit.
@@ -70,10 +70,10 @@ func (l ladder) register(domain *rdma.Domain, mode string, use rdma.Use) (*rdma.
 	}
 	device := l.buffer.Memory().Device()
 	bar1 := pci.Device{Tree: sysfs.Open(systemRoot), Address: device.Info().PCIAddress}.BAR1()
-	return nil, errors.Join(direct.TooLarge(device.String(), l.buffer.Len(), l.slots, bar1), region.Close())
+	return nil, errors.Join(gpudirect.TooLarge(device.String(), l.buffer.Len(), l.slots, bar1), region.Close())
 }
 
-var register = direct.Register
+var register = gpudirect.Register
 
 func isDirect(mode string) bool { return mode == link.DMABuf || mode == link.PeerMem }
 
@@ -109,7 +109,7 @@ func (s *stage) close() (err error) {
 	return errors.Join(err, release(s.region, s.buffer))
 }
 
-// release frees a buffer, unless the card may still reach it. Either may be nil.
+// release frees a buffer, unless the NIC may still reach it. Either may be nil.
 func release(region *rdma.Region, buffer *gpu.Buffer) error {
 	if region != nil {
 		if err := region.Close(); err != nil {

@@ -7,11 +7,12 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/cuda"
-	"github.com/penstock-go/penstock/internal/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestBadAddressStepsDownAndNamesWhatIsMissing(t *testing.T) {
@@ -51,12 +52,12 @@ func fakePCI(t *testing.T, devices map[string][2]string) {
 	systemRoot = root
 	t.Cleanup(func() { systemRoot = "/" })
 	pciDevices := filepath.Join(root, "sys/bus/pci/devices")
-	must(t, os.MkdirAll(pciDevices, 0o755))
+	testenv.NoError(t, os.MkdirAll(pciDevices, 0o755))
 	for path, file := range devices {
 		dir := filepath.Join(root, "sys/devices", path)
-		must(t, os.MkdirAll(dir, 0o755))
-		must(t, os.WriteFile(filepath.Join(dir, file[0]), []byte(file[1]), 0o644))
-		must(t, os.Symlink(dir, filepath.Join(pciDevices, filepath.Base(dir))))
+		testenv.NoError(t, os.MkdirAll(dir, 0o755))
+		testenv.NoError(t, os.WriteFile(filepath.Join(dir, file[0]), []byte(file[1]), 0o644))
+		testenv.NoError(t, os.Symlink(dir, filepath.Join(pciDevices, filepath.Base(dir))))
 	}
 }
 
@@ -70,7 +71,7 @@ func TestRingLargerThanBAR1IsFoundAtStartUp(t *testing.T) {
 
 	p := linktest.NewPair(t, r.Setup, 12, frame)
 	r.producerLog.want(t, "no dmabuf|"+says, "no peermem|"+says)
-	must(t, p.Connect(t, r.Setup))
+	testenv.NoError(t, p.Connect(t, r.Setup))
 	r.consumerLog.want(t, "no dmabuf|"+says, "no peermem|"+says)
 
 	if path := linktest.Connected(t, r.Setup, 10, frame).Path; !path.ZeroCopy() {
@@ -97,7 +98,7 @@ func TestZeroCopyPathCopiesAndFlushesNothing(t *testing.T) {
 	p := linktest.Connected(t, r.Setup, 8, 100_000)
 	batch := burst(t, p, 0)
 	before := fake.Copies.Load()
-	must(t, p.Sender.Write(batch))
+	testenv.NoError(t, p.Sender.Write(batch))
 	p.ConsumerSide.Await(t, "the frames", func(s linktest.Seen) bool { return s.Count == 8 })
 	if copies, flushes := fake.Copies.Load()-before, r.Counts().Flushes; copies != 0 || flushes != 0 {
 		t.Errorf("%d copies and %d flushes", copies, flushes)
@@ -133,9 +134,9 @@ func TestFailedProbeStepsDownTheEndAtFault(t *testing.T) {
 func TestPathIsProvedAgainOnReconnect(t *testing.T) {
 	r, _ := newGPURig(t)
 	p := r.stream(t, 2, 64)
-	must(t, errors.Join(p.Receiver.Close(), p.Sender.Close()))
+	testenv.NoError(t, errors.Join(p.Receiver.Close(), p.Sender.Close()))
 	r.Do(func() { r.consumer.Faults = map[verbstest.Method]verbstest.Fault{verbstest.DMABuf: verbstest.Silent} })
-	if must(t, p.Connect(t, r.Setup)); p.Path.Consumer != link.PeerMem {
+	if testenv.NoError(t, p.Connect(t, r.Setup)); p.Path.Consumer != link.PeerMem {
 		t.Errorf("path = %v", p.Path)
 	}
 }
@@ -183,8 +184,8 @@ func TestRequireZeroCopyNeverStages(t *testing.T) {
 // listen returns how a producer's start-up ends.
 func (r *rig) listen(t *testing.T) (offer, error) {
 	buffer, err := r.From.Alloc(1 << 20)
-	must(t, err)
-	defer func() { must(t, buffer.Free()) }()
+	testenv.NoError(t, err)
+	defer func() { testenv.NoError(t, buffer.Free()) }()
 	l, err := listen(link.Source{Buffer: buffer, Slots: 2, SlotSize: 1 << 19}, r.Producer)
 	if err != nil {
 		return offer{}, err
@@ -196,7 +197,7 @@ func TestPinnedRingsAreHostMemory(t *testing.T) {
 	r, _ := newGPURig(t)
 	r.withModes(nil, link.Host, link.Host)
 	device, err := gpu.Open(0)
-	must(t, err)
+	testenv.NoError(t, err)
 	r.From, r.To = device.Pinned(), device.Pinned()
 	r.stream(t, 2, 5000)
 }

@@ -24,7 +24,7 @@ type listener struct {
 	cards map[string]*card // by port, opened on first use
 }
 
-// A card is one of the producer's ports. All its consumers share the domain, and so the
+// A NIC is one of the producer's ports. All its consumers share the domain, and so the
 // registrations: nothing in it is open to a peer.
 type card struct {
 	port    *rdma.Port
@@ -47,7 +47,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &listener{source: source, options: o, ladder: ladder{source.Buffer, source.Slots, o.StepDown}, cards: map[string]*card{}}
+	l := &listener{source: source, options: o, ladder: ladder{source.Buffer, source.Slots, o.OnFallback}, cards: map[string]*card{}}
 	var failures failures
 	for i, p := range ports {
 		if _, _, _, err := l.prepare(p.Name, nil, o.RequireZeroCopy); err != nil {
@@ -55,7 +55,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 			continue
 		}
 		for _, err := range failures {
-			o.StepDown(err.Error())
+			o.OnFallback(err.Error())
 		}
 		l.ports = ports[i:]
 		return l, nil

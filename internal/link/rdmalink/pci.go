@@ -1,8 +1,8 @@
 package rdmalink
 
 import (
-	"github.com/penstock-go/penstock/internal/pci"
-	"github.com/penstock-go/penstock/internal/sysfs"
+	"github.com/penstock-go/penstock/internal/host/pci"
+	"github.com/penstock-go/penstock/internal/host/sysfs"
 )
 
 // systemRoot holds /sys and /proc. It is a variable for tests.

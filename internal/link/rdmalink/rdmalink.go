@@ -1,4 +1,4 @@
-// Package rdmalink is the link that moves frames by RDMA writes. docs/rdma.md describes its wire.
+// Package rdmalink is the link that moves frames by RDMA writes. docs/internals/rdma.md describes its wire.
 //
 // A connection is two queue pairs: one for frames, and one for messages, so that these never wait
 // behind a frame. The consumer drives the set-up. It picks a route between two ports, and each end

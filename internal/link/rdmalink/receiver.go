@@ -7,10 +7,10 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/base/fifo"
+	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/size"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -48,7 +48,7 @@ func (r *receiver) open(route route, o link.Options, avoid []string, zeroCopy bo
 	}
 	moveNear(r.port, r.ring.Buffer)
 	layout := r.ring.Layout
-	ladder := ladder{r.ring.Buffer, layout.Slots, o.StepDown}
+	ladder := ladder{r.ring.Buffer, layout.Slots, o.OnFallback}
 	r.mode, r.why, err = ladder.climb(route.local.Name, avoid, zeroCopy, func(mode string) (err error) {
 		if mode != link.Staged {
 			r.target, err = ladder.register(domain, mode, rdma.Target)
@@ -83,7 +83,7 @@ func (r *receiver) Grant(slots []int) error {
 	return r.data.Expect(n)
 }
 
-// collect turns notifications into arrivals. The card goes on receiving while it waits for a copy or a flush.
+// collect turns notifications into arrivals. The NIC goes on receiving while it waits for a copy or a flush.
 func (r *receiver) collect() error {
 	done := make([]rdma.Completion, 64)
 	whole := make([]link.Transfer, 0, len(done))

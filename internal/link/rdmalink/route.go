@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/pci"
 	"github.com/penstock-go/penstock/rdma"
 )
 

@@ -3,11 +3,12 @@ package rdmalink
 import (
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
-	"github.com/penstock-go/penstock/internal/pci"
-	"github.com/penstock-go/penstock/internal/verbs"
-	"github.com/penstock-go/penstock/internal/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestLinkLocalGIDIsNotChosenAcrossARouter(t *testing.T) {
@@ -76,7 +77,7 @@ func TestForcedChoicesAreUsed(t *testing.T) {
 	}
 }
 
-// twoSockets is a server whose GPU is the fake, with a card at each distance from it.
+// twoSockets is a server whose GPU is the fake, with a NIC at each distance from it.
 func twoSockets(t *testing.T) map[distance]string {
 	node := func(n string) [2]string { return [2]string{"numa_node", n} }
 	const outer = "pci0000:00/0000:00:01.0/0000:01:00.0/"
@@ -128,7 +129,7 @@ func TestProducersPortMatchesTheSubnet(t *testing.T) {
 	r.Producer.Device = ""
 	p := linktest.NewPair(t, r.Setup, 2, 64)
 	r.Do(func() { r.Cards = append(r.Cards, r.consumer) })
-	must(t, p.Connect(t, r.Setup))
+	testenv.NoError(t, p.Connect(t, r.Setup))
 	wantWords(t, p.Path.Why, "producer0:1 to consumer0:1")
 	lap(t, p, 0)
 }

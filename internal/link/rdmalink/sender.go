@@ -9,10 +9,10 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/fifo"
+	"github.com/penstock-go/penstock/internal/base/fifo"
+	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/size"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -59,7 +59,7 @@ type sender struct {
 	closeErr  error
 }
 
-// progress counts whole frames and staging cells. It is the id of a batch, so a completion says how far the card is.
+// progress counts whole frames and staging cells. It is the id of a batch, so a completion says how far the NIC is.
 type progress struct{ frames, cells uint32 }
 
 // A piece is a part of a frame that goes in one write.
@@ -194,7 +194,7 @@ func (s *sender) write(transfers []link.Transfer) error {
 	return s.post()
 }
 
-// copyOut starts a piece's copy into a free cell. The card sends earlier pieces meanwhile.
+// copyOut starts a piece's copy into a free cell. The NIC sends earlier pieces meanwhile.
 func (s *sender) copyOut(p piece) error {
 	for s.cellsTaken-s.cellsFreed.Load() == uint32(s.cells) {
 		var err error

@@ -8,10 +8,11 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// The consumer reads nothing until the card has taken the whole burst. Every rig also checks for retries when it ends.
+// The consumer reads nothing until the NIC has taken the whole burst. Every rig also checks for retries when it ends.
 func TestFullBurstCausesNoReceiverNotReadyRetry(t *testing.T) {
 	for name, c := range map[string]struct {
 		mode        string
@@ -27,7 +28,7 @@ func TestFullBurstCausesNoReceiverNotReadyRetry(t *testing.T) {
 			resume := make(chan struct{})
 			defer close(resume)
 			p.ConsumerSide.OnArrival(func(link.Transfer) { <-resume })
-			must(t, p.Sender.Write(burst(t, p, 0)))
+			testenv.NoError(t, p.Sender.Write(burst(t, p, 0)))
 			p.ProducerSide.Await(t, "the burst to be sent", func(s linktest.Seen) bool { return s.Sent == c.slots })
 			if n := r.Counts().RNR; n > 0 {
 				t.Errorf("%d retries", n)
@@ -52,7 +53,7 @@ func TestMessagesPassAStalledFrame(t *testing.T) {
 	r := newRig(t)
 	p := linktest.Connected(t, r.Setup, 2, 1<<20)
 	r.Do(func() { r.HoldWrites = true })
-	must(t, p.Sender.Write(burst(t, p, 0)))
+	testenv.NoError(t, p.Sender.Write(burst(t, p, 0)))
 	p.Sender.Send([]byte("beat"))
 	if seen := p.ConsumerSide.Await(t, "the message", func(s linktest.Seen) bool { return len(s.Messages) == 1 }); seen.Count > 0 {
 		t.Error("the frames were not stalled")
@@ -70,7 +71,7 @@ func TestCloseEndsAWriteThatWaitsForRoom(t *testing.T) {
 			batch, before, written := burst(t, p, 0), r.Counts().Doorbells, make(chan error)
 			go func() { written <- p.Sender.Write(batch) }()
 			eventually(t, func() bool { return r.Counts().Doorbells >= before+stageCells/32 })
-			must(t, p.Sender.Close())
+			testenv.NoError(t, p.Sender.Close())
 			if err := <-written; !errors.Is(err, rdma.ErrClosed) || len(p.ProducerSide.Seen().Broken) > 0 {
 				t.Errorf("Write returned %v; events: %+v", err, p.ProducerSide.Seen())
 			}
@@ -82,7 +83,7 @@ func TestCutCableBreaksBothEnds(t *testing.T) {
 	r := newRig(t)
 	p := r.stream(t, 2, 64)
 	r.Do(func() { r.producer.Ports[0].Cut = true })
-	must(t, p.Sender.Write(burst(t, p, 2)))
+	testenv.NoError(t, p.Sender.Write(burst(t, p, 2)))
 	p.Receiver.Send([]byte("beat"))
 	for _, side := range []*linktest.Recorder{p.ProducerSide, p.ConsumerSide} {
 		seen := side.Await(t, "the break", func(s linktest.Seen) bool { return len(s.Broken) > 0 })
@@ -95,8 +96,8 @@ func TestCutCableBreaksBothEnds(t *testing.T) {
 func TestFrameInTheWrongSlotIsRefused(t *testing.T) {
 	r := newRig(t)
 	p := r.stream(t, 2, 64)
-	must(t, p.Receiver.Grant([]int{0}))
-	must(t, p.Sender.Write([]link.Transfer{p.Fill(t, 0, 1, 2, 64)}))
+	testenv.NoError(t, p.Receiver.Grant([]int{0}))
+	testenv.NoError(t, p.Sender.Write([]link.Transfer{p.Fill(t, 0, 1, 2, 64)}))
 	seen := p.ConsumerSide.Await(t, "a refusal", func(s linktest.Seen) bool { return len(s.Broken) > 0 || s.Count > 2 })
 	if seen.Count > 2 || !errors.Is(seen.Broken[0], flow.ErrProtocol) {
 		t.Errorf("slot 0's old descriptor was taken for a new frame: %+v", seen)
@@ -114,7 +115,7 @@ func TestConsumersShareTheSourceAndExposeOnlyTheirRings(t *testing.T) {
 	r.Do(func() { r.producer.BAR1 = p.Source.Buffer.Len() + link.ProbeSize })
 	var ends []link.Conn
 	for range 20 {
-		must(t, p.Connect(t, r.Setup))
+		testenv.NoError(t, p.Connect(t, r.Setup))
 		if ends = append(ends, p.Sender, p.Receiver); p.Path.Producer != link.DMABuf {
 			t.Fatalf("path = %v", p.Path)
 		}
@@ -123,7 +124,7 @@ func TestConsumersShareTheSourceAndExposeOnlyTheirRings(t *testing.T) {
 		t.Errorf("counts %+v", c)
 	}
 	for _, end := range ends {
-		must(t, end.Close())
+		testenv.NoError(t, end.Close())
 	}
 	if now := r.Counts().Live; now != idle {
 		t.Errorf("open objects went from %+v to %+v", idle, now)

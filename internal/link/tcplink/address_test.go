@@ -10,10 +10,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/base/tlspin"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
 	"github.com/penstock-go/penstock/internal/link/sock"
-	"github.com/penstock-go/penstock/internal/tlspin"
 )
 
 func TestTheDefaultAddressIsTheOneThatReachesNATS(t *testing.T) {

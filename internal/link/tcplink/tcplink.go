@@ -19,9 +19,9 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/base/tlspin"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/sock"
-	"github.com/penstock-go/penstock/internal/tlspin"
 )
 
 // Kind is the tcp link.

@@ -9,9 +9,9 @@ import (
 	"net"
 	"sync"
 
+	"github.com/penstock-go/penstock/internal/base/tlspin"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/sock"
-	"github.com/penstock-go/penstock/internal/tlspin"
 )
 
 // An identity is this process's key. It exists only in memory, and consumers pin it from the answer to their join.

@@ -10,9 +10,9 @@ import (
 	"net"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/base/tlspin"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
-	"github.com/penstock-go/penstock/internal/tlspin"
 )
 
 // A proxied socket's peer seems to be at another address.

@@ -23,7 +23,7 @@ const (
 )
 
 // ActLikeACard makes the wire carry single packets, as a cable does: veth would hand a sender's burst
-// to a socket in one piece. With gro, the host joins them again, as a card's driver can.
+// to a socket in one piece. With gro, the host joins them again, as a NIC's driver can.
 func (w Wire) ActLikeACard(gro bool) {
 	w.Sensor.t.Helper()
 	w.Sensor.check(w.Sensor.Netlink.LinkSetGSOMaxSegs(w.Sensor.Link, 1))

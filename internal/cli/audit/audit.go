@@ -1,0 +1,194 @@
+// Package audit watches a process from outside, with eBPF, and says how often it copies its payload.
+//
+// The kernel counts what system calls and CUDA's copy functions move. Only the payload itself is the
+// process's own word: see package bytecount.
+package audit
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/observe/bytecount"
+)
+
+// The verdicts.
+const (
+	ZeroCopy = "zero-copy"
+	Copies   = "copies"
+	Unknown  = "unknown"
+)
+
+// threshold is the copies per payload byte below which they are taken for credits, heartbeats and logs.
+const threshold = 0.01
+
+// Traffic is the bytes that went each way, seen from the process.
+type Traffic struct {
+	In  uint64 `json:"in"`
+	Out uint64 `json:"out"`
+}
+
+func (t Traffic) total() uint64 { return t.In + t.Out }
+
+// CUDA is the bytes that CUDA was asked to copy.
+type CUDA struct {
+	HostToDevice   uint64 `json:"host_to_device"`
+	DeviceToHost   uint64 `json:"device_to_host"`
+	HostToHost     uint64 `json:"host_to_host"`
+	DeviceToDevice uint64 `json:"device_to_device"` // these stay off the host, and count against nothing
+	// Unsized is the number of calls whose bytes could not be counted.
+	Unsized uint64 `json:"unsized_calls"`
+}
+
+func (c CUDA) throughHost() uint64 { return c.HostToDevice + c.DeviceToHost + c.HostToHost }
+
+// Delay is how long threads that could run waited for a CPU, in microseconds. The percentiles are
+// upper bounds, good to a factor of two.
+type Delay struct {
+	Count uint64  `json:"count"`
+	Mean  float64 `json:"mean"`
+	P50   float64 `json:"p50"`
+	P99   float64 `json:"p99"`
+	Max   float64 `json:"max"`
+}
+
+// Ratios is copies per payload byte.
+type Ratios struct {
+	Socket float64 `json:"socket"`
+	File   float64 `json:"file"`
+	CUDA   float64 `json:"cuda"`
+	Total  float64 `json:"total"`
+}
+
+// A Report is what an audit saw.
+type Report struct {
+	PID     int     `json:"pid"`
+	Command string  `json:"command"`
+	Seconds float64 `json:"seconds"`
+	Verdict string  `json:"verdict"`
+	Why     string  `json:"why"`
+
+	Payload uint64            `json:"payload_bytes"`
+	Streams []bytecount.Count `json:"streams"`
+	Copies  *Ratios           `json:"copies_per_byte"` // nil without payload
+	Sockets Traffic           `json:"socket_bytes"`
+	Files   Traffic           `json:"file_bytes"` // pipes and devices too
+	CUDA    *CUDA             `json:"cuda_bytes"` // nil if it was not watched
+	Delay   *Delay            `json:"scheduling_delay_us"`
+	// Unseen lists what the audit cannot see.
+	Unseen []string `json:"unseen"`
+
+	hasOdometer bool
+	emulated    []string // NICs that the process has open
+	blind       string   // why copies may have been missed that are normally seen
+}
+
+// judge fills in the verdict from the counts.
+func (r *Report) judge() {
+	var hidden []string
+	for _, s := range r.Streams {
+		r.Payload += s.Bytes
+		switch {
+		case s.ZeroCopy:
+		case s.Link == "local":
+			hidden = append(hidden, "on the local link, a ring in host memory is copied to or from by the producer")
+		case s.Link == "rdma":
+			hidden = append(hidden, "one end of an rdma stream stages its frames")
+		default:
+			hidden = append(hidden, "the tcp link copies at both ends")
+		}
+	}
+	if len(r.emulated) > 0 {
+		r.Unseen = append(r.Unseen, strings.Join(r.emulated, ", ")+" is Soft-RoCE: the emulated NIC is itself the CPU, which copies every byte inside the kernel")
+	}
+	if r.blind != "" {
+		r.Unseen = append(r.Unseen, r.blind)
+	}
+	r.Unseen = append(r.Unseen, "copies by the CPU within the process, by GPU kernels, CUDA graphs or managed memory, and through mapped files, splice or io_uring",
+		"other processes: audit each end of a stream")
+	if r.Payload == 0 {
+		r.Verdict, r.Why = Unknown, "no payload was streamed meanwhile: audit it while frames flow"
+		if !r.hasOdometer {
+			r.Why = "the program has no Penstock streams, so there is no payload to compare with"
+		}
+		return
+	}
+
+	per := func(bytes uint64) float64 { return float64(bytes) / float64(r.Payload) }
+	c := &Ratios{Socket: per(r.Sockets.total()), File: per(r.Files.total())}
+	if r.CUDA != nil {
+		c.CUDA = per(r.CUDA.throughHost())
+	}
+	r.Copies, c.Total = c, c.Socket+c.File+c.CUDA
+	switch {
+	case c.Total >= threshold:
+		var parts []string
+		for _, part := range []struct {
+			ratio float64
+			where string
+		}{{c.Socket, "through sockets"}, {c.File, "through files and pipes"}, {c.CUDA, "by CUDA to or from the host"}} {
+			if part.ratio >= threshold/3 {
+				parts = append(parts, ratio(part.ratio)+" "+part.where)
+			}
+		}
+		r.Verdict, r.Why = Copies, ratio(c.Total)+" copies per payload byte: "+strings.Join(parts, ", ")
+		if hidden == nil && c.Socket >= threshold && c.Socket < 0.5 {
+			r.Why += "; credits and telemetry use sockets too, and weigh this much on small frames"
+		}
+	case hidden != nil:
+		r.Verdict, r.Why = Copies, "none was seen here, but the stream itself reports one: "+hidden[0]
+	case r.blind != "":
+		r.Verdict, r.Why = Unknown, "no copy was seen, but not everything was watched: "+r.blind
+	default:
+		r.Verdict, r.Why = ZeroCopy, ratio(c.Total)+" copies per payload byte"
+		if len(r.emulated) > 0 {
+			r.Why += ", though the NIC is emulated, and so is itself the CPU"
+		}
+	}
+}
+
+func ratio(x float64) string {
+	switch {
+	case x == 0:
+		return "0"
+	case x < 0.00005:
+		return "<0.0001"
+	case x < 0.1:
+		return fmt.Sprintf("%.4f", x)
+	}
+	return fmt.Sprintf("%.2f", x)
+}
+
+// delayBuckets is the length of a histogram whose bucket i counts delays below 2^(i+1) ns.
+const delayBuckets = 40
+
+// delays is one CPU's histogram, as the kernel keeps it.
+type delays struct {
+	Sum, Max uint64
+	Buckets  [delayBuckets]uint64
+}
+
+func summarize(perCPU []delays) *Delay {
+	var all delays
+	d := new(Delay)
+	for _, c := range perCPU {
+		all.Sum, all.Max = all.Sum+c.Sum, max(all.Max, c.Max)
+		for i, n := range c.Buckets {
+			all.Buckets[i] += n
+			d.Count += n
+		}
+	}
+	if d.Count == 0 {
+		return d
+	}
+	micros := func(ns uint64) float64 { return float64(ns) / float64(time.Microsecond) }
+	quantile := func(percent uint64) float64 {
+		i := 0
+		for seen := all.Buckets[0]; seen*100 < d.Count*percent; seen += all.Buckets[i] {
+			i++
+		}
+		return micros(min(2<<i, all.Max))
+	}
+	d.Mean, d.P50, d.P99, d.Max = micros(all.Sum/d.Count), quantile(50), quantile(99), micros(all.Max)
+	return d
+}

@@ -1,0 +1,198 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"regexp"
+	"slices"
+	"syscall"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/driver/nvml"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/rdma"
+)
+
+// A Question is one visit to a vendor's library. One of its parts is set.
+type Question struct {
+	CUDA  bool
+	Verbs bool
+	NVML  []string // UUIDs
+	// Trials are run in order. GID is the index to use, if not the best.
+	Trials []Trial
+	GID    *int
+}
+
+// An Answer is the next part of what a question finds. Each trial has its own, so that a crash loses only the rest.
+type Answer struct {
+	CUDA  *CUDA  `json:",omitempty"`
+	Verbs *Verbs `json:",omitempty"`
+	Trial *Trial `json:",omitempty"`
+}
+
+// An Asker has a question answered. Its error says that the answering crashed or hung.
+type Asker func(ctx context.Context, q Question, answer func(Answer)) error
+
+// Ask is the Asker that answers in this process.
+func Ask(ctx context.Context, q Question, answer func(Answer)) error {
+	switch {
+	case q.CUDA:
+		answer(Answer{CUDA: askCUDA()})
+	case q.Verbs:
+		answer(Answer{Verbs: askVerbs()})
+	case q.NVML != nil:
+		answer(Answer{CUDA: askNVML(q.NVML)})
+	}
+	for _, t := range q.Trials {
+		t.Fault = gpudirect.FaultOf(try(ctx, t, q.GID))
+		answer(Answer{Trial: &t})
+	}
+	return nil
+}
+
+func errorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
+}
+
+func askCUDA() *CUDA {
+	n, err := gpu.Count()
+	c := &CUDA{Error: errorText(err)}
+	for i := range min(n, maxDevices) {
+		device, err := gpu.Open(i)
+		if err != nil {
+			c.GPUs = append(c.GPUs, GPU{Info: gpu.Info{Index: i}, Error: err.Error()})
+			continue
+		}
+		g := GPU{Info: device.Info()}
+		if g.DMABuf {
+			g.ExportError = errorText(export(device))
+		}
+		c.GPUs = append(c.GPUs, g)
+	}
+	return c
+}
+
+func export(device *gpu.Device) error {
+	buffer, err := device.Memory().Alloc(gpudirect.TrialBytes)
+	if err != nil {
+		return err
+	}
+	file, _, err := buffer.ExportDMABuf()
+	if err == nil {
+		err = file.Close()
+	}
+	return errors.Join(err, buffer.Free())
+}
+
+// askNVML fills in only what NVML knows, for the GPUs in the order given. A figure that it lacks stays zero.
+func askNVML(uuids []string) *CUDA {
+	c := &CUDA{GPUs: make([]GPU, len(uuids))}
+	var err error
+	if c.Driver, err = nvml.DriverVersion(); err != nil {
+		c.NVMLError = err.Error()
+		return c
+	}
+	for i, uuid := range uuids {
+		device, err := nvml.Open(uuid)
+		if err != nil {
+			c.NVMLError = err.Error()
+			continue
+		}
+		m := &c.GPUs[i].Managed
+		m.BAR1, _ = device.BAR1()
+		m.Virtualization, _ = device.Virtualization()
+		if link, err := device.Link(); err == nil {
+			m.Link = link
+		}
+	}
+	return c
+}
+
+func askVerbs() *Verbs {
+	driver, err := verbs.Current()
+	if err != nil {
+		return &Verbs{LibraryError: err.Error()}
+	}
+	ports, err := rdma.Ports()
+	v := &Verbs{Error: errorText(err), Libraries: loadedVerbsLibrary()}
+	for _, info := range ports[:min(len(ports), maxDevices)] {
+		p := Port{PortInfo: info, DMABuf: takesDMABuf(driver, info.Device)}
+		for _, g := range info.GIDs {
+			p.GIDs = append(p.GIDs, GID(g))
+		}
+		v.Ports = append(v.Ports, p)
+	}
+	return v
+}
+
+var verbsLibrary = regexp.MustCompile(`(?m)/\S*/(libibverbs\.so|lib(mlx[45]|efa)\.so|lib\w+-rdmav\d+\.so)\S*$`)
+
+// loadedVerbsLibrary names the files behind the links, whose names give the version.
+func loadedVerbsLibrary() (names []string) {
+	maps, _ := os.ReadFile("/proc/self/maps")
+	for _, file := range verbsLibrary.FindAllString(string(maps), -1) {
+		names = append(names, path.Base(file))
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// takesDMABuf needs no GPU: only a driver that takes dma-bufs gets as far as to object to the descriptor.
+func takesDMABuf(driver verbs.Driver, card string) string {
+	device, err := driver.Open(card)
+	if err != nil {
+		return err.Error()
+	}
+	defer device.Close()
+	domain, err := device.AllocPD()
+	if err != nil {
+		return err.Error()
+	}
+	defer domain.Close()
+	region, err := domain.RegDMABuf(-1, 0, os.Getpagesize(), 0, verbs.LocalWrite)
+	switch {
+	case err == nil:
+		region.Close()
+		return "yes"
+	case errors.Is(err, syscall.EBADF):
+		return "yes"
+	case errors.Is(err, syscall.EOPNOTSUPP), errors.Is(err, syscall.EPROTONOSUPPORT):
+		return "no"
+	}
+	return err.Error()
+}
+
+func try(ctx context.Context, t Trial, gidIndex *int) error {
+	memory := gpu.Host
+	if t.GPU >= 0 {
+		device, err := gpu.Open(t.GPU)
+		if err != nil {
+			return err
+		}
+		if memory = device.Memory(); t.Mode == link.Staged {
+			memory = device.Pinned()
+		}
+	}
+	var gid rdma.GID
+	if gidIndex != nil {
+		ports, err := rdma.Ports()
+		i := slices.IndexFunc(ports, func(p rdma.PortInfo) bool { return p.Name() == t.Port })
+		if i < 0 {
+			return errors.Join(fmt.Errorf("port %s has gone", t.Port), err)
+		}
+		if gid, err = ports[i].GID(*gidIndex); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, link.SetupTimeout, fmt.Errorf("%w within %v", gpudirect.ErrProbe, link.SetupTimeout))
+	defer cancel()
+	return gpudirect.Try(ctx, memory, t.Mode, t.Port, gid)
+}

@@ -1,0 +1,52 @@
+package natsd
+
+import (
+	"log/slog"
+	"net"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"golang.org/x/time/rate"
+
+	"github.com/penstock-go/penstock/internal/host/sockowner"
+)
+
+// StartPrivate starts a server on a loopback address that admits only this user and root. It goes by the owner of
+// each client's socket, so clients need no setting.
+func StartPrivate(host string, port int, log *slog.Logger) (*server.Server, error) {
+	return startPrivate(&server.Options{Host: host, Port: port}, log)
+}
+
+func startPrivate(o *server.Options, log *slog.Logger) (*server.Server, error) {
+	if !sockowner.Supported {
+		log.Warn("this system does not say who owns a socket, so every user of this host can join: `penstock serve` with NATS_TOKEN keeps them out")
+		return Start(o)
+	}
+	gate := &ownUserOnly{log: log, logging: rate.Sometimes{Interval: 10 * time.Second}, started: make(chan struct{})}
+	defer close(gate.started)
+	o.CustomClientAuthentication = gate
+	s, err := Start(o)
+	if err == nil {
+		gate.address = s.Addr()
+	}
+	return s, err
+}
+
+type ownUserOnly struct {
+	log     *slog.Logger
+	logging rate.Sometimes
+	started chan struct{} // closed once address is set
+	address net.Addr
+}
+
+// Check implements server.Authentication.
+func (o *ownUserOnly) Check(client server.ClientAuthentication) bool {
+	<-o.started
+	err := sockowner.CheckPeer(o.address, client.RemoteAddress())
+	if err != nil {
+		o.logging.Do(func() {
+			o.log.Warn("NATS refused a client, as it admits only this user and root: to let others in, run `penstock serve` with NATS_TOKEN", "reason", err.Error())
+		})
+	}
+	return err == nil
+}

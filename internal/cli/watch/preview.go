@@ -1,0 +1,131 @@
+package watch
+
+import (
+	"bytes"
+	"context"
+	"image/jpeg"
+	"log/slog"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/stream"
+	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/radar"
+	"github.com/penstock-go/penstock/stages/video"
+)
+
+const (
+	previewEvery = 200 * time.Millisecond
+	previewRate  = 20e6            // bytes a second at most
+	previewFor   = 3 * time.Second // after the page last asked
+	maxPreviews  = 4
+	previewWidth = 640
+)
+
+// A preview is a consumer with one slot, which it holds between pictures. So the producer sends it
+// only those few frames, skips the rest, and never waits for it.
+type preview struct {
+	idle *time.Timer
+
+	mu      sync.Mutex
+	picture []byte
+	caption string
+	err     error
+}
+
+func (w *Watcher) servePreview(out http.ResponseWriter, name string) {
+	w.mu.Lock()
+	p := w.previews[name]
+	if p == nil && w.streams[name] != nil && len(w.previews) < maxPreviews && w.ctx.Err() == nil {
+		p = w.startPreview(name)
+	}
+	known := w.streams[name] != nil
+	w.mu.Unlock()
+	if !known {
+		http.Error(out, "There is no such stream.", http.StatusNotFound)
+		return
+	} else if p == nil {
+		http.Error(out, "Four streams are being previewed already.", http.StatusTooManyRequests)
+		return
+	}
+	p.mu.Lock()
+	picture, caption, err := p.picture, p.caption, p.err
+	p.mu.Unlock()
+	if err != nil {
+		http.Error(out, err.Error(), http.StatusBadGateway)
+		return
+	}
+	if p.idle.Reset(previewFor); picture == nil {
+		out.WriteHeader(http.StatusNoContent)
+		return
+	}
+	out.Header().Set("Content-Type", "image/jpeg")
+	out.Header().Set("Penstock-Caption", caption)
+	_, _ = out.Write(picture) // it fails only if the browser has gone
+}
+
+// startPreview is called with the lock held.
+func (w *Watcher) startPreview(name string) *preview {
+	ctx, cancel := context.WithCancel(w.ctx)
+	p := &preview{idle: time.AfterFunc(previewFor, cancel)}
+	graph := pipeline.New("preview", pipeline.WithLogger(slog.New(slog.DiscardHandler)))
+	frames := graph.From(stream.NewConsumer(control.Stream{Conn: w.nc, Name: name}, stream.Config{Policy: flow.Drop, Slots: 1, Follow: true, Preview: true}))
+	frames.Then(pipeline.ProcessorFunc(prepare)).To(p)
+	frames.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+		select {
+		case <-time.After(max(previewEvery, time.Duration(float64(f.Data().Len())/previewRate*float64(time.Second)))):
+		case <-ctx.Done():
+		}
+		return nil
+	}))
+	context.AfterFunc(ctx, graph.Drain)
+	w.previews[name] = p
+	w.workers.Go(func() {
+		err := graph.Run(context.Background())
+		p.mu.Lock()
+		p.err = err
+		p.mu.Unlock()
+		<-ctx.Done() // a failure is shown for a while before the next try
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		delete(w.previews, name)
+	})
+	return p
+}
+
+// prepare opens the stage that makes a format fit to be looked at.
+func prepare(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	stage := stages.ToHost() // which passes frames through
+	switch format := env.Inputs()[0].Format; format.Kind {
+	case video.Kind:
+		l, err := video.LayoutOf(format)
+		if err != nil {
+			return nil, err
+		}
+		stage = video.RGB(video.Resize(min(l.Width, previewWidth), 0))
+	case radar.ADCKind:
+		stage = radar.RangeDoppler()
+	case radar.IQKind:
+		stage = radar.Spectrum(0)
+	}
+	return stage.OpenProcessor(ctx, env)
+}
+
+// OpenSink implements pipeline.Sink.
+func (p *preview) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	draw, caption := painter(env.Inputs()[0].Format)
+	return func(_ context.Context, f pipeline.Frame) error {
+		var encoded bytes.Buffer
+		if err := jpeg.Encode(&encoded, draw(f.Data().Bytes()), &jpeg.Options{Quality: 90}); err != nil {
+			return err
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.picture, p.caption = encoded.Bytes(), caption
+		return nil
+	}, nil
+}

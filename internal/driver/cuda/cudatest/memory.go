@@ -1,0 +1,145 @@
+package cudatest
+
+import (
+	"errors"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
+)
+
+// A region is device memory: addresses that fault, and the bytes behind them, kept elsewhere.
+type region struct {
+	guard, data []byte
+	file        *os.File
+}
+
+// Bytes returns what lies at a range of device addresses, or nil if it is not all device memory.
+func (f *Mock) Bytes(addr uintptr, n int) []byte {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.deviceBytes(addr, n)
+}
+
+func (f *Mock) find(addr uintptr) (*region, int) {
+	for _, r := range f.regions {
+		if offset := addr - hostmem.Addr(r.guard); offset < uintptr(len(r.guard)) {
+			return r, int(offset)
+		}
+	}
+	return nil, 0
+}
+
+func (f *Mock) deviceBytes(addr uintptr, n int) []byte {
+	if r, offset := f.find(addr); r != nil && offset+n <= len(r.data) {
+		return r.data[offset : offset+n]
+	}
+	return nil
+}
+
+// resolve returns where the CPU finds a unified address, or 0 for a range that overruns device memory.
+func (f *Mock) resolve(addr uintptr, n int) uintptr {
+	if r, _ := f.find(addr); r != nil {
+		return hostmem.Addr(f.deviceBytes(addr, n))
+	}
+	return addr
+}
+
+func (d device) FreeBytes() (int, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	free := d.f.Model.Bytes
+	for _, r := range d.f.regions {
+		free -= len(r.data)
+	}
+	return free, nil
+}
+
+func (d device) add(data []byte, file *os.File) (uintptr, error) {
+	guard, err := unix.Mmap(-1, 0, len(data), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return 0, err
+	}
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	d.f.regions = append(d.f.regions, &region{guard, data, file})
+	return hostmem.Addr(guard), nil
+}
+
+func (d device) Alloc(n int) (uintptr, error) {
+	if err := d.f.fault.Load(); err != nil {
+		return 0, err
+	}
+	if free, _ := d.FreeBytes(); n > free {
+		return 0, &cuda.Error{Call: "cuMemAlloc", Code: cuda.OutOfMemory, Text: "out of memory"}
+	}
+	data, file, err := hostmem.MapShared(size.RoundUp(n, os.Getpagesize()))
+	if err != nil {
+		return 0, err
+	}
+	return d.add(data, file)
+}
+
+func (d device) Free(addr uintptr) error {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	r, offset := d.f.find(addr)
+	if r == nil || offset != 0 {
+		return invalid("cuMemFree", "%#x was not allocated", addr)
+	}
+	d.f.regions = slices.DeleteFunc(d.f.regions, func(other *region) bool { return other == r })
+	if r.file != nil {
+		r.file.Close()
+	}
+	return errors.Join(unix.Munmap(r.guard), hostmem.Unmap(r.data))
+}
+
+func (d device) AllocShared(n int) (uintptr, int, error) {
+	addr, err := d.Alloc(n)
+	if err != nil {
+		return 0, 0, err
+	}
+	fd, err := d.export(addr, 0)
+	return addr, fd, err
+}
+
+func (d device) Import(fd, n int) (uintptr, error) {
+	own, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return 0, err
+	}
+	file := os.NewFile(uintptr(own), "imported")
+	defer file.Close()
+	data, err := hostmem.Import(file, size.RoundUp(n, os.Getpagesize()))
+	if err != nil {
+		return 0, invalid("cuMemImportFromShareableHandle", "%v", err)
+	}
+	return d.add(data, nil)
+}
+
+func (d device) Unmap(addr uintptr, _ int) error { return d.Free(addr) }
+
+// ExportDMABuf returns the memfd behind a whole allocation, in place of a dma-buf.
+func (d device) ExportDMABuf(addr uintptr, n int) (int, error) {
+	if d.f.ExportError != nil {
+		return 0, d.f.ExportError
+	}
+	if d.f.Attributes[cuda.DMABuf] == 0 {
+		return 0, &cuda.Error{Call: "cuMemGetHandleForAddressRange", Code: 801, Text: "operation not supported"}
+	}
+	return d.export(addr, n)
+}
+
+func (d device) export(addr uintptr, n int) (int, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	r, offset := d.f.find(addr)
+	if r == nil || r.file == nil || offset != 0 || n > len(r.data) || n%os.Getpagesize() != 0 {
+		return 0, invalid("cuMemGetHandleForAddressRange", "%d bytes at %#x are not whole pages of an allocation", n, addr)
+	}
+	return unix.FcntlInt(r.file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+}

@@ -1,0 +1,234 @@
+//go:build cgo
+
+package verbs
+
+/*
+#cgo LDFLAGS: -ldl
+#include "shim.h"
+*/
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+	"unsafe"
+)
+
+var system = sync.OnceValues(func() (Driver, error) {
+	if why := C.pv_load(); why != nil {
+		return nil, fmt.Errorf("%w: %s; install rdma-core (Debian and Ubuntu: libibverbs1 and ibverbs-providers)",
+			ErrUnavailable, C.GoString(why))
+	}
+	return library{}, nil
+})
+
+// check turns the shim's 0 or errno into an error.
+func check(errno C.int) error {
+	if errno == 0 {
+		return nil
+	}
+	return syscall.Errno(errno)
+}
+
+// cause is the error of a call that returned NULL. Some providers forget to set errno.
+func cause(errno error) error {
+	if errno == nil {
+		return syscall.EIO
+	}
+	return errno
+}
+
+type library struct{}
+
+// withDevices lends the library's list of devices to f.
+func withDevices(f func([]*C.struct_pv_device)) error {
+	var n C.int
+	list, errno := C.pv_get_device_list(&n)
+	if list == nil {
+		if errors.Is(errno, syscall.ENOSYS) {
+			return fmt.Errorf("%w: the kernel shows no RDMA NIC (is there one, and is ib_uverbs loaded?)", ErrUnavailable)
+		}
+		return cause(errno)
+	}
+	defer C.pv_free_device_list(list)
+	f(unsafe.Slice(list, n))
+	return nil
+}
+
+func (library) Devices() (names []string, err error) {
+	err = withDevices(func(list []*C.struct_pv_device) {
+		for _, d := range list {
+			names = append(names, C.GoString(&d.name[0]))
+		}
+	})
+	return names, err
+}
+
+func (library) Open(name string) (Device, error) {
+	d := new(device)
+	var errno error = syscall.ENODEV
+	err := withDevices(func(list []*C.struct_pv_device) {
+		for _, found := range list {
+			if C.GoString(&found.name[0]) == name {
+				d.context, errno = C.pv_open_device(found)
+				if d.context == nil && errors.Is(errno, syscall.ENOENT) {
+					errno = cmp.Or(tryNode(C.GoString(&found.dev_name[0])), errno)
+				}
+				d.sysfs = sysfsDevice(C.GoString(&found.ibdev_path[0]))
+				d.iwarp = found.transport_type == C.PV_TRANSPORT_IWARP
+				return
+			}
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if d.context == nil {
+		return nil, cause(errno)
+	}
+	d.events, err = newWaiter(int(d.context.async_fd), func() error {
+		return check(C.pv_take_async_event(d.context, &d.taken.kind, &d.taken.about))
+	})
+	if err != nil {
+		C.pv_close_device(d.context)
+		return nil, err
+	}
+	d.taken = new(takenEvent)
+	return d, nil
+}
+
+// tryNode finds out why a device node does not open. libibverbs hides that: it goes on to look under /dev/char,
+// which a container lacks, and reports that there is no such file.
+func tryNode(name string) error {
+	fd, err := syscall.Open("/dev/infiniband/"+name, syscall.O_RDWR|syscall.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return syscall.Close(fd)
+}
+
+type device struct {
+	context *C.struct_pv_context
+	sysfs   sysfsDevice
+	iwarp   bool
+	events  *waiter
+	taken   *takenEvent
+}
+
+// takenEvent is apart from device because C may only be handed memory without Go pointers.
+type takenEvent struct {
+	kind  C.int
+	about C.uintptr_t
+}
+
+func (d *device) Attr() (DeviceAttr, error) {
+	var a C.struct_pv_device_attr
+	if err := check(C.pv_query_device(d.context, &a)); err != nil {
+		return DeviceAttr{}, err
+	}
+	attr := DeviceAttr{Ports: int(a.phys_port_cnt), MaxQPWR: int(a.max_qp_wr), MaxCQE: int(a.max_cqe), IWarp: d.iwarp}
+	attr.PCIAddress, attr.NUMANode, attr.Emulated = d.sysfs.place()
+	return attr, nil
+}
+
+func (d *device) queryPort(port int) (a C.struct_pv_port_attr, err error) {
+	err = check(C.pv_query_port(d.context, C.uint8_t(port), &a))
+	return a, err
+}
+
+func (d *device) Port(port int) (PortAttr, error) {
+	a, err := d.queryPort(port)
+	if err != nil {
+		return PortAttr{}, err
+	}
+	return PortAttr{
+		State:       PortState(a.state),
+		Ethernet:    a.link_layer == C.PV_LINK_LAYER_ETHERNET,
+		MTU:         256 << (min(max(a.active_mtu, C.PV_MTU_256), C.PV_MTU_4096) - C.PV_MTU_256),
+		MaxMessage:  int64(a.max_msg_sz),
+		LID:         uint16(a.lid),
+		GRHRequired: a.flags&C.PV_QPF_GRH_REQUIRED != 0,
+	}, nil
+}
+
+func (d *device) GIDs(port int) ([]GID, error) {
+	a, err := d.queryPort(port)
+	if err != nil {
+		return nil, err
+	}
+	// One call returns the entries in use of all ports, and fails if they do not fit. That, or a
+	// library from before the call existed, leaves the slow way. The buffer must be under 64 KiB.
+	entries := make([]C.struct_pv_gid_entry, 1024)
+	n := C.pv_query_gid_table(d.context, &entries[0], C.size_t(len(entries)))
+	if n < 0 {
+		return d.sysfs.gids(port, int(a.gid_tbl_len), a.link_layer == C.PV_LINK_LAYER_ETHERNET), nil
+	}
+	var gids []GID
+	for _, e := range entries[:n] {
+		if int(e.port_num) == port {
+			index := int(e.gid_index)
+			raw := *(*[16]byte)(unsafe.Pointer(&e.gid))
+			gids = append(gids, GID{Index: index, Raw: raw, Type: GIDType(e.gid_type), Netdev: d.sysfs.netdev(port, index)})
+		}
+	}
+	return gids, nil
+}
+
+func (d *device) NextEvent() (Event, error) {
+	if err := d.events.wait(); err != nil {
+		return Event{}, err
+	}
+	event := Event{Type: EventType(d.taken.kind)}
+	switch event.Type {
+	case EventCQError:
+		event.CQ = uintptr(d.taken.about)
+	case EventQPFatal, EventQPRequest, EventQPAccess:
+		event.QP = uint32(d.taken.about)
+	default:
+		event.Port = int(d.taken.about)
+	}
+	return event, nil
+}
+
+func (d *device) StopEvents() { d.events.interrupt() }
+
+func (d *device) Close() error {
+	d.events.close()
+	return check(C.pv_close_device(d.context))
+}
+
+func (d *device) AllocPD() (PD, error) {
+	p, errno := C.pv_alloc_pd(d.context)
+	if p == nil {
+		return nil, cause(errno)
+	}
+	return &domain{p}, nil
+}
+
+type domain struct{ pd *C.struct_pv_pd }
+
+func (d *domain) RegMR(addr uintptr, length int, access Access) (MR, error) {
+	mr, errno := C.pv_reg_mr(d.pd, C.uintptr_t(addr), C.size_t(length), C.uint(access))
+	if mr == nil {
+		return nil, cause(errno)
+	}
+	return &region{mr}, nil
+}
+
+func (d *domain) RegDMABuf(fd int, offset uint64, length int, iova uint64, access Access) (MR, error) {
+	mr, errno := C.pv_reg_dmabuf_mr(d.pd, C.uint64_t(offset), C.size_t(length), C.uint64_t(iova), C.int(fd), C.int(access))
+	if mr == nil {
+		return nil, cause(errno)
+	}
+	return &region{mr}, nil
+}
+
+func (d *domain) Close() error { return check(C.pv_dealloc_pd(d.pd)) }
+
+type region struct{ mr *C.struct_pv_mr }
+
+func (r *region) Keys() (local, remote uint32) { return uint32(r.mr.lkey), uint32(r.mr.rkey) }
+func (r *region) Close() error                 { return check(C.pv_dereg_mr(r.mr)) }

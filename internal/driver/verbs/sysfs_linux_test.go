@@ -1,0 +1,76 @@
+//go:build cgo
+
+package verbs
+
+import (
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/penstock-go/penstock/internal/test/testenv"
+)
+
+func TestSysfs(t *testing.T) {
+	root := t.TempDir()
+	const function = "pci0000:3a/0000:3a:00.0/0000:3b:00.1"
+	for name, text := range map[string]string{
+		function + "/numa_node":             "1",
+		function + "/mlx5_core.sf.2/uevent": "",
+		"card/ports/1/gids/0":               "fe80:0000:0000:0000:0000:0000:0000:0001",
+		"card/ports/1/gid_attrs/types/0":    "IB/RoCE v1",
+		"card/ports/1/gids/1":               "0000:0000:0000:0000:0000:0000:0000:0000",
+		"card/ports/1/gids/2":               "0000:0000:0000:0000:0000:ffff:c633:6401", // another namespace's: no type
+		"card/ports/1/gids/4":               "0000:0000:0000:0000:0000:ffff:c000:0201",
+		"card/ports/1/gid_attrs/types/4":    "RoCE v2",
+		"card/ports/1/gid_attrs/ndevs/4":    "eth3",
+	} {
+		path := filepath.Join(root, name)
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+			t.Fatal(err)
+		}
+		if err := os.WriteFile(path, []byte(text+"\n"), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := os.Symlink("../"+function+"/mlx5_core.sf.2", root+"/card/device"); err != nil {
+		t.Fatal(err)
+	}
+	card := sysfsDevice(root + "/card")
+	if pci, node, emulated := card.place(); pci != "0000:3b:00.1" || node != 1 || emulated {
+		t.Errorf("place = %q, %d, %v", pci, node, emulated)
+	}
+	want := []GID{
+		{Index: 0, Raw: netip.MustParseAddr("fe80::1").As16(), Type: GIDRoCEv1},
+		{Index: 4, Raw: netip.MustParseAddr("192.0.2.1").As16(), Type: GIDRoCEv2, Netdev: "eth3"},
+	}
+	if got := card.gids(1, 8, true); !slices.Equal(got, want) {
+		t.Errorf("gids = %v, want %v", got, want)
+	}
+}
+
+// The way for old libraries must give what the library's own call does.
+func TestSysfsAgreesWithTheLibrary(t *testing.T) {
+	driver, err := system()
+	var names []string
+	if err == nil {
+		names, err = driver.Devices()
+	}
+	if len(names) == 0 {
+		testenv.Missing(t, testenv.Verbs, err)
+	}
+	opened, err := driver.Open(names[0])
+	if err != nil {
+		testenv.Missing(t, testenv.Verbs, err)
+	}
+	defer opened.Close()
+	port, err := opened.Port(1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	want, err := opened.GIDs(1)
+	if got := opened.(*device).sysfs.gids(1, 256, port.Ethernet); err != nil || !slices.Equal(got, want) {
+		t.Errorf("sysfs has %v; the library %v (%v)", got, want, err)
+	}
+}

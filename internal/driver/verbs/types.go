@@ -1,0 +1,208 @@
+package verbs
+
+// The constants of this file have the library's values; TestABI compares them with its header.
+
+// DeviceAttr describes a NIC.
+type DeviceAttr struct {
+	Ports      int
+	MaxQPWR    int
+	MaxCQE     int
+	IWarp      bool   // connects only through rdma_cm
+	PCIAddress string // "0000:3b:00.0", or empty
+	NUMANode   int    // -1 if unknown
+	Emulated   bool   // the kernel does the NIC's work
+}
+
+// PortAttr describes a port.
+type PortAttr struct {
+	State       PortState
+	Ethernet    bool
+	MTU         int // active, in bytes
+	MaxMessage  int64
+	LID         uint16
+	GRHRequired bool
+}
+
+// PortState is enum ibv_port_state.
+type PortState int
+
+// The states of a port.
+const (
+	PortDown   PortState = 1
+	PortInit   PortState = 2
+	PortArmed  PortState = 3
+	PortActive PortState = 4
+)
+
+// GID is an entry of a port's address table.
+type GID struct {
+	Index  int
+	Raw    [16]byte
+	Type   GIDType
+	Netdev string
+}
+
+// GIDType is enum ibv_gid_type.
+type GIDType int
+
+// The types of a GID.
+const (
+	GIDInfiniBand GIDType = 0
+	GIDRoCEv1     GIDType = 1
+	GIDRoCEv2     GIDType = 2
+)
+
+// Access is enum ibv_access_flags.
+type Access uint32
+
+// The access flags in use. On-demand paging is left out on purpose: GPU memory does not support it.
+const (
+	LocalWrite      Access = 1
+	RemoteWrite     Access = 2
+	RelaxedOrdering Access = 1 << 20
+)
+
+// QPCap sizes a queue pair. Each request has at most one scatter entry.
+type QPCap struct {
+	SendWR, RecvWR, Inline int
+}
+
+// QPState is enum ibv_qp_state.
+type QPState int
+
+// The states of a queue pair.
+const (
+	StateReset QPState = 0
+	StateInit  QPState = 1
+	StateRTR   QPState = 2
+	StateRTS   QPState = 3
+	StateError QPState = 6
+)
+
+// QPAttr is a change of state, with the attributes that the new state needs.
+type QPAttr struct {
+	State QPState
+
+	// StateInit.
+	Port   int
+	Access Access
+
+	// StateRTR, and Port.
+	MTU          int // in bytes
+	DestQPN      uint32
+	RecvPSN      uint32
+	DestLID      uint16
+	Global       bool
+	DestGID      [16]byte
+	GIDIndex     int
+	TrafficClass uint8
+	MinRNRTimer  uint8
+
+	// StateRTS.
+	SendPSN    uint32
+	Timeout    uint8
+	RetryCount uint8
+	RNRRetry   uint8
+}
+
+// Opcode is enum ibv_wr_opcode.
+type Opcode uint32
+
+// The operations in use.
+const (
+	OpWrite    Opcode = 0
+	OpWriteImm Opcode = 1
+	OpSend     Opcode = 2
+)
+
+// SendFlags is enum ibv_send_flags.
+type SendFlags uint32
+
+// The flags of a send request.
+const (
+	Signaled SendFlags = 2
+	Inline   SendFlags = 8
+)
+
+// SendWR is a send request. With Length 0 it has no scatter entry.
+type SendWR struct {
+	ID         uint64
+	Addr       uint64
+	RemoteAddr uint64
+	Length     uint32
+	LKey       uint32
+	RKey       uint32
+	Imm        uint32 // in host byte order
+	Opcode     Opcode
+	Flags      SendFlags
+}
+
+// RecvWR is a receive request. With Length 0 it has no scatter entry.
+type RecvWR struct {
+	ID     uint64
+	Addr   uint64
+	Length uint32
+	LKey   uint32
+}
+
+// WC is struct ibv_wc. Unless Status is Success, only ID, Status and VendorErr are set.
+type WC struct {
+	ID        uint64
+	Status    Status
+	Opcode    WCOpcode
+	VendorErr uint32
+	ByteLen   uint32
+	Imm       uint32 // in host byte order
+	_         [5]uint32
+}
+
+// WCOpcode is enum ibv_wc_opcode.
+type WCOpcode uint32
+
+// The kinds of completion.
+const (
+	WCSend     WCOpcode = 0
+	WCWrite    WCOpcode = 1
+	WCRecv     WCOpcode = 128
+	WCRecvWImm WCOpcode = 129
+)
+
+// Status is enum ibv_wc_status.
+type Status uint32
+
+// The statuses that code, rather than a message, refers to.
+const (
+	Success              Status = 0
+	LocalLength          Status = 1
+	LocalProtection      Status = 4
+	Flushed              Status = 5
+	RemoteInvalidRequest Status = 9
+	RemoteAccess         Status = 10
+	RemoteOperation      Status = 11
+	RetryExceeded        Status = 12
+	RNRRetryExceeded     Status = 13
+)
+
+// Event is an asynchronous event. Its type says which of the other fields is set.
+type Event struct {
+	Type EventType
+	Port int
+	QP   uint32
+	CQ   uintptr
+}
+
+// EventType is enum ibv_event_type.
+type EventType int
+
+// The events that matter to a reliable connection.
+const (
+	EventCQError     EventType = 0
+	EventQPFatal     EventType = 1
+	EventQPRequest   EventType = 2
+	EventQPAccess    EventType = 3
+	EventDeviceFatal EventType = 8
+	EventPortActive  EventType = 9
+	EventPortError   EventType = 10
+	EventLIDChange   EventType = 11
+	EventGIDChange   EventType = 18
+)

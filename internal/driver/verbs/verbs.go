@@ -1,0 +1,92 @@
+// Package verbs is the private driver below package rdma: libibverbs, loaded at run time, behind
+// interfaces for which a test can install a double.
+//
+// The interfaces follow the library closely and add no safety. Failures are [syscall.Errno] values.
+// Children must be closed before their parents, and nothing may be closed while a call on it runs,
+// except where a method says so.
+package verbs
+
+import (
+	"errors"
+	"sync/atomic"
+)
+
+// ErrUnavailable is wrapped by the error of a machine or build that has no verbs at all.
+var ErrUnavailable = errors.New("RDMA is unavailable")
+
+// A Driver finds and opens NICs. It is safe for concurrent use.
+type Driver interface {
+	Devices() ([]string, error)
+	Open(name string) (Device, error)
+}
+
+// A Device is one open context on a NIC.
+type Device interface {
+	Attr() (DeviceAttr, error)
+	Port(port int) (PortAttr, error)
+	// GIDs returns the entries in use, by ascending index.
+	GIDs(port int) ([]GID, error)
+	AllocPD() (PD, error)
+	// CreateCQ makes a completion queue with a completion channel of its own.
+	CreateCQ(entries int) (CQ, error)
+	// NextEvent waits for an asynchronous event and acknowledges it. One goroutine calls it.
+	NextEvent() (Event, error)
+	// StopEvents makes NextEvent fail, now and from now on. Any goroutine may call it.
+	StopEvents()
+	Close() error
+}
+
+// A PD is a protection domain.
+type PD interface {
+	RegMR(addr uintptr, length int, access Access) (MR, error)
+	RegDMABuf(fd int, offset uint64, length int, iova uint64, access Access) (MR, error)
+	// CreateQP makes a reliable-connected queue pair whose two queues complete on cq.
+	CreateQP(cq CQ, caps QPCap) (QP, error)
+	Close() error
+}
+
+// An MR is a memory region.
+type MR interface {
+	Keys() (local, remote uint32)
+	Close() error
+}
+
+// A CQ is a completion queue. One goroutine at a time calls Poll, Arm and Sleep.
+type CQ interface {
+	// ID is what an Event calls this queue.
+	ID() uintptr
+	Poll(into []WC) (int, error)
+	// Arm asks for one notification, of the next completion to be added.
+	Arm() error
+	// Sleep returns after a notification or a Wake, even one that came before the call.
+	Sleep() error
+	// Wake may be called by any goroutine at any time, even after Close.
+	Wake()
+	Close() error
+}
+
+// A QP is a reliable-connected queue pair. PostSend and PostRecv each take one caller at a time.
+type QP interface {
+	Num() uint32
+	Modify(attr *QPAttr) error
+	// PostSend posts the requests with one doorbell. After an error, some may have been posted.
+	PostSend(wrs []SendWR) error
+	PostRecv(wrs []RecvWR) error
+	Close() error
+}
+
+var installed atomic.Pointer[Driver]
+
+// Current returns the installed double, or else libibverbs.
+func Current() (Driver, error) {
+	if d := installed.Load(); d != nil {
+		return *d, nil
+	}
+	return system()
+}
+
+// Install makes Current return d until restore is called. It is for tests.
+func Install(d Driver) (restore func()) {
+	old := installed.Swap(&d)
+	return func() { installed.Store(old) }
+}

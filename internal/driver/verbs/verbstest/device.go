@@ -1,0 +1,194 @@
+package verbstest
+
+import (
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/penstock-go/penstock/internal/base/fifo"
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+)
+
+type device struct {
+	object
+	card    *Card
+	events  fifo.Queue[verbs.Event]
+	news    sync.Cond
+	readers int
+	stopped bool
+}
+
+func (d *device) Attr() (verbs.DeviceAttr, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	attr := d.card.Attr
+	attr.Ports = len(d.card.Ports)
+	return attr, d.check()
+}
+
+func (d *device) port(number int) (*Port, error) {
+	if number < 1 || number > len(d.card.Ports) {
+		return &Port{}, syscall.EINVAL
+	}
+	return d.card.Ports[number-1], d.check()
+}
+
+func (d *device) Port(number int) (verbs.PortAttr, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	p, err := d.port(number)
+	return p.Attr, err
+}
+
+func (d *device) GIDs(number int) ([]verbs.GID, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	p, err := d.port(number)
+	return slices.Clone(p.GIDs), err
+}
+
+func (d *device) raise(event verbs.Event) {
+	d.events.Push(event)
+	d.news.Signal()
+}
+
+func (d *device) NextEvent() (verbs.Event, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	if d.readers > 0 {
+		return verbs.Event{}, d.f.refuse(syscall.EBUSY, "a context has two readers of events")
+	}
+	d.readers++
+	for d.events.Len() == 0 && !d.stopped {
+		d.news.Wait()
+	}
+	d.readers--
+	if d.stopped {
+		return verbs.Event{}, os.ErrDeadlineExceeded
+	}
+	return d.events.Pop(), nil
+}
+
+func (d *device) StopEvents() {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	d.stopped = true
+	d.news.Signal()
+}
+
+func (d *device) Close() error {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	if d.readers > 0 {
+		return d.f.refuse(syscall.EBUSY, "a device was closed under its reader of events")
+	}
+	err := d.close()
+	d.f.contexts = slices.DeleteFunc(d.f.contexts, func(d *device) bool { return d.closed })
+	return err
+}
+
+type completionQueue struct {
+	object
+	device   *device
+	id       uintptr
+	size     int
+	entries  fifo.Queue[completion]
+	overrun  bool
+	armed    bool
+	sleeping bool
+	notified chan struct{}
+}
+
+// A completion from a send queue frees that queue's entries up to its own, but only once it is polled.
+type completion struct {
+	verbs.WC
+	qp      *queuePair
+	receive bool
+	retires uint64
+}
+
+func (d *device) CreateCQ(entries int) (verbs.CQ, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	if err := d.check(); err != nil || entries < 1 || entries > d.card.Attr.MaxCQE {
+		return nil, syscall.EINVAL
+	}
+	cq := &completionQueue{device: d, id: uintptr(d.f.number()), size: entries, notified: make(chan struct{}, 1)}
+	cq.open(d.f, "completion queue", &d.f.counts.CQs, &d.object)
+	return cq, nil
+}
+
+func (cq *completionQueue) ID() uintptr { return cq.id }
+
+func (cq *completionQueue) add(c completion) {
+	switch {
+	case cq.overrun:
+	case cq.entries.Len() == cq.size:
+		cq.overrun = true
+		_ = cq.f.refuse(0, "a completion queue of %d entries overran", cq.size)
+		cq.device.raise(verbs.Event{Type: verbs.EventCQError, CQ: cq.id})
+	default:
+		cq.entries.Push(c)
+		if cq.armed {
+			cq.armed = false
+			cq.Wake()
+		}
+	}
+}
+
+func (cq *completionQueue) Poll(into []verbs.WC) (n int, err error) {
+	cq.f.mu.Lock()
+	defer cq.f.mu.Unlock()
+	if err := cq.check(); err != nil || cq.overrun {
+		return 0, syscall.EIO
+	}
+	for ; n < len(into) && cq.entries.Len() > 0; n++ {
+		c := cq.entries.Pop()
+		into[n] = c.WC
+		if c.receive {
+			c.qp.receivesHeld--
+		} else {
+			c.qp.retired = c.retires
+		}
+	}
+	return n, nil
+}
+
+// Arm, as on a NIC, does not notify of completions that are there already.
+func (cq *completionQueue) Arm() error {
+	cq.f.mu.Lock()
+	defer cq.f.mu.Unlock()
+	cq.armed = true
+	return cq.check()
+}
+
+func (cq *completionQueue) Sleep() error {
+	cq.f.mu.Lock()
+	defer cq.f.mu.Unlock()
+	if err := cq.check(); err != nil {
+		return err
+	}
+	cq.sleeping = true
+	cq.f.mu.Unlock()
+	<-cq.notified
+	cq.f.mu.Lock()
+	cq.sleeping = false
+	return nil
+}
+
+func (cq *completionQueue) Wake() {
+	select {
+	case cq.notified <- struct{}{}:
+	default:
+	}
+}
+
+func (cq *completionQueue) Close() error {
+	cq.f.mu.Lock()
+	defer cq.f.mu.Unlock()
+	if cq.sleeping {
+		return cq.f.refuse(syscall.EBUSY, "a completion queue was closed under a sleeper")
+	}
+	return cq.close()
+}

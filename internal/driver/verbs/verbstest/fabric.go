@@ -1,0 +1,280 @@
+// Package verbstest is a strict double for RDMA NICs and the network between them. Only tests import it.
+//
+// It refuses what a NIC would, with the same errno or completion status, and works behind its
+// caller's back as a NIC does. Misuse that a NIC would punish only sometimes, and objects left
+// open, fail the test when it ends. It is no evidence of how hardware behaves.
+package verbstest
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+)
+
+// A Fabric is the installed driver: some NICs, and the network. Once a NIC is open, change
+// fields of the fabric, its NICs and their ports only inside [Fabric.Do].
+type Fabric struct {
+	Cards []*Card
+	// Patience stands for all of a request's retries: how long it waits for a peer or a receive.
+	Patience time.Duration
+	// HoldWrites keeps writes, and what is queued behind them, from starting.
+	HoldWrites bool
+
+	mu       sync.Mutex
+	counts   Counts
+	misuse   []string
+	contexts []*device
+	qps      map[uint32]*queuePair
+	regions  map[uint32]*region // by local and by remote key
+	serial   uint32
+	gpu      *gpuMemory
+}
+
+// Counts is what a fabric holds, and what it has done.
+type Counts struct {
+	Live
+	RNR       int // requests that found no receive posted
+	Doorbells int // calls of PostSend
+	Requests  int
+	Signalled int
+	Inlined   int
+	Relaxed   int // registrations with relaxed ordering
+	Flushes   int // GPUDirect flushes
+}
+
+// Live counts open objects.
+type Live struct {
+	Devices, PDs, MRs, CQs, QueuePairs int
+	// Exposed is the number of bytes that some peer may write to.
+	Exposed int
+}
+
+// A Card is one adapter.
+type Card struct {
+	Name      string
+	Attr      verbs.DeviceAttr // but for Ports
+	Ports     []*Port
+	MaxInline int
+
+	NoDMABuf          bool // EOPNOTSUPP
+	NoPeerMem         bool // EFAULT
+	NoRelaxedOrdering bool // EINVAL
+	// BAR1 and HostLimit, unless 0, bound the bytes of GPU and of host memory registered at once: ENOMEM.
+	BAR1, HostLimit int
+	// Faults spoils the NIC's access to memory that was registered in some way.
+	Faults map[Method]Fault
+
+	gpuBytes, hostBytes int
+}
+
+// A Method is a way to register memory.
+type Method string
+
+// The methods.
+const (
+	Host    Method = "host"
+	PeerMem Method = "peermem"
+	DMABuf  Method = "dmabuf"
+)
+
+// A Fault is what comes of touching memory that the NIC cannot reach.
+type Fault int
+
+// The faults.
+const (
+	// Silent completes with success, but writes land nowhere and reads give all ones.
+	Silent Fault = iota + 1
+	// Loud fails with a local protection error at the source, or a remote operation error at the target.
+	Loud
+)
+
+// A Port is one port of a NIC.
+type Port struct {
+	Attr verbs.PortAttr
+	GIDs []verbs.GID
+	// Ports reach each other if they are in the same Network, and by link-local addresses or
+	// RoCE v1 only if they are in the same Segment too.
+	Network, Segment int
+	Cut              bool // the cable passes nothing, though the port stays active
+}
+
+// NewCard returns a RoCE NIC with one active port, whose GID table is laid out as Linux would:
+// v1 and v2 for a link-local address, then for each of addrs.
+func NewCard(name string, addrs ...string) *Card {
+	port := &Port{Attr: verbs.PortAttr{State: verbs.PortActive, Ethernet: true, MTU: 4096, MaxMessage: 1 << 30}}
+	local := [16]byte{0xfe, 0x80}
+	copy(local[8:], name[max(0, len(name)-8):])
+	for _, addr := range append([]string{netip.AddrFrom16(local).String()}, addrs...) {
+		for _, kind := range []verbs.GIDType{verbs.GIDRoCEv1, verbs.GIDRoCEv2} {
+			port.GIDs = append(port.GIDs, GID(len(port.GIDs), kind, addr))
+		}
+	}
+	return &Card{Name: name, Ports: []*Port{port}, MaxInline: 220, Attr: verbs.DeviceAttr{MaxQPWR: 32768, MaxCQE: 1 << 22, NUMANode: -1}}
+}
+
+// NewInfiniBandCard returns an InfiniBand NIC with one active port.
+func NewInfiniBandCard(name string, lid uint16) *Card {
+	card := NewCard(name)
+	port := card.Ports[0]
+	port.Attr.Ethernet, port.Attr.LID = false, lid
+	port.GIDs = []verbs.GID{{Type: verbs.GIDInfiniBand, Raw: [16]byte{0xfe, 0x80, 14: byte(lid >> 8), 15: byte(lid)}}}
+	return card
+}
+
+// GID returns an entry for a RoCE port's table.
+func GID(index int, kind verbs.GIDType, addr string) verbs.GID {
+	return verbs.GID{Index: index, Type: kind, Raw: netip.MustParseAddr(addr).As16(), Netdev: "test0"}
+}
+
+// Install puts the NICs in libibverbs' place until the test ends. Such tests cannot be parallel.
+// Given none, it makes one RoCE NIC.
+func Install(t testing.TB, cards ...*Card) *Fabric {
+	if len(cards) == 0 {
+		cards = []*Card{NewCard("double0", "192.0.2.1")}
+	}
+	f := &Fabric{Cards: cards, Patience: 50 * time.Millisecond, qps: map[uint32]*queuePair{}, regions: map[uint32]*region{}, serial: 100}
+	restore := verbs.Install(f)
+	t.Cleanup(func() {
+		restore()
+		for _, text := range f.TakeMisuse() {
+			t.Errorf("verbs misuse: %s", text)
+		}
+		if live := f.Counts().Live; live != (Live{}) {
+			t.Errorf("verbs objects were left open: %+v", live)
+		}
+	})
+	return f
+}
+
+// Do runs change while the fabric stands still.
+func (f *Fabric) Do(change func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	change()
+	for _, qp := range f.qps {
+		qp.work.Signal()
+	}
+}
+
+// Counts returns the counters.
+func (f *Fabric) Counts() Counts {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.counts
+}
+
+// TakeMisuse returns, and forgives, the misuse so far.
+func (f *Fabric) TakeMisuse() []string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	misuse := f.misuse
+	f.misuse = nil
+	return misuse
+}
+
+// Paths returns the attributes with which the open queue pairs were connected.
+func (f *Fabric) Paths() (paths []verbs.QPAttr) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, qp := range f.qps {
+		if qp.state == verbs.StateRTS {
+			paths = append(paths, qp.attr)
+		}
+	}
+	return paths
+}
+
+// Raise delivers an asynchronous event to every context on the NIC.
+func (f *Fabric) Raise(card *Card, event verbs.Event) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, d := range f.contexts {
+		if d.card == card {
+			d.raise(event)
+		}
+	}
+}
+
+// refuse records misuse, and returns the errno for it.
+func (f *Fabric) refuse(errno syscall.Errno, format string, args ...any) error {
+	f.misuse = append(f.misuse, fmt.Sprintf(format, args...))
+	return errno
+}
+
+// number returns a key or queue pair number that has never been used, so that a stale one never works.
+func (f *Fabric) number() uint32 {
+	f.serial++
+	return f.serial
+}
+
+// Devices implements verbs.Driver.
+func (f *Fabric) Devices() (names []string, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, card := range f.Cards {
+		names = append(names, card.Name)
+	}
+	return names, nil
+}
+
+// Open implements verbs.Driver.
+func (f *Fabric) Open(name string) (verbs.Device, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	i := slices.IndexFunc(f.Cards, func(c *Card) bool { return c.Name == name })
+	if i < 0 {
+		return nil, syscall.ENODEV
+	}
+	d := &device{card: f.Cards[i]}
+	d.open(f, "device", &f.counts.Devices)
+	d.news.L = &f.mu
+	f.contexts = append(f.contexts, d)
+	return d, nil
+}
+
+// An object is the life cycle that all handles share. Its methods need the fabric's lock.
+type object struct {
+	f        *Fabric
+	kind     string
+	live     *int
+	parents  []*object
+	children int
+	closed   bool
+}
+
+func (o *object) open(f *Fabric, kind string, live *int, parents ...*object) {
+	*o = object{f: f, kind: kind, live: live, parents: parents}
+	*live++
+	for _, p := range parents {
+		p.children++
+	}
+}
+
+// check stands for the crash that using a freed handle may cause.
+func (o *object) check() error {
+	if o.closed {
+		return o.f.refuse(syscall.EINVAL, "a %s was used after it was closed", o.kind)
+	}
+	return nil
+}
+
+func (o *object) close() error {
+	if err := o.check(); err != nil {
+		return err
+	}
+	if o.children > 0 {
+		return o.f.refuse(syscall.EBUSY, "a %s was closed before %d objects that use it", o.kind, o.children)
+	}
+	o.closed = true
+	*o.live--
+	for _, p := range o.parents {
+		p.children--
+	}
+	return nil
+}

@@ -1,0 +1,187 @@
+package verbstest
+
+import (
+	"bytes"
+	"os"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
+)
+
+type domain struct {
+	object
+	device *device
+}
+
+func (d *device) AllocPD() (verbs.PD, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	if err := d.check(); err != nil {
+		return nil, err
+	}
+	pd := &domain{device: d}
+	pd.open(d.f, "protection domain", &d.f.counts.PDs, &d.object)
+	return pd, nil
+}
+
+func (pd *domain) Close() error {
+	pd.f.mu.Lock()
+	defer pd.f.mu.Unlock()
+	return pd.close()
+}
+
+// A region maps the addresses that requests use, from iova, onto the real ones, from addr.
+type region struct {
+	object
+	pd         *domain
+	method     Method
+	iova       uint64
+	addr       uintptr
+	size       int
+	access     verbs.Access
+	lkey, rkey uint32
+}
+
+func (pd *domain) RegMR(addr uintptr, size int, access verbs.Access) (verbs.MR, error) {
+	pd.f.mu.Lock()
+	defer pd.f.mu.Unlock()
+	r := &region{method: Host, iova: uint64(addr), addr: addr, size: size, access: access}
+	if left := pd.f.gpu.extent(addr); left > 0 {
+		if r.method = PeerMem; pd.device.card.NoPeerMem || size > left {
+			return nil, syscall.EFAULT
+		}
+	} else if size > 0 && !mapped(addr, size) {
+		return nil, syscall.EFAULT
+	}
+	return pd.register(r)
+}
+
+// mapped reports whether the range has no holes.
+func mapped(addr uintptr, size int) bool {
+	skew := addr % uintptr(os.Getpagesize())
+	_, _, errno := unix.Syscall(unix.SYS_MSYNC, addr-skew, uintptr(size)+skew, unix.MS_ASYNC)
+	return errno == 0
+}
+
+func (pd *domain) RegDMABuf(fd int, offset uint64, size int, iova uint64, access verbs.Access) (verbs.MR, error) {
+	f := pd.f
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if pd.device.card.NoDMABuf {
+		return nil, syscall.EOPNOTSUPP
+	}
+	id, err := identify(fd)
+	if err != nil {
+		return nil, err
+	}
+	export, ok := f.gpu.export(id)
+	switch page := uint64(os.Getpagesize()); {
+	case !ok:
+		return nil, syscall.EINVAL // not a dma-buf
+	case offset%page != iova%page:
+		return nil, f.refuse(syscall.EINVAL, "a dma-buf's offset %#x and iova %#x differ within the page", offset, iova)
+	case offset > uint64(export.size) || size > export.size-int(offset):
+		return nil, syscall.EINVAL
+	}
+	return pd.register(&region{method: DMABuf, iova: iova, addr: export.addr + uintptr(offset), size: size, access: access})
+}
+
+func (pd *domain) register(r *region) (verbs.MR, error) {
+	f, card := pd.f, pd.device.card
+	r.pd = pd
+	used, limit := r.budget()
+	switch {
+	case pd.check() != nil, r.size <= 0:
+		return nil, syscall.EINVAL
+	case r.access&^(verbs.LocalWrite|verbs.RemoteWrite|verbs.RelaxedOrdering) != 0:
+		return nil, f.refuse(syscall.EINVAL, "access flags %#x include remote reads, atomics or on-demand paging", r.access)
+	case r.access&verbs.RemoteWrite != 0 && r.access&verbs.LocalWrite == 0:
+		return nil, f.refuse(syscall.EINVAL, "remote write access without local write access")
+	case r.access&verbs.RelaxedOrdering != 0 && card.NoRelaxedOrdering:
+		return nil, syscall.EINVAL
+	case limit > 0 && *used+r.size > limit:
+		return nil, syscall.ENOMEM
+	}
+	r.open(f, "memory region", &f.counts.MRs, &pd.object)
+	r.lkey, r.rkey = f.number(), f.number()
+	f.regions[r.lkey], f.regions[r.rkey] = r, r
+	r.account(r.size)
+	if r.access&verbs.RelaxedOrdering != 0 {
+		f.counts.Relaxed++
+	}
+	return r, nil
+}
+
+func (r *region) budget() (used *int, limit int) {
+	card := r.pd.device.card
+	if r.method == Host {
+		return &card.hostBytes, card.HostLimit
+	}
+	return &card.gpuBytes, card.BAR1
+}
+
+func (r *region) account(n int) {
+	used, _ := r.budget()
+	*used += n
+	if r.access&verbs.RemoteWrite != 0 {
+		r.f.counts.Exposed += n
+	}
+}
+
+func (r *region) Keys() (local, remote uint32) { return r.lkey, r.rkey }
+
+func (r *region) Close() error {
+	r.f.mu.Lock()
+	defer r.f.mu.Unlock()
+	if err := r.close(); err != nil {
+		return err
+	}
+	delete(r.f.regions, r.lkey)
+	delete(r.f.regions, r.rkey)
+	r.account(-r.size)
+	if r.method == Host && !mapped(r.addr, r.size) {
+		return r.f.refuse(syscall.EFAULT, "host memory was unmapped while it was registered")
+	}
+	return nil
+}
+
+// A place is a checked range of real memory.
+type place struct {
+	addr  uintptr
+	gpu   bool
+	fault Fault
+}
+
+// resolve checks a key as a NIC does: its kind, its domain, the bounds and the rights.
+func (pd *domain) resolve(key uint32, remote bool, iova uint64, length uint32, need verbs.Access) (place, bool) {
+	r := pd.f.regions[key]
+	if r == nil || remote != (key == r.rkey) || r.pd != pd || r.access&need != need ||
+		iova < r.iova || iova-r.iova > uint64(r.size) || uint64(length) > uint64(r.size)-(iova-r.iova) {
+		return place{}, false
+	}
+	return place{r.addr + uintptr(iova-r.iova), r.method != Host, pd.device.card.Faults[r.method]}, true
+}
+
+// move is the DMA from one place to another.
+func (f *Fabric) move(to, from place, n int) error {
+	if n == 0 || to.fault == Silent {
+		return nil
+	}
+	if from.fault == Silent {
+		ones := bytes.Repeat([]byte{0xff}, n)
+		from = place{addr: hostmem.Addr(ones)}
+		defer runtime.KeepAlive(ones)
+	}
+	switch {
+	case to.gpu && f.gpu.withhold:
+		return f.gpu.withholdWrite(to.addr, from.addr, n)
+	case to.gpu || from.gpu:
+		return f.gpu.mover.move(to.addr, from.addr, n)
+	}
+	copy(hostmem.At(to.addr, n), hostmem.At(from.addr, n))
+	return nil
+}

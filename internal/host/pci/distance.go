@@ -1,0 +1,80 @@
+package pci
+
+// A Distance is how far a NIC is from a GPU, in the steps of nvidia-smi topo. The numbers go on the wire.
+type Distance int
+
+// The distances, nearest first.
+const (
+	Unknown Distance = iota // or there is no GPU
+	PIX
+	PXB
+	PHB
+	NODE
+	SYS
+)
+
+func (d Distance) String() string {
+	return [...]string{"unknown", "PIX", "PXB", "PHB", "NODE", "SYS"}[d]
+}
+
+// Meaning says what lies between the two devices, and what that does to a direct transfer.
+func (d Distance) Meaning() string {
+	return [...]string{
+		"one of the two is not on a PCI bus that can be seen",
+		"one PCIe switch: full speed",
+		"several PCIe switches, but no CPU: full speed",
+		"one host bridge of the CPU: works, but on some CPUs slowly, above all out of the GPU",
+		"two host bridges of one NUMA node: works, but is slow",
+		"the link between CPU sockets: slowest, and fails on some boards",
+	}[d]
+}
+
+// Cost orders NICs. Any that is known to be on the GPU's NUMA node beats one that may not be, and
+// an emulated one comes last.
+func (d Distance) Cost(emulated bool) int {
+	switch {
+	case emulated:
+		return int(SYS) + 1
+	case d == Unknown:
+		return int(SYS)
+	}
+	return int(d)
+}
+
+// fork returns two devices' paths, and how many steps they share.
+func fork(a, b Device) (x, y []string, shared int) {
+	x, y = a.Path(), b.Path()
+	for shared < min(len(x), len(y)) && x[shared] == y[shared] {
+		shared++
+	}
+	return x, y, shared
+}
+
+// Between returns the distance between two devices.
+func Between(a, b Device) Distance {
+	switch x, y, shared := fork(a, b); {
+	case x == nil || y == nil:
+		return Unknown
+	// Below the shared upstream port of one switch lie only a downstream port and the device.
+	case shared >= 2 && max(len(x), len(y))-shared <= 2:
+		return PIX
+	case shared >= 2:
+		return PXB
+	case shared == 1:
+		return PHB
+	case a.Node() == b.Node():
+		return NODE
+	}
+	return SYS
+}
+
+// SwitchPorts returns the bridges that traffic between two devices crosses, if it need not go through the CPU.
+func SwitchPorts(a, b Device) (ports []Device) {
+	x, y, shared := fork(a, b)
+	for _, path := range [][]string{x, y} {
+		for i := shared; shared >= 2 && i < len(path)-1; i++ {
+			ports = append(ports, Device{a.Tree, path[i]})
+		}
+	}
+	return ports
+}

@@ -1,0 +1,237 @@
+package status
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/penstock-go/penstock/internal/stream/control"
+)
+
+// A Finding names what limits the frames on their way to one consumer.
+type Finding struct {
+	Phase string `json:"phase,omitempty"` // empty if no frames flow
+	Stage string `json:"stage,omitempty"`
+	// Trouble says that frames are being dropped or held back.
+	Trouble  bool   `json:"trouble"`
+	Sentence string `json:"sentence"`
+}
+
+// FormatTime writes a time that is given in microseconds.
+func FormatTime(us float64) string {
+	switch {
+	case us > -999.5 && us < 999.5:
+		return fmt.Sprintf("%.3g µs", us)
+	case us > -999.5e3 && us < 999.5e3:
+		return fmt.Sprintf("%.3g ms", us/1e3)
+	}
+	return fmt.Sprintf("%.1f s", us/1e6)
+}
+
+// A suspect is somewhere that frames are worked on or kept, as opposed to queued behind others.
+type suspect struct {
+	phase       int
+	stage, what string
+	time, busy  float64
+}
+
+const (
+	saturated = 0.8 // a stage that is this busy has frames queueing for it
+	pressed   = 0.2 // the share of time without a free slot that counts as backpressure
+)
+
+// Bottleneck looks for the cause, not the symptom: behind a slow stage, the longest phases are the
+// waits for credit and in the queue. The producer is nil if it has not answered.
+func Bottleneck(producer, consumer *End) Finding {
+	host := control.Printable(consumer.Process.Host, 64)
+	stuck := consumer.SlotsUsed == consumer.Slots && consumer.Idle > max(2, 3*consumer.Phases[PhaseNames[Hold]].P99/1e6)
+	if consumer.Latency == nil || stuck || consumer.State != "streaming" {
+		return stalled(producer, consumer, host)
+	}
+	suspects, source := suspectsOf(cmp.Or(producer, &End{}), consumer, host)
+	worst := slices.MaxFunc(suspects, func(a, b suspect) int {
+		if max(a.busy, b.busy) >= saturated {
+			return cmp.Compare(a.busy, b.busy)
+		}
+		return cmp.Compare(a.time, b.time)
+	})
+
+	lost, credit := consumer.Rate.Lost, consumer.Phases[PhaseNames[Credit]].P50
+	f := Finding{Phase: PhaseNames[worst.phase], Stage: worst.stage}
+	f.Trouble = lost > 0 || worst.busy >= saturated || consumer.Rate.Starved > pressed && consumer.Policy == "lossless"
+	switch {
+	case f.Trouble:
+		f.Sentence = fmt.Sprintf("The bottleneck is %s, at %s a frame", worst.what, FormatTime(worst.time))
+	case source.Busy >= saturated && source.P50 > 10*worst.time:
+		f.Phase, f.Stage = PhaseNames[Capture], source.Name
+		f.Sentence = fmt.Sprintf("The bottleneck is the source “%s”, which takes %s to make a frame", control.Printable(source.Name, 100), FormatTime(source.P50))
+	default:
+		f.Sentence = fmt.Sprintf("The stream keeps up; its bottleneck is %s, at %s a frame", worst.what, FormatTime(worst.time))
+	}
+	if worst.busy >= saturated {
+		f.Sentence += fmt.Sprintf(" and %.0f%% busy", 100*worst.busy)
+	}
+	switch l := consumer.Latency; {
+	case lost >= 1.5:
+		f.Sentence += fmt.Sprintf(", so %.0f frames a second are dropped", lost)
+	case lost > 0:
+		f.Sentence += ", and now and then a frame is dropped"
+	case f.Trouble && credit > worst.time && worst.phase > Credit:
+		f.Sentence += ", so frames wait " + FormatTime(credit) + " for credit"
+	case l.P99 > 2*l.P50 && l.P99-l.P50 > 1000:
+		spread := func(name string) float64 { return consumer.Phases[name].P99 - consumer.Phases[name].P50 }
+		tail := slices.MaxFunc(PhaseNames[:Hold], func(a, b string) int { return cmp.Compare(spread(a), spread(b)) })
+		if hold := PhaseNames[Hold]; tail == PhaseNames[Queue] && spread(hold) > spread(tail)/2 {
+			tail = hold // they queue behind a frame that is held
+		}
+		f.Sentence += fmt.Sprintf(", and the slowest frames lose another %s in the %s phase", FormatTime(spread(tail)), tail)
+	}
+	f.Sentence += "."
+	return f
+}
+
+func suspectsOf(p, c *End, host string) (suspects []suspect, source Stage) {
+	from := cmp.Or(control.Printable(p.Process.Host, 64), "the producer")
+	median := func(phase int) float64 { return c.Phases[PhaseNames[phase]].P50 }
+	add := func(phase int, time float64, what string) {
+		suspects = append(suspects, suspect{phase: phase, what: what, time: time})
+	}
+	// addStages returns the stages' time together, and whether one often waits for a free slot.
+	addStages := func(e *End, phase int, host string) (sum float64, blocked bool) {
+		for _, s := range e.Stages {
+			if blocked = blocked || s.Blocked > pressed && s.Name != "subscribe"; s.Source {
+				source = s
+				continue
+			}
+			sum += s.P50
+			what := fmt.Sprintf("the %s's stage “%s” on %s", e.Role, control.Printable(s.Name, 100), host)
+			suspects = append(suspects, suspect{phase, s.Name, what, s.P50, s.Busy})
+		}
+		return sum, blocked
+	}
+
+	// Under backpressure the producer's phases are waits for its own slots.
+	if inStages, blocked := addStages(p, Stages, from); !blocked {
+		what := "capture, in the source on " + from
+		if source.Name == "subscribe" {
+			what = "upstream, on the way to " + from
+		}
+		add(Capture, median(Capture), what)
+		add(Stages, median(Stages)-inStages, "the wait between the producer's stages on "+from)
+	}
+	link := "the"
+	if c.Path != nil {
+		link = "the " + control.Printable(c.Path.Link, 16)
+	}
+	add(Transfer, median(Transfer), "the transfer to "+host+" over "+link+" link")
+
+	inStages, blocked := addStages(c, Hold, host)
+	kept := median(Hold) - inStages
+	if blocked {
+		kept = median(Hold)
+	}
+	add(Hold, kept, "the release on "+host+", where slots are kept after the stages have returned")
+	if c.Rate.Starved <= pressed && !blocked {
+		if longest := slices.MaxFunc(suspects, func(a, b suspect) int { return cmp.Compare(a.time, b.time) }); median(Queue) > 2*longest.time {
+			add(Queue, median(Queue), "the wait for the first stage on "+host)
+		}
+		// A slot's round takes the last three phases, and a deeper ring at the producer queues for several.
+		rounds := max(float64(p.Slots)/float64(max(c.Slots, 1)), 1)
+		if median(Credit) > 4*rounds*(median(Transfer)+median(Queue)+median(Hold)) {
+			add(Credit, median(Credit), "the wait for credit from "+host+", which has free slots")
+		}
+	}
+	return suspects, source
+}
+
+func stalled(producer, consumer *End, host string) Finding {
+	switch {
+	case consumer.State != "streaming":
+		return Finding{Trouble: true, Sentence: "The consumer on " + host + " is waiting for a producer."}
+	case consumer.Slots > 0 && consumer.SlotsUsed == consumer.Slots:
+		return Finding{Phase: PhaseNames[Hold], Trouble: true, Sentence: fmt.Sprintf("The consumer on %s has stopped: it holds all its %d slots, and releases none.", host, consumer.Slots)}
+	case producer == nil:
+		return Finding{Trouble: true, Sentence: "No frames reach " + host + ", and the producer does not answer."}
+	case producer.Rate.Frames > 0 && consumer.Group == "":
+		return Finding{Phase: PhaseNames[Transfer], Trouble: true, Sentence: "The producer has frames, but none reach " + host + "."}
+	case producer.Slots > 0 && producer.SlotsUsed == producer.Slots:
+		return Finding{Phase: PhaseNames[Credit], Trouble: true, Sentence: "No frames flow: the producer's ring is full, as another consumer gives no credit."}
+	}
+	return Finding{Sentence: "No frames have come from the source lately."}
+}
+
+// A Stream is one stream's answers, with what they show.
+type Stream struct {
+	Name      string        `json:"stream"`
+	Producer  *End          `json:"producer"`
+	Consumers []ConsumerEnd `json:"consumers"`
+	// Bottleneck is that of the consumer which is worst off.
+	Bottleneck Finding `json:"bottleneck"`
+	// Worst is that consumer's ID.
+	Worst control.ID `json:"worst,omitempty"`
+}
+
+// A ConsumerEnd is a consumer's answer, with what it shows.
+type ConsumerEnd struct {
+	End
+	Bottleneck Finding `json:"bottleneck"`
+}
+
+// Assess sorts a stream's answers out.
+func Assess(name string, ends []End) Stream {
+	s := Stream{Name: name, Consumers: []ConsumerEnd{}}
+	for i, e := range ends {
+		if e.Role == Producer {
+			s.Producer = &ends[i]
+		} else {
+			s.Consumers = append(s.Consumers, ConsumerEnd{End: e})
+		}
+	}
+	for i := range s.Consumers {
+		s.Consumers[i].Bottleneck = Bottleneck(s.Producer, &s.Consumers[i].End)
+	}
+	silent := s.Silent()
+	holding := slices.IndexFunc(silent, func(p Peer) bool { return p.Policy == "lossless" })
+	switch {
+	case holding >= 0 && s.Producer.SlotsUsed == s.Producer.Slots:
+		s.Bottleneck = Finding{Phase: PhaseNames[Credit], Trouble: true,
+			Sentence: "The producer's ring is full, and its lossless consumer " + control.Printable(silent[holding].Process, 100) + " does not answer."}
+	case len(s.Consumers) > 0:
+		worst := slices.MaxFunc(s.Consumers, func(a, b ConsumerEnd) int { return slices.Compare(a.rank(), b.rank()) })
+		s.Bottleneck, s.Worst = worst.Bottleneck, worst.ID
+	case s.Producer == nil:
+		s.Bottleneck = Finding{Sentence: "Nobody answers for this stream."}
+	case len(s.Producer.Peers) > 0:
+		s.Bottleneck = Finding{Trouble: true, Sentence: "The stream has consumers, but none answers: they are frozen, or NATS does not let them."}
+	default:
+		s.Bottleneck = Finding{Sentence: "The stream has no consumer."}
+	}
+	return s
+}
+
+// Silent returns the consumers that the producer has, but that have not answered.
+func (s *Stream) Silent() []Peer {
+	if s.Producer == nil {
+		return nil
+	}
+	answered := map[string]bool{}
+	for _, c := range s.Consumers {
+		answered[c.Process.String()] = true
+	}
+	return slices.DeleteFunc(slices.Clone(s.Producer.Peers), func(p Peer) bool { return answered[p.Process] })
+}
+
+// rank puts first a consumer that holds the whole stream back, then any in trouble, then the slowest.
+func (c *ConsumerEnd) rank() []float64 {
+	rank := make([]float64, 3)
+	if c.Policy == "lossless" && c.Rate.Starved > pressed {
+		rank[0] = c.Rate.Starved
+	}
+	if c.Bottleneck.Trouble {
+		rank[1] = 1
+	}
+	if c.Latency != nil {
+		rank[2] = c.Latency.P50 + c.Phases[PhaseNames[Hold]].P50
+	}
+	return rank
+}

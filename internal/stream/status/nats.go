@@ -1,0 +1,199 @@
+package status
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/penstock-go/penstock/internal/stream/control"
+)
+
+const (
+	maxAnswersASecond = 50
+	maxEnds           = 2048 // answers to one query
+)
+
+// Answer has an end answer the stream's queries until stop is called.
+func Answer(stream control.Stream, look func(Query) End) (stop func(), err error) {
+	var second, answers int64
+	return stream.Listen(VerbStatus, func(m *nats.Msg) {
+		if now := time.Now().Unix(); now != second {
+			second, answers = now, 0
+		}
+		if answers++; answers > maxAnswersASecond {
+			return
+		}
+		// A query of another version gets the plain answer, from which the asker learns this end's version.
+		var q Query
+		if version, err := control.VersionOf(m.Data); err != nil || version == control.Version && control.Decode(m.Data, &q) != nil {
+			return
+		}
+		end := look(q)
+		end.shrink(stream.MaxPayload())
+		stream.ReplyOn(VerbReport, m, &end)
+	})
+}
+
+// shrink leaves details out until the answer has at most limit bytes, or no details are left. Counts are never cut.
+func (e *End) shrink(limit int) {
+	e.Version = control.Version
+	fits := func() bool {
+		data, _ := json.Marshal(e) // sending reports an error
+		return len(data) <= limit
+	}
+	for !fits() {
+		switch {
+		case len(e.History) > 0:
+			e.History = e.History[(len(e.History)+1)/2:]
+		case e.Slowest != nil:
+			e.Slowest = nil
+		case !e.dropExemplars():
+			return
+		}
+	}
+}
+
+func (e *End) dropExemplars() (dropped bool) {
+	for name, h := range e.Histograms {
+		dropped = dropped || h.Exemplars != nil
+		h.Exemplars = nil
+		e.Histograms[name] = h
+	}
+	return dropped
+}
+
+// Unreadable is the error for ends that answered, but not with a status. It holds the reason for each.
+type Unreadable []string
+
+func (u Unreadable) Error() string { return strings.Join(u, "; ") }
+
+// Ask returns the answers of a stream's ends, the producer's first. It waits until the producer and
+// as many consumers as that has have answered, or else for as long as patience. With an [Unreadable]
+// it also returns the other ends' answers.
+func Ask(ctx context.Context, stream control.Stream, q Query, patience time.Duration) ([]End, error) {
+	inbox := stream.Subject(VerbReport) + "." + rand.Text()
+	sub, err := stream.Conn.SubscribeSync(inbox)
+	if err != nil {
+		return nil, fmt.Errorf("subscribe on NATS: %w", cmp.Or(stream.Fault(), err))
+	}
+	defer func() { _ = sub.Unsubscribe() }() // it fails only on a closed connection
+	send := func(q Query, version int) error {
+		q.Version = version
+		data, err := json.Marshal(q)
+		if err != nil {
+			return err
+		}
+		return stream.Conn.PublishRequest(stream.Subject(VerbStatus), inbox, data)
+	}
+	if err := send(q, control.Version); err != nil {
+		return nil, fmt.Errorf("ask for the status of %s: %w", stream.Name, err)
+	}
+	// Ends of versions 1 and 2 ignore a query that is not of their own version.
+	askOlder := time.AfterFunc(patience/2, func() {
+		for version := 1; version <= 2 && version < control.Version; version++ {
+			_ = send(Query{}, version) // as if nobody had answered
+		}
+	})
+	defer askOlder.Stop()
+
+	waiting, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	var ends []End
+	var unreadable Unreadable
+	seen := map[control.ID]bool{} // an end may answer the older queries too
+	for expected, streaming := maxEnds, 0; streaming < expected && len(ends)+len(unreadable) < maxEnds; {
+		m, err := sub.NextMsgWithContext(waiting)
+		if err != nil {
+			break
+		}
+		e, err := decodeEnd(m.Data)
+		if err != nil {
+			askOlder.Stop()
+			unreadable = append(unreadable, err.Error())
+			continue
+		}
+		if e.Stream != stream.Name || seen[e.ID] {
+			continue
+		}
+		seen[e.ID] = true
+		askOlder.Stop()
+		if ends = append(ends, e); e.Role == Producer {
+			expected = len(e.Peers)
+		} else if e.State == "streaming" {
+			streaming++
+		}
+	}
+	slices.SortFunc(ends, func(a, b End) int {
+		return cmp.Or(cmp.Compare(b.Role, a.Role), cmp.Compare(a.Process.Host, b.Process.Host), cmp.Compare(a.Process.PID, b.Process.PID), cmp.Compare(a.ID, b.ID))
+	})
+	switch {
+	case len(unreadable) > 0:
+		slices.Sort(unreadable)
+		return ends, slices.Compact(unreadable)
+	case len(ends) == 0:
+		return nil, cmp.Or(ctx.Err(), denied(stream.Conn, stream.Subject(VerbStatus)), denied(stream.Conn, inbox))
+	}
+	return ends, nil
+}
+
+// decodeEnd returns an error for an answer of Penstock's that holds no status, and a zero End for any other
+// message, such as JetStream's acknowledgement.
+func decodeEnd(data []byte) (End, error) {
+	version, err := control.VersionOf(data)
+	if err != nil {
+		return End{}, nil
+	}
+	var e End
+	err = json.Unmarshal(data, &e)
+	switch {
+	case version != control.Version: // the fields that still parse may say who it is
+		who := "an end"
+		if e.Process.PID != 0 && (e.Role == Producer || e.Role == Consumer) {
+			who = fmt.Sprintf("the %s %v", e.Role, e.Process)
+		}
+		return End{}, control.VersionMismatch(who, version)
+	case err != nil:
+		return End{}, nil
+	case e.Refusal != nil:
+		return End{}, e.Refusal
+	}
+	return e, nil
+}
+
+// AnnouncedWithin is how long it takes to hear from every producer.
+const AnnouncedWithin = 2200 * time.Millisecond
+
+// Discover calls found with a stream's name each time that its producer announces it, until stop is
+// called.
+func Discover(nc *nats.Conn, found func(stream string)) (stop func(), err error) {
+	all := control.Stream{Conn: nc, Name: ">"}
+	prefix := strings.TrimSuffix(all.Subject(control.VerbAnnounce), ">")
+	stop, err = all.Listen(control.VerbAnnounce, func(m *nats.Msg) {
+		if name := strings.TrimPrefix(m.Subject, prefix); control.CheckName("stream", name) == nil {
+			found(name)
+		}
+	})
+	if err == nil {
+		err = cmp.Or(nc.Flush(), denied(nc, all.Subject(control.VerbAnnounce)))
+	}
+	return stop, err
+}
+
+// denied returns the error if NATS has last refused the connection this subject, or any subscription.
+func denied(nc *nats.Conn, subject string) error {
+	switch err := nc.LastError(); {
+	case errors.Is(err, nats.ErrPermissionViolation) && strings.Contains(err.Error(), `"`+subject+`"`):
+		return fmt.Errorf("%w: give this user the permissions in docs/guides/monitoring.md, or name the streams that it may see", err)
+	case errors.Is(err, nats.ErrMaxSubscriptionsExceeded):
+		return fmt.Errorf("%w: raise max_subscriptions, or name fewer streams", err)
+	}
+	return nil
+}

@@ -1,0 +1,238 @@
+// Package status is what the ends of a stream tell about themselves over NATS, and how to ask them.
+//
+// A [Query] goes to penstock.v1.status.STREAM. The producer and every consumer answer with an [End],
+// on penstock.v1.report.STREAM.ID. Streams are found by their producers' announcements.
+package status
+
+import (
+	"context"
+	"sync"
+
+	"github.com/penstock-go/penstock/internal/stream/control"
+)
+
+// The verbs. Answers have one of their own, so that whoever may watch a stream need not be allowed
+// to read its set-up, which holds keys.
+const (
+	VerbStatus = "status"
+	VerbReport = "report"
+)
+
+// The roles.
+const (
+	Producer = "producer"
+	Consumer = "consumer"
+)
+
+// The phases of a frame's way, in order. Each starts where the one before ends.
+const (
+	Capture  = iota // from the capture time until the source sent it
+	Stages          // through the producer's stages
+	Credit          // waiting for a slot
+	Transfer        // on the link, with any staging copies
+	Queue           // waiting for the consumer's first stage
+	Hold            // from then until its slot was free again
+	Phases
+)
+
+// PhaseNames gives each phase's name.
+var PhaseNames = [Phases]string{"capture", "producer", "credit", "transfer", "queue", "hold"}
+
+// A Query asks every end of a stream for its status.
+type Query struct {
+	control.Header
+	// History asks for that many of the newest Points, up to MaxHistory.
+	History int `json:"history,omitempty"`
+	// Histograms asks for them.
+	Histograms bool `json:"histograms,omitempty"`
+}
+
+// MaxHistory is how many seconds an end remembers.
+const MaxHistory = 600
+
+// An End is the status of a producer or a consumer. Counts run from its start. Rates and quantiles
+// are of the last five to ten seconds. Times are in microseconds.
+type End struct {
+	control.Header
+	ID      control.ID      `json:"id"`
+	Stream  string          `json:"stream"`
+	Role    string          `json:"role"`
+	Process control.Process `json:"process"`
+	State   string          `json:"state"` // "waiting", "streaming" or "ended"
+
+	Format    string `json:"format,omitempty"`
+	GPU       string `json:"gpu,omitempty"` // empty for a ring in host memory
+	Slots     int    `json:"slots"`
+	SlotsUsed int    `json:"slots_used"`
+
+	Frames  uint64            `json:"frames"`
+	Bytes   uint64            `json:"bytes"`
+	Dropped map[string]uint64 `json:"dropped"`
+	// Unconfirmed is, at a producer, that of all the consumers that it remembers.
+	Unconfirmed uint64  `json:"unconfirmed"`
+	Rate        Rate    `json:"rate"`
+	Stages      []Stage `json:"stages,omitempty"` // before Publish, or after Subscribe
+
+	Traced    bool   `json:"traced"`
+	SpansLost uint64 `json:"spans_lost"`
+
+	// A producer's.
+	Peers  []Peer  `json:"peers,omitempty"`
+	Groups []Group `json:"groups,omitempty"`
+
+	// A consumer's.
+	Offered      uint64               `json:"offered,omitempty"`
+	Policy       string               `json:"policy,omitempty"`
+	Group        string               `json:"group,omitempty"`
+	GroupDropped map[string]uint64    `json:"group_dropped,omitempty"` // what no member could take, since this one joined
+	Path         *Path                `json:"path,omitempty"`
+	Reconnects   uint64               `json:"reconnects"`
+	Starved      float64              `json:"starved_seconds"` // with no slot to grant
+	Idle         float64              `json:"idle_seconds"`    // since it last took a frame up
+	Latency      *Quantiles           `json:"latency_us,omitempty"`
+	Phases       map[string]Quantiles `json:"phases_us,omitempty"`
+	Clock        *Clock               `json:"clock,omitempty"` // nil while unknown
+	Slowest      []Frame              `json:"slowest,omitempty"`
+
+	History    []Point              `json:"history,omitempty"`
+	Histograms map[string]Histogram `json:"histograms,omitempty"` // by phase, and "latency"
+}
+
+// A Rate is per second.
+type Rate struct {
+	Frames  float64 `json:"frames"`
+	Bytes   float64 `json:"bytes"`
+	Dropped float64 `json:"dropped"`
+	Lost    float64 `json:"lost"` // the drops that nobody asked for
+	Starved float64 `json:"starved"`
+}
+
+// A Peer is a present consumer, as its producer sees it.
+type Peer struct {
+	Process string            `json:"process"`
+	Policy  string            `json:"policy"`
+	Group   string            `json:"group,omitempty"`
+	Frames  uint64            `json:"frames"`
+	Dropped map[string]uint64 `json:"dropped"`
+	Path    *Path             `json:"path"`
+}
+
+// A Group counts the frames that none of its members could take.
+type Group struct {
+	Name    string            `json:"name"`
+	Policy  string            `json:"policy"`
+	Dropped map[string]uint64 `json:"dropped"`
+}
+
+// A Path is stages.Path.
+type Path struct {
+	Link      string `json:"link"`
+	Producer  string `json:"producer"`
+	Consumer  string `json:"consumer"`
+	ZeroCopy  bool   `json:"zero_copy"`
+	Encrypted bool   `json:"encrypted"`
+	Why       string `json:"why"`
+}
+
+// Quantiles summarise times.
+type Quantiles struct {
+	P50 float64 `json:"p50"`
+	P99 float64 `json:"p99"`
+}
+
+// A Stage gives the time that a stage spends on a frame, less its waits for a free slot. On a GPU
+// that is the longer of the GPU's time and the handler's. A source's runs from Claim to Send.
+type Stage struct {
+	Name   string `json:"name"`
+	Source bool   `json:"source,omitempty"`
+	GPU    bool   `json:"gpu,omitempty"`
+	Quantiles
+	// Busy and Blocked are the shares of time spent working, and waiting for a free slot.
+	Busy    float64 `json:"busy"`
+	Blocked float64 `json:"blocked"`
+	// BusySeconds runs from the start.
+	BusySeconds float64 `json:"busy_seconds"`
+}
+
+// A Clock says how far the producer's clock is ahead of the consumer's.
+type Clock struct {
+	Offset float64 `json:"offset_us"`
+	Error  float64 `json:"error_us"`
+	Drift  float64 `json:"drift_ppm"`
+}
+
+// A Frame is one of the slowest.
+type Frame struct {
+	Sequence uint64          `json:"sequence,string"`
+	Age      float64         `json:"age_seconds"`
+	Total    float64         `json:"total_us"` // from capture to release
+	Phases   [Phases]float64 `json:"phases_us"`
+	Trace    string          `json:"trace_id,omitempty"`
+}
+
+// A Point is one second of history. Its quantiles are of latency.
+type Point struct {
+	Second  int64   `json:"second"` // since the end started
+	Frames  float32 `json:"frames"`
+	Bytes   float32 `json:"bytes"`
+	Dropped float32 `json:"dropped"`
+	P50     float32 `json:"p50"`
+	P99     float32 `json:"p99"`
+}
+
+// Bounds are the upper bounds, in seconds, of every Histogram's buckets but the last.
+var Bounds = [...]float64{
+	5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 3e-4, 5e-4, 7e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 5e-3, 7e-3,
+	0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.2, 0.5, 1, 2, 5, 10,
+}
+
+// A Histogram counts the times of all frames, in seconds.
+type Histogram struct {
+	Counts    [len(Bounds) + 1]uint64 `json:"counts"`
+	Sum       float64                 `json:"sum"`
+	Exemplars []Exemplar              `json:"exemplars,omitempty"` // the newest of each bucket
+}
+
+// An Exemplar is a traced frame's time.
+type Exemplar struct {
+	Seconds float64 `json:"seconds"`
+	Age     float64 `json:"age_seconds"`
+	Trace   string  `json:"trace_id"`
+	Span    string  `json:"span_id"`
+}
+
+// A Registry gathers the ends of the pipelines that run in its context, so that a command can read
+// its own without NATS. They stay in it after they have ended.
+type Registry struct {
+	mu   sync.Mutex
+	ends map[control.ID]func(Query) End
+}
+
+type registryKey struct{}
+
+// Context returns the context in which to run a pipeline.
+func (r *Registry) Context(parent context.Context) context.Context {
+	return context.WithValue(parent, registryKey{}, r)
+}
+
+// Register adds an end to the context's registry, if it has one.
+func Register(ctx context.Context, id control.ID, look func(Query) End) {
+	if r, ok := ctx.Value(registryKey{}).(*Registry); ok {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if r.ends == nil {
+			r.ends = map[control.ID]func(Query) End{}
+		}
+		r.ends[id] = look
+	}
+}
+
+// Ends asks each end.
+func (r *Registry) Ends(q Query) (ends []End) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, look := range r.ends {
+		ends = append(ends, look(q))
+	}
+	return ends
+}

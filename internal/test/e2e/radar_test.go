@@ -1,0 +1,236 @@
+package e2e
+
+import (
+	"bytes"
+	"crypto/sha512"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/radartest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
+)
+
+func realRadar(t *testing.T) []string {
+	return []string{testenv.Sample(t, "radar/openradar-frame.bin"), "--radar-cfg", testenv.Sample(t, "radar/openradar-frame.cfg")}
+}
+
+type detectedBins struct {
+	Range   int `json:"range_bin"`
+	Doppler int `json:"doppler_bin"`
+}
+
+func detectionsIn(t *testing.T, line []byte) []detectedBins {
+	t.Helper()
+	var frame struct{ Detections []detectedBins }
+	if err := json.Unmarshal(line, &frame); err != nil {
+		t.Fatalf("%v in %q", err, line)
+	}
+	return frame.Detections
+}
+
+func TestTheRealRadarFrameOnHostAndGPU(t *testing.T) {
+	onHostAndGPU(t, func(t *testing.T, d desk) {
+		shape, power := readNPY(t, d.convey(realRadar(t), "out.npy", "--process", "range-doppler"), "<f4")
+		if !slices.Equal(shape, []int{1, 128, 128}) {
+			t.Fatalf("the shape is %v", shape)
+		}
+		// As published with the sample.
+		for at, want := range map[detectedBins]float64{{60, 7}: 107.91, {61, -6}: 101.55, {60, -10}: 100.78, {107, 0}: 112.58} {
+			got := 10 * math.Log10(float64(math.Float32frombits(binary.LittleEndian.Uint32(power[4*((64+at.Doppler)*128+at.Range):]))))
+			if t.Logf("%+v: %.3f dB", at, got); !(math.Abs(got-want) <= 0.05) {
+				t.Errorf("want %.2f dB", want)
+			}
+		}
+		mover := detectedBins{60, 7}
+		if found := detectionsIn(t, readAll(t, d.convey(realRadar(t), "out.jsonl", "--process", "range-doppler,cfar"))); !slices.Contains(found, mover) {
+			t.Errorf("the mover is not among %v", found)
+		}
+		// The wrong order mirrors both axes.
+		for order, want := range map[string]detectedBins{"QI": mover, "iq": {128 - 60, -7}} {
+			line := d.convey(append(realRadar(t), "--radar-order", order), order+".jsonl", "--process", "range-doppler:remove-clutter,cfar")
+			if found := detectionsIn(t, readAll(t, line)); len(found) == 0 || found[0] != want {
+				t.Errorf("in the order %s, without clutter, the strongest should be %v: %v", order, want, found)
+			}
+		}
+		readPNG(t, d.convey(realRadar(t), "map.png", "--process", "range-doppler"))
+	})
+}
+
+func TestEverySampleProfileGivesItsFrameSizeOrAReason(t *testing.T) {
+	d := newDesk(t, "host")
+	cfg := func(name string) []string {
+		return []string{"pattern:radar", "--frames", "1", "--radar-cfg", testenv.Sample(t, "radar/"+name+".cfg")}
+	}
+	for name, want := range map[string]int{
+		"capturestd_xwr18xx": 131072, "pyradar_xWR1843_profile_3D": 98304, "xwrraw_2944_v0": 196608, "iwrraw_xwr14xx_profile_1": 524288,
+	} {
+		input := cfg(name)
+		if strings.Contains(name, "xwr14xx") { // it has no adcbufCfg line
+			input = append(input, "--radar-lanes", "4", "--radar-order", "iq")
+		}
+		recording := d.convey(input, name+".bin")
+		if got := len(readAll(t, recording)); got != want {
+			t.Errorf("%s: a frame has %d bytes, not %d", name, got, want)
+		}
+		found := d.convey(append([]string{recording}, input[3:]...), name+".jsonl", "--process", "range-doppler,cfar:1e-9")
+		if got := detectionsIn(t, readAll(t, found)); len(got) != 3 {
+			t.Errorf("%s: the three targets read back as %v", name, got)
+		}
+	}
+	d.producer(cfg("mmwavelab_iwr1843_1tx")...).Start().Exits(1, "line 21, lvdsStreamCfg", "LVDS headers")
+}
+
+func TestSigMFKeepsItsChecksumOnHostAndGPU(t *testing.T) {
+	type metadata struct {
+		Global      map[string]any
+		Annotations []map[string]any
+	}
+	source := testenv.Sample(t, "iq/V16-beacon-NB-IoT-uplink.sigmf-meta")
+	want := proctest.ReadJSON[metadata](t, source)
+	onHostAndGPU(t, func(t *testing.T, d desk) {
+		// Neither frame size divides the recording, so each stream ends with a short frame.
+		archive := d.convey([]string{source}, "first.sigmf")
+		got := proctest.ReadJSON[metadata](t, d.convey([]string{archive, "--frame-bytes", "30000"}, "second.sigmf-meta"))
+		sum := fmt.Sprintf("%x", sha512.Sum512(readAll(t, d.path("second.sigmf-data"))))
+		if sum != want.Global["core:sha512"] || sum != got.Global["core:sha512"] || got.Global["core:sample_rate"] != 640000.0 {
+			t.Errorf("the samples' SHA-512 is %s, and the metadata %v", sum, got.Global)
+		}
+		if len(got.Annotations) != 19 || fmt.Sprint(got.Annotations) != fmt.Sprint(want.Annotations) {
+			t.Errorf("the annotations became %v", got.Annotations)
+		}
+		readPNG(t, d.convey([]string{source}, "waterfall.png", "--process", "spectrum:256"))
+	})
+}
+
+func TestBadRadarInputIsRefusedBeforeTheFirstFrame(t *testing.T) {
+	d := newDesk(t, "host")
+	recording, cfg := realRadar(t)[0], readAll(t, realRadar(t)[2])
+	d.write("secret", "12345678")
+	if err := os.Mkdir(d.path("in"), 0o777); err != nil {
+		t.Fatal(err)
+	}
+	sigmf := func(name, global string) string {
+		d.write(filepath.Join("in", name+".sigmf-data"), "12345678")
+		return d.write(filepath.Join("in", name+".sigmf-meta"), `{"global": {`+global+`}}`)
+	}
+	subframes := d.write("subframes.cfg", string(cfg)+"dfeDataOutputMode 3\n")
+	for _, c := range []struct {
+		code int
+		want string
+		args []string
+	}{
+		{1, "5.3333 frames of 98304 bytes", []string{recording, "--radar-cfg", testenv.Sample(t, "radar/pyradar_xWR1843_profile_3D.cfg")}},
+		{1, fmt.Sprintf("line %d, dfeDataOutputMode: mode 3 (subframes)", bytes.Count(cfg, []byte("\n"))+1), []string{recording, "--radar-cfg", subframes}},
+		{1, "not a TI mmWave .cfg", []string{realRadar(t)[2], "--radar-cfg", recording}},
+		{1, "ci12_le", []string{sigmf("type", `"core:datatype": "ci12_le"`)}},
+		{1, "outside the recording's folder", []string{sigmf("outside", `"core:datatype": "ci8", "core:dataset": "../secret"`)}},
+		{2, "add --radar-cfg", []string{recording}},
+		{2, "choose iq or qi", append(realRadar(t), "--radar-order", "swapped")},
+		{2, "--frame-bytes does not apply", append(realRadar(t), "--frame-bytes", "100")},
+		{2, "choose pattern, pattern:video or pattern:radar", []string{"pattern:lidar"}},
+	} {
+		// With --wait 0, a frame that was read would be counted.
+		p := d.producer(append(c.args, "--wait", "0")...).Start().Exits(c.code, c.want)
+		if strings.Contains(p.Log(), "published") {
+			t.Errorf("%v sent frames", c.args)
+		}
+	}
+}
+
+func TestStagesThatDoNotFitCostNoFrameAndNoFile(t *testing.T) {
+	d := newDesk(t, "host")
+	producer := d.producer(realRadar(t)...).Start()
+	kept := d.write("kept.png", "precious")
+	for _, c := range []struct {
+		code int
+		want string
+		args []string
+	}{
+		{1, "cfar: needs range-Doppler maps", []string{d.path("b.jsonl"), "--process", "cfar"}},
+		{1, "rgb: needs video, but subscribe sends radar", []string{kept, "--overwrite", "--process", "rgb"}},
+		{1, "add --process range-doppler", []string{kept, "--overwrite"}},
+		{1, "needs detections", []string{d.path("a.jsonl")}},
+		{1, "needs an IQ stream", []string{d.path("a.sigmf")}},
+		{2, "add --overwrite", []string{kept, "--process", "range-doppler"}},
+		{2, "takes detections frames, but --process gives range-doppler", []string{d.path("a.jsonl"), "--process", "range-doppler"}},
+		{2, "spectrum takes iq frames", []string{"--process", "range-doppler,spectrum"}},
+	} {
+		d.consumer(c.args...).Start().Exits(c.code, c.want)
+	}
+	if files, _ := os.ReadDir(d.dir); len(files) != 1 || string(readAll(t, kept)) != "precious" {
+		t.Errorf("the folder holds %v", files)
+	}
+	right := d.consumer("-", "--process", "range-doppler,cfar").Start().Exits(0)
+	if producer.Exits(0); len(detectionsIn(t, []byte(right.Stdout()))) == 0 {
+		t.Error("the frame was lost")
+	}
+}
+
+func TestARadarRecordingThatKeptItsPacketHeaders(t *testing.T) {
+	d := newDesk(t, "host")
+	const packet, lost = 1456, 100
+	frame := readAll(t, realRadar(t)[0])
+	samples := bytes.Repeat(frame, 2)
+	var file []byte
+	for i, payload := range slices.Collect(slices.Chunk(samples, packet)) {
+		if le := binary.LittleEndian; i != lost {
+			file = le.AppendUint32(le.AppendUint32(file, uint32(i+1)), uint32(len(payload)))
+			file = append(le.AppendUint16(le.AppendUint32(file, uint32(i*packet)), 0), payload...)
+		}
+	}
+	input := []string{d.write("adc_data_Raw_0.bin", string(file)), "--radar-cfg", realRadar(t)[2]}
+	if !bytes.Equal(readAll(t, d.convey(input, "dropped.raw")), frame) {
+		t.Error("only the second frame is whole")
+	}
+	clear(samples[lost*packet:][:packet])
+	if !bytes.Equal(readAll(t, d.convey(append(input, "--incomplete", "keep"), "kept.raw")), samples) {
+		t.Error("the lost packet should be zeros, and the rest in place")
+	}
+}
+
+func TestARadarRecordingIsReadRightlyOrRefused(t *testing.T) {
+	d := newDesk(t, "host")
+	words := slices.Repeat(radartest.Record(radartest.Echo{Range: 2, Speed: 6.472, Amplitude: 8}), 2)
+	cfg, bare := d.write("in.cfg", radartest.Cfg), d.write("bare.cfg", strings.Replace(radartest.Cfg, "adcbufCfg", "%", 1))
+	for i, c := range []struct {
+		data       []byte
+		cfg        string
+		code       int
+		cause, fix string
+	}{
+		{radartest.InFourLanes(words, -1), cfg, 1, "half of the words are -1", "--radar-encoding two-lanes-in-four"},
+		{radartest.OffsetBinary(words), cfg, 1, "offset binary", "--radar-encoding offset-binary --radar-lanes 2"},
+		{radartest.Plain(words), bare, 2, "no adcbufCfg line", "--radar-order qi --radar-lanes 2"},
+	} {
+		input, fix := []string{d.write(fmt.Sprint(i, ".bin"), string(c.data)), "--radar-cfg", c.cfg}, strings.Fields(c.fix)
+		d.producer(append(input, "--wait", "0")...).Start().Exits(c.code, c.cause, fix[0])
+		if len(fix) > 2 {
+			d.producer(append(input, fix[:2]...)...).Start().Exits(2, fix[2])
+		}
+		lines := slices.Collect(strings.Lines(string(readAll(t, d.convey(append(input, fix...), fmt.Sprint(i, ".jsonl"), "--process", "range-doppler,cfar:1e-9")))))
+		if len(lines) != 2 || len(detectionsIn(t, []byte(lines[1]))) != 1 ||
+			!strings.Contains(lines[1], `"captured":"1970-01-01T00:00:00.1Z","detections":[{"range_m":2.0129,"speed_mps":6.47`) {
+			t.Errorf("with %s: %q", c.fix, lines)
+		}
+	}
+	d.producer("udp://127.0.0.1:4098", "--radar-cfg", bare).Start().Exits(2, "no adcbufCfg line")
+	d.producer(d.path("0.bin"), "--radar-cfg", cfg, "--radar-encoding", "gray").Start().Exits(2, "choose one of two-lanes-in-four")
+	d.convey([]string{"pattern:radar", "--frames", "1", "--radar-cfg", bare}, "simulated.raw")
+}
+
+func TestTheDemoFindsItsRadarTargets(t *testing.T) {
+	text := proctest.Command(t, "penstock", "demo").Start().Exits(0).Stdout()
+	for _, want := range []string{"Path ", "frames/s", "every byte verified", "Where a frame's time went", "C detected", "all 3 targets found in every frame"} {
+		if !strings.Contains(text, want) {
+			t.Errorf("there is no %q in\n%s", want, text)
+		}
+	}
+}

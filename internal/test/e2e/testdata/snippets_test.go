@@ -1,0 +1,144 @@
+// TestSnippetsRun builds these tests together with the Go of the README and the docs. A snippet that is only
+// statements is a function here, named after its page and its place there.
+package snippet
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/nats-io/nats.go"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/driver/nvrtc"
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/packet/packettest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/pipelinetest"
+	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/stages/capture"
+	"github.com/penstock-go/penstock/stages/radar"
+	"github.com/penstock-go/penstock/stages/video"
+)
+
+// What a snippet may take for granted, and the variables that it left.
+var (
+	ctx    context.Context
+	nc     *nats.Conn
+	device *gpu.Device
+	left   []any
+)
+
+func check(t *testing.T, err error) {
+	if t.Helper(); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// together runs a snippet beside the other ends of its streams.
+func together(t *testing.T, snippet func() error, others ...func() error) {
+	var err error
+	nc, err = stages.Connect("")
+	check(t, err)
+	defer nc.Close()
+	var group *errgroup.Group
+	group, ctx = errgroup.WithContext(t.Context())
+	for _, f := range append(others, snippet) {
+		group.Go(f)
+	}
+	check(t, group.Wait())
+}
+
+func publish(stream string, source pipeline.Source) func() error {
+	return func() error { return pipelinetest.Into(ctx, source, stages.Publish(nc, stream)) }
+}
+
+func record(stream string, into *pipelinetest.Recording) func() error {
+	return func() error { return pipelinetest.Into(ctx, stages.Subscribe(nc, stream), into) }
+}
+
+func threeTargets() pipeline.Source {
+	return radar.Pattern(radar.NewScene(radar.DefaultProfile()), radar.Frames(2))
+}
+
+func TestREADME(t *testing.T) {
+	printed, err := os.Create(t.TempDir() + "/stdout")
+	check(t, err)
+	stdout := os.Stdout
+	os.Stdout = printed
+	defer func() { os.Stdout = stdout }()
+	together(t, func() error { return detect(ctx) }, publish("site.radar0", threeTargets()))
+	if text, _ := os.ReadFile(printed.Name()); strings.Count(string(text), "frame 1: ") != 3 {
+		t.Errorf("it printed:\n%s", text)
+	}
+}
+
+func TestKernel(t *testing.T) {
+	cudatest.Register("invert", func(c *cudatest.Call) { c.Uint64(); c.Uint64(); c.Uint32() })
+	in := pipelinetest.Feed(pipeline.Format{}, []byte{0, 1})
+	in.Memory = cudatest.Install(t).Device(t).Memory()
+	// The mock GPU runs no CUDA, so this shows that the source compiles and takes the stage's arguments.
+	out, err := pipelinetest.Run(t.Context(), in, invertOnGPU)
+	if errors.Is(err, nvrtc.ErrUnavailable) {
+		testenv.Missing(t, testenv.Tools, err)
+	}
+	if check(t, err); len(out.Frames) != 1 {
+		t.Errorf("%d frames", len(out.Frames))
+	}
+}
+
+func TestJoin(t *testing.T) {
+	layout, err := video.ParseLayout("16x16:nv12")
+	check(t, err)
+	var fused pipelinetest.Recording
+	together(t, func() error {
+		if err := pipelines3(); err != nil {
+			return err
+		}
+		return left[0].(*pipeline.Pipeline).Run(ctx)
+	}, publish("site.radar0", threeTargets()), publish("site.cam0", video.Pattern(layout, video.Frames(2))), record("site.fused", &fused))
+	if parts, err := stages.PartFormats(fused.Format); err != nil || len(parts) != 2 || len(fused.Frames) != 2 {
+		t.Errorf("%d frames of %v: %v", len(fused.Frames), parts, err)
+	}
+}
+
+func TestCheckDirect(t *testing.T) {
+	cudatest.Install(t)
+	ctx, device = t.Context(), verbstest.Install(t, verbstest.NewCard("mlx5_0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
+	if check(t, gpudirect0()); fmt.Sprint(left) != "[{mlx5_0:1 dmabuf} <nil>]" {
+		t.Errorf("it left %v", left)
+	}
+}
+
+// sensorPackets takes the place of the snippet's interface.
+var sensorPackets capture.Packets
+
+func TestCapture(t *testing.T) {
+	t.Chdir(t.TempDir())
+	check(t, os.WriteFile("awr1843.cfg", []byte(`channelCfg 1 1 0
+adcCfg 2 1
+adcbufCfg -1 0 1 1 1
+profileCfg 0 77 7 6 60 0 0 60 1 64 4000 0 0 30
+chirpCfg 0 0 0 0 0 0 0 1
+frameCfg 0 0 4 0 100 1 0
+`), 0o666))
+	samples := make([]byte, 64*4*4)
+	samples[0] = 7
+	packet := slices.Concat([]byte{1, 0, 0, 0}, make([]byte, 6), samples) // its number, and the bytes before it
+	sensorPackets, device = capture.File(bytes.NewReader(packettest.Capture(t, 4098, packet)), ":4098"), cudatest.Install(t).Device(t)
+	log.SetOutput(io.Discard)
+	var got pipelinetest.Recording
+	if together(t, livesensors0, record("radar0", &got)); len(got.Frames) != 1 || !slices.Equal(got.Frames[0].Data, samples) {
+		t.Errorf("%d frames of %v", len(got.Frames), got.Format)
+	}
+}

@@ -1,0 +1,63 @@
+// Package proctest runs the commands as real processes, here or on Soft-RoCE hosts. Only tests import it.
+package proctest
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/penstock-go/penstock/internal/test/testenv"
+)
+
+// MockGPU names a build of penstock whose GPU is a test double, with memory that faults when the
+// CPU touches it. Its subcommands producer and consumer are the two ends.
+const MockGPU = "mockgpu"
+
+var built struct {
+	sync.Mutex
+	dir string
+}
+
+// Main is the TestMain of a package that uses this one.
+func Main(m *testing.M) {
+	dir, err := os.MkdirTemp("", "penstock-bin")
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	built.dir = dir
+	code := m.Run()
+	os.RemoveAll(dir)
+	os.Exit(code)
+}
+
+// Bin returns the path of producer, consumer, penstock or [MockGPU], which it builds the first
+// time. Where there is no Go, $PENSTOCK_BIN names a folder that holds them.
+func Bin(t testing.TB, name string) string {
+	t.Helper()
+	if dir := os.Getenv("PENSTOCK_BIN"); dir != "" {
+		return filepath.Join(dir, name)
+	}
+	built.Lock()
+	defer built.Unlock()
+	if built.dir == "" {
+		t.Fatal("the package's TestMain must call proctest.Main")
+	}
+	path := filepath.Join(built.dir, name)
+	if _, err := os.Stat(path); err == nil {
+		return path
+	}
+	source := "./cmd/" + name
+	if name == MockGPU {
+		source = "./internal/test/proctest/testdata/mockgpu"
+	}
+	build := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", path, source)
+	build.Dir = testenv.ModuleRoot(t)
+	if out, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("build %s: %v\n%s", name, err, out)
+	}
+	return path
+}

@@ -1,0 +1,192 @@
+package bridge
+
+import (
+	"context"
+	_ "embed"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// MaxDimensions is a format's 8, and one for the parts of a complex integer.
+const MaxDimensions = 9
+
+// An Array is elements in memory, as array libraries describe them.
+type Array struct {
+	Addr    uintptr
+	GPU     int // -1 for the host
+	Type    pipeline.Type
+	Rank    int
+	Shape   [MaxDimensions]int
+	Strides [MaxDimensions]int // in bytes
+}
+
+// arrayOf describes a full frame. Array libraries have no complex integers, and count strides in
+// elements. What they still could not take is given as bytes.
+func arrayOf(f pipeline.Format, memory gpu.Memory) Array {
+	a := Array{GPU: -1, Type: f.Type, Rank: len(f.Shape)}
+	if memory.OnDevice() {
+		a.GPU = memory.Device().Info().Index
+	}
+	copy(a.Shape[:], f.Shape)
+	a.Strides = a.Packed()
+	copy(a.Strides[:], f.Strides)
+	if part, ok := map[pipeline.Type]pipeline.Type{pipeline.ComplexInt8: pipeline.Int8, pipeline.ComplexInt16: pipeline.Int16}[f.Type]; ok {
+		a.Type, a.Shape[a.Rank], a.Strides[a.Rank] = part, 2, part.Size()
+		a.Rank++
+	}
+	for _, stride := range a.Strides[:a.Rank] {
+		if element := a.Type.Size(); element == 0 || stride%element != 0 {
+			return a.flat(pipeline.Uint8, f.Size)
+		}
+	}
+	return a
+}
+
+func (a Array) flat(t pipeline.Type, bytes int) Array {
+	return Array{Addr: a.Addr, GPU: a.GPU, Type: t, Rank: 1, Shape: [MaxDimensions]int{bytes / t.Size()}, Strides: [MaxDimensions]int{t.Size()}}
+}
+
+// over fits the array of a full frame to one frame's bytes, so that it never reaches past them.
+func (a Array) over(data gpu.Span) Array {
+	a.Addr = data.Addr()
+	n, row, element := data.Len(), a.Strides[0], a.Type.Size()
+	extent := element
+	for i := range a.Rank {
+		extent += (a.Shape[i] - 1) * a.Strides[i]
+	}
+	switch {
+	case n >= extent:
+	case row > 0 && n%row == 0 && extent <= a.Shape[0]*row:
+		a.Shape[0] = n / row
+	case n%element == 0:
+		return a.flat(a.Type, n)
+	default:
+		return a.flat(pipeline.Uint8, n)
+	}
+	return a
+}
+
+// Packed returns the strides that the array would have with no gaps.
+func (a Array) Packed() (strides [MaxDimensions]int) {
+	for i, n := a.Rank-1, a.Type.Size(); i >= 0; i-- {
+		strides[i], n = n, n*a.Shape[i]
+	}
+	return strides
+}
+
+// check returns the bytes in an array that can be sent.
+func (a Array) check() (int, error) {
+	n := a.Type.Size()
+	if n == 0 {
+		return 0, Mistaken("a stream cannot carry elements of type %q", a.Type)
+	}
+	for i, length := range a.Shape[:a.Rank] {
+		switch {
+		case length < 0 || length == 0 && i > 0:
+			return 0, Mistaken("the shape %v: only the first dimension may be 0, and none may be less", a.Shape[:a.Rank])
+		case length > gpuring.MaxSlotSize || n*length > gpuring.MaxSlotSize:
+			return 0, Mistaken("the shape %v of %s: a frame may hold at most 1 GiB", a.Shape[:a.Rank], a.Type)
+		}
+		n *= max(length, 1)
+	}
+	if a.Shape[0] == 0 {
+		return 0, nil
+	}
+	if a.Addr == 0 {
+		return 0, Mistaken("the array's address is null")
+	}
+	return n, nil
+}
+
+// runs splits the array into its first dimensions, and the length of the unbroken run of bytes that the rest make.
+func (a Array) runs() (rank, run int) {
+	for rank, run = a.Rank, a.Type.Size(); rank > 0 && (a.Strides[rank-1] == run || a.Shape[rank-1] == 1); rank-- {
+		run *= a.Shape[rank-1]
+	}
+	return rank, run
+}
+
+// packOnHost copies the elements to dst, in order.
+func (a Array) packOnHost(dst []byte) {
+	rank, run := a.runs()
+	var index [MaxDimensions]int
+	for at := a.Addr; len(dst) > 0; dst = dst[run:] {
+		copy(dst, hostmem.At(at, run))
+		for i := rank - 1; i >= 0; i-- {
+			at += uintptr(a.Strides[i])
+			if index[i]++; index[i] < a.Shape[i] {
+				break
+			}
+			index[i], at = 0, at-uintptr(a.Shape[i]*a.Strides[i])
+		}
+	}
+}
+
+//go:embed pack.ptx
+var packPTX string
+
+// A packer copies arrays on one GPU.
+type packer struct {
+	fence  *fence
+	stream *gpu.Stream
+	module *gpu.Module // loaded for the first array with gaps
+	kernel *gpu.Kernel
+}
+
+func newPacker(device *gpu.Device) (p *packer, err error) {
+	p = &packer{}
+	if p.fence, err = fenceOf(device); err == nil {
+		p.stream, err = device.NewStream()
+	}
+	return p, err
+}
+
+// pack copies the elements to dst, in order, and waits for that.
+func (p *packer) pack(dst gpu.Span, a Array) error {
+	var err error
+	if rank, _ := a.runs(); rank > 0 {
+		err = p.launch(dst, a)
+	} else if src, failed := dst.Memory().Wrap(a.Addr, dst.Len()); failed != nil {
+		err = failed
+	} else {
+		err = p.stream.Copy(dst, src.Span())
+	}
+	if err != nil {
+		return err
+	}
+	return p.stream.Sync(context.Background())
+}
+
+func (p *packer) launch(dst gpu.Span, a Array) (err error) {
+	if p.kernel == nil {
+		if p.module, err = p.stream.Device().LoadPTX(packPTX); err != nil {
+			return err
+		}
+		if p.kernel, err = p.module.Kernel("penstock_pack"); err != nil {
+			return err
+		}
+	}
+	n := dst.Len() / a.Type.Size()
+	args := []gpu.Arg{gpu.Pointer(dst), gpu.Int64(int64(a.Addr)), gpu.Int32(int32(n)), gpu.Int32(int32(a.Type.Size()))}
+	for i := a.Rank - 1; i >= 0; i-- {
+		args = append(args, gpu.Int64(int64(a.Shape[i])), gpu.Int64(int64(a.Strides[i])))
+	}
+	for range MaxDimensions - a.Rank {
+		args = append(args, gpu.Int64(1), gpu.Int64(0))
+	}
+	return p.stream.Launch(p.kernel, gpu.Cover(n), args...)
+}
+
+// close frees what it can: after a fault, that is nothing.
+func (p *packer) close() {
+	if p == nil {
+		return
+	}
+	_ = p.stream.Close()
+	if p.module != nil {
+		_ = p.module.Close()
+	}
+}
