@@ -41,10 +41,10 @@ func Penstock() *cobra.Command {
 		Long:    "Penstock streams video and radar frames from a GPU on one server to GPUs on others.\nStart with `penstock demo`. The commands `producer` and `consumer` are a stream's two ends.",
 		Example: "  penstock demo --watch\n  penstock doctor\n  penstock serve --listen 0.0.0.0",
 	}
-	// The demo and the benchmark start these as their processes.
-	producer, consumer := Producer(), Consumer()
-	producer.Hidden, consumer.Hidden = true, true
-	root.AddCommand(producer, consumer)
+	produce, consume := Producer(), Consumer()
+	produce.Use, consume.Use = "produce STREAM INPUT", "consume STREAM [OUTPUT]"
+	produce.Aliases, consume.Aliases = []string{"producer"}, []string{"consumer"}
+	root.AddCommand(produce, consume)
 	for _, command := range subcommands {
 		root.AddCommand(command())
 	}
