@@ -45,8 +45,8 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 		return err
 	}
 	file := measure(r.input)
-	if r.loop && file == nil {
-		return errors.New("cannot loop an input that cannot seek, such as a pipe: give a file")
+	if r.Loop && file == nil {
+		return stagekit.ErrCannotLoop
 	}
 	input := interrupt.Reader(ctx, r.input)
 	in := bufio.NewReaderSize(input, 4096) // small, so that nearly all of a frame bypasses it
@@ -75,7 +75,7 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 		if header != 0 {
 			frames = newPackets(in, header, decoder)
 		}
-		if err := run.pass(ctx, frames); err != nil || !r.loop || run.sent == before || r.enough(run.sent) {
+		if err := run.pass(ctx, frames); err != nil || !r.Loop || run.sent == before || r.LimitReached(run.sent) {
 			return err
 		}
 		if err := file.seek(0); err != nil {
@@ -207,7 +207,7 @@ type adcRun struct {
 
 func (r *adcRun) pass(ctx context.Context, frames frameReader) error {
 	size := r.profile.FrameBytes()
-	for n := 0; !r.enough(r.sent); n++ {
+	for n := 0; !r.LimitReached(r.sent); n++ {
 		lost, err := frames.next(size)
 		if errors.Is(err, io.EOF) {
 			return nil

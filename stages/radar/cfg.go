@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 const maxCfgBytes = 1 << 20
@@ -34,7 +36,7 @@ func LoadProfile(path string) (Profile, error) {
 // LVDS headers, chirps that differ) is an error that names its line. With no adcbufCfg line, the profile
 // has [Profile.OrderUnknown] set.
 func ParseProfile(r io.Reader) (Profile, error) {
-	text, err := readText(r, maxCfgBytes)
+	text, err := stagekit.ReadText(r, maxCfgBytes)
 	if err != nil {
 		return Profile{}, fmt.Errorf("read the chirp profile: %w", err)
 	}
@@ -100,7 +102,7 @@ func scanCfg(text string) (*cfg, error) {
 		if _, typed, ok := strings.Cut(line, ":/>"); ok { // pasted from the radar's console
 			line = typed
 		}
-		words := strings.Fields(strings.NewReplacer("\u2212", "-", "\u2013", "-", "\u200b", "").Replace(line))
+		words := strings.Fields(strings.NewReplacer("\u2212", "-", "\u2013", "-", "\u200b", "", "\ufeff", "").Replace(line))
 		for _, known := range cfgCommands {
 			if len(words) == 0 || !strings.EqualFold(words[0], known.name) {
 				continue

@@ -94,7 +94,7 @@ func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err != nil {
 		return err
 	}
-	for sequence := uint64(0); !p.enough(sequence); sequence++ {
+	for sequence := uint64(0); !p.LimitReached(sequence); sequence++ {
 		d, err := out.Claim(ctx)
 		if err != nil {
 			return err

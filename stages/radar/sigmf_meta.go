@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -175,7 +176,7 @@ func (r *recording) swap(data []byte) {
 }
 
 func decodeMeta(r io.Reader) (m metaFile, err error) {
-	text, err := readText(r, maxMetaBytes)
+	text, err := stagekit.ReadText(r, maxMetaBytes)
 	if err != nil {
 		return m, err
 	}

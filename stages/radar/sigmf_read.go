@@ -52,7 +52,7 @@ func (r *sigmfReader) Produce(ctx context.Context, env *pipeline.Env) error {
 		return err
 	}
 	for {
-		if err := run.pass(ctx); err != nil || !r.loop || r.enough(run.sent) {
+		if err := run.pass(ctx); err != nil || !r.Loop || r.LimitReached(run.sent) {
 			return err
 		}
 	}
@@ -139,7 +139,7 @@ func (r *sigmfRun) pass(ctx context.Context) error {
 			return fmt.Errorf("read the header before sample %d of %s: %w", p.start, r.name, err)
 		}
 		for done, size := int64(0), int64(r.Samples); done < p.count; {
-			if r.enough(r.sent) {
+			if r.LimitReached(r.sent) {
 				return nil
 			}
 			n := min(p.count-done, size)

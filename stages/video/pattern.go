@@ -35,7 +35,7 @@ func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 	g, copySpan := l.geometry(), gpu.Copy
 	var pictures [2]gpu.Span
 	for i := range pictures {
-		buffer, err := p.memory.Alloc(g.size)
+		buffer, err := p.Memory.Alloc(g.size)
 		if err != nil {
 			return err
 		}
@@ -45,18 +45,18 @@ func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 			return err
 		}
 	}
-	if p.memory.OnDevice() {
-		stream, err := env.Stream(p.memory.Device())
+	if p.Memory.OnDevice() {
+		stream, err := env.Stream(p.Memory.Device())
 		if err != nil {
 			return err
 		}
 		copySpan = stream.Copy
 	}
-	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: p.memory, Slots: p.slots})
+	out, err := env.NewOutput(p.OutputConfig(format, false))
 	if err != nil {
 		return err
 	}
-	for n := uint64(0); p.frames == 0 || n < p.frames; n++ {
+	for n := uint64(0); !p.LimitReached(n); n++ {
 		d, err := out.Claim(ctx)
 		if err != nil {
 			return err

@@ -8,41 +8,10 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/interrupt"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
-
-// A SourceOption configures [ReadY4M], [ReadRaw] or [Pattern].
-type SourceOption func(*sourceConfig)
-
-type sourceConfig struct {
-	memory gpu.Memory
-	slots  int
-	loop   bool
-	frames uint64 // 0: all
-}
-
-func newSourceConfig(options []SourceOption) (c sourceConfig) {
-	for _, o := range options {
-		o(&c)
-	}
-	return c
-}
-
-// InMemory sets where the source's ring lives. A reader needs host memory, the default, or pinned
-// memory, from which a GPU copies at full speed.
-func InMemory(m gpu.Memory) SourceOption { return func(c *sourceConfig) { c.memory = m } }
-
-// Slots sets the depth of the source's ring. The default suits the frame size.
-func Slots(n int) SourceOption { return func(c *sourceConfig) { c.slots = n } }
-
-// Loop makes a reader start again at the end of its input, which must be able to seek.
-func Loop() SourceOption { return func(c *sourceConfig) { c.loop = true } }
-
-// Frames ends the source after n frames. With 0 there is no limit.
-func Frames(n uint64) SourceOption { return func(c *sourceConfig) { c.frames = n } }
 
 // ReadY4M returns a source of the frames in a YUV4MPEG2 file or pipe, which it reads straight into
 // its ring's slots. The caller closes r after the pipeline has run.
@@ -88,8 +57,8 @@ func (r *reader) Name() string {
 }
 
 func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
-	if r.memory.OnDevice() {
-		return fmt.Errorf("cannot read into %s memory: read into pinned memory, and follow with stages.ToGPU", r.memory)
+	if err := r.RequireHostMemory(); err != nil {
+		return err
 	}
 	rewind, err := r.rewinder()
 	if err != nil {
@@ -103,7 +72,7 @@ func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
 	}
 	for {
 		before := r.sent
-		if err := pass(ctx); err != nil || !r.loop || r.sent == before || r.done() {
+		if err := pass(ctx); err != nil || !r.Loop || r.sent == before || r.LimitReached(r.sent) {
 			return err
 		}
 		if err := rewind(); err != nil {
@@ -113,10 +82,8 @@ func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
 	}
 }
 
-func (r *reader) done() bool { return r.frames != 0 && r.sent >= r.frames }
-
 func (r *reader) rewinder() (func() error, error) {
-	if !r.loop {
+	if !r.Loop {
 		return nil, nil
 	}
 	if s, ok := r.input.(io.Seeker); ok {
@@ -124,7 +91,7 @@ func (r *reader) rewinder() (func() error, error) {
 			return func() error { _, err := s.Seek(start, io.SeekStart); return err }, nil
 		}
 	}
-	return nil, errors.New("cannot loop an input that cannot seek, such as a pipe: give a file")
+	return nil, stagekit.ErrCannotLoop
 }
 
 func (r *reader) open(l Layout) error {
@@ -137,7 +104,7 @@ func (r *reader) open(l Layout) error {
 	}
 	r.layout = l
 	r.times.SetRate(l.Rate)
-	r.out, err = r.env.NewOutput(pipeline.OutputConfig{Format: format, Memory: r.memory, Slots: r.slots, Recorded: true})
+	r.out, err = r.env.NewOutput(r.OutputConfig(format, true))
 	return err
 }
 
@@ -145,7 +112,7 @@ func (r *reader) passRaw(ctx context.Context) error {
 	if err := r.open(*r.raw); err != nil {
 		return err
 	}
-	for n := 0; !r.done(); n++ {
+	for n := 0; !r.LimitReached(r.sent); n++ {
 		if _, err := r.in.Peek(1); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
@@ -160,6 +127,7 @@ func (r *reader) passRaw(ctx context.Context) error {
 
 func (r *reader) passY4M(ctx context.Context) error {
 	line, err := r.line()
+	line = stagekit.DecodeText(line) // an editor may have added a byte order mark
 	switch {
 	case errors.Is(err, io.EOF) && len(line) == 0:
 		return errors.New("the input is empty: a Y4M stream begins with " + y4mMagic)
@@ -190,7 +158,7 @@ func (r *reader) passY4M(ctx context.Context) error {
 		default:
 			return fmt.Errorf("read frame %d: %w", n, err)
 		}
-		if err != nil || r.done() {
+		if err != nil || r.LimitReached(r.sent) {
 			return err
 		}
 		line, err = r.line()
@@ -205,7 +173,7 @@ func (r *reader) atEnd() bool {
 // line returns the next line without its ending, valid until the next read.
 func (r *reader) line() ([]byte, error) {
 	line, err := r.in.ReadSlice('\n')
-	return bytes.TrimPrefix(bytes.TrimRight(line, "\r\n"), []byte("\xef\xbb\xbf")), err
+	return bytes.TrimRight(line, "\r\n"), err
 }
 
 // startsWith reports whether the line's first word is the given one.

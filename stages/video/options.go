@@ -1,0 +1,31 @@
+package video
+
+import (
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/stagekit"
+)
+
+// A SourceOption configures [ReadY4M], [ReadRaw] or [Pattern].
+type SourceOption func(*sourceConfig)
+
+type sourceConfig struct{ stagekit.SourceOptions }
+
+func newSourceConfig(options []SourceOption) (c sourceConfig) {
+	for _, o := range options {
+		o(&c)
+	}
+	return c
+}
+
+// InMemory sets where the source's ring is allocated. The default is host memory. A GPU copies fastest
+// from pinned memory. Only [Pattern] can write to GPU memory.
+func InMemory(m gpu.Memory) SourceOption { return func(c *sourceConfig) { c.Memory = m } }
+
+// Slots sets the number of slots in the source's ring. The default depends on the frame size.
+func Slots(n int) SourceOption { return func(c *sourceConfig) { c.Slots = n } }
+
+// Loop makes a reader start again at the end of its input. The input must be seekable.
+func Loop() SourceOption { return func(c *sourceConfig) { c.Loop = true } }
+
+// Frames ends the source after n frames. With 0 there is no limit.
+func Frames(n uint64) SourceOption { return func(c *sourceConfig) { c.Frames = n } }
