@@ -5,7 +5,7 @@ import (
 	"testing"
 )
 
-func TestResumeGoesOnFromTheConsumersCount(t *testing.T) {
+func TestResumeContinuesFromTheConsumersCount(t *testing.T) {
 	for policy, want := range map[Policy]string{
 		Lossless: "[[0 1 2 3 4] streaming delivered=5]",
 		Drop:     "[[0 4] streaming delivered=2 link_down=3]",
@@ -13,11 +13,11 @@ func TestResumeGoesOnFromTheConsumersCount(t *testing.T) {
 		s := newStream(t, 16)
 		c := s.join(policy, "", 8)
 		s.offer(3)
-		c.carry(1)
+		c.transfer(1)
 		s.refused(c.rejoin(), ErrFencing)
 		s.offer(1)
 		s.fence()
-		s.must(c.ask())
+		s.must(c.admit())
 		s.offer(1)
 		c.consume()
 		s.want(string(policy), []any{c.frames, c.account()}, want)
@@ -33,7 +33,7 @@ func TestARetiredRingsSlotsAreNotGrantedAgain(t *testing.T) {
 	s.want("grants", c.Grant(0, nil), "[3]")
 }
 
-func TestAnOvertakenRequestChangesNothing(t *testing.T) {
+func TestAStaleRequestChangesNothing(t *testing.T) {
 	s := newStream(t, 16)
 	c := s.join(Drop, "", 8)
 	c.cut()
@@ -51,64 +51,25 @@ func TestAnOvertakenRequestChangesNothing(t *testing.T) {
 	s.want("account", c.account(), "streaming delivered=2")
 }
 
-func TestAConsumerThatWaitsForTheFenceIsNotEvicted(t *testing.T) {
-	s := newStream(t, 8)
-	c := s.join(Lossless, "", 1)
-	s.wait(DefaultGrace - 1)
-	s.refused(c.rejoin(), ErrFencing)
-	s.wait(Heartbeat)
-	s.fence()
-	s.must(c.ask())
-}
-
-func TestReadmissionAccountsForTheAbsence(t *testing.T) {
-	for _, r := range []Request{{Policy: Drop}, {Policy: Lossless, Follow: true}} {
-		s := newStream(t, 16)
-		c := s.join(r.Policy, r.Group, 8)
-		c.request.Follow = r.Follow
-		s.offer(3)
-		c.carry(1)
-		s.wait(DefaultGrace)
-		s.fence()
-		s.want("while away", c.account(), "evicted unconfirmed=3")
-		s.offer(4)
-		s.must(c.rejoin())
-		s.offer(1)
-		c.consume()
-		s.want("frames", c.frames, "[0 7]")
-		s.want("account", c.account(), "streaming delivered=2 link_down=6")
-	}
-}
-
-func TestAMemberMissesNothingThatItsGroupTook(t *testing.T) {
-	s := newStream(t, 16)
-	c, other := s.join(Lossless, "g", 8), s.join(Lossless, "g", 8)
-	s.wait(DefaultGrace, other)
-	s.fence()
-	s.offer(4)
-	s.must(c.rejoin())
-	s.want("account", c.account(), "streaming")
-}
-
 func TestARefusedRequestLeavesNoTrace(t *testing.T) {
 	for want, spoil := range map[string]func(*Request){
-		"depth must be from 1 to 4096":   func(r *Request) { r.Slots = MaxSlots + 1 },
-		"a ring of -1 slots":             func(r *Request) { r.Slots = -1 },
-		"more than its ring of 2":        func(r *Request) { r.Slots = 2 },
-		"not one of lossless":            func(r *Request) { r.Policy = "best" },
-		"its members must agree":         func(r *Request) { r.Group = "g" },
-		"the limit is 256":               func(r *Request) { r.Group = strings.Repeat("g", MaxGroup+1) },
-		"a preview must be lossy":        func(r *Request) { r.Preview = true },
-		"not a message":                  func(r *Request) { r.Credit = nil },
-		"finished before":                func(r *Request) { r.Credit[1] = flagDone },
-		"is not this consumer's to name": func(r *Request) { r.Credit[8]++ },
-		"has evicted":                    func(r *Request) { r.Resume = true },
+		"depth must be from 1 to 4096": func(r *Request) { r.Slots = MaxSlots + 1 },
+		"a ring of -1 slots":           func(r *Request) { r.Slots = -1 },
+		"more than its ring of 2":      func(r *Request) { r.Slots = 2 },
+		"not one of lossless":          func(r *Request) { r.Policy = "best" },
+		"its members must agree":       func(r *Request) { r.Group = "g" },
+		"the limit is 256":             func(r *Request) { r.Group = strings.Repeat("g", MaxGroup+1) },
+		"a preview must be lossy":      func(r *Request) { r.Preview = true },
+		"not a valid credit":           func(r *Request) { r.Credit = nil },
+		"finished before":              func(r *Request) { r.Credit[1] = flagDone },
+		"differs from the credit's":    func(r *Request) { r.Credit[8]++ },
+		"has evicted":                  func(r *Request) { r.Resume = true },
 	} {
 		s := newStream(t, 8)
 		s.join(Drop, "g", 4)
 		c := s.newPeer(Lossless, "", 4)
 		spoil(&c.request)
-		if err := c.ask(); err == nil || !strings.Contains(err.Error(), want) {
+		if err := c.admit(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got the error %v, want one with %q", err, want)
 		}
 		s.want(want+": accounts, and links closing", []int{len(s.p.Accounts()), len(s.host.closing)}, "[1 0]")
@@ -117,11 +78,11 @@ func TestARefusedRequestLeavesNoTrace(t *testing.T) {
 
 func TestALossyConsumerNeedsASlotToSpare(t *testing.T) {
 	s := newStream(t, 1)
-	s.want("error", s.newPeer(Drop, "", 4).ask(), "the drop policy needs a producer with at least 2 slots, and this one has 1")
+	s.want("error", s.newPeer(Drop, "", 4).admit(), "the drop policy needs a producer with at least 2 slots, and this one has 1")
 	s.join(Lossless, "", 4)
 }
 
-func TestMembersAreLimitedAndTheGoneForgotten(t *testing.T) {
+func TestPresentAndDepartedMembersAreLimited(t *testing.T) {
 	s := newStream(t, 8)
 	var first *peer
 	for round := range 3 {
@@ -130,7 +91,7 @@ func TestMembersAreLimitedAndTheGoneForgotten(t *testing.T) {
 				first = c
 			}
 		}
-		s.want("error", s.newPeer(Drop, "", 1).ask(), "the stream already has 1024 consumers, which is the limit")
+		s.want("error", s.newPeer(Drop, "", 1).admit(), "the stream already has 1024 consumers, which is the limit")
 		s.wait(DefaultGrace)
 		s.fence()
 	}

@@ -6,20 +6,20 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// quiet is a Host that allocates nothing. It keeps the last status for each connection.
-type quiet struct {
+// allocFreeHost is a Host that allocates nothing. It keeps the last status for each connection.
+type allocFreeHost struct {
 	recorder
 	status [5][]byte
 }
 
-func (q *quiet) Release(int)             {}
-func (q *quiet) Wake(uint64)             {}
-func (q *quiet) Send(c uint64, b []byte) { q.status[c] = append(q.status[c][:0], b...) }
+func (q *allocFreeHost) Release(int)             {}
+func (q *allocFreeHost) Wake(uint64)             {}
+func (q *allocFreeHost) Send(c uint64, b []byte) { q.status[c] = append(q.status[c][:0], b...) }
 
 // steady returns a function that takes one frame all the way round a lossless consumer, a lossy one
 // and a group of two, and a millisecond of heartbeats and echoes with it.
 func steady(tb testing.TB) func() {
-	host := &quiet{}
+	host := &allocFreeHost{}
 	s := &stream{tb: tb, host: &host.recorder, p: NewProducer[int](host, DefaultGrace)}
 	s.newRing(16)
 	peers := []*peer{s.join(Lossless, "", 8), s.join(Drop, "", 8), s.join(Lossless, "g", 8), s.join(Lossless, "g", 8)}

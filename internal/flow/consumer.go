@@ -7,46 +7,45 @@ import (
 	"github.com/penstock-go/penstock/internal/base/fifo"
 )
 
-// A Consumer keeps one subscription's grants and counts, over all its connections.
-//
-// A slot goes round: the caller frees it, Grant logs it, and Arrived returns it to the caller.
+// A Consumer tracks one subscription's grants and counts, across all of its connections. Each slot goes through a cycle: the
+// caller passes it to Free, Grant offers it to the producer, and Arrived returns it to the caller with a frame in it.
 type Consumer struct {
-	// Summary is the caller's to fill. It rides on each new credit.
+	// Summary is filled in by the caller, and sent with each new credit.
 	Summary Summary
 
 	policy Policy
 	slots  int
-	batch  int // changes that are worth a credit at once
+	batch  int // this many changes trigger a credit without delay
 
-	free     fifo.Queue[uint16]
-	log      fifo.Queue[uint16] // the open grants, from number `received` on
-	received uint64
-	ledger   consumerLedger
-	flags    byte
-	ending   Ending
-	reason   string
-	total    uint64 // of transfers, once there is an ending
-	retired  bool   // the ring that the connection writes to has been given up
-	ring     uint32 // the producer's ring that the connection reads from
-	moveAt   uint64 // the count of transfers after which that ring has no more, or noMove
+	free        fifo.Queue[uint16]
+	grants      fifo.Queue[uint16] // the unused grants, from number `received` on
+	received    uint64
+	ledger      consumerLedger
+	flags       byte
+	ending      Ending
+	reason      string
+	endAt       uint64 // the number of transfers in all, once END has come
+	ringRetired bool   // NewRing has replaced the ring that the connection writes to
+	ring        uint32 // the producer's ring that the connection reads from
+	moveAt      uint64 // the received count at which that ring is finished, or noMove
 
-	connection uint64
-	heard      time.Duration
-	latest     []byte        // the newest credit
-	serial     uint64        // its serial
-	confirmed  uint64        // the count in it
-	listed     uint64        // the number of the first grant that it does not list
-	changed    time.Duration // when the state first differed from it, or never
-	stirred    time.Duration // when the newest frame came
-	urgent     bool
-	beat       time.Duration // when the next heartbeat is due
+	connection    uint64
+	lastHeard     time.Duration
+	encoded       []byte        // the newest credit
+	serial        uint64        // its serial
+	confirmed     uint64        // its received count
+	listed        uint64        // the number of the first grant that it does not list
+	changedAt     time.Duration // when the state first changed after it, or never
+	lastArrival   time.Duration
+	sendNow       bool
+	nextHeartbeat time.Duration // when the next heartbeat is due
 
-	// One credit at a time is timed on its way through NATS.
-	timed    uint64
-	timedAt  time.Duration // never, if all have been echoed
-	latestAt time.Duration
-	slow     bool   // the last echo came late
-	onLink   uint64 // the serial of the newest credit that went on the link
+	// The producer echoes the serials that it gets by NATS. One credit at a time is timed, to detect that NATS is lagging.
+	timedSerial  uint64
+	timedAt      time.Duration // never, if every credit has been echoed
+	encodedAt    time.Duration
+	echoWasLate  bool
+	serialOnLink uint64 // of the newest credit that was sent on the link
 }
 
 const (
@@ -56,156 +55,154 @@ const (
 
 // NewConsumer returns a consumer with no free slot and no connection.
 func NewConsumer(policy Policy, inGroup bool) *Consumer {
-	return &Consumer{policy: policy, ledger: consumerLedger{inGroup: inGroup}, changed: never, moveAt: noMove}
+	return &Consumer{policy: policy, ledger: consumerLedger{inGroup: inGroup}, changedAt: never, moveAt: noMove}
 }
 
-// NewRing forgets every slot, free or granted, for those of a ring of the given depth. A connection that is
-// still open gets no more grants.
+// NewRing switches to a ring with the given number of slots, and forgets all free and granted slots. A connection that is still
+// open gets no more grants.
 func (c *Consumer) NewRing(slots, producerSlots int) {
-	c.free, c.log, c.listed = fifo.Queue[uint16]{}, fifo.Queue[uint16]{}, c.received
-	c.slots, c.batch, c.retired = slots, batchFor(slots, producerSlots), true
+	c.free, c.grants, c.listed = fifo.Queue[uint16]{}, fifo.Queue[uint16]{}, c.received
+	c.slots, c.batch, c.ringRetired = slots, batchFor(slots, producerSlots), true
 }
 
 func batchFor(slots, producerSlots int) int { return max(min(slots, producerSlots)/4, 1) }
 
-// Free offers a slot that nothing is using.
+// Free makes an unused slot available for the next Grant.
 func (c *Consumer) Free(now time.Duration, slot int) {
 	c.free.Push(uint16(slot))
-	c.changed = min(c.changed, now)
+	c.changedAt = min(c.changedAt, now)
 }
 
-// Connect starts a new connection, from one of the producer's rings. The old one must have been fenced: its open grants become free.
-// The first credit, for the request to be admitted, comes from Grant and then Credit.
+// Connect starts a connection that reads from the given producer ring. The old connection must have been fenced, because its
+// unused grants become free. Call Grant and then Credit to get the first credit, for the Request.
 func (c *Consumer) Connect(now time.Duration, connection uint64, ring uint32) {
-	for c.log.Len() > 0 {
-		c.free.Push(c.log.Pop())
+	for c.grants.Len() > 0 {
+		c.free.Push(c.grants.Pop())
 	}
-	c.connection, c.heard, c.beat = connection, now, now+Heartbeat
-	c.listed, c.ending, c.urgent, c.timedAt = c.received, Running, true, never
-	c.ring, c.moveAt, c.retired = ring, noMove, false
+	c.connection, c.lastHeard, c.nextHeartbeat = connection, now, now+Heartbeat
+	c.listed, c.ending, c.sendNow, c.timedAt = c.received, Running, true, never
+	c.ring, c.moveAt, c.ringRetired = ring, noMove, false
 }
 
-// Due returns when Grant and Credit must next be called. Any other call may bring that forward.
+// Due returns when Grant and Credit must next be called. Any other call may make that earlier.
 func (c *Consumer) Due() time.Duration {
-	due := min(c.news(), c.beat)
-	if c.onLink < c.serial {
-		due = min(due, c.lagsFrom())
+	due := min(c.changesDue(), c.nextHeartbeat)
+	if c.serialOnLink < c.serial {
+		due = min(due, c.echoDeadline())
 	}
 	return due
 }
 
-// news returns when the changes so far must be told. Under load they gather into batches, but a
-// producer that is about to wait hears at once.
-func (c *Consumer) news() time.Duration {
+// changesDue returns when the pending changes must be sent. They are batched under load, but sent at once if the producer is
+// about to wait for them.
+func (c *Consumer) changesDue() time.Duration {
 	open := int(c.listed - c.received)
 	switch {
-	case c.retired && !c.urgent:
+	case c.ringRetired && !c.sendNow:
 		return never
-	case c.urgent,
+	case c.sendNow,
 		c.free.Len() >= c.batch,
-		open < c.batch && (c.free.Len() > 0 || c.log.Len() > open && c.received > c.confirmed),
+		open < c.batch && (c.free.Len() > 0 || c.grants.Len() > open && c.received > c.confirmed),
 		c.policy == Lossless && c.received-c.confirmed >= uint64(c.batch),
 		c.received > c.confirmed && (c.policy == Latest || c.received == c.moveAt):
 		return 0
 	}
-	return min(max(c.changed, c.stirred)+creditDelay, c.changed+Heartbeat)
+	return min(max(c.changedAt, c.lastArrival)+creditDelay, c.changedAt+Heartbeat)
 }
 
-// Grant logs the free slots and appends them to slots, if a credit is due. The link must be ready
-// for them before Credit is called.
+// Grant grants the free slots and appends them to slots, if a credit is due. The caller must make the link ready to receive
+// into them before it calls Credit.
 func (c *Consumer) Grant(now time.Duration, slots []int) []int {
-	if now < c.news() {
+	if now < c.changesDue() {
 		return slots
 	}
-	c.urgent = true
-	for c.free.Len() > 0 && !c.retired {
+	c.sendNow = true
+	for c.free.Len() > 0 && !c.ringRetired {
 		slot := c.free.Pop()
-		c.log.Push(slot)
+		c.grants.Push(slot)
 		slots = append(slots, int(slot))
 	}
 	return slots
 }
 
-// Credit returns the message that is due, if any, and the ways by which it must go. The bytes are
-// valid until the next call.
+// Credit returns the newest credit, and whether to send it now by NATS and on the link. The bytes are valid until the next
+// call.
 func (c *Consumer) Credit(now time.Duration) (message []byte, byNATS, byLink bool) {
-	if c.urgent {
+	if c.sendNow {
 		c.encode()
-		c.latestAt, byNATS = now, true
+		c.encodedAt, byNATS = now, true
 		if c.timedAt == never {
-			c.timed, c.timedAt = c.serial, now
+			c.timedSerial, c.timedAt = c.serial, now
 		}
 	}
-	if now >= c.beat {
-		// So late a heartbeat means that this process was not running, and could not have heard one.
-		if late := now - c.beat; late > Heartbeat {
-			c.heard = min(c.heard+late, now)
+	if now >= c.nextHeartbeat {
+		// If the heartbeat is this late, the process was paused. That time does not count as the producer's silence.
+		if late := now - c.nextHeartbeat; late > Heartbeat {
+			c.lastHeard = min(c.lastHeard+late, now)
 		}
-		c.beat = nextBeat(now, Heartbeat)
+		c.nextHeartbeat = nextMultiple(now, Heartbeat)
 		byLink, byNATS = true, c.timedAt != never // until an echo shows that NATS works again
 	}
-	if c.onLink < c.serial && (c.Lagging(now) || c.flags != 0) {
+	if c.serialOnLink < c.serial && (c.Lagging(now) || c.flags != 0) {
 		byLink = true
 	}
 	if byLink {
-		c.onLink = c.serial
+		c.serialOnLink = c.serial
 	}
-	return c.latest, byNATS, byLink
+	return c.encoded, byNATS, byLink
 }
 
-// Lagging reports whether NATS is too slow with the credits, so that they go on the link too.
-func (c *Consumer) Lagging(now time.Duration) bool { return now >= c.lagsFrom() }
+// Lagging reports whether NATS is delivering credits too slowly. They are then also sent on the link.
+func (c *Consumer) Lagging(now time.Duration) bool { return now >= c.echoDeadline() }
 
-// lagsFrom returns when to stop waiting for the echo of the timed credit. After a late echo there
-// is no waiting, or a NATS that is steadily slow would stall the stream once per round trip.
-func (c *Consumer) lagsFrom() time.Duration {
-	if c.slow {
+// echoDeadline returns when to stop waiting for the timed credit's echo. After one late echo it does not wait at all. Otherwise
+// a NATS that is always slow would stall the stream once per round trip.
+func (c *Consumer) echoDeadline() time.Duration {
+	if c.echoWasLate {
 		return c.timedAt
 	}
 	return c.timedAt + lagLimit
 }
 
-// encode makes a new credit. A log too scattered for one message is cut short: the rest is listed
-// as the first grants are used.
+// encode builds a new credit. If the grants do not fit in one message, later credits list the rest as the first are used.
 func (c *Consumer) encode() {
 	c.serial++
 	header := credit{flags: c.flags, connection: c.connection, serial: c.serial, received: c.received, summary: c.Summary}
-	b, i := header.appendHeader(c.latest[:0]), 0
-	for i < c.log.Len() && len(b)+runSize <= MaxMessage {
-		first, n := *c.log.At(i), 1
-		for i+n < c.log.Len() && *c.log.At(i + n) == first+uint16(n) {
+	b, i := header.appendHeader(c.encoded[:0]), 0
+	for i < c.grants.Len() && len(b)+runSize <= MaxMessage {
+		first, n := *c.grants.At(i), 1
+		for i+n < c.grants.Len() && *c.grants.At(i + n) == first+uint16(n) {
 			n++
 		}
 		b = le.AppendUint16(le.AppendUint16(b, first), uint16(n))
 		i += n
 	}
-	c.latest, c.confirmed, c.listed, c.urgent = b, c.received, c.received+uint64(i), false
+	c.encoded, c.confirmed, c.listed, c.sendNow = b, c.received, c.received+uint64(i), false
 	if c.free.Len() == 0 {
-		c.changed = never
+		c.changedAt = never
 	}
 }
 
-// Arrived takes the next transfer from the link. Unless it fails, the slot is the caller's again,
-// and holds a frame.
+// Arrived records the link's next transfer. On success, the caller owns the slot again, and it holds a frame.
 func (c *Consumer) Arrived(now time.Duration, slot int, d *Descriptor) error {
 	switch {
-	case c.received == c.listed || int(*c.log.At(0)) != slot:
+	case c.received == c.listed || int(*c.grants.At(0)) != slot:
 		return fmt.Errorf("%w: a frame came to slot %d without credit", ErrProtocol, slot)
 	case d.Transfer != c.received:
 		return fmt.Errorf("%w: transfer %d came in place of %d", ErrProtocol, d.Transfer, c.received)
-	case c.ending != Running && c.received >= c.total:
+	case c.ending != Running && c.received >= c.endAt:
 		return fmt.Errorf("%w: a frame came after END", ErrProtocol)
 	}
-	c.log.Pop()
+	c.grants.Pop()
 	c.received++
-	c.heard, c.stirred, c.changed = now, now, min(c.changed, now)
+	c.lastHeard, c.lastArrival, c.changedAt = now, now, min(c.changedAt, now)
 	c.ledger.arrived(d)
 	return nil
 }
 
-// Message takes a message that came on the link.
+// Message handles a message from the link.
 func (c *Consumer) Message(now time.Duration, message []byte) error {
-	c.heard = now
+	c.lastHeard = now
 	if len(message) > 0 && message[0] != typeStatus {
 		return nil
 	}
@@ -217,12 +214,12 @@ func (c *Consumer) Message(now time.Duration, message []byte) error {
 	if s.ring > c.ring {
 		c.moveAt = s.transfers
 	}
-	if c.policy == Lossless { // or a large group's unconfirmed frames would fill the producer's ring
+	if c.policy == Lossless { // confirm sooner in a large group, or unconfirmed frames would fill the producer's ring
 		c.batch = batchFor(c.slots, int(min(s.share, MaxSlots)))
 	}
-	if c.timedAt != never && s.echo >= c.timed {
-		c.slow = now >= c.timedAt+lagLimit
-		c.timed, c.timedAt = c.serial, c.latestAt
+	if c.timedAt != never && s.echo >= c.timedSerial {
+		c.echoWasLate = now >= c.timedAt+lagLimit
+		c.timedSerial, c.timedAt = c.serial, c.encodedAt
 		if s.echo >= c.serial {
 			c.timedAt = never
 		}
@@ -231,24 +228,23 @@ func (c *Consumer) Message(now time.Duration, message []byte) error {
 		if s.transfers < c.received {
 			return fmt.Errorf("%w: END counts %d frames, but %d came", ErrProtocol, s.transfers, c.received)
 		}
-		c.ending, c.total, c.reason = s.ending, s.transfers, string(s.reason)
+		c.ending, c.endAt, c.reason = s.ending, s.transfers, string(s.reason)
 	}
 	return nil
 }
 
-// Heard returns when the producer last gave a sign of life, leaving out the time for which Credit
-// was overdue.
-func (c *Consumer) Heard() time.Duration { return c.heard }
+// Heard returns when the producer was last heard from, moved forward by any time for which this process was paused.
+func (c *Consumer) Heard() time.Duration { return c.lastHeard }
 
 // Received returns how many frames have arrived.
 func (c *Consumer) Received() uint64 { return c.received }
 
-// Leave asks the producer for END. Frames that are under way still arrive.
-func (c *Consumer) Leave() { c.raise(flagLeave) }
+// Leave asks the producer for END. Frames in flight still arrive.
+func (c *Consumer) Leave() { c.setFlag(flagLeave) }
 
-// Fail is Leave for a consumer that does not go on purpose.
+// Fail is like Leave, but tells the producer that the consumer has failed.
 func (c *Consumer) Fail() {
-	c.raise(flagFailed)
+	c.setFlag(flagFailed)
 	c.Leave()
 }
 
@@ -260,19 +256,18 @@ func (c *Consumer) MustMove() bool {
 
 // Ending returns Running until END and every frame before it have arrived.
 func (c *Consumer) Ending() (ending Ending, reason string) {
-	if c.received != c.total {
+	if c.received != c.endAt {
 		return Running, ""
 	}
 	return c.ending, c.reason
 }
 
-// Finish makes every further credit the answer to END, after which the producer counts every frame as released.
-// It closes the link when it has that answer,
-// so the caller should go on until then, or for a few heartbeats: a producer that misses the answer
-// waits out the grace period, and reports an eviction.
-func (c *Consumer) Finish() { c.raise(flagDone) }
+// Finish makes every further credit acknowledge END. The producer then counts all frames as released, and closes the link. The
+// caller should keep sending credits until the link closes, or for a few heartbeats: a producer that misses the acknowledgement
+// waits for the grace period, and reports an eviction.
+func (c *Consumer) Finish() { c.setFlag(flagDone) }
 
-func (c *Consumer) raise(flag byte) {
-	c.urgent = c.urgent || c.flags&flag == 0
+func (c *Consumer) setFlag(flag byte) {
+	c.sendNow = c.sendNow || c.flags&flag == 0
 	c.flags |= flag
 }

@@ -9,32 +9,32 @@ type Gap struct {
 // MaxGaps is how many gaps a consumer remembers.
 const MaxGaps = 8
 
-// ConsumerCounts is a consumer's own view of its subscription. The frames that were offered, and have neither
-// arrived nor been dropped, are on their way.
+// ConsumerCounts is a consumer's own view of its subscription. Offered frames that are neither received nor dropped are in
+// flight.
 type ConsumerCounts struct {
 	Offered, Received uint64
 	Dropped           Drops // at the producer
 	GroupDropped      Drops // the frames that no member of its group could take, since it joined
-	// Missing counts the frames that a complete recording would have. A capture may begin and end within a frame,
-	// so those two are not among them. Nor are those that a consumer had no room for as it left.
+	// Missing counts the frames that a complete recording would have, but this consumer lacks. It excludes one partial frame at
+	// each end of a capture, and frames that the consumer had no room for while it was leaving.
 	Missing uint64
 	Gaps    []Gap // the first few; a member of a group cannot know its own
 }
 
-// A consumerLedger gathers totals from descriptors and statuses, which come in any order.
+// A consumerLedger merges the running totals in descriptors and statuses, which may arrive in any order.
 type consumerLedger struct {
 	inGroup                bool
 	offered                uint64
 	dropped                Drops
 	ownLinkDown, ownUnsent uint64
 
-	started     bool
-	lastDropped [producerCauses]uint32 // in the newest descriptor
-	sourceLost  uint64                 // likewise
-	next        uint64                 // the position of the frame after the newest
-	skipped     uint64                 // the frames in gaps; in a group, only those that the source lost
-	gaps        []Gap
-	cutFirst    uint64 // 1 if the source lost a frame before the first
+	started      bool
+	lastDropped  [producerCauses]uint32 // in the newest descriptor
+	sourceLost   uint64                 // in the newest descriptor
+	next         uint64                 // the position of the frame after the newest
+	skipped      uint64                 // the frames in gaps; in a group, only those that the source lost
+	gaps         []Gap
+	partialFirst uint64 // 1 if the source lost a frame before the first
 }
 
 func (l *consumerLedger) arrived(d *Descriptor) {
@@ -45,8 +45,8 @@ func (l *consumerLedger) arrived(d *Descriptor) {
 		}
 	}
 	if !l.started {
-		l.started, l.sourceLost, l.cutFirst = true, d.SourceLost, min(d.SourceLost, 1)
-		l.next = l.cutFirst
+		l.started, l.sourceLost, l.partialFirst = true, d.SourceLost, min(d.SourceLost, 1)
+		l.next = l.partialFirst
 	}
 	lost := max(d.SourceLost, l.sourceLost) - l.sourceLost
 	l.sourceLost = d.SourceLost
@@ -87,13 +87,13 @@ func (c *Consumer) Counts() ConsumerCounts {
 		t.GroupDropped[LinkDown] -= min(l.ownLinkDown, l.dropped[LinkDown])
 		t.GroupDropped[Unsent] -= min(l.ownUnsent, l.dropped[Unsent])
 	}
-	t.Offered = max(t.Offered, t.Received+t.Dropped.Total()) // a descriptor has newer drops than its position
+	t.Offered = max(t.Offered, t.Received+t.Dropped.Total()) // a descriptor's drops may be newer than its position
 	if c.flags&flagLeave == 0 {
-		cut := l.cutFirst
+		partial := l.partialFirst
 		if lost := SourceLosses(l.dropped[SourceOverrun:]); lost.total() > l.sourceLost {
-			cut++ // after the last
+			partial++ // the source lost a frame after the last one that arrived
 		}
-		t.Missing = max(t.Missing, l.dropped.Total()-min(cut, l.dropped[Incomplete]))
+		t.Missing = max(t.Missing, l.dropped.Total()-min(partial, l.dropped[Incomplete]))
 	}
 	return t
 }

@@ -3,15 +3,15 @@ package flow
 // A Cause is a reason for which a subscription did not deliver a frame.
 type Cause int
 
-// The causes. The producer's come first, in their order on the wire.
+// The causes. Those that the producer counts come first, in wire order.
 const (
 	NoCredit      Cause = iota // no slot was free in the consumer's ring
 	LinkBusy                   // the consumer already held its share of the producer's slots
-	LinkDown                   // the consumer was cut off, or the link broke with the frame on it
-	Unsent                     // the frame was waiting for a consumer when that was evicted
+	LinkDown                   // the consumer was disconnected, or the link broke during the transfer
+	Unsent                     // the frame was still queued when its consumer was evicted
 	Superseded                 // a newer frame took its place, at either end
 	SourceOverrun              // the source had no free slot
-	Incomplete                 // the source lacked some of its packets
+	Incomplete                 // some of the frame's packets never reached the source
 	SourceLost                 // the source lost it in another way
 	Filtered                   // one of the consumer's stages left it out on purpose
 	Abandoned                  // one of the consumer's stages could not handle it
@@ -48,11 +48,10 @@ type SourceLosses [3]uint64
 
 func (l *SourceLosses) total() uint64 { return l[0] + l[1] + l[2] }
 
-// Counts says what became of the frames that were offered to a consumer or a group:
+// Counts says what happened to the frames that were offered to a consumer or a group. Offered is counted independently, so this
+// equation is a real check:
 //
 //	Offered = Delivered + Dropped + Unconfirmed + UnderWay
-//
-// Offered is counted by itself, and so the sum is a check.
 type Counts struct {
 	Offered     uint64
 	Delivered   uint64 // released by the consumer

@@ -24,7 +24,7 @@ func TestCreditsSurviveLossRepetitionAndReordering(t *testing.T) {
 	s.want("frames", c.frames, "[0 1 2 3 4 5 6]")
 }
 
-func TestALogTooScatteredForOneMessageIsListedInParts(t *testing.T) {
+func TestGrantsThatExceedOneMessageAreSentInParts(t *testing.T) {
 	s := newStream(t, MaxSlots)
 	c := s.join(Lossless, "", MaxSlots)
 	s.offer(MaxSlots)
@@ -44,11 +44,11 @@ func TestALogTooScatteredForOneMessageIsListedInParts(t *testing.T) {
 func TestCreditsCoalesce(t *testing.T) {
 	s := newStream(t, 16)
 	c := s.join(Lossless, "", 16)
-	c.listen()
+	c.readStatus()
 	s.offer(3)
 	c.receive()
 	c.release()
-	s.want("due, with little news", c.Due(), creditDelay.String())
+	s.want("due, with few changes", c.Due(), creditDelay.String())
 	s.want("grants before that", c.Grant(0, nil), "[]")
 	s.offer(1)
 	c.receive()
@@ -73,7 +73,7 @@ func TestALargeGroupConfirmsBeforeItFillsTheProducersRing(t *testing.T) {
 	}
 	s.offer(16)
 	for _, c := range members {
-		c.listen()
+		c.readStatus()
 		c.receive()
 		s.want("due", c.Due(), "0s")
 	}
@@ -82,7 +82,7 @@ func TestALargeGroupConfirmsBeforeItFillsTheProducersRing(t *testing.T) {
 func TestCreditsGoOnTheLinkWhileNATSLags(t *testing.T) {
 	s := newStream(t, 4)
 	c := s.join(Lossless, "", 4)
-	c.listen()
+	c.readStatus()
 	var last []byte
 	ways := func(after time.Duration, want string) {
 		t.Helper()
@@ -101,7 +101,7 @@ func TestCreditsGoOnTheLinkWhileNATSLags(t *testing.T) {
 		_, err := s.p.Credit(s.now, last)
 		s.must(err)
 		s.now += echoDelay
-		c.listen()
+		c.readStatus()
 	}
 
 	frame()

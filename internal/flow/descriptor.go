@@ -11,35 +11,34 @@ const (
 	MaxMetadata    = 64
 )
 
-// InStagesUnit is the nanoseconds in one of Descriptor.InStages.
+// InStagesUnit is the unit of Descriptor.InStages, in nanoseconds.
 const InStagesUnit = 100
 
-// A Descriptor is everything about a frame but its payload. It travels to host memory, so that the
-// consumer's CPU never reads the GPU's. Times are nanoseconds since 1970.
+// A Descriptor is a frame's header. Links write it to host memory, so that the consumer's CPU never has to read GPU memory.
+// Times are nanoseconds since 1970.
 type Descriptor struct {
 	Sequence uint64
 	Length   uint32
 	Flags    uint32
-	// Transfer counts the frames sent to this consumer before this one, over all its connections.
+	// Transfer counts the frames sent to this consumer before this one, across all of its connections.
 	Transfer uint64
-	// Position counts the frames offered to this subscription before this one, and SourceLost those of
-	// them that the source lost. So a consumer sees each gap, whatever the sequence numbers are.
+	// Position counts the frames offered to this subscription before this one. SourceLost is how many of those the source lost.
+	// They let a consumer detect every gap without relying on sequence numbers.
 	Position, SourceLost uint64
-	// Format numbers the frame's format among those of the stream.
-	Format uint32
+	Format               uint32 // the number of the frame's format within the stream
 
 	Captured  int64 // by the clock that the format declares
-	Ingested  int64 // the start of its latency, by the producer's real-time clock
-	Published int64 // when the frame was offered to the consumers, likewise
-	Posted    int64 // when it had credit and went to the link, likewise
-	// InStages is the time from the source's sending until Published, in InStagesUnits.
+	Ingested  int64 // when its latency starts; this and the next two are by the producer's real-time clock
+	Published int64 // when the frame was offered to the consumers
+	Posted    int64 // when the frame had credit and was given to the link
+	// InStages is the time from when the source sent the frame until Published, in InStagesUnits.
 	InStages uint32
-	// Skew, added to the producer's clock, gives that of the host that captured the frame, to within
-	// SkewError. Both are 0 unless the frame has come over another stream: see package clock.
+	// Adding Skew to the producer's clock gives the capturing host's clock, to within SkewError. Both are 0 unless the frame
+	// was relayed from another stream. See package clock.
 	Skew      int64
 	SkewError uint32
 
-	Dropped [producerCauses]uint32 // in this subscription so far, wrapping round
+	Dropped [producerCauses]uint32 // this subscription's totals so far, modulo 2³²
 
 	TraceID    [16]byte // zero if the frame is not traced
 	SpanID     [8]byte
@@ -78,8 +77,8 @@ func (d *Descriptor) Encode(b []byte) {
 	copy(b[152:], d.Metadata[:])
 }
 
-// Decode reads a descriptor from a peer. The peer may still be writing to b: each field is read
-// once, and only the copy is checked. Its payload must fit in a slot of slotSize bytes.
+// Decode reads a descriptor from a peer, and checks that its payload fits in slotSize bytes. The peer may still be writing to
+// b, so each field is read once, and only the copy is checked.
 func (d *Descriptor) Decode(b []byte, slotSize int) error {
 	if len(b) < DescriptorSize {
 		return fmt.Errorf("%w: a descriptor of %d bytes, not %d", ErrProtocol, len(b), DescriptorSize)

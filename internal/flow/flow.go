@@ -1,19 +1,20 @@
-// Package flow is the stream protocol as three state machines. [Producer] shares frames out and accounts
-// for them, [Consumer] keeps one subscription's credit and counts, and [Session] decides how a consumer
-// joins, falls back, reconnects and ends.
+// Package flow implements the stream protocol (docs/internals/protocol.md) as three state machines. They do no I/O, start no
+// goroutines and read no clock: the caller reports each event with its time, and performs the actions that they request. None
+// is safe for concurrent use.
 //
-// They do no I/O, start no goroutines and read no clock: the caller tells them what happened and
-// when, and carries out what they ask for. None is safe for concurrent use. docs/internals/protocol.md
-// describes the protocol.
+// [Producer] distributes frames (producer.go). It admits consumers (admit.go), applies their credits (member.go), limits the
+// lossy ones (lossy.go), evicts the silent ones (eviction.go) and counts each frame (producer_ledger.go). [Consumer] grants
+// slots (consumer.go) and counts gaps (consumer_ledger.go). [Session] decides when a consumer joins, falls back, reconnects and
+// stops (session.go). The wire formats are in message.go and descriptor.go.
 package flow
 
 import (
 	"errors"
+	"slices"
 	"time"
 )
 
-// ErrProtocol is wrapped by the errors that mean that a peer broke the protocol. Such an error ends
-// that peer's connection, and nothing else.
+// ErrProtocol is wrapped by every error that a peer's protocol violation causes. It closes only that peer's connection.
 var ErrProtocol = errors.New("the peer broke the protocol")
 
 // Limits on what a peer may ask for.
@@ -24,27 +25,30 @@ const (
 	MaxGroup   = 256  // bytes in a group's name
 )
 
-// Timing. The grace period, after which a silent peer is given up, is the producer's to choose.
+// Timing. The grace period is in eviction.go.
 const (
-	Heartbeat    = 250 * time.Millisecond
-	Stalled      = 3 * Heartbeat // a peer that has been silent for this long is suspect
-	DefaultGrace = 10 * time.Second
+	Heartbeat = 250 * time.Millisecond
+	Stalled   = 3 * Heartbeat // a peer that is silent for this long may be frozen
 
-	creditDelay = 20 * time.Millisecond // how long a credit waits for the next change to join it
-	echoDelay   = 10 * time.Millisecond // the longest that the producer sits on an echo
+	creditDelay = 20 * time.Millisecond // how long a credit is delayed, to batch it with later changes
+	echoDelay   = 10 * time.Millisecond // the longest that the producer delays echoing a credit's serial
 	lagLimit    = 50 * time.Millisecond // without an echo for this long, NATS is lagging
 )
 
-// nextBeat returns the first multiple of period after now. Timers that keep to one beat fire
-// together, however many consumers there are.
-func nextBeat(now, period time.Duration) time.Duration { return now - now%period + period }
+// nextMultiple returns the first multiple of period after now. Aligned timers fire together, so more consumers do not cause
+// more wake-ups.
+func nextMultiple(now, period time.Duration) time.Duration { return now - now%period + period }
 
-// A Policy says what happens to a frame for which a subscription has no credit.
+func without[T comparable](list []T, item T) []T {
+	return slices.DeleteFunc(list, func(other T) bool { return other == item })
+}
+
+// A Policy says what happens to a frame for which a subscription has no credit. Drop and Latest are the lossy policies.
 type Policy string
 
 // The policies.
 const (
-	Lossless Policy = "lossless"
-	Drop     Policy = "drop"
-	Latest   Policy = "latest"
+	Lossless Policy = "lossless" // the frame waits
+	Drop     Policy = "drop"     // the frame is dropped
+	Latest   Policy = "latest"   // the frame waits until a newer one replaces it
 )

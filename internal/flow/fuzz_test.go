@@ -35,7 +35,7 @@ func FuzzCredit(f *testing.F) {
 	f.Add(newStream(f, 8).newPeer(Drop, "", 8).request.Credit)
 	f.Fuzz(func(t *testing.T, b []byte) {
 		var c credit
-		if !accepted(t, c.decode(b)) || !accepted(t, c.fits(MaxSlots)) {
+		if !accepted(t, c.decode(b)) || !accepted(t, c.checkGrants(MaxSlots)) {
 			return
 		}
 		if len(b) > MaxMessage || !bytes.Equal(c.appendHeader(nil)[4:], b[4:creditHeader]) {
@@ -93,8 +93,8 @@ func (s *script) near(v uint64) uint64 {
 	return v
 }
 
-// spoil sometimes changes a byte of a message, or cuts it short.
-func (s *script) spoil(b []byte) []byte {
+// corrupt sometimes changes a byte of a message, or cuts it short.
+func (s *script) corrupt(b []byte) []byte {
 	switch s.below(16) {
 	case 14:
 		b[s.below(len(b))] = byte(s.below(256))
@@ -104,17 +104,17 @@ func (s *script) spoil(b []byte) []byte {
 	return b
 }
 
-// FuzzProducer has strangers say anything to a producer, while an honest consumer must get every frame.
+// FuzzProducer sends arbitrary messages to a producer, while one correct consumer must still get every frame.
 func FuzzProducer(f *testing.F) {
 	addScripts(f)
 	f.Fuzz(func(t *testing.T, b []byte) {
-		const slots, strangers = 8, 100 // the first number of a stranger's
+		const slots, firstFuzzedID = 8, 100 // fuzzed members and connections are numbered from firstFuzzedID
 		in, s := script(b), newStream(t, slots)
 		honest := s.join(Lossless, "", slots)
 		serial, unsent := uint64(0), map[uint64]int{}
 		for len(in) > 0 {
 			serial++
-			id, connection := uint64(strangers+in.below(3)), uint64(strangers+in.below(4))
+			id, connection := uint64(firstFuzzedID+in.below(3)), uint64(firstFuzzedID+in.below(4))
 			op := in.below(10)
 			message := func(m *member[int]) []byte {
 				c := credit{connection: connection, serial: in.near(serial), flags: byte(max(in.below(32)-24, 0))}
@@ -125,7 +125,7 @@ func FuzzProducer(f *testing.F) {
 				for range in.below(4) {
 					b = le.AppendUint16(le.AppendUint16(b, uint16(in.near(uint64(in.below(4))))), uint16(in.near(2)))
 				}
-				if b = in.spoil(b); len(b) >= 16 && le.Uint64(b[8:]) == honest.connection {
+				if b = in.corrupt(b); len(b) >= 16 && le.Uint64(b[8:]) == honest.connection {
 					return nil // that number is a secret
 				}
 				return b
@@ -183,7 +183,7 @@ func FuzzProducer(f *testing.F) {
 		}
 
 		s.p.End(s.now, Finished, "")
-		s.want("the honest consumer has END", honest.listen() == Finished, "true")
+		s.want("the honest consumer has END", honest.readStatus() == Finished, "true")
 		honest.Finish()
 		honest.confirm()
 		s.wait(DefaultGrace)
@@ -197,7 +197,7 @@ func FuzzProducer(f *testing.F) {
 	})
 }
 
-// FuzzConsumer has a producer say anything to a consumer, which must keep track of every slot.
+// FuzzConsumer sends arbitrary messages to a consumer, which must keep track of every slot.
 func FuzzConsumer(f *testing.F) {
 	addScripts(f)
 	f.Fuzz(func(t *testing.T, b []byte) {
@@ -209,11 +209,11 @@ func FuzzConsumer(f *testing.F) {
 			switch in.below(4) {
 			case 0:
 				st := status{ending: Ending(max(in.below(32)-27, 0)), echo: in.near(c.serial), transfers: in.near(c.received + 1), share: uint32(in.near(slots))}
-				err = c.Message(s.now, in.spoil(st.append(nil)))
+				err = c.Message(s.now, in.corrupt(st.append(nil)))
 			case 1:
 				slot := in.below(slots)
-				if c.log.Len() > 0 {
-					slot = int(in.near(uint64(*c.log.At(0))))
+				if c.grants.Len() > 0 {
+					slot = int(in.near(uint64(*c.grants.At(0))))
 				}
 				if err = c.Arrived(s.now, slot, &Descriptor{Transfer: in.near(c.received)}); err != nil {
 					break
@@ -234,7 +234,7 @@ func FuzzConsumer(f *testing.F) {
 				message, _, _ := c.Credit(s.now)
 				var sent credit
 				s.must(sent.decode(message))
-				s.must(sent.fits(slots))
+				s.must(sent.checkGrants(slots))
 				if c.Due() <= s.now {
 					t.Fatal("a busy loop")
 				}
@@ -242,7 +242,7 @@ func FuzzConsumer(f *testing.F) {
 			if !accepted(t, err) {
 				c.connect()
 			}
-			if n := len(c.held) + c.free.Len() + c.log.Len(); n != slots {
+			if n := len(c.held) + c.free.Len() + c.grants.Len(); n != slots {
 				t.Fatalf("%d slots of %d", n, slots)
 			}
 		}

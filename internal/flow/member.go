@@ -1,6 +1,7 @@
 package flow
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -12,46 +13,46 @@ type linkState int
 
 const (
 	down    linkState = iota
-	up                // frames may flow
+	up                // frames may be sent
 	closing           // the link may still be reading frames
 )
 
-// A member is one consumer. Its transfers are numbered from 0 over all its connections:
+// A member is the producer's state for one consumer. A transfer is one frame sent to it. Transfers are numbered from 0, across
+// all of its connections:
 //
 //	first ≤ sent ≤ taken ≤ assigned(),  received ≤ taken
 type member[F any] struct {
-	id         uint64
-	group      *group[F]
-	outcome    Outcome
-	slots      int
-	heard      time.Duration
-	progressed time.Duration // when it was last admitted, or confirmed a frame
-	stalled    bool          // as of the last Tick
+	id           uint64
+	group        *group[F]
+	outcome      Outcome
+	slots        int
+	lastHeard    time.Duration
+	lastProgress time.Duration // when it was last admitted, or confirmed a frame
+	stalled      bool          // as of the last Tick
 
-	queue    fifo.Queue[*frame[F]] // the transfers from first on
-	first    uint64
-	sent     uint64
-	taken    uint64
-	received uint64
-	leaving  bool
-	failed   bool
-	serial   uint64 // of the newest credit, over all connections
+	queue           fifo.Queue[*frame[F]] // the transfers from first on
+	first           uint64                // the oldest transfer whose frame is still held
+	sent            uint64                // transfers that the link has finished reading
+	taken           uint64                // transfers that Take has given to the link
+	received        uint64                // transfers that the consumer has confirmed
+	leaving, failed bool                  // the flags of its newest credit
+	serial          uint64                // of its newest credit, across all connections
 
-	handed      uint64 // frames that its group has given it
-	dropped     Drops  // of those
-	groupBefore Drops  // its group's, when it joined
-	forfeited   uint64 // frames that its group missed because it was lost
-	emptyings   int    // its group's, before it was evicted
-	summary     Summary
+	dispatched       uint64 // frames that its group has assigned to it
+	dropped          Drops  // of the dispatched frames
+	groupDropsAtJoin Drops
+	missedByGroup    uint64 // frames that its group missed because this member was evicted or failed
+	groupEmptied     int    // its group's timesEmptied, just before this member was removed
+	summary          Summary
 
 	connection uint64
-	ring       uint32 // the producer's, from which the connection reads
+	ring       uint32 // the producer's ring that the connection reads from
 	link       linkState
-	grants     fifo.Queue[uint16] // the slots for the transfers from taken on
-	echo       uint64
+	grants     fifo.Queue[uint16] // the consumer's slots for the transfers from taken on
+	echo       uint64             // the serial of the newest credit that came by NATS
 	statusDue  time.Duration
-	awake      bool
-	ended      bool // END has gone out on this connection
+	awake      bool // Wake has been called, and Take has not yet run out of transfers
+	endSent    bool // on this connection
 }
 
 func (m *member[F]) lossy() bool      { return m.group.policy != Lossless }
@@ -64,13 +65,13 @@ func (m *member[F]) sendable() bool {
 	return m.link == up && m.taken < m.assigned() && m.grants.Len() > 0
 }
 
-// Message takes a message that came on a connection's link. After an error the connection is closing.
+// Message handles a message from a connection's link. After an error, the connection is closing.
 func (p *Producer[F]) Message(now time.Duration, connection uint64, message []byte) error {
 	m := p.connections[connection]
 	if m == nil || m.link != up {
 		return nil
 	}
-	m.heard = now
+	m.lastHeard = now
 	if len(message) > 0 && message[0] != typeCredit {
 		return nil
 	}
@@ -80,7 +81,7 @@ func (p *Producer[F]) Message(now time.Duration, connection uint64, message []by
 		err = fmt.Errorf("%w: a credit for connection %x came on %x", ErrProtocol, c.connection, connection)
 	}
 	if err == nil {
-		err = p.merge(now, m, &c)
+		err = p.applyCredit(now, m, &c)
 	}
 	if err != nil {
 		p.Broken(connection)
@@ -88,15 +89,15 @@ func (p *Producer[F]) Message(now time.Duration, connection uint64, message []by
 	return err
 }
 
-// Credit takes a message that came by NATS, and returns the connection that it named. It is no sign
-// of life, as it may be old. After an error that connection, if there is one, is closing.
+// Credit handles a credit from NATS, and returns the connection that it names. NATS may have delayed the credit, so it does not
+// show that the consumer is alive. After an error, that connection is closing.
 func (p *Producer[F]) Credit(now time.Duration, message []byte) (connection uint64, err error) {
 	var c credit
 	if err := c.decode(message); err != nil {
 		return 0, err
 	}
 	m := p.connections[c.connection]
-	if m == nil && c.flags&flagDone != 0 { // the link, closed just after, may have been quicker
+	if m == nil && c.flags&flagDone != 0 { // the link's closing may overtake the acknowledgement of END
 		if i := slices.IndexFunc(p.joined, func(m *member[F]) bool { return m.connection == c.connection }); i >= 0 {
 			m = p.joined[i]
 		}
@@ -105,30 +106,27 @@ func (p *Producer[F]) Credit(now time.Duration, message []byte) (connection uint
 		return c.connection, nil
 	}
 	m.echo = max(m.echo, c.serial)
-	if due := nextBeat(now, echoDelay); due < m.statusDue {
+	if due := nextMultiple(now, echoDelay); due < m.statusDue {
 		m.statusDue = due
 		p.host.Schedule(due)
 	}
-	if err = p.merge(now, m, &c); err != nil {
+	if err = p.applyCredit(now, m, &c); err != nil {
 		p.Broken(c.connection)
 	}
 	return c.connection, err
 }
 
-// merge applies a credit. The grants form a log, of which each credit repeats the open part: only
-// those beyond the end of what is known are new.
-func (p *Producer[F]) merge(now time.Duration, m *member[F], c *credit) error {
+// applyCredit updates a member from a credit. Grants form an append-only log, and each credit repeats all the unused ones, so
+// only those beyond the known end of the log are new.
+func (p *Producer[F]) applyCredit(now time.Duration, m *member[F], c *credit) error {
 	if c.serial <= m.serial {
 		return nil
 	}
-	if c.received < m.received || c.received > m.taken {
-		return fmt.Errorf("%w: it has received %d frames, but had confirmed %d of %d", ErrProtocol, c.received, m.received, m.taken)
-	}
-	if err := c.fits(m.slots); err != nil {
+	if err := cmp.Or(m.checkReceived(c.received), c.checkGrants(m.slots)); err != nil {
 		return err
 	}
 	if c.received > m.received {
-		m.progressed = now
+		m.lastProgress = now
 	}
 	m.serial, m.received, m.summary = c.serial, c.received, c.summary
 	grant := c.received
@@ -139,12 +137,12 @@ func (p *Producer[F]) merge(now time.Duration, m *member[F], c *credit) error {
 		}
 		grant += n
 	}
-	p.retire(m)
+	p.releaseSent(m)
 
 	m.failed = c.flags&flagFailed != 0
 	if c.flags&flagLeave != 0 && !m.leaving {
 		m.leaving = true
-		p.withdraw(m, m.failed)
+		p.leaveGroup(m, m.failed)
 		p.host.Schedule(now)
 	}
 	if c.flags&flagDone == 0 {
@@ -152,18 +150,26 @@ func (p *Producer[F]) merge(now time.Duration, m *member[F], c *credit) error {
 		p.wake(m)
 		return nil
 	}
-	if !m.ended || m.received != m.assigned() {
-		return fmt.Errorf("%w: it finished before END", ErrProtocol)
+	if !m.endSent || m.received != m.assigned() {
+		return fmt.Errorf("%w: the consumer finished before END", ErrProtocol)
 	}
-	if m.summary.Released = m.received; m.failed {
-		p.dismiss(m, ConsumerFailed)
+	m.summary.Released = m.received
+	if m.failed {
+		p.remove(m, ConsumerFailed)
 	} else {
-		p.dismiss(m, Ended)
+		p.remove(m, Ended)
 	}
 	return nil
 }
 
-// Broken says that a connection's link has failed. Its consumer has the grace period to come back.
+func (m *member[F]) checkReceived(n uint64) error {
+	if n < m.received || n > m.taken {
+		return fmt.Errorf("%w: the consumer reports %d frames received, but had confirmed %d of %d sent", ErrProtocol, n, m.received, m.taken)
+	}
+	return nil
+}
+
+// Broken tells the producer that a connection's link has failed. The consumer has the grace period to reconnect.
 func (p *Producer[F]) Broken(connection uint64) {
 	if m := p.connections[connection]; m != nil && m.link == up {
 		m.link = closing
@@ -171,63 +177,55 @@ func (p *Producer[F]) Broken(connection uint64) {
 	}
 }
 
-// Fenced says that a link is closed, and reads no frame any more.
+// Fenced tells the producer that a link is closed, and will read no more frames.
 func (p *Producer[F]) Fenced(connection uint64) {
 	m := p.connections[connection]
 	if m == nil {
 		return
 	}
 	delete(p.connections, connection)
-	m.link, m.sent = down, m.taken
-	for m.grants.Len() > 0 {
-		m.grants.Pop()
-	}
-	p.retire(m)
+	m.link, m.sent, m.grants = down, m.taken, fifo.Queue[uint16]{}
+	p.releaseSent(m)
 	if m.outcome != Streaming {
-		p.giveUp(m, Unsent)
+		p.releaseAll(m, Unsent)
 	} else if m.lossy() {
-		p.giveUp(m, LinkDown)
+		p.releaseAll(m, LinkDown)
 	}
 }
 
-// giveUp releases all the frames of a member that has no link. Those never taken are dropped. The
-// fate of the rest is known only if the consumer comes back with its count.
-func (p *Producer[F]) giveUp(m *member[F], cause Cause) {
+// releaseAll releases the frames of a member that has no link. Frames that never reached the link are dropped. Whether the
+// others arrived is known only if the consumer reconnects and reports its count.
+func (p *Producer[F]) releaseAll(m *member[F], cause Cause) {
 	m.dropped[cause] += m.assigned() - m.taken
 	for n := m.taken; n < m.assigned(); n++ {
-		p.noteDrop(*m.queue.At(int(n - m.first)), m, cause)
+		p.reportDrop(*m.queue.At(int(n - m.first)), m, cause)
 	}
 	p.releaseUpTo(m, m.assigned())
 	m.first = m.taken
 }
 
-func (p *Producer[F]) dismiss(m *member[F], outcome Outcome) {
-	g := m.group
-	m.outcome, m.emptyings = outcome, g.emptyings
-	for outcome == Evicted && len(g.members) == 1 && g.members[0] == m && g.waiting.Len() > 0 {
-		p.dropWaiting(g, Unsent)
-		m.forfeited++
-	}
-	p.withdraw(m, outcome != Ended)
+// remove ends a member's subscription, and closes its link. The member is remembered, for its account and in case it returns.
+func (p *Producer[F]) remove(m *member[F], outcome Outcome) {
+	m.outcome, m.groupEmptied = outcome, m.group.timesEmptied
+	p.leaveGroup(m, outcome != Ended)
 	p.countPresent(m, -1)
 	if m.link == down {
-		p.giveUp(m, Unsent)
+		p.releaseAll(m, Unsent)
 	} else {
 		p.Broken(m.connection)
 	}
-	if p.past = append(p.past, m); len(p.past) > MaxMembers {
-		p.forget(p.past[0])
+	if p.departed = append(p.departed, m); len(p.departed) > MaxMembers {
+		p.forget(p.departed[0])
 	}
 	p.mayHaveDrained()
 	p.host.Gone(m.account())
 }
 
-// forget keeps only a past member's share of the totals.
+// forget discards a departed member, and keeps its counts in the totals.
 func (p *Producer[F]) forget(m *member[F]) {
 	c := m.counts()
-	m.group.former.Add(&c)
-	p.formerMissing += p.missingWith(m)
-	same := func(other *member[F]) bool { return other == m }
-	p.past, p.joined = slices.DeleteFunc(p.past, same), slices.DeleteFunc(p.joined, same)
+	m.group.forgotten.Add(&c)
+	p.forgottenMissing += p.lostWith(m)
+	p.departed, p.joined = without(p.departed, m), without(p.joined, m)
 	delete(p.members, m.id)
 }

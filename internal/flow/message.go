@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// The first byte of a message. The machines take any other type only as a sign of life: 3 and 4 are
-// package clock's, and 5 package control's.
+// A message's first byte is its type. Packages clock (3 and 4) and control (5) share the link. The state machines treat their
+// messages only as a sign that the peer is alive.
 const (
 	typeCredit = 1
 	typeStatus = 2
@@ -14,7 +14,7 @@ const (
 
 // A Summary is what a consumer tells its producer about itself.
 type Summary struct {
-	// Released counts the frames that the consumer is done with. Of those, it did not deliver the next three kinds.
+	// Released counts the frames that the consumer is done with. The next three count those of them that it dropped.
 	Released                        uint64
 	Superseded, Filtered, Abandoned uint64
 
@@ -22,24 +22,24 @@ type Summary struct {
 	Elapsed time.Duration // from the first frame to the last
 	// Latency from capture to hand-over. Max is 0 while it is unknown.
 	P50, P99, Max time.Duration
-	ClockError    uint32 // its bound, as in a clock.Skew
+	ClockError    uint32 // the latency's error bound, as in a clock.Skew
 }
 
 const (
-	flagLeave  = 1 << iota // send no more frames, and END after those under way
-	flagDone               // END has been seen, and every frame before it released
+	flagLeave  = 1 << iota // send END after the frames in flight, and no new frames
+	flagDone               // acknowledges END: every frame before it has been released
 	flagFailed             // the consumer is not leaving on purpose
 )
 
-// A credit is the consumer's whole state, so any one of them makes up for all that were lost.
+// A credit carries the consumer's whole state, so any credit replaces all earlier ones that were lost.
 type credit struct {
 	flags      byte
 	connection uint64
-	serial     uint64 // grows with each change
+	serial     uint64 // increases with each change
 	received   uint64
 	summary    Summary
-	// runs lists the slots of the grants from number `received` on, as pairs of 16-bit numbers:
-	// a first slot, and how many consecutive ones.
+	// runs lists the granted slots, from grant number `received` on. A run is two 16-bit numbers: its first slot, and its
+	// length.
 	runs []byte
 }
 
@@ -58,23 +58,12 @@ func (c *credit) appendHeader(b []byte) []byte {
 	return b
 }
 
-// body checks a message's size and type, and returns what follows its header.
-func body(b []byte, kind byte, header int) ([]byte, error) {
-	if len(b) < header || len(b) > MaxMessage || b[0] != kind {
-		return nil, fmt.Errorf("%w: %d bytes are not a message of type %d", ErrProtocol, len(b), kind)
-	}
-	return b[header:], nil
-}
-
-func (c *credit) decode(b []byte) (err error) {
-	if c.runs, err = body(b, typeCredit, creditHeader); err != nil {
-		return err
-	}
-	if len(c.runs)%runSize != 0 {
-		return fmt.Errorf("%w: a credit ends within a run of slots", ErrProtocol)
+func (c *credit) decode(b []byte) error {
+	if len(b) < creditHeader || len(b) > MaxMessage || b[0] != typeCredit || (len(b)-creditHeader)%runSize != 0 {
+		return fmt.Errorf("%w: a message of %d bytes is not a valid credit", ErrProtocol, len(b))
 	}
 	word := func(i int) uint64 { return le.Uint64(b[8+8*i:]) }
-	c.flags, c.connection, c.serial, c.received = b[1], word(0), word(1), word(2)
+	c.flags, c.connection, c.serial, c.received, c.runs = b[1], word(0), word(1), word(2), b[creditHeader:]
 	c.summary = Summary{
 		Released: word(3), Superseded: word(4), Filtered: word(5), Abandoned: word(6), Bytes: word(7), Elapsed: time.Duration(word(8)),
 		P50: time.Duration(word(9)), P99: time.Duration(word(10)), Max: time.Duration(word(11)), ClockError: le.Uint32(b[4:]),
@@ -82,16 +71,16 @@ func (c *credit) decode(b []byte) (err error) {
 	return nil
 }
 
-// AnswersEnd reports whether a credit from [Consumer.Credit] is the answer to END.
+// AnswersEnd reports whether a credit from [Consumer.Credit] acknowledges END.
 func AnswersEnd(credit []byte) bool { return credit[1]&flagDone != 0 }
 
-// fits checks the grants against the ring that they are for.
-func (c *credit) fits(slots int) error {
+// checkGrants checks that the grants fit a ring with the given number of slots.
+func (c *credit) checkGrants(slots int) error {
 	total := 0
 	for runs := c.runs; len(runs) > 0; runs = runs[runSize:] {
 		slot, n := int(le.Uint16(runs)), int(le.Uint16(runs[2:]))
 		if total += n; slot+n > slots || total > slots {
-			return fmt.Errorf("%w: it granted more than its ring of %d slots", ErrProtocol, slots)
+			return fmt.Errorf("%w: the consumer granted more than its ring of %d slots", ErrProtocol, slots)
 		}
 	}
 	return nil
@@ -107,16 +96,16 @@ const (
 	Failed          // the producer failed
 )
 
-// A status is the producer's heartbeat, and with an ending it is END.
+// A status is the producer's heartbeat. A status whose ending is not Running is called END.
 type status struct {
 	ending      Ending
-	ring        uint32 // the number of the producer's present ring
-	share       uint32 // its slots, divided among the members of this consumer's group
+	ring        uint32 // the number of the producer's current ring
+	share       uint32 // that ring's slots, divided by the size of this consumer's group
 	echo        uint64 // the serial of the newest credit that came by NATS
-	transfers   uint64 // so far; final with an ending, and for the connection once the ring is new
+	transfers   uint64 // assigned so far; final in END, and for this connection once the ring has changed
 	offered     uint64 // as in the consumer's Account
-	ownLinkDown uint64 // of the LinkDown drops, those that are not its group's
-	ownUnsent   uint64 // likewise
+	ownLinkDown uint64 // the LinkDown drops that are the consumer's own, not its group's
+	ownUnsent   uint64 // the same for Unsent
 	dropped     Drops  // the consumer's own, and its group's since it joined
 	reason      []byte // why the producer failed
 }
@@ -134,12 +123,12 @@ func (s *status) append(b []byte) []byte {
 	return append(b, s.reason[:min(len(s.reason), MaxMessage-statusHeader)]...)
 }
 
-func (s *status) decode(b []byte) (err error) {
-	if s.reason, err = body(b, typeStatus, statusHeader); err != nil {
-		return err
+func (s *status) decode(b []byte) error {
+	if len(b) < statusHeader || len(b) > MaxMessage || b[0] != typeStatus {
+		return fmt.Errorf("%w: a message of %d bytes is not a valid status", ErrProtocol, len(b))
 	}
 	word := func(i int) uint64 { return le.Uint64(b[12+8*i:]) }
-	s.ending, s.ring, s.share = min(Ending(b[1]), Failed), le.Uint32(b[4:]), le.Uint32(b[8:])
+	s.ending, s.ring, s.share, s.reason = min(Ending(b[1]), Failed), le.Uint32(b[4:]), le.Uint32(b[8:]), b[statusHeader:]
 	s.echo, s.transfers, s.offered, s.ownLinkDown, s.ownUnsent = word(0), word(1), word(2), word(3), word(4)
 	for i := range s.dropped[:producerCauses] {
 		s.dropped[i] = word(5 + i)

@@ -7,61 +7,61 @@ import (
 	"github.com/penstock-go/penstock/internal/base/fifo"
 )
 
-// A Host carries out what a Producer asks for. Its methods must not call back into the Producer.
-// Connections are named by the numbers that their consumers chose.
+// A Host performs a Producer's I/O. Its methods must not call back into the Producer. Each connection is identified by a number
+// that its consumer chose.
 type Host[F any] interface {
-	// Release says that no link will read the frame again.
+	// Release returns a frame that no link will read again.
 	Release(F)
-	// Wake says that Take has something for the connection.
+	// Wake asks the host to call Take for the connection.
 	Wake(connection uint64)
-	// Send asks for a message to go on the connection's link. The bytes are valid during the call.
+	// Send sends a message on the connection's link. The bytes are valid only during the call.
 	Send(connection uint64, message []byte)
-	// Disconnect asks for the link to be closed, and for Fenced to be called when it is.
+	// Disconnect asks the host to close the link, and then to call Fenced.
 	Disconnect(connection uint64)
-	// Schedule asks for Tick to be called at the given time, if no call is due sooner.
+	// Schedule asks the host to call Tick at the given time, unless a call is due sooner.
 	Schedule(at time.Duration)
-	// CheckDrained asks for Drained, which last reported false, to be called again.
+	// CheckDrained asks the host to call Drained again, after that returned false.
 	CheckDrained()
-	// Gone says that a consumer has ended or been evicted.
+	// Gone reports a consumer that has ended or been evicted.
 	Gone(Account)
 }
 
-// A Producer shares one stream's frames among its consumers. F is the caller's handle on a frame.
-// Times are from any fixed start, by a clock that never goes back.
+// A Producer distributes one stream's frames to its consumers. F is the caller's handle for a frame. Times come from a
+// monotonic clock with any origin.
 type Producer[F any] struct {
-	// OnDrop, if set, is told of each frame that is dropped while the producer still has it. For a drop
-	// that is a group's, it is given any one member.
+	// OnDrop, if set, is called for each frame that is dropped while the producer holds it. If a whole group drops the frame,
+	// member is any one of its members.
 	OnDrop func(d *Descriptor, member uint64, cause Cause)
 
 	host  Host[F]
-	ring  uint32 // counts the rings that the frames have come from
-	slots int    // in the present one
+	ring  uint32 // the number of the current ring
+	slots int    // in the current ring
 	grace time.Duration
 
 	groups      []*group[F]
 	members     map[uint64]*member[F]
 	connections map[uint64]*member[F]
-	joined      []*member[F] // present or past, in the order of joining
-	past        []*member[F] // in the order of going
-	present     int          // members that are not gone
-	previews    int          // of them, those that only sample the stream
-	lossy       int          // of them, those that may not make anyone wait
-	pinned      int          // frames of the present ring that those hold
+	joined      []*member[F] // present or departed, in order of joining
+	departed    []*member[F] // in order of departure
+	present     int          // members that have not departed
+	previews    int          // present members that are previews
+	lossy       int          // present members with a lossy policy
+	lossyHeld   int          // frames of the current ring that lossy groups hold
 	held        int          // frames that have not been released
-	ticked      time.Duration
+	lastTick    time.Duration
 
-	offered       uint64
-	lost          SourceLosses
-	unwanted      uint64
-	formerMissing uint64 // with members that have been forgotten
+	offered          uint64
+	lost             SourceLosses
+	unwanted         uint64
+	forgottenMissing uint64 // the part of Missing that is due to forgotten members
 
-	draining bool // the caller is waiting for Drained
-	endedAt  time.Duration
-	ending   Ending
-	reason   []byte
-	spare    []*frame[F]
-	scratch  []byte
-	roll     []*member[F]
+	draining    bool // the caller is waiting for Drained
+	endedAt     time.Duration
+	ending      Ending
+	reason      []byte
+	freeFrames  []*frame[F]
+	scratch     []byte
+	presentList []*member[F]
 }
 
 type frame[F any] struct {
@@ -69,10 +69,10 @@ type frame[F any] struct {
 	handle          F
 	refs, lossyRefs int32
 	ring            uint32
-	wanted          bool // a subscription has counted it
+	wanted          bool // a subscription other than a preview has counted it
 
-	index      uint64       // how many were offered before it
-	lost       SourceLosses // before it
+	index      uint64       // frames offered before this one
+	lost       SourceLosses // the source's losses before this frame
 	descriptor Descriptor
 }
 
@@ -85,33 +85,29 @@ type group[F any] struct {
 	preview bool
 	members []*member[F]
 	turn    int
-	waiting fifo.Queue[*frame[F]] // for a member that can take them
+	waiting fifo.Queue[*frame[F]] // frames that no member can take yet
 
-	emptyings int        // how often its last member has gone
-	lostWith  *member[F] // while it is empty: the last member, unless that left on purpose
+	timesEmptied int
+	lostMember   *member[F] // while the group is empty: its last member, if that was evicted or failed
 }
 
-// NewProducer returns a producer that evicts a consumer which has been silent for the grace period.
-// Call NewRing next.
+// NewProducer returns a producer with the given grace period. Call NewRing next.
 func NewProducer[F any](host Host[F], grace time.Duration) *Producer[F] {
-	return &Producer[F]{
-		host: host, grace: grace,
-		members: map[uint64]*member[F]{}, connections: map[uint64]*member[F]{},
-	}
+	return &Producer[F]{host: host, grace: grace, members: map[uint64]*member[F]{}, connections: map[uint64]*member[F]{}}
 }
 
-// Consumers returns how many consumers there are, counting those that may yet reconnect, but no previews.
+// Consumers returns the number of consumers. It includes those that may still reconnect, and excludes previews.
 func (p *Producer[F]) Consumers() int { return p.present - p.previews }
 
-// Subscribed reports whether a consumer would be offered the next frame: one that is neither leaving nor a preview.
+// Subscribed reports whether the next frame would be offered to a consumer other than a preview.
 func (p *Producer[F]) Subscribed() bool {
 	return slices.ContainsFunc(p.groups, func(g *group[F]) bool { return !g.preview })
 }
 
-// Held returns how many frames are waiting for credit, or on their way.
+// Held returns the number of frames that are waiting for credit or in flight.
 func (p *Producer[F]) Held() int { return p.held }
 
-func (p *Producer[F]) noteDrop(f *frame[F], m *member[F], cause Cause) {
+func (p *Producer[F]) reportDrop(f *frame[F], m *member[F], cause Cause) {
 	if p.OnDrop != nil {
 		p.OnDrop(&f.descriptor, m.id, cause)
 	}
@@ -120,18 +116,18 @@ func (p *Producer[F]) noteDrop(f *frame[F], m *member[F], cause Cause) {
 // Idle reports whether every consumer is gone, and every connection fenced.
 func (p *Producer[F]) Idle() bool { return p.present == 0 && len(p.connections) == 0 }
 
-// SourceLost says that the source has lost frames since the last one that was offered.
+// SourceLost records frames that the source has lost since the last Offer.
 func (p *Producer[F]) SourceLost(n SourceLosses) {
 	for i := range n {
 		p.lost[i] += n[i]
 	}
 }
 
-// Offer gives a frame to every subscription. It is released when all are done with it.
+// Offer gives a frame to every subscription. The frame is released when all of them are done with it.
 func (p *Producer[F]) Offer(handle F, d *Descriptor) {
 	var f *frame[F]
-	if n := len(p.spare); n > 0 {
-		f, p.spare = p.spare[n-1], p.spare[:n-1]
+	if n := len(p.freeFrames); n > 0 {
+		f, p.freeFrames = p.freeFrames[n-1], p.freeFrames[:n-1]
 	} else {
 		f = new(frame[F])
 	}
@@ -151,7 +147,7 @@ func (p *Producer[F]) Offer(handle F, d *Descriptor) {
 	p.unref(f, false)
 }
 
-// dispatch hands a group's waiting frames to the members that can take them, in turn.
+// dispatch assigns a group's waiting frames, round robin, to the members that can take them.
 func (p *Producer[F]) dispatch(g *group[F]) {
 	for passed := 0; g.waiting.Len() > 0 && passed < len(g.members); {
 		m := g.nextMember()
@@ -162,15 +158,16 @@ func (p *Producer[F]) dispatch(g *group[F]) {
 		f := g.waiting.Pop()
 		g.count(f)
 		m.queue.Push(f)
-		m.handed++
+		m.dispatched++
 		p.wake(m)
-		if passed = 0; p.ending != Running && g.waiting.Len() == 0 {
+		passed = 0
+		if p.ending != Running && g.waiting.Len() == 0 {
 			p.host.Schedule(0) // END is due
 		}
 	}
 }
 
-// dropWaiting drops the oldest of a group's waiting frames. It has a member.
+// dropWaiting drops a group's oldest waiting frame. The group must have a member.
 func (p *Producer[F]) dropWaiting(g *group[F], cause Cause) {
 	f := g.waiting.Pop()
 	p.drop(g, f, cause)
@@ -180,11 +177,12 @@ func (p *Producer[F]) dropWaiting(g *group[F], cause Cause) {
 func (p *Producer[F]) drop(g *group[F], f *frame[F], cause Cause) {
 	g.count(f)
 	g.dropped[cause]++
-	p.noteDrop(f, g.members[0], cause)
+	p.reportDrop(f, g.members[0], cause)
 }
 
 func (g *group[F]) nextMember() *member[F] {
-	if g.turn++; g.turn >= len(g.members) {
+	g.turn++
+	if g.turn >= len(g.members) {
 		g.turn = 0
 	}
 	return g.members[g.turn]
@@ -200,24 +198,24 @@ func (p *Producer[F]) wake(m *member[F]) {
 func (p *Producer[F]) unref(f *frame[F], lossy bool) {
 	if lossy {
 		if f.lossyRefs--; f.lossyRefs == 0 && f.ring == p.ring {
-			p.pinned--
+			p.lossyHeld--
 		}
 	} else {
 		p.mayHaveDrained()
 	}
 	if f.refs--; f.refs == 0 {
-		if p.held--; !f.wanted {
+		p.held--
+		if !f.wanted {
 			p.unwanted++
 		}
 		p.host.Release(f.handle)
-		var none F
-		f.handle = none
-		p.spare = append(p.spare, f)
+		f.handle = *new(F)
+		p.freeFrames = append(p.freeFrames, f)
 	}
 }
 
-// Take calls each with up to limit transfers that the connection's link must now write, in order.
-// Until it has found none, Wake is not called for that connection again.
+// Take calls each for up to limit transfers, which the connection's link must write in that order. Wake is not called for the
+// connection again until a call of Take has found no transfer.
 func (p *Producer[F]) Take(connection uint64, limit int, each func(handle F, slot int, d *Descriptor)) {
 	m := p.connections[connection]
 	if m == nil {
@@ -238,18 +236,18 @@ func (p *Producer[F]) Take(connection uint64, limit int, each func(handle F, slo
 	}
 }
 
-// Sent says that the connection's link has finished reading its next n transfers.
+// Sent tells the producer that the connection's link has finished reading its next n transfers.
 func (p *Producer[F]) Sent(connection uint64, n int) {
 	if m := p.connections[connection]; m != nil {
 		m.sent += uint64(n)
-		p.retire(m)
+		p.releaseSent(m)
 		p.dispatch(m.group)
 	}
 }
 
-// retire lets go of the frames that the link has read. A lossless consumer must also have said
-// that it has them, or they could not be sent again.
-func (p *Producer[F]) retire(m *member[F]) {
+// releaseSent releases the frames that the link has read. A lossless member's frames are kept until it confirms them, in case
+// they must be resent.
+func (p *Producer[F]) releaseSent(m *member[F]) {
 	if m.lossy() {
 		p.releaseUpTo(m, m.sent)
 	} else {
@@ -278,15 +276,15 @@ func (p *Producer[F]) mayHaveDrained() {
 	}
 }
 
-// NewRing says that the next frames come from a ring of the given depth, and returns its number. That needs
-// new connections, so each consumer is told to move once it has its frames from the old ring. Drained must be true.
+// NewRing switches to a ring with the given number of slots, and returns the ring's number. Drained must be true. A connection
+// reads from only one ring, so each consumer is told to reconnect once it has the old ring's frames.
 func (p *Producer[F]) NewRing(slots int) uint32 {
 	for _, g := range p.groups {
-		for cause := p.obstacle(g); g.waiting.Len() > 0; {
+		for cause := p.dropCause(g); g.waiting.Len() > 0; {
 			p.dropWaiting(g, cause)
 		}
 	}
-	p.ring, p.slots, p.pinned = p.ring+1, slots, 0
+	p.ring, p.slots, p.lossyHeld = p.ring+1, slots, 0
 	for _, m := range p.joined {
 		m.statusDue = 0
 	}
@@ -294,56 +292,38 @@ func (p *Producer[F]) NewRing(slots int) uint32 {
 	return p.ring
 }
 
-// End says that no more frames will be offered. Each consumer gets END after its last frame, and
-// the stream is over when Idle says so.
+// End marks the end of the frames. Each consumer gets END after its last frame. The stream is over when Idle is true.
 func (p *Producer[F]) End(now time.Duration, ending Ending, reason string) {
 	p.ending, p.reason, p.endedAt = ending, []byte(reason), now
 	p.Tick(now)
 }
 
-// Abort evicts every consumer at once, without END.
-func (p *Producer[F]) Abort() {
-	p.ending = Failed
-	for _, m := range p.inOrder() {
-		p.dismiss(m, Evicted)
-	}
-}
-
-// Tick sends the heartbeats that are due, and evicts the silent.
+// Tick sends the heartbeats that are due, and applies the rules in eviction.go.
 func (p *Producer[F]) Tick(now time.Duration) {
 	p.discountOwnPause(now)
 	if p.ending != Running {
 		p.finishGroups(now)
 	}
-	for _, m := range p.inOrder() {
-		m.stalled = now-m.heard >= Stalled
-		if now-m.heard >= p.grace || p.holdsUpEnd(now, m) {
-			p.dismiss(m, Evicted)
+	for _, m := range p.presentMembers() {
+		m.stalled = now-m.lastHeard >= Stalled
+		if p.shouldEvict(now, m) {
+			p.evict(m)
 			continue
 		}
-		if p.crowds(now, m, p.lossy) {
+		if p.hogsSlots(now, m, p.lossy) {
 			p.Broken(m.connection)
 		}
-		p.tell(now, m)
-		p.host.Schedule(min(m.heard+p.grace, nextBeat(now, Heartbeat)))
+		p.sendStatus(now, m)
+		p.host.Schedule(min(m.lastHeard+p.grace, nextMultiple(now, Heartbeat)))
 	}
 }
 
-// holdsUpEnd reports whether a lossy consumer has had its chance to answer END. One without a link gets a moment
-// to come back, and any other the grace period from the last frame that it took.
-func (p *Producer[F]) holdsUpEnd(now time.Duration, m *member[F]) bool {
-	if p.ending == Running || !m.lossy() {
-		return false
-	}
-	return m.link == down && now-max(p.endedAt, m.heard) >= 2*Stalled || now-max(p.endedAt+Stalled, m.progressed) >= p.grace
-}
-
-// finishGroups soon drops the frames that wait for a lossy consumer, as it may never take them. It counts
-// the losses that followed the last frame.
+// finishGroups runs after End. It drops the frames that lossy groups have not taken in time, and counts the source's
+// losses after the last frame.
 func (p *Producer[F]) finishGroups(now time.Duration) {
 	for _, g := range p.groups {
 		for g.policy != Lossless && g.waiting.Len() > 0 && now-p.endedAt >= Stalled {
-			p.dropWaiting(g, p.obstacle(g))
+			p.dropWaiting(g, p.dropCause(g))
 		}
 		if g.waiting.Len() == 0 {
 			g.countLosses(&p.lost)
@@ -351,19 +331,8 @@ func (p *Producer[F]) finishGroups(now time.Duration) {
 	}
 }
 
-// discountOwnPause does not hold it against the consumers that the producer was not running. Ticks
-// are at most a heartbeat apart, so a much longer gap shows that.
-func (p *Producer[F]) discountOwnPause(now time.Duration) {
-	if pause := now - p.ticked - 2*Heartbeat; pause > 0 {
-		for _, m := range p.joined {
-			m.heard, m.progressed = min(m.heard+pause, now), now
-		}
-	}
-	p.ticked = now
-}
-
-// tell sends a member its status if that is due, and schedules the next.
-func (p *Producer[F]) tell(now time.Duration, m *member[F]) {
+// sendStatus sends a member its status if that is due, and schedules the next.
+func (p *Producer[F]) sendStatus(now time.Duration, m *member[F]) {
 	if m.link != up {
 		return
 	}
@@ -380,22 +349,22 @@ func (p *Producer[F]) tell(now time.Duration, m *member[F]) {
 	} else if p.ending != Running && g.waiting.Len() == 0 {
 		s.ending, s.reason = p.ending, p.reason
 	}
-	if now >= m.statusDue || s.ending != Running && !m.ended {
-		m.ended = s.ending != Running
-		m.statusDue = nextBeat(now, Heartbeat)
+	if now >= m.statusDue || s.ending != Running && !m.endSent {
+		m.endSent = s.ending != Running
+		m.statusDue = nextMultiple(now, Heartbeat)
 		p.scratch = s.append(p.scratch[:0])
 		p.host.Send(m.connection, p.scratch)
 	}
 	p.host.Schedule(m.statusDue)
 }
 
-// inOrder lists the members that are present, in a slice that dismissing one does not disturb.
-func (p *Producer[F]) inOrder() []*member[F] {
-	p.roll = p.roll[:0]
+// presentMembers returns a list that stays valid while members are removed, until the next call.
+func (p *Producer[F]) presentMembers() []*member[F] {
+	p.presentList = p.presentList[:0]
 	for _, m := range p.joined {
 		if m.outcome == Streaming {
-			p.roll = append(p.roll, m)
+			p.presentList = append(p.presentList, m)
 		}
 	}
-	return p.roll
+	return p.presentList
 }

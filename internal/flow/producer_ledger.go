@@ -1,18 +1,18 @@
 package flow
 
-// An Outcome says where a consumer stands.
+// An Outcome is a consumer's state, as its producer sees it.
 type Outcome string
 
 // The outcomes.
 const (
 	Streaming      Outcome = "streaming"
-	Ended          Outcome = "ended"  // it had END, and released every frame before it
-	ConsumerFailed Outcome = "failed" // the same, but it left because it had failed
+	Ended          Outcome = "ended"  // it received END, and released every frame before it
+	ConsumerFailed Outcome = "failed" // like Ended, but it left because it had failed
 	Evicted        Outcome = "evicted"
 )
 
-// An Account is what became of the frames that were one consumer's. In a group, those are the frames
-// that were handed to it: the ones that no member could take are in the GroupAccount.
+// An Account counts one consumer's frames. For a member of a group, it covers the frames assigned to that member. Frames that
+// no member could take are in the GroupAccount.
 type Account struct {
 	Counts
 	Member  uint64
@@ -23,27 +23,27 @@ type Account struct {
 	Summary Summary
 }
 
-// A GroupAccount covers a group's own drops, and all the members that it has had.
+// A GroupAccount counts the frames of all of a group's present and departed members, and those that no member could take.
 type GroupAccount struct {
 	Counts
 	Group  string
 	Policy Policy
-	Own    Drops // those of Dropped that no member could take
+	Own    Drops // the part of Dropped that no member could take
 }
 
-// A groupLedger counts a subscription's frames in the stream's order. A frame enters it when it is handed to
-// a member or dropped, so the frames that still wait when the last member leaves were never the subscription's.
+// A groupLedger counts a subscription's frames in stream order. A frame is counted when it is assigned to a member or dropped.
+// So frames that are still waiting when the last member leaves do not count as offered.
 type groupLedger struct {
-	offered uint64
-	dropped Drops  // those that no member could take
-	former  Counts // of the members that have been forgotten
+	offered   uint64
+	dropped   Drops  // frames that no member could take
+	forgotten Counts // of the members that have been forgotten
 
 	next                 uint64       // the index of the first frame that it has not counted
-	lost                 SourceLosses // the source's, as far as it has counted
-	skipped, skippedLost uint64       // all the frames, and the source's losses, that were not its own
+	lost                 SourceLosses // the source's losses, up to the last call of countLosses or skip
+	skipped, skippedLost uint64       // frames from outside the subscription's lifetime, and the source's losses among them
 }
 
-// countLosses takes in the source's losses up to the given totals.
+// countLosses counts the source's new losses as drops, given their running totals.
 func (g *groupLedger) countLosses(lost *SourceLosses) {
 	if *lost == g.lost {
 		return
@@ -58,54 +58,54 @@ func (g *groupLedger) countLosses(lost *SourceLosses) {
 	g.lost = *lost
 }
 
-// skip passes over the stream up to a frame, as none of the subscription's business.
+// skip advances to frame number next, without counting the frames and losses before it.
 func (g *groupLedger) skip(next uint64, lost *SourceLosses) {
 	n := lost.total() - g.lost.total()
 	g.skipped, g.skippedLost = g.skipped+next-g.next+n, g.skippedLost+n
 	g.next, g.lost = next, *lost
 }
 
-// count enters a frame, and the source's losses before it.
+// count counts a frame as offered, with the source's losses before it.
 func (g *group[F]) count(f *frame[F]) {
 	g.countLosses(&f.lost)
 	g.offered, g.next = g.offered+1, f.index+1
 	f.wanted = f.wanted || !g.preview
 }
 
-// catchUp brings the ledger of a group without members up to date. If it is owed the frames that went by,
-// they are its drops.
-func (p *Producer[F]) catchUp(g *group[F], owed bool) {
-	if !owed {
+// catchUp updates the ledger of an empty group that is getting a member. The frames offered while it was empty count as
+// LinkDown drops if countMissed is set, and are skipped otherwise.
+func (p *Producer[F]) catchUp(g *group[F], countMissed bool) {
+	if !countMissed {
 		g.skip(p.offered, &p.lost)
 		return
 	}
 	missed := p.offered - g.next
-	if g.lostWith != nil {
-		g.lostWith.forfeited += missed
+	if g.lostMember != nil {
+		g.lostMember.missedByGroup += missed
 	}
 	g.dropped[LinkDown] += missed
 	g.offered, g.next = g.offered+missed, p.offered
 	g.countLosses(&p.lost)
 }
 
-// drops returns the member's own drops, with those of its group since it joined.
+// drops returns the member's own drops, plus its group's since it joined.
 func (m *member[F]) drops(cause Cause) uint64 {
-	return m.dropped[cause] + m.group.dropped[cause] - m.groupBefore[cause]
+	return m.dropped[cause] + m.group.dropped[cause] - m.groupDropsAtJoin[cause]
 }
 
 func (m *member[F]) offered() uint64 {
 	if m.group.name == "" {
 		return m.group.offered
 	}
-	return m.handed
+	return m.dispatched
 }
 
-// counts leaves out the group's drops.
+// counts returns the member's own counts, without its group's drops.
 func (m *member[F]) counts() Counts {
 	released := min(m.summary.Released, m.received)
-	c := Counts{Offered: m.handed, Delivered: released, Dropped: m.dropped, UnderWay: m.assigned() - released}
+	c := Counts{Offered: m.dispatched, Delivered: released, Dropped: m.dropped, UnderWay: m.assigned() - released}
 	discard := func(cause Cause, n uint64) {
-		n = min(n, c.Delivered) // a frame is dropped a moment before it is released
+		n = min(n, c.Delivered) // a consumer may report a drop before the frame's release
 		c.Dropped[cause], c.Delivered = c.Dropped[cause]+n, c.Delivered-n
 	}
 	discard(Superseded, m.summary.Superseded)
@@ -113,7 +113,7 @@ func (m *member[F]) counts() Counts {
 	discard(Abandoned, m.summary.Abandoned)
 	if m.outcome == Evicted {
 		c.Unconfirmed, c.UnderWay = m.taken-released, 0
-		c.Dropped[Unsent] += m.assigned() - m.taken // still queued only until the link is fenced
+		c.Dropped[Unsent] += m.assigned() - m.taken // these stay queued until the link is fenced
 	}
 	return c
 }
@@ -128,8 +128,7 @@ func (m *member[F]) account() Account {
 	return a
 }
 
-// Accounts returns every present consumer's account, and those of the last MaxMembers that have
-// gone, in the order of joining.
+// Accounts returns the accounts of the present consumers and of the last MaxMembers departed ones, in order of joining.
 func (p *Producer[F]) Accounts() []Account {
 	accounts := make([]Account, 0, len(p.joined))
 	for _, m := range p.joined {
@@ -149,7 +148,7 @@ func (p *Producer[F]) Groups() (accounts []GroupAccount) {
 		i, seen := index[g]
 		if !seen {
 			i, index[g] = len(accounts), len(accounts)
-			accounts = append(accounts, GroupAccount{g.former, g.name, g.policy, g.dropped})
+			accounts = append(accounts, GroupAccount{g.forgotten, g.name, g.policy, g.dropped})
 			accounts[i].Dropped.Add(&g.dropped)
 		}
 		c := m.counts()
@@ -159,29 +158,29 @@ func (p *Producer[F]) Groups() (accounts []GroupAccount) {
 	return accounts
 }
 
-// Unwanted returns how many frames were no subscription's, leaving out previews.
+// Unwanted returns the number of frames that no subscription counted, previews aside.
 func (p *Producer[F]) Unwanted() uint64 { return p.unwanted }
 
-// Missing returns how many frames were lost with lossless consumers that failed or were evicted, or that
-// left their group with frames undone.
+// Missing returns the number of frames that lossless subscriptions lost because a consumer failed, was evicted, or left its
+// group with frames unprocessed.
 func (p *Producer[F]) Missing() uint64 {
-	n := p.formerMissing
-	for _, m := range p.past {
-		n += p.missingWith(m)
+	n := p.forgottenMissing
+	for _, m := range p.departed {
+		n += p.lostWith(m)
 	}
 	return n
 }
 
-func (p *Producer[F]) missingWith(m *member[F]) uint64 {
+func (p *Producer[F]) lostWith(m *member[F]) uint64 {
 	c := m.counts()
 	switch {
 	case m.lossy() || m.outcome == Ended && m.group.name == "":
 		return 0
-	case m.outcome == Ended: // the other members were not given what it took and left undone
+	case m.outcome == Ended: // frames that it abandoned are not resent to other members
 		return c.Dropped[Abandoned]
 	}
-	n := c.Unconfirmed + c.Dropped[Unsent] + c.Dropped[LinkDown] + c.Dropped[Abandoned] + m.forfeited
-	if g := m.group; g.lostWith == m {
+	n := c.Unconfirmed + c.Dropped[Unsent] + c.Dropped[LinkDown] + c.Dropped[Abandoned] + m.missedByGroup
+	if g := m.group; g.lostMember == m {
 		n += p.offered - g.next
 	}
 	return n

@@ -81,7 +81,7 @@ func TestALossyGroupsDropsAreItsOwn(t *testing.T) {
 	s.offer(10)
 	for _, c := range members {
 		c.consume()
-		c.listen()
+		c.readStatus()
 		own := c.Counts()
 		s.want("a member", []any{c.account(), own.Offered, own.Dropped.Total(), own.GroupDropped[NoCredit]}, "[streaming delivered=1 1 0 7]")
 	}
@@ -101,7 +101,7 @@ func TestTheSourcesLossesCountForEachConsumer(t *testing.T) {
 	s.p.End(0, Finished, "")
 	for c, want := range map[*peer]string{alone: "[8 5 3]", member: "[3 5 3]", late: "[2 1 0]"} {
 		c.consume()
-		c.listen()
+		c.readStatus()
 		own := c.Counts()
 		s.want("offered, incomplete, missing", []uint64{own.Offered, own.Dropped[Incomplete] + own.GroupDropped[Incomplete], own.Missing}, want)
 	}
@@ -116,17 +116,9 @@ func TestOnlyOnePartialFrameAtEachEndIsExcused(t *testing.T) {
 		s.p.SourceLost(SourceLosses{0, lost[1], 0})
 		s.p.End(0, Finished, "")
 		c.consume()
-		c.listen()
+		c.readStatus()
 		s.want("missing", c.Counts().Missing, want)
 	}
-}
-
-func TestAKilledLossyConsumerHoldsUpTheEndOnlyForAMoment(t *testing.T) {
-	s := newStream(t, 16)
-	s.join(Latest, "", 4).cut()
-	s.p.End(0, Finished, "")
-	s.wait(2 * Stalled)
-	s.want("idle", s.p.Idle(), "true")
 }
 
 func TestFramesLostWithAConsumerAreMissingUnlessItLeftOnPurpose(t *testing.T) {
@@ -143,8 +135,9 @@ func TestFramesLostWithAConsumerAreMissingUnlessItLeftOnPurpose(t *testing.T) {
 		consumer := s.join(Lossless, "", 2)
 		s.offer(5)
 		consumer.receive()
-		if c.end(s, consumer); s.p.Consumers() > 0 {
-			consumer.listen()
+		c.end(s, consumer)
+		if s.p.Consumers() > 0 {
+			consumer.readStatus()
 			consumer.Finish()
 			consumer.confirm()
 		}
@@ -162,7 +155,7 @@ func TestFramesThatAMemberLeavesUndoneAreMissing(t *testing.T) {
 		c.Leave()
 		c.confirm()
 		s.want("subscribed, while it leaves", s.p.Subscribed(), "false")
-		c.listen()
+		c.readStatus()
 		c.Summary.Abandoned = 2
 		c.Finish()
 		c.confirm()
@@ -170,29 +163,16 @@ func TestFramesThatAMemberLeavesUndoneAreMissing(t *testing.T) {
 	}
 }
 
-func TestALossyConsumerThatNeverMovesCannotHoldUpTheEnd(t *testing.T) {
-	s := newStream(t, 16)
-	c := s.join(Drop, "", 4)
-	s.newRing(16)
-	s.offer(2)
-	s.p.End(0, Finished, "")
-	s.wait(Stalled, c)
-	s.want("it has END", []any{c.listen() == Finished, c.account()}, "[true streaming no_credit=2]")
-	s.wait(DefaultGrace, c)
-	s.fence()
-	s.want("idle", s.p.Idle(), "true")
-}
-
 func TestAReplacementTakesTheBacklogOfAStreamThatIsEnding(t *testing.T) {
 	s := newStream(t, 16)
 	s.join(Lossless, "g", 1)
 	s.offer(4)
 	s.p.End(0, Finished, "")
-	s.refused(s.newPeer(Lossless, "", 8).ask(), ErrEnding)
+	s.refused(s.newPeer(Lossless, "", 8).admit(), ErrEnding)
 	replacement := s.join(Lossless, "g", 8)
 	replacement.receive()
 	s.want("frames", replacement.frames, "[1 2 3]")
-	s.refused(s.newPeer(Lossless, "g", 8).ask(), ErrEnding)
+	s.refused(s.newPeer(Lossless, "g", 8).admit(), ErrEnding)
 }
 
 func TestANewRingWaitsForNoLossyConsumer(t *testing.T) {
@@ -206,7 +186,7 @@ func TestANewRingWaitsForNoLossyConsumer(t *testing.T) {
 	s.newRing(8)
 	s.offer(2)
 	for _, c := range []*peer{lossy, lossless} {
-		c.listen()
+		c.readStatus()
 		s.want("must move", c.MustMove(), "true")
 		c.newRing()
 		c.cut()
@@ -223,9 +203,9 @@ func TestLeavingEndsAfterTheFramesUnderWay(t *testing.T) {
 	s.offer(5)
 	c.Leave()
 	c.confirm()
-	s.want("ending, with frames to come", c.listen() == Running, "true")
+	s.want("ending, with frames to come", c.readStatus() == Running, "true")
 	c.consume()
-	s.want("ending", c.listen() == Finished, "true")
+	s.want("ending", c.readStatus() == Finished, "true")
 	c.Finish()
 	c.confirm()
 	s.want("account", c.account(), "ended delivered=2")
@@ -240,9 +220,9 @@ func TestENDFollowsTheLastFrame(t *testing.T) {
 	c := s.join(Lossless, "", 1)
 	s.offer(2)
 	s.p.End(0, Failed, "the disk is full")
-	s.refused(s.newPeer(Drop, "", 1).ask(), ErrEnding)
+	s.refused(s.newPeer(Drop, "", 1).admit(), ErrEnding)
 	for range 2 {
-		s.want("running", c.listen() == Running, "true")
+		s.want("running", c.readStatus() == Running, "true")
 		c.consume()
 	}
 	ending, reason := c.Ending()
@@ -263,50 +243,9 @@ func TestTheAnswerToENDMayComeAfterTheLinkHasClosed(t *testing.T) {
 	s.offer(1)
 	s.p.End(0, Finished, "")
 	c.receive()
-	c.listen()
+	c.readStatus()
 	c.Finish()
 	c.cut()
 	c.confirm()
 	s.want("account", c.account(), "ended delivered=1")
-}
-
-func TestOnlySilenceEvicts(t *testing.T) {
-	s := newStream(t, 8)
-	slow, silent := s.join(Lossless, "", 1), s.join(Lossless, "", 2)
-	s.offer(4)
-	slow.receive()
-	silent.receive()
-	s.wait(DefaultGrace-1, slow)
-	silent.confirm() // NATS may have sat on this, so it is no sign of life
-	s.want("consumers", s.p.Consumers(), "2")
-	s.wait(1, slow)
-	s.want("silent", silent.account(), "evicted unconfirmed=2 unsent=2")
-	s.wait(100*DefaultGrace, slow)
-	s.want("slow", slow.account(), "streaming under_way=1")
-	s.fence()
-	s.refused(silent.rejoin(), ErrEvicted)
-}
-
-func TestAnEvictedConsumersFramesWaitForTheFence(t *testing.T) {
-	s := newStream(t, 8)
-	c := s.join(Lossless, "", 2)
-	s.offer(2)
-	s.p.Take(c.connection, 1, func(int, int, *Descriptor) {})
-	s.p.Abort()
-	s.want("released", s.host.released, "[]")
-	s.want("account", c.account(), "evicted unconfirmed=1 unsent=1")
-	s.fence()
-	s.want("released", s.host.released, "[0 1]")
-	s.want("account", c.account(), "evicted unconfirmed=1 unsent=1")
-}
-
-func TestAProducerThatWasStoppedDoesNotBlameItsConsumers(t *testing.T) {
-	s := newStream(t, 8)
-	s.join(Lossless, "", 1)
-	s.wait(DefaultGrace / 2)
-	s.now += 3 * DefaultGrace
-	s.wait(DefaultGrace / 4)
-	s.want("consumers", s.p.Consumers(), "1")
-	s.wait(DefaultGrace / 4)
-	s.want("consumers", s.p.Consumers(), "0")
 }

@@ -10,32 +10,33 @@ import (
 var (
 	ErrProducerLost = errors.New("the producer was lost")
 	ErrNoPeer       = errors.New("timed out")
-	ErrNoPath       = errors.New("the path that was asked for cannot be had")
+	ErrNoPath       = errors.New("the requested path is not available")
 )
 
 const (
-	// absentFor is how long NATS must say that a stream has no producer before that is believed: the
-	// producer may be reconnecting to it.
-	absentFor = 3 * time.Second
-	// maxStalls is how often in a row a set-up that expires is put down to a slow or frozen process, and not to the link.
-	maxStalls = 3
-	// shortestAsk is the least time that a producer gets to answer, when the time-out is about to pass.
-	shortestAsk = 100 * time.Millisecond
+	// noProducerTimeout is how long NATS must report no producer before the consumer gives up. The producer may only be
+	// reconnecting to NATS.
+	noProducerTimeout = 3 * time.Second
+	// maxSetupRetries is how many set-ups in a row may time out before the link is blamed, rather than a slow or frozen
+	// process.
+	maxSetupRetries = 3
+	// minRequestTimeout is the least time that a producer gets to answer, even if the session's timeout is closer.
+	minRequestTimeout = 100 * time.Millisecond
 )
 
 var (
-	errMoved      = errors.New("the stream moved to a new ring")
-	errLostAnswer = errors.New("the link failed while this consumer was joining")
+	errMoved           = errors.New("the stream moved to a new ring")
+	errJoinInterrupted = errors.New("the link failed while this consumer was joining")
 )
 
-// An Action is something that a Session has its caller do. Each is answered by the method that it names,
-// or by Failed.
+// An Action is something that a Session asks its caller to do. The caller reports success with the method that is named below,
+// and failure with Failed.
 type Action int
 
 // The actions.
 const (
 	Describe Action = iota // ask for the producer's offer: Offered
-	OpenRing               // make a ring for the newest offer, in place of any other: Done
+	OpenRing               // allocate a ring for the newest offer, replacing any other: Done
 	Dial                   // join by one link, and probe it: Done
 	Ready                  // ask for frames on the new connection: Done
 	Receive                // take frames: MustMove or Ended
@@ -45,25 +46,23 @@ const (
 // A Step is the next thing for the caller to do.
 type Step struct {
 	Do Action
-	// Subscription numbers the consumer's identity, with its member id and its counts, or is 0 while it has
-	// none. It lasts from before the first join until the producer ends or is replaced: a producer may have
-	// admitted a consumer that never heard so.
+	// Subscription changes when the consumer needs a new member id and new counts. It is 0 until there is an offer. It survives
+	// failed joins, because a producer may have admitted a consumer that never got the reply.
 	Subscription int
-	// OnLink says to keep the open connection, and to ask over that and not NATS. Otherwise Describe and Stop
-	// first close it.
+	// OnLink says to keep the current connection open, and to send requests over it instead of NATS. Without OnLink, Describe
+	// and Stop close the connection first.
 	OnLink bool
 	After  time.Duration // how long to wait first
 
-	Within  time.Duration // Describe: how long is left until the time-out, or 0
-	Link    int           // Dial: its place in the order of preference
-	Patient bool          // Dial: a set-up that expires will be tried again the same way
+	Within  time.Duration // Describe: the time left until the timeout, or 0 for no limit
+	Link    int           // Dial: the link's index in order of preference
+	Patient bool          // Dial: if the set-up times out, the same link will be retried
 	Resume  bool          // Ready: as in a Request
 	Err     error         // Stop: nil for a clean end
 
-	Waiting bool  // the consumer is without a producer, and not merely reconnecting
-	Warn    error // what has just gone wrong, if the user should hear of it
-	// Uncounted says that the consumer goes on after a gap whose size nobody knows.
-	Uncounted bool
+	Waiting   bool  // the consumer is waiting for a producer, not just reconnecting
+	Warn      error // an error to log as a warning, or nil
+	Uncounted bool  // the consumer continues after a gap of unknown size
 }
 
 // A Failure says how an action went wrong.
@@ -71,18 +70,18 @@ type Failure int
 
 // The failures.
 const (
-	Unanswered   Failure = iota // no answer came, or the connection that carried the question broke
-	NoProducer                  // NATS says that the stream has none
-	LinkUnusable                // this link cannot be had, but another may
+	Unanswered   Failure = iota // no reply came, or the connection that carried the request broke
+	NoProducer                  // NATS reports that the stream has no producer
+	LinkUnusable                // this link does not work, but another may
 	SetupExpired                // one end was too slow to finish joining
 	LinkBroken                  // while receiving
 	TryAgain                    // the producer is busy, or its offer has changed
 	TooLate                     // ErrEnding
 	Forgotten                   // ErrEvicted
-	Refused                     // asking again will not help
+	Refused                     // retrying will not help
 )
 
-// An Offer is what a Session needs of the producer's.
+// An Offer is the part of the producer's offer that a Session needs.
 type Offer struct {
 	Epoch uint64
 	Ring  uint32
@@ -93,47 +92,48 @@ type Offer struct {
 type SessionConfig struct {
 	Stream  string
 	Follow  bool
-	Timeout time.Duration // without a producer; 0 for none
-	// Unfenced has an entry for each link, best first: whether a producer can write on after it is closed.
+	Timeout time.Duration // how long to wait for a producer; 0 for no limit
+	// Unfenced has an entry for each link, in order of preference. It is true if the producer may still write to the ring after
+	// the consumer has closed that link.
 	Unfenced []bool
 }
 
-// A Session takes one consumer from its start to its end, over all its producers and connections.
-// The caller carries out one Step at a time, and reports the result, which gives the next.
+// A Session controls one consumer from start to end, across all of its producers and connections. The caller performs one Step
+// at a time, and reports the result to get the next.
 type Session struct {
-	config  SessionConfig
-	step    Step
-	issued  time.Duration // when that was due to start; limits go by this, so a consumer that was frozen tries once more
-	attempt int
-	alone   time.Duration // since when it has been without a producer
-	past    uint64        // the epoch that has ended for this consumer
-	leaving bool
-	count   int // of subscriptions
+	config        SessionConfig
+	step          Step
+	stepStart     time.Duration // when step was due; timeouts are judged at this time, so a consumer that was frozen tries once more
+	attempt       int
+	waitingSince  time.Duration // when it was last left without a producer
+	endedEpoch    uint64        // the producer run that this consumer has finished with
+	leaving       bool
+	subscriptions int // how many it has started
 	membership
 }
 
 // A membership is a Session's state for one producer.
 type membership struct {
-	number   int
-	offer    Offer
-	asked    bool // a Ready has gone out
-	admitted bool
-	ending   Ending // if END has been seen
-	reason   string
+	number    int
+	offer     Offer
+	readySent bool
+	admitted  bool
+	ending    Ending // if END has been seen
+	reason    string
 
-	unfenced bool  // a producer may still write to the ring
-	stalls   int   // set-ups in a row that have expired
-	noLink   error // at the first join: final, unless the producer turns out to have gone or changed
+	unfenced      bool  // a producer may still write to the ring
+	expiredSetups int   // in a row
+	noLink        error // why no link worked at the first join; fatal, unless the producer has since gone or changed
 
-	cause     error         // why the last connection ended
-	connected time.Duration // when it began
-	answered  time.Duration // when NATS last gave no reason to think that the producer has gone
-	overdue   bool          // only following keeps the consumer trying
+	cause       error         // why the last connection ended
+	connectedAt time.Duration // when the last connection began
+	lastSeen    time.Duration // the last time at which NATS did not report the producer as absent
+	pastGrace   bool          // the producer counts as lost, and only Follow keeps the consumer trying
 }
 
 // NewSession returns a session, and its first step.
 func NewSession(now time.Duration, config SessionConfig) (*Session, Step) {
-	s := &Session{config: config, alone: now}
+	s := &Session{config: config, waitingSince: now}
 	return s, s.issue(now, Step{Do: Describe})
 }
 
@@ -141,20 +141,20 @@ func (s *Session) issue(now time.Duration, step Step) Step {
 	switch {
 	case !s.leaving || step.Do == Receive || step.Do == Stop:
 	case step.OnLink:
-		step = Step{Do: Receive, OnLink: true} // to say goodbye on the old connection
+		step = Step{Do: Receive, OnLink: true} // to send the leave flag on the old connection
 	default:
 		step = Step{Do: Stop}
 	}
 	if limit := s.timeout(); step.Do == Describe && limit > 0 {
-		step.Within = max(s.alone+limit-now-step.After, shortestAsk)
+		step.Within = max(s.waitingSince+limit-now-step.After, minRequestTimeout)
 	}
-	step.Subscription, step.Waiting = s.number, !s.admitted || s.overdue
-	s.step, s.issued = step, now+step.After
+	step.Subscription, step.Waiting = s.number, !s.admitted || s.pastGrace
+	s.step, s.stepStart = step, now+step.After
 	return step
 }
 
-// timeout returns how long the consumer may be without a producer, or 0. One that has joined, and does not
-// follow, goes by the grace period alone.
+// timeout returns how long the consumer may wait for a producer, or 0 for no limit. After admission, only the grace period
+// applies, unless Follow is set.
 func (s *Session) timeout() time.Duration {
 	switch {
 	case s.config.Timeout == 0 || s.admitted && !s.config.Follow:
@@ -165,28 +165,28 @@ func (s *Session) timeout() time.Duration {
 	return s.config.Timeout
 }
 
-// Leave says that the consumer wants no more frames. It then joins nothing more.
+// Leave tells the session that the consumer wants no more frames. It will not join again.
 func (s *Session) Leave() { s.leaving = true }
 
-// RingUnfenced says that a connection could not be closed, and so may still write to the ring.
+// RingUnfenced tells the session that a connection could not be closed, so the producer may still write to the ring.
 func (s *Session) RingUnfenced() { s.unfenced = true }
 
-// Offered answers Describe.
+// Offered reports the result of Describe.
 func (s *Session) Offered(now time.Duration, o Offer) Step {
-	s.answered = now
+	s.lastSeen = now
 	var warn error
 	switch {
-	case o.Epoch == s.past && s.past != 0: // it is still there, waiting for slower consumers
-		s.alone = now
+	case o.Epoch == s.endedEpoch && s.endedEpoch != 0: // the old producer is still waiting for slower consumers
+		s.waitingSince = now
 		return s.retry(now, Step{})
 	case s.number != 0 && o.Epoch != s.offer.Epoch:
-		if warn = s.lost("another producer has taken its place"); s.admitted && !s.config.Follow {
+		if warn = s.lostError("another producer has taken its place"); s.admitted && !s.config.Follow {
 			return s.issue(now, Step{Do: Stop, Err: warn})
 		}
 		fallthrough
 	case s.number == 0:
-		s.count++
-		s.membership, s.alone = membership{number: s.count, offer: o, answered: now}, now
+		s.subscriptions++
+		s.membership, s.waitingSince = membership{number: s.subscriptions, offer: o, lastSeen: now}, now
 		return s.issue(now, Step{Do: OpenRing, Warn: warn})
 	case s.noLink != nil && o.Ring == s.offer.Ring:
 		return s.issue(now, Step{Do: Stop, Err: s.noLink})
@@ -198,56 +198,57 @@ func (s *Session) Offered(now time.Duration, o Offer) Step {
 }
 
 func (s *Session) dial(now time.Duration, link int) Step {
-	return s.issue(now, Step{Do: Dial, Link: link, Patient: s.stalls < maxStalls, OnLink: s.step.OnLink})
+	return s.issue(now, Step{Do: Dial, Link: link, Patient: s.expiredSetups < maxSetupRetries, OnLink: s.step.OnLink})
 }
 
-// Done answers OpenRing, Dial and Ready.
+// Done reports that OpenRing, Dial or Ready has succeeded.
 func (s *Session) Done(now time.Duration) Step {
 	switch s.step.Do {
-	case OpenRing: // the time that the consumer's own stages took to open is not the producer's fault
-		s.unfenced, s.alone, s.answered = false, s.alone+now-s.issued, now
+	case OpenRing: // the time that the consumer's stages took to open does not count toward timeouts
+		s.unfenced, s.waitingSince, s.lastSeen = false, s.waitingSince+now-s.stepStart, now
 		return s.dial(now, 0)
 	case Dial:
-		s.stalls, s.asked, s.unfenced = 0, true, s.config.Unfenced[s.step.Link]
+		s.expiredSetups, s.readySent, s.unfenced = 0, true, s.config.Unfenced[s.step.Link]
 		return s.issue(now, Step{Do: Ready, Resume: s.admitted, OnLink: s.step.OnLink})
 	}
-	s.admitted, s.overdue, s.connected = true, false, now
+	s.admitted, s.pastGrace, s.connectedAt = true, false, now
 	return s.issue(now, Step{Do: Receive, OnLink: true})
 }
 
-// SawFrames says that frames have come. So the consumer was admitted, even if it never hears so.
+// SawFrames tells the session that frames have arrived. That proves admission, even if the reply to Ready is lost.
 func (s *Session) SawFrames(now time.Duration) {
 	if !s.admitted {
-		s.admitted, s.cause, s.alone, s.issued = true, errLostAnswer, now, now
+		s.admitted, s.cause, s.waitingSince, s.stepStart = true, errJoinInterrupted, now, now
 	}
 }
 
-// SawEnd says that END has come, though it may not be answered yet. Losing the producer is then no fault.
+// SawEnd tells the session that END has arrived. From then on, losing the connection is not an error.
 func (s *Session) SawEnd(ending Ending, reason string) { s.ending, s.reason = ending, reason }
 
-// MustMove answers Receive when the producer has a new ring. The consumer joins that over its old connection.
+// MustMove ends Receive when the producer has a new ring. The consumer joins the new ring over its old connection.
 func (s *Session) MustMove(now time.Duration) Step {
-	s.cause, s.alone, s.answered, s.attempt = errMoved, now, now, 0
+	s.cause, s.waitingSince, s.lastSeen, s.attempt = errMoved, now, now, 0
 	return s.issue(now, Step{Do: Describe, OnLink: true})
 }
 
-// Ended answers Receive once END has been answered.
+// Ended ends Receive after END has been acknowledged.
 func (s *Session) Ended(now time.Duration) Step {
-	err := s.lost("")
+	err := s.lostError("")
 	if !s.config.Follow || s.leaving {
 		return s.issue(now, Step{Do: Stop, Err: err})
 	}
-	s.past = s.offer.Epoch
+	s.endedEpoch = s.offer.Epoch
 	return s.startOver(now, Step{Warn: err})
 }
 
 func (s *Session) startOver(now time.Duration, step Step) Step {
-	s.membership, s.alone, s.attempt = membership{}, now, 0
+	s.membership, s.waitingSince, s.attempt = membership{}, now, 0
 	return s.issue(now, step)
 }
 
-// lost returns the error for a producer that is gone, or nil if that cost the consumer nothing.
-func (s *Session) lost(why string) error {
+// lostError returns the error for a producer that is gone. It is nil if the stream had finished, or if the consumer was never
+// admitted.
+func (s *Session) lostError(why string) error {
 	switch {
 	case s.ending == Failed:
 		return fmt.Errorf("%w: it failed: %s", ErrProducerLost, s.reason)
@@ -257,22 +258,22 @@ func (s *Session) lost(why string) error {
 	return fmt.Errorf("%w: %w, and %s", ErrProducerLost, s.cause, why)
 }
 
-// Failed answers any action but OpenRing.
+// Failed reports the failure of any action except OpenRing.
 func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 	if failure != NoProducer {
-		s.answered = now
+		s.lastSeen = now
 	}
 	var next Step
 	switch failure {
 	case LinkBroken:
-		s.cause, s.alone, s.issued, next.Warn = err, now, now, err
-		if now-s.connected > time.Second {
+		s.cause, s.waitingSince, s.stepStart, next.Warn = err, now, now, err
+		if now-s.connectedAt > time.Second {
 			s.attempt = 0
 		}
 	case SetupExpired:
 		if s.step.Patient {
-			s.stalls++
-			s.unfenced = s.unfenced || s.config.Unfenced[s.step.Link] // its probe may yet come, on top of the next one's
+			s.expiredSetups++
+			s.unfenced = s.unfenced || s.config.Unfenced[s.step.Link] // a late probe write could overwrite the next one
 			next.OnLink = s.step.OnLink
 			break
 		}
@@ -281,21 +282,21 @@ func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 		if link := s.step.Link + 1; link < len(s.config.Unfenced) {
 			return s.dial(now, link)
 		}
-		if !s.asked {
+		if !s.readySent {
 			s.noLink = err
 		}
 	case TryAgain:
 		next.OnLink = s.step.OnLink && s.step.Do != Ready
 	case TooLate:
-		s.past = s.offer.Epoch
+		s.endedEpoch = s.offer.Epoch
 		return s.startOver(now, Step{})
 	case Forgotten, Refused:
 		return s.refused(now, failure, err)
-	case Unanswered, NoProducer: // leaving cuts a request short, but the old connection is still good for a goodbye
+	case Unanswered, NoProducer: // leaving cancels a request, but the old connection can still carry the leave flag
 		next.OnLink = s.leaving && s.step.OnLink && s.step.Do != Ready
 	}
-	if s.admitted && !s.overdue {
-		if why := s.outOfPatience(err); why != "" {
+	if s.admitted && !s.pastGrace {
+		if why := s.whyLost(err); why != "" {
 			return s.giveUp(now, why, err)
 		}
 	}
@@ -309,43 +310,44 @@ func (s *Session) refused(now time.Duration, failure Failure, err error) Step {
 	if s.ending != Running {
 		return s.Ended(now)
 	}
-	if !s.admitted { // but it was, and never heard
-		s.admitted, s.cause = true, errLostAnswer
+	if !s.admitted { // the producer had admitted it, but the reply was lost
+		s.admitted, s.cause = true, errJoinInterrupted
 	}
-	lost := s.lost(err.Error())
+	lost := s.lostError(err.Error())
 	if !s.config.Follow {
 		return s.issue(now, Step{Do: Stop, Err: lost})
 	}
 	return s.startOver(now, Step{Warn: lost, Uncounted: true})
 }
 
-func (s *Session) outOfPatience(err error) (why string) {
+func (s *Session) whyLost(err error) (why string) {
 	switch {
-	case s.issued-s.answered > absentFor:
+	case s.stepStart-s.lastSeen > noProducerTimeout:
 		return "it no longer answers on NATS"
-	case s.issued-s.alone > s.offer.Grace: // as long as the producer would wait
+	case s.stepStart-s.waitingSince > s.offer.Grace: // the producer would have evicted this consumer by now
 		return fmt.Sprintf("it could not be reached again within %v: %v", s.offer.Grace, err)
 	}
 	return ""
 }
 
-// giveUp ends the subscription. A follower keeps it, as the next producer may be this one.
+// giveUp ends the subscription. With Follow it keeps the subscription, because the same producer may come back.
 func (s *Session) giveUp(now time.Duration, why string, err error) Step {
 	switch {
 	case s.ending != Running:
 		return s.Ended(now)
 	case s.config.Follow:
-		s.overdue = true
-		return s.retry(now, Step{Warn: s.lost(why)})
+		s.pastGrace = true
+		return s.retry(now, Step{Warn: s.lostError(why)})
 	case !errors.Is(err, ErrNoPath):
-		err = s.lost(why)
+		err = s.lostError(why)
 	}
 	return s.issue(now, Step{Do: Stop, Err: err})
 }
 
-// retry asks for the offer again, unless the time-out has passed. The pause doubles from 10 to 160 ms.
+// retry asks for the offer again, unless the timeout has passed. The first retry is immediate, and the delay then doubles from
+// 10 ms to 160 ms.
 func (s *Session) retry(now time.Duration, step Step) Step {
-	if limit := s.timeout(); limit > 0 && s.issued-s.alone >= limit {
+	if limit := s.timeout(); limit > 0 && s.stepStart-s.waitingSince >= limit {
 		return s.issue(now, Step{Do: Stop, Err: fmt.Errorf("%w: %s had no producer for %v", ErrNoPeer, s.config.Stream, limit)})
 	}
 	if s.attempt > 0 {

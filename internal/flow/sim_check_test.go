@@ -5,7 +5,7 @@ import (
 	"math/bits"
 )
 
-// A simLedger is the simulation's own book for one subscription or group. Sets of frames have a bit for each.
+// A simLedger is the simulation's independent record of one subscription or group. A set of frames has one bit for each frame.
 type simLedger struct {
 	members  []*simSubscription
 	open     bool   // it has a member that new frames can go to
@@ -13,7 +13,7 @@ type simLedger struct {
 	closedAt uint64 // and the number of the first frame that it was not offered
 	emptied  int    // how often it has closed
 	offered  uint64
-	owed     uint64 // the frames that went by while it was closed, and count as its drops
+	owed     uint64 // the frames that were offered while it was closed, and count as its drops
 	waiting  uint64 // at the last step
 	arrived  uint64
 }
@@ -22,7 +22,7 @@ func below(n uint64) uint64 { return 1<<n - 1 }
 
 func count(frames uint64) uint64 { return uint64(bits.OnesCount64(frames)) }
 
-func (p *simProducer) enrol(s *simSubscription) {
+func (p *simProducer) addMember(s *simSubscription) {
 	c := s.c
 	for _, other := range p.members {
 		if c.group != "" && other.c.group == c.group {
@@ -40,8 +40,8 @@ func (p *simProducer) enrol(s *simSubscription) {
 	}
 }
 
-// subscribe notes a member's arrival. An empty group is owed the frames that went by if the member has come back,
-// or stands in for one that was lost.
+// subscribe records a member's arrival. If the member is returning, or replaces one that was lost, the frames that its empty
+// group missed count as drops.
 func (g *simLedger) subscribe(offered uint64, returning bool) {
 	if !g.open && (returning || g.lost) {
 		g.owed |= below(offered) &^ below(g.closedAt)
@@ -77,7 +77,8 @@ func (p *simProducer) check() {
 	w := p.w
 	var wanted uint64
 	for _, g := range p.ledgers {
-		if p.checkLedger(g); !g.members[0].c.preview {
+		p.checkLedger(g)
+		if !g.members[0].c.preview {
 			wanted |= g.offered
 		}
 	}
@@ -86,7 +87,7 @@ func (p *simProducer) check() {
 	}
 	for _, s := range p.members {
 		m := s.member
-		// Heartbeats would paper over a missing wake-up, so look for work that nobody is coming for.
+		// Heartbeats would hide a missing wake-up, so look for pending work that nothing is scheduled to do.
 		backlog := m.group.waiting.Len() > 0
 		switch {
 		case m.link != up:
@@ -94,7 +95,7 @@ func (p *simProducer) check() {
 			w.fail("a missing wake-up: link %d has a frame to write", m.connection)
 		case backlog && m.hasCredit(p.ring) && !m.leaving && !m.lossy():
 			w.fail("a missing wake-up: a frame waits although subscription %d has credit", s.id)
-		case (m.leaving || p.ending && !backlog) && !m.ended && p.timer.due > w.now:
+		case (m.leaving || p.ending && !backlog) && !m.endSent && p.timer.due > w.now:
 			w.fail("a missing wake-up: subscription %d is owed END", s.id)
 		case m.group.policy == Latest && (m.assigned()-m.received > 2 || m.group.waiting.Len() > 1):
 			w.fail("frames grow old on their way to subscription %d", s.id)
@@ -113,7 +114,7 @@ func (p *simProducer) check() {
 	}
 }
 
-// checkWait checks that a producer which waits has a lossless consumer to blame.
+// checkWait checks that a blocked producer is waiting for a lossless consumer.
 func (p *simProducer) checkWait() {
 	lossless, lossySlots := false, map[*sourceSlot]bool{}
 	for _, s := range p.members {
@@ -140,6 +141,21 @@ func sum(c Counts) uint64 { return c.Delivered + c.Dropped.Total() + c.Unconfirm
 
 func sourceDrops(d Drops) SourceLosses { return SourceLosses(d[SourceOverrun : SourceLost+1]) }
 
+// beforeStages checks an account's filtered and abandoned frames against the consumer's own counts. It returns the
+// account with those frames counted as delivered, which is how Consumer.Counts sees them.
+func (s *simSubscription) beforeStages(a Account) Account {
+	w, own := s.c.w, s.flow.Summary
+	final := a.Outcome == Ended || a.Outcome == ConsumerFailed
+	for i, want := range [...]uint64{own.Filtered, own.Abandoned} {
+		cause := Filtered + Cause(i)
+		if n := a.Dropped[cause]; n > want || final && n != want {
+			w.fail("the counts disagree: subscription %d's stages dropped %+v, and its account is %+v", s.id, own, a)
+		}
+		a.Delivered, a.Dropped[cause] = a.Delivered+a.Dropped[cause], 0
+	}
+	return a
+}
+
 // checkLedger checks the accounting equation, and the producer's counts against the consumers'.
 func (p *simProducer) checkLedger(g *simLedger) {
 	w, open, evicted := p.w, false, false
@@ -147,7 +163,7 @@ func (p *simProducer) checkLedger(g *simLedger) {
 	all := Counts{Dropped: group.dropped}
 	for _, s := range g.members {
 		m, own := s.member, s.flow.Counts()
-		a, c := m.account(), m.counts()
+		a, c := s.beforeStages(m.account()), m.counts()
 		all.Add(&c)
 		open = open || a.Outcome == Streaming && !m.leaving
 		if s.present && (a.Outcome != Streaming || m.leaving) { // it has gone in this step
@@ -207,17 +223,22 @@ func (p *simProducer) checkEnd() {
 		}
 	}
 	for _, g := range p.ledgers {
-		p.checkLossIsTold(g)
+		p.checkLossIsReported(g)
 	}
 }
 
 func (p *simProducer) checkAccount(s *simSubscription, a Account) {
 	w, c, own, m := p.w, s.c, s.flow.Counts(), s.member
-	answered := a.Outcome == Ended || a.Outcome == ConsumerFailed
+	answered, abandoned := a.Outcome == Ended || a.Outcome == ConsumerFailed, a.Dropped[Abandoned]
+	w.reached["filtered"] += int(a.Dropped[Filtered])
+	w.reached["abandoned"] += int(abandoned)
+	a = s.beforeStages(a)
 	switch {
+	case c.policy == Lossless && (c.group != "" || a.Outcome != Ended) && p.flow.Missing() < abandoned:
+		w.fail("a silent gap: subscription %d abandoned %d frames, and the producer does not count them as missing", s.id, abandoned)
 	case a.Outcome == Streaming || a.UnderWay != 0:
 		w.fail("the stream is over, but not for %+v", a)
-	case !c.harmed && (!answered || s.evicted || errors.Is(c.err, ErrProducerLost) && p.endedAs != Failed):
+	case !c.hadFault && (!answered || s.evicted || errors.Is(c.err, ErrProducerLost) && p.endedAs != Failed):
 		w.fail("consumer %d met no fault, and did not end cleanly: %v, %+v", c.number, c.err, a)
 	case answered && (!s.finished || a.Delivered != own.Received || a.Summary.Bytes != s.flow.Summary.Bytes),
 		s.finished && (a.Delivered+a.Unconfirmed != own.Received || a.Dropped != own.Dropped || a.Offered != own.Offered):
@@ -229,13 +250,15 @@ func (p *simProducer) checkAccount(s *simSubscription, a Account) {
 		w.reached[Cause(cause).String()] += int(n)
 	}
 	w.reached["unconfirmed"] += int(a.Unconfirmed)
-	if w.reached[string(a.Outcome)]++; a.Outcome == Ended && m.leaving {
+	w.reached[string(a.Outcome)]++
+	if a.Outcome == Ended && m.leaving {
 		w.reached["left"]++
 	}
 }
 
-// checkLossIsTold checks that if a lossless subscription did not handle a frame, one of the ends says so, and not otherwise.
-func (p *simProducer) checkLossIsTold(g *simLedger) {
+// checkLossIsReported checks that one end reports a loss if a lossless subscription missed a frame, and that no consumer
+// reports a false one.
+func (p *simProducer) checkLossIsReported(g *simLedger) {
 	if g.members[0].c.policy != Lossless {
 		return
 	}
@@ -250,7 +273,7 @@ func (p *simProducer) checkLossIsTold(g *simLedger) {
 	}
 	switch {
 	case due != 0 && told+own == 0:
-		p.w.fail("a silent gap: nobody tells that subscription %d's group lacks frames %b", g.members[0].id, due)
+		p.w.fail("a silent gap: neither end reports that subscription %d's group lacks frames %b", g.members[0].id, due)
 	case due == 0 && own > 0 && p.lost.total() == 0:
 		p.w.fail("a false alarm: subscription %d's group has every frame", g.members[0].id)
 	}

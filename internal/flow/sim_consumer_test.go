@@ -32,9 +32,9 @@ type simConsumer struct {
 	err              error
 
 	// For the checks.
-	harmed    bool // by a fault that could excuse an eviction or a reconnection
+	hadFault  bool // a fault that could justify an eviction or a reconnection
 	uncounted bool
-	next      map[*simProducer]uint64 // the frame that it is owed next, from its first admission on
+	next      map[*simProducer]uint64 // the next frame that it should get from each producer
 }
 
 type simOffer struct {
@@ -53,7 +53,7 @@ func (w *world) startConsumer() {
 	c := &simConsumer{
 		w: w, number: len(w.consumers) + 1, policy: pick(w, w.policies...), hold: pick(w, ms, 30*ms, simGrace),
 		config: SessionConfig{Follow: w.chance(w.following), Timeout: pick(w, 0, 0, 0, 2*simGrace), Unfenced: []bool{true, false, false}},
-		usable: []bool{w.chance(25), w.chance(50), w.chance(98)}, harmed: w.producer.thaws > w.now, next: map[*simProducer]uint64{},
+		usable: []bool{w.chance(25), w.chance(50), w.chance(98)}, hadFault: w.producer.frozenUntil > w.now, next: map[*simProducer]uint64{},
 	}
 	if w.chance(w.grouped) {
 		c.group = string(c.policy)
@@ -63,12 +63,13 @@ func (w *world) startConsumer() {
 	w.logf("consumer %d starts: %s, group %q, %+v, links %v", c.number, c.policy, c.group, c.config, c.usable)
 	w.consumers = append(w.consumers, c)
 	c.session, c.step = NewSession(w.now, c.config)
-	if c.carryOut(c.step); w.producer.finished {
+	c.execute(c.step)
+	if w.producer.finished {
 		c.leave()
 	}
 }
 
-// result returns the function that reports the present step's result, unless that has been done.
+// result returns a function that reports the current step's result. Only the first report counts.
 func (c *simConsumer) result() func(report func() Step) {
 	turn := c.turn
 	return func(report func() Step) {
@@ -78,7 +79,7 @@ func (c *simConsumer) result() func(report func() Step) {
 		if c.leaving {
 			c.session.Leave()
 		}
-		c.carryOut(report())
+		c.execute(report())
 	}
 }
 
@@ -92,7 +93,7 @@ func (c *simConsumer) failure(failure Failure, err error) func() Step {
 	}
 }
 
-func (c *simConsumer) carryOut(step Step) {
+func (c *simConsumer) execute(step Step) {
 	w := c.w
 	w.logf("consumer %d: %+v", c.number, step)
 	c.turn, c.asking = c.turn+1, false
@@ -183,7 +184,7 @@ func (c *simConsumer) dial() {
 		case p.ring != offer.Ring:
 			return c.failure(TryAgain, errMoved)
 		case w.faulty() && w.chance(w.slowSetups):
-			c.harmed = true
+			c.hadFault = true
 			return c.failure(SetupExpired, errNoLink)
 		}
 		return func() Step {
@@ -258,7 +259,7 @@ func (c *simConsumer) receive() {
 	s.arm()
 }
 
-// finish answers END, and goes on for a few heartbeats unless the link closes.
+// finish acknowledges END, and keeps sending credits for a few heartbeats, or until the link closes.
 func (c *simConsumer) finish() {
 	w, s, result := c.w, c.sub, c.result()
 	s.finished, s.handled = true, s.arrived

@@ -39,7 +39,7 @@ type simLink struct {
 	source   uint32 // the producer's ring
 	ring     simRing
 	unfenced bool
-	mover    *process // whose being frozen stops the bytes: a NIC belongs to nobody
+	mover    *process // freezing this process stops the transfer; nil for a NIC, which never freezes
 
 	transfers     []simTransfer
 	read, landed  int   // words
@@ -50,7 +50,7 @@ type simLink struct {
 	admitted, awake, moving      bool
 	senderClosed, receiverClosed bool
 	cut                          bool // nothing passes any more
-	fuse                         int  // if not 0, the link is cut in place of landing that many more words
+	wordsUntilCut                int  // if not 0, the number of words after which the link is cut
 	stalled                      time.Duration
 
 	// At the consumer.
@@ -64,15 +64,15 @@ func (w *world) newLink(p *simProducer, s *simSubscription, source uint32, unfen
 	w.links = append(w.links, l)
 	w.logf("subscription %d has link %d", s.id, l.id)
 	if w.faulty() && w.chance(w.slowSetups) {
-		w.at(w.now+w.upTo(2*ms), nil, pick(w, l.doom, l.stall)) // before its first request, or before the answer
-	} else if w.faulty() && s.c.harmed && w.chance(20) {
-		l.doom() // trouble comes in runs
+		w.at(w.now+w.upTo(2*ms), nil, pick(w, l.scheduleCut, l.stall)) // before its first request, or before the answer
+	} else if w.faulty() && s.c.hadFault && w.chance(20) {
+		l.scheduleCut() // faults often come in bursts
 	}
 	return l
 }
 
 func (l *simLink) stall() {
-	l.stalled, l.sub.c.harmed = l.w.spell(), true
+	l.stalled, l.sub.c.hadFault = l.w.faultEnd(), true
 	l.w.logf("link %d stalls until %v", l.id, l.stalled)
 }
 
@@ -81,15 +81,17 @@ func (l *simLink) fail() {
 	if l.failed || l.receiverClosed {
 		return
 	}
-	if l.failed = true; l.onFailure != nil {
+	l.failed = true
+	if l.onFailure != nil {
 		l.onFailure()
 	}
-	l.sub.carryOn()
+	l.sub.poll()
 }
 
 // request carries a set-up message to the producer. Such a message may be late, but is lost only with the link.
 func (l *simLink) request(handle, failed func()) {
-	if l.onFailure = failed; l.failed {
+	l.onFailure = failed
+	if l.failed {
 		failed()
 		return
 	}
@@ -100,9 +102,9 @@ func (l *simLink) answer(handle func()) { l.deliver(&l.sub.c.process, &l.receive
 
 func (l *simLink) deliver(to *process, closed *bool, handle func()) {
 	delay := ms
-	if l.w.faulty() && l.w.chance(l.w.linkChaos/2) {
-		delay, l.sub.c.harmed = 2*simGrace, true
-		l.w.healed = max(l.w.healed, l.w.now+delay)
+	if l.w.faulty() && l.w.chance(l.w.linkFaultRate/2) {
+		delay, l.sub.c.hadFault = 2*simGrace, true
+		l.w.faultsOver = max(l.w.faultsOver, l.w.now+delay)
 	}
 	l.w.at(max(l.w.now, l.stalled)+l.w.upTo(delay), to, func() {
 		if !l.cut && !*closed {
@@ -111,34 +113,34 @@ func (l *simLink) deliver(to *process, closed *bool, handle func()) {
 	})
 }
 
-// doom cuts the link now, or at one of the next few words.
-func (l *simLink) doom() {
-	l.sub.c.harmed = true
-	if l.fuse = l.w.rng.IntN(3 * words); l.fuse == 0 {
-		l.sever()
+// scheduleCut cuts the link now, or at one of the next few words.
+func (l *simLink) scheduleCut() {
+	l.sub.c.hadFault = true
+	if l.wordsUntilCut = l.w.rng.IntN(3 * words); l.wordsUntilCut == 0 {
+		l.cutNow()
 	}
 }
 
-// sever cuts the link. Either end may be told, or be left to notice the silence.
-func (l *simLink) sever() {
+// cutNow cuts the link. Each end is either notified, or has to notice the silence.
+func (l *simLink) cutNow() {
 	l.w.logf("link %d is cut after %d words", l.id, l.landed)
 	if l.landed%words != 0 {
 		l.w.reached["link broken mid-frame"]++
 	}
 	l.cut = true
 	if l.w.chance(70) {
-		l.tellSender()
+		l.notifySender()
 	}
 	if l.w.chance(70) {
-		l.tellReceiver()
+		l.notifyReceiver()
 	}
 }
 
-func (l *simLink) tellSender() {
+func (l *simLink) notifySender() {
 	l.w.at(l.w.now+l.w.upTo(10*ms), &l.p.process, func() { l.p.broken(l) })
 }
 
-func (l *simLink) tellReceiver() {
+func (l *simLink) notifyReceiver() {
 	l.w.at(l.w.now+l.w.upTo(10*ms), &l.sub.c.process, l.fail)
 }
 
@@ -152,14 +154,14 @@ func (l *simLink) closeSender() {
 		t.source.readers--
 	}
 	if !l.cut && l.w.chance(70) {
-		l.tellReceiver()
+		l.notifyReceiver()
 	}
 }
 
 // closeReceiver stops the landing, unless the link cannot be fenced.
 func (l *simLink) closeReceiver() {
 	if !l.receiverClosed && !l.cut && l.w.chance(70) {
-		l.tellSender()
+		l.notifySender()
 	}
 	l.receiverClosed = true
 }
@@ -170,8 +172,8 @@ func (l *simLink) send(to *process, message []byte, deliver func([]byte)) {
 		return
 	}
 	message = bytes.Clone(message)
-	if !l.w.carry(l.w.linkChaos, to, func() { deliver(message) }) {
-		l.sub.c.harmed = true
+	if !l.w.transmit(l.w.linkFaultRate, to, func() { deliver(message) }) {
+		l.sub.c.hadFault = true
 	}
 }
 
@@ -227,9 +229,9 @@ func (l *simLink) move() {
 }
 
 func (l *simLink) land() {
-	if l.fuse > 0 {
-		if l.fuse--; l.fuse == 0 {
-			l.sever()
+	if l.wordsUntilCut > 0 {
+		if l.wordsUntilCut--; l.wordsUntilCut == 0 {
+			l.cutNow()
 			return
 		}
 	}

@@ -13,7 +13,7 @@ type simProducer struct {
 	w     *world
 	epoch int
 	flow  *Producer[*sourceSlot]
-	timer alarm
+	timer timer
 
 	ring            uint32
 	slots           []sourceSlot
@@ -46,8 +46,8 @@ func (w *world) startProducer() {
 	}
 	w.producer = p
 	p.flow = NewProducer(p, simGrace)
-	p.timer = alarm{&p.process, p.tick, never}
-	p.pace = 3 * max(w.calm-w.now, 50*ms) / time.Duration(p.frames+1)
+	p.timer = timer{&p.process, p.tick, never}
+	p.pace = 3 * max(w.faultsStop-w.now, 50*ms) / time.Duration(p.frames+1)
 	p.newRing()
 }
 
@@ -101,15 +101,15 @@ func (p *simProducer) produce() {
 	p.offered++
 	next := w.now + w.upTo(ms/4)
 	switch {
-	case w.now < w.healed && w.chance(4): // so that there is still a stream to come back to
-		next = w.healed + w.upTo(2*Heartbeat)
+	case w.now < w.faultsOver && w.chance(4): // so that there is still a stream to come back to
+		next = w.faultsOver + w.upTo(2*Heartbeat)
 	case w.faulty() && w.chance(50):
 		next += w.upTo(p.pace)
 	}
 	w.at(next, &p.process, p.produce)
 }
 
-// lose may have the source lose a few frames.
+// lose sometimes makes the source lose a few frames.
 func (p *simProducer) lose() {
 	if w := p.w; w.chance(w.sourceLoss) {
 		var lost SourceLosses
@@ -120,7 +120,8 @@ func (p *simProducer) lose() {
 }
 
 func (p *simProducer) tick() {
-	if p.flow.Tick(p.w.now); p.timer.due <= p.w.now {
+	p.flow.Tick(p.w.now)
+	if p.timer.due <= p.w.now {
 		p.w.fail("a busy loop: Tick asks for Tick")
 	}
 }
@@ -234,7 +235,7 @@ func (p *simProducer) broken(l *simLink) {
 	}
 }
 
-// Disconnect takes its time, and the link goes on reading meanwhile.
+// Disconnect closes the link after a delay, during which the link keeps reading.
 func (p *simProducer) Disconnect(connection uint64) {
 	w, l := p.w, p.w.links[connection-1]
 	w.logf("link %d is closing", l.id)
@@ -254,7 +255,7 @@ func (p *simProducer) ready(l *simLink, r Request, answer func(error)) {
 	}
 	returning := s.member != nil && s.member.outcome == Evicted
 	subscribes := s.member == nil || returning && !s.member.leaving
-	// Nobody has stood in for it, so a lossless consumer cannot go on as if nothing had happened.
+	// Its group has been empty, so a lossless consumer may have missed frames.
 	barred := returning && r.Policy == Lossless && !r.Follow && s.ledger.emptied > s.emptied
 	err := p.flow.Admit(w.now, l.id, r)
 	w.logf("Admit subscription %d on link %d: %v", s.id, l.id, err)
@@ -272,9 +273,10 @@ func (p *simProducer) ready(l *simLink, r Request, answer func(error)) {
 	case err != nil:
 		w.fail("an honest consumer is refused: %v", err)
 	case barred:
-		w.fail("a gap: lossless subscription %d is readmitted, though nobody stood in for it", s.id)
+		w.fail("a gap: lossless subscription %d is readmitted, although its group has been empty", s.id)
 	case s.member == nil:
-		if p.enrol(s); p.ending {
+		p.addMember(s)
+		if p.ending {
 			w.reached["took over a backlog"]++
 		}
 	case returning:
@@ -285,7 +287,8 @@ func (p *simProducer) ready(l *simLink, r Request, answer func(error)) {
 		w.reached["resumed"]++
 	}
 	if err == nil {
-		if l.admitted, s.heard = true, w.now; subscribes {
+		l.admitted, s.heard = true, w.now
+		if subscribes {
 			s.ledger.subscribe(p.offered, returning)
 			s.present = true
 		}
@@ -300,7 +303,7 @@ func (p *simProducer) Gone(a Account) {
 		return
 	}
 	s.evicted, s.emptied = true, s.ledger.emptied
-	if w.now-s.heard < simGrace && !p.flow.holdsUpEnd(w.now, s.member) {
+	if w.now-s.heard < simGrace && !p.flow.delaysEnd(w.now, s.member) {
 		w.fail("subscription %d is evicted after only %v of silence", s.id, w.now-s.heard)
 	}
 }

@@ -12,7 +12,7 @@ type simSubscription struct {
 	number int
 	id     uint64
 	flow   *Consumer
-	timer  alarm
+	timer  timer
 
 	ring     simRing
 	held     int
@@ -34,8 +34,9 @@ type simSubscription struct {
 func (c *simConsumer) subscribe() *simSubscription {
 	w := c.w
 	s := &simSubscription{c: c, p: c.offer.p, number: c.step.Subscription, id: uint64(len(w.subscriptions) + 1), flow: NewConsumer(c.policy, c.group != "")}
-	s.timer = alarm{&c.process, s.tick, never}
-	if w.subscriptions = append(w.subscriptions, s); s.number > 1 {
+	s.timer = timer{&c.process, s.tick, never}
+	w.subscriptions = append(w.subscriptions, s)
+	if s.number > 1 {
 		w.reached["followed"]++
 	}
 	return s
@@ -84,7 +85,7 @@ func (s *simSubscription) send(message []byte, byNATS, byLink bool) {
 	if byNATS {
 		p, b := w.producer, bytes.Clone(message)
 		if w.byNATS(&p.process, func() { p.credit(b) }) && s.finished && w.chance(50) {
-			w.soon(&s.c.process, l.onFailure) // NATS has the answer to END, so the consumer goes at once
+			w.soon(&s.c.process, l.onFailure) // NATS has the acknowledgement of END, so the consumer exits at once
 		}
 	}
 }
@@ -100,7 +101,7 @@ func (s *simSubscription) message(l *simLink, message []byte) {
 	if err := s.flow.Message(w.now, message); err != nil {
 		w.fail("an honest producer is refused: %v", err)
 	}
-	s.carryOn()
+	s.poll()
 }
 
 func (s *simSubscription) arrive(l *simLink) {
@@ -122,13 +123,13 @@ func (s *simSubscription) arrive(l *simLink) {
 			w.logf("subscription %d has frame %d in slot %d", s.id, d.Sequence, slot)
 		}
 		s.checkFrame(&d, l.ring[slot].data)
-		s.keep(l.ring, slot, d.Sequence)
+		s.hold(l.ring, slot, d.Sequence)
 	}
-	s.carryOn()
+	s.poll()
 }
 
-// keep holds a frame for a while, so that slots come back in any order.
-func (s *simSubscription) keep(ring simRing, slot int, sequence uint64) {
+// hold keeps a frame for a random time, so that slots are freed in any order.
+func (s *simSubscription) hold(ring simRing, slot int, sequence uint64) {
 	c, w, data, held := s.c, s.c.w, ring[slot].data, true
 	ring[slot].held = true
 	s.held++
@@ -140,15 +141,19 @@ func (s *simSubscription) keep(ring simRing, slot int, sequence uint64) {
 			w.fail("a held frame changed: subscription %d, slot %d", s.id, slot)
 		}
 		held, ring[slot].held = false, false
-		if s.held--; !s.finished {
+		s.held--
+		if summary := &s.flow.Summary; !s.finished {
 			s.handled |= 1 << sequence
-			s.flow.Summary.Released++
+			summary.Released++
+			if w.chance(w.stageDrops) {
+				*pick(w, &summary.Filtered, &summary.Abandoned)++
+			}
 		}
 		if s.released == nil && &ring[0] == &s.ring[0] {
 			s.flow.Free(w.now, slot)
 		}
 		s.whenReleased(s.released)
-		s.carryOn()
+		s.poll()
 	}
 	if c.policy == Latest {
 		if s.waiting != nil && w.chance(50) {
@@ -165,14 +170,16 @@ func (s *simSubscription) keep(ring simRing, slot int, sequence uint64) {
 }
 
 func (s *simSubscription) whenReleased(do func()) {
-	if s.released = do; do != nil && s.held == 0 {
+	s.released = do
+	if do != nil && s.held == 0 {
 		s.released = nil
 		do()
 	}
 }
 
-func (s *simSubscription) carryOn() {
-	if s.arm(); s.c.sub == s && s.c.step.Do == Receive {
+func (s *simSubscription) poll() {
+	s.arm()
+	if s.c.sub == s && s.c.step.Do == Receive {
 		s.c.w.at(s.c.w.now, &s.c.process, s.c.receive)
 	}
 }

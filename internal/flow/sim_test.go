@@ -11,8 +11,8 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// The simulation runs the real Producer, Consumer and Session under drivers like the product's, in a world
-// whose clock, network and faults all follow from one seed. docs/internals/testing.md describes it.
+// The simulation runs the real Producer, Consumer and Session under models of the code that drives them. Its clock, network and
+// faults all follow from one seed. docs/internals/testing.md describes it.
 
 var (
 	seedCount = flag.Uint64("seeds", 0, "how many schedules to simulate (default 10000; 500 with -short or -race)")
@@ -23,8 +23,8 @@ const (
 	ms        = time.Millisecond
 	simGrace  = 2 * time.Second
 	simFrames = 48 // at most, and no more than the bits in a ledger
-	// settling is how long a stream may take to end once the faults have stopped.
-	settling = 20 * simGrace
+	// endTimeout is how long a stream may take to end once the faults have stopped.
+	endTimeout = 20 * simGrace
 )
 
 func TestSimulation(t *testing.T) {
@@ -52,11 +52,11 @@ func TestSimulation(t *testing.T) {
 	if count < 10000 {
 		return
 	}
-	// A schedule that never gets anywhere would pass every check.
+	// Schedules that did nothing would pass every check, so require coverage.
 	for _, what := range []any{"ended", "left", "failed", "evicted", "unconfirmed", "resumed", "resumed without knowing", "sent again",
 		"readmitted", "waited for the fence", "stale request", "write to a retired ring", "link broken mid-frame", "credit on the link",
 		"producer restarted", "followed", "moved", "asked on the link", "fell back after stalls", "took over a backlog", "left while asking",
-		"no_credit", "link_busy", "link_down", "unsent", "superseded", "source_overrun", "incomplete", "source_lost",
+		"no_credit", "link_busy", "link_down", "unsent", "superseded", "source_overrun", "incomplete", "source_lost", "filtered", "abandoned",
 		transition{Describe, Unanswered}, transition{Describe, NoProducer},
 		transition{Dial, Unanswered}, transition{Dial, NoProducer}, transition{Dial, LinkUnusable}, transition{Dial, SetupExpired}, transition{Dial, TryAgain},
 		transition{Ready, Unanswered}, transition{Ready, TooLate}, transition{Ready, Forgotten}, transition{Receive, LinkBroken},
@@ -67,7 +67,7 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
-// What a Session can reach: a failure of one of its actions, and a way of stopping.
+// Coverage keys for a Session: each way for an action to fail, and each way to stop.
 type (
 	transition struct {
 		Action
@@ -78,10 +78,10 @@ type (
 
 func (w *world) reach(what any) { w.reached[what]++ }
 
-// A process is what can be frozen or killed. Its events wait, or vanish.
+// A process can be frozen, which delays its events, or killed, which discards them.
 type process struct {
-	dead  bool
-	thaws time.Duration
+	dead        bool
+	frozenUntil time.Duration
 }
 
 type event struct {
@@ -98,16 +98,17 @@ type world struct {
 	log     *testing.T
 	reached map[any]int
 
-	// Each seed has its own mix of faults, since a storm of all kinds hides what a single kind finds.
-	calm                 time.Duration // when the faults stop
-	healed               time.Duration // when the last of them is over
-	natsChaos, linkChaos int           // percent of messages that are lost, and likewise late and repeated
-	natsBack             time.Duration // the end of an outage
-	policies             []Policy
-	grouped, following   int // percent of consumers
-	slowSetups           int // percent of joins
-	formatChanges        int // percent of frames that need a new ring
-	sourceLoss           int // percent of frames that follow a loss
+	// Each seed has its own mix of faults, because all kinds at once would hide bugs that a single kind finds.
+	faultsStop                   time.Duration // no fault starts after this
+	faultsOver                   time.Duration // when the last fault ends
+	natsFaultRate, linkFaultRate int           // percent of messages that are lost, and likewise late and repeated
+	natsBack                     time.Duration // the end of an outage
+	policies                     []Policy
+	grouped, following           int // percent of consumers
+	slowSetups                   int // percent of joins
+	formatChanges                int // percent of frames that need a new ring
+	sourceLoss                   int // percent of frames that follow a loss
+	stageDrops                   int // percent of frames that a consumer's stages filter or abandon
 
 	producer      *simProducer
 	consumers     []*simConsumer
@@ -131,7 +132,7 @@ func (w *world) upTo(d time.Duration) time.Duration { return time.Duration(w.rng
 
 func pick[T any](w *world, from ...T) T { return from[w.rng.IntN(len(from))] }
 
-func (w *world) faulty() bool { return w.now < w.calm }
+func (w *world) faulty() bool { return w.now < w.faultsStop }
 
 func (w *world) at(at time.Duration, owner *process, do func()) {
 	e := event{max(at, w.now), owner, do}
@@ -143,21 +144,21 @@ func (w *world) at(at time.Duration, owner *process, do func()) {
 	w.events[i] = e
 }
 
-// soon stands for another goroutine's turn.
+// soon runs do after a short delay, like another goroutine.
 func (w *world) soon(owner *process, do func()) { w.at(w.now+w.upTo(ms), owner, do) }
 
-// carry takes a message over a bad network, and reports whether it will arrive in good time.
-func (w *world) carry(chaos int, to *process, deliver func()) (prompt bool) {
+// transmit sends a message over a faulty network, and reports whether it will arrive promptly.
+func (w *world) transmit(faultRate int, to *process, deliver func()) (prompt bool) {
 	if !w.faulty() {
-		chaos = 0
+		faultRate = 0
 	}
 	late := func() time.Duration { return w.now + w.upTo(pick(w, 20*ms, 300*ms, 2*simGrace)) }
-	if w.chance(chaos) {
+	if w.chance(faultRate) {
 		w.at(late(), to, deliver) // a repeat
 	}
 	switch {
-	case w.chance(chaos):
-	case w.chance(chaos):
+	case w.chance(faultRate):
+	case w.chance(faultRate):
 		w.at(late(), to, deliver)
 	default:
 		w.soon(to, deliver)
@@ -167,18 +168,18 @@ func (w *world) carry(chaos int, to *process, deliver func()) (prompt bool) {
 }
 
 func (w *world) byNATS(to *process, deliver func()) (prompt bool) {
-	return w.now >= w.natsBack && w.carry(w.natsChaos, to, deliver)
+	return w.now >= w.natsBack && w.transmit(w.natsFaultRate, to, deliver)
 }
 
-// An alarm is a driver's one timer.
-type alarm struct {
+// A timer is the single timer of the code that drives a state machine.
+type timer struct {
 	owner *process
-	ring  func()
+	fire  func()
 	due   time.Duration // or never
 }
 
-// set makes sure that the alarm rings at the given time, or sooner.
-func (a *alarm) set(w *world, at time.Duration) {
+// set makes the timer fire at the given time, unless it fires sooner.
+func (a *timer) set(w *world, at time.Duration) {
 	if at = max(at, w.now); at >= a.due {
 		return
 	}
@@ -186,7 +187,7 @@ func (a *alarm) set(w *world, at time.Duration) {
 	w.at(at, a.owner, func() {
 		if a.due == at {
 			a.due = never
-			a.ring()
+			a.fire()
 		}
 	})
 }
@@ -209,15 +210,15 @@ func (w *world) run() (found violation) {
 		w.now = e.at
 		switch {
 		case e.owner != nil && e.owner.dead:
-		case e.owner != nil && e.owner.thaws > w.now:
-			w.at(e.owner.thaws+w.upTo(ms), e.owner, e.do)
+		case e.owner != nil && e.owner.frozenUntil > w.now:
+			w.at(e.owner.frozenUntil+w.upTo(ms), e.owner, e.do)
 		default:
 			e.do()
 			if !w.producer.dead {
 				w.producer.check()
 			}
 		}
-		if w.steps++; w.now > w.calm+settling || w.steps > 1e5 {
+		if w.steps++; w.now > w.faultsStop+endTimeout || w.steps > 1e5 {
 			w.fail("the stream does not end: %+v", w.producer.flow.Accounts())
 		}
 	}
@@ -226,12 +227,12 @@ func (w *world) run() (found violation) {
 }
 
 func (w *world) plan() {
-	w.calm = ms + w.upTo(pick(w, 200*ms, simGrace, 3*simGrace))
-	w.healed = w.calm
-	w.natsChaos, w.linkChaos = pick(w, 0, 10, 40), pick(w, 0, 0, 10, 30)
+	w.faultsStop = ms + w.upTo(pick(w, 200*ms, simGrace, 3*simGrace))
+	w.faultsOver = w.faultsStop
+	w.natsFaultRate, w.linkFaultRate = pick(w, 0, 10, 40), pick(w, 0, 0, 10, 30)
 	w.policies = pick(w, []Policy{Lossless}, []Policy{Drop, Latest}, []Policy{Lossless, Drop, Latest})
 	w.grouped, w.following, w.slowSetups = pick(w, 0, 50, 100), pick(w, 0, 50), pick(w, 0, 0, 10, 70)
-	w.formatChanges, w.sourceLoss = pick(w, 0, 5, 30), pick(w, 0, 0, 20)
+	w.formatChanges, w.sourceLoss, w.stageDrops = pick(w, 0, 5, 30), pick(w, 0, 0, 20), pick(w, 0, 0, 30)
 	w.startProducer()
 	for range 1 + w.rng.IntN(3) {
 		w.at(w.upTo(10*ms), nil, w.startConsumer)
@@ -241,21 +242,21 @@ func (w *world) plan() {
 	w.rng.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 	faults = faults[:1+w.rng.IntN(len(faults))]
 	for range w.rng.IntN(8) {
-		w.at(w.upTo(w.calm), nil, pick(w, faults...))
+		w.at(w.upTo(w.faultsStop), nil, pick(w, faults...))
 	}
 }
 
-// spell returns the end of a fault that may or may not outlast the grace period.
-func (w *world) spell() time.Duration {
+// faultEnd returns the end of a fault that may or may not outlast the grace period.
+func (w *world) faultEnd() time.Duration {
 	end := w.now + w.upTo(pick(w, 100*ms, simGrace, 2*simGrace))
 	if w.chance(20) {
 		end = w.now + simGrace - Heartbeat + w.upTo(2*Heartbeat)
 	}
-	w.healed = max(w.healed, end)
+	w.faultsOver = max(w.faultsOver, end)
 	return end
 }
 
-// anyConsumer calls do with a consumer that has not ended, if the one that it picks is such.
+// anyConsumer picks a random consumer, and calls do unless that one has ended.
 func (w *world) anyConsumer(do func(*simConsumer)) {
 	if len(w.consumers) == 0 {
 		return
@@ -273,11 +274,11 @@ func (w *world) anyLink(do func(*simLink)) {
 	})
 }
 
-func (w *world) breakLink() { w.anyLink((*simLink).doom) }
+func (w *world) breakLink() { w.anyLink((*simLink).scheduleCut) }
 func (w *world) stallLink() { w.anyLink((*simLink).stall) }
 
 func (w *world) stopNATS() {
-	w.natsBack = w.spell()
+	w.natsBack = w.faultEnd()
 	w.logf("NATS is down until %v", w.natsBack)
 }
 
@@ -292,29 +293,29 @@ func (w *world) failConsumer() {
 
 func (w *world) freezeConsumer() {
 	w.anyConsumer(func(c *simConsumer) {
-		c.thaws, c.harmed = max(c.thaws, w.spell()), true
-		w.logf("consumer %d is frozen until %v", c.number, c.thaws)
+		c.frozenUntil, c.hadFault = max(c.frozenUntil, w.faultEnd()), true
+		w.logf("consumer %d is frozen until %v", c.number, c.frozenUntil)
 	})
 }
 
 func (w *world) killConsumer() {
 	w.anyConsumer(func(c *simConsumer) {
 		w.logf("consumer %d is killed", c.number)
-		c.dead, c.harmed = true, true
+		c.dead, c.hadFault = true, true
 		c.close(&c.link)
 		c.close(&c.dialed)
 		if w.chance(50) {
-			w.at(w.spell(), nil, w.startConsumer)
+			w.at(w.faultEnd(), nil, w.startConsumer)
 		}
 	})
 }
 
 func (w *world) freezeProducer() {
 	p := w.producer
-	p.thaws = max(p.thaws, w.spell())
-	w.logf("the producer is frozen until %v", p.thaws)
+	p.frozenUntil = max(p.frozenUntil, w.faultEnd())
+	w.logf("the producer is frozen until %v", p.frozenUntil)
 	for _, c := range w.consumers {
-		c.harmed = true
+		c.hadFault = true
 	}
 }
 

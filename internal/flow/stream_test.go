@@ -24,7 +24,7 @@ func (r *recorder) Schedule(time.Duration)       {}
 func (r *recorder) CheckDrained()                {}
 func (r *recorder) Gone(a Account)               { r.gone = append(r.gone, a) }
 
-// A stream is a producer and its peers, between which a test carries each message by hand.
+// A stream is a producer and its consumers. The test delivers each message itself.
 type stream struct {
 	tb      testing.TB
 	host    *recorder
@@ -122,7 +122,7 @@ func (c *peer) newRing() {
 func (s *stream) join(policy Policy, group string, slots int) *peer {
 	s.tb.Helper()
 	c := s.newPeer(policy, group, slots)
-	s.must(c.ask())
+	s.must(c.admit())
 	return c
 }
 
@@ -132,7 +132,7 @@ func (c *peer) connect() {
 	c.request.Ring, c.request.Credit = c.s.ring, c.credit()
 }
 
-func (c *peer) ask() error {
+func (c *peer) admit() error {
 	err := c.s.p.Admit(c.s.now, c.connection, c.request)
 	c.request.Resume = c.request.Resume || err == nil
 	return err
@@ -146,10 +146,10 @@ func (c *peer) cut() {
 
 func (c *peer) rejoin() error {
 	c.connect()
-	return c.ask()
+	return c.admit()
 }
 
-// credit returns a credit with all the news, without waiting for one to be due.
+// credit returns a credit with all pending changes, without waiting for one to be due.
 func (c *peer) credit() []byte {
 	c.Grant(never-1, nil)
 	message, _, _ := c.Credit(c.s.now)
@@ -162,8 +162,8 @@ func (c *peer) confirm() {
 	c.s.must(err)
 }
 
-// carry has the link send all that it is given, of which only the first few arrive.
-func (c *peer) carry(arrive int) {
+// transfer has the link send all that it is given, of which only the first few arrive.
+func (c *peer) transfer(arrive int) {
 	n := 0
 	c.s.p.Take(c.connection, MaxSlots, func(_, slot int, d *Descriptor) {
 		if n++; n <= arrive {
@@ -174,7 +174,7 @@ func (c *peer) carry(arrive int) {
 	c.s.p.Sent(c.connection, n)
 }
 
-func (c *peer) receive() { c.carry(MaxSlots) }
+func (c *peer) receive() { c.transfer(MaxSlots) }
 
 func (c *peer) release() {
 	for _, slot := range c.held {
@@ -191,8 +191,8 @@ func (c *peer) consume() {
 	c.confirm()
 }
 
-// listen passes on the producer's newest status, and returns the ending.
-func (c *peer) listen() Ending {
+// readStatus passes on the producer's newest status, and returns the ending.
+func (c *peer) readStatus() Ending {
 	c.s.p.Tick(c.s.now)
 	c.s.must(c.Message(c.s.now, c.s.host.statuses[c.connection]))
 	ending, _ := c.Ending()

@@ -12,9 +12,9 @@ func TestAJoinTakesItsShareBackFromFrozenConsumers(t *testing.T) {
 	s.want("links closed while there is room for both", s.host.closing, "[]")
 
 	lively := s.newPeer(Drop, "", 64)
-	s.refused(lively.ask(), ErrFencing)
+	s.refused(lively.admit(), ErrFencing)
 	s.fence()
-	s.must(lively.ask())
+	s.must(lively.admit())
 	for range 20 {
 		s.offer(1)
 		lively.consume()
@@ -53,7 +53,7 @@ func TestASlowLinkIsNotTakenForAFrozenOne(t *testing.T) {
 	s.want("links closed", s.host.closing, "[]")
 }
 
-func TestAConsumerThatWasStoppedDoesNotBlameItsProducer(t *testing.T) {
+func TestAPausedConsumerDiscountsItsPause(t *testing.T) {
 	s := newStream(t, 8)
 	c := s.join(Lossless, "", 1)
 	for range 4 {

@@ -1,0 +1,70 @@
+package flow
+
+import (
+	"errors"
+	"time"
+)
+
+// DefaultGrace is the default grace period: how long a consumer may be silent before the producer evicts it.
+const DefaultGrace = 10 * time.Second
+
+// ErrEvicted means that the producer has removed the consumer, and will not resume its subscription.
+var ErrEvicted = errors.New("the producer has evicted this consumer, and has gone on without it")
+
+// shouldEvict reports whether Tick must evict a member. Being slow is no reason: only silence on the link is, or
+// delaying the end of the stream.
+func (p *Producer[F]) shouldEvict(now time.Duration, m *member[F]) bool {
+	return now-m.lastHeard >= p.grace || p.delaysEnd(now, m)
+}
+
+// delaysEnd reports whether a lossy member has run out of time to acknowledge END. Without a link, it gets a short time
+// to reconnect. With one, it gets the grace period from the last frame that it confirmed.
+func (p *Producer[F]) delaysEnd(now time.Duration, m *member[F]) bool {
+	if p.ending == Running || !m.lossy() {
+		return false
+	}
+	return m.link == down && now-max(p.endedAt, m.lastHeard) >= 2*Stalled || now-max(p.endedAt+Stalled, m.lastProgress) >= p.grace
+}
+
+// discountOwnPause keeps time in which the producer was not running from counting as its consumers' silence. Ticks are
+// at most a heartbeat apart, so a much longer gap means that this process was paused.
+func (p *Producer[F]) discountOwnPause(now time.Duration) {
+	if pause := now - p.lastTick - 2*Heartbeat; pause > 0 {
+		for _, m := range p.joined {
+			m.lastHeard, m.lastProgress = min(m.lastHeard+pause, now), now
+		}
+	}
+	p.lastTick = now
+}
+
+// evict removes a member. If it is the last of its group, the group's waiting frames are dropped as Unsent.
+func (p *Producer[F]) evict(m *member[F]) {
+	for g := m.group; len(g.members) == 1 && g.members[0] == m && g.waiting.Len() > 0; m.missedByGroup++ {
+		p.dropWaiting(g, Unsent)
+	}
+	p.remove(m, Evicted)
+}
+
+// Abort evicts every consumer at once, without sending END.
+func (p *Producer[F]) Abort() {
+	p.ending = Failed
+	for _, m := range p.presentMembers() {
+		p.evict(m)
+	}
+}
+
+// mayRejoin reports whether an evicted member can be readmitted. If a lossless member's group has been empty since the
+// eviction, frames may have been missed, so the consumer must accept a gap by setting Follow.
+func (m *member[F]) mayRejoin(r *Request) bool {
+	return m.lossy() || r.Follow || m.groupEmptied == m.group.timesEmptied
+}
+
+// readmit takes an evicted member back. Frames that were offered while its group was empty count as drops.
+func (p *Producer[F]) readmit(now time.Duration, m *member[F]) error {
+	if _, err := p.makeRoom(now, m.group.name, m.group.policy); err != nil {
+		return err
+	}
+	p.departed = without(p.departed, m)
+	p.activate(m, true)
+	return nil
+}

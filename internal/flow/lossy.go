@@ -1,0 +1,106 @@
+package flow
+
+import "time"
+
+// lossyLimits returns how many of the producer's slots n lossy consumers may hold. Their budget is 75% of the ring, in equal
+// shares; a single consumer gets half of the budget. So a frozen or disconnected consumer can neither block the producer nor
+// starve the others.
+func (p *Producer[F]) lossyLimits(n int) (budget, share int) {
+	budget = p.slots - max(p.slots/4, 1)
+	return budget, max(budget/max(n, 2), 1)
+}
+
+// latestWindow limits the frames in flight to a Latest consumer: one on the link, and one queued to keep the link busy. More
+// would only add latency in a socket's buffer.
+const latestWindow = 2
+
+// hasRoom reports whether a lossy member may be assigned another frame.
+func (p *Producer[F]) hasRoom(m *member[F]) bool {
+	_, share := p.lossyLimits(p.lossy)
+	return m.queue.Len() < share && (m.group.policy != Latest || m.assigned()-m.received < latestWindow)
+}
+
+// offerLossy dispatches a frame, queues it in place of an older one, or drops it.
+func (p *Producer[F]) offerLossy(g *group[F], f *frame[F]) {
+	budget, share := p.lossyLimits(p.lossy)
+	limit := p.waitLimit(g, share)
+	overBudget := func() bool { return f.lossyRefs == 0 && p.lossyHeld >= budget }
+	for g.waiting.Len() > 0 && (g.waiting.Len() >= limit || overBudget()) {
+		p.dropWaiting(g, p.dropCause(g))
+	}
+	if overBudget() {
+		p.drop(g, f, p.dropCause(g))
+		return
+	}
+	if f.lossyRefs == 0 {
+		p.lossyHeld++
+	}
+	f.refs++
+	f.lossyRefs++
+	g.waiting.Push(f)
+	p.dispatch(g)
+	if g.waiting.Len() > limit {
+		p.dropWaiting(g, p.dropCause(g))
+	}
+}
+
+// waitLimit returns how many frames may wait for a lossy group, within its members' shares. Under Latest, one may. Under Drop,
+// frames wait only while a member is moving to a new ring.
+func (p *Producer[F]) waitLimit(g *group[F], share int) int {
+	room, limit := 0, 0
+	for _, m := range g.members {
+		room += share
+		if m.ring == p.ring {
+			room -= m.queue.Len()
+		} else {
+			limit = MaxSlots
+		}
+	}
+	if g.policy == Latest {
+		limit = 1
+	}
+	return max(min(room, limit), 0)
+}
+
+// dropCause says why a lossy group cannot take a frame. It describes the member that is closest to being able to.
+func (p *Producer[F]) dropCause(g *group[F]) Cause {
+	cause := LinkDown
+	for _, m := range g.members {
+		switch {
+		case m.link != up:
+		case !m.hasCredit(p.ring) || g.policy == Latest && m.stalled:
+			cause = NoCredit
+		case g.policy == Latest:
+			return Superseded
+		default:
+			return LinkBusy
+		}
+	}
+	return cause
+}
+
+// hogsSlots reports whether a stalled member holds slots that one of n lossy consumers may need: either its share has shrunk,
+// or there are more consumers than slots. Only closing its link frees them. The frames then count as LinkDown, and the consumer
+// reconnects when it can.
+func (p *Producer[F]) hogsSlots(now time.Duration, m *member[F], n int) bool {
+	if m.outcome != Streaming || !m.lossy() || m.ring != p.ring || m.queue.Len() == 0 || now-m.lastHeard < Stalled {
+		return false
+	}
+	budget, share := p.lossyLimits(n)
+	return m.queue.Len() > share || n > budget
+}
+
+// reclaimShare closes the links that hog slots which a joining consumer needs. It returns ErrFencing until they are closed.
+func (p *Producer[F]) reclaimShare(now time.Duration, policy Policy) (err error) {
+	if policy == Lossless {
+		return nil
+	}
+	p.discountOwnPause(now)
+	for _, m := range p.joined {
+		if p.hogsSlots(now, m, p.lossy+1) {
+			p.Broken(m.connection)
+			err = ErrFencing
+		}
+	}
+	return err
+}
