@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"io"
 	"time"
+
+	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WriteWhole writes all the parts or, where w is a file, none of them.
+// WriteWhole writes all the parts. If a write to a file fails, it removes the bytes that it has written.
 func WriteWhole(w io.Writer, parts ...[]byte) error {
 	written := 0
 	for _, part := range parts {
@@ -16,15 +18,16 @@ func WriteWhole(w io.Writer, parts ...[]byte) error {
 			continue
 		}
 		n, err := w.Write(part)
-		if written += n; err != nil {
-			return takeBack(w, written, err)
+		written += n
+		if err != nil {
+			return truncateLast(w, written, err)
 		}
 	}
 	return nil
 }
 
-// takeBack cuts the last n bytes off a file, after a write that failed with err.
-func takeBack(w io.Writer, n int, err error) error {
+// truncateLast removes the last n bytes of a file, after a write that failed with err.
+func truncateLast(w io.Writer, n int, err error) error {
 	file, ok := w.(interface {
 		io.Seeker
 		Truncate(int64) error
@@ -32,26 +35,39 @@ func takeBack(w io.Writer, n int, err error) error {
 	if !ok || n == 0 {
 		return err
 	}
-	if whole, e := file.Seek(int64(-n), io.SeekCurrent); e == nil { // a pipe cannot
-		if e := file.Truncate(whole); e != nil {
+	if length, e := file.Seek(int64(-n), io.SeekCurrent); e == nil { // a pipe cannot seek
+		if e := file.Truncate(length); e != nil {
 			return errors.Join(err, fmt.Errorf("the output ends in part of a frame: %w", e))
 		}
 	}
 	return err
 }
 
-// EverySecond calls f until it fails, or ctx ends.
-func EverySecond(ctx context.Context, f func() error) error {
-	tick := time.NewTicker(time.Second)
-	defer tick.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-tick.C:
-			if err := f(); err != nil {
-				return err
+// EverySecond calls f once a second, on another goroutine, until the stage closes. An error from f fails the stage.
+func EverySecond(env *pipeline.Env, f func() error) {
+	env.Go(func(ctx context.Context) (err error) {
+		for tick := time.Tick(time.Second); err == nil; err = f() {
+			select {
+			case <-ctx.Done():
+				return nil
+			case <-tick:
 			}
 		}
-	}
+		return err
+	})
+}
+
+// OnFinalClose calls f when the stage closes, unless it is to be reopened for a new format. It also runs after a failure.
+func OnFinalClose(env *pipeline.Env, f func() error) {
+	reopening := false
+	env.OnEnd(func(_ context.Context, end pipeline.End) error {
+		reopening = end.Reopening
+		return nil
+	})
+	env.Defer(func() error {
+		if reopening {
+			return nil
+		}
+		return f()
+	})
 }

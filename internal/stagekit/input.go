@@ -1,9 +1,9 @@
-// Package stagekit holds what the built-in stages share: checks of their inputs, and writing files that survive a fault.
 package stagekit
 
 import (
 	"fmt"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -19,6 +19,23 @@ func SoleInput(env *pipeline.Env) (pipeline.Input, error) {
 func OnHost(in pipeline.Input) error {
 	if in.Memory.OnDevice() {
 		return in.Mismatch("host memory (put stages.ToHost before it)")
+	}
+	return nil
+}
+
+// CheckLength returns an error if a frame has fewer than size bytes.
+func CheckLength(f pipeline.Frame, size int) error {
+	if n := f.Data().Len(); n < size {
+		return fmt.Errorf("frame %d has %d bytes, but its format needs %d", f.Sequence(), n, size)
+	}
+	return nil
+}
+
+// CheckAligned returns an error if a frame's address is not a multiple of align. A misaligned load would fault the
+// kernel, and the whole CUDA context with it. Only a ring that wraps a user's own memory can be misaligned.
+func CheckAligned(frame gpu.Span, align int) error {
+	if frame.Addr()%uintptr(align) != 0 {
+		return fmt.Errorf("the frame is at %#x, and a GPU needs it on a %d-byte boundary: change the ring's stride", frame.Addr(), align)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package stagekit
 import (
 	"errors"
 	"fmt"
+	"io"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/pipeline"
@@ -34,4 +35,14 @@ func (o *SourceOptions) RequireHostMemory() error {
 // OutputConfig describes the source's output ring. Set recorded if the frames come from a recording.
 func (o *SourceOptions) OutputConfig(format pipeline.Format, recorded bool) pipeline.OutputConfig {
 	return pipeline.OutputConfig{Format: format, Memory: o.Memory, Slots: o.Slots, Recorded: recorded}
+}
+
+// Position returns the current offset in an input, and whether the input can seek.
+func Position(input io.Reader) (offset int64, seekable bool) {
+	s, ok := input.(io.Seeker)
+	if !ok {
+		return 0, false
+	}
+	offset, err := s.Seek(0, io.SeekCurrent)
+	return offset, err == nil
 }

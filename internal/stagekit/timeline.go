@@ -26,12 +26,8 @@ func NewTimeline(input io.Reader) Timeline {
 			return Timeline{startsOnArrival: true}
 		}
 	}
-	if s, ok := input.(io.Seeker); ok {
-		if _, err := s.Seek(0, io.SeekCurrent); err == nil {
-			return Timeline{}
-		}
-	}
-	return Timeline{startsOnArrival: true}
+	_, seekable := Position(input)
+	return Timeline{startsOnArrival: !seekable}
 }
 
 // SetRate sets the rate of the frames from now on.

@@ -12,6 +12,7 @@ import (
 	"gonum.org/v1/gonum/mathext"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -56,11 +57,7 @@ func Cells(guard, training int) CFAROption {
 // Each map gives one frame in host memory, for [AppendDetections]: the strongest first, and empty if there
 // are none. Past 1,024 the weakest are left out, and the frame is marked [pipeline.Incomplete].
 func CFAR(falseAlarms float64, options ...CFAROption) pipeline.Processor {
-	c := cfar{falseAlarms: falseAlarms, guard: 2, training: 4}
-	for _, o := range options {
-		o(&c)
-	}
-	return c
+	return stagekit.Apply(cfar{falseAlarms: falseAlarms, guard: 2, training: 4}, options)
 }
 
 type cfar struct {
@@ -108,12 +105,11 @@ func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Hand
 		return nil, err
 	}
 	var hits []hit
-	return func(ctx context.Context, f pipeline.Frame) error {
-		err := checkWhole(f.Data(), 4*s.rows*s.columns)
-		if err == nil {
-			hits, err = find(ctx, hits[:0], f.Data())
+	return func(ctx context.Context, f pipeline.Frame) (err error) {
+		if err := stagekit.CheckLength(f, 4*s.rows*s.columns); err != nil {
+			return err
 		}
-		if err != nil {
+		if hits, err = find(ctx, hits[:0], f.Data()); err != nil {
 			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
 		}
 		d, err := out.Claim(ctx)
@@ -269,7 +265,7 @@ func (s *stencil) onDevice(g *rig) (search, error) {
 	var base uint32
 	return func(ctx context.Context, hits []hit, src gpu.Span) ([]hit, error) {
 		total := list.Slice(most*hitBytes, list.Len())
-		err := checkAligned(src, 4)
+		err := stagekit.CheckAligned(src, 4)
 		if err == nil {
 			err = g.stream.Launch(kernel, gpu.Cover(s.rows*s.columns), gpu.Pointer(list), gpu.Pointer(counter), gpu.Pointer(src), gpu.Pointer(factor),
 				gpu.Int32(int32(base)), arg(s.rows), arg(s.columns), arg(s.guardY), arg(s.reachY), arg(s.guardX), arg(s.reachX))

@@ -89,12 +89,10 @@ var cfgCommands = []struct {
 var cfgComment = regexp.MustCompile(`%|#|//`)
 
 // A cfg holds a file's commands by name, in order. As on the radar, a later one replaces an earlier.
-type cfg struct {
-	commands map[string][]*command
-}
+type cfg map[string][]*command
 
-func scanCfg(text string) (*cfg, error) {
-	c := &cfg{commands: map[string][]*command{}}
+func scanCfg(text string) (cfg, error) {
+	c := cfg{}
 	for i, line := range strings.Split(text, "\n") {
 		if at := cfgComment.FindStringIndex(line); at != nil {
 			line = line[:at[0]]
@@ -121,20 +119,20 @@ func scanCfg(text string) (*cfg, error) {
 			if n := len(cmd.args); n < known.min || n > known.max {
 				return nil, cmd.errorf("it has %d arguments, and needs %d", n, min(max(n, known.min), known.max))
 			}
-			c.commands[known.name] = append(c.commands[known.name], cmd)
+			c[known.name] = append(c[known.name], cmd)
 		}
 	}
 	return c, nil
 }
 
-func (c *cfg) last(name string) *command {
-	if list := c.commands[name]; len(list) > 0 {
+func (c cfg) last(name string) *command {
+	if list := c[name]; len(list) > 0 {
 		return list[len(list)-1]
 	}
 	return nil
 }
 
-func (c *cfg) mode(*Profile) error {
+func (c cfg) mode(*Profile) error {
 	mode := c.last("dfeDataOutputMode")
 	switch advanced := c.last("advFrameCfg"); {
 	case mode != nil && mode.args[0] == 3:
@@ -145,7 +143,7 @@ func (c *cfg) mode(*Profile) error {
 		return advanced.errorf("subframes are not supported: record with frameCfg")
 	case c.last("chirpComnCfg") != nil:
 		return c.last("chirpComnCfg").errorf("the profiles of the low-power xWRL radars are not supported")
-	case len(c.commands) == 0:
+	case len(c) == 0:
 		return errors.New("this is not a TI mmWave .cfg file: it has no profileCfg, chirpCfg or frameCfg line")
 	}
 	for _, name := range []string{"channelCfg", "adcCfg", "profileCfg", "chirpCfg", "frameCfg"} {
@@ -164,7 +162,7 @@ const (
 	adcPseudoReal // the real part of a complex signal that has no image band
 )
 
-func (c *cfg) channels(p *Profile) error {
+func (c cfg) channels(p *Profile) error {
 	var mask, depth, format int
 	adc := c.last("adcCfg")
 	err := errors.Join(c.last("channelCfg").integer(&mask, 0, "the receiver mask", 1, 255),
@@ -179,7 +177,7 @@ func (c *cfg) channels(p *Profile) error {
 
 const hardwareTrigger = 2 // in frameCfg
 
-func (c *cfg) frame(p *Profile) error {
+func (c cfg) frame(p *Profile) error {
 	frame := c.last("frameCfg")
 	var first, last int
 	if err := errors.Join(frame.integer(&first, 0, "the first chirp", 0, maxPerLoop-1), frame.integer(&last, 1, "the last chirp", first, maxPerLoop-1),
@@ -245,8 +243,8 @@ func tdmCycle(masks []uint) int {
 	return len(masks)
 }
 
-func (c *cfg) find(name string, match func(args []float64) bool) *command {
-	for _, cmd := range slices.Backward(c.commands[name]) {
+func (c cfg) find(name string, match func(args []float64) bool) *command {
+	for _, cmd := range slices.Backward(c[name]) {
 		if match(cmd.args) {
 			return cmd
 		}
@@ -254,7 +252,7 @@ func (c *cfg) find(name string, match func(args []float64) bool) *command {
 	return nil
 }
 
-func (c *cfg) order(p *Profile) error {
+func (c cfg) order(p *Profile) error {
 	buf := c.last("adcbufCfg")
 	if buf == nil {
 		p.OrderUnknown = true
@@ -273,7 +271,7 @@ func (c *cfg) order(p *Profile) error {
 	return nil
 }
 
-func (c *cfg) lvds(*Profile) error {
+func (c cfg) lvds(*Profile) error {
 	switch lvds := c.last("lvdsStreamCfg"); {
 	case lvds == nil:
 	case lvds.args[1] != 0:

@@ -4,6 +4,8 @@ import (
 	"image"
 	"image/color"
 	"image/draw"
+	"image/png"
+	"io"
 	"math"
 	"slices"
 	"strconv"
@@ -103,7 +105,7 @@ func heat(share float64) color.RGBA {
 	return color.RGBA{mix(0), mix(1), mix(2), 255}
 }
 
-func (c chart) render() *image.RGBA {
+func (c chart) encodePNG(w io.Writer) error {
 	const bottom = plotTop + plotHeight
 	img := image.NewRGBA(image.Rect(0, 0, chartWidth, chartHeight))
 	draw.Draw(img, img.Rect, image.White, image.Point{}, draw.Src)
@@ -143,5 +145,5 @@ func (c chart) render() *image.RGBA {
 	write(plain, plotLeft+(plotWidth-len(c.x.label)*glyphWidth)/2, bottom+44, c.x.label)
 	write(plain, 16, plotTop-10, c.y.label)
 	write(plain, barLeft+2, plotTop-10, scale.label)
-	return img
+	return png.Encode(w, img)
 }

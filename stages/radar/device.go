@@ -3,7 +3,6 @@ package radar
 import (
 	_ "embed"
 	"encoding/binary"
-	"fmt"
 	"math"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -59,10 +58,7 @@ func (r *rig) alloc(m gpu.Memory, n int) gpu.Span {
 
 // table puts values in device memory.
 func (r *rig) table(values []float32) gpu.Span {
-	data := make([]byte, 4*len(values))
-	for i, v := range values {
-		putFloat(data, i, v)
-	}
+	data, _ := binary.Append(nil, binary.LittleEndian, values) // cannot fail for float32
 	s := r.alloc(r.device.Memory(), len(data))
 	if r.err == nil {
 		r.err = gpu.Copy(s, gpu.WrapBytes(data).Span())
@@ -88,15 +84,6 @@ func boolArg(b bool) gpu.Arg {
 		return arg(1)
 	}
 	return arg(0)
-}
-
-// checkAligned refuses what would fault a kernel, and the whole context with it. Only a ring that wraps
-// somebody else's memory can be like that.
-func checkAligned(s gpu.Span, element int) error {
-	if s.Addr()%uintptr(element) != 0 {
-		return fmt.Errorf("the frame is at %#x, and a GPU needs it on a %d-byte boundary: change the ring's stride", s.Addr(), element)
-	}
-	return nil
 }
 
 func getFloat(data []byte, i int) float32 {

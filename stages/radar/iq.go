@@ -24,17 +24,15 @@ type IQ struct {
 	Frequency  float64 // Hz at the centre; 0 if unknown
 }
 
+var complexElements = map[pipeline.Type]pipeline.Type{
+	pipeline.ComplexInt8: pipeline.Int8, pipeline.ComplexInt16: pipeline.Int16,
+	pipeline.Complex64: pipeline.Float32, pipeline.Complex128: pipeline.Float64,
+}
+
 // element returns the type of I or Q, and whether there is a Q.
 func (q IQ) element() (t pipeline.Type, isComplex bool) {
-	switch q.Type {
-	case pipeline.ComplexInt8:
-		return pipeline.Int8, true
-	case pipeline.ComplexInt16:
-		return pipeline.Int16, true
-	case pipeline.Complex64:
-		return pipeline.Float32, true
-	case pipeline.Complex128:
-		return pipeline.Float64, true
+	if t, ok := complexElements[q.Type]; ok {
+		return t, true
 	}
 	return q.Type, q.Pairs
 }

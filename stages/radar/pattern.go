@@ -5,6 +5,7 @@ import (
 	"context"
 	"math"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -71,7 +72,7 @@ func Pattern(s Scene, options ...SourceOption) pipeline.Source {
 	if p := &s.Profile; p.OrderUnknown {
 		p.Lanes, p.OrderUnknown = cmp.Or(p.Lanes, 1), false
 	}
-	return &pattern{s, newSourceConfig("Pattern", options)}
+	return &pattern{s, stagekit.Apply(sourceConfig{source: "Pattern"}, options)}
 }
 
 type pattern struct {

@@ -1,14 +1,12 @@
 package radar
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"image/png"
 	"io"
-	"sync"
 
 	"github.com/penstock-go/penstock/internal/stagekit"
-	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -23,15 +21,6 @@ func WritePNG(path string) pipeline.Sink { return &pngWriter{path: path} }
 type pngWriter struct {
 	path    string
 	falling *waterfall // kept from one opening to the next
-
-	mu    sync.Mutex // guards the picture, and stale
-	stale bool
-}
-
-// A picture takes frames, and gives a chart that shares no memory with it.
-type picture interface {
-	add(f pipeline.Frame)
-	chart() chart
 }
 
 func (*pngWriter) Name() string { return "write-png" }
@@ -39,44 +28,13 @@ func (*pngWriter) Name() string { return "write-png" }
 func (w *pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
 	pic, err := w.pictureOf(in)
-	if err == nil {
-		err = stagekit.OnHost(in)
-	}
-	if err != nil {
+	if err = cmp.Or(err, stagekit.OnHost(in)); err != nil {
 		return nil, err
 	}
-	draw := func() error {
-		w.mu.Lock()
-		if !w.stale {
-			w.mu.Unlock()
-			return nil
-		}
-		c := pic.chart()
-		w.stale = false
-		w.mu.Unlock()
-		return outfile.Replace(w.path, func(file io.Writer) error { return png.Encode(file, c.render()) })
-	}
-	env.Defer(draw)
-	first := true
-	return func(_ context.Context, f pipeline.Frame) error {
-		if err := checkWhole(f.Data(), 4*in.Format.Shape[0]*in.Format.Shape[1]); err != nil {
-			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
-		}
-		w.mu.Lock()
-		pic.add(f)
-		w.stale = true
-		w.mu.Unlock()
-		if !first {
-			return nil
-		}
-		first = false
-		err := draw()
-		env.Go(func(ctx context.Context) error { return stagekit.EverySecond(ctx, draw) })
-		return err
-	}, nil
+	return stagekit.WriteSnapshots(env, w.path, 4*in.Format.Shape[0]*in.Format.Shape[1], pic), nil
 }
 
-func (w *pngWriter) pictureOf(in pipeline.Input) (picture, error) {
+func (w *pngWriter) pictureOf(in pipeline.Input) (stagekit.Image, error) {
 	f := in.Format
 	if w.falling != nil && w.falling.frames == 0 {
 		w.falling = nil // a format that had no frame binds nothing
@@ -119,9 +77,11 @@ type mapPicture struct {
 	sequence uint64
 }
 
-func (m *mapPicture) add(f pipeline.Frame) {
+func (m *mapPicture) Add(f pipeline.Frame) {
 	m.data, m.sequence = append(m.data[:0], f.Data().Bytes()...), f.Sequence()
 }
+
+func (m *mapPicture) Snapshot() func(io.Writer) error { return m.chart().encodePNG }
 
 func (m *mapPicture) chart() chart {
 	p := m.profile
@@ -160,7 +120,7 @@ func newWaterfall(b band) *waterfall {
 
 func (w *waterfall) row(i uint64) []float32 { return w.power[int(i)*w.columns:][:w.columns] }
 
-func (w *waterfall) add(f pipeline.Frame) {
+func (w *waterfall) Add(f pipeline.Frame) {
 	if gap := f.Sequence() - w.next; !w.resumed && gap < 1<<32 {
 		w.frames += gap
 	}
@@ -185,6 +145,8 @@ func (w *waterfall) add(f pipeline.Frame) {
 	}
 	w.frames++
 }
+
+func (w *waterfall) Snapshot() func(io.Writer) error { return w.chart().encodePNG }
 
 func (w *waterfall) chart() chart {
 	rows := (w.frames + w.perRow - 1) / w.perRow

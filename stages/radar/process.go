@@ -1,13 +1,11 @@
 package radar
 
 import (
-	"context"
 	"fmt"
 	"math"
 	"runtime"
 	"sync"
 
-	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
@@ -48,14 +46,6 @@ type transformConfig struct {
 	clutter bool
 }
 
-func newTransformConfig(options []TransformOption) transformConfig {
-	c := transformConfig{window: Hann}
-	for _, o := range options {
-		o(&c)
-	}
-	return c
-}
-
 // Windowed replaces the Hann window.
 func Windowed(w Window) TransformOption { return func(c *transformConfig) { c.window = w } }
 
@@ -63,11 +53,8 @@ func Windowed(w Window) TransformOption { return func(c *transformConfig) { c.wi
 // removes everything that stands still.
 func RemoveClutter() TransformOption { return func(c *transformConfig) { c.clutter = true } }
 
-// A step computes one frame from another, or enqueues that on the stage's stream.
-type step func(dst, src gpu.Span) error
-
 // handlerFor makes the stage's output beside its input and no deeper, and returns the handler that fills it.
-func handlerFor(env *pipeline.Env, format pipeline.Format, compute step) (pipeline.Handler, error) {
+func handlerFor(env *pipeline.Env, format pipeline.Format, inputBytes int, compute stagekit.Step) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
 	format.Rate, format.Clock = in.Format.Rate, in.Format.Clock
 	format, err := format.Complete()
@@ -75,21 +62,8 @@ func handlerFor(env *pipeline.Env, format pipeline.Format, compute step) (pipeli
 		return nil, err
 	}
 	usual, _ := gpuring.NewLayout(0, format.Size) // the size has just been checked
-	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: in.Memory, Slots: min(max(in.Slots, 2), usual.Slots)})
-	if err != nil {
-		return nil, err
-	}
-	return func(ctx context.Context, f pipeline.Frame) error {
-		d, err := out.Claim(ctx)
-		if err != nil {
-			return err
-		}
-		if err := compute(d.Data(), f.Data()); err != nil {
-			d.Discard()
-			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
-		}
-		return d.Send(format.Size)
-	}, nil
+	output := pipeline.OutputConfig{Format: format, Memory: in.Memory, Slots: min(max(in.Slots, 2), usual.Slots)}
+	return stagekit.Transform(env, output, inputBytes, compute)
 }
 
 // onlyInput returns the stage's input, which must be of the given kind.
@@ -99,13 +73,6 @@ func onlyInput(env *pipeline.Env, kind, need string) (pipeline.Input, error) {
 		err = in.Mismatch(need)
 	}
 	return in, err
-}
-
-func checkWhole(frame gpu.Span, need int) error {
-	if frame.Len() < need {
-		return fmt.Errorf("it holds %d bytes, and its format needs %d", frame.Len(), need)
-	}
-	return nil
 }
 
 // A crew shares the iterations of a loop among goroutines that last as long as the stage.

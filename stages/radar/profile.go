@@ -14,17 +14,19 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/big"
 	"slices"
 	"strconv"
 
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
 // The kinds of format that this package's stages send.
 const (
 	ADCKind        = "radar"         // see [Profile]
-	IQKind         = "iq"            // see [IQ]
+	IQKind         = stagekit.IQKind // "iq": see [IQ]
 	MapKind        = "range-doppler" // see [RangeDoppler]
 	DetectionsKind = "detections"    // see [CFAR]
 	SpectrumKind   = "spectrum"      // see [Spectrum]
@@ -214,12 +216,8 @@ func rateOf(period float64) pipeline.Rate {
 	if !(period >= 1e-9 && period <= 1e6) {
 		return pipeline.Rate{}
 	}
-	num, den := int(1e9), int(math.Round(period*1e9))
-	a, b := num, den
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return pipeline.Rate{Num: num / a, Den: den / a}
+	rate := big.NewRat(1e9, int64(math.Round(period*1e9))) // in lowest terms
+	return pipeline.Rate{Num: int(rate.Num().Int64()), Den: int(rate.Denom().Int64())}
 }
 
 // An attr ties a format's attribute to an *int, *float64 or *bool.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cufft"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -20,7 +21,7 @@ import (
 // The maps stay in the memory of the frames. A GPU needs cuFFT, which is loaded when the stage opens.
 // Its results are the CPU's to within 1e-5 of the map's peak.
 func RangeDoppler(options ...TransformOption) pipeline.Processor {
-	return rangeDoppler{newTransformConfig(options)}
+	return rangeDoppler{stagekit.Apply(transformConfig{window: Hann}, options)}
 }
 
 type rangeDoppler struct{ transformConfig }
@@ -44,7 +45,7 @@ func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 		return nil, err
 	}
 	down, _ := r.window.weights(p.Loops) // the window is known
-	var compute step
+	var compute stagekit.Step
 	if in.Memory.OnDevice() {
 		compute, err = r.onDevice(newRig(env, in.Memory.Device()), p, slices.Concat(across, down))
 	} else {
@@ -55,7 +56,7 @@ func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 	}
 	format := pipeline.Format{Kind: MapKind, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}, Attrs: map[string]string{"window": string(r.window)}}
 	putAttrs(format.Attrs, append(p.attrs(), attr{"range_bin_m", new(p.RangeResolution())}, attr{"doppler_bin_mps", new(p.SpeedResolution())}))
-	return handlerFor(env, format, compute)
+	return handlerFor(env, format, p.FrameBytes(), compute)
 }
 
 // mapProfile returns the profile of a format of range-Doppler maps.
@@ -85,7 +86,7 @@ const (
 	maxGridYZ  = 65535
 )
 
-func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (step, error) {
+func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (stagekit.Step, error) {
 	o := p.order()
 	if o.antennas > maxGridYZ {
 		return nil, fmt.Errorf("%d chirps a loop times %d receivers: on a GPU the limit is %d", p.Chirps, p.Receivers, maxGridYZ)
@@ -105,10 +106,7 @@ func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (step, erro
 	}
 	args := make([]gpu.Arg, 0, 12)
 	return func(dst, src gpu.Span) error {
-		if err := checkWhole(src, p.FrameBytes()); err != nil {
-			return err
-		}
-		err := checkAligned(src, 2)
+		err := stagekit.CheckAligned(src, 2)
 		if err == nil && r.clutter {
 			err = g.stream.Launch(average, grid(o.antennas, 1), append(append(args, gpu.Pointer(mean), gpu.Pointer(src)), frame...)...)
 		}
@@ -129,7 +127,7 @@ func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (step, erro
 
 // onHost transforms every row, then every column. It removes clutter between the two, which comes to
 // the same, as the first transform is linear.
-func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float32) step {
+func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float32) stagekit.Step {
 	type scratch struct {
 		rowFFT, columnFFT *fourier.CmplxFFT
 		row, column       []complex128
@@ -176,9 +174,6 @@ func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float3
 		}
 	}
 	return func(dst, src gpu.Span) error {
-		if err := checkWhole(src, p.FrameBytes()); err != nil {
-			return err
-		}
 		frame, result = src.Bytes(), dst.Bytes()
 		crew.run(o.antennas*p.Loops, row)
 		crew.run(bins, column)

@@ -193,7 +193,7 @@ func TestStagesThatDoNotFitAreRefused(t *testing.T) {
 		{raw, stages{RangeDoppler(), CFAR(math.NaN())}, "false-alarm probability of NaN"},
 		{raw, stages{RangeDoppler(), CFAR(1e-6, Cells(8, 1))}, "no training cells"},
 		{iq, stages{Spectrum(1 << 30)}, "give 1 to 1048576"},
-		{raw, stages{RangeDoppler()}, "frame 0: it holds 8 bytes, and its format needs 128"},
+		{raw, stages{RangeDoppler()}, "frame 0 has 8 bytes, but its format needs 128"},
 	} {
 		out, err := pipelinetest.Run(t.Context(), feed(gpu.Host, c.format, make([]byte, 8)), c.stages...)
 		if wantError(t, err, c.want); len(out.Frames) > 0 {

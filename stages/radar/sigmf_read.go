@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"strings"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -28,7 +29,7 @@ const defaultIQBytes = 64 << 10
 //
 // The metadata travels with the format to [WriteSigMF].
 func ReadSigMF(path string, options ...SourceOption) pipeline.Source {
-	return &sigmfReader{path, newSourceConfig("ReadSigMF", options)}
+	return &sigmfReader{path, stagekit.Apply(sourceConfig{source: "ReadSigMF"}, options)}
 }
 
 type sigmfReader struct {

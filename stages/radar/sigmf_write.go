@@ -6,7 +6,6 @@ import (
 	"crypto/sha512"
 	"encoding/hex"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"hash"
 	"io"
@@ -34,10 +33,10 @@ func WriteSigMF(path string) pipeline.Sink { return &sigmfWriter{path: path} }
 
 type sigmfWriter struct {
 	path    string
-	base    string // of the pair of files
-	archive bool
-	first   *source  // what the file is; nil until it has samples
-	file    *os.File // the data; nil between openings
+	base    string             // of the pair of files
+	part    outfile.PartFolder // holds the pair until it is packed; empty unless the output is an archive
+	first   *source            // what the file is; nil until it has samples
+	file    *os.File           // the data; nil between openings
 	sum     hash.Hash
 	scratch []byte
 	saved   time.Time // when the metadata was last written
@@ -50,12 +49,8 @@ type sigmfWriter struct {
 func (*sigmfWriter) Name() string { return "write-sigmf" }
 
 func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	reopening := false
-	env.OnEnd(func(_ context.Context, end pipeline.End) error {
-		reopening = end.Reopening
-		return nil
-	})
-	env.Defer(func() error { return errors.Join(w.closeData(), w.finish(reopening)) })
+	stagekit.OnFinalClose(env, w.finish)
+	env.Defer(w.closeData) // runs before finish
 	s, err := sourceOf(env.Inputs()[0])
 	if err != nil {
 		return nil, err
@@ -68,23 +63,21 @@ func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.H
 	if err != nil {
 		return nil, err
 	}
-	env.Go(func(ctx context.Context) error { return stagekit.EverySecond(ctx, w.refresh) })
+	stagekit.EverySecond(env, w.refresh)
 	return func(_ context.Context, f pipeline.Frame) error { return w.write(s, f) }, nil
 }
 
 // choosePlace changes nothing on disk.
-func (w *sigmfWriter) choosePlace() error {
+func (w *sigmfWriter) choosePlace() (err error) {
 	if _, err := os.Stat(filepath.Dir(w.path)); err != nil {
 		return fmt.Errorf("write %s: %w", w.path, err)
 	}
 	w.base = sigmfBase(w.path)
-	if _, w.archive = cutSuffix(w.path, tarSuffix); w.archive {
-		w.base = filepath.Join(w.path+".part", filepath.Base(w.base))
-		if _, err := os.Lstat(filepath.Dir(w.base)); err == nil {
-			return fmt.Errorf("%s exists: if a killed recording left it, move it away", filepath.Dir(w.base))
-		}
+	if _, isArchive := cutSuffix(w.path, tarSuffix); isArchive {
+		w.part, err = outfile.PartFolderOf(w.path)
+		w.base = filepath.Join(string(w.part), filepath.Base(w.base))
 	}
-	return nil
+	return err
 }
 
 // resume goes on with the recording after a change of format.
@@ -102,7 +95,7 @@ func (w *sigmfWriter) resume(s *source) error {
 }
 
 func (w *sigmfWriter) openData() (err error) {
-	w.file, err = os.OpenFile(w.base+dataSuffix, os.O_WRONLY|os.O_APPEND, 0)
+	w.file, err = outfile.Append(w.base + dataSuffix)
 	return err
 }
 
@@ -142,10 +135,8 @@ func (w *sigmfWriter) write(s *source, f pipeline.Frame) error {
 
 // begin makes the pair of files, with the first frame. Neither replaces an old one until the samples are written.
 func (w *sigmfWriter) begin(s *source, f pipeline.Frame, data []byte) error {
-	if w.archive {
-		if err := os.Mkdir(filepath.Dir(w.base), 0o777); err != nil {
-			return err
-		}
+	if err := w.part.Create(); err != nil {
+		return err
 	}
 	var c contents
 	c.add(s, f)
@@ -159,9 +150,7 @@ func (w *sigmfWriter) begin(s *source, f pipeline.Frame, data []byte) error {
 		})
 	})
 	if err != nil {
-		if w.archive {
-			os.Remove(filepath.Dir(w.base))
-		}
+		_ = w.part.Remove() // err says what went wrong
 		return err
 	}
 	w.first, w.sum = s, sha512.New()
@@ -169,9 +158,6 @@ func (w *sigmfWriter) begin(s *source, f pipeline.Frame, data []byte) error {
 	w.mu.Lock()
 	w.contents = c
 	w.mu.Unlock()
-	if info, err := os.Stat(w.base + dataSuffix); err == nil && info.Mode()&0o200 == 0 { // it has the mode of the one that it replaced
-		_ = os.Chmod(w.base+dataSuffix, info.Mode().Perm()|0o200) // opening it reports any trouble
-	}
 	return w.openData()
 }
 
@@ -188,20 +174,20 @@ func (w *sigmfWriter) refresh() error {
 }
 
 // finish runs once the handler and the refreshing have ended.
-func (w *sigmfWriter) finish(reopening bool) error {
-	if w.first == nil || reopening {
+func (w *sigmfWriter) finish() error {
+	if w.first == nil {
 		return nil
 	}
 	m := w.contents.describe()
 	m.Global["core:sha512"] = hex.EncodeToString(w.sum.Sum(nil))
 	m.Global["core:recorder"] = cmp.Or(w.first.global.text("core:recorder"), recorderName)
-	if err := w.save(m); err != nil || !w.archive {
+	if err := w.save(m); err != nil || w.part == "" {
 		return err
 	}
 	if err := packArchive(w.path, w.base); err != nil {
 		return fmt.Errorf("%w; the recording is %s", err, w.base+metaSuffix)
 	}
-	return errors.Join(os.Remove(w.base+metaSuffix), os.Remove(w.base+dataSuffix), os.Remove(filepath.Dir(w.base)))
+	return w.part.Remove(w.base+metaSuffix, w.base+dataSuffix)
 }
 
 func (w *sigmfWriter) save(m metaFile) error {

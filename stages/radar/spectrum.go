@@ -12,6 +12,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cufft"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -32,7 +33,7 @@ const (
 // The spectra stay in the memory of the frames. A GPU needs cuFFT, which is loaded when the stage opens.
 // Its results are the CPU's to within 1e-5 of the peak.
 func Spectrum(bins int, options ...TransformOption) pipeline.Processor {
-	return spectrum{bins, newTransformConfig(options)}
+	return spectrum{bins, stagekit.Apply(transformConfig{window: Hann}, options)}
 }
 
 type spectrum struct {
@@ -71,7 +72,7 @@ func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.
 	if w.code = slices.Index(elementTypes, element); isComplex {
 		w.parts = 2
 	}
-	var compute step
+	var compute stagekit.Step
 	if in.Memory.OnDevice() {
 		compute, err = w.onDevice(newRig(env, in.Memory.Device()))
 	} else {
@@ -82,7 +83,7 @@ func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.
 	}
 	format := pipeline.Format{Kind: SpectrumKind, Type: pipeline.Float32, Shape: []int{q.Channels, w.bins}, Attrs: map[string]string{"window": string(s.window)}}
 	putAttrs(format.Attrs, []attr{{"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}, {"frame_samples", &q.Samples}})
-	return handlerFor(env, format, compute)
+	return handlerFor(env, format, 0, compute) // a frame may hold any number of samples
 }
 
 // elementTypes are in the order of element in kernels.cu.
@@ -159,7 +160,7 @@ func (w *welch) segment(dst []complex128, data []byte, channel, start, length in
 	}
 }
 
-func (w *welch) onHost() step {
+func (w *welch) onHost() stagekit.Step {
 	fft, points, sum := fourier.NewCmplxFFT(w.bins), make([]complex128, w.bins), make([]float64, w.bins)
 	return func(dst, src gpu.Span) error {
 		segments, length, scale := w.cut(src)
@@ -178,13 +179,13 @@ func (w *welch) onHost() step {
 	}
 }
 
-func (w *welch) onDevice(g *rig) (step, error) {
+func (w *welch) onDevice(g *rig) (stagekit.Step, error) {
 	room := w.segments(w.Samples)
 	split, power, window := g.kernel("iq_segments"), g.kernel("iq_power"), g.table(w.window)
 	points, plan := g.transform(cufft.Shape{Batch: w.Channels * room, Rows: 1, Columns: w.bins})
 	return func(dst, src gpu.Span) error {
 		segments, length, scale := w.cut(src)
-		err := checkAligned(src, elementTypes[w.code].Size())
+		err := stagekit.CheckAligned(src, elementTypes[w.code].Size())
 		if err == nil {
 			err = g.stream.Launch(split, gpu.Cover(w.Channels*room*w.bins), gpu.Pointer(points), gpu.Pointer(src), gpu.Pointer(window),
 				arg(w.code), arg(w.parts), arg(w.Channels), arg(w.bins), arg(w.hop), arg(room), arg(segments), arg(length))

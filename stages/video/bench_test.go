@@ -67,9 +67,10 @@ func BenchmarkGPUConvert(b *testing.B) {
 			if err != nil {
 				b.Fatal(err)
 			}
-			k := testenv.Must(newKernel(device, p))
-			defer k.close()
-			each := seconds(b, stream, b.N, func(i int) error { return k.launch(stream, slot(dst, format.Size, i), slot(src, p.size, i)) })
+			launch := testenv.Must(p.loadKernel(stream, func(release func() error) {
+				b.Cleanup(func() { testenv.NoError(b, release()) })
+			}))
+			each := seconds(b, stream, b.N, func(i int) error { return launch(slot(dst, format.Size, i), slot(src, p.size, i)) })
 			rate := float64(p.size+format.Size) / each
 			b.ReportMetric(each*1e9, "ns/op")
 			b.ReportMetric(rate/1e9, "GB/s")

@@ -124,7 +124,7 @@ func crop(p picture, from, w, h int) picture {
 func ffmpegRGB(t *testing.T, p picture, w, h int) picture {
 	t.Helper()
 	const flags = "flags=bilinear+accurate_rnd+full_chroma_int"
-	a, site := arrangements[p.Pixels], map[Siting][2]uint{Center: {128, 128}, Left: {0, 128}}[p.Siting]
+	a, site := p.Pixels.describe(), map[Siting][2]uint{Center: {128, 128}, Left: {0, 128}}[p.Siting]
 	filters := fmt.Sprintf("scale=%d:%d:%s:in_h_chr_pos=%d:in_v_chr_pos=%d,format=yuv444p16le,scale=%[3]s:in_color_matrix=%[6]s:in_range=%s",
 		w, h, flags, site[0]*a.subX, site[1]*a.subY, p.Matrix, p.Range)
 	return pictureOf(Layout{Width: w, Height: h, Pixels: RGB24, Depth: 8}, ffmpeg(t, p.Layout, p.bytes(), "-pix_fmt rgb24 -vf "+filters))

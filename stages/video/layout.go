@@ -97,7 +97,7 @@ type Layout struct {
 // String gives the size and arrangement, as [ParseLayout] reads them: "1920x1080:yuv422p10".
 func (l Layout) String() string {
 	name := string(l.Pixels)
-	if l.Depth > 8 && arrangements[l.Pixels].depth == 0 {
+	if l.Depth > 8 && l.Pixels.describe().depth == 0 {
 		name += "p" + strconv.Itoa(l.Depth)
 	}
 	return fmt.Sprintf("%dx%d:%s", l.Width, l.Height, name)
@@ -105,15 +105,15 @@ func (l Layout) String() string {
 
 // complete fills in the depth, and checks the result.
 func (l Layout) complete() (Layout, error) {
-	a, known := arrangements[l.Pixels]
-	l.Depth = cmp.Or(l.Depth, a.depth, 8)
+	pixels := l.Pixels.describe()
+	l.Depth = cmp.Or(l.Depth, pixels.depth, 8)
 	switch {
-	case !known:
-		return l, fmt.Errorf("unknown pixel layout %.40q: choose from %s", l.Pixels, pixelNames)
+	case pixels.name == "":
+		return l, fmt.Errorf("unknown pixel layout %.40q: choose from %s", l.Pixels, pixelNames())
 	case l.Width < 1 || l.Height < 1 || l.Width > MaxDimension || l.Height > MaxDimension:
 		return l, fmt.Errorf("a picture of %d×%d: each side must be from 1 to %d, and a frame at most 1 GiB", l.Width, l.Height, MaxDimension)
-	case a.depth != 0 && l.Depth != a.depth:
-		return l, fmt.Errorf("%s at %d bits: it always has %d", l.Pixels, l.Depth, a.depth)
+	case pixels.depth != 0 && l.Depth != pixels.depth:
+		return l, fmt.Errorf("%s at %d bits: it always has %d", l.Pixels, l.Depth, pixels.depth)
 	case l.Depth < 8 || l.Depth > 16:
 		return l, fmt.Errorf("a depth of %d bits: it must be from 8 to 16", l.Depth)
 	case l.Stride < 0 || l.Stride > gpuring.MaxSlotSize:
@@ -172,15 +172,14 @@ func (l Layout) Format() (pipeline.Format, error) {
 	w, h, element, stride := l.Width, l.Height, f.Type.Size(), g.parts[0].stride
 	var strides []int
 	switch {
-	case l.Pixels == Mono:
+	case g.components == 1:
 		f.Shape, strides = []int{h, w}, []int{stride, element}
-	case l.Pixels == YUV444 || l.Pixels == YUVA444:
+	case g.storage == planar && g.subX == 0:
 		f.Shape, strides = []int{g.components, h, w}, []int{h * stride, stride, element}
-	case l.Pixels.isRGB():
-		f.Shape, strides = []int{h, w, 3}, []int{stride, 3, 1}
-	case l.Pixels == UYVY || l.Pixels == YUYV:
-		f.Shape, strides = []int{h, g.row / 2, 2}, []int{stride, 2, 1}
-	case l.Pixels == UYVP || l.Pixels == V210:
+	case g.storage == packed && g.coding == codeByte:
+		pixelBytes := g.group.bytes / g.group.pixels
+		f.Shape, strides = []int{h, g.row / pixelBytes, pixelBytes}, []int{stride, pixelBytes, 1}
+	case g.storage == packed:
 		f.Shape = []int{h, stride / element}
 	case g.subY == 1 && w%2 == 0 && h%2 == 0:
 		f.Shape = []int{h * 3 / 2, stride / element}
@@ -259,19 +258,8 @@ func inputLayout(in pipeline.Input) (Layout, error) {
 	return LayoutOf(in.Format)
 }
 
-// hostLayout is inputLayout for a stage that reads frames with the CPU.
-func hostLayout(in pipeline.Input) (Layout, error) {
-	l, err := inputLayout(in)
-	if err == nil {
-		err = stagekit.OnHost(in)
-	}
-	return l, err
-}
-
-// checkLength refuses a frame that is shorter than its layout.
-func checkLength(f pipeline.Frame, size int) error {
-	if n := f.Data().Len(); n < size {
-		return fmt.Errorf("frame %d has %d bytes, but its layout needs %d", f.Sequence(), n, size)
-	}
-	return nil
+// hostLayout returns the layout of the input of a sink that reads frames with the CPU.
+func hostLayout(env *pipeline.Env) (Layout, error) {
+	l, err := inputLayout(env.Inputs()[0])
+	return l, cmp.Or(err, stagekit.OnHost(env.Inputs()[0]))
 }

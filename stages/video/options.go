@@ -10,13 +10,6 @@ type SourceOption func(*sourceConfig)
 
 type sourceConfig struct{ stagekit.SourceOptions }
 
-func newSourceConfig(options []SourceOption) (c sourceConfig) {
-	for _, o := range options {
-		o(&c)
-	}
-	return c
-}
-
 // InMemory sets where the source's ring is allocated. The default is host memory. A GPU copies fastest
 // from pinned memory. Only [Pattern] can write to GPU memory.
 func InMemory(m gpu.Memory) SourceOption { return func(c *sourceConfig) { c.Memory = m } }

@@ -5,6 +5,7 @@ import (
 	"math"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -12,7 +13,7 @@ import (
 // ramp, with a band in negative that moves down two rows a frame. It goes as fast as the next stages
 // take it, and ends only if [Frames] says so.
 func Pattern(l Layout, options ...SourceOption) pipeline.Source {
-	return &pattern{l, newSourceConfig(options)}
+	return &pattern{l, stagekit.Apply(sourceConfig{}, options)}
 }
 
 type pattern struct {

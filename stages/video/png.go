@@ -5,10 +5,8 @@ import (
 	"image"
 	"image/png"
 	"io"
-	"sync"
 
 	"github.com/penstock-go/penstock/internal/stagekit"
-	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -24,57 +22,39 @@ type pngWriter string
 func (pngWriter) Name() string { return "write-png" }
 
 func (path pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in := env.Inputs()[0]
-	l, err := hostLayout(in)
+	l, err := hostLayout(env)
 	if err != nil {
 		return nil, err
 	}
 	if _, err := (Layout{Width: l.Width, Height: l.Height, Pixels: RGB24}).complete(); err != nil {
 		return nil, err
 	}
-	s := &snapshot{path: string(path), converter: newConverter(newPlan(l, l.Width, l.Height, toPacked))}
-	env.Defer(s.save)
-	first := true
-	return func(_ context.Context, f pipeline.Frame) error {
-		if err := checkLength(f, s.size); err != nil {
-			return err
-		}
-		s.mu.Lock()
-		s.newest = append(s.newest[:0], f.Data().Bytes()[:s.size]...)
-		s.mu.Unlock()
-		if !first {
-			return nil
-		}
-		first = false
-		err := s.save()
-		env.Go(func(ctx context.Context) error { return stagekit.EverySecond(ctx, s.save) })
-		return err
-	}, nil
+	latest := &latestFrame{converter: newConverter(newPlan(l, l.Width, l.Height, toPacked))}
+	return stagekit.WriteSnapshots(env, string(path), latest.size, latest), nil
 }
 
-// A snapshot is saved by one goroutine at a time.
-type snapshot struct {
+// A latestFrame is the stagekit.Image of WritePNG. It has two buffers, so frames can arrive while one is encoded.
+type latestFrame struct {
 	*converter
-	path   string
-	saving []byte
-
-	mu     sync.Mutex
-	newest []byte // empty once it has been taken
+	newest, encoding []byte
 }
 
-func (s *snapshot) save() error {
-	s.mu.Lock()
-	s.saving, s.newest = s.newest, s.saving[:0]
-	s.mu.Unlock()
-	if len(s.saving) == 0 {
-		return nil
-	}
-	picture := image.NewRGBA(image.Rect(0, 0, s.width, s.height))
+func (l *latestFrame) Add(f pipeline.Frame) {
+	l.newest = append(l.newest[:0], f.Data().Bytes()[:l.size]...)
+}
+
+func (l *latestFrame) Snapshot() func(io.Writer) error {
+	l.encoding, l.newest = l.newest, l.encoding
+	return l.encode
+}
+
+func (l *latestFrame) encode(w io.Writer) error {
+	picture := image.NewRGBA(image.Rect(0, 0, l.width, l.height))
 	pix := picture.Pix
-	s.convert(pix, s.saving)
-	for i := s.width*s.height - 1; i >= 0; i-- { // from the end, so that three bytes become four in place
+	l.convert(pix, l.encoding)
+	for i := l.width*l.height - 1; i >= 0; i-- { // backwards, so that RGB expands to RGBA in place
 		pix[4*i], pix[4*i+1], pix[4*i+2], pix[4*i+3] = pix[3*i], pix[3*i+1], pix[3*i+2], 255
 	}
 	encoder := png.Encoder{CompressionLevel: png.BestSpeed}
-	return outfile.Replace(s.path, func(w io.Writer) error { return encoder.Encode(w, picture) })
+	return encoder.Encode(w, picture)
 }

@@ -23,12 +23,12 @@ import (
 // Capture times follow the stated rate: from 1970 in a file, and from the first frame's arrival in a
 // pipe. With no rate they are the times of reading.
 func ReadY4M(r io.Reader, options ...SourceOption) pipeline.Source {
-	return &reader{input: r, sourceConfig: newSourceConfig(options)}
+	return &reader{input: r, sourceConfig: stagekit.Apply(sourceConfig{}, options)}
 }
 
 // ReadRaw is [ReadY4M] for frames of a stated layout that follow one another with nothing between.
 func ReadRaw(r io.Reader, l Layout, options ...SourceOption) pipeline.Source {
-	return &reader{input: r, raw: &l, sourceConfig: newSourceConfig(options)}
+	return &reader{input: r, raw: &l, sourceConfig: stagekit.Apply(sourceConfig{}, options)}
 }
 
 type reader struct {
@@ -60,9 +60,9 @@ func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err := r.RequireHostMemory(); err != nil {
 		return err
 	}
-	rewind, err := r.rewinder()
-	if err != nil {
-		return err
+	start, seekable := stagekit.Position(r.input)
+	if r.Loop && !seekable {
+		return stagekit.ErrCannotLoop
 	}
 	input := interrupt.Reader(ctx, r.input)
 	r.readState = readState{env: env, in: bufio.NewReaderSize(input, maxY4MLine), times: stagekit.NewTimeline(r.input)}
@@ -75,23 +75,11 @@ func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
 		if err := pass(ctx); err != nil || !r.Loop || r.sent == before || r.LimitReached(r.sent) {
 			return err
 		}
-		if err := rewind(); err != nil {
+		if _, err := r.input.(io.Seeker).Seek(start, io.SeekStart); err != nil {
 			return fmt.Errorf("go back to the start of the input: %w", err)
 		}
 		r.in.Reset(input)
 	}
-}
-
-func (r *reader) rewinder() (func() error, error) {
-	if !r.Loop {
-		return nil, nil
-	}
-	if s, ok := r.input.(io.Seeker); ok {
-		if start, err := s.Seek(0, io.SeekCurrent); err == nil {
-			return func() error { _, err := s.Seek(start, io.SeekStart); return err }, nil
-		}
-	}
-	return nil, stagekit.ErrCannotLoop
 }
 
 func (r *reader) open(l Layout) error {

@@ -59,7 +59,7 @@ func (p picture) bytes() []byte {
 // reference converts a picture in float64, a pixel at a time, from the equations of the standards.
 // It returns planes of R, G and B from 0 to 1. The layout must state its siting, range and matrix.
 func (p picture) reference(width, height int) []float64 {
-	a := arrangements[p.Pixels]
+	a := p.Pixels.describe()
 	sample := func(c, x, y int) float64 {
 		spacingX, spacingY, siteX, siteY := 1.0, 1.0, 0.0, 0.0
 		if c > 0 {

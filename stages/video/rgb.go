@@ -44,12 +44,14 @@ func AssumeRange(r Range) ConvertOption { return func(s *rgbStage) { s.levels = 
 //
 // Chroma is interpolated from where it is sited. The transfer curve and the primaries stay as they
 // are, alpha is left out, and an interlaced frame is taken as one picture.
-func RGB(options ...ConvertOption) pipeline.Processor { return newRGBStage("rgb", "", options) }
+func RGB(options ...ConvertOption) pipeline.Processor {
+	return new(stagekit.Apply(rgbStage{name: "rgb"}, options))
+}
 
 // Tensor is [RGB] with a planar result for a neural network: 3 × height × width of
 // [pipeline.Float16] or [pipeline.Float32], from 0 to 1 unless [Normalize] says otherwise.
 func Tensor(element pipeline.Type, options ...ConvertOption) pipeline.Processor {
-	return newRGBStage("tensor", cmp.Or(element, pipeline.Uint8), options)
+	return new(stagekit.Apply(rgbStage{name: "tensor", element: cmp.Or(element, pipeline.Uint8)}, options))
 }
 
 type rgbStage struct {
@@ -60,14 +62,6 @@ type rgbStage struct {
 	normalize     bool
 	matrix        Matrix
 	levels        Range
-}
-
-func newRGBStage(name string, element pipeline.Type, options []ConvertOption) *rgbStage {
-	s := &rgbStage{name: name, element: element}
-	for _, o := range options {
-		o(s)
-	}
-	return s
 }
 
 func (s *rgbStage) Name() string { return s.name }
@@ -154,25 +148,11 @@ func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline
 		return nil, err
 	}
 	format.Clock = in.Format.Clock
-	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: in.Memory})
-	return func(ctx context.Context, f pipeline.Frame) error {
-		if err := checkLength(f, p.size); err != nil {
-			return err
-		}
-		d, err := out.Claim(ctx)
-		if err != nil {
-			return err
-		}
-		if err := convert(d.Data(), f.Data()); err != nil {
-			d.Discard()
-			return err
-		}
-		return d.Send(format.Size)
-	}, err
+	return stagekit.Transform(env, pipeline.OutputConfig{Format: format, Memory: in.Memory}, p.size, convert)
 }
 
 // open returns the function that follows the plan in the given memory.
-func (p *plan) open(env *pipeline.Env, memory gpu.Memory) (func(dst, src gpu.Span) error, error) {
+func (p *plan) open(env *pipeline.Env, memory gpu.Memory) (stagekit.Step, error) {
 	if !memory.OnDevice() {
 		c := newConverter(p)
 		return func(dst, src gpu.Span) error { c.convert(dst.Bytes(), src.Bytes()); return nil }, nil
@@ -181,10 +161,5 @@ func (p *plan) open(env *pipeline.Env, memory gpu.Memory) (func(dst, src gpu.Spa
 	if err != nil {
 		return nil, err
 	}
-	k, err := newKernel(memory.Device(), p)
-	if err != nil {
-		return nil, err
-	}
-	env.Defer(k.close)
-	return func(dst, src gpu.Span) error { return k.launch(stream, dst, src) }, nil
+	return p.loadKernel(stream, env.Defer)
 }

@@ -39,6 +39,15 @@ func Replace(name string, write func(io.Writer) error) error {
 	return nil
 }
 
+// Append opens a file that [Replace] wrote, to add to it. The file may have inherited a read-only mode from the one
+// that it replaced, so Append first gives its owner write permission.
+func Append(name string) (*os.File, error) {
+	if info, err := os.Stat(name); err == nil && info.Mode()&0o200 == 0 {
+		_ = os.Chmod(name, info.Mode().Perm()|0o200) // if this fails, so does OpenFile
+	}
+	return os.OpenFile(name, os.O_WRONLY|os.O_APPEND, 0)
+}
+
 // createBeside makes a hidden file that is to take the named one's place. It is no more open to others than that one.
 func createBeside(name string) (*os.File, error) {
 	temporary := folderOf(name) + ".penstock-" + rand.Text()

@@ -8,6 +8,8 @@ import (
 	"math/cmplx"
 	"math/rand/v2"
 	"slices"
+
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // Cfg is the radar of [Record]. A range bin is 4.28 cm. The sampled sweep runs from 77.42 to 80.92 GHz, so a
@@ -55,12 +57,7 @@ func Record(echoes ...Echo) []int16 {
 }
 
 // Plain stores words as a DCA1000 does.
-func Plain(words []int16) (data []byte) {
-	for _, w := range words {
-		data = binary.LittleEndian.AppendUint16(data, uint16(w))
-	}
-	return data
-}
+func Plain(words []int16) []byte { return testenv.Must(binary.Append(nil, binary.LittleEndian, words)) }
 
 // InFourLanes stores words as a DCA1000 does that is set to four lanes, of which two stay at a value.
 func InFourLanes(words []int16, idle int16) (data []byte) {
@@ -79,9 +76,6 @@ func OffsetBinary(words []int16) (data []byte) {
 }
 
 // BigEndian stores words with the high byte first.
-func BigEndian(words []int16) (data []byte) {
-	for _, w := range words {
-		data = binary.BigEndian.AppendUint16(data, uint16(w))
-	}
-	return data
+func BigEndian(words []int16) []byte {
+	return testenv.Must(binary.Append(nil, binary.BigEndian, words))
 }

@@ -18,14 +18,6 @@ type sourceConfig struct {
 	source         string // the function that was given the options
 }
 
-func newSourceConfig(source string, options []SourceOption) sourceConfig {
-	c := sourceConfig{source: source}
-	for _, o := range options {
-		o(&c)
-	}
-	return c
-}
-
 // InMemory sets where the source's ring lives: in host memory, the default, or in pinned memory, from
 // which a GPU copies at full speed.
 func InMemory(m gpu.Memory) SourceOption { return func(c *sourceConfig) { c.Memory = m } }

@@ -3,12 +3,11 @@ package video
 import (
 	_ "embed"
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 //go:embed rgb.ptx
@@ -26,16 +25,6 @@ const (
 	maxTileWidth = 256
 	maxTileBytes = 28 << 10
 )
-
-// A kernel follows a plan on a GPU. It serves one caller.
-type kernel struct {
-	module *gpu.Module
-	entry  *gpu.Kernel
-	taps   *gpu.Buffer
-	grid   gpu.Grid
-	args   []gpu.Arg // rgb.cu's Plan
-	align  uintptr   // of the words in a frame
-}
 
 // A tiling is how the resizing kernels divide their work.
 type tiling struct {
@@ -83,38 +72,40 @@ func (p *plan) tile() tiling {
 	}
 }
 
-func newKernel(device *gpu.Device, p *plan) (_ *kernel, err error) {
-	k := &kernel{align: map[coding]uintptr{codeByte: 1, codeWord: 2, codeBig10: 1, codeV210: 4}[p.coding]}
-	if k.module, err = device.LoadPTX(rgbPTX); err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, k.close())
-		}
-	}()
-	ceil := func(n, unit int) int { return (n + unit - 1) / unit }
-	t, name := p.tile(), "video_resize_"+[...]string{"byte", "word", "big10", "v210"}[p.coding]
-	k.grid = gpu.Grid{Blocks: [3]int{ceil(p.width, t.width), ceil(p.height, tileRows)}, Threads: [3]int{blockThreads}, SharedBytes: t.bytes()}
-	if in := p.parts[0]; in.width == p.width && in.height == p.height && p.width%runPixels == 0 && p.subX < 2 {
-		const across, down = 32, blockThreads / 32
-		name, k.grid = "video_convert", gpu.Grid{Blocks: [3]int{ceil(p.width, across*runPixels), ceil(p.height, down)}, Threads: [3]int{across, down}}
-	}
-	if k.entry, err = k.module.Kernel(name); err != nil {
-		return nil, err
-	}
-	taps, err := binary.Append(nil, binary.LittleEndian, slices.Concat(p.columns[0].taps, p.columns[1].taps, p.rows[0].taps, p.rows[1].taps))
-	if err == nil {
-		taps, err = binary.Append(taps, binary.LittleEndian, t.spans)
-	}
+// loadKernel returns a function that enqueues the conversion on a stream. The function's dst must be aligned to 16
+// bytes, and it is not safe for concurrent use. Each GPU resource's release function is passed to onClose.
+func (p *plan) loadKernel(stream *gpu.Stream, onClose func(release func() error)) (stagekit.Step, error) {
+	module, err := stream.Device().LoadPTX(rgbPTX)
 	if err != nil {
 		return nil, err
 	}
-	if k.taps, err = device.Memory().Alloc(len(taps)); err != nil {
+	onClose(module.Close)
+	t, name := p.tile(), "video_resize_"+[...]string{"byte", "word", "big10", "v210"}[p.coding]
+	grid := gpu.Grid{Blocks: [3]int{ceilDiv(p.width, t.width), ceilDiv(p.height, tileRows)}, Threads: [3]int{blockThreads}, SharedBytes: t.bytes()}
+	if in := p.parts[0]; in.width == p.width && in.height == p.height && p.width%runPixels == 0 && p.subX < 2 {
+		const across, down = 32, blockThreads / 32
+		name, grid = "video_convert", gpu.Grid{Blocks: [3]int{ceilDiv(p.width, across*runPixels), ceilDiv(p.height, down)}, Threads: [3]int{across, down}}
+	}
+	kernel, err := module.Kernel(name)
+	if err != nil {
 		return nil, err
 	}
-	k.args = append([]gpu.Arg{{}, {}, gpu.Pointer(k.taps.Span())}, p.args(t)...)
-	return k, gpu.Copy(k.taps.Span(), gpu.WrapBytes(taps).Span())
+	// Append cannot fail, as taps and spans have a fixed size.
+	tables, _ := binary.Append(nil, binary.LittleEndian, slices.Concat(p.columns[0].taps, p.columns[1].taps, p.rows[0].taps, p.rows[1].taps))
+	tables, _ = binary.Append(tables, binary.LittleEndian, t.spans)
+	buffer, err := stream.Device().Memory().Alloc(len(tables))
+	if err != nil {
+		return nil, err
+	}
+	onClose(buffer.Free)
+	args := append([]gpu.Arg{{}, {}, gpu.Pointer(buffer.Span())}, p.args(t)...) // struct Plan in rgb.cu
+	return func(dst, src gpu.Span) error {
+		if err := stagekit.CheckAligned(src, p.coding.wordBytes()); err != nil {
+			return err
+		}
+		args[0], args[1] = gpu.Pointer(src), gpu.Pointer(dst)
+		return stream.Launch(kernel, grid, args...)
+	}, gpu.Copy(buffer.Span(), gpu.WrapBytes(tables).Span())
 }
 
 // args returns the words of rgb.cu's Plan that follow its pointers.
@@ -142,21 +133,4 @@ func (p *plan) args(t tiling) (args []gpu.Arg) {
 	floats(float64(p.columns[0].slope), float64(p.columns[1].slope), float64(p.rows[0].slope), float64(p.rows[1].slope))
 	ints(t.width, t.planes, t.pitch[0], t.pitch[1])
 	return args
-}
-
-// launch needs a whole frame in src, and room for the result in dst, on a 16-byte boundary.
-func (k *kernel) launch(stream *gpu.Stream, dst, src gpu.Span) error {
-	if src.Addr()%k.align != 0 {
-		return fmt.Errorf("a frame lies at %#x: its layout needs a multiple of %d", src.Addr(), k.align)
-	}
-	k.args[0], k.args[1] = gpu.Pointer(src), gpu.Pointer(dst)
-	return stream.Launch(k.entry, k.grid, k.args...)
-}
-
-func (k *kernel) close() error {
-	err := k.module.Close()
-	if k.taps != nil {
-		err = errors.Join(err, k.taps.Free())
-	}
-	return err
 }

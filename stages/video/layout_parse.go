@@ -1,23 +1,14 @@
 package video
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
-
-	"github.com/penstock-go/penstock/pipeline"
 )
 
-const pixelNames = "mono, yuv411, yuv420, yuv422, yuv444, yuva444, nv12, uyvy, yuyv, uyvp, v210, rgb24, bgr24"
-
-// The names that other tools use, where they differ by more than a suffix.
-var aliases = map[string]string{
-	"gray": "mono", "grey": "mono", "i420": "yuv420", "uyvy422": "uyvy", "yuyv422": "yuyv", "yuy2": "yuyv",
-	"p010": "nv12p10", "p012": "nv12p12", "p016": "nv12p16", "rgb": "rgb24", "bgr": "bgr24",
-}
-
-var withDepth = regexp.MustCompile(`^(mono|gr[ae]y|yuva?4\d\d|nv12)p?(\d\d?)?$`)
+var withDepth = regexp.MustCompile(`^(mono|gr[ae]y|yuva?4\d\d|nv\d\d)p?(\d\d?)?$`)
 
 // ParseLayout reads WIDTHxHEIGHT:PIXELS, then any of these, each after a colon: a [Matrix], a [Range],
 // a [Siting], a [Scan], fps=N or fps=N/D, and stride=BYTES. PIXELS is a [Pixels] value, with a depth
@@ -36,17 +27,13 @@ func ParseLayout(text string) (Layout, error) {
 func parseLayout(words []string) (l Layout, err error) {
 	var ok bool
 	if l.Width, l.Height, ok = parsePair(strings.Replace(words[0], "×", "x", 1), "x"); !ok || len(words) < 2 {
-		return l, fmt.Errorf("write it like 1920x1080:uyvy, choosing from %s", pixelNames)
+		return l, fmt.Errorf("write it like 1920x1080:uyvy, choosing from %s", pixelNames())
 	}
 	name := strings.TrimSuffix(words[1], "le")
-	if alias, ok := aliases[name]; ok {
-		name = alias
-	}
+	name = cmp.Or(pixelAliases[name], name)
 	if m := withDepth.FindStringSubmatch(name); m != nil {
 		l.Depth, _ = strconv.Atoi(m[2]) // none is the default
-		if name = m[1]; aliases[name] != "" {
-			name = aliases[name]
-		}
+		name = cmp.Or(pixelAliases[m[1]], m[1])
 	}
 	l.Pixels = Pixels(name)
 	for _, word := range words[2:] {
@@ -66,9 +53,7 @@ func parseLayout(words []string) (l Layout, err error) {
 			if !strings.Contains(value, "/") {
 				value += "/1"
 			}
-			var r pipeline.Rate
-			r.Num, r.Den, ok = parsePair(value, "/")
-			l.Rate = r
+			l.Rate.Num, l.Rate.Den, ok = parsePair(value, "/")
 		default:
 			ok = false
 		}

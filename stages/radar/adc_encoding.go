@@ -22,9 +22,11 @@ const (
 	TwosComplement Encoding = adcwords.TwosComplement
 )
 
+type Decoder = adcwords.Decoder
+
 // NewDecoder returns what checks and undoes the profile's Encoding, for one recording. It is for this module's
 // sources: a program only sets the Encoding.
-func (p Profile) NewDecoder() (*adcwords.Decoder, error) {
+func (p Profile) NewDecoder() (*Decoder, error) {
 	return adcwords.NewDecoder(adcwords.Config{
 		Encoding: string(p.Encoding), Bits: p.Bits, Lanes: p.Lanes, Receivers: p.Receivers, Real: p.Real, FrameBytes: p.FrameBytes(),
 	})

@@ -10,7 +10,6 @@ import (
 
 	"github.com/penstock-go/penstock/internal/host/interrupt"
 	"github.com/penstock-go/penstock/internal/stagekit"
-	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -24,7 +23,7 @@ import (
 //
 // Capture times are a [Profile.FramePeriod] apart, from 1970 for a file and from its first frame's arrival for a pipe.
 func ReadADC(r io.Reader, p Profile, options ...SourceOption) pipeline.Source {
-	return &adcReader{r, p, newSourceConfig("ReadADC", options)}
+	return &adcReader{r, p, stagekit.Apply(sourceConfig{source: "ReadADC"}, options)}
 }
 
 type adcReader struct {
@@ -137,14 +136,11 @@ type extent struct {
 
 // measure returns nil for an input with no known end.
 func measure(r io.Reader) *extent {
-	s, ok := r.(io.ReadSeeker)
-	if !ok {
+	start, seekable := stagekit.Position(r)
+	if !seekable {
 		return nil
 	}
-	start, err := s.Seek(0, io.SeekCurrent)
-	if err != nil {
-		return nil
-	}
+	s := r.(io.ReadSeeker)
 	end, err := s.Seek(0, io.SeekEnd)
 	if e := (&extent{s, start, end - start}); err == nil && e.seek(0) == nil && end > start {
 		return e
@@ -169,7 +165,7 @@ type frameReader interface {
 
 type plainFrames struct {
 	in      *bufio.Reader
-	decoder *adcwords.Decoder
+	decoder *Decoder
 	stored  []byte // a frame, if it is larger before it is decoded
 	at      int64
 }

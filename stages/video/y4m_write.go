@@ -35,34 +35,23 @@ func (*y4mWriter) Name() string { return "write-y4m" }
 const joinBelow = 32 << 10
 
 func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in := env.Inputs()[0]
-	l, err := hostLayout(in)
+	l, err := hostLayout(env)
 	if err != nil {
 		return nil, err
 	}
-	planar, err := l.planar()
+	output, err := l.toPlanar()
 	if err != nil {
 		return nil, err
 	}
-	if err := y.begin(planar); err != nil {
+	if err := y.begin(output); err != nil {
 		return nil, err
 	}
-	reopening := false
-	env.OnEnd(func(_ context.Context, end pipeline.End) error {
-		reopening = end.Reopening
-		return nil
-	})
-	env.Defer(func() error {
-		if reopening {
-			return nil
-		}
-		return y.writeHeader()
-	})
+	stagekit.OnFinalClose(env, y.writeHeader) // for a stream with no frames
 	g := l.geometry()
-	direct := g == planar.geometry()
+	direct := g == output.geometry()
 	row := make([]uint16, l.Width)
 	return func(_ context.Context, f pipeline.Frame) error {
-		if err := checkLength(f, g.size); err != nil {
+		if err := stagekit.CheckLength(f, g.size); err != nil {
 			return err
 		}
 		line, data := f.Metadata(), f.Data().Bytes()[:g.size]

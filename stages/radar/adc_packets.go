@@ -10,7 +10,6 @@ import (
 	"slices"
 
 	"github.com/penstock-go/penstock/internal/packet/dca1000"
-	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 )
 
 // The packets of a DCA1000, as recordings keep them. Their numbers start at 1, and each says how many bytes
@@ -69,7 +68,7 @@ type packet struct {
 // packet shifts nothing.
 type packets struct {
 	in      *bufio.Reader
-	decoder *adcwords.Decoder
+	decoder *Decoder
 	header  []byte
 	offset  int64    // in the recording
 	queue   []packet // read ahead, by position
@@ -83,7 +82,7 @@ type packets struct {
 	opening  uint32 // the checksum of the packet at position 0, or 0
 }
 
-func newPackets(in *bufio.Reader, header int, decoder *adcwords.Decoder) *packets {
+func newPackets(in *bufio.Reader, header int, decoder *Decoder) *packets {
 	p := &packets{in: in, decoder: decoder, header: make([]byte, header)}
 	for range reorderWindow {
 		p.spare = append(p.spare, new([maxPacket]byte))
@@ -200,7 +199,7 @@ func packetsLength(file *extent, header int) (end int64, err error) {
 	if err := file.seek(max((file.length-1)/int64(header+fullPacket)-reorderWindow+1, 0) * int64(header+fullPacket)); err != nil {
 		return 0, err
 	}
-	asStored, err := adcwords.NewDecoder(adcwords.Config{Encoding: adcwords.TwosComplement})
+	asStored, err := Profile{Encoding: TwosComplement}.NewDecoder()
 	if err != nil {
 		return 0, err
 	}

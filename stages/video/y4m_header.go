@@ -143,16 +143,20 @@ func keyOf[V comparable](m map[string]V, value V) string {
 }
 
 // planar returns the layout in which Y4M holds the same samples.
-func (l Layout) planar() (Layout, error) {
-	switch a := arrangements[l.Pixels]; {
-	case l.Pixels.isRGB():
+func (l Layout) toPlanar() (Layout, error) {
+	from := l.Pixels.describe()
+	switch {
+	case from.rgb:
 		return l, fmt.Errorf("Y4M cannot hold %s: write .png, .npy or .raw, or leave out the conversion to RGB", l.Pixels)
 	case l.Pixels == YUVA444 && l.Depth > 8:
 		return l, fmt.Errorf("Y4M holds alpha only at 8 bits, not %d: write .raw", l.Depth)
-	case l.Pixels == NV12:
-		l.Pixels, l.Siting = YUV420, cmp.Or(l.Siting, Left)
-	case !a.planar:
-		l.Pixels = YUV422
+	case from.storage == semiPlanar:
+		l.Siting = cmp.Or(l.Siting, Left) // planar 4:2:0 has another default
+	}
+	for _, to := range pixelFormats {
+		if to.storage == planar && to.components == from.components && to.subX == from.subX && to.subY == from.subY {
+			l.Pixels = to.name
+		}
 	}
 	l.Stride = 0
 	return l, nil

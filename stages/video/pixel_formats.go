@@ -1,0 +1,109 @@
+package video
+
+import (
+	"slices"
+	"strings"
+)
+
+// Pixels names the way in which a frame's samples are arranged. Chroma sizes round up.
+type Pixels string
+
+// The planar arrangements hold Y, then Cb, then Cr, at 8 to 16 bits. A sample of over 8 bits lies in
+// the low bits of a little-endian 16-bit word.
+const (
+	Mono    Pixels = "mono" // Y alone
+	YUV411  Pixels = "yuv411"
+	YUV420  Pixels = "yuv420"
+	YUV422  Pixels = "yuv422"
+	YUV444  Pixels = "yuv444"
+	YUVA444 Pixels = "yuva444" // with alpha as a fourth plane
+)
+
+// The packed arrangements.
+const (
+	// NV12 is 4:2:0: a plane of Y, then one of Cb Cr pairs. A sample of over 8 bits lies in the high
+	// bits of a little-endian 16-bit word, as in P010 and P016.
+	NV12 Pixels = "nv12"
+	// UYVY is 8-bit 4:2:2, as Cb Y0 Cr Y1. It is also the 8-bit pixel group of RFC 4175.
+	UYVY Pixels = "uyvy"
+	// YUYV is 8-bit 4:2:2, as Y0 Cb Y1 Cr.
+	YUYV Pixels = "yuyv"
+	// UYVP is 10-bit 4:2:2, as Cb Y0 Cr Y1 in five big-endian bytes: the pixel group of RFC 4175 and
+	// ST 2110-20.
+	UYVP Pixels = "uyvp"
+	// V210 is 10-bit 4:2:2, with six pixels in four little-endian words and rows padded to 128 bytes.
+	V210 Pixels = "v210"
+	// RGB24 is 8-bit R G B.
+	RGB24 Pixels = "rgb24"
+	// BGR24 is 8-bit B G R.
+	BGR24 Pixels = "bgr24"
+)
+
+// pixelFormats describes every pixel format. Parsing, frame sizes, array shapes, the Y4M writer, the test pattern and
+// the RGB conversion are all derived from it. To add a format, add a constant above, a row here, and its name to
+// everyLayout in rgb_test.go. A new way to store values also needs a [coding], in geometry.go and rgb.cu. New sample
+// steps need a case in rgb.cu's video_convert, and a new planar format needs its name in y4m_header.go.
+var pixelFormats = []pixelFormat{
+	{name: Mono, components: 1},
+	{name: YUV411, components: 3, subX: 2},
+	{name: YUV420, components: 3, subX: 1, subY: 1},
+	{name: YUV422, components: 3, subX: 1},
+	{name: YUV444, components: 3},
+	{name: YUVA444, components: 4},
+	{name: NV12, components: 3, subX: 1, subY: 1, storage: semiPlanar, first: [3]int{0, 0, 1}},
+	{name: UYVY, components: 3, subX: 1, storage: packed, first: [3]int{1, 0, 2}, depth: 8, group: group{2, 4}},
+	{name: YUYV, components: 3, subX: 1, storage: packed, first: [3]int{0, 1, 3}, depth: 8, group: group{2, 4}},
+	{name: UYVP, components: 3, subX: 1, storage: packed, first: [3]int{1, 0, 2}, depth: 10, group: group{2, 5}, coding: codeBig10},
+	{name: V210, components: 3, subX: 1, storage: packed, first: [3]int{1, 0, 2}, depth: 10, group: group{6, 16}, coding: codeV210, padRowTo: 128},
+	{name: RGB24, components: 3, rgb: true, storage: packed, first: [3]int{0, 1, 2}, depth: 8, group: group{1, 3}},
+	{name: BGR24, components: 3, rgb: true, storage: packed, first: [3]int{2, 1, 0}, depth: 8, group: group{1, 3}},
+}
+
+// pixelAliases maps the names that other tools use to ours. ParseLayout handles suffixes such as "p10le" itself.
+var pixelAliases = map[string]string{
+	"gray": "mono", "grey": "mono", "i420": "yuv420", "uyvy422": "uyvy", "yuyv422": "yuyv", "yuy2": "yuyv",
+	"p010": "nv12p10", "p012": "nv12p12", "p016": "nv12p16", "rgb": "rgb24", "bgr": "bgr24",
+}
+
+type pixelFormat struct {
+	name       Pixels
+	components int  // 1 for Y, 3 for Y Cb Cr or R G B, 4 with alpha
+	subX, subY uint // log2 of the chroma subsampling
+	rgb        bool
+	storage    storage
+	first      [3]int // the index, among the values of a row, of each component's first sample
+	depth      int    // the only bit depth, or 0 for any from 8 to 16
+	group      group  // for a packed format
+	coding     coding // for a packed format; in others the depth decides
+	padRowTo   int    // for a packed format, the default stride is a multiple of this
+}
+
+// A group is the smallest run of pixels that fills a whole number of bytes or words.
+type group struct{ pixels, bytes int }
+
+type storage int
+
+const (
+	planar     storage = iota // a plane for each component
+	semiPlanar                // a plane of Y, then one of interleaved Cb and Cr
+	packed                    // one plane of interleaved components
+)
+
+// describe returns the format's row of pixelFormats, or the zero row if the format is unknown.
+func (p Pixels) describe() pixelFormat {
+	if i := slices.IndexFunc(pixelFormats, func(f pixelFormat) bool { return f.name == p }); i >= 0 {
+		return pixelFormats[i]
+	}
+	return pixelFormat{}
+}
+
+func (p Pixels) isRGB() bool { return p.describe().rgb }
+
+// pixelNames lists the formats, for error messages.
+func pixelNames() string {
+	var names []string
+	for _, f := range pixelFormats {
+		names = append(names, string(f.name))
+	}
+	return strings.Join(names, ", ")
+}
