@@ -52,13 +52,7 @@ func TestABI(t *testing.T) {
 	same := func(ours, theirs any) {
 		source += fmt.Sprintf("_Static_assert((long)(%v) == (long)(%v), \"%[2]v\");\n", ours, theirs)
 	}
-	read := func(name string) string {
-		text, err := os.ReadFile(name)
-		if err != nil {
-			t.Fatal(err)
-		}
-		return string(text)
-	}
+	read := func(name string) string { return string(testenv.Must(os.ReadFile(name))) }
 
 	constants := map[string]string{
 		"NOT_READY": "CUDA_ERROR_NOT_READY", "NOT_SUPPORTED": "CUDA_ERROR_NOT_SUPPORTED",
@@ -101,7 +95,11 @@ func TestABI(t *testing.T) {
 			same("offsetof("+s[0]+", "+s[i]+")", "offsetof("+s[1]+", "+s[i+1]+")")
 		}
 	}
-	for _, m := range regexp.MustCompile(`sym\("(\w+)"\)`).FindAllStringSubmatch(read("context_linux.go")+read("driver_linux.go"), -1) {
+	functions := regexp.MustCompile(`lib\.(?:Required|Optional)\("(\w+)"\)`).FindAllStringSubmatch(read("context_linux.go")+read("driver_linux.go"), -1)
+	if len(functions) < 40 {
+		t.Fatalf("only %d functions were found in the Go files", len(functions))
+	}
+	for _, m := range functions {
 		source += fmt.Sprintf("void *has_%s = (void *)%[1]s;\n", m[1])
 	}
 

@@ -10,51 +10,56 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"github.com/penstock-go/penstock/internal/base/size"
 )
 
 var (
-	cuDeviceGetAttribute           = sym("cuDeviceGetAttribute")
-	cuMemGetInfo                   = sym("cuMemGetInfo_v2")
-	cuMemAlloc                     = sym("cuMemAlloc_v2")
-	cuMemFree                      = sym("cuMemFree_v2")
-	cuMemGetAllocationGranularity  = sym("cuMemGetAllocationGranularity")
-	cuMemCreate                    = sym("cuMemCreate")
-	cuMemRelease                   = sym("cuMemRelease")
-	cuMemAddressReserve            = sym("cuMemAddressReserve")
-	cuMemAddressFree               = sym("cuMemAddressFree")
-	cuMemMap                       = sym("cuMemMap")
-	cuMemUnmap                     = sym("cuMemUnmap")
-	cuMemSetAccess                 = sym("cuMemSetAccess")
-	cuMemExportToShareableHandle   = sym("cuMemExportToShareableHandle")
-	cuMemImportFromShareableHandle = sym("cuMemImportFromShareableHandle")
-	cuMemHostRegister              = sym("cuMemHostRegister_v2")
-	cuMemHostUnregister            = sym("cuMemHostUnregister")
-	cuMemHostAlloc                 = sym("cuMemHostAlloc")
-	cuMemFreeHost                  = sym("cuMemFreeHost")
-	cuMemHostGetDevicePointer      = sym("cuMemHostGetDevicePointer_v2")
-	cuMemGetHandleForAddressRange  = sym("cuMemGetHandleForAddressRange")
-	cuFlushGPUDirectRDMAWrites     = sym("cuFlushGPUDirectRDMAWrites")
-	cuStreamCreate                 = sym("cuStreamCreate")
-	cuStreamDestroy                = sym("cuStreamDestroy_v2")
-	cuStreamWaitEvent              = sym("cuStreamWaitEvent")
-	cuEventCreate                  = sym("cuEventCreate")
-	cuEventDestroy                 = sym("cuEventDestroy_v2")
-	cuEventRecord                  = sym("cuEventRecord")
-	cuEventQuery                   = sym("cuEventQuery")
-	cuMemcpyAsync                  = sym("cuMemcpyAsync")
-	cuModuleLoadDataEx             = sym("cuModuleLoadDataEx")
-	cuModuleUnload                 = sym("cuModuleUnload")
-	cuModuleGetFunction            = sym("cuModuleGetFunction")
+	cuDeviceGetAttribute           = lib.Optional("cuDeviceGetAttribute")
+	cuMemGetInfo                   = lib.Optional("cuMemGetInfo_v2")
+	cuMemAlloc                     = lib.Optional("cuMemAlloc_v2")
+	cuMemFree                      = lib.Optional("cuMemFree_v2")
+	cuMemGetAllocationGranularity  = lib.Optional("cuMemGetAllocationGranularity")
+	cuMemCreate                    = lib.Optional("cuMemCreate")
+	cuMemRelease                   = lib.Optional("cuMemRelease")
+	cuMemAddressReserve            = lib.Optional("cuMemAddressReserve")
+	cuMemAddressFree               = lib.Optional("cuMemAddressFree")
+	cuMemMap                       = lib.Optional("cuMemMap")
+	cuMemUnmap                     = lib.Optional("cuMemUnmap")
+	cuMemSetAccess                 = lib.Optional("cuMemSetAccess")
+	cuMemExportToShareableHandle   = lib.Optional("cuMemExportToShareableHandle")
+	cuMemImportFromShareableHandle = lib.Optional("cuMemImportFromShareableHandle")
+	cuMemHostRegister              = lib.Optional("cuMemHostRegister_v2")
+	cuMemHostUnregister            = lib.Optional("cuMemHostUnregister")
+	cuMemHostAlloc                 = lib.Optional("cuMemHostAlloc")
+	cuMemFreeHost                  = lib.Optional("cuMemFreeHost")
+	cuMemHostGetDevicePointer      = lib.Optional("cuMemHostGetDevicePointer_v2")
+	cuMemGetHandleForAddressRange  = lib.Optional("cuMemGetHandleForAddressRange")
+	cuFlushGPUDirectRDMAWrites     = lib.Optional("cuFlushGPUDirectRDMAWrites")
+	cuStreamCreate                 = lib.Optional("cuStreamCreate")
+	cuStreamDestroy                = lib.Optional("cuStreamDestroy_v2")
+	cuStreamWaitEvent              = lib.Optional("cuStreamWaitEvent")
+	cuEventCreate                  = lib.Optional("cuEventCreate")
+	cuEventDestroy                 = lib.Optional("cuEventDestroy_v2")
+	cuEventRecord                  = lib.Optional("cuEventRecord")
+	cuEventQuery                   = lib.Optional("cuEventQuery")
+	cuEventElapsedTime             = lib.Optional("cuEventElapsedTime")
+	cuCtxRecordEvent               = lib.Optional("cuCtxRecordEvent")
+	cuCtxSynchronize               = lib.Optional("cuCtxSynchronize")
+	cuMemcpyAsync                  = lib.Optional("cuMemcpyAsync")
+	cuModuleLoadDataEx             = lib.Optional("cuModuleLoadDataEx")
+	cuModuleUnload                 = lib.Optional("cuModuleUnload")
+	cuModuleGetFunction            = lib.Optional("cuModuleGetFunction")
 )
 
 func (c *context) Handle() uintptr { return uintptr(c.handle) }
 
 func (c *context) Attribute(a Attribute) int {
-	v, _ := result[C.int](c, cuDeviceGetAttribute, uintptr(a), c.device) // 0 where unknown
+	v, _ := result[C.int](c, cuDeviceGetAttribute, uintptr(a), c.device) // 0 if the driver does not know it
 	return int(v)
 }
 
@@ -71,8 +76,8 @@ func (c *context) location() C.ps_location {
 	return C.ps_location{_type: C.PS_LOCATION_DEVICE, id: C.int(c.device)}
 }
 
-// virtual describes shareable memory on this device, and rounds n up to its granularity.
-func (c *context) virtual(n int) (*C.ps_allocation, uintptr, error) {
+// sharedAllocation returns the properties of shareable memory on this device, and n rounded up to its granularity.
+func (c *context) sharedAllocation(n int) (*C.ps_allocation, uintptr, error) {
 	prop := &C.ps_allocation{_type: C.PS_ALLOCATION_PINNED, handle_types: C.PS_HANDLE_FD, location: c.location()}
 	prop.flags.gpudirect = C.uchar(c.Attribute(GPUDirectVMM))
 	var unit C.size_t
@@ -83,7 +88,7 @@ func (c *context) virtual(n int) (*C.ps_allocation, uintptr, error) {
 }
 
 func (c *context) AllocShared(n int) (uintptr, int, error) {
-	prop, length, err := c.virtual(n)
+	prop, length, err := c.sharedAllocation(n)
 	if err != nil {
 		return 0, 0, err
 	}
@@ -105,7 +110,7 @@ func (c *context) AllocShared(n int) (uintptr, int, error) {
 }
 
 func (c *context) Import(fd, n int) (uintptr, error) {
-	_, length, err := c.virtual(n)
+	_, length, err := c.sharedAllocation(n)
 	if err != nil {
 		return 0, err
 	}
@@ -137,7 +142,7 @@ func (c *context) mapHandle(handle, length uintptr) (uintptr, error) {
 }
 
 func (c *context) Unmap(addr uintptr, n int) error {
-	_, length, err := c.virtual(n)
+	_, length, err := c.sharedAllocation(n)
 	if err != nil {
 		return err
 	}
@@ -169,7 +174,7 @@ func (c *context) ExportDMABuf(addr uintptr, n int) (int, error) {
 }
 
 func (c *context) FlushRemoteWrites() error {
-	return c.enqueue(cuFlushGPUDirectRDMAWrites, C.PS_FLUSH_CURRENT_CONTEXT, C.PS_FLUSH_TO_OWNER, 0, 0)
+	return c.callNoAlloc(cuFlushGPUDirectRDMAWrites, C.PS_FLUSH_CURRENT_CONTEXT, C.PS_FLUSH_TO_OWNER, 0, 0)
 }
 
 func (c *context) NewStream() (Stream, error) {
@@ -183,16 +188,33 @@ func (c *context) NewEvent() (Event, error) {
 func (c *context) DestroyStream(s Stream) error { return c.call(cuStreamDestroy, uintptr(s)) }
 func (c *context) DestroyEvent(e Event) error   { return c.call(cuEventDestroy, uintptr(e)) }
 func (c *context) Record(e Event, s Stream) error {
-	return c.enqueue(cuEventRecord, uintptr(e), uintptr(s), 0, 0)
+	return c.callNoAlloc(cuEventRecord, uintptr(e), uintptr(s), 0, 0)
 }
-func (c *context) Unload(m Module) error { return c.call(cuModuleUnload, uintptr(m)) }
+
+func (c *context) RecordAll(e Event) error {
+	return c.callNoAlloc(cuCtxRecordEvent, uintptr(c.handle), uintptr(e), 0, 0)
+}
+
+func (c *context) SyncAll() error { return c.call(cuCtxSynchronize) }
+
+func (c *context) NewTimingEvent() (Event, error) { return result[Event](c, cuEventCreate, 0) }
+
+// elapsedPool holds heap variables for the driver to write to, so that timing a frame allocates nothing.
+var elapsedPool = sync.Pool{New: func() any { return new(float32) }}
+
+func (c *context) Elapsed(from, to Event) (time.Duration, error) {
+	milliseconds := elapsedPool.Get().(*float32)
+	defer elapsedPool.Put(milliseconds)
+	err := c.callNoAlloc(cuEventElapsedTime, uintptr(unsafe.Pointer(milliseconds)), uintptr(from), uintptr(to), 0)
+	return time.Duration(float64(*milliseconds) * float64(time.Millisecond)), err
+}
 
 func (c *context) Wait(s Stream, e Event) error {
-	return c.enqueue(cuStreamWaitEvent, uintptr(s), uintptr(e), 0, 0)
+	return c.callNoAlloc(cuStreamWaitEvent, uintptr(s), uintptr(e), 0, 0)
 }
 
 func (c *context) Copy(s Stream, dst, src uintptr, n int) error {
-	return c.enqueue(cuMemcpyAsync, dst, src, uintptr(n), uintptr(s))
+	return c.callNoAlloc(cuMemcpyAsync, dst, src, uintptr(n), uintptr(s))
 }
 
 func (c *context) Load(ptx string) (Module, error) {
@@ -210,6 +232,8 @@ func (c *context) Load(ptx string) (Module, error) {
 	}
 	return m, err
 }
+
+func (c *context) Unload(m Module) error { return c.call(cuModuleUnload, uintptr(m)) }
 
 func (c *context) Function(m Module, name string) (Function, error) {
 	text := C.CString(name)

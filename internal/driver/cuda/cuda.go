@@ -1,10 +1,10 @@
-// Package cuda is the one door to the CUDA driver API, which it loads at run time.
+// Package cuda calls the CUDA driver API, which it loads at run time. Package gpu is built on it.
+//
+// cuda.go defines the interfaces, which package cudatest implements as a mock. library.go chooses
+// between the mock and libcuda. driver_linux.go and context_linux.go call libcuda, and errors.go classifies its errors.
 package cuda
 
-import (
-	"sync/atomic"
-	"time"
-)
+import "time"
 
 // Driver handles.
 type (
@@ -16,6 +16,12 @@ type (
 	Module uintptr
 	// Function is a CUfunction.
 	Function uintptr
+)
+
+// LegacyStream is CU_STREAM_LEGACY, and PerThreadStream is CU_STREAM_PER_THREAD.
+const (
+	LegacyStream    Stream = 1
+	PerThreadStream Stream = 2
 )
 
 // Attribute is a CUdevice_attribute.
@@ -46,13 +52,13 @@ const (
 type Driver interface {
 	Version() int
 	Count() (int, error)
-	// Identity makes no context, which would take hundreds of megabytes of the device's memory.
+	// Identity does not create a context, which would take hundreds of megabytes of the device's memory.
 	Identity(ordinal int) (Identity, error)
 	// Open retains a device's primary context for the life of the process.
 	Open(ordinal int) (Context, error)
 }
 
-// Identity says which GPU an ordinal stands for.
+// Identity describes the GPU that has a given ordinal.
 type Identity struct {
 	Name, PCI string
 	UUID      [16]byte
@@ -65,17 +71,17 @@ type Launch struct {
 	Shared      uint32
 }
 
-// A Context is a device's primary context. Its methods may be called from any goroutine: each
-// makes the context current on whichever thread it runs, and then restores what was. Addresses are unified.
+// A Context is a device's primary context. Any goroutine may call its methods: each makes the context
+// current on its thread, and then restores the previous one. Host and device addresses share one address space.
 type Context interface {
 	Handle() uintptr
-	// Attribute returns 0 for one that the driver does not know.
+	// Attribute returns 0 for an attribute that the driver does not know.
 	Attribute(Attribute) int
 	FreeBytes() (int, error)
 
 	Alloc(n int) (uintptr, error)
 	Free(addr uintptr) error
-	// AllocShared returns virtual memory and a descriptor by which another process can import it.
+	// AllocShared returns device memory, and a file descriptor with which another process can import it.
 	// Like Import and Unmap, it rounds n up to the allocation granularity.
 	AllocShared(n int) (addr uintptr, fd int, err error)
 	Import(fd, n int) (uintptr, error)
@@ -94,7 +100,7 @@ type Context interface {
 	DestroyStream(Stream) error
 	NewEvent() (Event, error)
 	NewTimingEvent() (Event, error)
-	// Elapsed takes two timing events that have happened.
+	// Elapsed returns the time between two completed timing events.
 	Elapsed(from, to Event) (time.Duration, error)
 	DestroyEvent(Event) error
 	Record(Event, Stream) error
@@ -105,22 +111,14 @@ type Context interface {
 	Load(ptx string) (Module, error)
 	Unload(Module) error
 	Function(m Module, name string) (Function, error)
-	// Launch takes the kernel's parameters packed as the kernel lays them out.
+	// Launch takes the kernel's parameters as bytes, at the offsets that the kernel expects.
 	Launch(s Stream, f Function, l Launch, params []byte) error
 }
 
-var double atomic.Pointer[Driver]
-
-// Load returns the driver, or says why there is none.
-func Load() (Driver, error) {
-	if d := double.Load(); d != nil {
-		return *d, nil
-	}
-	return load()
-}
-
-// Install makes Load return a test double until restore is called.
-func Install(d Driver) (restore func()) {
-	previous := double.Swap(&d)
-	return func() { double.Store(previous) }
+// AllStreams is implemented by every Context. It covers all the context's streams, including those of other libraries.
+type AllStreams interface {
+	// RecordAll records an event that completes after all work enqueued so far. Before CUDA 12.5 it fails with NotSupported.
+	RecordAll(Event) error
+	// SyncAll blocks its thread until all work enqueued so far has finished.
+	SyncAll() error
 }

@@ -3,25 +3,24 @@
 package cuda
 
 /*
-#cgo LDFLAGS: -ldl
 #cgo noescape ps_launch
 #cgo nocallback ps_launch
-#include <dlfcn.h>
 #include <stdlib.h>
 #include "abi.h"
 
 typedef uintptr_t word;
 
-// Every function in use takes only integers and pointers, which the 64-bit ABIs pass alike in
-// registers, so one signature calls all that have at most six.
+// Driver calls do not go through dynlib's Call: this way, setting the context, the call itself and
+// restoring the context take one cgo call together. Every function takes only integers and pointers,
+// so one signature fits all that have at most six parameters.
 typedef int (*ps_function)(word, word, word, word, word, word);
 static int (*get_context)(word *), (*set_context)(word);
 
 static void ps_bind(word get, word set) { get_context = (void *)get, set_context = (void *)set; }
 
-// The current context belongs to the thread, and goroutines change threads, so each call sets its
-// own. The thread may be Python's, so it gets back what it had. That includes no context: the CUDA
-// runtime takes a thread's device from its context.
+// The current context belongs to the thread, and goroutines move between threads, so each call sets
+// its context. The thread may be Python's, so the previous context is restored, even if that is none:
+// the CUDA runtime takes a thread's device from its context.
 #define WITH_CONTEXT(context, call)                                \
   word previous = 0;                                               \
   int r;                                                           \
@@ -31,6 +30,12 @@ static void ps_bind(word get, word set) { get_context = (void *)get, set_context
   r = call;                                                        \
   if (previous != context) set_context(previous);                  \
   return r
+
+static word ps_current_context(void) {
+  word context = 0;
+  get_context(&context);
+  return context;
+}
 
 static int ps_call(word context, word f, word a, word b, word c, word d, word e, word g) {
   WITH_CONTEXT(context, ((ps_function)f)(a, b, c, d, e, g));
@@ -47,60 +52,37 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"strings"
 	"sync"
 	"unsafe"
+
+	"github.com/penstock-go/penstock/internal/driver/dynlib"
 )
 
-// A symbol is a driver function. Its address is 0 where the driver is too old to have it.
-type symbol struct {
-	name string
-	addr C.word
-}
-
-var symbols []*symbol
-
-// sym names a function by its exported, versioned name: the bare names of some are obsolete ABIs.
-func sym(name string) *symbol {
-	s := &symbol{name: name}
-	symbols = append(symbols, s)
-	return s
-}
-
 var (
-	cuInit                   = sym("cuInit")
-	cuGetErrorString         = sym("cuGetErrorString")
-	cuDriverGetVersion       = sym("cuDriverGetVersion")
-	cuDeviceGetCount         = sym("cuDeviceGetCount")
-	cuDeviceGet              = sym("cuDeviceGet")
-	cuDeviceGetName          = sym("cuDeviceGetName")
-	cuDeviceGetUuid          = sym("cuDeviceGetUuid")     //nolint:revive // the driver's name
-	cuDeviceGetPCIBusId      = sym("cuDeviceGetPCIBusId") //nolint:revive // the driver's name
-	cuDeviceTotalMem         = sym("cuDeviceTotalMem_v2")
-	cuDevicePrimaryCtxRetain = sym("cuDevicePrimaryCtxRetain")
-	cuCtxGetCurrent          = sym("cuCtxGetCurrent")
-	cuCtxSetCurrent          = sym("cuCtxSetCurrent")
-	cuLaunchKernel           = sym("cuLaunchKernel")
+	cuInit                   = lib.Required("cuInit")
+	cuGetErrorString         = lib.Optional("cuGetErrorString")
+	cuDriverGetVersion       = lib.Optional("cuDriverGetVersion")
+	cuDeviceGetCount         = lib.Optional("cuDeviceGetCount")
+	cuDeviceGet              = lib.Optional("cuDeviceGet")
+	cuDeviceGetName          = lib.Optional("cuDeviceGetName")
+	cuDeviceGetUuid          = lib.Optional("cuDeviceGetUuid")     //nolint:revive // the driver's name
+	cuDeviceGetPCIBusId      = lib.Optional("cuDeviceGetPCIBusId") //nolint:revive // the driver's name
+	cuDeviceTotalMem         = lib.Optional("cuDeviceTotalMem_v2")
+	cuDevicePrimaryCtxRetain = lib.Optional("cuDevicePrimaryCtxRetain")
+	cuCtxGetCurrent          = lib.Required("cuCtxGetCurrent")
+	cuCtxSetCurrent          = lib.Required("cuCtxSetCurrent")
+	cuLaunchKernel           = lib.Optional("cuLaunchKernel")
 )
 
 type driver struct{ version int }
 
 var load = sync.OnceValues(func() (Driver, error) {
-	name := C.CString("libcuda.so.1")
-	defer C.free(unsafe.Pointer(name))
-	lib := C.dlopen(name, C.RTLD_NOW)
-	if lib == nil {
-		return nil, errors.New("libcuda.so.1 cannot be loaded: install the NVIDIA driver, or give the container a GPU")
+	if err := lib.Load(search); err != nil {
+		return nil, err
 	}
-	for _, s := range symbols {
-		name := C.CString(s.name)
-		s.addr = C.word(uintptr(C.dlsym(lib, name)))
-		C.free(unsafe.Pointer(name))
-	}
-	if cuCtxGetCurrent.addr == 0 || cuCtxSetCurrent.addr == 0 {
-		return nil, errors.New("libcuda.so.1 is not a CUDA driver: reinstall the NVIDIA driver")
-	}
-	C.ps_bind(cuCtxGetCurrent.addr, cuCtxSetCurrent.addr)
+	C.ps_bind(C.word(cuCtxGetCurrent.Addr()), C.word(cuCtxSetCurrent.Addr()))
 	var none context
 	if err := none.call(cuInit, 0); err != nil {
 		return nil, fmt.Errorf("%w: check that nvidia-smi lists a GPU", err)
@@ -108,6 +90,22 @@ var load = sync.OnceValues(func() (Driver, error) {
 	version, err := result[C.int](&none, cuDriverGetVersion)
 	return &driver{int(version)}, err
 })
+
+// WithContext calls f on a thread whose current context is the given CUcontext, and then restores the
+// thread's previous context. It is for calls to other CUDA libraries, which work in the current context.
+func WithContext(handle uintptr, f func() error) error {
+	if _, err := load(); err != nil {
+		return err
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	previous := uintptr(C.ps_current_context())
+	if err := check(cuCtxSetCurrent, C.int(cuCtxSetCurrent.CallNoAlloc(handle))); err != nil {
+		return err
+	}
+	defer cuCtxSetCurrent.CallNoAlloc(previous)
+	return f()
+}
 
 func (d *driver) Version() int { return d.version }
 
@@ -149,25 +147,25 @@ type context struct {
 	device uintptr
 }
 
-// call passes up to six arguments. A pointer must be converted in the argument list itself: the
-// directive then keeps its object on the heap, and alive, until the call returns.
+// call calls a driver function with up to six arguments. Pass Go pointers as for [dynlib.Func.Call].
 //
 //go:uintptrescapes
-func (c *context) call(f *symbol, args ...uintptr) error {
+func (c *context) call(f *dynlib.Func, args ...uintptr) error {
 	var a [6]C.word
 	for i, v := range args {
 		a[i] = C.word(v)
 	}
-	return check(f, C.ps_call(c.handle, f.addr, a[0], a[1], a[2], a[3], a[4], a[5]))
+	return check(f, C.ps_call(c.handle, C.word(f.Addr()), a[0], a[1], a[2], a[3], a[4], a[5]))
 }
 
-// enqueue is call for the hot path: it takes no Go pointers, and so allocates nothing.
-func (c *context) enqueue(f *symbol, a0, a1, a2, a3 uintptr) error {
-	return check(f, C.ps_call(c.handle, f.addr, C.word(a0), C.word(a1), C.word(a2), C.word(a3), 0, 0))
+// callNoAlloc is call for the hot path. It allocates nothing, and does not keep Go pointers alive.
+func (c *context) callNoAlloc(f *dynlib.Func, a0, a1, a2, a3 uintptr) error {
+	return check(f, C.ps_call(c.handle, C.word(f.Addr()), C.word(a0), C.word(a1), C.word(a2), C.word(a3), 0, 0))
 }
 
-// result calls a function whose first argument receives its result. The rest are integers.
-func result[T any](c *context, f *symbol, args ...uintptr) (T, error) {
+// result calls a function that stores its result through its first parameter. args are the other
+// parameters, and must not be Go pointers.
+func result[T any](c *context, f *dynlib.Func, args ...uintptr) (T, error) {
 	var a [5]uintptr
 	copy(a[:], args)
 	out := new(T)
@@ -175,25 +173,25 @@ func result[T any](c *context, f *symbol, args ...uintptr) (T, error) {
 	return *out, err
 }
 
-func check(f *symbol, code C.int) error {
+func check(f *dynlib.Func, code C.int) error {
 	if code == 0 {
 		return nil
 	}
-	err := &Error{Call: f.name, Code: int(code), Text: "unknown error"}
-	if f.addr == 0 {
+	err := &Error{Call: f.Name(), Code: int(code), Text: "unknown error"}
+	if f.Addr() == 0 {
 		err.Text = "this driver is too old to have the call"
 		return err
 	}
 	text := (**C.char)(C.calloc(1, C.sizeof_word))
 	defer C.free(unsafe.Pointer(text))
-	if C.ps_call(0, cuGetErrorString.addr, C.word(code), C.word(uintptr(unsafe.Pointer(text))), 0, 0, 0, 0) == 0 {
+	if C.ps_call(0, C.word(cuGetErrorString.Addr()), C.word(code), C.word(uintptr(unsafe.Pointer(text))), 0, 0, 0, 0) == 0 {
 		err.Text = C.GoString(*text)
 	}
 	return err
 }
 
 func (c *context) Query(e Event) (bool, error) {
-	code := C.ps_call(c.handle, cuEventQuery.addr, C.word(e), 0, 0, 0, 0, 0)
+	code := C.ps_call(c.handle, C.word(cuEventQuery.Addr()), C.word(e), 0, 0, 0, 0, 0)
 	if code == C.PS_NOT_READY {
 		return false, nil
 	}
@@ -203,6 +201,6 @@ func (c *context) Query(e Event) (bool, error) {
 func (c *context) Launch(s Stream, f Function, l Launch, params []byte) error {
 	g := [7]uint32{l.Grid[0], l.Grid[1], l.Grid[2], l.Block[0], l.Block[1], l.Block[2], l.Shared}
 	p := unsafe.Pointer(unsafe.SliceData(params))
-	return check(cuLaunchKernel, C.ps_launch(c.handle, cuLaunchKernel.addr, C.word(f), C.word(s),
+	return check(cuLaunchKernel, C.ps_launch(c.handle, C.word(cuLaunchKernel.Addr()), C.word(f), C.word(s),
 		(*C.unsigned)(&g[0]), p, C.size_t(len(params))))
 }

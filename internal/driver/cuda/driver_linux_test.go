@@ -3,8 +3,6 @@
 package cuda
 
 import (
-	"os"
-	"os/exec"
 	"runtime"
 	"testing"
 
@@ -12,30 +10,23 @@ import (
 )
 
 func checkContextIsRestored(t *testing.T, driver Driver) {
-	runtime.LockOSThread() // for good, so that no other test gets this thread's context
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
+	runtime.LockOSThread() // never unlocked, so that no other test gets this thread's context
+	first, last := testenv.Must(driver.Open(0)), testenv.Must(driver.Open(testenv.Must(driver.Count())-1))
+	var none context
+	wantCurrent := func(when string, want uintptr) {
+		if got := testenv.Must(result[uintptr](&none, cuCtxGetCurrent)); got != want {
+			t.Errorf("%s, the thread has the context %#x, want %#x", when, got, want)
 		}
 	}
-	n, err := driver.Count()
-	must(err)
-	first, err := driver.Open(0)
-	must(err)
-	last, err := driver.Open(n - 1)
-	must(err)
-	var none context
 	for _, before := range []uintptr{0, first.Handle(), 0} {
-		must(none.call(cuCtxSetCurrent, before))
-		event, err := last.NewEvent()
-		must(err)
-		must(last.DestroyEvent(event))
-		after, err := result[uintptr](&none, cuCtxGetCurrent)
-		must(err)
-		if after != before {
-			t.Errorf("the thread had the context %#x, and now has %#x", before, after)
-		}
+		testenv.NoError(t, none.call(cuCtxSetCurrent, before))
+		testenv.NoError(t, last.DestroyEvent(testenv.Must(last.NewEvent())))
+		wantCurrent("after a call", before)
+		testenv.NoError(t, WithContext(last.Handle(), func() error {
+			wantCurrent("in WithContext", last.Handle())
+			return nil
+		}))
+		wantCurrent("after WithContext", before)
 	}
 }
 
@@ -47,28 +38,13 @@ func TestACallRestoresItsThreadsContext(t *testing.T) {
 		}
 		checkContextIsRestored(t, driver)
 	})
-	// A process loads one driver, so the mock runs in another.
 	t.Run("mock", func(t *testing.T) {
-		const variable = "PENSTOCK_TEST_MOCK_LIBCUDA"
-		if os.Getenv(variable) != "" {
-			driver, err := Load()
-			if err != nil {
-				t.Fatal(err)
-			}
-			checkContextIsRestored(t, driver)
-			return
-		}
-		dir := t.TempDir()
-		self, err := os.Executable()
-		if err != nil {
-			t.Fatal(err)
-		}
-		child := exec.Command(self, "-test.run=^"+t.Name())
-		child.Env = append(os.Environ(), variable+"=1", "LD_LIBRARY_PATH="+dir)
-		for _, c := range []*exec.Cmd{exec.Command(testenv.Tool(t, "cc"), "-shared", "-fPIC", "-o", dir+"/libcuda.so.1", "testdata/libcuda.c"), child} {
-			if out, err := c.CombinedOutput(); err != nil {
-				t.Fatalf("%v\n%s", err, out)
-			}
+		if testenv.Rerun(t, func() []string {
+			dir := t.TempDir()
+			testenv.SharedLibrary(t, dir+"/libcuda.so.1", "testdata/libcuda.c")
+			return []string{"LD_LIBRARY_PATH=" + dir}
+		}) {
+			checkContextIsRestored(t, testenv.Must(Load()))
 		}
 	})
 }

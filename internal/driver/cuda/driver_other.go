@@ -2,8 +2,8 @@
 
 package cuda
 
-import "errors"
+// In this build, Load always fails.
+func load() (Driver, error) { return nil, lib.Load(search) }
 
-func load() (Driver, error) {
-	return nil, errors.New("this build cannot load the CUDA driver: build on Linux with cgo")
-}
+// WithContext fails in this build.
+func WithContext(uintptr, func() error) error { return lib.Load(search) }

@@ -14,7 +14,7 @@ const (
 var (
 	// ErrSticky matches the errors after which every call on the context fails.
 	ErrSticky = errors.New("the GPU has failed for this process")
-	// ErrKernel matches those of them that a kernel may have caused.
+	// ErrKernel matches the sticky errors that a kernel may have caused.
 	ErrKernel = errors.New("a kernel faulted")
 )
 
@@ -65,7 +65,7 @@ func (e *Error) sticky() bool {
 		810, // MPS_CLIENT_TERMINATED
 		911: // EXTERNAL_DEVICE
 		return true
-	case 999: // UNKNOWN. From a query it is enqueued work that failed; other calls may have a fallback.
+	case 999: // UNKNOWN. From cuEventQuery it means that enqueued work failed. Other calls may have a fallback.
 		return e.Call == "cuEventQuery"
 	}
 	return e.kernel()

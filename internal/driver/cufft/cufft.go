@@ -1,24 +1,30 @@
-// Package cufft is the one door to NVIDIA's cuFFT, which it loads at run time.
+// Package cufft runs batched FFTs on a GPU with NVIDIA's cuFFT.
+// cufft.go makes and runs plans, and library.go loads cuFFT on first use.
 package cufft
 
 import (
+	"errors"
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"slices"
+	"unsafe"
 
-	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
-// A Shape is a batch of dense complex64 matrices, one after another. With one row, they are vectors.
+// A Shape is a batch of dense complex64 matrices, stored one after another. With one row, they are vectors.
 type Shape struct{ Batch, Rows, Columns int }
 
 // Bytes returns the size of the batch.
 func (s Shape) Bytes() int { return 8 * s.Batch * s.Rows * s.Columns }
 
-// A Plan transforms one span of device memory, in place, on one stream. Its methods may be called from
-// any goroutine, one at a time: each makes the device's context current for its own duration.
+// A Target says where a transform runs.
+type Target struct {
+	Driver  int     // the newest CUDA version that the driver supports: 13000 for 13.0
+	Context uintptr // a CUcontext
+	Stream  uintptr // a CUstream of that context
+	Data    uintptr // the address of [Shape.Bytes] of device memory
+}
+
+// A Plan transforms its target's data in place. Any goroutine may call its methods, one at a time.
 type Plan interface {
 	// Forward enqueues the unscaled transform.
 	Forward() error
@@ -26,85 +32,51 @@ type Plan interface {
 	Close() error
 }
 
-// NewPlan plans the transform of data, or says what is missing.
-func NewPlan(stream *gpu.Stream, data gpu.Span, s Shape) (Plan, error) {
-	if s.Batch < 1 || s.Rows < 1 || s.Columns < 1 || data.Len() < s.Bytes() || data.Memory() != stream.Device().Memory() {
-		return nil, fmt.Errorf("cuFFT: %d bytes of %s memory do not hold %d transforms of %d×%d on %s",
-			data.Len(), data.Memory(), s.Batch, s.Rows, s.Columns, stream.Device())
-	}
-	return newPlan(stream, data, s)
+// The values of CUFFT_C2C and CUFFT_FORWARD, which is -1.
+const (
+	complexToComplex = 0x29
+	forward          = ^uintptr(0)
+)
+
+type plan struct {
+	Target
+	handle int32
 }
 
-// override names the library's file, for an installation in an unusual place.
-const override = "PENSTOCK_CUFFT"
-
-// sonames lists the versions of the library that a driver can run, newest first.
-func sonames(driver int) []string {
-	names := []string{"libcufft.so.12", "libcufft.so.11", "libcufft.so.10"} // of CUDA 13, 12, and 11 or 10
-	return names[min(max(13-driver/1000, 0), 2):]
+// PlanFor plans a transform. If cuFFT cannot be loaded, the error says how to install it.
+func PlanFor(t Target, s Shape) (Plan, error) {
+	if s.Batch < 1 || s.Rows < 1 || s.Columns < 1 {
+		return nil, fmt.Errorf("plan %d transforms of %d×%d: every size must be positive", s.Batch, s.Rows, s.Columns)
+	}
+	if err := lib.Load(search(t.Driver)); err != nil {
+		return nil, err
+	}
+	sizes := []int32{int32(s.Rows), int32(s.Columns)}
+	if s.Rows == 1 {
+		sizes = sizes[1:]
+	}
+	p := &plan{Target: t}
+	err := cuda.WithContext(t.Context, func() error {
+		// With inembed and onembed null, the data is dense, and the strides and distances are ignored.
+		return check(planMany, planMany.Call(uintptr(unsafe.Pointer(&p.handle)), uintptr(len(sizes)), uintptr(unsafe.Pointer(&sizes[0])),
+			0, 1, 0, 0, 1, 0, complexToComplex, uintptr(s.Batch)))
+	})
+	if err != nil {
+		return nil, fmt.Errorf("plan %d transforms of %d×%d: %w", s.Batch, s.Rows, s.Columns, err)
+	}
+	err = cuda.WithContext(t.Context, func() error { return check(setStream, setStream.Call(uintptr(p.handle), t.Stream)) })
+	if err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	return p, nil
 }
 
-// candidates lists what to give dlopen: each name for the loader's own search, then the files in
-// toolkits, conda environments and pip's nvidia packages.
-func candidates(driver int) []string {
-	if path := os.Getenv(override); path != "" {
-		return []string{path}
-	}
-	roots := []string{os.Getenv("CUDA_HOME"), os.Getenv("CUDA_PATH"), "/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda",
-		os.Getenv("CONDA_PREFIX"), os.Getenv("VIRTUAL_ENV")}
-	if python, err := exec.LookPath("python3"); err == nil {
-		roots = append(roots, filepath.Dir(filepath.Dir(python)))
-	}
-	if home, err := os.UserHomeDir(); err == nil {
-		roots = append(roots, filepath.Join(home, ".local"))
-	}
-	list := slices.Clone(sonames(driver))
-	for _, root := range append(roots, "/usr/local") {
-		if !filepath.IsAbs(root) {
-			continue
-		}
-		for _, dir := range []string{"lib64", "lib", "lib/python3*/*-packages/nvidia/cu*/lib"} {
-			for _, name := range sonames(driver) {
-				found, _ := filepath.Glob(filepath.Join(root, dir, name)) // a root that is no valid pattern has none
-				list = append(list, found...)
-			}
-		}
-	}
-	return list
+func (p *plan) Forward() error {
+	return cuda.WithContext(p.Context, func() error {
+		return check(execC2C, execC2C.CallNoAlloc(uintptr(p.handle), p.Data, p.Data, forward))
+	})
 }
 
-// missing explains that no candidate loaded. reason is the loader's, for a file that was there.
-func missing(driver int, reason string) error {
-	if path := os.Getenv(override); path != "" {
-		return fmt.Errorf("%s is %s, which cannot be loaded as cuFFT: %s", override, path, reason)
-	}
-	if reason != "" {
-		reason = " (" + reason + ")"
-	}
-	pip := "nvidia-cufft"
-	if driver < 13000 {
-		pip = fmt.Sprintf("nvidia-cufft-cu%d", max(driver/1000, 11))
-	}
-	return fmt.Errorf("cuFFT is missing: no usable %s is on the library path, in a CUDA toolkit, or in the active conda or Python environment%s. "+
-		"Install the toolkit, or run pip install %s, or set %s to the file; or process in host memory", sonames(driver)[0], reason, pip, override)
-}
-
-// check turns a cufftResult into an error.
-func check(call string, code int) error {
-	if code == 0 {
-		return nil
-	}
-	text := map[int]string{
-		1: "the plan is not valid", 2: "the GPU is out of memory", 4: "an argument is not valid",
-		5: "an internal error: check that cuFFT is no newer than the driver", 6: "the transform did not launch",
-		7: "the library did not start: check that it is no newer than the driver", 8: "the size is not supported",
-		16: "the operation is not supported", 17: "a library that it needs is missing: install nvJitLink and NVRTC beside it",
-	}[code]
-	if code < 0 {
-		return fmt.Errorf("%s: the GPU's context cannot be made current (CUDA error %d)", call, -code)
-	}
-	if text == "" {
-		text = "it failed"
-	}
-	return fmt.Errorf("%s: %s (cuFFT error %d)", call, text, code)
+func (p *plan) Close() error {
+	return cuda.WithContext(p.Context, func() error { return check(destroy, destroy.Call(uintptr(p.handle))) })
 }

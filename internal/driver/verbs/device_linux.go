@@ -2,10 +2,7 @@
 
 package verbs
 
-/*
-#cgo LDFLAGS: -ldl
-#include "shim.h"
-*/
+// #include "shim.h"
 import "C"
 
 import (
@@ -15,12 +12,29 @@ import (
 	"sync"
 	"syscall"
 	"unsafe"
+
+	"github.com/penstock-go/penstock/internal/driver/dynlib"
 )
 
+// system loads libibverbs and fills in the shim's function pointers.
+//
+// It does not call ibv_fork_init. That is not needed, as os/exec starts children without copying the
+// address space. It would also add a madvise to every registration, which fails on GPU memory.
 var system = sync.OnceValues(func() (Driver, error) {
-	if why := C.pv_load(); why != nil {
-		return nil, fmt.Errorf("%w: %s; install rdma-core (Debian and Ubuntu: libibverbs1 and ibverbs-providers)",
-			ErrUnavailable, C.GoString(why))
+	var lib dynlib.Library
+	funcs := map[*uintptr]*dynlib.Func{}
+	for _, s := range unsafe.Slice((*C.struct_pv_symbol)(unsafe.Pointer(&C.pv_symbols)), C.pv_symbol_count) {
+		declare := lib.Optional
+		if s.required != 0 {
+			declare = lib.Required
+		}
+		funcs[(*uintptr)(s.pointer)] = declare(C.GoString(s.name))
+	}
+	if err := load(&lib); err != nil {
+		return nil, err
+	}
+	for pointer, f := range funcs {
+		*pointer = f.Addr()
 	}
 	return library{}, nil
 })
@@ -33,8 +47,8 @@ func check(errno C.int) error {
 	return syscall.Errno(errno)
 }
 
-// cause is the error of a call that returned NULL. Some providers forget to set errno.
-func cause(errno error) error {
+// errnoOf returns the error of a call that returned NULL. Some providers forget to set errno.
+func errnoOf(errno error) error {
 	if errno == nil {
 		return syscall.EIO
 	}
@@ -43,7 +57,7 @@ func cause(errno error) error {
 
 type library struct{}
 
-// withDevices lends the library's list of devices to f.
+// withDevices calls f with the library's list of devices, which is valid until f returns.
 func withDevices(f func([]*C.struct_pv_device)) error {
 	var n C.int
 	list, errno := C.pv_get_device_list(&n)
@@ -51,7 +65,7 @@ func withDevices(f func([]*C.struct_pv_device)) error {
 		if errors.Is(errno, syscall.ENOSYS) {
 			return fmt.Errorf("%w: the kernel shows no RDMA NIC (is there one, and is ib_uverbs loaded?)", ErrUnavailable)
 		}
-		return cause(errno)
+		return errnoOf(errno)
 	}
 	defer C.pv_free_device_list(list)
 	f(unsafe.Slice(list, n))
@@ -87,21 +101,21 @@ func (library) Open(name string) (Device, error) {
 		return nil, err
 	}
 	if d.context == nil {
-		return nil, cause(errno)
+		return nil, errnoOf(errno)
 	}
 	d.events, err = newWaiter(int(d.context.async_fd), func() error {
-		return check(C.pv_take_async_event(d.context, &d.taken.kind, &d.taken.about))
+		return check(C.pv_take_async_event(d.context, &d.event.kind, &d.event.about))
 	})
 	if err != nil {
 		C.pv_close_device(d.context)
 		return nil, err
 	}
-	d.taken = new(takenEvent)
+	d.event = new(rawEvent)
 	return d, nil
 }
 
-// tryNode finds out why a device node does not open. libibverbs hides that: it goes on to look under /dev/char,
-// which a container lacks, and reports that there is no such file.
+// tryNode finds out why a device node does not open. libibverbs hides the reason: after a failure it
+// tries /dev/char, which containers lack, and reports that there is no such file.
 func tryNode(name string) error {
 	fd, err := syscall.Open("/dev/infiniband/"+name, syscall.O_RDWR|syscall.O_CLOEXEC, 0)
 	if err != nil {
@@ -115,11 +129,11 @@ type device struct {
 	sysfs   sysfsDevice
 	iwarp   bool
 	events  *waiter
-	taken   *takenEvent
+	event   *rawEvent
 }
 
-// takenEvent is apart from device because C may only be handed memory without Go pointers.
-type takenEvent struct {
+// rawEvent is allocated separately from device, because cgo may only pass memory that holds no Go pointers.
+type rawEvent struct {
 	kind  C.int
 	about C.uintptr_t
 }
@@ -130,7 +144,7 @@ func (d *device) Attr() (DeviceAttr, error) {
 		return DeviceAttr{}, err
 	}
 	attr := DeviceAttr{Ports: int(a.phys_port_cnt), MaxQPWR: int(a.max_qp_wr), MaxCQE: int(a.max_cqe), IWarp: d.iwarp}
-	attr.PCIAddress, attr.NUMANode, attr.Emulated = d.sysfs.place()
+	attr.PCIAddress, attr.NUMANode, attr.Emulated = d.sysfs.location()
 	return attr, nil
 }
 
@@ -159,8 +173,8 @@ func (d *device) GIDs(port int) ([]GID, error) {
 	if err != nil {
 		return nil, err
 	}
-	// One call returns the entries in use of all ports, and fails if they do not fit. That, or a
-	// library from before the call existed, leaves the slow way. The buffer must be under 64 KiB.
+	// One call returns the entries in use of all ports, and fails if they do not fit. In that case, or
+	// if the library is too old to have the call, fall back to sysfs. The buffer must be under 64 KiB.
 	entries := make([]C.struct_pv_gid_entry, 1024)
 	n := C.pv_query_gid_table(d.context, &entries[0], C.size_t(len(entries)))
 	if n < 0 {
@@ -181,14 +195,14 @@ func (d *device) NextEvent() (Event, error) {
 	if err := d.events.wait(); err != nil {
 		return Event{}, err
 	}
-	event := Event{Type: EventType(d.taken.kind)}
+	event := Event{Type: EventType(d.event.kind)}
 	switch event.Type {
 	case EventCQError:
-		event.CQ = uintptr(d.taken.about)
+		event.CQ = uintptr(d.event.about)
 	case EventQPFatal, EventQPRequest, EventQPAccess:
-		event.QP = uint32(d.taken.about)
+		event.QP = uint32(d.event.about)
 	default:
-		event.Port = int(d.taken.about)
+		event.Port = int(d.event.about)
 	}
 	return event, nil
 }
@@ -203,7 +217,7 @@ func (d *device) Close() error {
 func (d *device) AllocPD() (PD, error) {
 	p, errno := C.pv_alloc_pd(d.context)
 	if p == nil {
-		return nil, cause(errno)
+		return nil, errnoOf(errno)
 	}
 	return &domain{p}, nil
 }
@@ -213,7 +227,7 @@ type domain struct{ pd *C.struct_pv_pd }
 func (d *domain) RegMR(addr uintptr, length int, access Access) (MR, error) {
 	mr, errno := C.pv_reg_mr(d.pd, C.uintptr_t(addr), C.size_t(length), C.uint(access))
 	if mr == nil {
-		return nil, cause(errno)
+		return nil, errnoOf(errno)
 	}
 	return &region{mr}, nil
 }
@@ -221,7 +235,7 @@ func (d *domain) RegMR(addr uintptr, length int, access Access) (MR, error) {
 func (d *domain) RegDMABuf(fd int, offset uint64, length int, iova uint64, access Access) (MR, error) {
 	mr, errno := C.pv_reg_dmabuf_mr(d.pd, C.uint64_t(offset), C.size_t(length), C.uint64_t(iova), C.int(fd), C.int(access))
 	if mr == nil {
-		return nil, cause(errno)
+		return nil, errnoOf(errno)
 	}
 	return &region{mr}, nil
 }

@@ -6,7 +6,7 @@ import (
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
-// Pages is zeroed, page-aligned memory outside the Go heap, fit to be registered.
+// Pages is zeroed, page-aligned memory outside the Go heap, suitable for registering with a NIC.
 type Pages []byte
 
 // AllocPages maps size bytes.

@@ -24,7 +24,7 @@ import (
 	"unsafe"
 )
 
-// Go slices of these types are handed to C as they are. A difference in size does not compile.
+// Go slices of these types are passed to C without conversion. These lines compile only if the sizes match.
 var (
 	_ [unsafe.Sizeof(WC{})]byte     = [C.sizeof_struct_pv_wc]byte{}
 	_ [unsafe.Sizeof(SendWR{})]byte = [C.sizeof_struct_pv_send]byte{}
@@ -40,7 +40,7 @@ type completionQueue struct {
 func (d *device) CreateCQ(entries int) (CQ, error) {
 	channel, errno := C.pv_create_comp_channel(d.context)
 	if channel == nil {
-		return nil, cause(errno)
+		return nil, errnoOf(errno)
 	}
 	w, err := newWaiter(int(channel.fd), func() error { return check(C.pv_take_cq_event(channel)) })
 	if err != nil {
@@ -51,7 +51,7 @@ func (d *device) CreateCQ(entries int) (CQ, error) {
 	if cq == nil {
 		w.close()
 		C.pv_destroy_comp_channel(channel)
-		return nil, cause(errno)
+		return nil, errnoOf(errno)
 	}
 	return &completionQueue{cq, channel, w}, nil
 }
@@ -89,17 +89,17 @@ func (q *completionQueue) Close() error {
 
 type queuePair struct {
 	qp   *C.struct_pv_qp
-	send room
-	recv room
+	send scratch
+	recv scratch
 }
 
-// room is C memory in which the shim chains requests. It grows to the largest batch so far.
-type room struct {
+// scratch is C memory in which the shim builds a linked list of requests. It grows to the largest batch so far.
+type scratch struct {
 	p unsafe.Pointer
 	n int
 }
 
-func (r *room) fit(n int, size C.size_t) bool {
+func (r *scratch) grow(n int, size C.size_t) bool {
 	if n > r.n {
 		C.free(r.p)
 		r.n = max(2*n, 16)
@@ -123,7 +123,7 @@ func (d *domain) CreateQP(cq CQ, caps QPCap) (QP, error) {
 	}
 	qp, errno := C.pv_create_qp(d.pd, &attr)
 	if qp == nil {
-		return nil, cause(errno)
+		return nil, errnoOf(errno)
 	}
 	return &queuePair{qp: qp}, nil
 }
@@ -168,24 +168,24 @@ func (q *queuePair) Modify(to *QPAttr) error {
 }
 
 func (q *queuePair) PostSend(wrs []SendWR) error {
-	if !q.send.fit(len(wrs), C.sizeof_struct_pv_send_room) {
+	if !q.send.grow(len(wrs), C.sizeof_struct_pv_send_scratch) {
 		return syscall.ENOMEM
 	}
-	return check(C.pv_post_send(q.qp, (*C.struct_pv_send_room)(q.send.p),
+	return check(C.pv_post_send(q.qp, (*C.struct_pv_send_scratch)(q.send.p),
 		(*C.struct_pv_send)(unsafe.Pointer(&wrs[0])), C.int(len(wrs))))
 }
 
 func (q *queuePair) PostRecv(wrs []RecvWR) error {
-	if !q.recv.fit(len(wrs), C.sizeof_struct_pv_recv_room) {
+	if !q.recv.grow(len(wrs), C.sizeof_struct_pv_recv_scratch) {
 		return syscall.ENOMEM
 	}
-	return check(C.pv_post_recv(q.qp, (*C.struct_pv_recv_room)(q.recv.p),
+	return check(C.pv_post_recv(q.qp, (*C.struct_pv_recv_scratch)(q.recv.p),
 		(*C.struct_pv_recv)(unsafe.Pointer(&wrs[0])), C.int(len(wrs))))
 }
 
 func (q *queuePair) Close() error {
 	C.free(q.send.p)
 	C.free(q.recv.p)
-	q.send, q.recv = room{}, room{}
+	q.send, q.recv = scratch{}, scratch{}
 	return check(C.pv_destroy_qp(q.qp))
 }

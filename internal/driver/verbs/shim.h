@@ -15,18 +15,24 @@ struct pv_recv {
 	uint32_t length, lkey;
 };
 
-// Room in which a request is put in the library's form.
-struct pv_send_room {
+// Scratch space in which a request is converted to the library's structs.
+struct pv_send_scratch {
 	struct pv_send_wr wr;
 	struct pv_sge sge;
 };
-struct pv_recv_room {
+struct pv_recv_scratch {
 	struct pv_recv_wr wr;
 	struct pv_sge sge;
 };
 
-// Returns NULL, or why the library cannot be used.
-const char *pv_load(void);
+// The library's functions. Go looks each one up, and stores its address in *pointer.
+struct pv_symbol {
+	const char *name;
+	int required;
+	void *pointer;
+};
+extern const struct pv_symbol pv_symbols[];
+extern const int pv_symbol_count;
 
 struct pv_device **pv_get_device_list(int *n);
 void pv_free_device_list(struct pv_device **list);
@@ -58,7 +64,7 @@ int pv_poll_cq(struct pv_cq *cq, int n, struct pv_wc *wc);
 struct pv_qp *pv_create_qp(struct pv_pd *pd, struct pv_qp_init_attr *attr);
 int pv_modify_qp(struct pv_qp *qp, struct pv_qp_attr *attr, int mask);
 int pv_destroy_qp(struct pv_qp *qp);
-int pv_post_send(struct pv_qp *qp, struct pv_send_room *room, const struct pv_send *requests, int n);
-int pv_post_recv(struct pv_qp *qp, struct pv_recv_room *room, const struct pv_recv *requests, int n);
+int pv_post_send(struct pv_qp *qp, struct pv_send_scratch *scratch, const struct pv_send *requests, int n);
+int pv_post_recv(struct pv_qp *qp, struct pv_recv_scratch *scratch, const struct pv_recv *requests, int n);
 
 #endif

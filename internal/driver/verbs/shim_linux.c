@@ -1,12 +1,9 @@
 //go:build cgo
 
-#define _GNU_SOURCE
 #include "shim.h"
 
 #include <arpa/inet.h>
-#include <dlfcn.h>
 #include <errno.h>
-#include <stdio.h>
 
 // Name, symbol version, whether it must exist, result, parameters. The version matters: an older
 // ABI is exported under the same names.
@@ -41,24 +38,9 @@ static struct {
 	FUNCTIONS(DECLARE)
 } lib;
 
-#ifndef __GLIBC__
-#define dlvsym(handle, name, version) dlsym(handle, name) // musl binds the default version, which is ours
-#endif
-
-// ibv_fork_init is not called: os/exec starts children without copying the address space, and the
-// madvise that it adds to every registration fails on GPU memory.
-const char *pv_load(void) {
-	static char why[512];
-	void *handle = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
-	if (!handle) goto fail;
-#define LOAD(name, version, required, ...) \
-	if (!(lib.name = dlvsym(handle, #name, "IBVERBS_" version)) && required) goto fail;
-	FUNCTIONS(LOAD)
-	return NULL;
-fail:
-	snprintf(why, sizeof why, "%s", dlerror());
-	return why;
-}
+#define SYMBOL(name, version, required, ...) {#name "@IBVERBS_" version, required, &lib.name},
+const struct pv_symbol pv_symbols[] = {FUNCTIONS(SYMBOL)};
+const int pv_symbol_count = sizeof pv_symbols / sizeof *pv_symbols;
 
 // Providers report failure as an errno, as a negative errno, or as -1 with errno set.
 static int as_errno(int result) {
@@ -91,7 +73,7 @@ int pv_take_async_event(struct pv_context *context, int *type, uintptr_t *about)
 	if (*type == PV_EVENT_CQ_ERR)
 		*about = (uintptr_t)event.element;
 	else if (*type >= PV_EVENT_QP_FATAL && *type <= PV_EVENT_QP_ACCESS_ERR)
-		*about = ((struct pv_qp *)event.element)->qp_num; // it cannot be destroyed until the acknowledgement
+		*about = ((struct pv_qp *)event.element)->qp_num; // the queue pair cannot be destroyed until the event is acknowledged
 	else {
 		int port;
 		__builtin_memcpy(&port, &event.element, sizeof port);
@@ -106,7 +88,7 @@ int pv_dealloc_pd(struct pv_pd *pd) { return as_errno(lib.ibv_dealloc_pd(pd)); }
 
 struct pv_mr *pv_reg_mr(struct pv_pd *pd, uintptr_t addr, size_t length, unsigned access) {
 	if (lib.ibv_reg_mr_iova2) return lib.ibv_reg_mr_iova2(pd, (void *)addr, length, addr, access);
-	return lib.ibv_reg_mr(pd, (void *)addr, length, access); // refuses optional flags; the caller retries without
+	return lib.ibv_reg_mr(pd, (void *)addr, length, access); // this rejects optional flags, and the caller then retries without them
 }
 
 struct pv_mr *pv_reg_dmabuf_mr(struct pv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access) {
@@ -149,15 +131,15 @@ struct pv_qp *pv_create_qp(struct pv_pd *pd, struct pv_qp_init_attr *attr) { ret
 int pv_modify_qp(struct pv_qp *qp, struct pv_qp_attr *attr, int mask) { return as_errno(lib.ibv_modify_qp(qp, attr, mask)); }
 int pv_destroy_qp(struct pv_qp *qp) { return as_errno(lib.ibv_destroy_qp(qp)); }
 
-int pv_post_send(struct pv_qp *qp, struct pv_send_room *room, const struct pv_send *requests, int n) {
+int pv_post_send(struct pv_qp *qp, struct pv_send_scratch *scratch, const struct pv_send *requests, int n) {
 	for (int i = 0; i < n; i++) {
 		const struct pv_send *r = &requests[i];
-		struct pv_send_wr *wr = &room[i].wr;
-		room[i].sge = (struct pv_sge){r->addr, r->length, r->lkey};
+		struct pv_send_wr *wr = &scratch[i].wr;
+		scratch[i].sge = (struct pv_sge){r->addr, r->length, r->lkey};
 		wr->wr_id = r->id;
-		wr->next = i + 1 < n ? &room[i + 1].wr : NULL;
-		wr->sg_list = &room[i].sge;
-		wr->num_sge = r->length > 0; // to some cards an entry of length 0 means 2 GiB
+		wr->next = i + 1 < n ? &scratch[i + 1].wr : NULL;
+		wr->sg_list = &scratch[i].sge;
+		wr->num_sge = r->length > 0; // to some NICs an entry of length 0 means 2 GiB
 		wr->opcode = r->opcode;
 		wr->send_flags = r->flags;
 		wr->imm_data = htonl(r->imm);
@@ -165,15 +147,15 @@ int pv_post_send(struct pv_qp *qp, struct pv_send_room *room, const struct pv_se
 		wr->rkey = r->rkey;
 	}
 	struct pv_send_wr *bad;
-	return as_errno(qp->context->post_send(qp, &room->wr, &bad));
+	return as_errno(qp->context->post_send(qp, &scratch->wr, &bad));
 }
 
-int pv_post_recv(struct pv_qp *qp, struct pv_recv_room *room, const struct pv_recv *requests, int n) {
+int pv_post_recv(struct pv_qp *qp, struct pv_recv_scratch *scratch, const struct pv_recv *requests, int n) {
 	for (int i = 0; i < n; i++) {
 		const struct pv_recv *r = &requests[i];
-		room[i].sge = (struct pv_sge){r->addr, r->length, r->lkey};
-		room[i].wr = (struct pv_recv_wr){r->id, i + 1 < n ? &room[i + 1].wr : NULL, &room[i].sge, r->length > 0};
+		scratch[i].sge = (struct pv_sge){r->addr, r->length, r->lkey};
+		scratch[i].wr = (struct pv_recv_wr){r->id, i + 1 < n ? &scratch[i + 1].wr : NULL, &scratch[i].sge, r->length > 0};
 	}
 	struct pv_recv_wr *bad;
-	return as_errno(qp->context->post_recv(qp, &room->wr, &bad));
+	return as_errno(qp->context->post_recv(qp, &scratch->wr, &bad));
 }

@@ -12,7 +12,7 @@ import (
 	"strings"
 )
 
-// A sysfsDevice is a NIC's folder, /sys/class/infiniband/NAME. A file that cannot be read is empty.
+// A sysfsDevice is a NIC's folder, /sys/class/infiniband/NAME. A file that cannot be read counts as empty.
 type sysfsDevice string
 
 func (d sysfsDevice) read(format string, args ...any) string {
@@ -22,12 +22,12 @@ func (d sysfsDevice) read(format string, args ...any) string {
 
 var pciAddress = regexp.MustCompile(`^[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$`)
 
-// place says where the NIC is plugged in.
-func (d sysfsDevice) place() (pci string, numaNode int, emulated bool) {
+// location returns the NIC's PCI address and NUMA node, and whether it is a software device.
+func (d sysfsDevice) location() (pci string, numaNode int, emulated bool) {
 	if d.read("parent") != "" { // only software devices name the interface that they run on
 		return "", -1, true
 	}
-	// A sub-function hangs below its PCI function, so look upwards.
+	// A sub-function is a child of its PCI function, so search the parent folders too.
 	dir, err := filepath.EvalSymlinks(filepath.Join(string(d), "device"))
 	for ; err == nil && dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
 		if pciAddress.MatchString(filepath.Base(dir)) {

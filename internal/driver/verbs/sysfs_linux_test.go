@@ -18,13 +18,13 @@ func TestSysfs(t *testing.T) {
 	for name, text := range map[string]string{
 		function + "/numa_node":             "1",
 		function + "/mlx5_core.sf.2/uevent": "",
-		"card/ports/1/gids/0":               "fe80:0000:0000:0000:0000:0000:0000:0001",
-		"card/ports/1/gid_attrs/types/0":    "IB/RoCE v1",
-		"card/ports/1/gids/1":               "0000:0000:0000:0000:0000:0000:0000:0000",
-		"card/ports/1/gids/2":               "0000:0000:0000:0000:0000:ffff:c633:6401", // another namespace's: no type
-		"card/ports/1/gids/4":               "0000:0000:0000:0000:0000:ffff:c000:0201",
-		"card/ports/1/gid_attrs/types/4":    "RoCE v2",
-		"card/ports/1/gid_attrs/ndevs/4":    "eth3",
+		"nic/ports/1/gids/0":                "fe80:0000:0000:0000:0000:0000:0000:0001",
+		"nic/ports/1/gid_attrs/types/0":     "IB/RoCE v1",
+		"nic/ports/1/gids/1":                "0000:0000:0000:0000:0000:0000:0000:0000",
+		"nic/ports/1/gids/2":                "0000:0000:0000:0000:0000:ffff:c633:6401", // another namespace's: no type
+		"nic/ports/1/gids/4":                "0000:0000:0000:0000:0000:ffff:c000:0201",
+		"nic/ports/1/gid_attrs/types/4":     "RoCE v2",
+		"nic/ports/1/gid_attrs/ndevs/4":     "eth3",
 	} {
 		path := filepath.Join(root, name)
 		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
@@ -34,23 +34,23 @@ func TestSysfs(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if err := os.Symlink("../"+function+"/mlx5_core.sf.2", root+"/card/device"); err != nil {
+	if err := os.Symlink("../"+function+"/mlx5_core.sf.2", root+"/nic/device"); err != nil {
 		t.Fatal(err)
 	}
-	card := sysfsDevice(root + "/card")
-	if pci, node, emulated := card.place(); pci != "0000:3b:00.1" || node != 1 || emulated {
-		t.Errorf("place = %q, %d, %v", pci, node, emulated)
+	nic := sysfsDevice(root + "/nic")
+	if pci, node, emulated := nic.location(); pci != "0000:3b:00.1" || node != 1 || emulated {
+		t.Errorf("location = %q, %d, %v", pci, node, emulated)
 	}
 	want := []GID{
 		{Index: 0, Raw: netip.MustParseAddr("fe80::1").As16(), Type: GIDRoCEv1},
 		{Index: 4, Raw: netip.MustParseAddr("192.0.2.1").As16(), Type: GIDRoCEv2, Netdev: "eth3"},
 	}
-	if got := card.gids(1, 8, true); !slices.Equal(got, want) {
+	if got := nic.gids(1, 8, true); !slices.Equal(got, want) {
 		t.Errorf("gids = %v, want %v", got, want)
 	}
 }
 
-// The way for old libraries must give what the library's own call does.
+// The fallback for old libraries must agree with the library's own call.
 func TestSysfsAgreesWithTheLibrary(t *testing.T) {
 	driver, err := system()
 	var names []string

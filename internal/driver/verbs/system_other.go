@@ -2,14 +2,7 @@
 
 package verbs
 
-import (
-	"fmt"
-	"runtime"
-)
+import "github.com/penstock-go/penstock/internal/driver/dynlib"
 
-func system() (Driver, error) {
-	if runtime.GOOS != "linux" {
-		return nil, fmt.Errorf("%w: it needs Linux, and this is %s", ErrUnavailable, runtime.GOOS)
-	}
-	return nil, fmt.Errorf("%w: this program was built without cgo; rebuild it with CGO_ENABLED=1", ErrUnavailable)
-}
+// In this build, load always fails.
+func system() (Driver, error) { return nil, load(new(dynlib.Library)) }

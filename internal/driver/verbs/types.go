@@ -7,10 +7,10 @@ type DeviceAttr struct {
 	Ports      int
 	MaxQPWR    int
 	MaxCQE     int
-	IWarp      bool   // connects only through rdma_cm
+	IWarp      bool   // it connects only through rdma_cm
 	PCIAddress string // "0000:3b:00.0", or empty
 	NUMANode   int    // -1 if unknown
-	Emulated   bool   // the kernel does the NIC's work
+	Emulated   bool   // a software device, such as Soft-RoCE
 }
 
 // PortAttr describes a port.
@@ -83,11 +83,11 @@ const (
 type QPAttr struct {
 	State QPState
 
-	// StateInit.
+	// For StateInit.
 	Port   int
 	Access Access
 
-	// StateRTR, and Port.
+	// For StateRTR, which also uses Port.
 	MTU          int // in bytes
 	DestQPN      uint32
 	RecvPSN      uint32
@@ -98,7 +98,7 @@ type QPAttr struct {
 	TrafficClass uint8
 	MinRNRTimer  uint8
 
-	// StateRTS.
+	// For StateRTS.
 	SendPSN    uint32
 	Timeout    uint8
 	RetryCount uint8
@@ -170,7 +170,7 @@ const (
 // Status is enum ibv_wc_status.
 type Status uint32
 
-// The statuses that code, rather than a message, refers to.
+// The statuses that the code refers to by name.
 const (
 	Success              Status = 0
 	LocalLength          Status = 1

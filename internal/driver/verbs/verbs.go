@@ -1,5 +1,7 @@
-// Package verbs is the private driver below package rdma: libibverbs, loaded at run time, behind
-// interfaces for which a test can install a double.
+// Package verbs calls libibverbs, which it loads at run time. Package rdma is built on it.
+//
+// verbs.go and types.go define the interfaces, which package verbstest implements as a mock NIC.
+// device_linux.go and queue_linux.go implement them on libibverbs, through the C in shim_linux.c.
 //
 // The interfaces follow the library closely and add no safety. Failures are [syscall.Errno] values.
 // Children must be closed before their parents, and nothing may be closed while a call on it runs,
@@ -8,10 +10,13 @@ package verbs
 
 import (
 	"errors"
+	"fmt"
 	"sync/atomic"
+
+	"github.com/penstock-go/penstock/internal/driver/dynlib"
 )
 
-// ErrUnavailable is wrapped by the error of a machine or build that has no verbs at all.
+// ErrUnavailable is wrapped by the error if this machine or build has no RDMA at all.
 var ErrUnavailable = errors.New("RDMA is unavailable")
 
 // A Driver finds and opens NICs. It is safe for concurrent use.
@@ -31,7 +36,7 @@ type Device interface {
 	CreateCQ(entries int) (CQ, error)
 	// NextEvent waits for an asynchronous event and acknowledges it. One goroutine calls it.
 	NextEvent() (Event, error)
-	// StopEvents makes NextEvent fail, now and from now on. Any goroutine may call it.
+	// StopEvents makes the current and all later calls of NextEvent fail. Any goroutine may call it.
 	StopEvents()
 	Close() error
 }
@@ -53,10 +58,10 @@ type MR interface {
 
 // A CQ is a completion queue. One goroutine at a time calls Poll, Arm and Sleep.
 type CQ interface {
-	// ID is what an Event calls this queue.
+	// ID returns the value that [Event.CQ] has for this queue.
 	ID() uintptr
 	Poll(into []WC) (int, error)
-	// Arm asks for one notification, of the next completion to be added.
+	// Arm requests one notification, for the next completion.
 	Arm() error
 	// Sleep returns after a notification or a Wake, even one that came before the call.
 	Sleep() error
@@ -77,7 +82,7 @@ type QP interface {
 
 var installed atomic.Pointer[Driver]
 
-// Current returns the installed double, or else libibverbs.
+// Current returns the installed mock, or else libibverbs.
 func Current() (Driver, error) {
 	if d := installed.Load(); d != nil {
 		return *d, nil
@@ -89,4 +94,15 @@ func Current() (Driver, error) {
 func Install(d Driver) (restore func()) {
 	old := installed.Swap(&d)
 	return func() { installed.Store(old) }
+}
+
+func load(lib *dynlib.Library) error {
+	err := lib.Load(dynlib.Search{
+		Name: "libibverbs", Files: []string{"libibverbs.so.1"}, SystemOnly: true,
+		Install: "rdma-core (Debian and Ubuntu: libibverbs1 and ibverbs-providers)",
+	})
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	return nil
 }

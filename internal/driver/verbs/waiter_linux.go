@@ -13,7 +13,7 @@ import (
 
 // A waiter parks a goroutine on Go's poller until one of the library's files has an event.
 type waiter struct {
-	file *os.File // a duplicate: the library closes its own
+	file *os.File // a duplicate, as the library closes the original
 	raw  syscall.RawConn
 	try  func(uintptr) bool // made once, so that waiting allocates nothing
 	err  error              // of the last try
@@ -46,7 +46,7 @@ func newWaiter(fd int, take func() error) (*waiter, error) {
 	return w, nil
 }
 
-// wait takes one event. From interrupt until resume it fails with os.ErrDeadlineExceeded.
+// wait takes one event. Between interrupt and resume, it fails with os.ErrDeadlineExceeded.
 func (w *waiter) wait() error {
 	if err := w.raw.Read(w.try); err != nil {
 		return err

@@ -93,3 +93,32 @@ func Seed(t testing.TB) {
 		}
 	}
 }
+
+// SharedLibrary compiles a shared library to the given path, and creates its folder. The arguments
+// go to the C compiler.
+func SharedLibrary(t testing.TB, path string, args ...string) {
+	t.Helper()
+	NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	cc := exec.Command(Tool(t, "cc"), append([]string{"-shared", "-fPIC", "-o", path}, args...)...)
+	if out, err := cc.CombinedOutput(); err != nil {
+		t.Fatalf("compile %s: %v\n%s", path, err, out)
+	}
+}
+
+// Rerun runs the current test again in a child process, with extra environment variables. It is for
+// tests of state that a process sets up only once. It returns false in the parent, after the child has
+// passed. It returns true in the child, which should go on with the test.
+func Rerun(t *testing.T, env func() []string) (inChild bool) {
+	t.Helper()
+	const variable = "PENSTOCK_TEST_RERUN"
+	if os.Getenv(variable) == t.Name() {
+		return true
+	}
+	child := exec.Command(Must(os.Executable()), "-test.v", "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$")
+	child.Env = append(append(os.Environ(), env()...), variable+"="+t.Name())
+	out, err := child.CombinedOutput()
+	if err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
+		t.Fatalf("the child process did not pass (%v):\n%s", err, out)
+	}
+	return false
+}

@@ -1,5 +1,5 @@
-// A mock libcuda.so.1, for tests of what lies outside Go: the bindings, and the Python package.
-// Its four GPUs' memory is the host's, and a copy is done when its call returns. It runs no kernels.
+// A mock libcuda.so.1, for tests of the cgo bindings and of the Python package.
+// It has four GPUs, which use host memory. Copies are synchronous. It runs no kernels.
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -35,7 +35,7 @@ int cuMemcpyAsync(void *to, void *from, size_t bytes, uintptr_t stream) { IN_CON
 int cuStreamCreate(uintptr_t *stream, unsigned flags) { IN_CONTEXT(*stream = 1000); }
 int cuStreamDestroy_v2(uintptr_t stream) { IN_CONTEXT((void)0); }
 
-// An event says whether it follows the busy stream.
+// An event is a flag that says whether it was recorded on the busy stream.
 int cuEventCreate(int **event, unsigned flags) { IN_CONTEXT(*event = calloc(1, sizeof **event)); }
 int cuEventDestroy_v2(int *event) { IN_CONTEXT(free(event)); }
 int cuEventRecord(int *event, uintptr_t stream) { IN_CONTEXT(*event = stream == BUSY_STREAM); }
