@@ -1,8 +1,11 @@
 package e2e
 
 import (
+	"io/fs"
 	"log/slog"
 	"maps"
+	"os"
+	"path"
 	"path/filepath"
 	"reflect"
 	"regexp"
@@ -19,19 +22,20 @@ import (
 	"github.com/penstock-go/penstock/stages/capture"
 )
 
-// A program that follows the user docs must keep working. These tests hold the product to the names in the docs.
+// A program that follows the user docs must keep working. These tests check that the product has the
+// names that the docs use, and that the docs' links resolve.
 
 // manual returns the README and the docs, by file name.
 func manual(t *testing.T) map[string]string {
 	root, pages := testenv.ModuleRoot(t), map[string]string{}
-	paths, _ := filepath.Glob(filepath.Join(root, "docs", "*", "*.md"))
-	for _, path := range append(paths, filepath.Join(root, "README.md")) {
-		pages[filepath.Base(path)] = string(readAll(t, path))
+	files, _ := filepath.Glob(filepath.Join(root, "docs", "*", "*.md"))
+	for _, file := range append(files, filepath.Join(root, "README.md")) {
+		pages[filepath.Base(file)] = string(readAll(t, file))
 	}
 	return pages
 }
 
-// matches returns the first group of each match. With none, a test would pass without checking.
+// matches returns the first group of each match. It fails if there is none, because the test would then check nothing.
 func matches(t *testing.T, pattern, text string) (found []string) {
 	t.Helper()
 	for _, m := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
@@ -43,7 +47,7 @@ func matches(t *testing.T, pattern, text string) (found []string) {
 	return found
 }
 
-func TestEveryDocumentedFlagExists(t *testing.T) {
+func TestTheDocsAndTheCommandsHaveTheSameFlags(t *testing.T) {
 	t.Parallel()
 	help := func(command string) string {
 		words := strings.Fields(command + " --help")
@@ -58,12 +62,21 @@ func TestEveryDocumentedFlagExists(t *testing.T) {
 		flags[command] = matches(t, `(?m)^ +(?:-\w, )?(--[a-z-]+)`, help(command))
 		flags[""] = append(flags[""], flags[command]...)
 	}
+	pages := manual(t)
+	reference := matches(t, `(--[a-z-]+)`, pages["commands.md"]+pages["doctor.md"]+pages["audit.md"])
+	for _, command := range commands {
+		for _, flag := range flags[command] {
+			if !slices.Contains(reference, flag) {
+				t.Errorf("%s has the flag %s, but docs/reference does not", command, flag)
+			}
+		}
+	}
 	flags[""] = append(flags[""], "--gpus", "--network") // Docker's
 
-	// A flag belongs to the last command before it, within a piece of code. One that begins a piece may be any command's.
+	// Within a piece of code, a flag belongs to the last command before it. A flag that starts the piece may belong to any command.
 	word := regexp.MustCompile(`(?:^|\s)(producer|consumer|penstock [a-z]+|--[a-z-]+|[|;&#]|go |docker |ffmpeg )`)
 	checked := 0
-	for page, text := range manual(t) {
+	for page, text := range pages {
 		var pieces []string
 		for _, m := range regexp.MustCompile("(?s)```sh\n(.*?)```|```.*?```|`(.*?)`").FindAllStringSubmatch(text, -1) {
 			pieces = append(pieces, strings.Split(m[1]+m[2], "\n")...)
@@ -73,7 +86,10 @@ func TestEveryDocumentedFlagExists(t *testing.T) {
 			for _, m := range word.FindAllStringSubmatch(piece, -1) {
 				if !strings.HasPrefix(m[1], "--") {
 					command, ours = m[1], slices.Contains(commands, m[1])
-				} else if checked++; ours && !slices.Contains(flags[command], m[1]) {
+					continue
+				}
+				checked++
+				if ours && !slices.Contains(flags[command], m[1]) {
 					t.Errorf("%s has `%s`, but there is no %s %s", page, piece, command, m[1])
 				}
 			}
@@ -108,20 +124,24 @@ func TestEveryDocumentedReportKeyExists(t *testing.T) {
 		return matches(t, `"(\w+)":`, string(readAll(t, p.Exits(0).ReportFile())))
 	}
 	for _, c := range []struct {
-		page, passage string
+		page, section string
 		keys          []string
-		values        string // the other words that the passage has as code
+		others        string // words in the section's tables that are not in keys: values, and keys that are checked elsewhere
 	}{
-		{"commands.md", `(?s)\| A consumer's key(.*?)\n\n`, written(consumer), "waiting streaming ended failed evicted"},
-		{"commands.md", `(?s)A producer's report(.*?)and for a sensor`, written(producer), ""},
-		{"live-sensors.md", `(?s)\| Key \| Counts(.*?)\n\n`, keysOf(reflect.TypeFor[capture.Report]()), "socket file"},
-		{"monitoring.md", "(?s)\n`ls --json` gives(.*?)\n\n", keysOf(reflect.TypeFor[status.Stream]()), "unreadable"}, // package natssites checks that one,
-		{"doctor.md", "\\| `--json` (.*)", keysOf(reflect.TypeFor[doctor.Report]()), ""},
-		{"audit.md", "\\| `--json` (.*)", keysOf(reflect.TypeFor[audit.Report]()), ""},
+		{"reports.md", "Consumer report", written(consumer), "waiting streaming ended failed evicted local rdma tcp host ipc dmabuf peermem staged"},
+		{"reports.md", "Producer report", written(producer), "packets"},
+		{"reports.md", "Sensor report", keysOf(reflect.TypeFor[capture.Report]()), "socket file driver generic"},
+		{"reports.md", "penstock ls --json", keysOf(reflect.TypeFor[status.Stream]()), "unreadable"},
+		{"doctor.md", "JSON output", keysOf(reflect.TypeFor[doctor.Report]()), ""},
+		{"audit.md", "JSON output", keysOf(reflect.TypeFor[audit.Report]()), ""},
 	} {
-		for _, key := range matches(t, "[`\"]([a-z][a-z0-9_]*)[`\"]", matches(t, c.passage, pages[c.page])[0]) {
-			if !slices.Contains(c.keys, key) && !slices.Contains(strings.Fields(c.values), key) {
-				t.Errorf("%s has the key %s, but the report has only %v", c.page, key, c.keys)
+		section := matches(t, `(?s)\n## `+c.section+`\n(.*?)(?:\n## |$)`, pages[c.page])[0]
+		tables := strings.Join(matches(t, `(?s)\n\| Key(.*?)(?:\n\n|$)`, section), "\n")
+		for _, name := range matches(t, "`([a-z][a-z0-9_.]*)`", tables) {
+			for key := range strings.SplitSeq(name, ".") {
+				if !slices.Contains(c.keys, key) && !slices.Contains(strings.Fields(c.others), key) {
+					t.Errorf("%s has the key %s under %q, but the report has only %v", c.page, key, c.section, c.keys)
+				}
 			}
 		}
 	}
@@ -130,11 +150,11 @@ func TestEveryDocumentedReportKeyExists(t *testing.T) {
 // documentedMetrics returns each metric's labels.
 func documentedMetrics(t *testing.T) map[string][]string {
 	metrics := map[string][]string{}
-	for _, table := range matches(t, "(?s)\\| `penstock_…`.*?\n(.*?)\n\n", manual(t)["monitoring.md"]) {
+	for _, table := range matches(t, `(?s)\n\| Metric \|(.*?)(?:\n\n|$)`, manual(t)["reports.md"]) {
 		for _, cell := range matches(t, "(?m)^\\| (`.*?) \\|", table) {
 			for _, metric := range matches(t, "`(.*?)`", cell) {
 				name, labels, _ := strings.Cut(strings.TrimSuffix(metric, "}"), "{")
-				metrics["penstock_"+name] = strings.FieldsFunc(labels, func(r rune) bool { return r == ',' })
+				metrics[name] = strings.FieldsFunc(labels, func(r rune) bool { return r == ',' })
 			}
 		}
 	}
@@ -151,9 +171,9 @@ func checkMetrics(t *testing.T, scraped string, metrics map[string][]string) {
 	}
 }
 
-// The hardware's are left to TestMetricsOfTheGPU, and to package telemetry's test of a port.
+// TestMetricsOfTheGPU checks the GPU's metrics, and package telemetry checks those of an RDMA port.
 func TestEveryDocumentedMetricExists(t *testing.T) {
-	t.Setenv("OTEL_TRACES_EXPORTER", "otlp") // for the count of lost spans; there is none to export
+	t.Setenv("OTEL_TRACES_EXPORTER", "otlp") // enables the count of lost spans; no span is exported
 	t.Setenv("OTEL_METRICS_EXPORTER", "none")
 	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://"+freeAddress(t))
 	address := freeAddress(t)
@@ -170,4 +190,65 @@ func TestEveryDocumentedMetricExists(t *testing.T) {
 	})
 	_, scraped := httpGet(t, "http://"+address+"/metrics")
 	checkMetrics(t, scraped, metrics)
+}
+
+// markdownFiles returns the text of every Markdown file in the checkout, without its code blocks, by path from the root.
+func markdownFiles(t *testing.T, root fs.FS) map[string]string {
+	files, codeBlock := map[string]string{}, regexp.MustCompile("(?s)```.*?```")
+	testenv.NoError(t, fs.WalkDir(root, ".", func(name string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir() && name != "." && (entry.Name()[0] == '.' || entry.Name() == "build"):
+			return fs.SkipDir
+		case path.Ext(name) == ".md":
+			files[name] = codeBlock.ReplaceAllString(string(testenv.Must(fs.ReadFile(root, name))), "")
+		}
+		return nil
+	}))
+	return files
+}
+
+// anchors returns the anchors that GitHub gives to a page's headings.
+func anchors(page string) (found []string) {
+	punctuation := regexp.MustCompile(`[^\pL\pN _-]`)
+	for _, m := range regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(page, -1) {
+		found = append(found, strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(m[1]), ""), " ", "-"))
+	}
+	return found
+}
+
+func TestEveryLinkInTheDocsResolves(t *testing.T) {
+	t.Parallel()
+	root := os.DirFS(testenv.ModuleRoot(t))
+	files, checked := markdownFiles(t, root), 0
+	relativeLink := regexp.MustCompile(`\]\(([^:#)]*)(?:#([^)]*))?\)`)
+	for name, text := range files {
+		for _, m := range relativeLink.FindAllStringSubmatch(text, -1) {
+			checked++
+			target, anchor := name, m[2]
+			if m[1] != "" {
+				target = path.Join(path.Dir(name), m[1])
+			}
+			if _, err := fs.Stat(root, target); err != nil {
+				t.Errorf("%s links to %s, which does not exist", name, target)
+			} else if anchor != "" && !slices.Contains(anchors(files[target]), anchor) {
+				t.Errorf("%s links to %s#%s, but that page has no such heading", name, target, anchor)
+			}
+		}
+	}
+	if checked < 100 {
+		t.Errorf("only %d links were found in the docs", checked)
+	}
+}
+
+func TestTheContentsListEveryPage(t *testing.T) {
+	t.Parallel()
+	pages := markdownFiles(t, os.DirFS(filepath.Join(testenv.ModuleRoot(t), "docs")))
+	listed := matches(t, `\]\((.*?)\)`, pages["README.md"])
+	for name := range pages {
+		if name != "README.md" && !slices.Contains(listed, name) {
+			t.Errorf("docs/README.md does not list docs/%s", name)
+		}
+	}
 }
