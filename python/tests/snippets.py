@@ -1,4 +1,4 @@
-"""Runs the Python in the README and the docs."""
+"""Runs the Python snippets of the README and the docs."""
 
 import re
 
@@ -7,6 +7,7 @@ from support import ROOT
 
 
 def find(*, gpu):
+    """Return the snippets that need a GPU, or those that do not, as pytest parameters."""
     found = [
         pytest.param(code, id=f"{page.name}-{n}")
         for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]

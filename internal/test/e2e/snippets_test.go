@@ -18,15 +18,18 @@ import (
 var snippetPackages = strings.Fields(`bytes context errors fmt log log/slog math os testing time github.com/nats-io/nats.go
 	./gpu ./gpuring ./rdma ./pipeline ./pipeline/pipelinetest ./stages ./stages/video ./stages/radar ./stages/capture`)
 
-// withoutHardware is all that is changed in a snippet, so that it runs anywhere.
+// withoutHardware makes the only changes to a snippet, so that it runs without a GPU or a NIC.
 var withoutHardware = strings.NewReplacer(`, stages.OnGPU(0)`, ``, `capture.XDP("eth1", ":4098")`, `sensorPackets`)
 
-// TestSnippetsRun builds the Go in the README and the docs as one package, and runs it by the tests in testdata.
+// TestSnippetsRun builds the Go snippets of the README and the docs as one package, together with the tests in
+// testdata that call them, and runs those tests.
 func TestSnippetsRun(t *testing.T) {
 	t.Parallel()
 	goTool, root := testenv.Tool(t, "go"), testenv.ModuleRoot(t)
 	sources := map[string]string{"harness": string(readAll(t, "testdata/snippets_test.go"))}
-	for page, text := range manual(t) {
+	pages := manual(t)
+	delete(pages, "tutorial.md") // TestTutorial runs its program
+	for page, text := range pages {
 		for i, m := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(text, -1) {
 			name := fmt.Sprint(strings.ReplaceAll(strings.TrimSuffix(page, ".md"), "-", ""), i)
 			sources[name] = withImports(asDeclarations(name, withoutHardware.Replace(m[1])))
@@ -36,15 +39,12 @@ func TestSnippetsRun(t *testing.T) {
 	for name, source := range sources {
 		overlay[filepath.Join(root, "snippets", name+"_test.go")] = writeTemp(t, name+".go", source)
 		declared := regexp.MustCompile(`(?m)^(?:func|var) (\w+)`).FindStringSubmatch(source)[1]
-		if uses := regexp.MustCompile(`\b`+declared+`[(),]`).FindAllString(strings.ReplaceAll(all, "func "+declared+"(", ""), -1); len(uses) == 0 &&
-			!strings.HasPrefix(declared, "Test") {
+		used := regexp.MustCompile(`\b` + declared + `[(),]`).MatchString(strings.ReplaceAll(all, "func "+declared+"(", ""))
+		if !used && !strings.HasPrefix(declared, "Test") {
 			t.Errorf("nothing runs the snippet %s: call %s in testdata/snippets_test.go", name, declared)
 		}
 	}
-	text, err := json.Marshal(map[string]any{"Replace": overlay})
-	if err != nil {
-		t.Fatal(err)
-	}
+	text := testenv.Must(json.Marshal(map[string]any{"Replace": overlay}))
 	binary := filepath.Join(t.TempDir(), "snippets.test")
 	build := exec.Command(goTool, "test", "-c", "-vet=off", "-ldflags=-s -w", "-o", binary, "-overlay", writeTemp(t, "overlay.json", string(text)), "./snippets")
 	build.Dir = root
@@ -56,7 +56,8 @@ func TestSnippetsRun(t *testing.T) {
 	}
 }
 
-// asDeclarations puts bare statements in a function, which leaves their variables for its test.
+// asDeclarations wraps a snippet of bare statements in a function. The function saves the variables that they
+// declare in snippetVars, for a test to check.
 func asDeclarations(name, snippet string) string {
 	if regexp.MustCompile(`^(//.*\n)*(func|var) `).MatchString(snippet) {
 		return snippet
@@ -64,11 +65,12 @@ func asDeclarations(name, snippet string) string {
 	var variables []string
 	result := "nil"
 	for _, m := range regexp.MustCompile(`(?m)^([\w, ]+) :=`).FindAllStringSubmatch(snippet, -1) {
-		if variables = append(variables, m[1]); strings.HasSuffix(m[1], "err") {
+		variables = append(variables, m[1])
+		if strings.HasSuffix(m[1], "err") {
 			result = "err"
 		}
 	}
-	return fmt.Sprintf("func %s() error {\n%sleft = []any{%s}\nreturn %s\n}\n", name, snippet, strings.Join(variables, ", "), result)
+	return fmt.Sprintf("func %s() error {\n%ssnippetVars = []any{%s}\nreturn %s\n}\n", name, snippet, strings.Join(variables, ", "), result)
 }
 
 func withImports(source string) string {

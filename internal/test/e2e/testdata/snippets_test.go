@@ -1,5 +1,5 @@
-// TestSnippetsRun builds these tests together with the Go of the README and the docs. A snippet that is only
-// statements is a function here, named after its page and its place there.
+// TestSnippetsRun builds these tests together with the Go snippets of the README and the docs. A snippet of
+// bare statements becomes a function, named after its page and its index on that page.
 package snippet
 
 import (
@@ -31,32 +31,26 @@ import (
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// What a snippet may take for granted, and the variables that it left.
+// A snippet may use the first three of these without declaring them. The last gets the variables that it declared.
 var (
-	ctx    context.Context
-	nc     *nats.Conn
-	device *gpu.Device
-	left   []any
+	ctx         context.Context
+	nc          *nats.Conn
+	device      *gpu.Device
+	snippetVars []any
 )
 
-func check(t *testing.T, err error) {
-	if t.Helper(); err != nil {
-		t.Fatal(err)
-	}
-}
-
-// together runs a snippet beside the other ends of its streams.
+// together runs a snippet concurrently with the other ends of its streams.
 func together(t *testing.T, snippet func() error, others ...func() error) {
 	var err error
 	nc, err = stages.Connect("")
-	check(t, err)
+	testenv.NoError(t, err)
 	defer nc.Close()
 	var group *errgroup.Group
 	group, ctx = errgroup.WithContext(t.Context())
 	for _, f := range append(others, snippet) {
 		group.Go(f)
 	}
-	check(t, group.Wait())
+	testenv.NoError(t, group.Wait())
 }
 
 func publish(stream string, source pipeline.Source) func() error {
@@ -73,13 +67,22 @@ func threeTargets() pipeline.Source {
 
 func TestREADME(t *testing.T) {
 	printed, err := os.Create(t.TempDir() + "/stdout")
-	check(t, err)
+	testenv.NoError(t, err)
 	stdout := os.Stdout
 	os.Stdout = printed
 	defer func() { os.Stdout = stdout }()
 	together(t, func() error { return detect(ctx) }, publish("site.radar0", threeTargets()))
 	if text, _ := os.ReadFile(printed.Name()); strings.Count(string(text), "frame 1: ") != 3 {
 		t.Errorf("it printed:\n%s", text)
+	}
+}
+
+func TestThumbnails(t *testing.T) {
+	camera := video.Pattern(testenv.Must(video.ParseLayout("640x360:nv12")), video.Frames(2))
+	var got pipelinetest.Recording
+	together(t, func() error { return thumbnails(ctx) }, publish("site.cam0", camera), record("site.thumbnails", &got))
+	if len(got.Frames) != 2 || len(got.Frames[0].Data) != 320*180*3 {
+		t.Errorf("%d frames of %v", len(got.Frames), got.Format)
 	}
 }
 
@@ -92,20 +95,21 @@ func TestKernel(t *testing.T) {
 	if errors.Is(err, nvrtc.ErrUnavailable) {
 		testenv.Missing(t, testenv.Tools, err)
 	}
-	if check(t, err); len(out.Frames) != 1 {
+	testenv.NoError(t, err)
+	if len(out.Frames) != 1 {
 		t.Errorf("%d frames", len(out.Frames))
 	}
 }
 
 func TestJoin(t *testing.T) {
 	layout, err := video.ParseLayout("16x16:nv12")
-	check(t, err)
+	testenv.NoError(t, err)
 	var fused pipelinetest.Recording
 	together(t, func() error {
-		if err := pipelines3(); err != nil {
+		if err := pipelines4(); err != nil {
 			return err
 		}
-		return left[0].(*pipeline.Pipeline).Run(ctx)
+		return snippetVars[0].(*pipeline.Pipeline).Run(ctx)
 	}, publish("site.radar0", threeTargets()), publish("site.cam0", video.Pattern(layout, video.Frames(2))), record("site.fused", &fused))
 	if parts, err := stages.PartFormats(fused.Format); err != nil || len(parts) != 2 || len(fused.Frames) != 2 {
 		t.Errorf("%d frames of %v: %v", len(fused.Frames), parts, err)
@@ -115,17 +119,18 @@ func TestJoin(t *testing.T) {
 func TestCheckDirect(t *testing.T) {
 	cudatest.Install(t)
 	ctx, device = t.Context(), verbstest.Install(t, verbstest.NewCard("mlx5_0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
-	if check(t, gpudirect0()); fmt.Sprint(left) != "[{mlx5_0:1 dmabuf} <nil>]" {
-		t.Errorf("it left %v", left)
+	testenv.NoError(t, gpudirect0())
+	if fmt.Sprint(snippetVars) != "[{mlx5_0:1 dmabuf} <nil>]" {
+		t.Errorf("its variables are %v", snippetVars)
 	}
 }
 
-// sensorPackets takes the place of the snippet's interface.
+// sensorPackets replaces the snippet's XDP source.
 var sensorPackets capture.Packets
 
 func TestCapture(t *testing.T) {
 	t.Chdir(t.TempDir())
-	check(t, os.WriteFile("awr1843.cfg", []byte(`channelCfg 1 1 0
+	testenv.NoError(t, os.WriteFile("awr1843.cfg", []byte(`channelCfg 1 1 0
 adcCfg 2 1
 adcbufCfg -1 0 1 1 1
 profileCfg 0 77 7 6 60 0 0 60 1 64 4000 0 0 30
@@ -138,7 +143,8 @@ frameCfg 0 0 4 0 100 1 0
 	sensorPackets, device = capture.File(bytes.NewReader(packettest.Capture(t, 4098, packet)), ":4098"), cudatest.Install(t).Device(t)
 	log.SetOutput(io.Discard)
 	var got pipelinetest.Recording
-	if together(t, livesensors0, record("radar0", &got)); len(got.Frames) != 1 || !slices.Equal(got.Frames[0].Data, samples) {
+	together(t, livesensors0, record("radar0", &got))
+	if len(got.Frames) != 1 || !slices.Equal(got.Frames[0].Data, samples) {
 		t.Errorf("%d frames of %v", len(got.Frames), got.Format)
 	}
 }
