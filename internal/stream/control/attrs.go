@@ -9,18 +9,19 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A format's attributes can be larger than a NATS message, as with a SigMF recording's annotations. An offer
-// then leaves them out, and a consumer fetches their JSON a page at a time.
+// A format's attributes, such as a SigMF recording's annotations, can be larger than a NATS message. The offer then omits them,
+// and the consumer fetches their JSON in pages.
 const (
 	maxInlineAttrs = 16 << 10
-	maxAttrsJSON   = 6*pipeline.MaxAttrBytes + 1<<20 // an escape takes six bytes
+	maxAttrsJSON   = 6*pipeline.MaxAttrBytes + 1<<20 // a JSON escape takes six bytes
 	pageTimeout    = 5 * time.Second
 )
 
-// A Describe asks for the offer or, with that offer's epoch and format number, for a page of its attributes.
+// A Describe requests the producer's offer. If it has an epoch and a format number, it requests a page of that format's
+// attributes instead.
 type Describe struct {
 	Header
-	// Rejoining asks for the ring's first format in place of its newest, as frames in that one may be waiting.
+	// Rejoining requests the ring's first format instead of its newest, because frames in that format may be waiting.
 	Rejoining    bool   `json:"rejoining,omitempty"`
 	FormatNumber uint32 `json:"format_number,omitempty"`
 	AttrsFrom    int    `json:"attrs_from,omitempty"`
@@ -32,7 +33,8 @@ type AttrsPage struct {
 	Data []byte `json:"data"`
 }
 
-// Detach returns a format as an offer carries it over NATS, and the size of the attributes if it leaves them out.
+// Detach prepares a format for an offer over NATS. If attrs, the JSON of its attributes, is too large, Detach removes them and
+// returns their size.
 func (s Stream) Detach(f pipeline.Format, attrs []byte) (sent pipeline.Format, attrsBytes int) {
 	if len(attrs) <= min(maxInlineAttrs, s.MaxPayload()/4) {
 		return f, 0
@@ -41,13 +43,13 @@ func (s Stream) Detach(f pipeline.Format, attrs []byte) (sent pipeline.Format, a
 	return f, len(attrs)
 }
 
-// Page returns as much of the attributes, from an offset on, as fits one message in base 64.
+// Page returns the part of attrs that starts at from, and fits in one message after base64 encoding.
 func (s Stream) Page(attrs []byte, from int) []byte {
 	rest := attrs[min(max(from, 0), len(attrs)):]
 	return rest[:min(len(rest), s.MaxPayload()/2, 32<<10)] // a leaf node may allow more than its hub
 }
 
-// FetchAttrs gives an offer the attributes that it left out.
+// FetchAttrs fetches the attributes that Detach removed from an offer.
 func (s Stream) FetchAttrs(ctx context.Context, o *Offer) error {
 	if o.AttrsBytes == 0 {
 		return nil
@@ -67,7 +69,7 @@ func (s Stream) FetchAttrs(ctx context.Context, o *Offer) error {
 		attrs = append(attrs, page.Data...)
 	}
 	if err := json.Unmarshal(attrs, &o.Format.Attrs); err != nil {
-		return fmt.Errorf("the attributes of the producer's format: %s", Printable(err.Error(), 200))
+		return fmt.Errorf("cannot decode the attributes of the producer's format: %s", Printable(err.Error(), 200))
 	}
 	return nil
 }

@@ -1,8 +1,8 @@
-// Package control carries a stream's set-up and credits over NATS.
+// Package control carries a stream's set-up messages (messages.go, attrs.go) and credits. They travel over NATS (request.go,
+// reply.go) or on an open connection (inband.go). fault.go and redial.go handle NATS errors.
 //
-// Every subject is penstock.v1.VERB.STREAM, but for replies, which have one more token. So NATS
-// permissions can fence one stream exactly. The "v1" is not the protocol's Version: users' permissions
-// list these subjects, so their names stay.
+// Subjects have the form penstock.v1.VERB.STREAM, and replies add one token, so NATS permissions can cover exactly one stream.
+// The "v1" does not change with the protocol's Version, because users' permissions list these subjects.
 package control
 
 import (
@@ -21,7 +21,7 @@ import (
 	"github.com/nats-io/nats.go"
 )
 
-// The verbs.
+// The verbs in subjects.
 const (
 	VerbDescribe = "describe"
 	VerbJoin     = "join"
@@ -39,7 +39,7 @@ const (
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$`)
 
-// CheckName says what is wrong with the name of a stream or a group.
+// CheckName validates the name of a stream or a group.
 func CheckName(what, name string) error {
 	if len(name) > maxName {
 		return fmt.Errorf("the %s name is %d bytes long: the limit is %d", what, len(name), maxName)
@@ -57,20 +57,19 @@ func NewID() ID {
 	return ID(binary.LittleEndian.Uint64(b[:]) | 1)
 }
 
-// A Stream is one stream's subjects on one connection.
+// A Stream sends and receives one stream's messages on a NATS connection.
 type Stream struct {
 	Conn *nats.Conn
 	Name string
-	// Log, which may be nil, is told of requests that cannot be answered.
-	Log *slog.Logger
+	Log  *slog.Logger // gets a warning for requests that cannot be answered; may be nil
 
-	redial *redialer // nil unless it is from Redialling
+	redial *redialer // set by Redialling
 }
 
 // Subject returns the subject of a verb.
 func (s Stream) Subject(verb string) string { return subjectPrefix + verb + "." + s.Name }
 
-// Publish sends a message that has no answer.
+// Publish sends a message that needs no reply.
 func (s Stream) Publish(verb string, m Message) error {
 	data, err := encode(m)
 	if err != nil {
@@ -82,8 +81,8 @@ func (s Stream) Publish(verb string, m Message) error {
 	return err
 }
 
-// SendCredit publishes a credit, and reports whether it did. With a positive flushWithin, it also waits that long
-// for the server to confirm it. Nothing is sent while NATS is away: credits would pile up, and arrive too late.
+// SendCredit publishes a credit, and reports whether that succeeded. If flushWithin is positive, it also waits up to that long
+// for the server to confirm. It sends nothing while disconnected, as buffered credits would arrive too late.
 func (s Stream) SendCredit(credit []byte, flushWithin time.Duration) bool {
 	// nats.go does not keep the subject, so it can live on the stack.
 	var buffer [len(subjectPrefix+VerbCredit+".") + maxName]byte
@@ -95,7 +94,7 @@ func (s Stream) SendCredit(credit []byte, flushWithin time.Duration) bool {
 	return flushWithin <= 0 || nc.FlushTimeout(flushWithin) == nil
 }
 
-// LocalIP returns this host's address on the connection to NATS, or "" if NATS is away or in this process.
+// LocalIP returns this host's address on the connection to NATS, or "" if that is down or in-process.
 func (s Stream) LocalIP() string {
 	host, _, err := net.SplitHostPort(s.conn().LocalAddr())
 	if err != nil || net.ParseIP(host) == nil {
@@ -104,7 +103,7 @@ func (s Stream) LocalIP() string {
 	return host
 }
 
-// Listen calls f with each message for a verb, one at a time, until stop is called. A flood is dropped, not queued.
+// Listen calls f with each message for a verb, one at a time, until stop is called. Its queue is bounded.
 func (s Stream) Listen(verb string, f func(*nats.Msg)) (stop func(), err error) {
 	subscribe := func(nc *nats.Conn) (*nats.Subscription, error) {
 		sub, err := nc.Subscribe(s.Subject(verb), f)
@@ -113,26 +112,22 @@ func (s Stream) Listen(verb string, f func(*nats.Msg)) (stop func(), err error) 
 		}
 		return sub, sub.SetPendingLimits(16384, 8<<20)
 	}
-	sub, err := s.subscribed(subscribe(s.conn()))
+	sub, err := subscribe(s.conn())
 	if err != nil {
-		return nil, err
+		return nil, s.subscribeError(err)
 	}
-	s.redial.keep(subscribe)
+	s.redial.addListener(subscribe)
 	return func() { _ = sub.Unsubscribe() }, nil // it fails only on a closed connection
 }
 
 // IsConnected reports whether NATS can be reached now.
 func (s Stream) IsConnected() bool { return s.conn().IsConnected() }
 
-// MaxPayload returns the most bytes in a message.
+// MaxPayload returns the server's limit on a message's size.
 func (s Stream) MaxPayload() int { return int(s.conn().MaxPayload()) }
 
-// subscribed explains the error of a call that subscribes.
-func (s Stream) subscribed(sub *nats.Subscription, err error) (*nats.Subscription, error) {
-	if err != nil {
-		return nil, cmp.Or(s.Fault(), fmt.Errorf("%w: cannot subscribe: %w", ErrUnanswered, err))
-	}
-	return sub, nil
+func (s Stream) subscribeError(err error) error {
+	return cmp.Or(s.Fault(), fmt.Errorf("%w: cannot subscribe: %w", ErrUnanswered, err))
 }
 
 func (s Stream) tooLarge(what string, size int) error {
@@ -144,7 +139,7 @@ func encode(m Message) ([]byte, error) {
 	return json.Marshal(m)
 }
 
-// Decode reads a set-up message from a peer. Fields that it does not know are ignored.
+// Decode reads a set-up message from a peer, and rejects other protocol versions.
 func Decode(data []byte, m Message) error {
 	switch m.(type) {
 	case *Offer, *AttrsPage:
@@ -153,7 +148,7 @@ func Decode(data []byte, m Message) error {
 			return fmt.Errorf("a message of %d bytes: the limit is %d", len(data), maxRequest)
 		}
 	}
-	// The version first, as the rest of another version's message may not parse.
+	// Check the version first, because the rest of another version's message may not parse.
 	version, err := VersionOf(data)
 	if err == nil && version != Version {
 		return VersionMismatch("the peer", version)

@@ -10,18 +10,13 @@ import (
 
 	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestSendCredit(t *testing.T) {
-	s, err := natsd.Start(&server.Options{Host: "127.0.0.1"})
-	if err != nil {
-		t.Fatal(err)
-	}
+	s := testenv.Must(natsd.Start(&server.Options{Host: "127.0.0.1"}))
 	defer s.Shutdown()
-	nc, err := nats.Connect(s.ClientURL(), nats.Timeout(time.Minute))
-	if err != nil {
-		t.Fatal(err)
-	}
+	nc := testenv.Must(nats.Connect(s.ClientURL(), nats.Timeout(time.Minute)))
 	defer nc.Close()
 	stream, credit := control.Stream{Conn: nc, Name: strings.Repeat("n", 200)}, []byte("credit")
 	if n := testing.AllocsPerRun(1000, func() { stream.SendCredit(credit, 0) }); n != 0 {

@@ -12,7 +12,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A Kind says what a message on a connection is.
+// A Kind is the type of an in-band message.
 type Kind byte
 
 // The kinds. The consumer sends the requests, and the producer the rest.
@@ -24,7 +24,8 @@ const (
 	KindFormat   Kind = 'f' // its number is the format's
 )
 
-// A fragment is its type, its flags, the message's kind and number (4), and a part of the message's JSON.
+// Messages are split into fragments. A fragment holds its type, its flags, the message's kind, the message's number (4 bytes),
+// and a part of the message's JSON.
 const (
 	typeFragment   = 5
 	fragmentHeader = 7
@@ -32,14 +33,14 @@ const (
 	flagLast       = 2
 )
 
-// A Packet is a whole message from a connection.
+// A Packet is a reassembled in-band message.
 type Packet struct {
 	Kind   Kind
 	Number uint32
 	JSON   []byte
 }
 
-// InBand carries set-up messages and formats, of any size, on a connection. So they need no NATS.
+// InBand carries set-up messages and formats of any size on an open connection, without NATS.
 type InBand struct {
 	conn  link.Conn
 	limit int
@@ -47,10 +48,10 @@ type InBand struct {
 	sending  sync.Mutex
 	fragment []byte
 
-	partial []byte // only for Receive
+	partial []byte // the message that Receive is reassembling
 }
 
-// NewProducerInBand returns the producer's end, which takes only requests.
+// NewProducerInBand returns the producer's end, which accepts only messages as small as a request.
 func NewProducerInBand(conn link.Conn) *InBand { return &InBand{conn: conn, limit: maxRequest} }
 
 // NewConsumerInBand returns the consumer's end.
@@ -91,19 +92,20 @@ func (b *InBand) send(ctx context.Context, p Packet) error {
 	return nil
 }
 
-// Receive looks at a message from the link, and returns the packet that it completes, if any.
+// Receive handles a message from the link. If that is a packet's last fragment, it returns the packet.
 func (b *InBand) Receive(message []byte) (*Packet, error) {
 	if len(message) < fragmentHeader || message[0] != typeFragment {
 		return nil, nil
 	}
 	flags, part := message[1], message[fragmentHeader:]
-	if flags&flagFirst != 0 { // the one before may have been cut short
+	if flags&flagFirst != 0 { // the previous message may be incomplete
 		b.partial = nil
 	}
 	if len(b.partial)+len(part) > b.limit {
 		return nil, fmt.Errorf("%w: a set-up message of over %d bytes", flow.ErrProtocol, b.limit)
 	}
-	if b.partial = append(b.partial, part...); flags&flagLast == 0 {
+	b.partial = append(b.partial, part...)
+	if flags&flagLast == 0 {
 		return nil, nil
 	}
 	p := &Packet{Kind(message[2]), binary.LittleEndian.Uint32(message[3:]), b.partial}
@@ -111,15 +113,9 @@ func (b *InBand) Receive(message []byte) (*Packet, error) {
 	return p, nil
 }
 
-// Answer decodes an answer. A no is returned as a *Refusal.
+// Answer decodes a reply. A refusal is returned as a *Refusal.
 func (p *Packet) Answer(into Message) error {
-	if err := Decode(p.JSON, into); err != nil {
-		return fmt.Errorf("the producer's answer: %w", err)
-	}
-	if refusal := into.header().Refusal; refusal != nil {
-		return refusal
-	}
-	return nil
+	return decodeReply("the producer's answer", p.JSON, into)
 }
 
 // Format decodes a format, which must fit slots of the given size.

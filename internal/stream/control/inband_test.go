@@ -9,16 +9,17 @@ import (
 
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// messages is a connection that keeps what it is given.
-type messages struct {
+// A mockConn records the messages that are sent on it.
+type mockConn struct {
 	link.Conn
 	sent [][]byte
 }
 
-func (m *messages) Deliver(_ context.Context, message []byte) error {
+func (m *mockConn) Deliver(_ context.Context, message []byte) error {
 	m.sent = append(m.sent, bytes.Clone(message))
 	return nil
 }
@@ -42,11 +43,9 @@ func FuzzInBand(f *testing.F) {
 		f.Add([]byte{typeFragment, flagFirst, 'f', 0, 0, 0, 0, '{'}, n)
 	}
 	f.Fuzz(func(t *testing.T, before []byte, n uint16) {
-		conn := &messages{sent: [][]byte{before[:min(len(before), flow.MaxMessage)]}}
+		conn := &mockConn{sent: [][]byte{before[:min(len(before), flow.MaxMessage)]}}
 		want := pipeline.Format{Size: 8, Attrs: map[string]string{"a": strings.Repeat("x", int(n))}}
-		if err := NewProducerInBand(conn).SendFormat(t.Context(), 7, want); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, NewProducerInBand(conn).SendFormat(t.Context(), 7, want))
 		packets, err := receiveAll(NewConsumerInBand(nil), conn.sent)
 		if err != nil || len(packets) == 0 || len(conn.sent[1]) > flow.MaxMessage {
 			t.Fatalf("%d packets: %v", len(packets), err)

@@ -14,10 +14,10 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// Version is the protocol's. A peer of another is refused.
+// Version is the protocol version. Peers with another version are refused.
 const Version = 2
 
-// An ID is a random number. In JSON it is hexadecimal text, which every language reads whole.
+// An ID is a random number. In JSON it is a hexadecimal string, because many parsers round 64-bit numbers.
 type ID uint64
 
 // MarshalText implements encoding.TextMarshaler.
@@ -30,10 +30,10 @@ func (id *ID) UnmarshalText(text []byte) error {
 	return err
 }
 
-// A Process says who a peer is.
+// A Process identifies a peer.
 type Process struct {
 	Host   string `json:"host"`
-	Kernel string `json:"kernel"` // the same for two processes that share memory and a clock
+	Kernel string `json:"kernel"` // equal for processes that can share memory and a clock
 	PID    int    `json:"pid"`
 }
 
@@ -47,10 +47,10 @@ var Self = sync.OnceValue(func() Process {
 	return Process{host, kernel, os.Getpid()}
 })
 
-// String gives "host/pid". The host is a peer's text, so it is cut short and made printable.
+// String returns "host/pid", made safe to print.
 func (p Process) String() string { return fmt.Sprintf("%s/%d", Printable(p.Host, 64), p.PID) }
 
-// Printable makes a peer's text fit for a terminal or a log: at most n bytes, and no control codes.
+// Printable makes a peer's text safe for a terminal or a log. It keeps n bytes at most, and replaces control characters.
 func Printable(text string, n int) string {
 	return strings.Map(func(r rune) rune {
 		if strconv.IsPrint(r) {
@@ -63,9 +63,9 @@ func Printable(text string, n int) string {
 // A Header begins every set-up message.
 type Header struct {
 	Version int `json:"version"`
-	// Epoch names one run of a producer. A producer ignores a request for another.
+	// Epoch identifies one run of a producer. A producer ignores requests for other epochs.
 	Epoch ID `json:"epoch,omitempty"`
-	// Refusal is set in a reply that says no.
+	// Refusal is set in a reply that rejects the request.
 	Refusal *Refusal `json:"refusal,omitempty"`
 }
 
@@ -74,7 +74,7 @@ func (h *Header) header() *Header { return h }
 // A Message is any of the set-up messages.
 type Message interface{ header() *Header }
 
-// A Refusal is a producer's no.
+// A Refusal is a producer's reason for rejecting a request.
 type Refusal struct {
 	Code   string `json:"code"`
 	Reason string `json:"reason"`
@@ -82,36 +82,36 @@ type Refusal struct {
 
 func (r *Refusal) Error() string { return Printable(r.Reason, 2048) }
 
-// The codes of a refusal. A consumer takes one that it does not know for Denied.
+// The refusal codes.
 const (
-	Denied  = "denied"  // asking again will not help
-	NoLink  = "link"    // this link cannot be had; another may
-	Busy    = "busy"    // ask for the offer, and join again
+	Denied  = "denied"  // retrying will not help
+	NoLink  = "link"    // this link does not work, but another may
+	Busy    = "busy"    // request the offer again, and retry
 	Ending  = "ending"  // this epoch takes no more consumers
-	Evicted = "evicted" // the producer has gone on without this consumer
+	Evicted = "evicted" // the producer has evicted this consumer
 )
 
-// An Offer answers "describe".
+// An Offer answers a Describe.
 type Offer struct {
 	Header
 	Producer Process         `json:"producer"`
 	Format   pipeline.Format `json:"format"`
-	// FormatNumber is the format's in descriptors. Ring numbers the producer's ring: a format that does not
-	// fit its slots, or lies in other memory, starts the next.
+	// FormatNumber identifies Format in descriptors. Ring is the number of the producer's ring. The producer starts a new ring
+	// for a format that needs larger slots or other memory.
 	FormatNumber uint32 `json:"format_number"`
 	Ring         uint32 `json:"ring"`
 	SlotBytes    int    `json:"slot_bytes"`
 	Slots        int    `json:"slots"`
-	GPU          string `json:"gpu,omitempty"` // the UUID of the one that holds the ring
+	GPU          string `json:"gpu,omitempty"` // the UUID of the GPU that holds the ring
 	Live         bool   `json:"live"`
 	Traced       bool   `json:"traced"` // the producer decides which frames are traced
 	GraceMS      int64  `json:"grace_ms"`
 	// AttrsBytes is the size of the format's attributes if they were left out: see [Stream.Detach].
 	AttrsBytes int `json:"attrs_bytes,omitempty"`
-	// Links holds each link's own offer, and Missing the reason for each link that has none.
+	// Links holds the offer of each available link. Missing says why each other link is unavailable.
 	Links   map[string]json.RawMessage `json:"links"`
 	Missing map[string]string          `json:"missing,omitempty"`
-	// Strict says that the producer was told which link to use, or has a requirement.
+	// Strict says that the producer is restricted to one link, or requires zero-copy.
 	Strict bool `json:"strict,omitempty"`
 }
 
@@ -126,7 +126,7 @@ func (o *Offer) Grace() time.Duration {
 	return time.Duration(min(max(o.GraceMS, MinGrace.Milliseconds()), MaxGrace.Milliseconds())) * time.Millisecond
 }
 
-// A Join asks for a half-open connection.
+// A Join requests a connection, which stays half-open until Ready.
 type Join struct {
 	Header
 	Consumer   Process         `json:"consumer"`
@@ -146,7 +146,7 @@ type Accept struct {
 	Reply json.RawMessage `json:"reply"`
 }
 
-// A Ready asks for frames on a connection that has been probed, and travels on it. A bare Header answers it.
+// A Ready requests frames on a connection that has been probed. It is sent on that connection, and the reply is a Header.
 type Ready struct {
 	Header
 	// These are as in a [flow.Request].
@@ -158,7 +158,7 @@ type Ready struct {
 	Credit  []byte      `json:"credit"`
 
 	Path link.Path `json:"path"`
-	// FormatNumber is that of the format which the consumer has.
+	// FormatNumber identifies the format that the consumer already has.
 	FormatNumber uint32 `json:"format_number"`
 }
 
@@ -170,8 +170,8 @@ type Announce struct {
 	Consumers int       `json:"consumers"`
 }
 
-// Yields reports whether the producer that announced a must give the name up to the one that
-// announced b. Of two without consumers, exactly one does.
+// Yields resolves a conflict over a stream's name: it reports whether a's producer must give way to b's. A producer with
+// consumers never yields. If neither has any, the newer one yields.
 func (a *Announce) Yields(b *Announce) bool {
 	if a.Consumers > 0 || b.Consumers > 0 {
 		return a.Consumers == 0

@@ -6,11 +6,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cenkalti/backoff/v7"
 	"github.com/nats-io/nats.go"
 )
 
-// A redialer replaces a connection that is meant to reconnect for ever, but that nats.go has closed. It does that
-// after any error from the server that it does not know, whatever its options say.
+// A redialer replaces a connection that nats.go has closed although it was set to reconnect for ever. nats.go does that after
+// any server error that it does not recognise.
 type redialer struct {
 	conn    atomic.Pointer[nats.Conn]
 	ctx     context.Context
@@ -21,8 +22,8 @@ type redialer struct {
 	listeners []func(*nats.Conn) (*nats.Subscription, error)
 }
 
-// Redialling returns a Stream that makes a connection of its own if the server closes Conn, with the same options
-// and listeners. Its listeners must last until stop, which closes that connection.
+// Redialling returns a Stream that opens its own connection if Conn is closed by such an error. The new connection has the same
+// options and listeners. Listeners must stay active until stop, which closes the new connection.
 func (s Stream) Redialling() (_ Stream, stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	r := &redialer{ctx: ctx}
@@ -46,7 +47,7 @@ func (s Stream) conn() *nats.Conn {
 	return s.redial.conn.Load()
 }
 
-func (r *redialer) keep(subscribe func(*nats.Conn) (*nats.Subscription, error)) {
+func (r *redialer) addListener(subscribe func(*nats.Conn) (*nats.Subscription, error)) {
 	if r != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -54,7 +55,7 @@ func (r *redialer) keep(subscribe func(*nats.Conn) (*nats.Subscription, error)) 
 	}
 }
 
-// start reports whether a closed connection will be replaced.
+// start begins to replace a closed connection. It returns false if the connection was not set to reconnect for ever.
 func (r *redialer) start(closed *nats.Conn) bool {
 	if r == nil || !closed.Opts.AllowReconnect || closed.Opts.MaxReconnect >= 0 {
 		return false
@@ -69,21 +70,15 @@ func (r *redialer) start(closed *nats.Conn) bool {
 }
 
 func (r *redialer) dial(options nats.Options) {
-	for {
-		if nc, err := options.Connect(); err == nil {
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			for _, subscribe := range r.listeners {
-				_, _ = subscribe(nc) // it fails only if this one has been closed too, which Fault will find
-			}
-			r.conn.Store(nc)
-			r.dialing = false
-			return
-		}
-		select {
-		case <-time.After(time.Second):
-		case <-r.ctx.Done():
-			return
-		}
+	nc, err := backoff.Retry(r.ctx, options.Connect, backoff.WithBackOff(backoff.NewConstantBackOff(time.Second)), backoff.WithMaxElapsedTime(0))
+	if err != nil {
+		return // stopped
 	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, subscribe := range r.listeners {
+		_, _ = subscribe(nc) // it fails only if nc has been closed too, which Fault will detect
+	}
+	r.conn.Store(nc)
+	r.dialing = false
 }

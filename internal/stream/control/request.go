@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -10,33 +11,33 @@ import (
 	"github.com/nats-io/nats.go"
 )
 
-// The ways in which a request goes unanswered. Both wrap ErrUnanswered.
+// The errors of a request that gets no reply.
 var (
 	ErrUnanswered = errors.New("no answer over NATS")
 	ErrNobody     = fmt.Errorf("%w: the stream has no producer", ErrUnanswered)
 )
 
-// Request asks the stream's producer. A no is returned as a *Refusal.
+// Request sends a request to the stream's producer, and decodes the reply. A refusal is returned as a *Refusal.
 func (s Stream) Request(ctx context.Context, timeout time.Duration, verb string, request, reply Message) error {
 	return s.Repeat(ctx, timeout, timeout, verb, request, reply)
 }
 
-// Repeat is Request, but asks again at each interval. It takes the first answer to any of the questions.
+// Repeat is like Request, but resends the request at each interval. It uses the first reply that arrives.
 func (s Stream) Repeat(ctx context.Context, timeout, interval time.Duration, verb string, request, reply Message) error {
 	data, err := encode(request)
 	if err != nil {
 		return err
 	}
 	inbox := s.Subject(verbReply) + "." + rand.Text()
-	sub, err := s.subscribed(s.conn().SubscribeSync(inbox))
+	sub, err := s.conn().SubscribeSync(inbox)
 	if err != nil {
-		return err
+		return s.subscribeError(err)
 	}
 	defer func() { _ = sub.Unsubscribe() }() // it fails only if the connection is closed
 	var answer *nats.Msg
 	for left := timeout; ; left -= interval {
 		if err = s.conn().PublishRequest(s.Subject(verb), inbox, data); err == nil {
-			answer, err = nextAnswer(ctx, sub, min(interval, left))
+			answer, err = nextReply(ctx, sub, min(interval, left))
 		}
 		if left <= interval || ctx.Err() != nil || !errors.Is(err, context.DeadlineExceeded) {
 			break
@@ -50,13 +51,15 @@ func (s Stream) Repeat(ctx context.Context, timeout, interval time.Duration, ver
 	case errors.Is(err, nats.ErrMaxPayload):
 		return s.tooLarge("the "+verb+" request", len(data))
 	case err != nil:
-		if fault := s.Fault(); fault != nil {
-			return fault
-		}
-		return fmt.Errorf("%w to %s within %v", ErrUnanswered, verb, timeout)
+		return cmp.Or(s.Fault(), fmt.Errorf("%w to %s within %v", ErrUnanswered, verb, timeout))
 	}
-	if err := Decode(answer.Data, reply); err != nil {
-		return fmt.Errorf("the producer's answer to %s: %w", verb, err)
+	return decodeReply("the producer's answer to "+verb, answer.Data, reply)
+}
+
+// decodeReply decodes a reply, and returns its refusal if it has one.
+func decodeReply(what string, data []byte, reply Message) error {
+	if err := Decode(data, reply); err != nil {
+		return fmt.Errorf("%s: %w", what, err)
 	}
 	if refusal := reply.header().Refusal; refusal != nil {
 		return refusal
@@ -64,9 +67,8 @@ func (s Stream) Repeat(ctx context.Context, timeout, interval time.Duration, ver
 	return nil
 }
 
-// nextAnswer skips replies that are not Penstock's. A JetStream stream, for one, acknowledges every request that
-// it captures.
-func nextAnswer(ctx context.Context, inbox *nats.Subscription, timeout time.Duration) (*nats.Msg, error) {
+// nextReply skips replies that are not Penstock's, such as the acknowledgement from a JetStream stream on the same subject.
+func nextReply(ctx context.Context, inbox *nats.Subscription, timeout time.Duration) (*nats.Msg, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	for {
