@@ -1,7 +1,7 @@
-// Package audit watches a process from outside, with eBPF, and says how often it copies its payload.
-//
-// The kernel counts what system calls and CUDA's copy functions move. Only the payload itself is the
-// process's own word: see package bytecount.
+// Package audit implements `penstock audit`, which measures how often a running process copies its payload. eBPF programs
+// (programs_linux.go, probes_linux.go) count the bytes that system calls and CUDA's copy functions move. Only the payload's
+// size comes from the process itself (process_linux.go, and package bytecount). run_linux.go collects the counts, audit.go
+// gives the verdict, and render.go prints it.
 package audit
 
 import (
@@ -19,10 +19,10 @@ const (
 	Unknown  = "unknown"
 )
 
-// threshold is the copies per payload byte below which they are taken for credits, heartbeats and logs.
-const threshold = 0.01
+// zeroCopyLimit is the copies per payload byte that are allowed for credits, heartbeats and logs.
+const zeroCopyLimit = 0.01
 
-// Traffic is the bytes that went each way, seen from the process.
+// Traffic counts the bytes that the process read (In) and wrote (Out).
 type Traffic struct {
 	In  uint64 `json:"in"`
 	Out uint64 `json:"out"`
@@ -35,15 +35,15 @@ type CUDA struct {
 	HostToDevice   uint64 `json:"host_to_device"`
 	DeviceToHost   uint64 `json:"device_to_host"`
 	HostToHost     uint64 `json:"host_to_host"`
-	DeviceToDevice uint64 `json:"device_to_device"` // these stay off the host, and count against nothing
+	DeviceToDevice uint64 `json:"device_to_device"` // these do not touch the host, and do not affect the verdict
 	// Unsized is the number of calls whose bytes could not be counted.
 	Unsized uint64 `json:"unsized_calls"`
 }
 
 func (c CUDA) throughHost() uint64 { return c.HostToDevice + c.DeviceToHost + c.HostToHost }
 
-// Delay is how long threads that could run waited for a CPU, in microseconds. The percentiles are
-// upper bounds, good to a factor of two.
+// Delay is how long runnable threads waited for a CPU, in microseconds. The percentiles are upper bounds, within a factor of
+// two.
 type Delay struct {
 	Count uint64  `json:"count"`
 	Mean  float64 `json:"mean"`
@@ -60,7 +60,7 @@ type Ratios struct {
 	Total  float64 `json:"total"`
 }
 
-// A Report is what an audit saw.
+// A Report is the result of an audit.
 type Report struct {
 	PID     int     `json:"pid"`
 	Command string  `json:"command"`
@@ -78,37 +78,37 @@ type Report struct {
 	// Unseen lists what the audit cannot see.
 	Unseen []string `json:"unseen"`
 
-	hasOdometer bool
-	emulated    []string // NICs that the process has open
-	blind       string   // why copies may have been missed that are normally seen
+	hasCounters bool
+	softRoCE    []string // the Soft-RoCE devices that the process has open
+	blindSpot   string   // copies that an audit normally sees, but this one may have missed
 }
 
-// judge fills in the verdict from the counts.
-func (r *Report) judge() {
-	var hidden []string
+// setVerdict fills in the verdict from the counts.
+func (r *Report) setVerdict() {
+	var selfReported []string
 	for _, s := range r.Streams {
 		r.Payload += s.Bytes
 		switch {
 		case s.ZeroCopy:
 		case s.Link == "local":
-			hidden = append(hidden, "on the local link, a ring in host memory is copied to or from by the producer")
+			selfReported = append(selfReported, "on the local link, the producer copies frames to or from a ring in host memory")
 		case s.Link == "rdma":
-			hidden = append(hidden, "one end of an rdma stream stages its frames")
+			selfReported = append(selfReported, "one end of an rdma stream stages its frames")
 		default:
-			hidden = append(hidden, "the tcp link copies at both ends")
+			selfReported = append(selfReported, "the tcp link copies at both ends")
 		}
 	}
-	if len(r.emulated) > 0 {
-		r.Unseen = append(r.Unseen, strings.Join(r.emulated, ", ")+" is Soft-RoCE: the emulated NIC is itself the CPU, which copies every byte inside the kernel")
+	if len(r.softRoCE) > 0 {
+		r.Unseen = append(r.Unseen, strings.Join(r.softRoCE, ", ")+" is Soft-RoCE: the kernel emulates this NIC, and copies every byte with the CPU")
 	}
-	if r.blind != "" {
-		r.Unseen = append(r.Unseen, r.blind)
+	if r.blindSpot != "" {
+		r.Unseen = append(r.Unseen, r.blindSpot)
 	}
 	r.Unseen = append(r.Unseen, "copies by the CPU within the process, by GPU kernels, CUDA graphs or managed memory, and through mapped files, splice or io_uring",
 		"other processes: audit each end of a stream")
 	if r.Payload == 0 {
-		r.Verdict, r.Why = Unknown, "no payload was streamed meanwhile: audit it while frames flow"
-		if !r.hasOdometer {
+		r.Verdict, r.Why = Unknown, "no payload was streamed during the audit: run it again while frames are flowing"
+		if !r.hasCounters {
 			r.Why = "the program has no Penstock streams, so there is no payload to compare with"
 		}
 		return
@@ -121,28 +121,28 @@ func (r *Report) judge() {
 	}
 	r.Copies, c.Total = c, c.Socket+c.File+c.CUDA
 	switch {
-	case c.Total >= threshold:
+	case c.Total >= zeroCopyLimit:
 		var parts []string
 		for _, part := range []struct {
 			ratio float64
 			where string
 		}{{c.Socket, "through sockets"}, {c.File, "through files and pipes"}, {c.CUDA, "by CUDA to or from the host"}} {
-			if part.ratio >= threshold/3 {
+			if part.ratio >= zeroCopyLimit/3 {
 				parts = append(parts, ratio(part.ratio)+" "+part.where)
 			}
 		}
 		r.Verdict, r.Why = Copies, ratio(c.Total)+" copies per payload byte: "+strings.Join(parts, ", ")
-		if hidden == nil && c.Socket >= threshold && c.Socket < 0.5 {
-			r.Why += "; credits and telemetry use sockets too, and weigh this much on small frames"
+		if selfReported == nil && c.Socket >= zeroCopyLimit && c.Socket < 0.5 {
+			r.Why += "; credits and telemetry use sockets too, which can explain this much when frames are small"
 		}
-	case hidden != nil:
-		r.Verdict, r.Why = Copies, "none was seen here, but the stream itself reports one: "+hidden[0]
-	case r.blind != "":
-		r.Verdict, r.Why = Unknown, "no copy was seen, but not everything was watched: "+r.blind
+	case selfReported != nil:
+		r.Verdict, r.Why = Copies, "no copy was seen in this process, but the stream reports one: "+selfReported[0]
+	case r.blindSpot != "":
+		r.Verdict, r.Why = Unknown, "no copy was seen, but the audit could not see "+r.blindSpot
 	default:
 		r.Verdict, r.Why = ZeroCopy, ratio(c.Total)+" copies per payload byte"
-		if len(r.emulated) > 0 {
-			r.Why += ", though the NIC is emulated, and so is itself the CPU"
+		if len(r.softRoCE) > 0 {
+			r.Why += ", but the NIC is emulated, so the kernel copies with the CPU"
 		}
 	}
 }
@@ -162,14 +162,14 @@ func ratio(x float64) string {
 // delayBuckets is the length of a histogram whose bucket i counts delays below 2^(i+1) ns.
 const delayBuckets = 40
 
-// delays is one CPU's histogram, as the kernel keeps it.
-type delays struct {
+// delayHistogram is one CPU's histogram, in the layout that onSwitch writes.
+type delayHistogram struct {
 	Sum, Max uint64
 	Buckets  [delayBuckets]uint64
 }
 
-func summarize(perCPU []delays) *Delay {
-	var all delays
+func summarize(perCPU []delayHistogram) *Delay {
+	var all delayHistogram
 	d := new(Delay)
 	for _, c := range perCPU {
 		all.Sum, all.Max = all.Sum+c.Sum, max(all.Max, c.Max)

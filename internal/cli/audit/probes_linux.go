@@ -18,10 +18,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// probes is what is loaded into the kernel. Nothing is pinned, so it all goes when this process does.
+// probes holds the eBPF maps, programs and links. None is pinned, so the kernel removes them when this process exits.
 type probes struct {
-	calls, copies, lost, since, histogram *ebpf.Map
-	open                                  []io.Closer
+	calls, copies, lost, runnableSince, histogram *ebpf.Map
+	closers                                       []io.Closer
 }
 
 func newProbes() (*probes, error) {
@@ -36,40 +36,40 @@ func newProbes() (*probes, error) {
 		{&p.calls, ebpf.Hash, callKey{}, uint64(0), 1 << 14},
 		{&p.copies, ebpf.Hash, copyKey{}, copyValue{}, 1 << 16},
 		{&p.lost, ebpf.Array, uint32(0), uint64(0), 1},
-		{&p.since, ebpf.Hash, uint64(0), uint64(0), 1 << 14},
-		{&p.histogram, ebpf.PerCPUArray, uint32(0), delays{}, 1},
+		{&p.runnableSince, ebpf.Hash, uint64(0), uint64(0), 1 << 14},
+		{&p.histogram, ebpf.PerCPUArray, uint32(0), delayHistogram{}, 1},
 	} {
 		made, err := ebpf.NewMap(&ebpf.MapSpec{Type: m.kind, KeySize: uint32(binary.Size(m.key)), ValueSize: uint32(binary.Size(m.value)), MaxEntries: m.entries})
 		if err != nil {
 			p.close()
-			return nil, fmt.Errorf("make an eBPF map: %w", err)
+			return nil, fmt.Errorf("create an eBPF map: %w", err)
 		}
-		*m.into, p.open = made, append(p.open, made)
+		*m.into, p.closers = made, append(p.closers, made)
 	}
 	return p, nil
 }
 
-// close detaches all at once, as each link takes the kernel a good while.
+// close detaches all links in parallel, because each takes the kernel a long time.
 func (p *probes) close() {
 	var all sync.WaitGroup
-	for _, c := range p.open {
+	for _, c := range p.closers {
 		all.Go(func() { c.Close() })
 	}
 	all.Wait()
 }
 
 func (p *probes) load(kind ebpf.ProgramType, attach ebpf.AttachType, ins asm.Instructions) (*ebpf.Program, error) {
-	// The kernel lets only a program under a licence that is compatible with its own read a call's arguments.
+	// Only programs with a GPL-compatible licence may read a call's arguments.
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "penstock_audit", Type: kind, AttachType: attach, Instructions: ins, License: "Dual BSD/GPL"})
 	if err == nil {
-		p.open = append(p.open, program)
+		p.closers = append(p.closers, program)
 	}
 	return program, err
 }
 
-func (p *probes) keep(l link.Link, err error) error {
+func (p *probes) addLink(l link.Link, err error) error {
 	if err == nil {
-		p.open = append(p.open, l)
+		p.closers = append(p.closers, l)
 	}
 	return err
 }
@@ -77,7 +77,7 @@ func (p *probes) keep(l link.Link, err error) error {
 func (p *probes) trace(tracepoint string, ins asm.Instructions) error {
 	program, err := p.load(ebpf.RawTracepoint, ebpf.AttachNone, ins)
 	if err == nil {
-		err = p.keep(link.AttachRawTracepoint(link.RawTracepointOptions{Name: tracepoint, Program: program}))
+		err = p.addLink(link.AttachRawTracepoint(link.RawTracepointOptions{Name: tracepoint, Program: program}))
 	}
 	if err != nil {
 		return fmt.Errorf("attach to the tracepoint %s: %w", tracepoint, err)
@@ -86,15 +86,15 @@ func (p *probes) trace(tracepoint string, ins asm.Instructions) error {
 }
 
 func (p *probes) watchScheduler(id identity) error {
-	// The program that starts each wait comes last.
-	if err := errors.Join(p.trace("sched_wakeup", onWakeup(p.since)), p.trace("sched_wakeup_new", onNewTask(p.since))); err != nil {
+	// Attach sched_switch last: it starts timing a thread, and would overstate waits if wake-ups were not yet seen.
+	if err := errors.Join(p.trace("sched_wakeup", onWakeup(p.runnableSince)), p.trace("sched_wakeup_new", onNewTask(p.runnableSince))); err != nil {
 		return err
 	}
-	return p.trace("sched_switch", onSwitch(id, p.since, p.histogram))
+	return p.trace("sched_switch", onSwitch(id, p.runnableSince, p.histogram))
 }
 
-// copyFunctions sorts the driver's exports, of which the first match counts. Names without a version
-// that also have one are the 32-bit calls of CUDA 3.1. Copies between peers never touch the host.
+// copyFunctions classifies the CUDA driver's exported copy functions. Where a _v2 name exists, the plain name is the 32-bit
+// call of CUDA 3.1, and is ignored. So are peer-to-peer copies, which never touch the host.
 var copyFunctions = []struct {
 	name  *regexp.Regexp
 	shape shape
@@ -138,8 +138,8 @@ func (p *probes) watchCUDA(id identity, pid int, library string) error {
 	return nil
 }
 
-// multiUprobes says whether one link may carry many uprobes. Without that, detaching some forty takes
-// seconds. Linux has it from 6.6, but before 6.10 such a link may fire on the main thread alone.
+// multiUprobes reports whether one link can carry many uprobes. Without that, detaching about forty takes seconds. Linux has it
+// from 6.6, but before 6.10 such a link may fire only on the main thread.
 var multiUprobes = func() bool {
 	var name unix.Utsname
 	var major, minor int
@@ -154,11 +154,11 @@ func (p *probes) uprobes(executable *link.Executable, functions []string, pid in
 		if err != nil {
 			return err
 		}
-		return p.keep(executable.UprobeMulti(functions, program, &link.UprobeMultiOptions{PID: uint32(pid)}))
+		return p.addLink(executable.UprobeMulti(functions, program, &link.UprobeMultiOptions{PID: uint32(pid)}))
 	}
 	program, err := p.load(ebpf.Kprobe, ebpf.AttachNone, ins)
 	for i := 0; err == nil && i < len(functions); i++ {
-		err = p.keep(executable.Uprobe(functions[i], program, &link.UprobeOptions{PID: pid}))
+		err = p.addLink(executable.Uprobe(functions[i], program, &link.UprobeOptions{PID: pid}))
 	}
 	return err
 }

@@ -10,10 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The programs are short, and are made for one process, so they are assembled here: that needs no
-// compiler, and no BTF at run time. All keep their context in R6, and end at the label "done".
+// The eBPF programs are short and specific to one process, so they are assembled here. That needs no compiler, and no BTF at
+// run time. Each keeps its context in R6, and ends at the label "done".
 
-// Places on a program's stack.
+// Offsets in a program's stack.
 const (
 	atScratch = -8
 	atKey     = -32 // up to 24 bytes
@@ -34,9 +34,9 @@ func program(parts ...asm.Instructions) asm.Instructions {
 		asm.Instructions{asm.Mov.Imm(asm.R0, 0).WithSymbol("done"), asm.Return()})
 }
 
-// unlessOurs jumps unless the running thread is the target's. It goes by the target's own namespace,
-// so either side may be in a container.
-func unlessOurs(id identity, label string) asm.Instructions {
+// jumpUnlessTarget jumps to label unless the current thread belongs to the target. It compares PIDs in the target's own
+// namespace, so either process may be in a container.
+func jumpUnlessTarget(id identity, label string) asm.Instructions {
 	return slices.Concat(pointTo(asm.R3, atScratch), asm.Instructions{
 		asm.LoadImm(asm.R1, int64(id.device), asm.DWord),
 		asm.LoadImm(asm.R2, int64(id.inode), asm.DWord),
@@ -48,7 +48,7 @@ func unlessOurs(id identity, label string) asm.Instructions {
 	})
 }
 
-// load reads memory at base + offset into a register, or gives 0.
+// load reads memory at base + offset into a register. A failed read gives 0.
 func load(read asm.BuiltinFunc, into, base asm.Register, offset int32, size asm.Size) asm.Instructions {
 	return slices.Concat(asm.Instructions{asm.Mov.Reg(asm.R3, base), asm.Add.Imm(asm.R3, offset)}, pointTo(asm.R1, atScratch), asm.Instructions{
 		asm.Mov.Imm(asm.R2, int32(size.Sizeof())),
@@ -66,8 +66,8 @@ func update(m *ebpf.Map, flags ebpf.MapUpdateFlags) asm.Instructions {
 	return slices.Concat(pointTo(asm.R3, atValue), asm.Instructions{asm.Mov.Imm(asm.R4, int32(flags))}, withKey(asm.FnMapUpdateElem, m))
 }
 
-// count adds R9 to the first word of the key's value, which starts as the value on the stack. If the
-// map is full, that is counted in lost.
+// count adds R9 to the first word of the key's value. A new entry is initialised from the stack, with that word zero. If the
+// map is full, it increments lost instead.
 func count(m, lost *ebpf.Map) asm.Instructions {
 	return slices.Concat(
 		labelled("count", withKey(asm.FnMapLookupElem, m)),
@@ -79,7 +79,7 @@ func count(m, lost *ebpf.Map) asm.Instructions {
 	)
 }
 
-// A callKey is the key of the bytes that system calls moved.
+// A callKey is the key under which the bytes of system calls are counted.
 type callKey struct{ FD, Out uint32 }
 
 var (
@@ -99,7 +99,7 @@ func onSyscallExit(id identity, calls, lost *ebpf.Map) asm.Instructions {
 	}
 	return program(
 		asm.Instructions{asm.LoadMem(asm.R9, asm.R6, 8, asm.DWord), asm.JSLE.Imm(asm.R9, 0, "done")},
-		unlessOurs(id, "done"),
+		jumpUnlessTarget(id, "done"),
 		asm.Instructions{asm.LoadMem(asm.R7, asm.R6, 0, asm.DWord)},
 		load(asm.FnProbeReadKernel, asm.R8, asm.R7, regsSyscall, asm.Word),
 		which,
@@ -125,7 +125,7 @@ func onSyscallExit(id identity, calls, lost *ebpf.Map) asm.Instructions {
 	)
 }
 
-// A shape is how one of CUDA's copy functions says what it copies.
+// A shape is the form of a CUDA copy function's arguments.
 type shape uint64
 
 const (
@@ -135,8 +135,8 @@ const (
 	unsized              // any other: its calls are counted instead
 )
 
-// A copyKey is the key of CUDA's copies. Device memory is mapped in whole windows of 2 MiB, so one
-// address tells for all in its window. The kernel keeps that address in the copyValue.
+// A copyKey is the key under which CUDA copies are counted. Its addresses are in units of 2 MiB. Device memory is mapped in
+// such units, so one address shows whether the whole unit is device memory. The copyValue keeps that address.
 type (
 	copyKey struct {
 		Shape    shape
@@ -151,7 +151,7 @@ const onDevice = 1
 // onCopy runs at the entry of a copy function.
 func onCopy(id identity, s shape, copies, lost *ebpf.Map) asm.Instructions {
 	const window = 21
-	// Each leaves the destination in R7, the source in R8 and the bytes in R9.
+	// Each case leaves the destination in R7, the source in R8 and the size in R9.
 	var arguments asm.Instructions
 	switch s {
 	case linear:
@@ -159,13 +159,13 @@ func onCopy(id identity, s shape, copies, lost *ebpf.Map) asm.Instructions {
 			arguments = append(arguments, asm.LoadMem(r, asm.R6, regsArgument[i], asm.DWord))
 		}
 	case plane:
-		arguments = described(16, 72, 112, 120)
+		arguments = loadCopyStruct(16, 72, 112, 120)
 	case volume:
-		arguments = described(32, 120, 176, 184, 192)
+		arguments = loadCopyStruct(32, 120, 176, 184, 192)
 	case unsized:
 		arguments = asm.Instructions{asm.Mov.Imm(asm.R7, 0), asm.Mov.Imm(asm.R8, 0), asm.Mov.Imm(asm.R9, 1)}
 	}
-	return program(unlessOurs(id, "done"), arguments, asm.Instructions{
+	return program(jumpUnlessTarget(id, "done"), arguments, asm.Instructions{
 		asm.StoreMem(asm.RFP, atValue+8, asm.R7, asm.DWord),
 		asm.StoreMem(asm.RFP, atValue+16, asm.R8, asm.DWord),
 		asm.RSh.Imm(asm.R7, window),
@@ -177,9 +177,9 @@ func onCopy(id identity, s shape, copies, lost *ebpf.Map) asm.Instructions {
 	}, count(copies, lost))
 }
 
-// described reads a copy from the struct that is the first argument, given the offsets of its source's
-// and its destination's memory type, and of its extents. A host and a device address follow each type.
-func described(from, to int32, extents ...int32) asm.Instructions {
+// loadCopyStruct reads the CUDA_MEMCPY2D or CUDA_MEMCPY3D in the first argument. It takes the offsets of the source's and the
+// destination's memory type, and of the extents. A host and a device address follow each memory type.
+func loadCopyStruct(from, to int32, extents ...int32) asm.Instructions {
 	const hostType, arrayType = 1, 3
 	ins := asm.Instructions{asm.LoadMem(asm.R6, asm.R6, regsArgument[0], asm.DWord)}
 	for _, end := range []struct {
@@ -206,8 +206,8 @@ func described(from, to int32, extents ...int32) asm.Instructions {
 	return ins
 }
 
-// The scheduler's programs keep, for each of the target's threads, since when it could have run. That
-// is from when it left a CPU, unless it then slept and was woken. The key is the task's address.
+// The scheduler programs record when each of the target's threads became runnable: when it left a CPU, or when it was woken if
+// it then slept. The key is the address of the task struct.
 
 func taskKey(argument int16) asm.Instructions {
 	return asm.Instructions{asm.LoadMem(asm.R0, asm.R6, 8*argument, asm.DWord), asm.StoreMem(asm.RFP, atKey, asm.R0, asm.DWord)}
@@ -223,21 +223,21 @@ func onWakeup(since *ebpf.Map) asm.Instructions {
 	})
 }
 
-// onNewTask runs at sched_wakeup_new(task), which may have the address of a thread that has ended.
+// onNewTask runs at sched_wakeup_new(task). The new task may reuse the address of a thread that has ended.
 func onNewTask(since *ebpf.Map) asm.Instructions {
 	return program(taskKey(0), withKey(asm.FnMapDeleteElem, since))
 }
 
 // onSwitch runs at sched_switch(preempt, previous, next), as the previous task.
 func onSwitch(id identity, since, histogram *ebpf.Map) asm.Instructions {
-	// Bit by bit, R8 becomes the logarithm of R7.
+	// A binary search sets R8 to log2(R7).
 	var log2 asm.Instructions
 	for _, bits := range []int32{32, 16, 8, 4, 2, 1} {
 		skip := asm.Instruction{OpCode: asm.JEq.Op(asm.ImmSource), Dst: asm.R1, Offset: 2} // if R1 is 0
 		log2 = append(log2, asm.Mov.Reg(asm.R1, asm.R7), asm.RSh.Imm(asm.R1, bits), skip, asm.Mov.Reg(asm.R7, asm.R1), asm.Add.Imm(asm.R8, bits))
 	}
 	return program(
-		unlessOurs(id, "next"), taskKey(1),
+		jumpUnlessTarget(id, "next"), taskKey(1),
 		asm.Instructions{asm.FnKtimeGetNs.Call(), asm.StoreMem(asm.RFP, atValue, asm.R0, asm.DWord)}, update(since, ebpf.UpdateAny),
 		labelled("next", taskKey(2)), withKey(asm.FnMapLookupElem, since),
 		asm.Instructions{

@@ -8,7 +8,7 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
-// String gives the verdict, and then the evidence.
+// String returns the verdict, followed by the measurements.
 func (r *Report) String() string {
 	var b strings.Builder
 	verdict := map[string]string{ZeroCopy: "Zero-copy", Copies: "Not zero-copy", Unknown: "Unknown"}[r.Verdict]
@@ -22,14 +22,14 @@ func (r *Report) String() string {
 		fmt.Fprintln(&b, strings.TrimRight(fmt.Sprintf("  %-32s %10s  %-7s %s", what, size.String(int(bytes)), per, note), " "))
 	}
 	for _, s := range r.Streams {
-		way, claim := "received", "(by its own report, not zero-copy)"
+		direction, claim := "received", "(by its own report, not zero-copy)"
 		if s.Sent {
-			way = "sent"
+			direction = "sent"
 		}
 		if s.ZeroCopy {
 			claim = "(by its own report, zero-copy)"
 		}
-		row("payload "+way+" by "+s.Link, s.Bytes, claim)
+		row("payload "+direction+" by "+s.Link, s.Bytes, claim)
 	}
 	row("read from sockets", r.Sockets.In, "")
 	row("written to sockets", r.Sockets.Out, "")
@@ -42,7 +42,7 @@ func (r *Report) String() string {
 			row("CUDA, host to host", c.HostToHost, "")
 		}
 		row("CUDA, GPU to GPU", c.DeviceToDevice, "(stays off the host, so not counted)")
-	} else if r.blind == "" {
+	} else if r.blindSpot == "" {
 		b.WriteString("  CUDA: the process has not loaded it\n")
 	}
 	if d := r.Delay; d != nil && d.Count > 0 {

@@ -11,16 +11,17 @@ import (
 	"time"
 
 	"github.com/cilium/ebpf"
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/penstock-go/penstock/internal/observe/bytecount"
 )
 
-// interval is how often the counts are read. Descriptors and addresses are looked up while they
-// still exist, and if the process ends, the last whole reading stands.
+// interval is how often the counts are read. Reading often resolves file descriptors and addresses while they still exist, and
+// leaves a recent reading if the process ends.
 const interval = 200 * time.Millisecond
 
-// Run watches a process for a time, or until it or ctx ends.
+// Run audits a process until the duration has passed, the process ends, or ctx ends.
 func Run(ctx context.Context, pid int, duration time.Duration) (*Report, error) {
 	return run(ctx, pid, duration, func() {})
 }
@@ -41,17 +42,17 @@ func run(ctx context.Context, pid int, duration time.Duration, started func()) (
 		return nil, explain(err)
 	}
 	mappings := target.mappings()
-	target.findOdometer(mappings)
-	r := &Report{PID: pid, Command: target.command, Unseen: []string{}, hasOdometer: target.odometer != 0, emulated: target.emulatedCards()}
+	target.findCounters(mappings)
+	r := &Report{PID: pid, Command: target.command, Unseen: []string{}, hasCounters: target.counters != 0, softRoCE: target.softRoCEDevices()}
 	library := target.cudaLibrary(mappings)
 	if library != "" {
 		if err := p.watchCUDA(target.identity, pid, library); err != nil {
-			r.blind = "CUDA's copies, as its library cannot be probed: " + explain(err).Error()
+			r.blindSpot = "CUDA's copies, because its library cannot be probed: " + explain(err).Error()
 		} else {
 			r.CUDA = new(CUDA)
 		}
 	}
-	unscheduled := p.watchScheduler(target.identity)
+	schedulerErr := p.watchScheduler(target.identity)
 
 	m := &meter{probes: p, target: target, calls: map[callKey]call{}, copies: map[copyKey]cudaCopy{}}
 	first, alive := m.read(new(Report))
@@ -76,29 +77,29 @@ func run(ctx context.Context, pid int, duration time.Duration, started func()) (
 	}
 
 	var lost uint64
-	var perCPU []delays
+	var perCPU []delayHistogram
 	if err := errors.Join(m.failure, p.lost.Lookup(uint32(0), &lost), p.histogram.Lookup(uint32(0), &perCPU)); err != nil {
 		return nil, fmt.Errorf("read the kernel's counts: %w", err)
 	}
 	switch {
-	case r.blind != "":
+	case r.blindSpot != "":
 	case lost > 0:
-		r.blind = fmt.Sprintf("%d calls, for which the kernel's tables had no room: try a shorter --duration", lost)
+		r.blindSpot = fmt.Sprintf("%d calls, because the eBPF maps were full: try a shorter --duration", lost)
 	case r.CUDA != nil && r.CUDA.Unsized > 0:
-		r.blind = fmt.Sprintf("the bytes of %d CUDA copies in batches or with arrays", r.CUDA.Unsized)
+		r.blindSpot = fmt.Sprintf("the sizes of %d batched or array CUDA copies", r.CUDA.Unsized)
 	case library == "" && target.cudaLibrary(target.mappings()) != "":
-		r.blind = "CUDA's copies, as it was loaded during the audit: run it again"
+		r.blindSpot = "CUDA's copies, because CUDA was loaded during the audit: run it again"
 	}
-	if unscheduled == nil {
+	if schedulerErr == nil {
 		r.Delay = summarize(perCPU)
 	} else {
-		r.Unseen = append(r.Unseen, "scheduling delay: "+unscheduled.Error())
+		r.Unseen = append(r.Unseen, "scheduling delay: "+schedulerErr.Error())
 	}
-	r.judge()
+	r.setVerdict()
 	return r, nil
 }
 
-// A meter turns the kernel's running totals into a report's.
+// A meter converts the running totals in the eBPF maps into a report's counts.
 type meter struct {
 	*probes
 	target  *process
@@ -118,13 +119,13 @@ type (
 	}
 )
 
-// read adds what has moved since the last call to a report, and returns the odometer of the same
+// read adds the bytes that have moved since the last call to r, and returns the process's payload counters from the same
 // moment. It adds nothing if the process has ended.
 func (m *meter) read(r *Report) (table *[bytecount.Size]byte, alive bool) {
 	calls, err := entries[callKey, uint64](m.probes.calls)
 	copies, err2 := entries[copyKey, copyValue](m.probes.copies)
 	m.failure = errors.Join(m.failure, err, err2)
-	if table, alive = m.target.read(); !alive {
+	if table, alive = m.target.readCounters(); !alive {
 		return nil, false
 	}
 	for key, bytes := range calls {
@@ -132,8 +133,8 @@ func (m *meter) read(r *Report) (table *[bytecount.Size]byte, alive bool) {
 		if bytes == c.counted {
 			continue
 		}
-		// A number may be closed by now, or reused. Then its bytes still count, if under the wrong heading.
-		if file := m.target.describe(key.FD); file != "" {
+		// The descriptor may have been closed or reused. Its bytes still count, but perhaps in the wrong category.
+		if file := m.target.fdTarget(key.FD); file != "" {
 			c.socket = strings.HasPrefix(file, "socket:")
 		}
 		traffic := &r.Files
@@ -148,7 +149,7 @@ func (m *meter) read(r *Report) (table *[bytecount.Size]byte, alive bool) {
 		m.calls[key] = call{bytes, c.socket}
 	}
 
-	var mappings []mapping
+	var mappings []*procfs.ProcMap
 	for key, value := range copies {
 		c, known := m.copies[key]
 		if !known {
@@ -159,7 +160,8 @@ func (m *meter) read(r *Report) (table *[bytecount.Size]byte, alive bool) {
 		}
 		bytes := value.Bytes - c.counted
 		c.counted = value.Bytes
-		switch m.copies[key] = c; {
+		m.copies[key] = c
+		switch {
 		case r.CUDA == nil:
 		case key.Shape == unsized:
 			r.CUDA.Unsized += bytes
@@ -176,7 +178,7 @@ func (m *meter) read(r *Report) (table *[bytecount.Size]byte, alive bool) {
 	return table, true
 }
 
-// entries reads a whole map in a few calls, so that the counts are of one moment.
+// entries reads a whole map in batches, so that its counts are from nearly the same moment.
 func entries[K comparable, V any](m *ebpf.Map) (map[K]V, error) {
 	const batch = 1024
 	all, keys, values := map[K]V{}, make([]K, batch), make([]V, batch)
@@ -193,16 +195,16 @@ func entries[K comparable, V any](m *ebpf.Map) (map[K]V, error) {
 	}
 }
 
-// explain names what is lacking, if an error is for want of rights or of kernel support.
+// explain adds the fix to an error that is caused by missing privileges or kernel support.
 func explain(err error) error {
 	switch _, rejected := errors.AsType[*ebpf.VerifierError](err); {
 	case rejected || errors.Is(err, ebpf.ErrNotSupported) || errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT):
-		return fmt.Errorf("%w: it takes Linux 5.8 or later, built with CONFIG_BPF_EVENTS and CONFIG_UPROBE_EVENTS", err)
+		return fmt.Errorf("%w: an audit needs Linux 5.8 or later, built with CONFIG_BPF_EVENTS and CONFIG_UPROBE_EVENTS", err)
 	case !errors.Is(err, fs.ErrPermission):
 		return err
 	}
 	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
-	_ = unix.Capget(&header, &sets[0]) // if it fails, all are named
+	_ = unix.Capget(&header, &sets[0]) // if it fails, every capability is reported as missing
 	has := func(c int) bool { return sets[c/32].Effective&(1<<(c%32)) != 0 }
 	var lacks []string
 	for _, c := range []struct {

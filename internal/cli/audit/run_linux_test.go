@@ -17,8 +17,8 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// watch audits a process for just as long as some work takes.
-func watch(t *testing.T, pid int, work func()) *Report {
+// auditDuring audits a process for just as long as some work takes.
+func auditDuring(t *testing.T, pid int, work func()) *Report {
 	p, err := newProbes()
 	if err != nil {
 		testenv.Missing(t, testenv.Root, err)
@@ -70,7 +70,7 @@ func TestEveryByteIsCountedOnceAndOnlyTheTargets(t *testing.T) {
 			pid, round := startMover(t, program, namespaces)
 			_, bystander := startMover(t, program, namespaces) // in a namespace, it has the same number
 			const n = 10
-			r := watch(t, pid, func() {
+			r := auditDuring(t, pid, func() {
 				for range n {
 					round()
 					bystander()
@@ -96,7 +96,7 @@ func TestEveryByteIsCountedOnceAndOnlyTheTargets(t *testing.T) {
 func TestPayloadIsReadFromTheProcess(t *testing.T) {
 	flow := bytecount.Flow{Link: "rdma", Sent: true, ZeroCopy: true}
 	flow.Add(5) // before the audit
-	r := watch(t, os.Getpid(), func() { flow.Add(1 << 40) })
+	r := auditDuring(t, os.Getpid(), func() { flow.Add(1 << 40) })
 	if len(r.Streams) != 1 || r.Streams[0] != (bytecount.Count{Flow: flow, Bytes: 1 << 40}) || r.Verdict != ZeroCopy {
 		t.Error(r)
 	}

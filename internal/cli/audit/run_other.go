@@ -10,5 +10,5 @@ import (
 
 // Run fails in this build.
 func Run(context.Context, int, time.Duration) (*Report, error) {
-	return nil, errors.New("it needs Linux, on x86-64 or 64-bit Arm")
+	return nil, errors.New("an audit needs Linux, on x86-64 or 64-bit Arm")
 }

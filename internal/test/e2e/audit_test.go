@@ -23,19 +23,18 @@ import (
 
 const auditFrame = 1 << 20
 
-// auditOf audits a process until enough frames have flowed for those under way at its edges not to matter.
+// auditOf repeats an audit, for longer each time, until the frames in flight at its start and end are a small part of all.
 func auditOf(t *testing.T, pid int) (r audit.Report) {
 	t.Helper()
 	duration := 500 * time.Millisecond
 	proctest.Eventually(t, "an audit of 100 frames", func() bool {
 		p := proctest.Command(t, "penstock", "audit", strconv.Itoa(pid), "--json", "--duration", duration.String()).Start()
-		if duration *= 2; p.Wait() != 0 && regexp.MustCompile("not permitted|it takes Linux|needs Linux").MatchString(p.Log()) {
+		duration *= 2
+		if p.Wait() != 0 && regexp.MustCompile("not permitted|needs Linux").MatchString(p.Log()) {
 			testenv.Missing(t, testenv.Root, p.Log())
 		}
 		r = audit.Report{}
-		if err := json.Unmarshal([]byte(p.Exits(0).Stdout()), &r); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, json.Unmarshal([]byte(p.Exits(0).Stdout()), &r))
 		return r.Payload >= 100*auditFrame && !strings.Contains(p.Stdout(), "loaded during the audit")
 	})
 	t.Log(&r)
@@ -63,9 +62,9 @@ func TestAuditSeesOneSocketCopyOnTCP(t *testing.T) {
 	}
 }
 
-func TestAuditDoesNotTakeAnUnseenCopyForNone(t *testing.T) {
+func TestAuditReportsACopyThatItCannotSee(t *testing.T) {
 	if p, _ := auditedPair(t, "host", "local"); p.Copies.Total >= 0.01 || p.Verdict != audit.Copies {
-		t.Error("the CPU's copy should be out of sight, yet in the verdict")
+		t.Error("the CPU's copy should not be counted, but should decide the verdict")
 	}
 }
 
@@ -106,7 +105,7 @@ func TestAuditOnGPU(t *testing.T) {
 	})
 }
 
-func TestAuditMistakes(t *testing.T) {
+func TestAuditRejectsBadArgumentsAndMissingPrivileges(t *testing.T) {
 	self := strconv.Itoa(os.Getpid())
 	proctest.Command(t, "penstock", "audit", "consumer").Start().Exits(2, "pidof")
 	proctest.Command(t, "penstock", "audit", self, "--duration", "2h").Start().Exits(2, "to 1h")
@@ -130,8 +129,9 @@ wait $pid || true`
 	share := proctest.Lab(t, "producer s pattern --frame-bytes 1048576"+script, "consumer s"+script)
 	for _, host := range []string{"host1", "host2"} {
 		r := proctest.ReadJSON[audit.Report](t, filepath.Join(share, host+".json"))
-		if t.Log(&r); r.Copies.Socket >= 0.01 || !strings.Contains(r.Why, "emulated") || !strings.Contains(r.Unseen[0], "rxe0 is Soft-RoCE") {
-			t.Errorf("%s should copy nothing, and say that its NIC is the CPU", host)
+		t.Log(&r)
+		if r.Copies.Socket >= 0.01 || !strings.Contains(r.Why, "emulated") || !strings.Contains(r.Unseen[0], "rxe0 is Soft-RoCE") {
+			t.Errorf("%s should copy nothing, and say that its NIC is emulated", host)
 		}
 	}
 }

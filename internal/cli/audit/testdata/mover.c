@@ -1,5 +1,5 @@
 // For each byte on its input, moves known amounts by each kind of call, on a thread of its own, and
-// then answers with a byte. Device memory is what it is with the real driver: a mapping that allows nothing.
+// then answers with a byte. As with the real driver, device memory is a mapping without access rights.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
