@@ -7,7 +7,7 @@ groups:
         for: 3m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.stream }} loses frames on {{ $labels.host }}: {{ $labels.cause }}"
+          summary: "{{ $labels.stream }} is dropping frames on {{ $labels.host }}: {{ $labels.cause }}"
 
       - alert: PenstockStreamStalled
         expr: |
@@ -16,7 +16,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "No frames of {{ $labels.stream }} reach {{ $labels.host }}"
+          summary: "No frames of {{ $labels.stream }} are reaching {{ $labels.host }}"
 
       # One alert for each phase whose p99 is twice what it was, and more than a millisecond longer.
       - alert: PenstockPhaseSlower
@@ -53,4 +53,4 @@ groups:
         for: 10m
         labels: {severity: info}
         annotations:
-          summary: "The spans of {{ $labels.instance }} do not reach the collector"
+          summary: "Spans from {{ $labels.instance }} are not reaching the collector"

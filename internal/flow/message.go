@@ -20,7 +20,7 @@ type Summary struct {
 
 	Bytes   uint64        // delivered
 	Elapsed time.Duration // from the first frame to the last
-	// Latency from capture to hand-over. Max is 0 while it is unknown.
+	// Latency from capture to delivery. Max is 0 while it is unknown.
 	P50, P99, Max time.Duration
 	ClockError    uint32 // the latency's error bound, as in a clock.Skew
 }

@@ -18,13 +18,13 @@ import (
 // A Plan says what to measure.
 type Plan struct {
 	Sizes []int
-	// Pass is how long each of a size's passes lasts, after a fifth of that to warm up.
+	// Pass is how long each pass measures. A warm-up of a fifth of that time comes first.
 	Pass time.Duration
-	// FPS is the offered rate for latency. At 0 it is half the size's own rate, up to 1,000.
+	// FPS is the frame rate of the latency pass. 0 means half of the measured maximum rate, up to 1,000.
 	FPS float64
-	// Kernel adds a pass for the latency to the end of a kernel. Both ends must share a clock.
+	// Kernel adds a pass that measures latency until a GPU kernel has finished. Both ends must share a clock.
 	Kernel bool
-	// Progress is told of each pass as it starts.
+	// Progress is called at the start of each pass.
 	Progress func(done, total int, pass string)
 }
 
@@ -34,19 +34,18 @@ type Result struct {
 	Path            *stages.Path `json:"path"`
 	FramesPerSecond float64      `json:"frames_per_second"`
 	BytesPerSecond  float64      `json:"bytes_per_second"`
-	// CPUPerGB is in seconds, of both ends together.
+	// CPUPerGB is the CPU time of both ends together, in seconds.
 	CPUPerGB float64 `json:"cpu_seconds_per_gb"`
-	// Latency runs from when a frame was due until it was handed over, at the Offered rate.
+	// Offered is the frame rate at which Latency was measured. Latency is from when a frame was due until the sink got it.
 	Offered float64                   `json:"offered_frames_per_second"`
 	Latency stages.Latency            `json:"latency_us"`
 	Phases  map[string]stages.Latency `json:"phases_us"`
-	// KernelLatency runs on until a kernel of the consumer's has read every byte.
+	// KernelLatency also includes a kernel in the consumer that reads every byte.
 	KernelLatency *stages.Latency `json:"kernel_latency_us,omitempty"`
 	Verified      uint64          `json:"verified_frames"`
 }
 
-// Measure runs the plan against the end that serves the stream. After an error, it returns the
-// sizes that it had finished.
+// Measure runs the plan against the server. With an error, it also returns the results of the sizes that it finished.
 func (e End) Measure(ctx context.Context, plan Plan) (results []Result, err error) {
 	if err := e.awaitServer(ctx); err != nil {
 		return nil, err
@@ -73,17 +72,17 @@ func (e End) Measure(ctx context.Context, plan Plan) (results []Result, err erro
 
 func (e End) awaitServer(ctx context.Context) error {
 	for start := time.Now(); ; sleep(ctx, 50*time.Millisecond) {
-		err := e.Stream.Request(ctx, time.Second, verb, &order{}, &receipt{})
+		err := e.Stream.Request(ctx, time.Second, verb, &passRequest{}, &passReply{})
 		if !errors.Is(err, control.ErrUnanswered) {
 			return err
 		}
-		if time.Since(start) > patience {
-			return fmt.Errorf("nobody served %s within %v: start `penstock bench --serve` with that name on the other host", e.Stream.Name, patience)
+		if time.Since(start) > peerTimeout {
+			return fmt.Errorf("no benchmark server answered for %s within %v: start `penstock bench --serve` with that name on the other host", e.Stream.Name, peerTimeout)
 		}
 	}
 }
 
-// A sample is what one pass saw after warming up. Its report covers the warm-up too.
+// A sample is the result of one pass. The report includes the warm-up, but perSecond and cores do not.
 type sample struct {
 	stages.ConsumerReport
 	perSecond, cores float64
@@ -91,8 +90,8 @@ type sample struct {
 
 var discard = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })
 
-func (e End) pass(ctx context.Context, length time.Duration, o order, sink pipeline.Sink) (s sample, err error) {
-	options := []stages.SubscribeOption{stages.Timeout(patience), stages.Slots(e.Slots)}
+func (e End) runPass(ctx context.Context, length time.Duration, request passRequest, sink pipeline.Sink) (s sample, err error) {
+	options := []stages.SubscribeOption{stages.Timeout(peerTimeout), stages.Slots(e.Slots)}
 	for _, option := range e.Options {
 		options = append(options, option)
 	}
@@ -105,30 +104,30 @@ func (e End) pass(ctx context.Context, length time.Duration, o order, sink pipel
 	frames := func() uint64 { return subscriber.Report().Frames }
 
 	group, ctx := errgroup.WithContext(ctx)
-	var theirs receipt
-	group.Go(func() error { return e.Stream.Request(ctx, 2*length+10*patience, verb, &o, &theirs) })
+	var reply passReply
+	group.Go(func() error { return e.Stream.Request(ctx, 2*length+10*peerTimeout, verb, &request, &reply) })
 	group.Go(func() error {
-		return supervise(ctx, p, func(ctx context.Context) {
-			until(ctx, func() bool { return frames() > 0 })
+		return runAndDrain(ctx, p, func(ctx context.Context) {
+			waitUntil(ctx, func() bool { return frames() > 0 })
 			sleep(ctx, length/5)
-			before, m := frames(), startMeter()
+			before, m := frames(), startCPUMeter()
 			sleep(ctx, length)
-			until(ctx, func() bool { return frames() > before })
+			waitUntil(ctx, func() bool { return frames() > before })
 			n := frames() - before
 			seconds, cores := m.read()
 			s.perSecond, s.cores = float64(n)/seconds, cores
 		})
 	})
 	err = group.Wait()
-	s.ConsumerReport, s.cores = subscriber.Report(), s.cores+theirs.Cores
+	s.ConsumerReport, s.cores = subscriber.Report(), s.cores+reply.Cores
 	if err == nil && (s.perSecond == 0 || s.Reconnects > 0) {
-		err = fmt.Errorf("the stream was disturbed, so its figures would mislead: %d frames, %d reconnections", s.Frames, s.Reconnects)
+		err = fmt.Errorf("the stream stalled or reconnected, so the measurement is not valid: %d frames, %d reconnections", s.Frames, s.Reconnects)
 	}
 	return s, err
 }
 
 func (e End) rate(ctx context.Context, plan Plan, r *Result) error {
-	s, err := e.pass(ctx, plan.Pass, order{FrameBytes: r.FrameBytes}, discard)
+	s, err := e.runPass(ctx, plan.Pass, passRequest{FrameBytes: r.FrameBytes}, discard)
 	r.Path, r.FramesPerSecond, r.BytesPerSecond = s.Path, s.perSecond, s.perSecond*float64(r.FrameBytes)
 	r.CPUPerGB = s.cores / (r.BytesPerSecond / 1e9)
 	return err
@@ -138,26 +137,26 @@ func (e End) latency(ctx context.Context, plan Plan, r *Result) error {
 	if r.Offered = plan.FPS; r.Offered == 0 {
 		r.Offered = math.Ceil(min(r.FramesPerSecond/2, 1000))
 	}
-	s, err := e.pass(ctx, plan.Pass, order{FrameBytes: r.FrameBytes, FPS: r.Offered}, discard)
+	s, err := e.runPass(ctx, plan.Pass, passRequest{FrameBytes: r.FrameBytes, FPS: r.Offered}, discard)
 	r.Latency, r.Phases = s.Latency, s.Phases
 	return err
 }
 
 func (e End) verify(ctx context.Context, plan Plan, r *Result) error {
-	s, err := e.pass(ctx, plan.Pass/2, order{FrameBytes: r.FrameBytes, Verifiable: true}, stages.Verify())
+	s, err := e.runPass(ctx, plan.Pass/2, passRequest{FrameBytes: r.FrameBytes, Verifiable: true}, stages.Verify())
 	r.Verified = s.Frames
 	return err
 }
 
 func (e End) kernelLatency(ctx context.Context, plan Plan, r *Result) error {
 	sink := &timedKernel{}
-	_, err := e.pass(ctx, plan.Pass, order{FrameBytes: r.FrameBytes, FPS: r.Offered, Verifiable: true}, sink)
+	_, err := e.runPass(ctx, plan.Pass, passRequest{FrameBytes: r.FrameBytes, FPS: r.Offered, Verifiable: true}, sink)
 	micros := func(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
 	r.KernelLatency = &stages.Latency{P50: micros(sink.Quantile(0.5)), P99: micros(sink.Quantile(0.99)), Max: micros(sink.Max())}
 	return err
 }
 
-// A timedKernel is the verifier, but waits for each frame's kernel.
+// A timedKernel verifies each frame, waits for the verifying kernel, and records the latency.
 type timedKernel struct{ histogram.Histogram }
 
 func (k *timedKernel) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {

@@ -1,11 +1,12 @@
-// Package bench is `penstock bench`. One process serves test patterns on request, and another takes
-// and times them, both through the public pipeline API.
+// Package bench implements `penstock bench`. One process sends test patterns on request (serve.go), and another receives and
+// times them (measure.go). Both use the public pipeline API. chart.go draws the results.
 package bench
 
 import (
 	"context"
 	"fmt"
 	"log/slog"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -19,11 +20,11 @@ import (
 
 const (
 	verb = "bench"
-	// patience bounds how long either end waits for the other.
-	patience = time.Minute
+	// peerTimeout is how long each end waits for the other.
+	peerTimeout = time.Minute
 )
 
-// An End is what both ends of a benchmark are told.
+// An End is the sending or the receiving end of a benchmark.
 type End struct {
 	// Stream carries the requests, and then the frames.
 	Stream  control.Stream
@@ -33,25 +34,24 @@ type End struct {
 	Logger  *slog.Logger
 }
 
-// An order asks for a stream, which lasts until its consumer leaves. One with no size asks only
-// whether the server is there.
-type order struct {
+// A passRequest asks the server to stream frames until the consumer leaves. With no FrameBytes, it is only a ping.
+type passRequest struct {
 	control.Header
 	FrameBytes int     `json:"frame_bytes"`
-	FPS        float64 `json:"fps"` // 0 for flat out
+	FPS        float64 `json:"fps"` // 0 for no limit
 	Verifiable bool    `json:"verifiable"`
 }
 
-// A receipt answers an order when its stream has ended.
-type receipt struct {
+// A passReply answers a passRequest when the stream has ended.
+type passReply struct {
 	control.Header
-	Cores float64 `json:"cores"` // in use while frames flowed
+	Cores float64 `json:"cores"` // the server's CPU use while frames flowed
 }
 
-// Serve fills orders, one at a time, until ctx ends.
+// Serve handles requests, one at a time, until ctx ends.
 func (e End) Serve(ctx context.Context) error {
-	orders := make(chan *nats.Msg, 8)
-	sub, err := e.Stream.Conn.ChanSubscribe(e.Stream.Subject(verb), orders)
+	requests := make(chan *nats.Msg, 8)
+	sub, err := e.Stream.Conn.ChanSubscribe(e.Stream.Subject(verb), requests)
 	if err != nil {
 		return err
 	}
@@ -60,38 +60,38 @@ func (e End) Serve(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return nil
-		case m := <-orders:
-			var o order
-			var r receipt
-			err := control.Decode(m.Data, &o)
-			if err == nil && o.FrameBytes != 0 {
-				r.Cores, err = e.produce(ctx, o)
+		case m := <-requests:
+			var request passRequest
+			var reply passReply
+			err := control.Decode(m.Data, &request)
+			if err == nil && request.FrameBytes != 0 {
+				reply.Cores, err = e.produce(ctx, request)
 			}
 			if err != nil {
 				e.Logger.Warn("a pass failed", "error", err.Error())
-				r.Refusal = &control.Refusal{Code: control.Denied, Reason: fmt.Sprint("at the serving end: ", err)}
+				reply.Refusal = &control.Refusal{Code: control.Denied, Reason: fmt.Sprint("the benchmark server failed: ", err)}
 			}
-			e.Stream.Reply(m, &r)
+			e.Stream.Reply(m, &reply)
 		}
 	}
 }
 
-func (e End) produce(ctx context.Context, o order) (cores float64, err error) {
-	options := []stages.PublishOption{stages.Timeout(patience), stages.PauseWhenAlone()}
+func (e End) produce(ctx context.Context, request passRequest) (cores float64, err error) {
+	options := []stages.PublishOption{stages.Timeout(peerTimeout), stages.PauseWhenAlone()}
 	for _, option := range e.Options {
 		options = append(options, option)
 	}
 	publisher := stages.Publish(e.Stream.Conn, e.Stream.Name, options...)
 	p := pipeline.New("bench", pipeline.WithLogger(e.Logger))
-	source := p.From(stages.Pattern(stages.PatternConfig{FrameBytes: o.FrameBytes, Memory: e.GPU.Memory(), Slots: e.Slots, Verifiable: o.Verifiable}))
-	if o.FPS != 0 {
-		source.Pace(o.FPS)
+	source := p.From(stages.Pattern(stages.PatternConfig{FrameBytes: request.FrameBytes, Memory: e.GPU.Memory(), Slots: e.Slots, Verifiable: request.Verifiable}))
+	if request.FPS != 0 {
+		source.Pace(request.FPS)
 	}
 	source.To(publisher)
-	err = supervise(ctx, p, func(ctx context.Context) {
-		until(ctx, func() bool { return publisher.Report().Frames > 0 })
-		m := startMeter()
-		until(ctx, func() bool {
+	err = runAndDrain(ctx, p, func(ctx context.Context) {
+		waitUntil(ctx, func() bool { return publisher.Report().Frames > 0 })
+		m := startCPUMeter()
+		waitUntil(ctx, func() bool {
 			consumers := publisher.Report().Consumers
 			return len(consumers) > 0 && consumers[0].State != "streaming"
 		})
@@ -100,22 +100,20 @@ func (e End) produce(ctx context.Context, o order) (cores float64, err error) {
 	return cores, err
 }
 
-// supervise runs a pipeline, and drains it when watch returns. Watch's context ends with the pipeline.
-func supervise(ctx context.Context, p *pipeline.Pipeline, watch func(context.Context)) error {
-	running, ended := context.WithCancel(ctx)
-	watched := make(chan struct{})
-	go func() {
-		defer close(watched)
+// runAndDrain runs a pipeline, and drains it when watch returns. The context of watch ends with the pipeline.
+func runAndDrain(ctx context.Context, p *pipeline.Pipeline, watch func(context.Context)) error {
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	running, cancel := context.WithCancel(ctx)
+	defer cancel()
+	watcher.Go(func() {
 		watch(running)
 		p.Drain()
-	}()
-	err := p.Run(ctx)
-	ended()
-	<-watched
-	return err
+	})
+	return p.Run(ctx)
 }
 
-func until(ctx context.Context, condition func() bool) {
+func waitUntil(ctx context.Context, condition func() bool) {
 	for !condition() && sleep(ctx, 10*time.Millisecond) {
 	}
 }
@@ -130,14 +128,14 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-type meter struct {
+type cpuMeter struct {
 	start time.Time
 	cpu   time.Duration
 }
 
-func startMeter() meter { return meter{time.Now(), cputime.Used()} }
+func startCPUMeter() cpuMeter { return cpuMeter{time.Now(), cputime.Used()} }
 
-func (m meter) read() (seconds, cores float64) {
+func (m cpuMeter) read() (seconds, cores float64) {
 	seconds = time.Since(m.start).Seconds()
 	return seconds, (cputime.Used() - m.cpu).Seconds() / seconds
 }

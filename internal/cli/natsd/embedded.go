@@ -10,8 +10,8 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
-// Embedded is the private server that a producer runs at the default address while nobody else does. Producers
-// settle who that is by binding the port. It is safe for concurrent use.
+// Embedded is a private server that a producer runs at NATS's default address if no other server is there. Of several
+// producers, the one that binds the port runs it. It is safe for concurrent use.
 type Embedded struct {
 	Log *slog.Logger
 
@@ -36,7 +36,7 @@ func (e *Embedded) Start() {
 	e.Log.Info("no NATS server was running, so this process embeds one, for this user on this host only", "url", nats.DefaultURL)
 }
 
-// Close stops the server for good.
+// Close stops the server, and makes Start do nothing.
 func (e *Embedded) Close() {
 	e.mu.Lock()
 	defer e.mu.Unlock()

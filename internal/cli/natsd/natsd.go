@@ -1,9 +1,9 @@
-// Package natsd runs a NATS server in this process. Only commands and tests import it.
+// Package natsd runs a NATS server in this process: for anyone (natsd.go), for this user only (private.go), or as a producer's
+// fallback when no server is running (embedded.go). Only commands and tests import it.
 package natsd
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"time"
 
@@ -15,7 +15,7 @@ import (
 // Start returns a server that is ready for clients. A port of 0 asks for any free one.
 func Start(o *server.Options) (*server.Server, error) {
 	o.NoSigs = true
-	// The first PING would come after two seconds, and nats.go gives up on one that comes before it is admitted.
+	// By default the first PING comes after two seconds, and nats.go fails if it is still authenticating then.
 	o.DisableShortFirstPing = true
 	o.AuthTimeout = cmp.Or(o.AuthTimeout, natsclient.HandshakeTimeout.Seconds())
 	o.TLSTimeout = cmp.Or(o.TLSTimeout, natsclient.HandshakeTimeout.Seconds())
@@ -26,37 +26,29 @@ func Start(o *server.Options) (*server.Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start a NATS server: %w", err)
 	}
-	fatal := make(logger, 1)
+	fatal := make(fatalLogger, 1)
 	s.SetLogger(fatal, false, false)
-	s.Start()
-	for deadline := time.Now().Add(time.Minute); err == nil; {
-		select {
-		case err = <-fatal:
-		default:
-			if s.ReadyForConnections(50 * time.Millisecond) {
-				return s, nil
-			}
-			if time.Now().After(deadline) {
-				err = errors.New("it did not come up")
-			}
-		}
+	s.Start() // it has opened its listener, or logged a fatal error, when it returns
+	if len(fatal) == 0 && s.ReadyForConnections(time.Minute) {
+		return s, nil
 	}
+	fatal.Fatalf("it was not ready within a minute") // ignored if there is an earlier error
 	s.Shutdown()
-	return nil, fmt.Errorf("start a NATS server: %w", err)
+	return nil, fmt.Errorf("start a NATS server: %s", <-fatal)
 }
 
-// A logger keeps only the server's first fatal error, which is the one way to learn why it did not start.
-type logger chan error
+// A fatalLogger keeps the server's first fatal error, which is the only way to learn why it did not start.
+type fatalLogger chan string
 
-func (l logger) Fatalf(format string, args ...any) {
+func (l fatalLogger) Fatalf(format string, args ...any) {
 	select {
-	case l <- errors.New(fmt.Sprintf(format, args...)): //nolint:staticcheck // the format is the server's, and may not suit Errorf
+	case l <- fmt.Sprintf(format, args...):
 	default:
 	}
 }
 
-func (logger) Noticef(string, ...any) {}
-func (logger) Warnf(string, ...any)   {}
-func (logger) Errorf(string, ...any)  {}
-func (logger) Debugf(string, ...any)  {}
-func (logger) Tracef(string, ...any)  {}
+func (fatalLogger) Noticef(string, ...any) {}
+func (fatalLogger) Warnf(string, ...any)   {}
+func (fatalLogger) Errorf(string, ...any)  {}
+func (fatalLogger) Debugf(string, ...any)  {}
+func (fatalLogger) Tracef(string, ...any)  {}

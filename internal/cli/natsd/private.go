@@ -11,8 +11,8 @@ import (
 	"github.com/penstock-go/penstock/internal/host/sockowner"
 )
 
-// StartPrivate starts a server on a loopback address that admits only this user and root. It goes by the owner of
-// each client's socket, so clients need no setting.
+// StartPrivate starts a server on a loopback address that admits only this user and root. It checks who owns each client's
+// socket, so clients need no credentials.
 func StartPrivate(host string, port int, log *slog.Logger) (*server.Server, error) {
 	return startPrivate(&server.Options{Host: host, Port: port}, log)
 }
@@ -22,21 +22,21 @@ func startPrivate(o *server.Options, log *slog.Logger) (*server.Server, error) {
 		log.Warn("this system does not say who owns a socket, so every user of this host can join: `penstock serve` with NATS_TOKEN keeps them out")
 		return Start(o)
 	}
-	gate := &ownUserOnly{log: log, logging: rate.Sometimes{Interval: 10 * time.Second}, started: make(chan struct{})}
-	defer close(gate.started)
-	o.CustomClientAuthentication = gate
+	auth := &ownUserOnly{log: log, logLimit: rate.Sometimes{Interval: 10 * time.Second}, started: make(chan struct{})}
+	defer close(auth.started)
+	o.CustomClientAuthentication = auth
 	s, err := Start(o)
 	if err == nil {
-		gate.address = s.Addr()
+		auth.address = s.Addr()
 	}
 	return s, err
 }
 
 type ownUserOnly struct {
-	log     *slog.Logger
-	logging rate.Sometimes
-	started chan struct{} // closed once address is set
-	address net.Addr
+	log      *slog.Logger
+	logLimit rate.Sometimes
+	started  chan struct{} // closed once address is set
+	address  net.Addr
 }
 
 // Check implements server.Authentication.
@@ -44,7 +44,7 @@ func (o *ownUserOnly) Check(client server.ClientAuthentication) bool {
 	<-o.started
 	err := sockowner.CheckPeer(o.address, client.RemoteAddress())
 	if err != nil {
-		o.logging.Do(func() {
+		o.logLimit.Do(func() {
 			o.log.Warn("NATS refused a client, as it admits only this user and root: to let others in, run `penstock serve` with NATS_TOKEN", "reason", err.Error())
 		})
 	}

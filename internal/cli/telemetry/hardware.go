@@ -14,26 +14,26 @@ import (
 )
 
 var (
-	gpuLoad    = metric{"penstock.gpu.utilization", "1", "The share of time in which a kernel ran, of any process."}
+	gpuLoad    = metric{"penstock.gpu.utilization", "1", "The fraction of time in which any process ran a kernel on the GPU."}
 	gpuUsed    = metric{"penstock.gpu.memory.used", "By", "The GPU's memory in use, by all processes."}
-	gpuSize    = metric{"penstock.gpu.memory.size", "By", "The GPU's memory."}
-	bar1Used   = metric{"penstock.gpu.bar1.used", "By", "The use of the window through which NICs reach the GPU's memory."}
-	bar1Size   = metric{"penstock.gpu.bar1.size", "By", "That window's size."}
-	gpuTraffic = metric{"penstock.gpu.pcie", "By/s", "The whole GPU's PCIe traffic, over 20 ms."}
+	gpuSize    = metric{"penstock.gpu.memory.size", "By", "The GPU's total memory."}
+	bar1Used   = metric{"penstock.gpu.bar1.used", "By", "Bytes in use of BAR1, the PCIe window through which NICs reach the GPU's memory."}
+	bar1Size   = metric{"penstock.gpu.bar1.size", "By", "The size of BAR1."}
+	gpuTraffic = metric{"penstock.gpu.pcie", "By/s", "The whole GPU's PCIe traffic, sampled over 20 ms."}
 	portEvents = metric{"penstock.port.events", "{event}", "An RDMA port's retry, error and congestion counters, under its driver's names."}
 )
 
-// hardware reads the GPU and the RDMA ports. What one does not tell is left out, never given as zero.
+// hardware reads the metrics of the GPU and the RDMA ports. A value that cannot be read is omitted, not reported as zero.
 type hardware struct {
 	uuid  string
-	ports string // the folder of the NICs
+	ports string // the sysfs directory of the RDMA NICs
 
 	open sync.Once
 	gpu  *nvml.Device
 }
 
-// trouble matches the counters of interest among those that drivers have.
-var trouble = regexp.MustCompile(`(?i)err|retr|timeout|seq|rnr|nak|dup|out_of|discard|drop|downed|cnp|ecn|wait`)
+// errorCounter matches the names of drivers' retry, error and congestion counters.
+var errorCounter = regexp.MustCompile(`(?i)err|retr|timeout|seq|rnr|nak|dup|out_of|discard|drop|downed|cnp|ecn|wait`)
 
 func (h *hardware) addTo(b *builder) {
 	h.addGPU(b)
@@ -43,7 +43,7 @@ func (h *hardware) addTo(b *builder) {
 		parts := strings.Split(path, string(filepath.Separator))
 		parts = parts[len(parts)-5:]
 		port, name := parts[0]+":"+parts[2], parts[4]
-		if !trouble.MatchString(name) || seen[[2]string{port, name}] {
+		if !errorCounter.MatchString(name) || seen[[2]string{port, name}] {
 			continue
 		}
 		text, _ := os.ReadFile(path)

@@ -12,9 +12,10 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-func TestPortsTellTheirTroubleAndAMissingGPUNothing(t *testing.T) {
+func TestPortErrorsAreExportedAndAMissingGPUIsNot(t *testing.T) {
 	t.Setenv("OTEL_SDK_DISABLED", "true")
 	root := t.TempDir()
 	for name, text := range map[string]string{
@@ -23,21 +24,16 @@ func TestPortsTellTheirTroubleAndAMissingGPUNothing(t *testing.T) {
 		"mlx5_0/ports/1/counters/symbol_error": "N/A (no PMA)\n", "rxe0/ports/2/hw_counters/retry_exceeded_err": "1\n",
 	} {
 		path := filepath.Join(root, name)
-		if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil || os.WriteFile(path, []byte(text), 0o666) != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, os.MkdirAll(filepath.Dir(path), 0o777))
+		testenv.NoError(t, os.WriteFile(path, []byte(text), 0o666))
 	}
 	var log strings.Builder
 	running, err := Start(Config{Listen: "0", GPU: "GPU-none", Log: slog.New(slog.NewTextHandler(&log, nil)), Ends: func() []status.End { return nil }})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer running.Stop()
 	running.hardware.ports = root
 	response, err := http.Get(regexp.MustCompile(`http://\S+`).FindString(log.String()))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer response.Body.Close()
 	text, _ := io.ReadAll(response.Body)
 	if got := regexp.MustCompile(`(?m)^penstock.*`).FindAllString(string(text), -1); !slices.Equal(got, []string{

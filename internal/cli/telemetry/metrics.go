@@ -17,40 +17,39 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A producer makes the metrics from the ends' totals when they are asked for, so that no frame pays for them.
-type producer struct{ *Telemetry }
+// A metricProducer computes the metrics from running totals at each collection, so they cost nothing on the hot path.
+type metricProducer struct{ *Telemetry }
 
-// A metric is a name, a unit and a description.
-type metric [3]string
+type metric struct{ name, unit, description string }
 
 var (
-	frames     = metric{"penstock.frames", "{frame}", "Frames that came to Publish, or that a consumer took and did not drop."}
+	frames     = metric{"penstock.frames", "{frame}", "Frames that reached Publish, or that a consumer received and did not drop."}
 	payload    = metric{"penstock.payload", "By", "The bytes in those frames."}
 	dropped    = metric{"penstock.dropped_frames", "{frame}", "Frames dropped, by cause. A consumer counts those that its producer skipped for it, and a group those that no member could take."}
-	slots      = metric{"penstock.ring.slots", "{slot}", "The ring's depth."}
+	slots      = metric{"penstock.ring.slots", "{slot}", "The number of slots in the ring."}
 	usedSlots  = metric{"penstock.ring.used_slots", "{slot}", "Slots whose frames wait to be sent, or that the consumer's stages hold."}
-	consumers  = metric{"penstock.consumers", "{consumer}", "The producer's present consumers."}
+	consumers  = metric{"penstock.consumers", "{consumer}", "The number of consumers that the producer has."}
 	starved    = metric{"penstock.starved", "s", "Time for which the consumer had no free slot to grant."}
-	reconnects = metric{"penstock.reconnects", "{connection}", "Links made again after a break."}
+	reconnects = metric{"penstock.reconnects", "{connection}", "Reconnections after a link broke."}
 	zeroCopy   = metric{"penstock.zero_copy", "", "1 if the consumer's path is zero-copy, else 0."}
-	latency    = metric{"penstock.latency", "s", "From capture until the stage after Subscribe takes the frame up."}
+	latency    = metric{"penstock.latency", "s", "Time from capture until the stage after Subscribe starts on the frame."}
 	phase      = metric{"penstock.phase", "s", "The time that frames spend in each phase."}
-	busy       = metric{"penstock.stage.busy", "s", "Time for which a stage worked, less its waits for a free slot."}
+	busy       = metric{"penstock.stage.busy", "s", "Time that a stage spent working, excluding waits for a free slot."}
 	offset     = metric{"penstock.clock.offset", "s", "How far the producer's clock is ahead of the consumer's."}
-	clockError = metric{"penstock.clock.error", "s", "The bound on that offset's error."}
+	clockError = metric{"penstock.clock.error", "s", "The error bound of the clock offset."}
 	lostSpans  = metric{"penstock.lost_spans", "{span}", "Spans that never reached the collector."}
 )
 
-// usualCauses are counted from zero, or a rate would miss their first frames.
-var usualCauses = map[string][]string{
+// initialCauses are exported even while they are zero. Otherwise a rate query would miss their first drops.
+var initialCauses = map[string][]string{
 	status.Producer: {"no_consumer", pipeline.SourceOverrun, "incomplete"},
 	status.Consumer: {"no_credit", "link_busy", "link_down", "superseded", pipeline.SourceOverrun, "incomplete"},
 }
 
-var groupCauses = []string{"no_credit", "link_busy", "link_down"}
+var initialGroupCauses = []string{"no_credit", "link_busy", "link_down"}
 
 // Produce implements the SDK's Producer.
-func (p producer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
+func (p metricProducer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
 	b := &builder{start: p.started, now: time.Now(), index: map[metric]int{}}
 	var lost uint64
 	for _, e := range p.Ends() {
@@ -58,7 +57,8 @@ func (p producer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
 			attribute.String("stream", e.Stream), attribute.String("role", control.Printable(e.Role, 16)),
 			attribute.String("host", control.Printable(e.Process.Host, 64)),
 		}
-		if lost += e.SpansLost; p.Others {
+		lost += e.SpansLost
+		if p.Others {
 			labels = append(labels, attribute.Int("pid", e.Process.PID), attribute.String("end", fmt.Sprintf("%016x", uint64(e.ID))))
 		}
 		b.addEnd(&e, slices.Clip(labels))
@@ -72,8 +72,8 @@ func (p producer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
 	return []metricdata.ScopeMetrics{{Scope: instrumentation.Scope{Name: "github.com/penstock-go/penstock"}, Metrics: b.metrics}}, nil
 }
 
-func (b *builder) countDrops(byCause map[string]uint64, usual []string, labels []attribute.KeyValue) {
-	causes := append(slices.Collect(maps.Keys(byCause)), usual...)
+func (b *builder) countDrops(byCause map[string]uint64, initial []string, labels []attribute.KeyValue) {
+	causes := append(slices.Collect(maps.Keys(byCause)), initial...)
 	slices.Sort(causes)
 	for _, cause := range slices.Compact(causes) {
 		b.count(dropped, float64(byCause[cause]), append(slices.Clip(labels), attribute.String("cause", control.Printable(cause, 100)))...)
@@ -86,7 +86,7 @@ func (b *builder) addEnd(e *status.End, labels []attribute.KeyValue) {
 	}
 	b.count(frames, float64(e.Frames), labels...)
 	b.count(payload, float64(e.Bytes), labels...)
-	b.countDrops(e.Dropped, usualCauses[e.Role], labels)
+	b.countDrops(e.Dropped, initialCauses[e.Role], labels)
 	b.gauge(slots, float64(e.Slots), labels...)
 	b.gauge(usedSlots, float64(e.SlotsUsed), labels...)
 	for _, s := range e.Stages {
@@ -95,7 +95,7 @@ func (b *builder) addEnd(e *status.End, labels []attribute.KeyValue) {
 	if e.Role == status.Producer {
 		b.gauge(consumers, float64(len(e.Peers)), labels...)
 		for _, g := range e.Groups {
-			b.countDrops(g.Dropped, groupCauses, append(labels, attribute.String("group", control.Printable(g.Name, 200))))
+			b.countDrops(g.Dropped, initialGroupCauses, append(labels, attribute.String("group", control.Printable(g.Name, 200))))
 		}
 		return
 	}
@@ -114,19 +114,19 @@ func (b *builder) addEnd(e *status.End, labels []attribute.KeyValue) {
 	}
 }
 
-// A builder gathers points under their metrics.
+// A builder groups data points by metric.
 type builder struct {
 	start, now time.Time
 	metrics    []metricdata.Metrics
 	index      map[metric]int
 }
 
-// change has f add to a metric's data, which at first is the zero T.
-func change[T metricdata.Aggregation](b *builder, m metric, f func(*T)) {
+// updateData calls f to modify a metric's data, which starts as the zero T.
+func updateData[T metricdata.Aggregation](b *builder, m metric, f func(*T)) {
 	i, ok := b.index[m]
 	if !ok {
 		i, b.index[m] = len(b.metrics), len(b.metrics)
-		b.metrics = append(b.metrics, metricdata.Metrics{Name: m[0], Unit: m[1], Description: m[2]})
+		b.metrics = append(b.metrics, metricdata.Metrics{Name: m.name, Unit: m.unit, Description: m.description})
 	}
 	data, _ := b.metrics[i].Data.(T)
 	f(&data)
@@ -138,14 +138,14 @@ func (b *builder) point(value float64, labels []attribute.KeyValue) metricdata.D
 }
 
 func (b *builder) count(m metric, value float64, labels ...attribute.KeyValue) {
-	change(b, m, func(s *metricdata.Sum[float64]) {
+	updateData(b, m, func(s *metricdata.Sum[float64]) {
 		s.Temporality, s.IsMonotonic = metricdata.CumulativeTemporality, true
 		s.DataPoints = append(s.DataPoints, b.point(max(value, 0), labels))
 	})
 }
 
 func (b *builder) gauge(m metric, value float64, labels ...attribute.KeyValue) {
-	change(b, m, func(g *metricdata.Gauge[float64]) { g.DataPoints = append(g.DataPoints, b.point(value, labels)) })
+	updateData(b, m, func(g *metricdata.Gauge[float64]) { g.DataPoints = append(g.DataPoints, b.point(value, labels)) })
 }
 
 func (b *builder) histogram(m metric, h status.Histogram, labels ...attribute.KeyValue) {
@@ -163,7 +163,7 @@ func (b *builder) histogram(m metric, h status.Histogram, labels ...attribute.Ke
 			p.Exemplars = append(p.Exemplars, metricdata.Exemplar[float64]{Time: at, Value: x.Seconds, TraceID: trace, SpanID: span})
 		}
 	}
-	change(b, m, func(all *metricdata.Histogram[float64]) {
+	updateData(b, m, func(all *metricdata.Histogram[float64]) {
 		all.Temporality, all.DataPoints = metricdata.CumulativeTemporality, append(all.DataPoints, p)
 	})
 }

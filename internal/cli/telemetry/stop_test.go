@@ -38,9 +38,9 @@ func TestStopWaitsForACollectorThatKeepsTakingSpans(t *testing.T) {
 			t.Setenv("OTEL_EXPORTER_OTLP_TIMEOUT", c.timeout)
 			synctest.Test(t, func(t *testing.T) {
 				running := &Telemetry{Config: Config{Log: slog.New(slog.DiscardHandler), Ends: func() []status.End { return nil }}}
-				spans := &spanCounter{t: running, room: batches}
-				lane := sdktrace.NewBatchSpanProcessor(countingExporter{slowCollector{c.delay}, spans}, sdktrace.WithMaxExportBatchSize(1))
-				running.spans, running.stops, spans.lanes = spans, append(running.stops, lane.Shutdown), append(spans.lanes, lane)
+				spans := &spanCounter{t: running, capacity: batches}
+				processor := sdktrace.NewBatchSpanProcessor(countingExporter{slowCollector{c.delay}, spans}, sdktrace.WithMaxExportBatchSize(1))
+				running.spans, running.stops, spans.processors = spans, append(running.stops, processor.Shutdown), append(spans.processors, processor)
 				tracer := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)).Tracer("test")
 				for range batches {
 					_, span := tracer.Start(t.Context(), "frame")

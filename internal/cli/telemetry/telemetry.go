@@ -1,5 +1,5 @@
-// Package telemetry sets up the OpenTelemetry SDK for the commands: spans and metrics by OTLP, as the
-// standard variables ask, and metrics for Prometheus. Only commands may import it.
+// Package telemetry sets up the OpenTelemetry SDK for the commands. It exports spans (traces.go) and metrics (metrics.go,
+// hardware.go) by OTLP, as the standard variables request, and serves metrics to Prometheus. Only commands may import it.
 package telemetry
 
 import (
@@ -27,47 +27,47 @@ import (
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 	"go.opentelemetry.io/otel/sdk/resource"
+	"golang.org/x/time/rate"
 
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// ErrSetting is wrapped by the errors that a wrong variable or address causes.
+// ErrSetting is wrapped by the errors for an invalid environment variable or listen address.
 var ErrSetting = errors.New("bad telemetry setting")
 
-// Config says what a command has to tell.
+// Config says what a command exports.
 type Config struct {
 	Service string
 	Log     *slog.Logger
-	// Listen is the address of the Prometheus endpoint, or empty.
-	Listen string
-	// Ends returns the ends to give metrics of, with their histograms.
+	Listen  string // the address of the Prometheus endpoint, or empty
+	GPU     string // the UUID of the GPU that the command uses, or empty
+	// Ends returns the status, with histograms, of the producers and consumers to export metrics for.
 	Ends func() []status.End
-	// Others says that those are of other processes. This one then has no spans, and its hardware is of no interest.
+	// Others says that the Ends belong to other processes. Spans and hardware metrics are then not exported.
 	Others bool
-	// GPU is the UUID of the one that the command uses, or empty.
-	GPU string
 }
 
 // Telemetry is a command's running exporters.
 type Telemetry struct {
 	Config
-	// Options turn a pipeline's tracing on, if that was asked for.
+	// Options enable a pipeline's tracing, if the environment requests it.
 	Options []pipeline.Option
 
-	started    time.Time
-	spans      *spanCounter
-	hardware   hardware
-	stops      []func(context.Context) error
-	complained sync.Map                   // by subject: the minute of the last complaint
-	failing    atomic.Bool                // the last export of spans failed
-	giveUp     atomic.Pointer[time.Timer] // ends Stop's wait; each exported batch restarts it
+	started   time.Time
+	spans     *spanCounter
+	hardware  hardware
+	stops     []func(context.Context) error
+	lossLog   rate.Sometimes             // limits the warnings about lost spans
+	failing   atomic.Bool                // the last export of spans failed
+	stopTimer atomic.Pointer[time.Timer] // ends Stop's wait; each exported batch restarts it
 }
 
-// Start starts what the variables and the configuration ask for.
+// Start starts the exporters that the environment and the configuration request.
 func Start(c Config) (*Telemetry, error) {
 	t := &Telemetry{Config: c, started: time.Now(), hardware: hardware{uuid: c.GPU, ports: "/sys/class/infiniband"}}
+	t.lossLog.Interval = time.Minute
 	traces, err1 := protocolFor("TRACES")
 	metrics, err2 := protocolFor("METRICS")
 	if err := cmp.Or(err1, err2); err != nil {
@@ -76,29 +76,25 @@ func Start(c Config) (*Telemetry, error) {
 	if traces == "" && metrics == "" && c.Listen == "" {
 		return t, nil
 	}
-	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) { t.complain("OpenTelemetry complains", err) }))
-	// Without an instance, a collector would merge the series of two workers on one host.
-	identity, err := resource.New(context.Background(),
+	errorLog := rate.Sometimes{Interval: time.Minute}
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) {
+		errorLog.Do(func() { c.Log.Warn("OpenTelemetry reported an error", "error", err.Error()) })
+	}))
+	// Without an instance id, a collector would merge the series of two workers on one host.
+	res, err := resource.New(context.Background(),
 		resource.WithAttributes(attribute.String("service.name", c.Service), attribute.String("service.instance.id", control.Self().String())),
 		resource.WithHost(), resource.WithProcessPID(), resource.WithTelemetrySDK(), resource.WithFromEnv())
 	if err != nil {
 		c.Log.Warn("some resource attributes are left out", "error", err.Error())
 	}
-	if err = nil; traces != "" && !c.Others {
-		err = t.startTraces(traces, identity)
-	}
-	if err == nil {
-		err = t.startMetrics(metrics, identity)
-	}
-	if err != nil {
+	if err := t.startExporters(traces, metrics, res); err != nil {
 		t.Stop()
 		return nil, err
 	}
 	return t, nil
 }
 
-// protocolFor reads the standard variables that the SDK leaves to its user. It returns "" for a
-// signal that is not to be exported.
+// protocolFor returns a signal's OTLP protocol, or "" if it is not exported. The SDK does not read these variables itself.
 func protocolFor(signal string) (string, error) {
 	get := func(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 	variable := "OTEL_EXPORTER_OTLP_" + signal + "_ENDPOINT"
@@ -121,17 +117,14 @@ func protocolFor(signal string) (string, error) {
 	return protocol, nil
 }
 
-// complain logs each subject at most once a minute.
-func (t *Telemetry) complain(subject string, err error) {
-	now := time.Now()
-	if last, ok := t.complained.Load(subject); !ok || now.Sub(last.(time.Time)) > time.Minute {
-		t.complained.Store(subject, now)
-		t.Log.Warn(subject, "error", err.Error())
+// startExporters takes each signal's result from protocolFor.
+func (t *Telemetry) startExporters(traces, metrics string, res *resource.Resource) (err error) {
+	if traces != "" && !t.Others {
+		if err := t.startTraces(traces, res); err != nil {
+			return err
+		}
 	}
-}
-
-func (t *Telemetry) startMetrics(protocol string, identity *resource.Resource) (err error) {
-	options := []sdkmetric.Option{sdkmetric.WithResource(identity)}
+	options := []sdkmetric.Option{sdkmetric.WithResource(res)}
 	if t.Listen != "" {
 		reader, err := t.serve()
 		if err != nil {
@@ -139,18 +132,18 @@ func (t *Telemetry) startMetrics(protocol string, identity *resource.Resource) (
 		}
 		options = append(options, sdkmetric.WithReader(reader))
 	}
-	if protocol != "" {
-		// A failed export is not repeated, as the next holds the same totals.
+	if metrics != "" {
+		// A failed export is not retried, because the next one carries the same running totals.
 		var exporter sdkmetric.Exporter
-		if protocol == "grpc" {
+		if metrics == "grpc" {
 			exporter, err = otlpmetricgrpc.New(context.Background(), otlpmetricgrpc.WithRetry(otlpmetricgrpc.RetryConfig{}))
 		} else {
 			exporter, err = otlpmetrichttp.New(context.Background(), otlpmetrichttp.WithRetry(otlpmetrichttp.RetryConfig{}))
 		}
 		if err != nil {
-			return fmt.Errorf("start the OTLP exporter of metrics: %w", err)
+			return fmt.Errorf("start the OTLP metric exporter: %w", err)
 		}
-		periodic := []sdkmetric.PeriodicReaderOption{sdkmetric.WithProducer(producer{t})}
+		periodic := []sdkmetric.PeriodicReaderOption{sdkmetric.WithProducer(metricProducer{t})}
 		if os.Getenv("OTEL_METRIC_EXPORT_INTERVAL") == "" {
 			periodic = append(periodic, sdkmetric.WithInterval(15*time.Second))
 		}
@@ -160,7 +153,7 @@ func (t *Telemetry) startMetrics(protocol string, identity *resource.Resource) (
 	return nil
 }
 
-// A metricExporter says once that it fails: a collector that takes only spans, like Jaeger, is no emergency.
+// A metricExporter logs only the first of a series of failures. Some collectors, such as Jaeger, accept only spans.
 type metricExporter struct {
 	sdkmetric.Exporter
 	t       *Telemetry
@@ -176,10 +169,10 @@ func (e *metricExporter) Export(ctx context.Context, m *metricdata.ResourceMetri
 	return nil
 }
 
-// serve starts the Prometheus endpoint. A bare port is one on loopback.
+// serve starts the Prometheus endpoint. A port without a host listens on loopback.
 func (t *Telemetry) serve() (sdkmetric.Reader, error) {
 	registry := prometheus.NewRegistry()
-	reader, err := otelprom.New(otelprom.WithRegisterer(registry), otelprom.WithProducer(producer{t}), otelprom.WithoutScopeInfo())
+	reader, err := otelprom.New(otelprom.WithRegisterer(registry), otelprom.WithProducer(metricProducer{t}), otelprom.WithoutScopeInfo())
 	if err != nil {
 		return nil, err
 	}
@@ -201,7 +194,7 @@ func (t *Telemetry) serve() (sdkmetric.Reader, error) {
 	return reader, nil
 }
 
-// stopTimeout is how long Stop waits for the collector to take a batch.
+// stopTimeout returns how long Stop waits for the collector to accept one batch.
 func (t *Telemetry) stopTimeout() time.Duration {
 	if t.failing.Load() {
 		return time.Second
@@ -212,16 +205,16 @@ func (t *Telemetry) stopTimeout() time.Duration {
 	return 5 * time.Second
 }
 
-// Stop sends what is left, for as long as the collector keeps taking it, and says how many spans were lost.
+// Stop flushes the exporters, for as long as the collector keeps accepting batches. It logs how many spans were lost.
 func (t *Telemetry) Stop() {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	giveUp := time.AfterFunc(t.stopTimeout(), cancel)
-	defer giveUp.Stop()
-	t.giveUp.Store(giveUp)
+	timer := time.AfterFunc(t.stopTimeout(), cancel)
+	defer timer.Stop()
+	t.stopTimer.Store(timer)
 	var wg sync.WaitGroup
 	for _, stop := range t.stops {
-		wg.Go(func() { _ = stop(ctx) }) // the exporters have said what went wrong
+		wg.Go(func() { _ = stop(ctx) }) // the exporters log their own errors
 	}
 	wg.Wait()
 	if t.spans == nil {
@@ -232,6 +225,6 @@ func (t *Telemetry) Stop() {
 		lost += e.SpansLost
 	}
 	if lost > 0 {
-		t.Log.Warn("spans were lost: the collector was away, or too slow", "lost", lost, "exported", t.spans.exported.Load())
+		t.Log.Warn("spans were lost: the collector was unreachable or too slow", "lost", lost, "exported", t.spans.exported.Load())
 	}
 }

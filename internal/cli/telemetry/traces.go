@@ -18,33 +18,33 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// The defaults of OTEL_BSP_MAX_QUEUE_SIZE and the like. The SDK's suit requests, not frames.
+// Defaults for the OTEL_BSP_* variables. The SDK's own defaults are too small for a span per frame.
 const (
 	queueSize = 1 << 16
 	batchSize = 2048
 	batchWait = time.Second
 )
 
-// busyLanes is how many exports may run at once when every frame may be traced. The SDK runs one.
-const busyLanes = 4
+// parallelExports is how many exports may run at once when every frame may be traced. One SDK processor runs only one.
+const parallelExports = 4
 
-func (t *Telemetry) startTraces(protocol string, identity *resource.Resource) (err error) {
-	c := &spanCounter{t: t, room: queueSize}
+func (t *Telemetry) startTraces(protocol string, res *resource.Resource) (err error) {
+	c := &spanCounter{t: t, capacity: queueSize}
 	if n, err := strconv.Atoi(os.Getenv("OTEL_BSP_MAX_QUEUE_SIZE")); err == nil && n > 0 {
-		c.room = uint64(min(n, 1<<24))
+		c.capacity = uint64(min(n, 1<<24))
 	}
-	batching := []sdktrace.BatchSpanProcessorOption{sdktrace.WithMaxQueueSize(int(c.room))}
+	batching := []sdktrace.BatchSpanProcessorOption{sdktrace.WithMaxQueueSize(int(c.capacity))}
 	if os.Getenv("OTEL_BSP_MAX_EXPORT_BATCH_SIZE") == "" {
-		batching = append(batching, sdktrace.WithMaxExportBatchSize(min(batchSize, int(c.room+1)/2)))
+		batching = append(batching, sdktrace.WithMaxExportBatchSize(min(batchSize, int(c.capacity+1)/2)))
 	}
 	if os.Getenv("OTEL_BSP_SCHEDULE_DELAY") == "" {
 		batching = append(batching, sdktrace.WithBatchTimeout(batchWait))
 	}
-	lanes := 1
+	exports := 1
 	if os.Getenv("OTEL_TRACES_SAMPLER") != "" {
-		lanes, t.Options = busyLanes, append(t.Options, pipeline.WithTraceRate(math.Inf(1)))
+		exports, t.Options = parallelExports, append(t.Options, pipeline.WithTraceRate(math.Inf(1)))
 	}
-	for range lanes {
+	for range exports {
 		var exporter sdktrace.SpanExporter
 		if protocol == "grpc" {
 			exporter, err = otlptracegrpc.New(context.Background(), otlptracegrpc.WithRetry(otlptracegrpc.RetryConfig(retry)))
@@ -52,24 +52,24 @@ func (t *Telemetry) startTraces(protocol string, identity *resource.Resource) (e
 			exporter, err = otlptracehttp.New(context.Background(), otlptracehttp.WithRetry(retry))
 		}
 		if err != nil {
-			return fmt.Errorf("start the OTLP exporter of spans: %w", err)
+			return fmt.Errorf("start the OTLP span exporter: %w", err)
 		}
-		lane := sdktrace.NewBatchSpanProcessor(countingExporter{exporter, c}, batching...)
-		c.lanes, t.stops = append(c.lanes, lane), append(t.stops, lane.Shutdown)
+		processor := sdktrace.NewBatchSpanProcessor(countingExporter{exporter, c}, batching...)
+		c.processors, t.stops = append(c.processors, processor), append(t.stops, processor.Shutdown)
 	}
-	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(c), sdktrace.WithResource(identity))
+	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(c), sdktrace.WithResource(res))
 	t.spans, t.Options = c, append(t.Options, pipeline.WithTracerProvider(provider))
 	return nil
 }
 
-// retry gives a batch up while the queue behind it still has room.
+// retry abandons a batch before the queue behind it fills up.
 var retry = otlptracehttp.RetryConfig{Enabled: true, InitialInterval: 200 * time.Millisecond, MaxInterval: time.Second, MaxElapsedTime: 2 * time.Second}
 
-// A spanCounter turns spans away before the SDK's queue would, which does not tell how many.
+// A spanCounter drops and counts the spans that would overflow the SDK's queue. The SDK would drop them without counting.
 type spanCounter struct {
-	lanes                 []sdktrace.SpanProcessor // which Telemetry.Stop shuts down
+	processors            []sdktrace.SpanProcessor // Telemetry.Stop shuts these down
 	t                     *Telemetry
-	room                  uint64
+	capacity              uint64
 	ended, exported, lost atomic.Uint64
 }
 
@@ -81,11 +81,15 @@ func (*spanCounter) Shutdown(context.Context) error                  { return ni
 
 func (c *spanCounter) OnEnd(s sdktrace.ReadOnlySpan) {
 	done := c.exported.Load() + c.lost.Load()
-	if c.ended.Add(1)-done <= c.room {
-		c.lanes[int(s.SpanContext().TraceID()[0])%len(c.lanes)].OnEnd(s)
+	if c.ended.Add(1)-done <= c.capacity {
+		c.processors[int(s.SpanContext().TraceID()[0])%len(c.processors)].OnEnd(s)
 	} else if c.lost.Add(1)%1024 == 1 {
-		c.t.complain("spans are being lost", errQueueFull)
+		c.warn(errQueueFull)
 	}
+}
+
+func (c *spanCounter) warn(err error) {
+	c.t.lossLog.Do(func() { c.t.Log.Warn("spans are being lost", "error", err.Error()) })
 }
 
 type countingExporter struct {
@@ -95,14 +99,15 @@ type countingExporter struct {
 
 func (e countingExporter) ExportSpans(ctx context.Context, spans []sdktrace.ReadOnlySpan) error {
 	c, err := e.counter, e.SpanExporter.ExportSpans(ctx, spans)
-	if c.t.failing.Store(err != nil); err == nil {
+	c.t.failing.Store(err != nil)
+	if err == nil {
 		c.exported.Add(uint64(len(spans)))
-		if giveUp := c.t.giveUp.Load(); giveUp != nil {
-			giveUp.Reset(c.t.stopTimeout())
+		if timer := c.t.stopTimer.Load(); timer != nil {
+			timer.Reset(c.t.stopTimeout())
 		}
 	} else {
 		c.lost.Add(uint64(len(spans)))
-		c.t.complain("spans are being lost", err)
+		c.warn(err)
 	}
 	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"embed"
 	"encoding/json"
-	"fmt"
 	"io/fs"
 	"maps"
 	"net"
@@ -22,15 +21,16 @@ var embedded embed.FS
 
 var page, _ = fs.Sub(embedded, "page")
 
-// policy lets the page load nothing from outside, and turn no text into markup.
-const policy = "default-src 'self'; img-src 'self' blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+// contentSecurityPolicy forbids external resources, and parsing strings as HTML.
+const contentSecurityPolicy = "default-src 'self'; img-src 'self' blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 
 // IsLoopback reports whether a host name or address is this machine's loopback.
 func IsLoopback(host string) bool {
 	return strings.EqualFold(host, "localhost") || net.ParseIP(strings.Trim(host, "[]")).IsLoopback()
 }
 
-// ServeHTTP serves the page and its data, but not to other sites' pages, even by a name that leads here.
+// ServeHTTP serves the page and its data. It refuses cross-site requests for data, and host names other than loopback ones,
+// which prevents DNS rebinding.
 func (w *Watcher) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 	host, _, err := net.SplitHostPort(r.Host)
 	if err != nil {
@@ -42,7 +42,7 @@ func (w *Watcher) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 		return
 	}
 	h := out.Header()
-	h.Set("Content-Security-Policy", policy)
+	h.Set("Content-Security-Policy", contentSecurityPolicy)
 	h.Set("X-Content-Type-Options", "nosniff")
 	h.Set("Referrer-Policy", "no-referrer")
 	h.Set("Cache-Control", "no-store")
@@ -57,7 +57,7 @@ func (w *Watcher) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// A state is all that the page shows.
+// A state is the data that the page shows.
 type state struct {
 	Streams []streamState `json:"streams"`
 	Traces  string        `json:"traces,omitempty"`
@@ -74,10 +74,12 @@ type goneEnd struct {
 	Silent float64 `json:"silent_seconds"`
 }
 
-// sparkSeconds is the history of the ends that are not chosen.
-const sparkSeconds = 60
+// shortHistory is the seconds of history that are sent for every end except the chosen one.
+const shortHistory = 60
 
-func (w *Watcher) state(chosen string) state {
+func (w *Watcher) state(chosenID string) state {
+	var chosen control.ID
+	_ = chosen.UnmarshalText([]byte(chosenID)) // an invalid id chooses no end
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	all := state{Streams: []streamState{}, Traces: w.Traces, Problem: w.problem}
@@ -86,10 +88,11 @@ func (w *Watcher) state(chosen string) state {
 		gone := []goneEnd{}
 		for _, known := range slices.SortedFunc(maps.Values(w.streams[name].ends), byProcess) {
 			e := known.End
-			if e.Histograms = nil; idText(e.ID) != chosen {
-				e.History = e.History[max(len(e.History)-sparkSeconds, 0):]
+			e.Histograms = nil
+			if e.ID != chosen {
+				e.History = e.History[max(len(e.History)-shortHistory, 0):]
 			}
-			if silence := time.Since(known.heard); silence > missedFor && w.nc.IsConnected() {
+			if silence := time.Since(known.lastHeard); silence > goneAfter && w.nc.IsConnected() {
 				gone = append(gone, goneEnd{e, silence.Seconds()})
 			} else {
 				present = append(present, e)
@@ -100,8 +103,6 @@ func (w *Watcher) state(chosen string) state {
 	return all
 }
 
-func idText(id control.ID) string { return fmt.Sprintf("%016x", uint64(id)) }
-
-func byProcess(a, b *end) int {
+func byProcess(a, b *watchedEnd) int {
 	return cmp.Or(cmp.Compare(a.Process.Host, b.Process.Host), cmp.Compare(a.Process.PID, b.Process.PID), cmp.Compare(a.ID, b.ID))
 }

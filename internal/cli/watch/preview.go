@@ -19,15 +19,15 @@ import (
 )
 
 const (
-	previewEvery = 200 * time.Millisecond
-	previewRate  = 20e6            // bytes a second at most
-	previewFor   = 3 * time.Second // after the page last asked
-	maxPreviews  = 4
-	previewWidth = 640
+	previewInterval    = 200 * time.Millisecond
+	previewRate        = 20e6            // bytes a second at most
+	previewIdleTimeout = 3 * time.Second // after the page last asked
+	maxPreviews        = 4
+	previewWidth       = 640
 )
 
-// A preview is a consumer with one slot, which it holds between pictures. So the producer sends it
-// only those few frames, skips the rest, and never waits for it.
+// A preview is a lossy consumer with one slot, which it holds between pictures. So the producer sends it only a few frames, and
+// never waits for it.
 type preview struct {
 	idle *time.Timer
 
@@ -39,11 +39,10 @@ type preview struct {
 
 func (w *Watcher) servePreview(out http.ResponseWriter, name string) {
 	w.mu.Lock()
-	p := w.previews[name]
-	if p == nil && w.streams[name] != nil && len(w.previews) < maxPreviews && w.ctx.Err() == nil {
+	p, known := w.previews[name], w.streams[name] != nil
+	if p == nil && known && len(w.previews) < maxPreviews && w.ctx.Err() == nil {
 		p = w.startPreview(name)
 	}
-	known := w.streams[name] != nil
 	w.mu.Unlock()
 	if !known {
 		http.Error(out, "There is no such stream.", http.StatusNotFound)
@@ -59,7 +58,8 @@ func (w *Watcher) servePreview(out http.ResponseWriter, name string) {
 		http.Error(out, err.Error(), http.StatusBadGateway)
 		return
 	}
-	if p.idle.Reset(previewFor); picture == nil {
+	p.idle.Reset(previewIdleTimeout)
+	if picture == nil {
 		out.WriteHeader(http.StatusNoContent)
 		return
 	}
@@ -71,13 +71,13 @@ func (w *Watcher) servePreview(out http.ResponseWriter, name string) {
 // startPreview is called with the lock held.
 func (w *Watcher) startPreview(name string) *preview {
 	ctx, cancel := context.WithCancel(w.ctx)
-	p := &preview{idle: time.AfterFunc(previewFor, cancel)}
+	p := &preview{idle: time.AfterFunc(previewIdleTimeout, cancel)}
 	graph := pipeline.New("preview", pipeline.WithLogger(slog.New(slog.DiscardHandler)))
 	frames := graph.From(stream.NewConsumer(control.Stream{Conn: w.nc, Name: name}, stream.Config{Policy: flow.Drop, Slots: 1, Follow: true, Preview: true}))
 	frames.Then(pipeline.ProcessorFunc(prepare)).To(p)
 	frames.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 		select {
-		case <-time.After(max(previewEvery, time.Duration(float64(f.Data().Len())/previewRate*float64(time.Second)))):
+		case <-time.After(max(previewInterval, time.Duration(float64(f.Data().Len())/previewRate*float64(time.Second)))):
 		case <-ctx.Done():
 		}
 		return nil
@@ -89,7 +89,7 @@ func (w *Watcher) startPreview(name string) *preview {
 		p.mu.Lock()
 		p.err = err
 		p.mu.Unlock()
-		<-ctx.Done() // a failure is shown for a while before the next try
+		<-ctx.Done() // keep showing an error until the idle timeout; the next request then retries
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		delete(w.previews, name)
@@ -97,7 +97,7 @@ func (w *Watcher) startPreview(name string) *preview {
 	return p
 }
 
-// prepare opens the stage that makes a format fit to be looked at.
+// prepare opens the stage that converts a format into something that can be drawn.
 func prepare(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	stage := stages.ToHost() // which passes frames through
 	switch format := env.Inputs()[0].Format; format.Kind {
@@ -117,7 +117,7 @@ func prepare(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 
 // OpenSink implements pipeline.Sink.
 func (p *preview) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	draw, caption := painter(env.Inputs()[0].Format)
+	draw, caption := newRenderer(env.Inputs()[0].Format)
 	return func(_ context.Context, f pipeline.Frame) error {
 		var encoded bytes.Buffer
 		if err := jpeg.Encode(&encoded, draw(f.Data().Bytes()), &jpeg.Options{Quality: 90}); err != nil {

@@ -19,21 +19,21 @@ const (
 	waterfallRows       = 120
 )
 
-// painter returns what draws a format's frames, which may be short, and says what the picture shows.
-func painter(f pipeline.Format) (draw func([]byte) image.Image, caption string) {
+// newRenderer returns a function that draws a format's frames, and a caption. A frame may be shorter than its format.
+func newRenderer(f pipeline.Format) (draw func([]byte) image.Image, caption string) {
 	element, columns := max(f.Type.Size(), 1), f.Shape[len(f.Shape)-1]
 	switch f.Kind {
-	case video.Kind: // packed RGB by now
-		return func(data []byte) image.Image { return picture(data, f.Shape[1], f.Shape[0]) }, "A few frames a second, scaled down"
+	case video.Kind: // prepare has converted it to packed RGB
+		return func(data []byte) image.Image { return rgbImage(data, f.Shape[1], f.Shape[0]) }, "A few frames a second, scaled down"
 	case radar.SpectrumKind:
 		var rows []float64
 		return func(data []byte) image.Image {
-			newest := cells(data, f.Type, 1, columns, min(columns, mapWidth), 1)
+			newest := downsample(data, f.Type, 1, columns, min(columns, mapWidth), 1)
 			rows = append(newest, rows[:min(len(rows), (waterfallRows-1)*len(newest))]...)
 			return heatMap(rows, len(newest), waterfallRows, true)
 		}, "The first channel's spectrum in decibels, the newest on top"
 	case radar.MapKind:
-		caption = "Power in decibels: range to the right, speed away downwards"
+		caption = "Power in decibels: range increases to the right, and speed away from the radar increases downwards"
 	default:
 		caption = "The frame's values, row by row"
 		if len(f.Shape) == 1 {
@@ -43,11 +43,11 @@ func painter(f pipeline.Format) (draw func([]byte) image.Image, caption string) 
 	rows := max(f.Size/element/columns, 1)
 	width, height := min(columns, mapWidth), min(rows, mapHeight)
 	return func(data []byte) image.Image {
-		return heatMap(cells(data, f.Type, rows, columns, width, height), width, height, f.Kind == radar.MapKind)
+		return heatMap(downsample(data, f.Type, rows, columns, width, height), width, height, f.Kind == radar.MapKind)
 	}, caption
 }
 
-func picture(data []byte, width, height int) image.Image {
+func rgbImage(data []byte, width, height int) image.Image {
 	p := image.NewRGBA(image.Rect(0, 0, width, height))
 	for i := range min(width*height, len(data)/3) {
 		copy(p.Pix[4*i:], data[3*i:3*i+3])
@@ -55,9 +55,9 @@ func picture(data []byte, width, height int) image.Image {
 	return p
 }
 
-// cells shrinks rows × columns of elements to width × height. Of a map of floats each cell keeps its
-// greatest, so that no peak is lost; of anything else, the first.
-func cells(data []byte, t pipeline.Type, rows, columns, width, height int) []float64 {
+// downsample shrinks rows × columns elements to width × height cells. For Float32, a cell is the maximum of its elements, so
+// that no peak is lost. For other types it is the first element.
+func downsample(data []byte, t pipeline.Type, rows, columns, width, height int) []float64 {
 	out, element := make([]float64, width*height), max(t.Size(), 1)
 	for i := range out {
 		x, y := i%width, i/width
@@ -104,18 +104,18 @@ func value(b []byte, t pipeline.Type) float64 {
 	case pipeline.Float64:
 		return math.Float64frombits(le.Uint64(b))
 	}
-	if part, ok := parts[t]; ok {
+	if part, ok := complexParts[t]; ok {
 		return math.Hypot(value(b, part), value(b[part.Size():], part))
 	}
 	return float64(b[0])
 }
 
-var parts = map[pipeline.Type]pipeline.Type{
+var complexParts = map[pipeline.Type]pipeline.Type{
 	pipeline.ComplexInt8: pipeline.Int8, pipeline.ComplexInt16: pipeline.Int16, pipeline.Complex64: pipeline.Float32, pipeline.Complex128: pipeline.Float64,
 }
 
-// heatMap colours values from the least to the greatest, or in decibels from their median, which is
-// the noise. What is missing or not finite is darkest.
+// heatMap colours values from their minimum to their maximum. In decibels the scale starts just below the median, which is the
+// noise floor. Missing and NaN values get the darkest colour.
 func heatMap(values []float64, width, height int, decibels bool) image.Image {
 	scaled := slices.Clone(values)
 	for i := 0; decibels && i < len(scaled); i++ {
@@ -123,8 +123,10 @@ func heatMap(values []float64, width, height int, decibels bool) image.Image {
 	}
 	finite := slices.DeleteFunc(slices.Clone(scaled), func(v float64) bool { return math.IsNaN(v) || math.IsInf(v, 0) })
 	lo, hi := 0.0, 0.0
-	if slices.Sort(finite); len(finite) > 0 {
-		if lo, hi = finite[0], finite[len(finite)-1]; decibels {
+	slices.Sort(finite)
+	if len(finite) > 0 {
+		lo, hi = finite[0], finite[len(finite)-1]
+		if decibels {
 			lo = finite[len(finite)/2] - 3
 		}
 	}

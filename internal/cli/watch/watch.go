@@ -1,4 +1,5 @@
-// Package watch is the page behind `penstock watch`, and what keeps it up to date.
+// Package watch implements `penstock watch`. It polls the status of streams (watch.go), serves it to a web page (http.go,
+// page/), and draws previews of frames (preview.go, render.go). An "end" is a producer or a consumer.
 package watch
 
 import (
@@ -19,25 +20,22 @@ import (
 )
 
 const (
-	pollEvery  = time.Second
-	patience   = 800 * time.Millisecond
-	maxStreams = 1000
-	// An end that stops answering stays as it was for missedFor, and is then shown as gone for goneFor.
-	missedFor = 3 * time.Second
-	goneFor   = 2 * time.Minute
-	maxGone   = 4 // in one stream
-	// overlap is the history that is asked for of ends whose past is known.
-	overlap = 5
+	pollInterval  = time.Second
+	statusTimeout = 800 * time.Millisecond
+	maxStreams    = 1000
+	// An end that stops answering is shown as gone after goneAfter, and removed after forgetAfter.
+	goneAfter   = 3 * time.Second
+	forgetAfter = 2 * time.Minute
+	maxGone     = 4 // gone ends that are shown for one stream
+	// historyOverlap is the seconds of history in a normal poll. They must overlap the history that is already known.
+	historyOverlap = 5
 )
 
 // Config says what to watch.
 type Config struct {
-	// Streams lists the streams. With none, all are found.
-	Streams []string
-	// Traces is the URL of a trace, with {id} for its id, or empty.
-	Traces string
-	// Histograms has the ends asked for theirs.
-	Histograms bool
+	Streams    []string // if empty, all streams are discovered
+	Traces     string   // a trace's URL, with {id} in place of its id; or empty
+	Histograms bool     // also fetch latency histograms
 	Log        *slog.Logger
 }
 
@@ -56,25 +54,25 @@ type Watcher struct {
 }
 
 type watchedStream struct {
-	ends      map[control.ID]*end
+	ends      map[control.ID]*watchedEnd
 	announced time.Time
 }
 
-// An end's fields are replaced, never changed, so that a copy of it needs no lock.
-type end struct {
+// A watchedEnd is an end's newest status. It is replaced, never modified, so a copy can be read without the lock.
+type watchedEnd struct {
 	status.End
-	heard time.Time
+	lastHeard time.Time
 }
 
-// Start starts to watch.
+// Start starts polling.
 func Start(nc *nats.Conn, c Config) (*Watcher, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	w := &Watcher{Config: c, nc: nc, ctx: ctx, stop: cancel, streams: map[string]*watchedStream{}, previews: map[string]*preview{}}
 	for _, name := range c.Streams {
-		w.found(name)
+		w.addStream(name)
 	}
 	if len(c.Streams) == 0 {
-		stop, err := status.Discover(nc, w.found)
+		stop, err := status.Discover(nc, w.addStream)
 		if err != nil {
 			cancel()
 			return nil, err
@@ -82,7 +80,7 @@ func Start(nc *nats.Conn, c Config) (*Watcher, error) {
 		context.AfterFunc(ctx, stop)
 	}
 	w.workers.Go(func() {
-		ticker := time.NewTicker(pollEvery)
+		ticker := time.NewTicker(pollInterval)
 		defer ticker.Stop()
 		for ctx.Err() == nil {
 			w.poll()
@@ -95,7 +93,7 @@ func Start(nc *nats.Conn, c Config) (*Watcher, error) {
 	return w, nil
 }
 
-// Close leaves the streams that are being previewed.
+// Close stops polling, and ends all previews.
 func (w *Watcher) Close() {
 	w.mu.Lock() // so that no preview starts after it
 	w.stop()
@@ -103,11 +101,11 @@ func (w *Watcher) Close() {
 	w.workers.Wait()
 }
 
-func (w *Watcher) found(name string) {
+func (w *Watcher) addStream(name string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.streams[name] == nil && len(w.streams) < maxStreams {
-		w.streams[name] = &watchedStream{ends: map[control.ID]*end{}}
+		w.streams[name] = &watchedStream{ends: map[control.ID]*watchedEnd{}}
 	}
 	if s := w.streams[name]; s != nil {
 		s.announced = time.Now()
@@ -118,7 +116,7 @@ func (w *Watcher) poll() {
 	w.mu.Lock()
 	names := slices.Collect(maps.Keys(w.streams))
 	w.mu.Unlock()
-	problem := "NATS is away, so these figures are old. Frames keep flowing without it."
+	problem := "NATS is unreachable, so these figures are out of date. Frames keep flowing without it."
 	if w.nc.IsConnected() {
 		var group errgroup.Group
 		group.SetLimit(64)
@@ -137,10 +135,10 @@ func (w *Watcher) poll() {
 }
 
 func (w *Watcher) ask(name string) error {
-	for _, history := range []int{overlap, status.MaxHistory} {
-		ends, err := status.Ask(w.ctx, control.Stream{Conn: w.nc, Name: name}, status.Query{History: history, Histograms: w.Histograms}, patience)
+	for _, history := range []int{historyOverlap, status.MaxHistory} {
+		ends, err := status.Ask(w.ctx, control.Stream{Conn: w.nc, Name: name}, status.Query{History: history, Histograms: w.Histograms}, statusTimeout)
 		if unreadable, ok := errors.AsType[status.Unreadable](err); ok {
-			err = fmt.Errorf("%s: %w", name, unreadable) // and the other ends are still shown
+			err = fmt.Errorf("%s: %w", name, unreadable) // the other ends are still shown
 		} else if err != nil {
 			return err
 		}
@@ -151,12 +149,13 @@ func (w *Watcher) ask(name string) error {
 	return nil
 }
 
-// merge takes a stream's answers in, and reports whether it has every end's history without a gap.
-func (w *Watcher) merge(name string, answers []status.End, asked int) (whole bool) {
+// merge stores a stream's answers, and removes ends that have been silent for too long. It returns false if an answer would
+// leave a gap in an end's history; the caller then requests the full history.
+func (w *Watcher) merge(name string, answers []status.End, asked int) (complete bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	s, now := w.streams[name], time.Now()
-	whole = true
+	complete = true
 	for _, e := range answers {
 		if len(e.History) >= asked && asked < status.MaxHistory {
 			var past []status.Point
@@ -165,19 +164,19 @@ func (w *Watcher) merge(name string, answers []status.End, asked int) (whole boo
 			}
 			i := slices.IndexFunc(past, func(p status.Point) bool { return p.Second == e.History[0].Second })
 			if i < 0 {
-				whole = false
+				complete = false
 				continue
 			}
 			e.History = slices.Concat(past[:i], e.History)
 		}
 		e.History = e.History[max(len(e.History)-status.MaxHistory, 0):]
-		s.ends[e.ID] = &end{e, now}
+		s.ends[e.ID] = &watchedEnd{e, now}
 	}
 
 	gone := 0
-	for _, e := range slices.SortedFunc(maps.Values(s.ends), func(a, b *end) int { return b.heard.Compare(a.heard) }) {
-		if silence := now.Sub(e.heard); silence > missedFor {
-			if gone++; gone > maxGone || silence > goneFor {
+	for _, e := range slices.SortedFunc(maps.Values(s.ends), func(a, b *watchedEnd) int { return b.lastHeard.Compare(a.lastHeard) }) {
+		if silence := now.Sub(e.lastHeard); silence > goneAfter {
+			if gone++; gone > maxGone || silence > forgetAfter {
 				delete(s.ends, e.ID)
 			}
 		}
@@ -186,16 +185,16 @@ func (w *Watcher) merge(name string, answers []status.End, asked int) (whole boo
 		delete(w.streams, name)
 		return true
 	}
-	return whole
+	return complete
 }
 
-// Ends returns the newest answers of the ends that are there.
+// Ends returns the newest status of each end that is still answering.
 func (w *Watcher) Ends() (ends []status.End) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, s := range w.streams {
 		for _, e := range s.ends {
-			if time.Since(e.heard) <= missedFor {
+			if time.Since(e.lastHeard) <= goneAfter {
 				ends = append(ends, e.End)
 			}
 		}

@@ -6,13 +6,14 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages/radar"
 )
 
-func TestHistoryIsPiecedTogetherAndAGapAskedFor(t *testing.T) {
+func TestHistoryIsMergedAndAGapIsDetected(t *testing.T) {
 	w := &Watcher{streams: map[string]*watchedStream{}}
-	w.found("s")
+	w.addStream("s")
 	answer := func(now, asked int) bool {
 		e := status.End{ID: 1}
 		for second := max(now-asked, 0); second < now; second++ {
@@ -20,8 +21,8 @@ func TestHistoryIsPiecedTogetherAndAGapAskedFor(t *testing.T) {
 		}
 		return w.merge("s", []status.End{e}, asked)
 	}
-	if answer(700, overlap) || !answer(700, status.MaxHistory) || !answer(702, overlap) || !answer(702, overlap) || answer(720, overlap) {
-		t.Fatal("it takes a history with a gap for whole, or the reverse")
+	if answer(700, historyOverlap) || !answer(700, status.MaxHistory) || !answer(702, historyOverlap) || !answer(702, historyOverlap) || answer(720, historyOverlap) {
+		t.Fatal("merge missed a gap in the history, or reported a false one")
 	}
 	history := w.Ends()[0].History
 	for i, p := range history {
@@ -40,7 +41,7 @@ func TestOnePeakSurvivesShrinking(t *testing.T) {
 		}
 		binary.LittleEndian.PutUint32(data[4*1001:], math.Float32bits(1e6))
 		binary.LittleEndian.PutUint32(data[4*7:], math.Float32bits(float32(math.NaN())))
-		draw, _ := painter(pipeline.Format{Kind: kind, Type: pipeline.Float32, Shape: []int{rows, columns}, Size: len(data)})
+		draw, _ := newRenderer(pipeline.Format{Kind: kind, Type: pipeline.Float32, Shape: []int{rows, columns}, Size: len(data)})
 		if p := draw(data); p.At(mapWidth/2, 0) != heat(1) || p.At(mapWidth/2+2, 0) == heat(1) {
 			t.Errorf("%q: the peak is %v", kind, p.At(mapWidth/2, 0))
 		}
@@ -50,11 +51,8 @@ func TestOnePeakSurvivesShrinking(t *testing.T) {
 func TestEveryTypeIsDrawnFromShortFramesToo(t *testing.T) {
 	for _, element := range []pipeline.Type{pipeline.Uint8, pipeline.Int16, pipeline.Float16, pipeline.Float64, pipeline.ComplexInt8, pipeline.Complex128, "later"} {
 		for _, shape := range [][]int{{1}, {999}, {3, 1, 7}} {
-			f, err := pipeline.Format{Type: element, Shape: shape}.Complete()
-			if err != nil {
-				t.Fatal(err)
-			}
-			draw, _ := painter(f)
+			f := testenv.Must(pipeline.Format{Type: element, Shape: shape}.Complete())
+			draw, _ := newRenderer(f)
 			for _, n := range []int{0, f.Size - 1, f.Size} {
 				if size := draw(make([]byte, n)).Bounds().Size(); size.X != mapWidth {
 					t.Errorf("%v is drawn as %v", f, size)

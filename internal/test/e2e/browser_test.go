@@ -11,8 +11,8 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// A browser is one tab of a headless Chromium, driven over its debugging pipe. The three commands that
-// the tests use do not warrant a library that takes a minute to compile.
+// A browser is one tab of a headless Chromium, driven over its debugging pipe. The tests need only a few commands, and a client
+// library would take a minute to compile.
 type browser struct {
 	t       *testing.T
 	to      *os.File
@@ -20,7 +20,7 @@ type browser struct {
 	reader  *bufio.Reader
 	session string
 	calls   int
-	// events holds the parameters of those that have come, by method.
+	// events holds the parameters of the events so far, by method.
 	events map[string][]string
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -57,7 +58,7 @@ func TestLsFindsEveryStream(t *testing.T) {
 	ls("site.*").Exits(2, "bad stream name")
 }
 
-func TestWatchKeepsToThisMachine(t *testing.T) {
+func TestWatchServesOnlyLoopback(t *testing.T) {
 	t.Parallel()
 	url := proctest.NATS(t)
 	watch := func(args ...string) *proctest.Process {
@@ -117,13 +118,12 @@ func TestThePageInChromium(t *testing.T) {
 	b.until(`!$('#toggle').click()`)
 	b.until(`!$('#picture').hidden && $('#picture').naturalWidth === 320`)
 
-	// A host's name cannot be chosen without privilege, so this end is only its answer.
+	// Setting a host name needs privileges, so this consumer is a mock that only answers status queries.
 	stop, err := status.Answer(control.Stream{Conn: nc, Name: "other"}, func(status.Query) status.End {
 		return status.End{ID: 1, Stream: "other", Role: status.Consumer, Process: control.Process{Host: host}, Group: host, Path: &status.Path{Link: host, Why: host}}
 	})
-	if err != nil || nc.Publish("penstock.v1.announce.other", nil) != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
+	testenv.NoError(t, nc.Publish("penstock.v1.announce.other", nil))
 	b.until(`!$('a.node[href^="#other/"]').click()`)
 	b.until(fmt.Sprintf(`text('.where').includes(%q) && text('.sentence').includes(%[1]q) && $('a.node[aria-current] b').textContent === %[1]q`, host))
 	b.until(`!window.owned && !$('main script, #map img, #verdict img, #waterfall img')`)
@@ -135,9 +135,14 @@ func TestThePageInChromium(t *testing.T) {
 			t.Errorf("%s: %s", method, event)
 		}
 	}
-	for _, event := range b.events["Network.requestWillBeSent"] {
+	requests := b.events["Network.requestWillBeSent"]
+	if len(requests) == 0 {
+		t.Error("the browser reported no requests, so none could be checked")
+	}
+	for _, event := range requests {
 		var e struct{ Request struct{ URL string } }
-		if _ = json.Unmarshal([]byte(event), &e); !strings.HasPrefix(strings.TrimPrefix(e.Request.URL, "blob:"), page) {
+		testenv.NoError(t, json.Unmarshal([]byte(event), &e))
+		if !strings.HasPrefix(strings.TrimPrefix(e.Request.URL, "blob:"), page) {
 			t.Errorf("the page fetched %s", e.Request.URL)
 		}
 	}

@@ -1,4 +1,4 @@
-// Package otlptest receives OTLP, over HTTP and gRPC. Only tests import it.
+// Package otlptest is a mock OTLP collector, for HTTP and gRPC. Only tests import it.
 package otlptest
 
 import (
@@ -19,18 +19,20 @@ import (
 	datapb "go.opentelemetry.io/proto/otlp/metrics/v1"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// A Span is what the tests need of one. Its times are nanoseconds since 1970.
+// A Span holds the fields that tests check. Its times are nanoseconds since 1970.
 type Span struct {
 	Trace, ID, Parent, Name, Service string
 	Start, End                       int64
 	Attributes                       map[string]string
 }
 
-// A Receiver keeps what it is sent.
+// A Receiver stores the spans and metrics that it gets.
 type Receiver struct {
-	// Variables make a command send to it.
+	// Variables is the environment that makes a command export to this receiver.
 	Variables []string
 
 	countOnly bool
@@ -48,14 +50,12 @@ func StartOn(t testing.TB, address string) *Receiver {
 	return listen(t, address, "http/protobuf", false)
 }
 
-// StartCounter starts one that decodes spans, but keeps only their number.
+// StartCounter starts a receiver that decodes and counts spans, but does not store them.
 func StartCounter(t testing.TB) *Receiver { return listen(t, "127.0.0.1:0", "http/protobuf", true) }
 
 func listen(t testing.TB, address, protocol string, countOnly bool) *Receiver {
 	l, err := net.Listen("tcp", address)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	r := &Receiver{countOnly: countOnly, metrics: map[string]*datapb.Metric{}}
 	r.Variables = []string{
 		"OTEL_EXPORTER_OTLP_ENDPOINT=http://" + l.Addr().String(), "OTEL_EXPORTER_OTLP_PROTOCOL=" + protocol,
@@ -105,15 +105,16 @@ func (t traces) Export(_ context.Context, request *tracepb.ExportTraceServiceReq
 	t.r.mu.Lock()
 	defer t.r.mu.Unlock()
 	for _, resource := range request.ResourceSpans {
-		service := texts(resource.Resource.Attributes)["service.name"]
+		service := attributeMap(resource.Resource.Attributes)["service.name"]
 		for _, scope := range resource.ScopeSpans {
-			if t.r.count += len(scope.Spans); t.r.countOnly {
+			t.r.count += len(scope.Spans)
+			if t.r.countOnly {
 				continue
 			}
 			for _, s := range scope.Spans {
 				t.r.spans = append(t.r.spans, Span{
 					hex.EncodeToString(s.TraceId), hex.EncodeToString(s.SpanId), hex.EncodeToString(s.ParentSpanId), s.Name, service,
-					int64(s.StartTimeUnixNano), int64(s.EndTimeUnixNano), texts(s.Attributes),
+					int64(s.StartTimeUnixNano), int64(s.EndTimeUnixNano), attributeMap(s.Attributes),
 				})
 			}
 		}
@@ -132,14 +133,14 @@ func (m metrics) Export(_ context.Context, request *metricspb.ExportMetricsServi
 	for _, resource := range request.ResourceMetrics {
 		for _, scope := range resource.ScopeMetrics {
 			for _, metric := range scope.Metrics {
-				m.r.metrics[texts(resource.Resource.Attributes)["service.name"]+" "+metric.Name] = metric
+				m.r.metrics[attributeMap(resource.Resource.Attributes)["service.name"]+" "+metric.Name] = metric
 			}
 		}
 	}
 	return &metricspb.ExportMetricsServiceResponse{}, nil
 }
 
-func texts(attributes []*commonpb.KeyValue) map[string]string {
+func attributeMap(attributes []*commonpb.KeyValue) map[string]string {
 	all := map[string]string{}
 	for _, a := range attributes {
 		m := a.Value.ProtoReflect()
@@ -155,22 +156,22 @@ func (r *Receiver) Count() int {
 	return r.count
 }
 
-// Spans returns them.
+// Spans returns the spans so far.
 func (r *Receiver) Spans() []Span {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.Clone(r.spans)
 }
 
-// Metric returns a service's newest metric of a name, or nil.
+// Metric returns the newest value of a service's metric, or nil.
 func (r *Receiver) Metric(service, name string) *datapb.Metric {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.metrics[service+" "+name]
 }
 
-// Shapes counts the traces of each shape, such as "frame(capture hold(sink))", in which spans are in
-// alphabetical order. A span whose parent is missing is a shape of its own.
+// Shapes counts traces by their tree of span names, such as "frame(capture hold(sink))". Siblings are sorted by name. A span
+// whose parent is missing counts as a root.
 func Shapes(spans []Span) map[string]int {
 	children, known := map[string][]Span{}, map[string]bool{}
 	for _, s := range spans {
@@ -182,9 +183,10 @@ func Shapes(spans []Span) map[string]int {
 		for _, c := range children[s.Trace+s.ID] {
 			below = append(below, shape(c))
 		}
-		if slices.Sort(below); len(below) == 0 {
+		if len(below) == 0 {
 			return s.Name
 		}
+		slices.Sort(below)
 		return fmt.Sprintf("%s(%s)", s.Name, strings.Join(below, " "))
 	}
 	shapes := map[string]int{}

@@ -1,4 +1,4 @@
-// Elements are made here, and text only ever becomes text nodes: names come from other people's processes.
+// DOM helpers. Strings only ever become text nodes, never HTML, because names come from untrusted processes.
 
 const svgTags = new Set(['svg', 'path', 'line']);
 
@@ -16,12 +16,11 @@ export function h(name, ...children) {
 }
 
 function set(element, key, value) {
-  if (key === 'style') element.style.cssText = value; // the page's policy forbids the attribute
+  if (key === 'style') element.style.cssText = value; // the content security policy forbids the style attribute
   else element.setAttribute(key, value);
 }
 
-// show gives an element new children, changing only what differs, so that focus, selected text and
-// animations last.
+// show replaces an element's children. It changes only what differs, to preserve focus, selection and animations.
 export function show(element, ...children) {
   update(element, h('div', ...children));
 }

@@ -1,4 +1,4 @@
-// Fetches the state every second, and draws the end that the address names, or else the one worst off.
+// Fetches the state every second. Shows the producer or consumer that the URL's fragment names, or else the worst one.
 
 import { h, show, ago, bytes, count, percent, plural } from './dom.js';
 import { map } from './map.js';
@@ -21,7 +21,8 @@ function choose() {
     ?? state.streams.find(s => s.stream === chosen.stream?.stream)
     ?? live[0] ?? state.streams[0];
   if (!stream) return {};
-  // Left to itself the page moves only towards trouble, or it would flicker between equals.
+  // Without a choice by the user, switch only to an end that is in trouble. Otherwise the page would flicker between
+  // equals.
   const before = stream.consumers.find(end => end.id === chosen.end?.id);
   const kept = before && (before.bottleneck.trouble || !stream.bottleneck.trouble) ? before.id : stream.worst;
   const ends = endsOf(stream);
@@ -76,14 +77,14 @@ async function refresh() {
     const response = await fetch(`api/state?end=${asked}`);
     state = await response.json();
   } catch {
-    state.problem = 'penstock watch does not answer, so these figures are old.';
+    state.problem = 'penstock watch does not answer, so these figures are out of date.';
     return draw();
   }
   draw();
   if (!asked && chosen.end) await refresh(); // for its whole history
 }
 
-// The server leaves the stream three seconds after the last request, so a hidden page costs it nothing.
+// The server ends a preview three seconds after the last request, so a hidden page costs nothing.
 async function preview() {
   const on = () => $('toggle').getAttribute('aria-pressed') === 'true';
   const name = chosen.stream?.stream;
@@ -91,7 +92,7 @@ async function preview() {
   if (on() && name && !document.hidden) {
     const response = await fetch(`api/preview?stream=${name}`).catch(() => null);
     if (response?.status === 200) [picture, caption] = [await response.blob(), response.headers.get('Penstock-Caption')];
-    else blank = response?.status === 204 ? 'Waiting for a frame…' : await response?.text() ?? 'No answer.';
+    else blank = response?.status === 204 ? 'Waiting for a frame…' : await response?.text() ?? 'penstock watch does not answer.';
   }
   const image = $('picture'), old = image.src;
   if (picture) {

@@ -22,7 +22,7 @@ function card(stream, chosen) {
       rate && h('span.figure', `${count(rate.frames)}/s · ${bytes(rate.bytes)}/s`)),
     h('p.note', producer?.format ?? 'no producer'),
     h('div.graph',
-      h('div.nodes', producer ? node(stream, producer, chosen) : h('div.node.gone', 'nobody')),
+      h('div.nodes', producer ? node(stream, producer, chosen) : h('div.node.gone', 'no producer')),
       h('div.edges',
         h('svg', { viewBox: `0 0 100 ${height}`, preserveAspectRatio: 'none', height, 'aria-hidden': true },
           consumers.map((end, i) => edge(end, i)).reverse()),

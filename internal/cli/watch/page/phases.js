@@ -8,13 +8,13 @@ const phases = [
   ['credit', 'waiting for a slot in the consumer'],
   ['transfer', 'on the link, with any staging copies'],
   ['queue', "waiting for the consumer's first stage"],
-  ['hold', 'from then until its slot was free again'],
+  ['hold', "in the consumer's stages, until the slot was released"],
 ];
 
 export function waterfall(stream, end) {
   const heading = note => h('div.heading', h('h2', 'Where the time goes'), h('span.note', note));
   if (!end.phases_us) {
-    return [heading(''), h('p.blank', end.role === 'producer' ? 'Choose a consumer to see its phases.' : 'No frames lately.')];
+    return [heading(''), h('p.blank', end.role === 'producer' ? 'Choose a consumer to see its phases.' : 'No recent frames.')];
   }
   const stagesOf = { producer: stream.producer?.stages?.filter(stage => !stage.source), hold: end.stages };
   const rows = phases.flatMap(([name, meaning]) => [
