@@ -4,7 +4,7 @@ package main
 #include <stdlib.h>
 #include "penstock.h"
 
-// Go has no const. With these the compiler holds each function to its declaration in the header.
+// Go cannot write const. With these typedefs, the C compiler checks each function against its declaration in the header.
 typedef const char const_char;
 typedef const char *const const_text;
 typedef const penstock_frame const_frame;
@@ -36,17 +36,17 @@ type end interface {
 }
 
 var (
-	ends   table[end]
-	leases table[bridge.Frame]
+	ends   handleTable[end]
+	leases handleTable[bridge.Frame]
 
-	errNull     = bridge.Mistaken("an argument is NULL")
-	errClosed   = bridge.Mistaken("the stream is closed")
-	errReleased = bridge.Mistaken("the frame was not received, or is already released")
+	errNull     = bridge.ArgumentErrorf("an argument is NULL")
+	errClosed   = bridge.ArgumentErrorf("the stream is closed")
+	errReleased = bridge.ArgumentErrorf("the frame was not received, or is already released")
 )
 
-// result turns an error into its code, and keeps its text for penstock_error.
+// result turns an error into its code, and saves its text for penstock_error.
 func result(err error) C.int {
-	//nolint:errorlint // wrapped, these are failures, such as a broken link
+	//nolint:errorlint // a wrapped io.EOF or timeout is a failure, such as a broken link
 	switch err {
 	case nil:
 		return C.PENSTOCK_OK
@@ -56,9 +56,9 @@ func result(err error) C.int {
 		return C.PENSTOCK_END
 	}
 	C.set_error(C.CString(err.Error()))
-	_, mistake := errors.AsType[bridge.ArgumentError](err)
+	_, invalid := errors.AsType[bridge.ArgumentError](err)
 	switch {
-	case mistake:
+	case invalid:
 		return C.PENSTOCK_INVALID
 	case errors.Is(err, bridge.ErrSlotsHeld):
 		return C.PENSTOCK_SLOTS_HELD
@@ -74,7 +74,7 @@ func result(err error) C.int {
 	return C.PENSTOCK_FAILED
 }
 
-// getenv asks C, as Go's copy of the environment is from when the library was loaded.
+// getenv uses C's getenv, as Go's copy of the environment dates from when the library was loaded.
 func getenv(name string) string {
 	text := C.CString(name)
 	defer C.free(unsafe.Pointer(text))
@@ -90,7 +90,8 @@ func open[T end](f func(string, []string, func(string) string) (T, error), name 
 		options = append(options, C.GoString(*list))
 	}
 	e, err := f(C.GoString(name), options, getenv)
-	if *stream = 0; err == nil {
+	*stream = 0
+	if err == nil {
 		*stream = C.penstock_stream(ends.add(e))
 	}
 	return result(err)
@@ -103,12 +104,12 @@ func find[T end](stream C.penstock_stream) (T, error) {
 	case !open:
 		return wanted, errClosed
 	case !ok:
-		return wanted, bridge.Mistaken("a subscription only receives, and a publication only sends")
+		return wanted, bridge.ArgumentErrorf("a subscription only receives, and a publication only sends")
 	}
 	return wanted, nil
 }
 
-func giveJSON(value any, out **C.char) C.int {
+func returnJSON(value any, out **C.char) C.int {
 	if out == nil {
 		return result(errNull)
 	}
@@ -205,7 +206,7 @@ func penstock_format(frame *C.const_frame, out **C.char) C.int {
 		return result(errReleased)
 	}
 	format, _ := f.Format()
-	return giveJSON(format, out)
+	return returnJSON(format, out)
 }
 
 //export penstock_report
@@ -214,7 +215,7 @@ func penstock_report(stream C.penstock_stream, out **C.char) C.int {
 	if err != nil {
 		return result(err)
 	}
-	return giveJSON(e.Report(), out)
+	return returnJSON(e.Report(), out)
 }
 
 var versionText = sync.OnceValue(func() *C.char { return C.CString(version.String()) })

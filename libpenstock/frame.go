@@ -16,11 +16,11 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// firstFrameSize is that of penstock_frame in the first release. A field that is added after lease
-// may be touched only if struct_size covers it.
+// firstFrameSize is the size of penstock_frame in the first release. A field after lease
+// may be accessed only if struct_size covers it.
 const firstFrameSize = unsafe.Offsetof(C.penstock_frame{}.lease) + 8
 
-// ingestedField returns nil for a caller whose header is from before that field.
+// ingestedField returns nil if the caller was compiled with a header that lacks the field.
 func ingestedField(frame *C.penstock_frame) *C.int64_t {
 	if uintptr(frame.struct_size) < unsafe.Offsetof(frame.ingested_ns)+8 {
 		return nil
@@ -33,7 +33,7 @@ func checkFrame(frame *C.penstock_frame) error {
 		return errNull
 	}
 	if uintptr(frame.struct_size) < firstFrameSize {
-		return bridge.Mistaken("the frame's struct_size is %d: start it with PENSTOCK_FRAME_INIT", frame.struct_size)
+		return bridge.ArgumentErrorf("the frame's struct_size is %d: start it with PENSTOCK_FRAME_INIT", frame.struct_size)
 	}
 	return nil
 }
@@ -49,7 +49,7 @@ func textOf(field []C.char) string {
 	return text
 }
 
-// describe fills in all but the lease.
+// describe fills in every field but the lease.
 func describe(out *C.penstock_frame, f bridge.Frame) {
 	a := f.Array()
 	*(*uintptr)(unsafe.Pointer(&out.data)) = a.Addr
@@ -73,16 +73,16 @@ func describe(out *C.penstock_frame, f bridge.Frame) {
 	out.size, out.format_number = C.uint64_t(f.Data().Len()), C.uint64_t(number)
 }
 
-// read takes a frame that is to be sent.
+// read converts a frame that the caller wants to send.
 func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 	if err := checkFrame(in); err != nil {
 		return a, h, err
 	}
 	if in.ndim < 0 || in.ndim >= C.PENSTOCK_MAX_DIMENSIONS {
-		return a, h, bridge.Mistaken("%d dimensions: the limit is %d", in.ndim, C.PENSTOCK_MAX_DIMENSIONS-1)
+		return a, h, bridge.ArgumentErrorf("%d dimensions: the limit is %d", in.ndim, C.PENSTOCK_MAX_DIMENSIONS-1)
 	}
 	if in.metadata_size > pipeline.MaxMetadata {
-		return a, h, bridge.Mistaken("%d bytes of metadata: the limit is %d", in.metadata_size, pipeline.MaxMetadata)
+		return a, h, bridge.ArgumentErrorf("%d bytes of metadata: the limit is %d", in.metadata_size, pipeline.MaxMetadata)
 	}
 	a = bridge.Array{Addr: *(*uintptr)(unsafe.Pointer(&in.data)), GPU: int(in.gpu), Type: pipeline.Type(textOf(in._type[:])), Rank: int(in.ndim)}
 	for i := range a.Rank {
@@ -102,7 +102,7 @@ func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 	if ingested > 0 {
 		h.Ingested = time.Unix(0, ingested)
 	} else if ingested != 0 && ingested != C.PENSTOCK_NOW {
-		return a, h, bridge.Mistaken("ingested_ns is %d: give nanoseconds since 1970, PENSTOCK_NOW or 0", ingested)
+		return a, h, bridge.ArgumentErrorf("ingested_ns is %d: give nanoseconds since 1970, PENSTOCK_NOW or 0", ingested)
 	}
 	h.IngestedNow = ingested == C.PENSTOCK_NOW
 	if in.captured_ns != 0 || ingested != 0 {
@@ -110,8 +110,9 @@ func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 	}
 	if text := textOf(in.traceparent[:]); text != "" {
 		ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": text})
-		if h.Trace = trace.SpanContextFromContext(ctx); !h.Trace.IsValid() {
-			return a, h, bridge.Mistaken("the traceparent %q is not of the form 00-TRACE-SPAN-FLAGS", text)
+		h.Trace = trace.SpanContextFromContext(ctx)
+		if !h.Trace.IsValid() {
+			return a, h, bridge.ArgumentErrorf("the traceparent %q is not of the form 00-TRACE-SPAN-FLAGS", text)
 		}
 	}
 	return a, h, nil

@@ -4,14 +4,14 @@ package main
 
 import "sync"
 
-// A table gives out numbers for values. Unlike a pointer, a number that is spent can be told from one that is not.
-type table[T any] struct {
+// A handleTable gives C a number for each Go value. Numbers are never reused, so a stale handle is detected.
+type handleTable[T any] struct {
 	mu     sync.Mutex
 	last   uint64
 	values map[uint64]T
 }
 
-func (t *table[T]) add(v T) uint64 {
+func (t *handleTable[T]) add(v T) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.values == nil {
@@ -22,14 +22,14 @@ func (t *table[T]) add(v T) uint64 {
 	return t.last
 }
 
-func (t *table[T]) get(n uint64) (v T, ok bool) {
+func (t *handleTable[T]) get(n uint64) (v T, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	v, ok = t.values[n]
 	return v, ok
 }
 
-func (t *table[T]) remove(n uint64) (v T, ok bool) {
+func (t *handleTable[T]) remove(n uint64) (v T, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	v, ok = t.values[n]

@@ -20,12 +20,12 @@ enum {
   PENSTOCK_END = 1,            /* no more frames will come */
   PENSTOCK_TIMEOUT = 2,        /* the call may be made again */
   PENSTOCK_FAILED = -1,        /* for none of the reasons below */
-  PENSTOCK_INVALID = -2,       /* a bad argument, or a handle that is spent */
+  PENSTOCK_INVALID = -2,       /* a bad argument, or a handle that is already closed or released */
   PENSTOCK_NO_GPU = -3,        /* no driver, or no device */
-  PENSTOCK_NO_PATH = -4,       /* the link or zero-copy path that was asked for cannot be had */
-  PENSTOCK_PRODUCER_LOST = -5, /* it failed, or went away without ending the stream */
+  PENSTOCK_NO_PATH = -4,       /* the link or zero-copy path that was asked for is unavailable */
+  PENSTOCK_PRODUCER_LOST = -5, /* the producer failed, or vanished without ending the stream */
   PENSTOCK_SLOTS_HELD = -6,    /* no frame can come until one is released; then receive again */
-  PENSTOCK_FRAMES_MISSING = -7 /* the stream has ended, without frames that should have been kept */
+  PENSTOCK_FRAMES_MISSING = -7 /* the stream has ended, but frames that should have been kept are missing */
 };
 
 #define PENSTOCK_FOREVER (-1)              /* as a timeout */
@@ -42,10 +42,10 @@ enum {
 #define PENSTOCK_OVER_RANGE 8u    /* the sensor says that some of its samples were clipped */
 #define PENSTOCK_PADDED 16u       /* it is a batch in which a short frame was filled up with zeros */
 
-/* One end of a stream. A handle is never 0, and never given out twice. */
+/* One end of a stream. A handle is never 0, and is never reused. */
 typedef uint64_t penstock_stream;
 
-/* A frame to receive into, or to send. Start it with PENSTOCK_FRAME_INIT. */
+/* A frame to receive into, or to send. Initialize it with PENSTOCK_FRAME_INIT. */
 typedef struct {
   size_t struct_size; /* the library touches nothing beyond it */
 
@@ -55,11 +55,11 @@ typedef struct {
   char type[16]; /* of the elements: "uint8", "float32", ... */
   int64_t shape[PENSTOCK_MAX_DIMENSIONS];
   int64_t strides[PENSTOCK_MAX_DIMENSIONS]; /* in bytes */
-  uint32_t packed;                          /* to send: the elements have no gaps, so ignore strides */
+  uint32_t packed;                          /* when sending: the elements have no gaps, so ignore strides */
 
   uint32_t flags; /* the high 16 bits are the user's */
   uint64_t sequence;
-  int64_t captured_ns;  /* since 1970, or by the format's clock; to send, 0 is now, unless ingested_ns is given */
+  int64_t captured_ns;  /* since 1970, or by the format's clock; when sending, 0 means now, unless ingested_ns is given */
   char traceparent[56]; /* in the W3C's form, or empty */
   uint64_t metadata_size;
   uint8_t metadata[64];
@@ -67,23 +67,23 @@ typedef struct {
   /* Only for a frame that was received. */
   uint64_t size;          /* the bytes at data */
   uint64_t format_number; /* frames with the same number have the same format */
-  uint64_t lease;         /* what penstock_release spends */
+  uint64_t lease;         /* identifies the frame to penstock_release */
 
-  /* When its latency began, since 1970 by this host's clock. For a live frame that is its capture, and
-   * for a recording's, when it was read. To send, 0 is captured_ns if that is recent, and else now. */
+  /* The time from which latency is measured, since 1970 by this host's clock: when a live frame was captured,
+   * or when a recorded one was read. When sending, 0 means captured_ns if that is recent, and otherwise now. */
   int64_t ingested_ns;
 } penstock_frame;
 
 #define PENSTOCK_FRAME_INIT \
   {sizeof(penstock_frame), NULL, PENSTOCK_HOST, 0, "", {0}, {0}, 1, 0, PENSTOCK_NEXT_SEQUENCE, 0, "", 0, {0}, 0, 0, 0, 0}
 
-/* Connect to NATS, and go on in the background. The options are "NAME=VALUE" strings up to a NULL,
- * or NULL for none: see docs/guides/python.md. */
+/* Connect to NATS, and run the stream in the background. The options are a NULL-terminated list of
+ * "NAME=VALUE" strings, or NULL for none: see docs/guides/python.md. */
 int penstock_subscribe(const char *name, const char *const *options, penstock_stream *stream);
 int penstock_publish(const char *name, const char *const *options, penstock_stream *stream);
 
-/* Waits for the next frame. Its bytes are in place, for the host and for any CUDA stream, and stay
- * so until it is released, even after the stream is closed. After the last frame it returns
+/* Waits for the next frame. Its bytes are ready for the host and for any CUDA stream, and stay
+ * valid until it is released, even after the stream is closed. After the last frame it returns
  * PENSTOCK_END, or PENSTOCK_FRAMES_MISSING if a lossless subscription did not get them all. */
 int penstock_receive(penstock_stream stream, penstock_frame *frame, int64_t timeout_ns);
 
@@ -93,25 +93,25 @@ int penstock_receive(penstock_stream stream, penstock_frame *frame, int64_t time
 int penstock_release(const penstock_frame *frame, const uintptr_t *cuda_streams, size_t count);
 
 /* Waits for the first consumers and for a slot, copies the frame there, and sends it. Data on a GPU
- * is read after the work so far on the CUDA stream, which the timeout does not cut short. On return
+ * is read after the work so far on the CUDA stream, and the timeout does not apply to that wait. On return
  * the data is no longer in use. */
 int penstock_send(penstock_stream stream, const penstock_frame *frame, uintptr_t cuda_stream, int64_t timeout_ns);
 
-/* Leaves a stream that is received. Ends one that is published, and waits until the consumers have
- * had every frame: PENSTOCK_FRAMES_MISSING says that a lossless one failed first. With a failure that
- * is not NULL or empty, consumers fail with that text, and a producer learns that its consumer failed. */
+/* A subscriber leaves the stream. A publisher ends it, and waits until the consumers have received every
+ * frame; PENSTOCK_FRAMES_MISSING means that a lossless consumer failed before that. If failure is neither NULL
+ * nor empty, a publisher's consumers fail with that text, or a subscriber's producer is told that it failed. */
 int penstock_end(penstock_stream stream, const char *failure, int64_t timeout_ns);
 
-/* Spends the handle, and wakes the calls that wait on it. Without penstock_end before it, a
+/* Frees the handle, and wakes the calls that wait on it. Without penstock_end before it, a
  * publisher's consumers find that their producer was lost. */
 int penstock_close(penstock_stream stream);
 
-/* Give JSON, for the caller to free(): the format of a frame that is held, and the counts, drops
- * and path of a stream, as the commands' --report writes them. */
+/* Return JSON, which the caller must free(). The first gives the format of a frame that is held. The second
+ * gives the counts, drops and path of a stream, as the commands' --report writes them. */
 int penstock_format(const penstock_frame *frame, char **json);
 int penstock_report(penstock_stream stream, char **json);
 
-/* Explains this thread's last error. The text is valid until its next. */
+/* Explains this thread's last error. The text is valid until the thread's next error. */
 const char *penstock_error(void);
 
 /* The library's version. */

@@ -1,10 +1,13 @@
 package stages
 
 import (
+	"cmp"
+	"fmt"
+	"strings"
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/stream"
 )
 
@@ -15,6 +18,9 @@ type PublishOption interface{ applyToPublish(*settings) }
 type SubscribeOption interface{ applyToSubscribe(*settings) }
 
 // An Option configures either end of a stream.
+//
+// All stream options accept the same values as the commands' flags. If a value is out of range, the pipeline's Run
+// returns an error that names the option. Where 0 or "" is not a usable value, it selects the default.
 type Option interface {
 	PublishOption
 	SubscribeOption
@@ -33,47 +39,68 @@ func (o option) applyToSubscribe(s *settings)          { o(s) }
 
 type settings = stream.Config
 
-// OverLink names the only link to use: "local", "rdma" or "tcp". By default each subscription tries
-// them in that order. If the link cannot be had, the stage fails with [ErrNoPath].
-func OverLink(name string) Option { return option(func(s *settings) { s.Link = name }) }
+// checked returns the value. If the option's parser refuses it, the error is kept for Run to return.
+func checked[T comparable](s *settings, o *config.Option, value T) T {
+	var zero T
+	if value != zero || !o.ZeroIsDefault {
+		_, err := o.Parse(config.Go, fmt.Sprint(value))
+		s.Invalid = cmp.Or(s.Invalid, err)
+	}
+	return value
+}
+
+// OverLink names the only link to use: "local", "rdma" or "tcp". If that link is unavailable, the stage fails with
+// [ErrNoPath]. With the default, "auto", each subscription tries the three in that order.
+func OverLink(name string) Option {
+	return option(func(s *settings) {
+		s.Link = strings.TrimPrefix(strings.ToLower(checked(s, config.Link, name)), "auto")
+	})
+}
 
 // RequireZeroCopy rules out every path on which a CPU or a staging buffer would touch the payload,
-// on reconnections too. If none is left, the stage fails with [ErrNoPath].
+// on reconnections too. If no path is left, the stage fails with [ErrNoPath].
 func RequireZeroCopy() Option { return option(func(s *settings) { s.Options.RequireZeroCopy = true }) }
 
-// RequireEncrypted lets no frame cross a socket or a NIC in the clear: the tcp link is TLS on loopback
-// too, and there is no rdma link. The local link stays, as its frames never leave memory.
+// RequireEncrypted keeps unencrypted frames off every socket and NIC: the tcp link uses TLS even on loopback, and
+// the rdma link is ruled out. The local link is still allowed, as its frames never leave memory.
 func RequireEncrypted() Option {
 	return option(func(s *settings) { s.Options.RequireEncrypted = true })
 }
 
-// Plaintext turns TLS off on the tcp link, if the other end has this option too. By default the link is
+// Plaintext turns TLS off on the tcp link, if the other end has this option too. By default the link uses
 // TLS 1.3 unless the peer's address is loopback.
 func Plaintext() Option { return option(func(s *settings) { s.Options.Plaintext = true }) }
 
-// Card names the RDMA port to use, as "NAME" or "NAME:PORT". The default is the reachable one that
-// is nearest to the GPU.
+// Card names the RDMA NIC to use, as "NAME" or "NAME:PORT". The default is the one nearest to the GPU that can
+// reach the peer.
 func Card(name string) Option { return option(func(s *settings) { s.Options.Device = name }) }
 
-// GIDIndex names the entry of the RDMA port's GID table to use.
-func GIDIndex(i int) Option { return option(func(s *settings) { s.Options.GIDIndex = &i }) }
+// GIDIndex selects an entry of the RDMA port's GID table, from 0 to 65535.
+func GIDIndex(i int) Option {
+	return option(func(s *settings) { s.Options.GIDIndex = new(checked(s, config.GIDIndex, i)) })
+}
 
-// TrafficClass sets the class (DSCP × 4 + ECN) of what this end sends by RDMA.
-func TrafficClass(c int) Option { return option(func(s *settings) { s.Options.TrafficClass = &c }) }
+// TrafficClass sets the traffic class (DSCP × 4 + ECN, from 0 to 255) of what this end sends by RDMA.
+func TrafficClass(c int) Option {
+	return option(func(s *settings) { s.Options.TrafficClass = new(checked(s, config.TrafficClass, c)) })
+}
 
-// BusyPoll spends a core on waiting for the rdma or local link, to save the time that waking takes.
+// BusyPoll polls the rdma or local link without sleeping. That saves the wake-up time, and takes a whole core.
 func BusyPoll() Option { return option(func(s *settings) { s.Options.BusyPoll = true }) }
 
-// Connections sets how many sockets, up to 32, the tcp link spreads frames over. The producer's
-// setting wins. The default suits the frame size and the consumer's cores, and is at most 12.
-func Connections(n int) Option { return option(func(s *settings) { s.Options.Connections = n }) }
+// Connections sets how many sockets, up to 32, the tcp link spreads frames over. If both ends set it, the producer's
+// number is used. The default depends on the frame size and the consumer's cores, and is at most 12.
+func Connections(n int) Option {
+	return option(func(s *settings) { s.Options.Connections = checked(s, config.Connections, n) })
+}
 
-// Timeout fails the stage, with [ErrNoPeer], after it has been without a peer for d. By default it
-// waits for ever.
-func Timeout(d time.Duration) Option { return option(func(s *settings) { s.Timeout = d }) }
+// Timeout fails the stage with [ErrNoPeer] after it has been without a peer for d. By default it waits for ever.
+func Timeout(d time.Duration) Option {
+	return option(func(s *settings) { s.Timeout = checked(s, config.Timeout, d) })
+}
 
-// Listen sets the HOST or HOST:PORT of the tcp link. The default is the address by which this
-// process reaches NATS, and any free port.
+// Listen sets the HOST or HOST:PORT on which the tcp link listens. The default is the local address that reaches
+// NATS, and any free port.
 func Listen(address string) PublishOption {
 	return publishOption(func(s *settings) { s.Options.Listen = address })
 }
@@ -83,25 +110,28 @@ func Advertise(address string) PublishOption {
 	return publishOption(func(s *settings) { s.Options.Advertise = address })
 }
 
-// WaitFor holds back the first frame until n consumers have joined; each member of a group counts.
+// WaitFor holds back the first frame until n consumers, up to 1024, have joined. Each member of a group counts as one.
 // The default is 1, or 0 for a live source.
 func WaitFor(n int) PublishOption {
-	return publishOption(func(s *settings) { s.WaitFor = &n })
+	return publishOption(func(s *settings) { s.WaitFor = new(checked(s, config.Wait, n)) })
 }
 
-// PauseWhenAlone holds back frames whenever there is no consumer. By default they are dropped, as
-// "no_consumer". So are those that were already waiting for the last consumer when it left.
+// PauseWhenAlone holds back frames whenever there is no consumer. By default they are dropped, with the cause
+// "no_consumer". Frames that were already queued for the last consumer when it left are dropped either way.
 func PauseWhenAlone() PublishOption {
 	return publishOption(func(s *settings) { s.PauseWhenAlone = true })
 }
 
-// Grace sets how long a peer may be silent or cut off before it is given up: from a second to an
-// hour, and 10 seconds by default. It is no limit on how slow a consumer may be.
-func Grace(d time.Duration) PublishOption { return publishOption(func(s *settings) { s.Grace = &d }) }
+// Grace sets how long a peer may be silent or unreachable before it is treated as lost: from a second to an
+// hour, and 10 seconds by default. It does not limit how slow a consumer may be.
+func Grace(d time.Duration) PublishOption {
+	return publishOption(func(s *settings) { s.Grace = new(checked(s, config.Grace, d)) })
+}
 
-// OnGPU puts the consumer's ring on a GPU. By default it is in host memory.
+// OnGPU puts the consumer's ring on a GPU. By default the ring is in host memory.
 func OnGPU(index int) SubscribeOption {
 	return subscribeOption(func(s *settings) {
+		checked(s, config.GPU, index)
 		s.Memory = func() (gpu.Memory, error) {
 			device, err := gpu.Open(index)
 			return device.Memory(), err
@@ -109,36 +139,36 @@ func OnGPU(index int) SubscribeOption {
 	})
 }
 
-// Slots sets the depth of the consumer's ring, which is also the most frames that it can hold.
-func Slots(n int) SubscribeOption { return subscribeOption(func(s *settings) { s.Slots = n }) }
-
-// Lossless makes the producer wait when this consumer has no free slot. It is the default for a
-// source that can wait. If frames are missing all the same, Run returns [ErrFramesMissing].
-func Lossless() SubscribeOption { return withPolicy(flow.Lossless) }
-
-// Drop makes the producer skip a frame for which this consumer has no free slot. The consumer never
-// makes anyone wait. It is the default for a live source.
-func Drop() SubscribeOption { return withPolicy(flow.Drop) }
-
-// Latest is [Drop] for a consumer that wants only the newest frame. Its pipeline is given one frame
-// at a time, and meanwhile each new frame replaces the one that is waiting, at the producer too. So it
-// stays fresh on a slow link.
-func Latest() SubscribeOption { return withPolicy(flow.Latest) }
-
-func withPolicy(p flow.Policy) SubscribeOption {
-	return subscribeOption(func(s *settings) { s.Policy = p })
+// Slots sets the number of slots in the consumer's ring, up to 4096. The consumer can hold that many frames at once.
+func Slots(n int) SubscribeOption {
+	return subscribeOption(func(s *settings) { s.Slots = checked(s, config.Slots, n) })
 }
 
-// KeepAll is for a consumer that records. On a live stream its ring, unless [Slots] is given, rides out a stall
-// of five seconds, within 1 GiB. If frames are missing all the same, Run returns [ErrFramesMissing].
+// Lossless makes the producer wait when this consumer has no free slot. It is the default for a
+// source that can wait. If frames still go missing, Run returns [ErrFramesMissing].
+func Lossless() SubscribeOption { return subscribeOption(func(s *settings) { s.Policy = "lossless" }) }
+
+// Drop makes the producer skip a frame for which this consumer has no free slot, so this consumer never slows the
+// producer or other consumers. It is the default for a live source.
+func Drop() SubscribeOption { return subscribeOption(func(s *settings) { s.Policy = "drop" }) }
+
+// Latest is [Drop] for a consumer that wants only the newest frame. Its pipeline gets one frame at a time. While the
+// pipeline is busy, each new frame replaces the one that is waiting. The producer replaces unsent frames in the same
+// way, so frames stay recent on a slow link too.
+func Latest() SubscribeOption { return subscribeOption(func(s *settings) { s.Policy = "latest" }) }
+
+// KeepAll is for a consumer that records. On a live stream, unless [Slots] is given, its ring is large enough for a stall
+// of five seconds, up to 1 GiB. If frames still go missing, Run returns [ErrFramesMissing].
 func KeepAll() SubscribeOption { return subscribeOption(func(s *settings) { s.KeepAll = true }) }
 
 // Group shares the stream with the other consumers that give this name: each frame goes to one of
-// them, at most once. They must have the same policy.
-func Group(name string) SubscribeOption { return subscribeOption(func(s *settings) { s.Group = name }) }
+// them, at most once. They must all have the same policy.
+func Group(name string) SubscribeOption {
+	return subscribeOption(func(s *settings) { s.Group = checked(s, config.Group, name) })
+}
 
-// Follow waits for the next producer when one ends or is lost, instead of ending with it.
+// Follow waits for the next producer when one ends or is lost. By default the subscription ends with its producer.
 func Follow() SubscribeOption { return subscribeOption(func(s *settings) { s.Follow = true }) }
 
-// Frames ends the subscription after n frames. It takes no more than that from a group.
+// Frames ends the subscription after n frames. A member of a group is never sent more than n.
 func Frames(n uint64) SubscribeOption { return subscribeOption(func(s *settings) { s.Limit = n }) }

@@ -1,6 +1,9 @@
-// Command penstock holds the tools that go with a stream: a demo, a NATS server and a benchmark.
+// Command penstock produces and consumes streams, runs a NATS server, and has the tools to check and measure them.
 package main
 
-import "github.com/penstock-go/penstock/internal/cli"
+import (
+	"github.com/penstock-go/penstock/internal/cli"
+	"github.com/penstock-go/penstock/internal/cli/command"
+)
 
-func main() { cli.Main(cli.Penstock()) }
+func main() { command.Main(cli.Penstock()) }

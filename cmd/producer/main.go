@@ -1,6 +1,9 @@
-// Command producer publishes a file, a pipe, a sensor or a test pattern as a stream.
+// Command producer publishes a file, a pipe, a sensor or a test pattern as a stream. It is `penstock produce` built alone.
 package main
 
-import "github.com/penstock-go/penstock/internal/cli"
+import (
+	"github.com/penstock-go/penstock/internal/cli/command"
+	"github.com/penstock-go/penstock/internal/cli/produce"
+)
 
-func main() { cli.Main(cli.Producer()) }
+func main() { command.Main(produce.Command("producer")) }

@@ -2,8 +2,9 @@ package cli
 
 import (
 	"bytes"
+	"cmp"
+	"compress/gzip"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -11,25 +12,28 @@ import (
 	"os"
 	"runtime/pprof"
 	"strings"
+	"sync"
 	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/cli/bench"
+	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/config/stageopts"
 	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 type benchmark struct {
-	linkFlags
 	bench.Plan
-	nats             natsFlags
+	flags            *command.Flags
+	memory           command.Memory
 	serve, peer      string
 	svg, cpuProfile  string
 	json, withParent bool
@@ -37,35 +41,54 @@ type benchmark struct {
 	chartFile, profileFile *outfile.Document // nil if not asked for
 }
 
-func init() { subcommands = append(subcommands, benchCommand) }
+const chartTitle = "Penstock into "
+
+// A chart or a profile may replace an earlier file of its kind, and no other file.
+var (
+	chartKind = outfile.Kind{Name: "a benchmark's chart", Matches: func(b []byte) bool {
+		return bytes.HasPrefix(b, []byte("<svg ")) && bytes.Contains(b, []byte(">"+chartTitle))
+	}}
+	profileKind = outfile.Kind{Name: "a CPU profile", Matches: isCPUProfile}
+)
+
+// isCPUProfile looks for the sample's type and unit in the profile's string table.
+func isCPUProfile(contents []byte) bool {
+	unzipped, err := gzip.NewReader(bytes.NewReader(contents))
+	if err != nil {
+		return false
+	}
+	profile, err := io.ReadAll(io.LimitReader(unzipped, 64<<20))
+	return err == nil && bytes.Contains(profile, []byte("2\x03cpu2\x0bnanoseconds"))
+}
 
 func benchCommand() *cobra.Command {
-	b := &benchmark{}
+	b := &benchmark{Plan: bench.Plan{Pass: time.Second}}
 	cmd := &cobra.Command{
 		Use:   "bench",
 		Short: "Measure rate and latency, on this host or between two",
-		Long: "Bench streams frames of each size between two processes, three times: flat out for the rate, at a fixed\n" +
-			"offered rate for the latency from when each frame was due, and with every byte verified.",
+		Long: "Bench streams frames of each size between two processes, in three passes. The first runs at full speed, and measures\n" +
+			"the rate. The second runs at a fixed rate, and measures latency from when each frame was due. The third verifies every byte.",
 		Example: "  penstock bench --link tcp --svg chart.svg\n" +
 			"  penstock bench --serve rack1    (on the sending host, with NATS_URL set)\n" +
 			"  penstock bench --peer rack1     (on the receiving host)",
 		Args: cobra.NoArgs,
-		RunE: action(func(cmd *cobra.Command, _ []string) error { return b.run(cmd.OutOrStdout()) }),
+		RunE: command.Action(func([]string) error { return b.run() }),
 	}
-	fs := cmd.Flags()
-	fs.SortFlags = false
-	fs.IntSliceVar(&b.Sizes, "sizes", []int{4096, 65536, 1048576, 3110400, 12441600}, "the frame sizes in `BYTES`, separated by commas")
-	fs.DurationVar(&b.Pass, "duration", time.Second, "the `TIME` that each pass lasts")
-	fs.Float64Var(&b.FPS, "fps", 0, "offer `R` frames a second for latency; by default half the measured rate, up to 1000")
-	fs.BoolVar(&b.json, "json", false, "print the results as JSON")
-	fs.StringVar(&b.svg, "svg", "", "also draw them in `FILE`")
-	fs.StringVar(&b.serve, "serve", "", "send frames to whoever runs --peer `NAME`, until interrupted")
-	fs.StringVar(&b.peer, "peer", "", "take the frames from the host that runs --serve `NAME`")
-	fs.StringVar(&b.cpuProfile, "cpu-profile", "", "write Go CPU profiles to `PREFIX`.producer and .consumer")
-	fs.BoolVar(&b.withParent, "with-parent", false, "end when standard input does")
-	_ = fs.MarkHidden("with-parent")
-	b.register(fs)
-	b.nats.register(fs)
+	f := command.NewFlags(cmd)
+	f.IntSliceVar(&b.Sizes, "sizes", []int{4096, 65536, 1048576, 3110400, 12441600}, "the frame sizes in `BYTES`, separated by commas")
+	command.Number(f, &b.Pass, "duration", 10*time.Millisecond, time.Hour, "the `TIME` that each pass lasts")
+	command.Number(f, &b.FPS, "fps", 1, 1e7, "measure latency at `R` frames a second; by default half the measured rate, up to 1000")
+	f.BoolVar(&b.json, "json", false, "print the results as JSON")
+	f.StringVar(&b.svg, "svg", "", "also write a chart of the results to `FILE`")
+	f.StringVar(&b.serve, "serve", "", "send frames to any host that runs --peer `NAME`, until interrupted")
+	f.StringVar(&b.peer, "peer", "", "receive the frames from the host that runs --serve `NAME`")
+	f.StringVar(&b.cpuProfile, "cpu-profile", "", "write Go CPU profiles to `PREFIX`.producer and PREFIX.consumer")
+	f.BoolVar(&b.withParent, "with-parent", false, "end when standard input does")
+	f.Lookup("with-parent").Hidden = true
+	f.Memory(&b.memory, command.MemoryHelp)
+	f.Options(config.PathOptions...)
+	f.Options(config.NATSOptions...)
+	b.flags = f
 	cmd.MarkFlagsMutuallyExclusive("serve", "peer")
 	return cmd
 }
@@ -73,27 +96,21 @@ func benchCommand() *cobra.Command {
 func (b *benchmark) check() error {
 	for _, n := range b.Sizes {
 		if n < 1 || n > gpuring.MaxSlotSize {
-			return usageError("--sizes %d: a frame holds from 1 byte to 1 GiB", n)
+			return command.Usagef("--sizes %d: a frame holds from 1 byte to 1 GiB", n)
 		}
 	}
 	switch {
 	case len(b.Sizes) < 1 || len(b.Sizes) > 64:
-		return usageError("--sizes: give from 1 to 64")
-	case b.Pass < 10*time.Millisecond || b.Pass > time.Hour:
-		return usageError("--duration %v: it must be from 10ms to 1h", b.Pass)
-	case b.flags.Changed("fps") && !(b.FPS >= 1 && b.FPS <= 1e7):
-		return usageError("--fps %v: it must be from 1 to 10 million", b.FPS)
+		return command.Usagef("--sizes: give from 1 to 64 sizes")
 	case b.serve+b.peer == "" && b.flags.Changed("nats"):
-		return usageError("--nats needs --serve or --peer: on one host the benchmark starts a server of its own")
+		return command.Usagef("--nats needs --serve or --peer: on one host the benchmark starts a server of its own")
 	case b.serve+b.peer != "":
-		if err := control.CheckName("benchmark", b.serve+b.peer); err != nil {
-			return usageError("%w", err)
-		}
+		return command.CheckName("benchmark", b.serve+b.peer)
 	}
 	return nil
 }
 
-func (b *benchmark) claimFiles() (err error) {
+func (b *benchmark) reserveFiles() (err error) {
 	var files outfile.Set
 	if err := files.Stdout("standard output"); err != nil {
 		return err
@@ -101,7 +118,7 @@ func (b *benchmark) claimFiles() (err error) {
 	if b.chartFile, err = files.Document("--svg", b.svg, chartKind); err != nil || b.cpuProfile == "" {
 		return err
 	}
-	if b.peer == "" { // on one host, the serving process writes this one
+	if b.peer == "" { // on one host, the sending process writes this one
 		b.profileFile, err = files.Document("--cpu-profile", b.cpuProfile+".producer", profileKind)
 	}
 	if err == nil && b.serve == "" {
@@ -110,42 +127,51 @@ func (b *benchmark) claimFiles() (err error) {
 	return err
 }
 
-func (b *benchmark) run(out io.Writer) (err error) {
-	if err := b.check(); err != nil {
+func (b *benchmark) run() (err error) {
+	if err := cmp.Or(b.check(), b.flags.Values.Check()); err != nil {
 		return err
 	}
-	if err := b.claimFiles(); err != nil {
+	if err := b.reserveFiles(); err != nil {
 		return err
 	}
-	console := newConsole(slog.LevelError) // the results give the reason for each step down
+	console := command.NewConsole(slog.LevelError) // the results give the reason for each fallback
 	if b.serve != "" && !b.withParent {
-		console = newConsole(slog.LevelInfo)
+		console = command.NewConsole(slog.LevelInfo)
 	}
-	end := bench.End{Slots: b.slots, Logger: console.Logger}
-	if end.Options, err = b.options(); err != nil {
+	end := bench.End{Slots: config.Get[int](b.flags.Values, config.Slots), Options: stageopts.Shared(b.flags.Values), Logger: console.Logger}
+	if end.GPU, err = b.memory.Open(console.Logger); err != nil {
 		return err
 	}
-	if end.GPU, err = b.device(console.Logger); err != nil {
-		return err
-	}
-	ctx, _ := interrupts()
+	ctx, _ := command.Interrupts()
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	if b.withParent {
 		go func() { _, _ = io.Copy(io.Discard, os.Stdin); stop(nil) }()
 	}
-	if b.Kernel = b.serve+b.peer == ""; b.Kernel {
-		finish, err := b.startOtherEnd(stop)
+	client := natsclient.Config{Name: "penstock bench", Log: console.Logger}
+	settings, getenv := b.flags.Values, os.Getenv
+	if b.serve+b.peer == "" { // both ends run on this host, with a server of their own
+		settings, getenv = config.NewValues(config.Flags), func(string) string { return "" }
+		server, err := natsd.StartPrivate("127.0.0.1", 0, slog.Default())
+		if err != nil {
+			return err
+		}
+		defer server.Shutdown()
+		b.peer, b.Kernel, client.URL = "bench", true, server.ClientURL()
+		finish, err := b.startSender(client.URL, stop)
 		if err != nil {
 			return err
 		}
 		defer finish()
 	}
-	nc, disconnect, err := b.nats.connect(ctx, "penstock bench", awaitServer, 0, console.Logger)
+	if err := client.Load(settings, getenv); err != nil {
+		return err
+	}
+	nc, err := client.DialOrWait(ctx, 0)
 	if err != nil {
 		return err
 	}
-	defer disconnect()
+	defer nc.Close()
 	end.Stream = control.Stream{Conn: nc, Name: b.serve + b.peer}
 	if b.profileFile != nil {
 		var profile bytes.Buffer
@@ -165,10 +191,11 @@ func (b *benchmark) run(out io.Writer) (err error) {
 	b.Progress = func(done, total int, pass string) {
 		const width = 30
 		filled := width * done / total
-		console.show(fmt.Sprintf("%s%s %s: %s", strings.Repeat("█", filled), strings.Repeat("░", width-filled), size.String(b.Sizes[done*len(b.Sizes)/total]), pass))
+		console.SetStatus(fmt.Sprintf("%s%s %s: %s", strings.Repeat("█", filled), strings.Repeat("░", width-filled), size.String(b.Sizes[done*len(b.Sizes)/total]), pass))
 	}
 	results, err := end.Measure(ctx, b.Plan)
-	if console.show(""); ctx.Err() != nil {
+	console.SetStatus("")
+	if ctx.Err() != nil {
 		err = fmt.Errorf("stopped early: %w", context.Cause(ctx))
 	}
 	if len(results) == 0 {
@@ -178,65 +205,42 @@ func (b *benchmark) run(out io.Writer) (err error) {
 	if end.GPU != nil {
 		memory = end.GPU.Info().Name
 	}
-	return errors.Join(err, b.present(ctx, out, memory, results))
+	return errors.Join(err, b.present(ctx, memory, results))
 }
 
-// startOtherEnd starts a NATS server, and a serving process with this one's link flags.
-func (b *benchmark) startOtherEnd(failed func(error)) (finish func(), err error) {
-	server, err := natsd.StartPrivate("127.0.0.1", 0, slog.Default())
+// startSender runs the sending end of a benchmark on this host, as a process with this one's path flags. If that
+// fails, it calls failed. Calling finish ends the process in good order, so that it writes its profile.
+func (b *benchmark) startSender(url string, failed func(error)) (finish func(), err error) {
+	args := []string{"bench", "--serve", b.peer, "--nats", url, "--with-parent", "--cpu-profile", b.cpuProfile, "--memory", b.memory.String()}
+	for _, o := range config.PathOptions {
+		for _, value := range config.All[any](b.flags.Values, o) {
+			args = append(args, fmt.Sprintf("--%s=%v", o.Name, value))
+		}
+	}
+	stdin, keepOpen, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
-	b.peer, b.nats = "bench", natsFlags{Config: natsclient.Config{URL: server.ClientURL()}, ignoreEnvironment: true}
-	args := []string{"bench", "--serve", b.peer, "--nats", server.ClientURL(), "--with-parent", "--cpu-profile", b.cpuProfile}
-	shared := pflag.NewFlagSet("", pflag.ContinueOnError)
-	new(linkFlags).register(shared)
-	b.flags.Visit(func(f *pflag.Flag) {
-		if shared.Lookup(f.Name) == nil {
-			return
+	var sender sync.WaitGroup
+	sender.Go(func() {
+		defer stdin.Close()
+		if err := runSelf(context.Background(), stdin, nil, args...); err != nil {
+			failed(err)
 		}
-		value := f.Value.String()
-		if list, ok := f.Value.(pflag.SliceValue); ok { // String adds brackets, which the flag does not parse
-			value = strings.Join(list.GetSlice(), ",")
-		}
-		args = append(args, "--"+f.Name+"="+value)
 	})
-	child, err := selfCommand(context.Background(), args...)
-	var log bytes.Buffer
-	var tether io.Closer
-	if err == nil {
-		child.Stderr = &log
-		tether, err = child.StdinPipe()
-	}
-	if err == nil {
-		err = child.Start()
-	}
-	if err != nil {
-		server.Shutdown()
-		return nil, err
-	}
-	exited := make(chan struct{})
-	go func() {
-		defer close(exited)
-		if err := child.Wait(); err != nil {
-			failed(fmt.Errorf("the serving process failed (%w): %s", err, strings.TrimSpace(log.String())))
-		}
-	}()
-	return func() { tether.Close(); <-exited; server.Shutdown() }, nil
+	return func() { keepOpen.Close(); sender.Wait() }, nil
 }
 
-func (b *benchmark) present(ctx context.Context, out io.Writer, memory string, results []bench.Result) (err error) {
+func (b *benchmark) present(ctx context.Context, memory string, results []bench.Result) (err error) {
 	if b.chartFile != nil {
 		err = b.chartFile.Write(ctx, []byte(bench.Chart(chartTitle+memory, results)))
 	}
 	if b.json {
-		encoder := json.NewEncoder(out)
-		encoder.SetIndent("", "  ")
-		return errors.Join(err, encoder.Encode(map[string]any{"memory": memory, "results": results}))
+		return errors.Join(err, printJSON(map[string]any{"memory": memory, "results": results}))
 	}
 	last := results[len(results)-1]
-	fmt.Fprintf(out, "Into %s: %v\n  %s\n\n", memory, last.Path, last.Path.Why)
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', tabwriter.AlignRight)
+	fmt.Printf("Into %s: %v\n  %s\n\n", memory, last.Path, last.Path.Why)
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', tabwriter.AlignRight)
 	row := func(cells ...string) { fmt.Fprintln(table, strings.Join(cells, "\t")+"\t") }
 	heads := []string{"Frame", "Rate", "Frames/s", "CPU s/GB", "Offered/s", "p50", "p99", "Worst", "Verified"}
 	if last.KernelLatency != nil {
@@ -245,19 +249,19 @@ func (b *benchmark) present(ctx context.Context, out io.Writer, memory string, r
 	row(heads...)
 	for _, r := range results {
 		cells := []string{
-			size.String(r.FrameBytes), decimalBytes(r.BytesPerSecond) + "/s", fmt.Sprintf("%.0f", r.FramesPerSecond), fmt.Sprintf("%.3g", r.CPUPerGB),
-			fmt.Sprintf("%.0f", r.Offered), micros(r.Latency.P50), micros(r.Latency.P99), micros(r.Latency.Max), fmt.Sprint(r.Verified),
+			size.String(r.FrameBytes), command.DecimalBytes(r.BytesPerSecond) + "/s", fmt.Sprintf("%.0f", r.FramesPerSecond), fmt.Sprintf("%.3g", r.CPUPerGB),
+			fmt.Sprintf("%.0f", r.Offered), command.Micros(r.Latency.P50), command.Micros(r.Latency.P99), command.Micros(r.Latency.Max), fmt.Sprint(r.Verified),
 		}
 		if r.KernelLatency != nil {
-			cells = append(cells, micros(r.KernelLatency.P50))
+			cells = append(cells, command.Micros(r.KernelLatency.P50))
 		}
 		row(cells...)
 	}
 	err = errors.Join(err, table.Flush())
 	if last.Latency.Uncorrected {
-		fmt.Fprintln(out, "\nThe latencies are uncorrected: they include the offset between the two hosts' clocks.")
+		fmt.Println("\nThe latencies are uncorrected: they include the offset between the two hosts' clocks.")
 	} else if bound := last.Latency.ClockError; bound != nil && *bound > 0 {
-		fmt.Fprintf(out, "\nThe two hosts' clocks are known to within %s.\n", micros(*bound))
+		fmt.Printf("\nThe two hosts' clocks are known to within %s.\n", command.Micros(*bound))
 	}
 	return err
 }

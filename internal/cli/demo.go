@@ -3,20 +3,18 @@ package cli
 import (
 	"context"
 	"fmt"
-	"io"
 	"log/slog"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/stages"
 )
 
 const demoFrameBytes = "3110400" // 1080p, 4:2:0
-
-func init() { subcommands = append(subcommands, demoCommand) }
 
 func demoCommand() *cobra.Command {
 	var watch bool
@@ -28,20 +26,20 @@ func demoCommand() *cobra.Command {
 			"verifies every frame, and shows where the time went. Then it streams a simulated radar, and checks the\n" +
 			"consumer's detections against the targets. It needs no GPU, NIC, root or set-up.",
 		Args: cobra.NoArgs,
-		RunE: action(func(cmd *cobra.Command, _ []string) error {
-			drain, _ := interrupts()
+		RunE: command.Action(func([]string) error {
+			drain, _ := command.Interrupts()
 			if watch {
-				return demoWatch(drain, listen, cmd.OutOrStdout())
+				return demoWatch(drain, listen)
 			}
-			return demo(drain, cmd.OutOrStdout())
+			return demo(drain)
 		}),
 	}
 	cmd.Flags().BoolVar(&watch, "watch", false, "keep a camera and a radar streaming, and show them in a browser")
-	cmd.Flags().StringVar(&listen, "listen", "", "with --watch, the page's `[HOST:]PORT`, on loopback")
+	cmd.Flags().StringVar(&listen, "listen", "", "with --watch, serve the page on this loopback `[HOST:]PORT`")
 	return cmd
 }
 
-func demo(ctx context.Context, out io.Writer) error {
+func demo(ctx context.Context) error {
 	server, err := natsd.StartPrivate("127.0.0.1", 0, slog.Default())
 	if err != nil {
 		return err
@@ -51,34 +49,34 @@ func demo(ctx context.Context, out io.Writer) error {
 	if d, err := gpu.Open(0); err == nil {
 		memory = "the memory of " + d.Info().Name
 	}
-	fmt.Fprintf(out, "Streaming 1080p-sized frames between two processes, in %s.\n\n", memory)
+	fmt.Printf("Streaming 1080p-sized frames between two processes, in %s.\n\n", memory)
 
 	pattern := []string{"pattern", "--verify", "--frame-bytes", demoFrameBytes}
 	fast, err := runPair(ctx, server.ClientURL(), "demo.fast", append(pattern, "--duration", "2s"), []string{"--verify"})
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "Path      %v\n          %s\n", fast.Path, fast.Path.Why)
-	fmt.Fprintf(out, "Flat out  %s, every byte verified, %s\n", describeTotals(fast.Frames, fast.Bytes, fast.Seconds), describeDrops(fast.Dropped))
+	fmt.Printf("Path      %v\n          %s\n", fast.Path, fast.Path.Why)
+	fmt.Printf("Flat out  %s, every byte verified, %s\n", command.DescribeTotals(fast.Frames, fast.Bytes, fast.Seconds), command.DescribeDrops(fast.Dropped))
 
 	paced, err := runPair(ctx, server.ClientURL(), "demo.paced", append(pattern, "--fps", "60", "--frames", "90"), []string{"--verify"})
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "At 60/s   %d frames, every byte verified; latency %s\n\n", paced.Frames, describeLatency(paced.Latency))
-	showPhases(out, paced)
-	fmt.Fprintln(out)
-	if err := demoRadar(ctx, server.ClientURL(), out); err != nil {
+	fmt.Printf("At 60/s   %d frames, every byte verified; latency %s\n\n", paced.Frames, command.DescribeLatency(paced.Latency))
+	showPhases(paced)
+	fmt.Println()
+	if err := demoRadar(ctx, server.ClientURL()); err != nil {
 		return err
 	}
-	fmt.Fprint(out, "\nNext, in two terminals:\n"+
-		"  producer site.cam0 clip.y4m                  consumer site.cam0 out.y4m\n"+
-		"  producer site.radar0 pattern:radar --fps 20  consumer site.radar0 map.png --process range-doppler\n")
+	fmt.Print("\nNext, in two terminals:\n" +
+		"  penstock produce site.radar0 pattern:radar --fps 20\n" +
+		"  penstock consume site.radar0 map.png --process range-doppler\n")
 	return nil
 }
 
 // showPhases draws each phase's median as a bar.
-func showPhases(out io.Writer, r stages.ConsumerReport) {
+func showPhases(r stages.ConsumerReport) {
 	phases := []struct{ name, meaning string }{
 		{"capture", "making the frame"},
 		{"producer", "in the producer's stages"},
@@ -91,10 +89,10 @@ func showPhases(out io.Writer, r stages.ConsumerReport) {
 	for _, p := range phases {
 		longest = max(longest, r.Phases[p.name].P50)
 	}
-	fmt.Fprintf(out, "%-36s %9s %9s\n", "Where a frame's time went", "p50", "p99")
+	fmt.Printf("%-36s %9s %9s\n", "Where a frame's time went", "p50", "p99")
 	for _, p := range phases {
 		l := r.Phases[p.name]
 		bar := strings.Repeat("█", int(max(l.P50, 0)/longest*24+0.5))
-		fmt.Fprintln(out, strings.TrimRight(fmt.Sprintf("  %-9s %-24s %9s %9s  %s", p.name, p.meaning, micros(l.P50), micros(l.P99), bar), " "))
+		fmt.Println(strings.TrimRight(fmt.Sprintf("  %-9s %-24s %9s %9s  %s", p.name, p.meaning, command.Micros(l.P50), command.Micros(l.P99), bar), " "))
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io"
 	"math"
 	"os"
 	"path/filepath"
@@ -18,21 +17,21 @@ import (
 
 const demoRadarFrames = 20 // after these the fastest target leaves the map
 
-// A sweep is a line of a .jsonl file: one frame's detections.
-type sweep struct {
-	Frame      uint64 `json:"frame"`
-	Detections []blip `json:"detections"`
+// A radarFrame is a line of a .jsonl file: one frame's detections.
+type radarFrame struct {
+	Frame      uint64      `json:"frame"`
+	Detections []detection `json:"detections"`
 }
 
-type blip struct {
+type detection struct {
 	Range float64 `json:"range_m"`
 	Speed float64 `json:"speed_mps"`
 	SNR   float64 `json:"snr_db"`
 }
 
-// demoRadar streams the simulated radar in real time to a consumer that detects its targets, and
-// checks what that one writes.
-func demoRadar(ctx context.Context, url string, out io.Writer) error {
+// demoRadar streams the simulated radar in real time to a consumer that detects its targets. Then it checks the
+// detections that the consumer wrote.
+func demoRadar(ctx context.Context, url string) error {
 	dir, err := os.MkdirTemp("", "penstock-demo")
 	if err != nil {
 		return err
@@ -46,7 +45,7 @@ func demoRadar(ctx context.Context, url string, out io.Writer) error {
 	}
 	report, err := run("auto")
 	if err != nil && strings.Contains(err.Error(), "cuFFT is missing") {
-		fmt.Fprintln(out, "This machine has no cuFFT, so the radar's stages run on the host.")
+		fmt.Println("This machine has no cuFFT, so the radar's stages run on the host.")
 		report, err = run("host")
 	}
 	if err != nil {
@@ -56,18 +55,18 @@ func demoRadar(ctx context.Context, url string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	var sweeps []sweep
+	var frames []radarFrame
 	for line := range strings.Lines(string(text)) {
-		var s sweep
+		var s radarFrame
 		if err := json.Unmarshal([]byte(line), &s); err != nil {
 			return fmt.Errorf("read the detections: %w", err)
 		}
-		sweeps = append(sweeps, s)
+		frames = append(frames, s)
 	}
-	if len(sweeps) != demoRadarFrames {
-		return fmt.Errorf("the radar sent %d frames, but there are detections for %d", demoRadarFrames, len(sweeps))
+	if len(frames) != demoRadarFrames {
+		return fmt.Errorf("the radar sent %d frames, but there are detections for %d", demoRadarFrames, len(frames))
 	}
-	last, err := checkScene(scene, sweeps)
+	last, err := checkScene(scene, frames)
 	if err != nil {
 		return err
 	}
@@ -75,21 +74,21 @@ func demoRadar(ctx context.Context, url string, out io.Writer) error {
 	if report.Path.Consumer == "host" {
 		where = "the host"
 	}
-	fmt.Fprintf(out, "Radar     %d frames of a simulated 77 GHz radar, through range-Doppler and CFAR on %s\n", len(sweeps), where)
-	showScene(out, scene, sweeps, last)
-	fmt.Fprintf(out, "          all %d targets found in every frame, within a bin (%.2f m, %.2f m/s); no false alarms\n",
+	fmt.Printf("Radar     %d frames of a simulated 77 GHz radar, through range-Doppler and CFAR on %s\n", len(frames), where)
+	showScene(scene, frames, last)
+	fmt.Printf("          all %d targets found in every frame, within a bin (%.2f m, %.2f m/s); no false alarms\n",
 		len(scene.Targets), scene.Profile.RangeResolution(), scene.Profile.SpeedResolution())
 	return nil
 }
 
-// checkScene fails unless each sweep has one detection within a bin of each target, and no others. It
-// returns the last sweep's, in the order of the targets.
-func checkScene(scene radar.Scene, sweeps []sweep) (matched []blip, err error) {
-	for _, s := range sweeps {
+// checkScene fails unless each frame has one detection within a bin of each target, and no others. It
+// returns the last frame's detections, in the order of the targets.
+func checkScene(scene radar.Scene, frames []radarFrame) (matched []detection, err error) {
+	for _, s := range frames {
 		left := slices.Clone(s.Detections)
 		matched = matched[:0]
 		for _, t := range scene.At(s.Frame) {
-			i := slices.IndexFunc(left, func(b blip) bool {
+			i := slices.IndexFunc(left, func(b detection) bool {
 				return math.Abs(b.Range-t.Range) <= scene.Profile.RangeResolution() && math.Abs(b.Speed-t.Speed) <= scene.Profile.SpeedResolution()
 			})
 			if i < 0 {
@@ -105,8 +104,9 @@ func checkScene(scene radar.Scene, sweeps []sweep) (matched []blip, err error) {
 	return matched, nil
 }
 
-// showScene plots the detections by range and speed, the last ones as letters, and sets those against their targets.
-func showScene(out io.Writer, scene radar.Scene, sweeps []sweep, last []blip) {
+// showScene plots the detections by range and speed, with letters for the last frame's. Then it lists those
+// beside the simulated targets.
+func showScene(scene radar.Scene, frames []radarFrame, last []detection) {
 	const rows, columns = 7, 56
 	p := scene.Profile
 	far, fast := float64(p.RangeBins())*p.RangeResolution(), float64(p.Loops)/2*p.SpeedResolution()
@@ -114,11 +114,11 @@ func showScene(out io.Writer, scene radar.Scene, sweeps []sweep, last []blip) {
 	for y := range plot {
 		plot[y] = []rune(strings.Repeat(" ", columns))
 	}
-	mark := func(b blip, r rune) {
+	mark := func(b detection, r rune) {
 		y, x := int(math.Round((1-b.Speed/fast)/2*(rows-1))), int(b.Range/far*columns)
 		plot[min(max(y, 0), rows-1)][min(max(x, 0), columns-1)] = r
 	}
-	for _, s := range sweeps {
+	for _, s := range frames {
 		for _, b := range s.Detections {
 			mark(b, '·')
 		}
@@ -128,10 +128,10 @@ func showScene(out io.Writer, scene radar.Scene, sweeps []sweep, last []blip) {
 	}
 	labels := map[int]string{0: fmt.Sprintf("%+.0f m/s", fast), rows / 2: "0 m/s", rows - 1: fmt.Sprintf("%+.0f m/s", -fast)}
 	for y, row := range plot {
-		fmt.Fprintf(out, "%9s │%s\n", labels[y], strings.TrimRight(string(row), " "))
+		fmt.Printf("%9s │%s\n", labels[y], strings.TrimRight(string(row), " "))
 	}
-	fmt.Fprintf(out, "%9s └%s\n%9s  0 m%*.0f m\n", "", strings.Repeat("─", columns), "", columns-5, far)
-	for i, t := range scene.At(sweeps[len(sweeps)-1].Frame) {
-		fmt.Fprintf(out, "%9c detected %5.2f m %+5.2f m/s, %2.0f dB; simulated %5.2f m %+5.2f m/s\n", 'A'+rune(i), last[i].Range, last[i].Speed, last[i].SNR, t.Range, t.Speed)
+	fmt.Printf("%9s └%s\n%9s  0 m%*.0f m\n", "", strings.Repeat("─", columns), "", columns-5, far)
+	for i, t := range scene.At(frames[len(frames)-1].Frame) {
+		fmt.Printf("%9c detected %5.2f m %+5.2f m/s, %2.0f dB; simulated %5.2f m %+5.2f m/s\n", 'A'+rune(i), last[i].Range, last[i].Speed, last[i].SNR, t.Range, t.Speed)
 	}
 }

@@ -1,10 +1,8 @@
 package cli
 
 import (
-	"bytes"
 	"context"
 	"fmt"
-	"io"
 	"log/slog"
 	"os"
 	"os/exec"
@@ -15,22 +13,23 @@ import (
 	"github.com/nats-io/nats.go"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/internal/cli/watch"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
-// site is the processes of `demo --watch`.
-var site = []string{
-	"producer demo.camera pattern:video --video-layout 1280x720:nv12 --fps 30",
-	"consumer demo.camera",
-	"consumer demo.camera --policy latest --process rgb:320x180:float16",
-	"producer demo.radar pattern:radar --fps 10",
-	"consumer demo.radar --process range-doppler,cfar",
+// demoProcesses holds the command lines that `demo --watch` runs.
+var demoProcesses = []string{
+	"produce demo.camera pattern:video --video-layout 1280x720:nv12 --fps 30",
+	"consume demo.camera",
+	"consume demo.camera --policy latest --process rgb:320x180:float16",
+	"produce demo.radar pattern:radar --fps 10",
+	"consume demo.radar --process range-doppler,cfar",
 }
 
 // demoWatch streams a camera and a radar, and shows them on the page, until ctx ends.
-func demoWatch(ctx context.Context, listen string, out io.Writer) error {
+func demoWatch(ctx context.Context, listen string) error {
 	server, err := natsd.StartPrivate("127.0.0.1", 0, slog.Default())
 	if err != nil {
 		return err
@@ -47,42 +46,34 @@ func demoWatch(ctx context.Context, listen string, out io.Writer) error {
 	}
 	defer listener.Close()
 
-	fmt.Fprintf(out, "Streaming a simulated camera and radar between five processes. Join in, or look, with:\n"+
-		"  consumer demo.camera --nats %[1]s\n  penstock ls --nats %[1]s\n\n", server.ClientURL())
+	fmt.Printf("Streaming a simulated camera and radar between five processes. To join or list the streams, run:\n"+
+		"  penstock consume demo.camera --nats %[1]s\n  penstock ls --nats %[1]s\n\n", server.ClientURL())
 	group, running := errgroup.WithContext(ctx)
-	for _, line := range site {
+	for _, line := range demoProcesses {
 		group.Go(func() error {
-			cmd, err := selfCommand(running, append(strings.Fields(line), "--nats", server.ClientURL(), "--quiet")...)
-			if err != nil {
-				return err
-			}
-			var log bytes.Buffer
-			cmd.Stderr = &log
-			defer endWithParent(cmd)()
-			err = cmd.Run()
+			err := runSelf(running, nil, nil, append(strings.Fields(line), "--nats", server.ClientURL(), "--quiet")...)
 			select {
 			case <-running.Done():
-			case <-time.After(time.Second): // Ctrl-C may have reached it first
-				if err != nil {
-					return fmt.Errorf("`%s` failed (%w):\n%s", line, err, strings.TrimSpace(log.String()))
-				}
+				return nil
+			case <-time.After(time.Second): // Ctrl-C may have reached the child before this process
+				return err
 			}
-			return nil
 		})
 	}
-	console := newConsole(slog.LevelWarn)
-	group.Go(func() error { return serveWatch(running, nc, listener, watch.Config{Log: console.Logger}, "", out) })
-	if console.terminal {
+	console := command.NewConsole(slog.LevelWarn)
+	group.Go(func() error { return serveWatch(running, nc, listener, watch.Config{Log: console.Logger}, "") })
+	if console.Terminal {
 		openBrowser("http://" + listener.Addr().String() + "/")
 	}
 	return group.Wait()
 }
 
-// openBrowser tries, where there is a desktop. The address has been printed anyway.
+// openBrowser opens the URL if there is a desktop. A failure does not matter, as the URL has been printed.
 func openBrowser(url string) {
 	opener := "open"
 	if runtime.GOOS != "darwin" {
-		if opener = "xdg-open"; os.Getenv("DISPLAY") == "" && os.Getenv("WAYLAND_DISPLAY") == "" {
+		opener = "xdg-open"
+		if os.Getenv("DISPLAY") == "" && os.Getenv("WAYLAND_DISPLAY") == "" {
 			return
 		}
 	}

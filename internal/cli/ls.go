@@ -3,12 +3,11 @@ package cli
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -19,39 +18,38 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/penstock-go/penstock/internal/cli/command"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/stages"
 )
 
-func init() { subcommands = append(subcommands, lsCommand) }
-
 func lsCommand() *cobra.Command {
-	var server natsFlags
+	var f *command.Flags
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "ls [STREAM...]",
 		Short: "List the live streams, with their rates, paths, drops and bottlenecks",
-		Long: "Ls asks the producers and consumers on a NATS server how they are doing. Rates and times are of the last\n" +
-			"five to ten seconds. Finding every stream takes two seconds; those that are named answer at once.",
+		Long: "Ls asks the producers and consumers on a NATS server for their status. Rates and times cover the last\n" +
+			"five to ten seconds. Finding every stream takes two seconds, but streams that you name are listed at once.",
 		Example: "  penstock ls\n  penstock ls site.cam0 --json",
-		RunE: action(func(cmd *cobra.Command, names []string) error {
-			ctx, _ := interrupts()
-			nc, err := dialForStatus(&server, "ls", names, newConsole(slog.LevelError).Logger)
+		RunE: command.Action(func(names []string) error {
+			ctx, _ := command.Interrupts()
+			nc, err := dialForStatus(f, "penstock ls", names, command.NewConsole(slog.LevelError).Logger)
 			if err != nil {
 				return err
 			}
 			defer nc.Close()
-			streams, err := survey(ctx, nc, names)
+			streams, err := queryStreams(ctx, nc, names)
 			if err != nil {
 				return err
 			}
 			if asJSON {
-				out := json.NewEncoder(cmd.OutOrStdout())
-				out.SetIndent("", "  ")
-				err = out.Encode(streams)
+				err = printJSON(streams)
 			} else {
-				err = listStreams(cmd.OutOrStdout(), streams)
+				err = listStreams(streams)
 			}
 			for _, name := range names {
 				if i := slices.IndexFunc(streams, func(s listing) bool { return s.Name == name }); i < 0 {
@@ -63,29 +61,24 @@ func lsCommand() *cobra.Command {
 			return err
 		}),
 	}
-	cmd.Flags().SortFlags = false
-	cmd.Flags().BoolVar(&asJSON, "json", false, "write all that the ends tell, as JSON")
-	server.register(cmd.Flags())
+	f = command.NewFlags(cmd)
+	f.BoolVar(&asJSON, "json", false, "write everything that the producers and consumers report, as JSON")
+	f.Options(config.NATSOptions...)
 	return cmd
 }
 
-// dialForStatus checks the names of streams, and connects to a server that must already be there.
-func dialForStatus(server *natsFlags, command string, names []string, log *slog.Logger) (*nats.Conn, error) {
-	for _, name := range names {
-		if err := control.CheckName("stream", name); err != nil {
-			return nil, usageError("%w", err)
+// dialForStatus checks the names of streams, and connects to a server that must already be running.
+func dialForStatus(f *command.Flags, name string, streams []string, log *slog.Logger) (*nats.Conn, error) {
+	for _, stream := range streams {
+		if err := command.CheckName("stream", stream); err != nil {
+			return nil, err
 		}
 	}
-	server.Receiving = true
-	options, err := server.options("penstock "+command, log)
-	if err != nil {
+	client := natsclient.Config{Name: name, Log: log, ReceiveOnly: true}
+	if err := client.Load(f.Values, os.Getenv); err != nil {
 		return nil, err
 	}
-	nc, err := server.Dial(options)
-	if err != nil {
-		return nil, server.Explain(err)
-	}
-	return nc, nil
+	return client.Dial(nil)
 }
 
 // A listing is a stream as ls shows it.
@@ -94,8 +87,8 @@ type listing struct {
 	Unreadable status.Unreadable `json:"unreadable,omitempty"`
 }
 
-// survey asks the named streams, or else all, and returns those for which anyone answers.
-func survey(ctx context.Context, nc *nats.Conn, names []string) ([]listing, error) {
+// queryStreams asks for the status of the named streams, or else of all. It leaves out those with no answer.
+func queryStreams(ctx context.Context, nc *nats.Conn, names []string) ([]listing, error) {
 	var mu sync.Mutex
 	found := map[string]bool{}
 	for _, name := range names {
@@ -141,26 +134,26 @@ func survey(ctx context.Context, nc *nats.Conn, names []string) ([]listing, erro
 	return slices.DeleteFunc(streams, func(s listing) bool { return s.Name == "" }), err
 }
 
-func listStreams(out io.Writer, streams []listing) error {
+func listStreams(streams []listing) error {
 	if len(streams) == 0 {
-		_, err := fmt.Fprintln(out, "No streams.")
+		_, err := fmt.Println("No streams.")
 		return err
 	}
-	text := control.Printable
+	text := control.Printable // peers supply these strings
 	drops := func(dropped map[string]uint64) string {
 		if len(dropped) == 0 {
 			return "0"
 		}
-		return text(strings.TrimPrefix(describeDrops(dropped), "dropped "), 200)
+		return text(strings.TrimPrefix(command.DescribeDrops(dropped), "dropped "), 200)
 	}
-	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(w, "STREAM\tPROCESS\tFORMAT OR PATH\tFRAMES/S\tBYTES/S\tP50\tP99\tDROPPED")
 	row := func(first string, e *status.End, what string) {
 		var p50, p99 string
 		if e.Latency != nil {
-			p50, p99 = micros(e.Latency.P50), micros(e.Latency.P99)
+			p50, p99 = command.Micros(e.Latency.P50), command.Micros(e.Latency.P99)
 		}
-		fmt.Fprintf(w, "%s\t%v\t%s\t%.1f\t%s\t%s\t%s\t%s\n", first, e.Process, text(what, 100), e.Rate.Frames, decimalBytes(e.Rate.Bytes), p50, p99, drops(e.Dropped))
+		fmt.Fprintf(w, "%s\t%v\t%s\t%.1f\t%s\t%s\t%s\t%s\n", first, e.Process, text(what, 100), e.Rate.Frames, command.DecimalBytes(e.Rate.Bytes), p50, p99, drops(e.Dropped))
 	}
 	for _, s := range streams {
 		switch {
@@ -193,9 +186,9 @@ func listStreams(out io.Writer, streams []listing) error {
 	if err := w.Flush(); err != nil {
 		return err
 	}
-	fmt.Fprintln(out)
+	fmt.Println()
 	for _, s := range streams {
-		fmt.Fprintf(out, "%s: %s\n", s.Name, s.Bottleneck.Sentence)
+		fmt.Printf("%s: %s\n", s.Name, s.Bottleneck.Sentence)
 	}
 	return nil
 }

@@ -15,12 +15,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/penstock-go/penstock/internal/cli/command"
+	"github.com/penstock-go/penstock/internal/cli/produce"
 	"github.com/penstock-go/penstock/internal/host/interrupt"
 	"github.com/penstock-go/penstock/internal/host/pace"
 	"github.com/penstock-go/penstock/internal/packet"
 )
-
-func init() { subcommands = append(subcommands, replayCommand) }
 
 type replay struct {
 	rate, speed float64
@@ -31,48 +31,40 @@ type replay struct {
 	conn           *net.UDPConn
 	pacer          *pace.Pacer
 	packets, bytes uint64
-	refused        bool
+	warned         bool // that nothing is listening
 }
 
 func replayCommand() *cobra.Command {
-	r := &replay{}
+	r := &replay{speed: 1}
 	cmd := &cobra.Command{
 		Use:   "replay FILE.pcap ADDR:PORT",
 		Short: "Send a capture's UDP payloads, as its sensor did",
-		Long: "Replay sends the UDP payloads of a pcap or pcapng capture to an address, at the recorded pace unless told\n" +
-			"otherwise. It stands in for a sensor. FILE may be - for standard input.",
-		Example: "  producer site.radar0 udp://:4098 --radar-cfg awr1843.cfg &\n  penstock replay radar.pcap 127.0.0.1:4098 --rate 20000",
+		Long: "Replay sends the UDP payloads of a pcap or pcapng capture to an address, so that you can test without\n" +
+			"the sensor. By default it keeps the recorded pace. FILE may be - for standard input.",
+		Example: "  penstock produce site.radar0 udp://:4098 --radar-cfg awr1843.cfg &\n  penstock replay radar.pcap 127.0.0.1:4098 --rate 20000",
 		Args:    cobra.ExactArgs(2),
-		RunE: action(func(cmd *cobra.Command, args []string) error {
-			switch changed := cmd.Flags().Changed; {
-			case changed("rate") && changed("speed"):
-				return usageError("give --rate or --speed, not both")
-			case changed("rate") && !(r.rate >= 1e-3 && r.rate <= 1e7):
-				return usageError("--rate %v: it must be from 0.001 to 10 million packets a second", r.rate)
-			case !(r.speed >= 1e-3 && r.speed <= 1e6):
-				return usageError("--speed %v: it must be from 0.001 to a million", r.speed)
-			}
-			drain, _ := interrupts()
-			return r.run(drain, args[0], args[1])
-		}),
+		RunE:    command.Action(func(args []string) error { return r.run(args[0], args[1]) }),
 	}
-	fs := cmd.Flags()
-	fs.Float64Var(&r.rate, "rate", 0, "send `R` packets a second, evenly")
-	fs.Float64Var(&r.speed, "speed", 1, "go `X` times as fast as the recording")
-	fs.Uint16Var(&r.port, "port", 0, "send what went to this `PORT`; by default the target's, or else the capture's busiest")
-	fs.BoolVar(&r.loop, "loop", false, "start again at the end, as a sensor that restarts its counters")
+	f := command.NewFlags(cmd)
+	command.Number(f, &r.rate, "rate", 1e-3, 1e7, "send `R` packets a second, evenly spaced")
+	command.Number(f, &r.speed, "speed", 1e-3, 1e6, "send `X` times as fast as the recording")
+	f.Uint16Var(&r.port, "port", 0, "send the packets that went to this `PORT`; by default the target's port, or else the capture's busiest")
+	f.BoolVar(&r.loop, "loop", false, "start again at the end, like a sensor that restarts its counters")
+	cmd.MarkFlagsMutuallyExclusive("rate", "speed")
 	return cmd
 }
 
-func (r *replay) run(ctx context.Context, path, target string) (err error) {
-	_, to, err := udpAddress(target)
+func (r *replay) run(path, target string) error {
+	ctx, _ := command.Interrupts()
+	_, to, err := produce.ParseUDP(target)
 	if err != nil {
 		return err
 	}
 	if !to.Address.IsValid() {
-		return usageError("%s: give the address to send to, such as 127.0.0.1:%d", target, to.Port)
+		return command.Usagef("%s: give the address to send to, such as 127.0.0.1:%d", target, to.Port)
 	}
-	if r.file = os.Stdin; path != "-" {
+	r.file = os.Stdin
+	if path != "-" {
 		if r.file, err = interrupt.Open(ctx, path, os.O_RDONLY); err != nil {
 			return err
 		}
@@ -81,7 +73,7 @@ func (r *replay) run(ctx context.Context, path, target string) (err error) {
 	_, err = r.file.Seek(0, io.SeekCurrent)
 	piped := err != nil
 	if piped && r.loop {
-		return usageError("--loop needs a file, not a pipe")
+		return command.Usagef("--loop needs a file, not a pipe")
 	}
 	if !piped && r.port == 0 {
 		if r.port, err = r.choosePort(ctx, to.Port); err != nil {
@@ -102,7 +94,7 @@ func (r *replay) run(ctx context.Context, path, target string) (err error) {
 	}
 	if r.packets > 0 {
 		seconds := time.Since(start).Seconds()
-		fmt.Fprintf(os.Stderr, "sent %d packets, %s, to %v in %.3f s (%.0f packets/s)\n", r.packets, decimalBytes(float64(r.bytes)), to, seconds, float64(r.packets)/seconds)
+		fmt.Fprintf(os.Stderr, "sent %d packets, %s, to %v in %.3f s (%.0f packets/s)\n", r.packets, command.DecimalBytes(float64(r.bytes)), to, seconds, float64(r.packets)/seconds)
 	}
 	switch {
 	case ctx.Err() != nil:
@@ -150,15 +142,17 @@ func (r *replay) each(ctx context.Context, port uint16, piped, paced bool, f fun
 func (r *replay) choosePort(ctx context.Context, wanted uint16) (uint16, error) {
 	bytes := map[uint16]int{}
 	err := r.each(ctx, 0, false, false, func(p *packet.Packet) error {
-		if bytes[p.Port] += len(p.Data); p.Port == wanted {
+		bytes[p.Port] += len(p.Data)
+		if p.Port == wanted {
 			return io.EOF
 		}
 		return nil
 	})
 	if _, found := bytes[wanted]; found {
 		return wanted, nil
-	} else if len(bytes) == 0 {
-		return 0, err // else the pass comes to the fault, after the packets before it
+	}
+	if len(bytes) == 0 {
+		return 0, err // with some packets, the replay sends those, and then meets the same error
 	}
 	ports := slices.Sorted(maps.Keys(bytes))
 	busiest := slices.MaxFunc(ports, func(a, b uint16) int { return bytes[a] - bytes[b] })
@@ -174,11 +168,12 @@ func (r *replay) pass(ctx context.Context, piped bool) error {
 			return err
 		}
 		_, err := r.conn.Write(p.Data)
-		for ; errors.Is(err, syscall.ECONNREFUSED); _, err = r.conn.Write(p.Data) { // that is news of an earlier packet
-			if !r.refused {
+		for errors.Is(err, syscall.ECONNREFUSED) { // an earlier packet caused this error, and this one was not sent
+			if !r.warned {
 				fmt.Fprintf(os.Stderr, "nothing is listening on %v: start the producer first\n", r.conn.RemoteAddr())
 			}
-			r.refused = true
+			r.warned = true
+			_, err = r.conn.Write(p.Data)
 		}
 		if err == nil {
 			r.packets, r.bytes = r.packets+1, r.bytes+uint64(len(p.Data))

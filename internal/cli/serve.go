@@ -17,14 +17,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/penstock-go/penstock/internal/base/tlspin"
+	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/internal/cli/watch"
 	"github.com/penstock-go/penstock/internal/link/tcplink"
 	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
-
-func init() { subcommands = append(subcommands, serveCommand) }
 
 type serveFlags struct {
 	listen, token string
@@ -35,31 +34,31 @@ func serveCommand() *cobra.Command {
 	var f serveFlags
 	cmd := &cobra.Command{
 		Use:   "serve",
-		Short: "Run a NATS server for producers and consumers to meet on",
-		Long: "Serve runs an embedded NATS server, and prints the URL to join it with. On loopback it admits only this user and\n" +
-			"root. On any other address it uses TLS and demands a token, which it makes and keeps if none is given.\n" +
+		Short: "Run a NATS server through which producers and consumers find each other",
+		Long: "Serve runs an embedded NATS server, and prints the URL that clients need. On loopback it admits only this user and\n" +
+			"root. On any other address it uses TLS and requires a token. If none is given, it generates one and saves it.\n" +
 			"For users, permissions or a cluster, run nats-server itself.",
 		Example: "  penstock serve\n  penstock serve --listen 0.0.0.0:4222",
 		Args:    cobra.NoArgs,
-		RunE: action(func(cmd *cobra.Command, _ []string) error {
-			drain, _ := interrupts()
+		RunE: command.Action(func([]string) error {
+			drain, _ := command.Interrupts()
 			f.token = cmp.Or(f.token, os.Getenv("NATS_TOKEN"))
-			s, urls, err := f.start(newConsole(slog.LevelInfo).Logger)
+			s, urls, err := f.start(command.NewConsole(slog.LevelInfo).Logger)
 			if err != nil {
 				return err
 			}
 			defer s.Shutdown()
 			fmt.Fprintln(os.Stderr, "NATS is running. Give producers and consumers this URL, in the variable NATS_URL:")
 			for _, u := range urls {
-				fmt.Fprintln(cmd.OutOrStdout(), u)
+				fmt.Println(u)
 			}
 			<-drain.Done()
 			return nil
 		}),
 	}
 	cmd.Flags().StringVar(&f.listen, "listen", "127.0.0.1:4222", "`HOST[:PORT]` to listen on; port 0 takes any free one")
-	cmd.Flags().StringVar(&f.token, "token", "", "the `TOKEN` that clients must show; prefer $NATS_TOKEN")
-	cmd.Flags().BoolVar(&f.plaintext, "plaintext", false, "no TLS, for clients other than Penstock's; the token then crosses the network in the clear")
+	cmd.Flags().StringVar(&f.token, "token", "", "the `TOKEN` that clients must give; $NATS_TOKEN is safer")
+	cmd.Flags().BoolVar(&f.plaintext, "plaintext", false, "turn off TLS, for clients other than Penstock's; the token then crosses the network unencrypted")
 	return cmd
 }
 
@@ -69,7 +68,7 @@ func (f *serveFlags) start(log *slog.Logger) (s *server.Server, urls []string, e
 	if h, p, err := net.SplitHostPort(f.listen); err == nil {
 		n, err := strconv.ParseUint(p, 10, 16)
 		if err != nil {
-			return nil, nil, usageError("--listen %s: the port must be a number up to 65535", f.listen)
+			return nil, nil, command.Usagef("--listen %s: the port must be a number up to 65535", f.listen)
 		}
 		host, port = h, int(n)
 	}
@@ -79,11 +78,11 @@ func (f *serveFlags) start(log *slog.Logger) (s *server.Server, urls []string, e
 	case loopback && f.token == "":
 		s, err = natsd.StartPrivate(host, port, log)
 	case loopback || f.plaintext:
-		f.token = cmp.Or(f.token, rand.Text()) // not the kept one, which must never cross a network in the clear
+		f.token = cmp.Or(f.token, rand.Text()) // not the saved token, which must never cross a network unencrypted
 		s, err = natsd.Start(&server.Options{Host: host, Port: port, Authorization: f.token})
 	default:
 		if f.token == "" {
-			f.token = keptToken(log)
+			f.token = savedToken(log)
 		}
 		scheme = "tls"
 		s, err = startWithTLS(host, port, f.token)
@@ -101,7 +100,7 @@ func (f *serveFlags) start(log *slog.Logger) (s *server.Server, urls []string, e
 	return s, urls, nil
 }
 
-// userInfo returns a token as it stands in a URL. It escapes more than package url would: a comma would split a
+// userInfo returns a token in the form that it has in a URL. It escapes more than package url would: a comma would split a
 // list of servers, and a shell would act on "$", "&" and ";".
 func userInfo(token string) string {
 	if token == "" {
@@ -122,16 +121,17 @@ func startWithTLS(host string, port int, token string) (*server.Server, error) {
 	return natsd.Start(&server.Options{Host: host, Port: port, Authorization: token, TLS: true, TLSConfig: config})
 }
 
-// keptToken returns this user's token, which it makes the first time, so that a server's URL outlasts a restart.
-func keptToken(log *slog.Logger) string {
+// savedToken returns this user's token, so that the server's URL stays the same after a restart. The first call
+// generates the token, and saves it.
+func savedToken(log *slog.Logger) string {
 	fresh := rand.Text()
 	folder, err := os.UserConfigDir()
 	path := filepath.Join(folder, "penstock", "serve-token")
-	var kept []byte
+	var saved []byte
 	if err == nil {
-		kept, err = outfile.Secret(path, []byte(fresh+"\n"))
+		saved, err = outfile.Secret(path, []byte(fresh+"\n"))
 	}
-	token := strings.TrimSpace(string(kept))
+	token := strings.TrimSpace(string(saved))
 	if err == nil && token == "" {
 		err = fmt.Errorf("%s is empty", path)
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -17,56 +16,55 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 
+	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/telemetry"
 	"github.com/penstock-go/penstock/internal/cli/watch"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/host/sockowner"
 )
-
-func init() { subcommands = append(subcommands, watchCommand) }
 
 const watchPort = "7470"
 
 func watchCommand() *cobra.Command {
-	var server natsFlags
+	var f *command.Flags
 	var listen, metrics string
-	var config watch.Config
+	var page watch.Config
 	cmd := &cobra.Command{
 		Use:   "watch [STREAM...]",
 		Short: "Show the live streams, and where their time goes, in a browser",
-		Long: "Watch serves a page on loopback, to this user only, that shows every stream on a NATS server, or those named: who sends to whom,\n" +
-			"rates, drops and latency over the last ten minutes, the slowest frames, and the bottleneck. From another\n" +
-			"machine, reach it with `ssh -L " + watchPort + ":localhost:" + watchPort + " HOST`.",
+		Long: "Watch serves a web page that shows every stream on a NATS server, or the streams that you name. It shows who sends\n" +
+			"to whom, the rates, drops and latency of the last ten minutes, the slowest frames, and the bottleneck.\n" +
+			"The page is served on loopback, to this user only. From another machine, reach it with `ssh -L " + watchPort + ":localhost:" + watchPort + " HOST`.",
 		Example: "  penstock watch\n  penstock watch --traces http://localhost:16686/trace/{id} --metrics 9464",
-		RunE: action(func(cmd *cobra.Command, names []string) error {
-			if u, err := url.Parse(config.Traces); config.Traces != "" &&
-				(err != nil || u.Scheme != "http" && u.Scheme != "https" || !strings.Contains(config.Traces, "{id}")) {
-				return usageError("--traces %s: give a URL with {id} in it, such as http://localhost:16686/trace/{id}", config.Traces)
+		RunE: command.Action(func(names []string) error {
+			u, err := url.Parse(page.Traces)
+			if page.Traces != "" && (err != nil || u.Scheme != "http" && u.Scheme != "https" || !strings.Contains(page.Traces, "{id}")) {
+				return command.Usagef("--traces %s: give a URL with {id} in it, such as http://localhost:16686/trace/{id}", page.Traces)
 			}
 			listener, err := listenForWatch(listen)
 			if err != nil {
 				return err
 			}
 			defer listener.Close()
-			ctx, _ := interrupts()
-			config.Streams, config.Log = names, newConsole(slog.LevelInfo).Logger
-			nc, err := dialForStatus(&server, "watch", names, config.Log)
+			ctx, _ := command.Interrupts()
+			page.Streams, page.Log = names, command.NewConsole(slog.LevelInfo).Logger
+			nc, err := dialForStatus(f, "penstock watch", names, page.Log)
 			if err != nil {
 				return err
 			}
 			defer nc.Close()
-			return serveWatch(ctx, nc, listener, config, metrics, cmd.OutOrStdout())
+			return serveWatch(ctx, nc, listener, page, metrics)
 		}),
 	}
-	fs := cmd.Flags()
-	fs.SortFlags = false
-	fs.StringVar(&listen, "listen", "", "the page's `[HOST:]PORT`, on loopback; by default "+watchPort+", or any if that is taken")
-	fs.StringVar(&config.Traces, "traces", "", "link trace ids to this `URL`, in which {id} stands for one")
-	registerMetrics(fs, &metrics)
-	server.register(fs)
+	f = command.NewFlags(cmd)
+	f.StringVar(&listen, "listen", "", "serve the page on this loopback `[HOST:]PORT`; by default "+watchPort+", or any free port if that is taken")
+	f.StringVar(&page.Traces, "traces", "", "link each trace ID to this `URL`, in which {id} is replaced by the ID")
+	f.Metrics(&metrics)
+	f.Options(config.NATSOptions...)
 	return cmd
 }
 
-// listenForWatch keeps to loopback, as the page has no password and can show the frames.
+// listenForWatch listens only on loopback, as the page has no password and can show the frames.
 func listenForWatch(address string) (net.Listener, error) {
 	if address == "" {
 		l, err := net.Listen("tcp", "127.0.0.1:"+watchPort)
@@ -83,17 +81,17 @@ func listenForWatch(address string) (net.Listener, error) {
 		host = "127.0.0.1"
 	}
 	if !watch.IsLoopback(host) {
-		return nil, usageError("--listen %s: the page has no password, so it is served only on loopback: reach it with ssh -L", address)
+		return nil, command.Usagef("--listen %s: the page has no password, so it is served only on loopback: reach it with ssh -L", address)
 	}
 	l, err := net.Listen("tcp", net.JoinHostPort(host, port))
 	if err != nil {
-		return nil, usageError("--listen %s: %w: give a free PORT, or 0 for any", address, err)
+		return nil, command.Usagef("--listen %s: %w: give a free PORT, or 0 for any", address, err)
 	}
 	return l, nil
 }
 
 // ownUserOnly keeps the host's other users out, as the page shows frames with this user's NATS credentials.
-// A forwarded connection belongs to the user who logged in by ssh.
+// A forwarded connection belongs to the user who logged in with ssh -L.
 func ownUserOnly(page http.Handler, log *slog.Logger) http.Handler {
 	if !sockowner.Supported {
 		log.Warn("this system does not say who owns a socket, so every user of this host can open the page")
@@ -110,29 +108,29 @@ func ownUserOnly(page http.Handler, log *slog.Logger) http.Handler {
 
 type peerCheck struct{}
 
-// withPeerCheck has a connection's owner looked up once, on its first request.
+// withPeerCheck adds a function that checks the connection's owner. The check runs once, on the first request.
 func withPeerCheck(ctx context.Context, c net.Conn) context.Context {
 	return context.WithValue(ctx, peerCheck{}, sync.OnceValue(func() error { return sockowner.CheckPeer(c.LocalAddr(), c.RemoteAddr()) }))
 }
 
 // serveWatch serves the page until ctx ends.
-func serveWatch(ctx context.Context, nc *nats.Conn, listener net.Listener, config watch.Config, metrics string, out io.Writer) error {
-	config.Histograms = metrics != ""
-	w, err := watch.Start(nc, config)
+func serveWatch(ctx context.Context, nc *nats.Conn, listener net.Listener, page watch.Config, metrics string) error {
+	page.Histograms = metrics != ""
+	w, err := watch.Start(nc, page)
 	if err != nil {
 		return err
 	}
 	defer w.Close()
 	if metrics != "" {
-		t, err := startTelemetry(telemetry.Config{Service: "penstock-watch", Log: config.Log, Listen: metrics, Ends: w.Ends, Others: true})
+		t, err := command.StartTelemetry(telemetry.Config{Service: "penstock-watch", Log: page.Log, Listen: metrics, Ends: w.Ends, Others: true})
 		if err != nil {
 			return err
 		}
 		defer t.Stop()
 	}
-	server := &http.Server{Handler: ownUserOnly(w, config.Log), ConnContext: withPeerCheck, ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Handler: ownUserOnly(w, page.Log), ConnContext: withPeerCheck, ReadHeaderTimeout: 10 * time.Second}
 	defer context.AfterFunc(ctx, func() { server.Close() })()
-	fmt.Fprintf(out, "Watching at http://%s/ (Ctrl-C stops)\n", listener.Addr())
+	fmt.Printf("Watching at http://%s/ (Ctrl-C stops)\n", listener.Addr())
 	if err := server.Serve(listener); ctx.Err() == nil {
 		return err
 	}

@@ -1,7 +1,7 @@
-// Package stream is both ends of a stream. It runs the state machines of package flow, and does the I/O that
+// Package stream implements both ends of a stream. It runs the state machines of package flow, and does the I/O that
 // they ask for, on NATS and the links.
 //
-//	Producer                    the stage: formats and rings come and go under it
+//	Producer                    the stage; it outlives each format and ring
 //	  producerSession           one epoch: flow.Producer, its lock and its timer
 //	    sourceRing              one ring, with the listeners that read from it
 //	    producerConn            one link to one consumer
@@ -12,18 +12,18 @@
 //	      receiveRing           one ring
 //	      consumerConn          one link
 //
-// Locks are taken from the top of each list down. Package stages has the public fronts.
+// Locks are taken from the top of each list down. The public API is stages.Publish and stages.Subscribe.
 package stream
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/link/tcplink"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -40,22 +40,23 @@ type Config struct {
 	Link    string // empty for any
 	Options link.Options
 	Timeout time.Duration
+	Invalid error // the first value that an option refused; the stage fails with it
 
-	// A producer's.
+	// Only for a producer.
 	WaitFor        *int
 	PauseWhenAlone bool
 	Grace          *time.Duration
 
-	// A consumer's.
+	// Only for a consumer.
 	Memory  func() (gpu.Memory, error)
 	Slots   int
 	Policy  flow.Policy
 	Group   string
 	Follow  bool
 	KeepAll bool
-	Limit   uint64
-	// Preview makes a consumer that only samples the stream, to show it. The producer does not wait for it,
-	// and leaves it out of its reports and traces. It answers no query.
+	Limit   uint64 // frames to receive; 0 for no limit
+	// Preview makes a consumer that only samples the stream, for display. The producer does not wait for it,
+	// and leaves it out of reports and traces. It does not answer status queries.
 	Preview bool
 }
 
@@ -67,27 +68,14 @@ func (c *Config) grace() time.Duration {
 }
 
 func (c *Config) check(stream control.Stream) error {
+	err := cmp.Or(c.Invalid, config.CheckEncryption(config.Go, c.Options.Plaintext, c.Options.RequireEncrypted))
+	if err != nil {
+		return err
+	}
 	if stream.Conn == nil {
 		return errors.New("the NATS connection is nil")
 	}
-	err := control.CheckName("stream", stream.Name)
-	switch {
-	case err != nil:
-		return err
-	case c.Link != "" && c.Link != link.Local && c.Link != link.RDMA && c.Link != link.TCP:
-		return fmt.Errorf("there is no link %q: choose local, rdma or tcp", c.Link)
-	case c.Options.Plaintext && c.Options.RequireEncrypted:
-		return errors.New("plaintext cannot go with a requirement of encryption: leave one out")
-	case c.Options.Connections < 0 || c.Options.Connections > tcplink.MaxConnections:
-		return fmt.Errorf("%d tcp connections: the number must be from 1 to %d", c.Options.Connections, tcplink.MaxConnections)
-	case c.WaitFor != nil && (*c.WaitFor < 0 || *c.WaitFor > flow.MaxMembers):
-		return fmt.Errorf("cannot wait for %d consumers: a stream has at most %d", *c.WaitFor, flow.MaxMembers)
-	case c.grace() < control.MinGrace || c.grace() > control.MaxGrace:
-		return fmt.Errorf("a grace period of %v: it must be from %v to %v", c.grace(), control.MinGrace, control.MaxGrace)
-	case c.Group != "":
-		return control.CheckName("group", c.Group)
-	}
-	return nil
+	return control.CheckName("stream", stream.Name)
 }
 
 const never = time.Duration(1 << 62)

@@ -186,7 +186,7 @@ def test_another_thread_runs_during_a_wait_and_can_end_it(stream):
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"policy": "newest"}, "policy=newest: choose lossless or drop or latest"),
+        ({"policy": "newest"}, "policy=newest: choose lossless, drop or latest"),
         ({"slot": 4}, 'there is no option "slot": choose from'),
         ({"slots": 0}, "slots=0: give a whole number from 1"),
         ({"gpu": "cuda:0"}, "gpu=cuda:0: give a whole number"),

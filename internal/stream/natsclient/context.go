@@ -3,14 +3,15 @@ package natsclient
 import (
 	"cmp"
 	"encoding/json"
-	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/penstock-go/penstock/internal/config"
 )
 
-// A savedContext is a file that `nats context save` writes. The library for these, natscontext, can only connect
-// with one: it cannot let flags override it, nor give the token with which to pin `penstock serve`.
+// A savedContext is a file that `nats context save` writes. The natscontext library will not do here: it only
+// connects, so flags could not override a context, and it does not expose the token that pins `penstock serve`.
 type savedContext struct {
 	URL, User, Password, Token, Creds, NKey, Cert, Key, CA string
 
@@ -23,13 +24,13 @@ type savedContext struct {
 }
 
 // applyContext fills in what is unset from the named context, if there is one.
-func (c *Config) applyContext(getenv func(string) string) error {
-	if c.Context == "" {
+func (c *Config) applyContext(name string, getenv func(string) string) error {
+	if name == "" {
 		return nil
 	}
-	home, path := getenv("HOME"), c.Context
+	home, path := getenv("HOME"), name
 	if !filepath.IsAbs(path) {
-		path = filepath.Join(cmp.Or(getenv("XDG_CONFIG_HOME"), filepath.Join(home, ".config")), "nats", "context", c.Context+".json")
+		path = filepath.Join(cmp.Or(getenv("XDG_CONFIG_HOME"), filepath.Join(home, ".config")), "nats", "context", name+".json")
 	}
 	var saved savedContext
 	text, err := os.ReadFile(path)
@@ -37,28 +38,29 @@ func (c *Config) applyContext(getenv func(string) string) error {
 		err = json.Unmarshal(text, &saved)
 	}
 	if err != nil {
-		return ArgumentError(fmt.Sprintf("cannot read the NATS context %q: %v: name one that `nats context ls` shows", c.Context, err))
+		return config.Errorf("cannot read the NATS context %q: %v: name one that `nats context ls` shows", name, err)
 	}
 	for field, value := range map[string]string{
 		"nsc": saved.NSC, "socks_proxy": saved.SocksProxy, "user_jwt": saved.UserJWT, "windows_cert_store": saved.WindowsCertStore,
 	} {
 		if value != "" {
-			return ArgumentError(fmt.Sprintf("the NATS context %q sets %s, which Penstock does not support: use a context without it, or --nats and --creds", c.Context, field))
+			return config.Errorf("the NATS context %q sets %s, which Penstock does not support: use a context without it, or %s and %s",
+				name, field, c.syntax.Name(config.NATS), c.syntax.Name(config.Creds))
 		}
 	}
-	file := func(path string) string {
+	expandHome := func(path string) string {
 		if rest, ok := strings.CutPrefix(path, "~/"); ok {
 			return filepath.Join(home, rest)
 		}
 		return path
 	}
 	for setting, value := range map[*string]string{
-		&c.URL: saved.URL, &c.User: saved.User, &c.Password: saved.Password, &c.Token: saved.Token,
-		&c.Creds: file(os.Expand(saved.Creds, getenv)), &c.NKey: file(saved.NKey),
-		&c.Cert: file(saved.Cert), &c.Key: file(saved.Key), &c.CA: file(saved.CA),
+		&c.URL: saved.URL, &c.user: saved.User, &c.password: saved.Password, &c.token: saved.Token,
+		&c.creds: expandHome(os.Expand(saved.Creds, getenv)), &c.nkey: expandHome(saved.NKey),
+		&c.cert: expandHome(saved.Cert), &c.key: expandHome(saved.Key), &c.ca: expandHome(saved.CA),
 	} {
 		*setting = cmp.Or(*setting, value)
 	}
-	c.TLSFirst = c.TLSFirst || saved.TLSFirst
+	c.tlsFirst = c.tlsFirst || saved.TLSFirst
 	return nil
 }

@@ -1,6 +1,8 @@
 package natsclient
 
 import (
+	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -14,42 +16,78 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/cenkalti/backoff/v7"
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/internal/base/tlspin"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/host/sockowner"
 )
 
-// Dial connects. Pass its error to [Config.Explain] before showing it.
+// Dial connects once. The given options override the Config's own. Its error gives advice, and contains no secrets.
 func (c *Config) Dial(options []nats.Option) (*nats.Conn, error) {
-	nc, err := dial(c.Address(), options)
-	// With several URLs the error is only that of the last one tried, which may just be down.
+	nc, err := c.dialOrPin(slices.Concat(c.options, options))
+	if err != nil {
+		return nil, c.explain(err)
+	}
+	return nc, nil
+}
+
+// DialOrWait is Dial, except when no URL was given and no server is at the default address. Then it starts one, if
+// Embed is set, and retries until the timeout, which is 30 seconds if it is 0.
+func (c *Config) DialOrWait(ctx context.Context, timeout time.Duration) (*nats.Conn, error) {
+	nc, err := c.Dial(nil)
+	if c.URL != "" || !isAbsent(err) {
+		return nc, err
+	}
+	if c.Embed == nil {
+		c.Log.Info("no NATS server yet: waiting for a producer on this host to start one", "url", nats.DefaultURL)
+	}
+	_, _ = backoff.Retry(ctx, func() (any, error) { // err keeps the last attempt's error, without backoff's wrapping
+		if c.Embed != nil {
+			c.Embed() // on every attempt, as another producer's server may have started and ended meanwhile
+		}
+		if nc, err = c.Dial(nil); isAbsent(err) {
+			return nil, err
+		}
+		return nil, nil
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(100*time.Millisecond)), backoff.WithMaxElapsedTime(cmp.Or(timeout, 30*time.Second)))
+	return nc, err
+}
+
+// dialOrPin connects. If the server is a `penstock serve`, whose certificate no authority has signed, it connects
+// again and accepts only the key that the token gives. The first attempt has sent that server no credentials.
+func (c *Config) dialOrPin(options []nats.Option) (*nats.Conn, error) {
+	nc, err := dial(c.address(), options)
+	// With several URLs, the error is only that of the last one tried, so any error may hide a `penstock serve`.
 	if !isServe(err) && (err == nil || !strings.Contains(c.URL, ",")) {
 		return nc, err
 	}
-	// No authority vouches for `penstock serve`: the token does. So far that server has been told nothing.
-	key, keyErr := ServeKey(c.token())
+	key, keyErr := ServeKey(c.effectiveToken())
 	if keyErr != nil {
 		return nil, keyErr
 	}
-	nc, pinnedErr := dial(c.Address(), append(slices.Clip(options), pin(key)))
+	nc, pinnedErr := dial(c.address(), append(slices.Clip(options), pin(key)))
 	if pinnedErr == nil || isServe(err) {
 		return nc, pinnedErr
 	}
 	return nil, err
 }
 
-// HandshakeTimeout is how long a slow server may take to admit a client: its host may be busy, or a crowd of clients
+func (c *Config) address() string { return cmp.Or(c.URL, nats.DefaultURL) }
+
+// HandshakeTimeout is how long a slow server may take to admit a client: its host may be busy, or many clients
 // may be starting at once.
 const HandshakeTimeout = 10 * time.Second
 
-// dial first tries with nats.go's two seconds, so that a dead node of a cluster is soon passed over.
+// dial makes up to three attempts, each with different options. The first has nats.go's timeout of two seconds, so that
+// a dead node of a cluster is skipped quickly. The second is for a server with handshake_first, which sends no greeting
+// before TLS. The third is for a slow server.
 func dial(urls string, options []nats.Option) (*nats.Conn, error) {
 	nc, err := nats.Connect(urls, options...)
 	if isSilence(err) {
-		// A server with handshake_first greets nobody before TLS.
 		nc, err := nats.Connect(urls, append(slices.Clip(options), nats.TLSHandshakeFirst())...)
-		if _, plain := errors.AsType[tls.RecordHeaderError](err); !plain && !isSilence(err) {
+		if _, notTLS := errors.AsType[tls.RecordHeaderError](err); !notTLS && !isSilence(err) {
 			return nc, err
 		}
 	}
@@ -59,7 +97,7 @@ func dial(urls string, options []nats.Option) (*nats.Conn, error) {
 	return nc, err
 }
 
-// isSilence reports whether a server took the connection, but did not greet it.
+// isSilence reports whether a server accepted the connection, but sent no greeting.
 func isSilence(err error) bool {
 	op, _ := errors.AsType[*net.OpError](err)
 	return op != nil && op.Op == "read" && op.Timeout() || isHangUp(err) || errors.Is(err, nats.ErrNoInfoReceived)
@@ -69,55 +107,70 @@ func isHangUp(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
-// IsAbsent reports whether an error from [Config.Dial] means that no server is there, or that it was just ending.
-func IsAbsent(err error) bool {
+// isAbsent reports whether no server is there, or the server was shutting down.
+func isAbsent(err error) bool {
 	return errors.Is(err, nats.ErrNoServers) || isHangUp(err) && !errors.Is(err, nats.ErrTLS)
 }
 
-// token returns the first token in the URLs, or else the one that was given apart, as nats.go would.
-func (c *Config) token() string {
+var userInfo = regexp.MustCompile(`(?:^|,)\s*(?:\w+://)?([^,]+)@`)
+
+// effectiveToken returns the token that nats.go uses: the first one in the URLs, or else the token option.
+func (c *Config) effectiveToken() string {
 	for _, m := range userInfo.FindAllStringSubmatch(c.URL, -1) {
 		if token, err := url.PathUnescape(m[1]); err == nil && !strings.Contains(m[1], ":") {
 			return token
 		}
 	}
-	return c.Token
+	return c.token
 }
 
-// Explain adds advice to an error from [Config.Dial], and takes the secrets out.
-func (c *Config) Explain(err error) error {
+// errMaxConnections matches a server's refusal during the handshake. nats.ErrMaxConnectionsExceeded does not, as it is
+// worded differently.
+var errMaxConnections = errors.New("nats: " + nats.MAX_CONNECTIONS_ERR)
+
+// A dialError works with errors.Is, but cannot be unwrapped, as the text of its cause may contain a secret.
+type dialError struct {
+	text  string
+	cause error
+}
+
+func (e dialError) Error() string        { return e.text }
+func (e dialError) Is(target error) bool { return errors.Is(e.cause, target) }
+
+// explain adds advice to an error, and removes the secrets.
+func (c *Config) explain(err error) error {
+	name := c.syntax.Name
+	credentials := "token, password, " + name(config.Creds) + " or " + name(config.NKey)
 	advice := "start one with `penstock serve`, or name the right one in NATS_URL"
-	cause := strings.ToLower(err.Error())
 	record, notTLS := errors.AsType[tls.RecordHeaderError](err)
-	switch denied := strings.Contains(cause, "authorization"); {
+	op, _ := errors.AsType[*net.OpError](err)
+	switch denied := errors.Is(err, nats.ErrAuthorization); {
 	case errors.Is(err, tlspin.ErrWrongKey):
 		advice = "the token is missing or wrong, or that is not your server: set NATS_URL to the whole URL that `penstock serve` printed"
 	case errors.Is(err, sockowner.ErrOtherUser):
-		advice = "to trust that user with your frames and credentials, name the server in NATS_URL; else run `penstock serve` on another port"
+		advice = "to trust that user with your frames and credentials, name the server in NATS_URL; otherwise run `penstock serve` on another port"
 	case errors.Is(err, nats.ErrSecureConnWanted):
 		advice = "for a server without TLS, write nats:// in place of tls://, and give no TLS setting"
-	case strings.Contains(cause, nats.MAX_CONNECTIONS_ERR) || strings.Contains(cause, nats.MAX_ACCOUNT_CONNECTIONS_ERR):
+	case errors.Is(err, errMaxConnections) || errors.Is(err, nats.ErrMaxAccountConnectionsExceeded):
 		advice = "raise max_connections for the server or the account, or stop other clients"
 	case notTLS && string(record.RecordHeader[:]) == "INFO ":
-		advice = "this server does not have handshake_first: leave --tlsfirst out, and tls_first in a context"
+		advice = "this server does not have handshake_first: leave " + name(config.TLSFirst) + " out, and remove tls_first from any context"
 	case notTLS && string(record.RecordHeader[:]) == "-ERR ":
 		advice = "the server refused the connection before TLS, as it does at max_connections or connection_rate_limit: see its log"
-	case denied && c.token()+c.User+c.Creds+c.NKey == "" && !strings.Contains(c.URL, "@"):
-		advice = "give its token, password, --creds or --nkey; a server that Penstock runs with no token admits only its own user and root"
+	case denied && c.token+c.user+c.creds+c.nkey == "" && !strings.Contains(c.URL, "@"):
+		advice = "give its " + credentials + "; a server that Penstock runs with no token admits only its own user and root"
 	case denied:
-		advice = "check the token, password, --creds or --nkey"
+		advice = "check the " + credentials
 	case isHangUp(err):
-		advice = "the server hung up, as it does at max_connections, or for a --tlscert that is missing or that it does not accept: see its log"
-	case strings.Contains(cause, "tls") || strings.Contains(cause, "x509"):
-		advice = "check --tlsca, --tlscert and --tlskey"
+		advice = "the server hung up, as it does at max_connections, or if " + name(config.TLSCert) + " is missing or not accepted: see its log"
+	case errors.Is(err, nats.ErrTLS) || op != nil && op.Op == "remote error": // crypto/tls reports the peer's alerts this way
+		advice = "check " + name(config.TLSCA) + ", " + name(config.TLSCert) + " and " + name(config.TLSKey)
 	case isSilence(err):
 		advice = "something listens there, but does not answer: check that it is a NATS server's client port, and that the server is not frozen"
 	}
-	text := fmt.Sprintf("cannot connect to NATS at %s: %v: %s", c.Address(), err, advice)
-	for _, secret := range userInfo.FindAllStringSubmatch(c.URL, -1) { // a URL that does not parse is quoted whole
+	text := fmt.Sprintf("cannot connect to NATS at %s: %v: %s", c.address(), err, advice)
+	for _, secret := range userInfo.FindAllStringSubmatch(c.URL, -1) { // nats.go quotes the whole of a URL that it cannot parse
 		text = strings.ReplaceAll(text, secret[1]+"@", "…@")
 	}
-	return errors.New(text)
+	return dialError{text, err}
 }
-
-var userInfo = regexp.MustCompile(`(?:^|,)\s*(?:\w+://)?([^,]+)@`)

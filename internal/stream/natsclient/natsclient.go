@@ -1,9 +1,14 @@
-// Package natsclient connects to NATS, in one way for the commands, Go programs and the C library.
+// Package natsclient connects to NATS in the same way for the commands, Go programs and the C library.
+//
+//	natsclient.go  reads the settings, and turns them into nats.go's options
+//	context.go     reads a context file of the nats command-line tool
+//	dial.go        connects, and explains a failure
+//	trust.go       decides which servers to trust
+//	outage.go      logs disconnections and asynchronous errors
 package natsclient
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/url"
@@ -12,114 +17,107 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/penstock-go/penstock/internal/config"
 )
 
-// A Config says how to reach NATS.
+// A Config says how to reach NATS. Set its fields, call [Config.Load], and then call [Config.Dial].
 type Config struct {
-	URL, User, Password, Token, Creds, NKey, Cert, Key, CA string
+	URL  string // empty for the default server; if set, it takes precedence over the settings
+	Name string // of the client, as the server shows it
+	Log  *slog.Logger
+	// ReceiveOnly says that this client sends no frames. If it has no token or password either, it has nothing to
+	// leak, so it may use a default server that another user runs.
+	ReceiveOnly bool
+	// Embed, if set, starts a server in this process. It is called before each attempt to reconnect to a server that a
+	// producer embedded. It must not use the connection, and may be called once more after the connection is closed.
+	Embed func()
 
-	Context  string // of the nats tool, by name or absolute path
-	TLSFirst bool
-	// Receiving says that this client sends no frames, so that without a token or password it may use a
-	// default server of any user's.
-	Receiving bool
-	// TakeOver, if set, is called before each attempt to reconnect to a server that a producer embedded. It must not
-	// use the connection, and may be called once more after that is closed.
-	TakeOver func()
+	// Set by Load.
+	user, password, token, creds, nkey, cert, key, ca string
+	tlsFirst                                          bool
+	syntax                                            config.Syntax // for naming options in errors
+	options                                           []nats.Option
 }
 
-// A Setting is one field of a Config, with its flag and its variable.
-type Setting struct {
-	Value                *string
-	Flag, Variable, Help string
-	Secret               bool // the flag's value, or for a URL its user part, must not be shown
-}
-
-// A ArgumentError is an error in the settings themselves.
-type ArgumentError string
-
-func (m ArgumentError) Error() string { return string(m) }
-
-// Settings lists the settings that are text. They are spelled as the nats tool's.
-func (c *Config) Settings() []Setting {
-	return []Setting{
-		{&c.URL, "nats", "NATS_URL", "NATS server `URL`s, separated by commas; by default " + nats.DefaultURL, true},
-		{&c.User, "user", "NATS_USER", "NATS user `NAME`, or without a password a token", true},
-		{&c.Password, "password", "NATS_PASSWORD", "NATS `PASSWORD`; prefer the variable", true},
-		{&c.Token, "token", "NATS_TOKEN", "NATS `TOKEN`; prefer the variable", true},
-		{&c.Creds, "creds", "NATS_CREDS", "NATS credentials `FILE`", false},
-		{&c.NKey, "nkey", "NATS_NKEY", "NATS nkey seed `FILE`", false},
-		{&c.Cert, "tlscert", "NATS_CERT", "TLS certificate `FILE` for NATS", false},
-		{&c.Key, "tlskey", "NATS_KEY", "TLS private key `FILE` for NATS", false},
-		{&c.CA, "tlsca", "NATS_CA", "TLS certificate authority `FILE` for NATS", false},
-		{&c.Context, "context", "NATS_CONTEXT", "take the other NATS settings from the nats tool's context of this `NAME`", false},
-	}
-}
-
-// Options fills in what is unset from the environment, then from any context, and returns the options for [Config.Dial].
-func (c *Config) Options(name string, getenv func(string) string, log *slog.Logger) ([]nats.Option, error) {
-	for _, s := range c.Settings() {
-		*s.Value = cmp.Or(*s.Value, getenv(s.Variable))
-	}
-	if err := c.applyContext(getenv); err != nil {
-		return nil, err
+// Load reads each setting from the given values, or else from the environment, or else from a NATS context.
+func (c *Config) Load(v config.Values, getenv func(string) string) error {
+	get := func(o *config.Option) string { return cmp.Or(config.Get[string](v, o), getenv(o.Variable)) }
+	c.URL, c.syntax = cmp.Or(c.URL, get(config.NATS)), v.Syntax
+	c.user, c.password, c.token = get(config.User), get(config.Password), get(config.Token)
+	c.creds, c.nkey = get(config.Creds), get(config.NKey)
+	c.cert, c.key, c.ca, c.tlsFirst = get(config.TLSCert), get(config.TLSKey), get(config.TLSCA), config.Get[bool](v, config.TLSFirst)
+	if err := c.applyContext(get(config.Context), getenv); err != nil {
+		return err
 	}
 	if err := c.checkSecrets(); err != nil {
-		return nil, err
+		return err
 	}
-	if c.Password == "" {
-		c.Token = cmp.Or(c.Token, c.User) // as for the nats tool, a user without a password may be a token
+	if c.password == "" {
+		c.token = cmp.Or(c.token, c.user) // as in the nats tool, a user without a password may be a token
 	}
-	outages := &outageHandler{log: log, receiving: c.Receiving, takeOver: c.TakeOver}
-	options := append(outages.options(),
-		nats.Name(name), nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(),
-		nats.ReconnectWait(250*time.Millisecond), nats.ReconnectJitter(100*time.Millisecond, 250*time.Millisecond),
-		nats.PingInterval(5*time.Second), nats.FlusherTimeout(5*time.Second),
-	)
-	if c.URL == "" && (!c.Receiving || c.Token+c.Password != "") {
-		options = append(options, nats.SetCustomDialer(defaultServerDialer{}))
-	}
-	if c.User != "" {
-		options = append(options, nats.UserInfo(c.User, c.Password))
-	}
-	if c.Token != "" {
-		options = append(options, nats.Token(c.Token))
-	}
-	if c.Creds != "" {
-		options = append(options, nats.UserCredentials(c.Creds))
-	}
-	if c.NKey != "" {
-		option, err := nats.NkeyOptionFromSeed(c.NKey)
-		if err != nil {
-			return nil, fmt.Errorf("--nkey %s: %w", c.NKey, err)
-		}
-		options = append(options, option)
-	}
-	if (c.Cert == "") != (c.Key == "") {
-		return nil, ArgumentError("--tlscert and --tlskey go together")
-	}
-	if c.Cert != "" {
-		options = append(options, nats.ClientCert(c.Cert, c.Key))
-	}
-	if c.CA != "" {
-		options = append(options, nats.RootCAs(c.CA))
-	}
-	if c.TLSFirst {
-		options = append(options, nats.TLSHandshakeFirst())
-	}
-	return options, nil
+	return c.buildOptions()
 }
 
-// checkSecrets catches the mistakes for which another error would quote a secret.
-func (c *Config) checkSecrets() error {
-	if seed.MatchString(c.NKey + " " + c.Creds) {
-		return ArgumentError("--nkey and --creds take the name of a file, not what is in it")
+func (c *Config) buildOptions() error {
+	add := func(options ...nats.Option) { c.options = append(c.options, options...) }
+	add((&outageHandler{config: c}).options()...)
+	add(nats.Name(c.Name), nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(),
+		nats.ReconnectWait(250*time.Millisecond), nats.ReconnectJitter(100*time.Millisecond, 250*time.Millisecond),
+		nats.PingInterval(5*time.Second), nats.FlusherTimeout(5*time.Second), nats.Token(c.token))
+	if c.user != "" {
+		add(nats.UserInfo(c.user, c.password))
 	}
-	// A password that breaks the URL's syntax would be taken for a host, a port or another server.
+	if c.URL == "" && (!c.ReceiveOnly || c.token+c.password != "") {
+		add(nats.SetCustomDialer(defaultServerDialer{}))
+	}
+	if c.creds != "" {
+		add(nats.UserCredentials(c.creds))
+	}
+	if c.nkey != "" {
+		option, err := nats.NkeyOptionFromSeed(c.nkey)
+		if err != nil {
+			return fmt.Errorf("%s %s: %w", c.syntax.Name(config.NKey), c.nkey, err)
+		}
+		add(option)
+	}
+	if (c.cert == "") != (c.key == "") {
+		return config.Errorf("%s and %s go together", c.syntax.Name(config.TLSCert), c.syntax.Name(config.TLSKey))
+	}
+	if c.cert != "" {
+		add(failsAsTLS(nats.ClientCert(c.cert, c.key)))
+	}
+	if c.ca != "" {
+		add(failsAsTLS(nats.RootCAs(c.ca)))
+	}
+	if c.tlsFirst {
+		add(nats.TLSHandshakeFirst())
+	}
+	return nil
+}
+
+// failsAsTLS marks an option's failure to load its files as a TLS error, so that it gets the right advice.
+func failsAsTLS(option nats.Option) nats.Option {
+	return func(o *nats.Options) error {
+		if err := option(o); err != nil {
+			return fmt.Errorf("%w: %w", nats.ErrTLS, err)
+		}
+		return nil
+	}
+}
+
+var nkeySeed = regexp.MustCompile(`\bS[UAO][A-Z2-7]{56}\b`)
+
+// checkSecrets catches the mistakes that would make a later error quote a secret.
+func (c *Config) checkSecrets() error {
+	if nkeySeed.MatchString(c.nkey + " " + c.creds) {
+		return config.Errorf("%s and %s take the name of a file, not what is in it", c.syntax.Name(config.NKey), c.syntax.Name(config.Creds))
+	}
+	// A password that breaks the URL's syntax would be parsed as a host, a port or another server.
 	servers := strings.Split(c.URL, ",")
 	for i, server := range servers {
-		before, rest, schemed := strings.Cut(strings.TrimSpace(server), "://")
-		if !schemed {
+		before, rest, hasScheme := strings.Cut(strings.TrimSpace(server), "://")
+		if !hasScheme {
 			rest = before
 		}
 		at := strings.LastIndex(rest, "@")
@@ -127,23 +125,9 @@ func (c *Config) checkSecrets() error {
 			continue
 		}
 		_, err := url.Parse("nats://" + rest[:at] + "@host")
-		if err != nil || strings.ContainsAny(rest[:at], "/?#") || !schemed && i > 0 && !strings.Contains(servers[i-1], "@") {
-			return ArgumentError(`the NATS URL has a password or token with a character such as "/", "," or "%": percent-encode it, or use NATS_PASSWORD or NATS_TOKEN`)
+		if err != nil || strings.ContainsAny(rest[:at], "/?#") || !hasScheme && i > 0 && !strings.Contains(servers[i-1], "@") {
+			return config.Errorf(`the NATS URL has a password or token with a character such as "/", "," or "%%": percent-encode it, or use NATS_PASSWORD or NATS_TOKEN`)
 		}
 	}
 	return nil
-}
-
-var seed = regexp.MustCompile(`\bS[UAO][A-Z2-7]{56}\b`)
-
-// Address returns the servers' URLs, or the default one.
-func (c *Config) Address() string { return cmp.Or(c.URL, nats.DefaultURL) }
-
-// InVariables rewrites an error's advice for a program that has no flags.
-func (c *Config) InVariables(err error) error {
-	text := err.Error()
-	for _, s := range c.Settings() {
-		text = strings.ReplaceAll(text, "--"+s.Flag, s.Variable)
-	}
-	return errors.New(text)
 }

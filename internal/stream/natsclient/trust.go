@@ -18,11 +18,11 @@ import (
 // ServeName is the name in the certificate of `penstock serve`.
 const ServeName = "penstock serve"
 
-// ServeKey returns the TLS key of a `penstock serve` that has the token. As the key follows from the token, the
-// URL is all that a client needs to pin it, and a server that restarts, even in a new container, has the same one.
+// ServeKey returns the TLS key of a `penstock serve` that has the token. The key is derived from the token, so a
+// client needs only the URL to pin it. A server that restarts, even in a new container, has the same key.
 //
-// Anyone who connects sees the public key, and could test guesses at the token against it. That is hopeless for
-// the 128-bit tokens that serve makes. For a chosen one, PBKDF2 at OWASP's work factor makes each guess slow.
+// Anyone who connects sees the public key, and could test guesses at the token against it. That is infeasible for
+// the 128-bit tokens that serve generates. For a token that a user chose, PBKDF2 at OWASP's work factor makes each guess slow.
 func ServeKey(token string) (ed25519.PrivateKey, error) {
 	seed, err := pbkdf2.Key(sha256.New, token, []byte("penstock serve: TLS key"), 600_000, ed25519.SeedSize)
 	if err != nil {
@@ -42,8 +42,8 @@ func pin(key ed25519.PrivateKey) nats.Option {
 	return nats.Secure(tlspin.Client(key.Public().(ed25519.PublicKey)))
 }
 
-// A defaultServerDialer dials the server that nobody named. Any user of the host could have taken its port first,
-// and whoever runs a server can join its streams, and sees its clients' credentials.
+// A defaultServerDialer dials the default address, and checks who owns the server. Any user of the host could have taken
+// that port first, and a server's owner can join its streams and see its clients' credentials.
 type defaultServerDialer struct{}
 
 func (defaultServerDialer) Dial(network, address string) (net.Conn, error) {
@@ -51,7 +51,7 @@ func (defaultServerDialer) Dial(network, address string) (net.Conn, error) {
 	if err != nil || !sockowner.Supported {
 		return socket, err
 	}
-	if server := socket.RemoteAddr().(*net.TCPAddr); server.IP.IsLoopback() { // a cluster may name its other nodes
+	if server := socket.RemoteAddr().(*net.TCPAddr); server.IP.IsLoopback() { // a reconnection may go to a remote node of the cluster
 		if err := sockowner.CheckServer(server); err != nil {
 			socket.Close()
 			return nil, err

@@ -10,10 +10,10 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// MaxDimensions is a format's 8, and one for the parts of a complex integer.
+// MaxDimensions is the 8 that a format may have, plus one for the two parts of a complex integer.
 const MaxDimensions = 9
 
-// An Array is elements in memory, as array libraries describe them.
+// An Array describes elements in memory, as array libraries do.
 type Array struct {
 	Addr    uintptr
 	GPU     int // -1 for the host
@@ -23,8 +23,8 @@ type Array struct {
 	Strides [MaxDimensions]int // in bytes
 }
 
-// arrayOf describes a full frame. Array libraries have no complex integers, and count strides in
-// elements. What they still could not take is given as bytes.
+// arrayOf describes a full frame. Array libraries have no complex integers, so those get a last dimension of 2.
+// They also count strides in elements, so a frame whose strides are not whole elements is described as bytes.
 func arrayOf(f pipeline.Format, memory gpu.Memory) Array {
 	a := Array{GPU: -1, Type: f.Type, Rank: len(f.Shape)}
 	if memory.OnDevice() {
@@ -49,7 +49,7 @@ func (a Array) flat(t pipeline.Type, bytes int) Array {
 	return Array{Addr: a.Addr, GPU: a.GPU, Type: t, Rank: 1, Shape: [MaxDimensions]int{bytes / t.Size()}, Strides: [MaxDimensions]int{t.Size()}}
 }
 
-// over fits the array of a full frame to one frame's bytes, so that it never reaches past them.
+// over places the array of a full frame on one frame's bytes. If the frame is short, it shrinks the array to fit.
 func (a Array) over(data gpu.Span) Array {
 	a.Addr = data.Addr()
 	n, row, element := data.Len(), a.Strides[0], a.Type.Size()
@@ -77,18 +77,18 @@ func (a Array) Packed() (strides [MaxDimensions]int) {
 	return strides
 }
 
-// check returns the bytes in an array that can be sent.
+// check returns the size in bytes, or an error if the array cannot be sent.
 func (a Array) check() (int, error) {
 	n := a.Type.Size()
 	if n == 0 {
-		return 0, Mistaken("a stream cannot carry elements of type %q", a.Type)
+		return 0, ArgumentErrorf("a stream cannot carry elements of type %q", a.Type)
 	}
 	for i, length := range a.Shape[:a.Rank] {
 		switch {
 		case length < 0 || length == 0 && i > 0:
-			return 0, Mistaken("the shape %v: only the first dimension may be 0, and none may be less", a.Shape[:a.Rank])
+			return 0, ArgumentErrorf("the shape %v: only the first dimension may be 0, and none may be negative", a.Shape[:a.Rank])
 		case length > gpuring.MaxSlotSize || n*length > gpuring.MaxSlotSize:
-			return 0, Mistaken("the shape %v of %s: a frame may hold at most 1 GiB", a.Shape[:a.Rank], a.Type)
+			return 0, ArgumentErrorf("the shape %v of %s: a frame may hold at most 1 GiB", a.Shape[:a.Rank], a.Type)
 		}
 		n *= max(length, 1)
 	}
@@ -96,12 +96,13 @@ func (a Array) check() (int, error) {
 		return 0, nil
 	}
 	if a.Addr == 0 {
-		return 0, Mistaken("the array's address is null")
+		return 0, ArgumentErrorf("the array's address is null")
 	}
 	return n, nil
 }
 
-// runs splits the array into its first dimensions, and the length of the unbroken run of bytes that the rest make.
+// runs divides the array into contiguous runs of bytes. It returns how many of the first dimensions index the runs,
+// and the length of one run.
 func (a Array) runs() (rank, run int) {
 	for rank, run = a.Rank, a.Type.Size(); rank > 0 && (a.Strides[rank-1] == run || a.Shape[rank-1] == 1); rank-- {
 		run *= a.Shape[rank-1]
@@ -117,7 +118,8 @@ func (a Array) packOnHost(dst []byte) {
 		copy(dst, hostmem.At(at, run))
 		for i := rank - 1; i >= 0; i-- {
 			at += uintptr(a.Strides[i])
-			if index[i]++; index[i] < a.Shape[i] {
+			index[i]++
+			if index[i] < a.Shape[i] {
 				break
 			}
 			index[i], at = 0, at-uintptr(a.Shape[i]*a.Strides[i])
@@ -180,7 +182,7 @@ func (p *packer) launch(dst gpu.Span, a Array) (err error) {
 	return p.stream.Launch(p.kernel, gpu.Cover(n), args...)
 }
 
-// close frees what it can: after a fault, that is nothing.
+// close ignores errors, as nothing can be freed after a GPU fault.
 func (p *packer) close() {
 	if p == nil {
 		return

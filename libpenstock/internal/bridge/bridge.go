@@ -1,48 +1,59 @@
-// Package bridge turns the two ends of a stream into calls that wait, for the C library.
+// Package bridge gives the C library blocking calls to send and receive frames.
 //
-// A pipeline calls its stages, but a C or Python program wants to do the calling. So each end runs a
-// pipeline of two stages in the background, one of which trades frames with the caller.
+// A pipeline calls its stages, but a C or Python program wants to make the calls itself. So each end of a stream runs
+// a pipeline of two stages in the background, and one of those stages exchanges frames with the caller.
+//
+//	bridge.go        what both ends share: options, the NATS connection and the background pipeline
+//	subscription.go  receiving
+//	publication.go   sending
+//	array.go         describes a frame as an array, and copies strided arrays
+//	fence.go         waits for the caller's CUDA streams
 package bridge
 
 import (
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
-	"strconv"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/link/tcplink"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
 	"github.com/penstock-go/penstock/pipeline"
-	"github.com/penstock-go/penstock/stages"
 )
 
-// ErrTimeout says that a call's time ran out. It has changed nothing, and may be made again.
+// ErrTimeout says that a call's timeout has passed. The call has changed nothing, and may be made again.
 var ErrTimeout = errors.New("timed out")
 
-// A ArgumentError is an error in the caller's arguments.
+// An ArgumentError is an error in the caller's arguments.
 type ArgumentError struct{ error }
 
-// Mistaken returns a ArgumentError.
-func Mistaken(format string, args ...any) error { return ArgumentError{fmt.Errorf(format, args...)} }
+func (e ArgumentError) Unwrap() error { return e.error }
+
+// ArgumentErrorf returns an [ArgumentError].
+func ArgumentErrorf(format string, args ...any) error {
+	return ArgumentError{fmt.Errorf(format, args...)}
+}
+
+var logOption = &config.Option{Name: "log", Parser: func(_ config.Syntax, text string) (any, error) {
+	var level slog.Level
+	err := level.UnmarshalText([]byte(text))
+	return level, err
+}}
+
+// sharedOptions holds the options of both ends.
+var sharedOptions = slices.Concat(config.NATSOptions, config.PathOptions, []*config.Option{config.Timeout, logOption})
 
 // An end is what a subscription and a publication have in common.
 type end struct {
-	flags  flag.FlagSet // the options, which are named as the commands' flags are
-	nats   natsclient.Config
-	level  slog.Level
-	slots  int
-	shared []stages.Option
-
+	values config.Values
 	conn   *nats.Conn
 	graph  *pipeline.Pipeline
 	cancel context.CancelFunc
@@ -50,113 +61,48 @@ type end struct {
 	err    error         // what it returned
 }
 
-func (e *end) register() {
-	for _, s := range e.nats.Settings() {
-		e.flags.StringVar(s.Value, s.Flag, "", "")
-	}
-	add := func(o stages.Option) { e.shared = append(e.shared, o) }
-	e.toggle("tlsfirst", func() { e.nats.TLSFirst = true })
-	e.flags.TextVar(&e.level, "log", slog.LevelWarn, "")
-	e.number("slots", 1, gpuring.MaxSlots, func(n int) { e.slots = n })
-	e.choice("link", []string{"auto", link.Local, link.RDMA, link.TCP}, func(v string) {
-		if v != "auto" {
-			add(stages.OverLink(v))
-		}
-	})
-	requirements := map[string]stages.Option{"zero-copy": stages.RequireZeroCopy(), "encrypted": stages.RequireEncrypted()}
-	e.choice("require", []string{"zero-copy", "encrypted"}, func(v string) { add(requirements[v]) })
-	e.toggle("plaintext", func() { add(stages.Plaintext()) })
-	e.text("device", func(v string) { add(stages.Card(v)) })
-	e.number("gid_index", 0, 65535, func(n int) { add(stages.GIDIndex(n)) })
-	e.number("traffic_class", 0, 255, func(n int) { add(stages.TrafficClass(n)) })
-	e.number("connections", 1, tcplink.MaxConnections, func(n int) { add(stages.Connections(n)) })
-	e.toggle("busy_poll", func() { add(stages.BusyPoll()) })
-	e.seconds("timeout", func(d time.Duration) { add(stages.Timeout(d)) })
-}
-
-func (e *end) text(name string, set func(string)) {
-	e.flags.Func(name, "", func(v string) error { set(v); return nil })
-}
-
-func (e *end) choice(name string, choices []string, set func(string)) {
-	e.flags.Func(name, "", func(v string) error {
-		for _, c := range choices {
-			if strings.EqualFold(v, c) {
-				set(c)
-				return nil
-			}
-		}
-		return fmt.Errorf("choose %s", strings.Join(choices, " or "))
-	})
-}
-
-func (e *end) toggle(name string, set func()) {
-	e.choice(name, []string{"true", "false"}, func(v string) {
-		if v == "true" {
-			set()
-		}
-	})
-}
-
-func (e *end) number(name string, least, most int, set func(int)) {
-	e.flags.Func(name, "", func(v string) error {
-		n, err := strconv.Atoi(v)
-		if err != nil || n < least || n > most {
-			return fmt.Errorf("give a whole number from %d to %d", least, most)
-		}
-		set(n)
-		return nil
-	})
-}
-
-func (e *end) seconds(name string, set func(time.Duration)) {
-	e.flags.Func(name, "", func(v string) error {
-		s, err := strconv.ParseFloat(v, 64)
-		if err != nil || !(s >= 1e-3 && s <= 1e9) {
-			return errors.New("give a number of seconds, from 0.001 to a billion")
-		}
-		set(time.Duration(s * float64(time.Second)))
-		return nil
-	})
-}
-
-// parse takes options of the form NAME=VALUE.
-func (e *end) parse(stream string, options []string) error {
+// parse checks the stream's name, and reads arguments of the form NAME=VALUE into e.values.
+func (e *end) parse(stream string, arguments []string, options []*config.Option) error {
 	if err := control.CheckName("stream", stream); err != nil {
+		return err
+	}
+	byName := map[string]*config.Option{}
+	for _, o := range options {
+		byName[config.Keywords.Name(o)] = o
+	}
+	e.values = config.NewValues(config.Keywords)
+	for _, argument := range arguments {
+		name, value, ok := strings.Cut(argument, "=")
+		if !ok {
+			return errors.New(`an option lacks its "=": write NAME=VALUE`) // not quoted, as it may be a secret
+		}
+		if byName[name] == nil {
+			return fmt.Errorf("there is no option %q: choose from %s", name, strings.Join(slices.Sorted(maps.Keys(byName)), ", "))
+		}
+		if err := e.values.Set(byName[name], value); err != nil {
+			return err
+		}
+	}
+	return e.values.Check()
+}
+
+// connect connects to NATS, and creates an empty pipeline.
+func (e *end) connect(role string, getenv func(string) string) (err error) {
+	level := slog.LevelWarn
+	if e.values.Has(logOption) {
+		level = config.Get[slog.Level](e.values, logOption)
+	}
+	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+	client := natsclient.Config{Name: "penstock " + role, Log: log, ReceiveOnly: role == "consumer"}
+	if err := client.Load(e.values, getenv); err != nil {
 		return ArgumentError{err}
 	}
-	for _, o := range options {
-		name, value, ok := strings.Cut(o, "=")
-		if !ok {
-			return Mistaken("an option lacks its %q: write NAME=VALUE", "=") // it may be a secret, so it is not quoted
-		}
-		if e.flags.Lookup(name) == nil {
-			var names []string
-			e.flags.VisitAll(func(f *flag.Flag) { names = append(names, f.Name) })
-			return Mistaken("there is no option %q: choose from %s", name, strings.Join(names, ", "))
-		}
-		if err := e.flags.Set(name, value); err != nil {
-			return Mistaken("%s=%s: %w", name, control.Printable(value, 100), err)
-		}
-	}
-	return nil
-}
-
-func (e *end) connect(role string, getenv func(string) string) error {
-	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: e.level}))
-	asOptions := strings.NewReplacer(" --", " ") // the advice names flags
-	e.nats.Receiving = role == "consumer"
-	options, err := e.nats.Options("penstock "+role, getenv, log)
-	if err != nil {
-		return Mistaken("%s", asOptions.Replace(" " + err.Error())[1:])
-	}
-	if e.conn, err = e.nats.Dial(options); err != nil {
-		return errors.New(asOptions.Replace(e.nats.Explain(err).Error()))
-	}
 	e.graph, e.done = pipeline.New(role, pipeline.WithLogger(log)), make(chan struct{})
-	return nil
+	e.conn, err = client.Dial(nil)
+	return err
 }
 
+// start runs the pipeline in the background.
 func (e *end) start() {
 	var ctx context.Context
 	ctx, e.cancel = context.WithCancel(context.Background())
@@ -171,27 +117,45 @@ func (e *end) start() {
 
 // await waits for the pipeline to return.
 func (e *end) await(timeout time.Duration) error {
-	ctx, cancel := within(context.Background(), timeout)
+	ctx, cancel := withTimeout(timeout)
 	defer cancel()
-	select {
-	case <-e.done:
-	case <-ctx.Done():
-	}
-	if !closed(e.done) {
-		return ErrTimeout
+	if err := waitFor(ctx, e.done, nil); err != nil {
+		return err
 	}
 	return e.err
 }
 
-// within returns a context that ends after the timeout, unless that is negative.
-func within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+// withTimeout returns a context that ends after the timeout, unless that is negative.
+func withTimeout(timeout time.Duration) (context.Context, context.CancelFunc) {
 	if timeout < 0 {
-		return ctx, func() {}
+		return context.Background(), func() {}
 	}
-	return context.WithTimeoutCause(ctx, timeout, ErrTimeout)
+	return context.WithTimeout(context.Background(), timeout)
 }
 
-func closed(c <-chan struct{}) bool {
+// errEnding says that the pipeline is ending. Its own error gives the reason.
+var errEnding = errors.New("the pipeline is ending")
+
+// waitFor receives from ready, or returns errEnding if ending is closed first, or ErrTimeout if ctx ends first. If
+// several have happened already it prefers them in that order, so that a timeout of 0 hides nothing.
+func waitFor(ctx context.Context, ready, ending <-chan struct{}) error {
+	if tryReceive(ready) {
+		return nil
+	}
+	if tryReceive(ending) {
+		return errEnding
+	}
+	select {
+	case <-ready:
+		return nil
+	case <-ending:
+		return errEnding
+	case <-ctx.Done():
+		return ErrTimeout
+	}
+}
+
+func tryReceive(c <-chan struct{}) bool {
 	select {
 	case <-c:
 		return true
@@ -200,7 +164,8 @@ func closed(c <-chan struct{}) bool {
 	}
 }
 
-func kick(c chan struct{}) {
+// wake signals a channel of capacity 1, without blocking.
+func wake(c chan struct{}) {
 	select {
 	case c <- struct{}{}:
 	default:

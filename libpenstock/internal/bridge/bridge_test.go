@@ -17,7 +17,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// These tests are for what needs a GPU, fake or real. Those in python/tests cover the rest.
+// These tests are for what needs a GPU, mock or real. Those in python/tests cover the rest.
 
 const patience = time.Minute
 
@@ -52,9 +52,7 @@ func pair(t *testing.T) (*Publication, *Subscription) {
 
 func send(t *testing.T, p *Publication, a Array, stream uintptr) {
 	t.Helper()
-	if err := p.Send(a, stream, Header{}, patience); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, p.Send(a, stream, Header{}, patience))
 }
 
 func sendBytes(t *testing.T, p *Publication, data []byte) {
@@ -74,7 +72,7 @@ func TestASlotWaitsForTheCallersStreams(t *testing.T) {
 			cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 				const want = "abcdefgh"
 				delay := cudatest.Delay(t, d)
-				cudatest.Stream(t, d) // the fake's handles start at 1, and to CUDA 1 and 2 are special
+				cudatest.Stream(t, d) // the mock's handles start at 1, and to CUDA 1 and 2 are special
 				idle, busy := cudatest.Stream(t, d), cudatest.Stream(t, d)
 				seen := cudatest.Alloc(t, d.Memory(), len(want))
 				p, s := pair(t)

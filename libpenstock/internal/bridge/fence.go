@@ -14,10 +14,10 @@ import (
 // AnyStream stands for all the streams of a GPU's primary context.
 const AnyStream = ^uintptr(0)
 
-// A fence follows the work that other libraries have put on a GPU.
+// A fence waits for the work that other libraries have enqueued on a GPU.
 //
-// A [gpu.Stream] will not do. It relies on its events finishing in order, and a foreign handle may
-// be destroyed and given out again. So each wait here has an event of its own.
+// Package gpu cannot do this. Its events belong to its own streams, and it relies on their finishing in order. Another
+// library may destroy a stream, and CUDA may then reuse the handle. So each wait here has a CUDA event of its own.
 type fence struct {
 	ctx cuda.Context
 
@@ -65,17 +65,18 @@ func (f *fence) after(stream uintptr, done func(error)) {
 			go func() { f.finish(w, all.SyncAll()) }()
 			return
 		}
-	case uintptr(cuda.PerThreadStream): // it may be another thread's, and the legacy stream waits for them all
+	case uintptr(cuda.PerThreadStream): // it may be another thread's; the legacy stream waits for every thread's
 		err = f.ctx.Record(event, cuda.LegacyStream)
 	default:
 		err = f.ctx.Record(event, cuda.Stream(stream))
 	}
 	if err != nil {
 		f.finish(w, err)
-	} else if !f.settle(w) {
+	} else if !f.tryFinish(w) {
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		if f.added = append(f.added, w); !f.polling {
+		f.added = append(f.added, w)
+		if !f.polling {
 			f.polling = true
 			go f.poll()
 		}
@@ -93,13 +94,13 @@ func (f *fence) event() (cuda.Event, error) {
 	return event, nil
 }
 
-// settle finishes the wait, if it is over.
-func (f *fence) settle(w wait) bool {
+// tryFinish finishes the wait if its event has completed or failed, and reports whether it did.
+func (f *fence) tryFinish(w wait) bool {
 	done, err := f.ctx.Query(w.event)
-	if done = done || err != nil; done {
+	if done || err != nil {
 		f.finish(w, err)
 	}
-	return done
+	return done || err != nil
 }
 
 func (f *fence) finish(w wait, err error) {
@@ -109,7 +110,8 @@ func (f *fence) finish(w wait, err error) {
 	w.done(err)
 }
 
-// poll runs while there are waits. It naps for longer as they last, so that it is late by a small share.
+// poll runs while there are waits. It sleeps for a sixteenth of the time since one last finished, so the delay
+// that it adds is small in proportion.
 func (f *fence) poll() {
 	var waits []wait
 	for active := time.Now(); ; {
@@ -122,7 +124,8 @@ func (f *fence) poll() {
 		if before == 0 {
 			return
 		}
-		if waits = slices.DeleteFunc(waits, f.settle); len(waits) < before {
+		waits = slices.DeleteFunc(waits, f.tryFinish)
+		if len(waits) < before {
 			active = time.Now()
 		} else {
 			nap.For(min(time.Since(active)/16+time.Microsecond, 200*time.Microsecond))

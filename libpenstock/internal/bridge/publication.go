@@ -12,8 +12,8 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/config/stageopts"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -22,24 +22,25 @@ import (
 type Publication struct {
 	end
 	publisher *stages.Publisher
-	meaning   pipeline.Format // all but the type and shape
+	format    pipeline.Format // without the type and shape, which come from the arrays
 	live      bool
-	failure   atomic.Pointer[string]
+	failure   atomic.Pointer[string] // nil until End or Close; empty for a clean end
 
-	// The source's goroutine sets these, and then gives the first turn.
+	// Produce sets env and stopping, and only then releases sendLock for the first time.
 	env      *pipeline.Env
 	stopping context.Context
-	turn     chan struct{} // holds a token while nobody is sending
-	opens    chan *opening
+	sendLock chan struct{} // a lock that can time out: it holds a token while nobody is sending
+	requests chan *outputRequest
 
-	// These belong to whoever has the turn.
-	current *opening
+	// These are guarded by sendLock.
+	current *outputRequest
 	packer  *packer
-	next    uint64 // a frame that is dropped takes a number too
+	next    uint64 // the next sequence number; a dropped frame uses one too
 }
 
-// An opening is the making of an output, which waits for consumers, and so may outlast a call.
-type opening struct {
+// An outputRequest asks Produce to create an output. That waits for consumers and has no timeout, so it may outlast
+// the call of Send that asked for it.
+type outputRequest struct {
 	config pipeline.OutputConfig
 	done   chan struct{}
 	output *pipeline.Output // nil if it failed
@@ -48,84 +49,77 @@ type opening struct {
 // A Header is what travels with an array.
 type Header struct {
 	Sequence uint64
-	Numbered bool // else Sequence is one more than the last
-	// The zero Time leaves each to its default: see [pipeline.Draft].
+	Numbered bool // if false, Sequence is ignored, and the frame gets the next number
+	// A zero Time selects the default: see [pipeline.Draft].
 	Captured, Ingested time.Time
-	IngestedNow        bool // it is when the array has been copied, after any wait for a slot
+	IngestedNow        bool // use the time at which the array has been copied, after any wait for a slot
 	Flags              pipeline.Flags
 	Metadata           []byte // up to pipeline.MaxMetadata
 	Trace              trace.SpanContext
 }
 
-// Publish connects to NATS. The stream is offered with its first array, which gives the format.
+// The options that only a publication in C or Python has. All but the first describe its format.
+var (
+	liveOption  = &config.Option{Name: "live", Switch: true}
+	kindOption  = &config.Option{Name: "kind"}
+	clockOption = &config.Option{Name: "clock", Choices: []string{"realtime", string(pipeline.TAI), string(pipeline.DeviceClock)}}
+	attrOption  = &config.Option{Name: "attr", Parser: func(_ config.Syntax, text string) (any, error) {
+		if !strings.Contains(text, "=") {
+			return nil, errors.New("write attr=NAME=VALUE")
+		}
+		return text, nil
+	}}
+	rateOption = &config.Option{Name: "rate", Parser: func(_ config.Syntax, text string) (any, error) {
+		r, ok := new(big.Rat).SetString(text)
+		if !ok || r.Sign() <= 0 || r.Num().BitLen() > 31 || r.Denom().BitLen() > 31 {
+			return nil, errors.New("give frames a second, such as 25, 12.5 or 30000/1001")
+		}
+		return pipeline.Rate{Num: int(r.Num().Int64()), Den: int(r.Denom().Int64())}, nil
+	}}
+)
+
+var publishOptions = slices.Concat(sharedOptions, config.ProducerOptions, []*config.Option{liveOption, kindOption, clockOption, attrOption, rateOption})
+
+// Publish connects to NATS. The stream is announced when the first array is sent, as that gives the format.
 func Publish(stream string, options []string, getenv func(string) string) (*Publication, error) {
-	p := &Publication{turn: make(chan struct{}, 1), opens: make(chan *opening, 1)}
-	var own []stages.PublishOption
-	p.register()
-	p.registerMeaning()
-	p.number("wait", 0, flow.MaxMembers, func(n int) { own = append(own, stages.WaitFor(n)) })
-	p.text("listen", func(v string) { own = append(own, stages.Listen(v)) })
-	p.text("advertise", func(v string) { own = append(own, stages.Advertise(v)) })
-	grace := flow.DefaultGrace
-	p.seconds("grace", func(d time.Duration) { grace = d })
-	p.toggle("live", func() { p.live = true })
-	if err := p.parse(stream, options); err != nil {
-		return nil, err
+	p := &Publication{sendLock: make(chan struct{}, 1), requests: make(chan *outputRequest, 1)}
+	if err := p.parse(stream, options, publishOptions); err != nil {
+		return nil, ArgumentError{err}
 	}
-	if grace < control.MinGrace || grace > control.MaxGrace {
-		return nil, Mistaken("a grace period of %v: it must be from %v to %v", grace, control.MinGrace, control.MaxGrace)
+	p.live = config.Get[bool](p.values, liveOption)
+	p.format = pipeline.Format{
+		Kind: config.Get[string](p.values, kindOption), Rate: config.Get[pipeline.Rate](p.values, rateOption),
+		Clock: pipeline.Clock(strings.TrimPrefix(config.Get[string](p.values, clockOption), "realtime")), // which is the zero Clock
+		Attrs: map[string]string{},
+	}
+	for _, attr := range config.All[string](p.values, attrOption) {
+		name, value, _ := strings.Cut(attr, "=")
+		p.format.Attrs[name] = value
 	}
 	if err := p.connect("producer", getenv); err != nil {
 		return nil, err
 	}
-	for _, o := range p.shared {
-		own = append(own, o)
-	}
-	p.publisher = stages.Publish(p.conn, stream, append(own, stages.Grace(grace))...)
+	p.publisher = stages.Publish(p.conn, stream, stageopts.Publish(p.values)...)
 	p.graph.From(p).Named("caller").To(p.publisher)
 	p.start()
 	return p, nil
 }
 
-func (p *Publication) registerMeaning() {
-	m := &p.meaning
-	m.Attrs = map[string]string{}
-	p.text("kind", func(v string) { m.Kind = v })
-	p.choice("clock", []string{"realtime", string(pipeline.TAI), string(pipeline.DeviceClock)}, func(v string) {
-		m.Clock = pipeline.Clock(strings.TrimPrefix(v, "realtime"))
-	})
-	p.flags.Func("attr", "", func(v string) error {
-		name, value, ok := strings.Cut(v, "=")
-		if m.Attrs[name] = value; !ok {
-			return errors.New("write attr=NAME=VALUE")
-		}
-		return nil
-	})
-	p.flags.Func("rate", "", func(v string) error {
-		r, ok := new(big.Rat).SetString(v)
-		if !ok || r.Sign() <= 0 || r.Num().BitLen() > 31 || r.Denom().BitLen() > 31 {
-			return errors.New("give frames a second, such as 25, 12.5 or 30000/1001")
-		}
-		m.Rate = pipeline.Rate{Num: int(r.Num().Int64()), Den: int(r.Denom().Int64())}
-		return nil
-	})
-}
-
-// Produce implements [pipeline.Source].
+// Produce implements [pipeline.Source]. It only creates outputs: Send fills their slots, on the caller's thread.
 func (p *Publication) Produce(ctx context.Context, env *pipeline.Env) (err error) {
 	stopping, stop := context.WithCancel(ctx)
 	p.env, p.stopping = env, stopping
-	p.turn <- struct{}{}
+	p.sendLock <- struct{}{}
 	for err == nil && ctx.Err() == nil {
 		select {
-		case o := <-p.opens:
+		case o := <-p.requests:
 			o.output, err = env.NewOutput(o.config)
 			close(o.done)
 		case <-ctx.Done():
 		}
 	}
 	stop()
-	<-p.turn // for good
+	<-p.sendLock // and never release it
 	p.packer.close()
 	if reason := p.failure.Load(); err == nil && reason != nil && *reason != "" {
 		err = callerFailure(*reason)
@@ -133,12 +127,10 @@ func (p *Publication) Produce(ctx context.Context, env *pipeline.Env) (err error
 	return err
 }
 
+// A callerFailure is the reason that the caller gave to End.
 type callerFailure string
 
 func (f callerFailure) Error() string { return string(f) }
-
-// errOver says that the pipeline is ending, and will say why.
-var errOver = errors.New("over")
 
 // Send copies an array into a slot, and sends that. An array on a GPU is read after the work so far
 // on the CUDA stream. When Send returns, the array is no longer in use.
@@ -150,44 +142,27 @@ func (p *Publication) Send(a Array, stream uintptr, h Header, timeout time.Durat
 	if err != nil {
 		return err
 	}
-	ctx, cancel := within(context.Background(), timeout)
+	ctx, cancel := withTimeout(timeout)
 	defer cancel()
-	if err = receive(ctx, p.turn, p.done); err == nil {
+	if err = waitFor(ctx, p.sendLock, p.done); err == nil {
 		err = p.send(ctx, a, n, stream, h)
-		p.turn <- struct{}{}
+		p.sendLock <- struct{}{}
 	}
-	if !errors.Is(err, errOver) {
+	if !errors.Is(err, errEnding) {
 		return err
 	}
 	if p.failure.Load() != nil {
-		return Mistaken("the stream has been ended")
+		return ArgumentErrorf("the stream has been ended")
 	}
-	if err = receive(ctx, p.done, nil); err != nil {
+	if err = waitFor(ctx, p.done, nil); err != nil {
 		return err
 	}
 	return p.err
 }
 
-// receive takes from ready if it can. Else it waits for that, for the end of ctx, or for over.
-func receive(ctx context.Context, ready, over <-chan struct{}) error {
-	if closed(ready) {
-		return nil
-	} else if closed(over) { // which a timeout of 0 must not hide
-		return errOver
-	}
-	select {
-	case <-ready:
-		return nil
-	case <-over:
-		return errOver
-	case <-ctx.Done():
-		return ErrTimeout
-	}
-}
-
 func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, h Header) error {
 	if p.stopping.Err() != nil {
-		return errOver
+		return errEnding
 	}
 	out, err := p.outputFor(ctx, a)
 	if err != nil {
@@ -198,18 +173,20 @@ func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, 
 		written := make(chan struct{})
 		p.packer.fence.after(stream, func(err error) { failed = err; close(written) })
 		// No timeout here: a second try would wait for later work too, and might never catch up.
-		if err := receive(context.Background(), written, p.stopping.Done()); err != nil {
+		if err := waitFor(context.Background(), written, p.stopping.Done()); err != nil {
 			return err
-		} else if failed != nil {
+		}
+		if failed != nil {
 			return failed
 		}
 	}
 	d, ok := out.TryClaim()
 	if !ok && p.live {
 		p.env.Drop(pipeline.SourceOverrun, 1)
-		p.next = h.after(p.next)
+		p.takeSequence(h)
 		return nil
-	} else if !ok {
+	}
+	if !ok {
 		if d, err = p.claim(ctx, out); err != nil {
 			return err
 		}
@@ -222,8 +199,7 @@ func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, 
 			return err
 		}
 	}
-	p.next = h.after(p.next)
-	d.SetSequence(p.next - 1)
+	d.SetSequence(p.takeSequence(h))
 	if !h.Captured.IsZero() {
 		d.SetCaptured(h.Captured)
 	}
@@ -234,16 +210,17 @@ func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, 
 	}
 	d.SetFlags(h.Flags)
 	d.SetTrace(h.Trace)
-	_ = d.SetMetadata(h.Metadata) // it is bounded
+	_ = d.SetMetadata(h.Metadata) // the caller has checked its length
 	return d.Send(n)
 }
 
-// after returns the number of the frame after this one.
-func (h Header) after(next uint64) uint64 {
+// takeSequence returns a frame's sequence number, and sets the default for the next frame.
+func (p *Publication) takeSequence(h Header) uint64 {
 	if h.Numbered {
-		return h.Sequence + 1
+		p.next = h.Sequence
 	}
-	return next + 1
+	p.next++
+	return p.next - 1
 }
 
 func (p *Publication) claim(ctx context.Context, out *pipeline.Output) (pipeline.Draft, error) {
@@ -253,14 +230,15 @@ func (p *Publication) claim(ctx context.Context, out *pipeline.Output) (pipeline
 	d, err := out.Claim(either)
 	switch {
 	case err != nil && p.stopping.Err() != nil:
-		err = errOver
+		err = errEnding
 	case err != nil && ctx.Err() != nil:
 		err = ErrTimeout
 	}
 	return d, err
 }
 
-// outputFor returns an output that the array fits, as a full frame or as its first rows.
+// outputFor returns an output whose frames can hold the array, whole or as their first rows. It creates one if the
+// current output cannot.
 func (p *Publication) outputFor(ctx context.Context, a Array) (*pipeline.Output, error) {
 	memory := gpu.Host
 	if a.GPU >= 0 {
@@ -268,7 +246,8 @@ func (p *Publication) outputFor(ctx context.Context, a Array) (*pipeline.Output,
 		if err != nil {
 			return nil, err
 		}
-		if memory = device.Memory(); p.packer == nil || p.packer.stream.Device() != device {
+		memory = device.Memory()
+		if p.packer == nil || p.packer.stream.Device() != device {
 			packer, err := newPacker(device)
 			if err != nil {
 				return nil, err
@@ -279,29 +258,31 @@ func (p *Publication) outputFor(ctx context.Context, a Array) (*pipeline.Output,
 	}
 	for {
 		if o := p.current; o != nil {
-			if err := receive(ctx, o.done, p.stopping.Done()); err != nil {
+			if err := waitFor(ctx, o.done, p.stopping.Done()); err != nil {
 				return nil, err
-			} else if o.output == nil || p.stopping.Err() != nil {
-				return nil, errOver
+			}
+			if o.output == nil || p.stopping.Err() != nil {
+				return nil, errEnding
 			}
 			f := o.config.Format
 			if o.config.Memory == memory && f.Type == a.Type && a.Shape[0] <= f.Shape[0] && slices.Equal(f.Shape[1:], a.Shape[1:a.Rank]) {
 				return o.output, nil
 			}
 		}
-		f := p.meaning
+		f := p.format
 		f.Type, f.Shape = a.Type, slices.Clone(a.Shape[:a.Rank])
 		f.Shape[0] = max(f.Shape[0], 1)
 		f, err := f.Complete()
 		if err != nil {
 			return nil, ArgumentError{err}
 		}
-		p.current = &opening{config: pipeline.OutputConfig{Format: f, Memory: memory, Slots: p.slots, Live: p.live}, done: make(chan struct{})}
-		p.opens <- p.current
+		slots := config.Get[int](p.values, config.Slots)
+		p.current = &outputRequest{config: pipeline.OutputConfig{Format: f, Memory: memory, Slots: slots, Live: p.live}, done: make(chan struct{})}
+		p.requests <- p.current
 	}
 }
 
-// End ends the stream, as a failure if there is a reason, and waits until the consumers have had
+// End ends the stream, as a failure if there is a reason, and waits until the consumers have received
 // every frame. Only the first call's reason counts.
 func (p *Publication) End(reason string, timeout time.Duration) error {
 	p.failure.CompareAndSwap(nil, &reason)

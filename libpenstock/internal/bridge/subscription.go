@@ -5,14 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/base/fifo"
-	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/config/stageopts"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -21,9 +22,10 @@ import (
 var ErrSlotsHeld = errors.New("every slot is held")
 
 const (
-	// heldFor is how long a caller with every slot may wait for a frame: another thread may be about to release one.
+	// heldFor is how long a caller that holds every slot waits for a frame before it gets ErrSlotsHeld. Another
+	// thread may be about to release one.
 	heldFor = time.Second
-	// leaveWithin is how long closing waits for the producer to hear of it.
+	// leaveWithin is how long Close waits to tell the producer that this consumer is leaving.
 	leaveWithin = 5 * time.Second
 )
 
@@ -40,20 +42,20 @@ type Subscription struct {
 
 	mu      sync.Mutex
 	queue   fifo.Queue[Frame]
-	input   *input    // the newest
-	starved time.Time // since when a caller has waited with every slot held
+	input   *input    // the current format
+	starved time.Time // when a caller began to wait with every slot held
 	stopped bool
-	failure error // of a release
+	failure error // from waiting for the GPU work on a released frame
 }
 
-// An input is one opening of the sink, and so one format.
+// An input is one format of the stream. Each call of OpenSink creates one.
 type input struct {
 	pipeline.Input
 	env    *pipeline.Env
 	number uint64
 	whole  Array // a full frame, at address 0
-	// held counts the slots that the caller has, under the subscription's lock. Formats that share a
-	// Buffer share it.
+	// held counts the slots that the caller holds. The subscription's lock guards it. Inputs in the same
+	// ring share one count.
 	held *int
 }
 
@@ -66,26 +68,17 @@ type Frame struct {
 	from  *Subscription
 }
 
+var subscribeOptions = slices.Concat(sharedOptions, config.ConsumerOptions, []*config.Option{config.GPU, config.Frames})
+
 // Subscribe connects to NATS, and joins the stream in the background.
 func Subscribe(stream string, options []string, getenv func(string) string) (*Subscription, error) {
 	s := &Subscription{arrived: make(chan struct{}, 1), emptied: make(chan struct{}, 1)}
-	var own []stages.SubscribeOption
-	index := -1
-	s.register()
-	s.number("gpu", 0, math.MaxInt32, func(n int) { index, own = n, append(own, stages.OnGPU(n)) })
-	policies := map[string]stages.SubscribeOption{"lossless": stages.Lossless(), "drop": stages.Drop(), "latest": stages.Latest()}
-	s.choice("policy", []string{"lossless", "drop", "latest"}, func(v string) { s.latest, own = v == "latest", append(own, policies[v]) })
-	s.toggle("follow", func() { own = append(own, stages.Follow()) })
-	s.number("frames", 1, math.MaxInt, func(n int) { own = append(own, stages.Frames(uint64(n))) })
-	s.flags.Func("group", "", func(v string) error {
-		s.inGroup, own = true, append(own, stages.Group(v))
-		return control.CheckName("group", v)
-	})
-	if err := s.parse(stream, options); err != nil {
-		return nil, err
+	if err := s.parse(stream, options, subscribeOptions); err != nil {
+		return nil, ArgumentError{err}
 	}
-	if index >= 0 {
-		device, err := openGPU(index)
+	s.latest, s.inGroup = config.Get[string](s.values, config.Policy) == "latest", s.values.Has(config.Group)
+	if s.values.Has(config.GPU) {
+		device, err := openGPU(config.Get[int](s.values, config.GPU))
 		if err == nil {
 			s.fence, err = fenceOf(device)
 		}
@@ -96,10 +89,7 @@ func Subscribe(stream string, options []string, getenv func(string) string) (*Su
 	if err := s.connect("consumer", getenv); err != nil {
 		return nil, err
 	}
-	for _, o := range s.shared {
-		own = append(own, o)
-	}
-	s.subscriber = stages.Subscribe(s.conn, stream, append(own, stages.Slots(s.slots))...)
+	s.subscriber = stages.Subscribe(s.conn, stream, stageopts.Subscribe(s.values)...)
 	s.sink = s.graph.From(s.subscriber).To(s).Named("caller")
 	s.start()
 	return s, nil
@@ -107,7 +97,7 @@ func Subscribe(stream string, options []string, getenv func(string) string) (*Su
 
 func openGPU(index int) (*gpu.Device, error) {
 	if n, err := gpu.Count(); err == nil && index >= n {
-		return nil, Mistaken("there is no GPU %d: choose from 0 to %d", index, n-1)
+		return nil, ArgumentErrorf("there is no GPU %d: choose from 0 to %d", index, n-1)
 	}
 	return gpu.Open(index)
 }
@@ -118,33 +108,33 @@ func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipelin
 	in.whole = arrayOf(in.Format, in.Memory)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	sameRing := s.input != nil && s.input.Buffer == in.Buffer
-	if sameRing {
+	if s.input != nil && s.input.Buffer == in.Buffer {
 		in.held = s.input.held
-	}
-	if !sameRing { // or rings would pile up behind a slow caller
-		s.awaitEmpty(ctx)
+	} else {
+		s.awaitEmpty(ctx) // otherwise old rings would pile up behind a slow caller
 	}
 	s.input, s.starved = in, time.Time{}
 	return func(ctx context.Context, f pipeline.Frame) error {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		// The pipeline cannot know when the caller will ask, so the newest frame is chosen here too.
+		// To the pipeline a queued frame is delivered, so stages.Latest cannot replace it. That must be done here.
 		if s.latest {
 			s.discard("superseded")
 		}
-		if s.queue.Push(Frame{f.Retain(), in, s}); s.stopped {
+		s.queue.Push(Frame{f.Retain(), in, s})
+		if s.stopped {
 			s.discard("abandoned")
 		}
-		kick(s.arrived)
-		if s.inGroup { // the producer takes a handled frame for done, and no other member will get it
+		wake(s.arrived)
+		if s.inGroup { // once this returns, the producer counts the frame as done, and gives it to no other member
 			s.awaitEmpty(ctx)
 		}
 		return nil
 	}, nil
 }
 
-// awaitEmpty waits until the caller has taken every frame, unless it wants only the newest. The lock is held, and let go meanwhile.
+// awaitEmpty waits until the caller has taken every frame, unless it wants only the newest. It is called with
+// s.mu held, and releases it while it waits.
 func (s *Subscription) awaitEmpty(ctx context.Context) {
 	for s.queue.Len() > 0 && !s.latest && ctx.Err() == nil {
 		s.mu.Unlock()
@@ -156,7 +146,7 @@ func (s *Subscription) awaitEmpty(ctx context.Context) {
 	}
 }
 
-// discard empties the queue. The caller holds the lock.
+// discard drops every queued frame. It is called with s.mu held.
 func (s *Subscription) discard(cause string) {
 	for s.queue.Len() > 0 {
 		f := s.queue.Pop()
@@ -165,32 +155,29 @@ func (s *Subscription) discard(cause string) {
 	}
 }
 
-// Receive returns the next frame, or io.EOF after the last. A negative timeout is none.
+// Receive returns the next frame, or io.EOF after the last. A negative timeout means no timeout.
 func (s *Subscription) Receive(timeout time.Duration) (Frame, error) {
 	f, err := s.take()
 	if timeout == 0 || !errors.Is(err, ErrTimeout) {
 		return f, err
 	}
-	for began := time.Now(); ; {
-		pause := heldFor / 4
-		if timeout > 0 {
-			if pause = min(pause, timeout-time.Since(began)); pause <= 0 {
-				return f, err
-			}
-		}
+	ctx, cancel := withTimeout(timeout)
+	defer cancel()
+	for errors.Is(err, ErrTimeout) && ctx.Err() == nil {
 		select {
 		case <-s.arrived:
 		case <-s.done:
-		case <-time.After(pause):
+		case <-ctx.Done():
+		case <-time.After(heldFor / 4): // to notice that every slot is held
 		}
-		if f, err = s.take(); !errors.Is(err, ErrTimeout) {
-			return f, err
-		}
+		f, err = s.take()
 	}
+	return f, err
 }
 
+// take is Receive without waiting.
 func (s *Subscription) take() (Frame, error) {
-	over := closed(s.done) // read first: the last frame is queued before it is set
+	ended := tryReceive(s.done) // read this first: the last frame is queued before done is closed
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
@@ -200,21 +187,21 @@ func (s *Subscription) take() (Frame, error) {
 		f := s.queue.Pop()
 		*f.input.held++
 		if s.queue.Len() > 0 {
-			kick(s.arrived) // for another thread
+			wake(s.arrived) // for another thread
 		} else {
-			kick(s.emptied)
+			wake(s.emptied)
 		}
 		return f, nil
-	case s.stopped || over && s.err == nil:
+	case s.stopped || ended && s.err == nil:
 		return Frame{}, io.EOF
-	case over:
+	case ended:
 		return Frame{}, s.err
 	case s.input == nil || *s.input.held < s.input.Slots:
 	case s.starved.IsZero():
 		s.starved = time.Now()
 	case time.Since(s.starved) > heldFor:
 		s.starved = time.Time{}
-		return Frame{}, fmt.Errorf("%w (%d), so no frame can come: let go of a frame and its arrays, copy what you keep, or ask for more slots",
+		return Frame{}, fmt.Errorf("%w (%d), so no frame can come: release a frame and its arrays, copy what you keep, or ask for more slots",
 			ErrSlotsHeld, s.input.Slots)
 	}
 	return Frame{}, ErrTimeout
@@ -230,15 +217,15 @@ func (s *Subscription) End(reason string, timeout time.Duration) error {
 	s.stopped = true
 	s.discard("abandoned")
 	s.mu.Unlock()
-	kick(s.emptied)
+	wake(s.emptied)
 	s.graph.Drain()
 	if err := s.await(timeout); errors.Is(err, ErrTimeout) {
 		return err
 	}
-	return nil // how the stream ended is for Receive to say
+	return nil // Receive reports how the stream ended
 }
 
-// Close is End with a limit, after which it stops without the producer's knowing.
+// Close calls End. If that takes longer than leaveWithin, it stops without telling the producer.
 func (s *Subscription) Close() {
 	_ = s.End("", leaveWithin)
 	s.cancel()
@@ -255,7 +242,7 @@ func (f Frame) Format() (pipeline.Format, uint64) { return f.input.Format, f.inp
 func (f Frame) Array() Array { return f.input.whole.over(f.Data()) }
 
 // Release gives the slot back once the work so far on the CUDA streams has finished. It does not
-// wait. If that work fails or cannot be followed, the slot stays out of use, and Receive fails.
+// wait. If that work fails or cannot be waited for, the slot stays out of use, and Receive fails.
 func (f Frame) Release(streams []uintptr) {
 	s := f.from
 	s.mu.Lock()

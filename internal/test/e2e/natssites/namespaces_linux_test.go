@@ -66,7 +66,7 @@ func TestACleanRunOnTheEmbeddedServerRaisesNoAlarm(t *testing.T) {
 	follower.AwaitLog("the next one will start another")
 	for _, p := range []*proctest.Process{producer, once, follower} {
 		neverSaid(t, p, "NATS is away")
-		neverSaid(t, p, "NATS complains")
+		neverSaid(t, p, "NATS reported an error")
 	}
 	startIn(t, host, "producer", pattern("--frames", "5")...).Exits(0, "embeds one")
 }

@@ -1,24 +1,12 @@
-package cli
+package produce
 
 import (
 	"context"
 	"fmt"
-	"os"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/pipeline"
 )
-
-// isPipe reports whether a path is a pipe, a socket or a device: anything that exists and is not a
-// regular file. "-" stands for the given file.
-func isPipe(path string, standard *os.File) bool {
-	info, err := os.Stat(path)
-	if path == "-" {
-		info, err = standard.Stat()
-	}
-	return err == nil && !info.Mode().IsRegular()
-}
 
 // addSource adds the input to the pipeline, as --live and --fps say.
 func (p *producer) addSource(graph *pipeline.Pipeline, source pipeline.Source) *pipeline.Node {
@@ -31,14 +19,14 @@ func (p *producer) addSource(graph *pipeline.Pipeline, source pipeline.Source) *
 	}
 	if p.fps > 0 {
 		node.Pace(p.fps)
-	} else if p.live && !p.piped && !p.selfPaced {
+	} else if p.live && !p.piped && p.sensor == nil {
 		node.PaceByFormat()
 	}
 	return node
 }
 
-// A watchedPipe is a source that warns if backpressure holds it below its stated rate. If a camera
-// is writing the pipe, it then loses frames where Penstock cannot count them.
+// A watchedPipe is a source that warns if backpressure holds it below its stated rate. A camera that
+// writes to the pipe would then lose frames, and Penstock could not count them.
 type watchedPipe struct {
 	pipeline.Source
 	fps float64 // 0 unless it is paced
@@ -53,7 +41,7 @@ func (w watchedPipe) Name() string {
 
 func (w watchedPipe) Produce(ctx context.Context, env *pipeline.Env) error {
 	env.Go(func(ctx context.Context) error {
-		if got, stated := w.awaitThrottling(ctx); stated > 0 {
+		if got, stated := w.awaitThrottling(ctx, env); stated > 0 {
 			env.Logger().Warn("the consumers are holding the input below its stated rate: if it is a camera or another sensor that cannot wait, add --live",
 				"fps", fmt.Sprintf("%.3g", got), "stated_fps", fmt.Sprintf("%.4g", stated))
 		}
@@ -62,32 +50,31 @@ func (w watchedPipe) Produce(ctx context.Context, env *pipeline.Env) error {
 	return w.Source.Produce(ctx, env)
 }
 
-// awaitThrottling returns once the source has spent most of a window waiting for slots, and has sent too
-// few frames in it. It returns zeros if ctx ends first.
-func (w watchedPipe) awaitThrottling(ctx context.Context) (got, stated float64) {
+// awaitThrottling returns the actual and stated rates, once the source has spent most of a two-second window waiting
+// for slots and has sent too few frames in it. It returns zeros if ctx ends first.
+func (w watchedPipe) awaitThrottling(ctx context.Context, env *pipeline.Env) (got, stated float64) {
 	const samples, interval = 20, 100 * time.Millisecond
-	source := observe.StageOf(ctx)
 	tick := time.NewTicker(interval)
 	defer tick.Stop()
 	for {
-		began, before, waiting := time.Now(), source.Outcome().Frames, 0
+		began, before, waiting := time.Now(), env.Stats().Frames, 0
 		for range samples {
 			select {
 			case <-ctx.Done():
 				return 0, 0
 			case <-tick.C:
 			}
-			if source.Waiting.Load() > 0 {
+			if env.Stats().Waiting > 0 {
 				waiting++
 			}
 		}
-		seconds, frames := time.Since(began).Seconds(), float64(source.Outcome().Frames)-float64(before)
-		stated = source.StatedRate()
+		seconds, frames := time.Since(began).Seconds(), float64(env.Stats().Frames)-float64(before)
+		stated = env.Stats().Rate
 		wanted := stated
 		if w.fps > 0 {
 			wanted = min(stated, w.fps)
 		}
-		if waiting > samples/2 && frames+1 < 0.95*wanted*seconds { // the window may just miss a frame
+		if waiting > samples/2 && frames+1 < 0.95*wanted*seconds { // a frame may fall just outside the window
 			return max(frames, 0) / seconds, stated
 		}
 	}

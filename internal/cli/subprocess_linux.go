@@ -6,8 +6,8 @@ import (
 	"syscall"
 )
 
-// endWithParent has a process killed if this one is. The kernel goes by the thread that starts it,
-// so the calling goroutine keeps that until it calls done.
+// endWithParent makes the kernel kill cmd if this process dies. The kernel watches the thread that starts cmd,
+// so the calling goroutine stays on its thread until it calls done.
 func endWithParent(cmd *exec.Cmd) (done func()) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	runtime.LockOSThread()

@@ -1,4 +1,4 @@
-package cli
+package consume
 
 import (
 	"bytes"
@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/cli/endpoint"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
@@ -18,10 +19,10 @@ import (
 // record returns what a consumer writes for a stream that goes through the formats, and has one frame, in the last.
 func record(t *testing.T, name string, formats ...pipeline.Format) []byte {
 	t.Helper()
-	c, path := &consumer{end: end{drain: t.Context()}}, filepath.Join(t.TempDir(), name)
+	c, path := &consumer{Endpoint: endpoint.Endpoint{Drain: t.Context()}}, filepath.Join(t.TempDir(), name)
 	var sink *outputSink
 	if name == "stream" {
-		sink = &outputSink{files: &c.files, stream: testenv.Must(c.create(path))}
+		sink = &outputSink{files: &c.Files, stream: testenv.Must(c.create(path))}
 	} else {
 		sink = testenv.Must(c.openOutput(path))
 	}
@@ -36,7 +37,7 @@ func record(t *testing.T, name string, formats ...pipeline.Format) []byte {
 		d.SetCaptured(time.Unix(1, 0))
 		return d.Send(d.Data().Len())
 	}), sink)
-	if closing := c.files.Close(); err != nil || closing != nil {
+	if closing := c.Files.Close(); err != nil || closing != nil {
 		t.Fatalf("%s: %v, %v", name, err, closing)
 	}
 	return testenv.Must(os.ReadFile(path))

@@ -1,10 +1,11 @@
-package cli
+// Package process parses the list of processing stages that a consumer's --process flag takes. To offer another
+// stage, add it to the table named processors.
+package process
 
 import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"os"
 	"path/filepath"
@@ -13,18 +14,20 @@ import (
 	"strings"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/radar"
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// A processor is a stage that --process can name, as NAME or NAME:SETTING:SETTING….
+// A processor is a stage that the list can name, as NAME or NAME:SETTING:SETTING….
 type processor struct {
 	name, help, settings string
 	takes                string // the kind of frames; empty for any
-	// open takes the settings that it knows, and says what kind of frames the stage gives: empty for
-	// the kind that it got.
+	// open removes the settings that it knows from s, and creates the stage. It also returns the kind of frames that
+	// the stage outputs, which is empty if that is the same as the input's.
 	open func(s *settings) (stage pipeline.Processor, gives string)
 }
 
@@ -37,56 +40,73 @@ var processors = []processor{
 	{"cfar", "range-Doppler maps to detections", "the false-alarm probability (1e-6), guard=N (2), training=N (4)", radar.MapKind, openCFAR},
 	{"spectrum", "IQ samples to power spectra", "the number of bins (1024), " + windowNames, radar.IQKind, openSpectrum},
 	{"every", "one frame in N, by sequence number", "N", "", openEvery},
-	{"batch", "N frames as one", "N, wait=TIME", "", openBatch},
-	{"kernel", "your CUDA kernel NAME(out, in, n), from element to element", "FILE.cu|FILE.ptx, name=NAME (the file's)", "", openKernel},
+	{"batch", "N frames joined into one", "N, wait=TIME", "", openBatch},
+	{"kernel", "your CUDA kernel NAME(out, in, n), applied to each element", "FILE.cu|FILE.ptx, name=NAME (the file's name)", "", openKernel},
 }
 
-// parseProcess returns the stages that --process names, and the kind of frames that comes out of them:
-// empty if that depends on the stream.
-func parseProcess(list []string) (opened []pipeline.Processor, kind string, err error) {
-	var before string
+// Option names the list of stages in errors.
+var Option = &config.Option{Name: "process"}
+
+// A Chain is the stages that a list names, in order.
+type Chain struct {
+	Stages      []pipeline.Processor
+	Kind        string   // of the frames that come out; empty if that depends on the stream
+	SkipsFrames bool     // a stage drops frames on purpose
+	Kernels     []string // the files of the user's kernels, which need a GPU
+}
+
+// Parse creates the stages in a list such as "rgb:640x360", "batch:8". Its error is a [*config.Error].
+func Parse(syntax config.Syntax, list []string) (chain Chain, err error) {
+	var previous string // the stage that set chain.Kind
 	for _, text := range list {
 		words := strings.Split(text, ":")
 		for i := range words {
 			words[i] = strings.TrimSpace(words[i])
 		}
-		i := slices.IndexFunc(processors, func(p processor) bool { return p.name == stageName(text) })
+		name := strings.ToLower(strings.ReplaceAll(words[0], "_", "-"))
+		i := slices.IndexFunc(processors, func(p processor) bool { return p.name == name })
 		if i < 0 {
-			return nil, "", usageError("--process: there is no stage %q%s", words[0], strings.TrimRight(describeProcessors(), "\n"))
+			return chain, config.Errorf("%s: there is no stage %q%s", syntax.Name(Option), words[0], strings.TrimRight(Help(syntax), "\n"))
 		}
-		p, s := processors[i], settings{words: words[1:]}
+		p, s := processors[i], settings{words: words[1:], chain: &chain}
 		stage, gives := p.open(&s)
 		if len(s.words) > 0 {
 			s.err = fmt.Errorf("cannot use %q. Its settings are: %s", s.words[0], p.settings)
 		}
 		if s.err != nil {
-			return nil, "", usageError("--process %s: %w", text, s.err)
+			return chain, &config.Error{Syntax: syntax, Option: Option, Value: text, Reason: s.err.Error()}
 		}
-		if kind != "" && p.takes != "" && kind != p.takes {
-			return nil, "", usageError("--process: %s takes %s frames, but %s gives %s frames", p.name, p.takes, before, kind)
+		if chain.Kind != "" && p.takes != "" && chain.Kind != p.takes {
+			return chain, config.Errorf("%s: %s takes %s frames, but %s gives %s frames", syntax.Name(Option), p.name, p.takes, previous, chain.Kind)
 		}
-		if opened = append(opened, stage); gives != "" {
-			kind, before = gives, p.name
+		chain.Stages = append(chain.Stages, stage)
+		if gives != "" {
+			chain.Kind, previous = gives, p.name
 		}
 	}
-	return opened, kind, nil
+	return chain, nil
 }
 
-func stageName(text string) string {
-	name, _, _ := strings.Cut(text, ":")
-	return strings.ToLower(strings.ReplaceAll(strings.TrimSpace(name), "_", "-"))
-}
-
-func describeProcessors() string {
-	text := "\nThe stages for --process, with their settings, each after a colon, as in rgb:640x360:float16:\n"
+// Names returns the name of every stage.
+func Names() (names []string) {
 	for _, p := range processors {
-		text += helpLine(p.name, p.help) + helpLine("", "  "+p.settings)
+		names = append(names, p.name)
+	}
+	return names
+}
+
+// Help describes every stage and its settings.
+func Help(syntax config.Syntax) string {
+	text := "\nThese are the stages for " + syntax.Name(Option) + ". Each setting follows a colon, as in rgb:640x360:float16:\n"
+	for _, p := range processors {
+		text += fmt.Sprintf("  %-22s %s\n  %-22s   %s\n", p.name, p.help, "", p.settings)
 	}
 	return text
 }
 
-// settings holds those that no one has taken yet, and the first mistake.
+// settings holds one stage's settings that have not been parsed yet, and the first error.
 type settings struct {
+	chain *Chain
 	words []string
 	err   error
 }
@@ -95,7 +115,7 @@ func (s *settings) fail(format string, args ...any) {
 	s.err = cmp.Or(s.err, fmt.Errorf(format, args...))
 }
 
-// take removes the first word that matches. A second is left over, and so is refused.
+// take removes the first word that matches. A second match stays, and Parse then refuses it.
 func (s *settings) take(match func(lower string) bool) string {
 	i := slices.IndexFunc(s.words, func(w string) bool { return match(strings.ToLower(w)) })
 	if i < 0 {
@@ -121,12 +141,12 @@ func (s *settings) value(key string) (string, bool) {
 	return value, ok
 }
 
-// count takes a whole number. One whose default is out of range must be given.
-func (s *settings) count(key, what string, otherwise, least, most int) int {
+// count takes a whole number. If its default is out of range, the setting is required.
+func (s *settings) count(key, what string, fallback, least, most int) int {
 	text, given := s.value(key)
 	n, err := strconv.Atoi(text)
 	if !given {
-		n, err = otherwise, nil
+		n, err = fallback, nil
 	}
 	if err != nil || n < least || n > most {
 		s.fail("give %s as a whole number from %d to %d", what, least, most)
@@ -152,11 +172,11 @@ func openRGB(s *settings) (pipeline.Processor, string) {
 		video.AssumeMatrix(video.Matrix(s.choice("bt601|bt709|bt2020"))), video.AssumeRange(video.Range(s.choice("limited|full"))),
 	}
 	if text, ok := s.value(""); ok {
-		across, down, _ := strings.Cut(strings.Replace(strings.ToLower(text), "×", "x", 1), "x")
-		w, errW := strconv.Atoi(across)
-		h, errH := strconv.Atoi(down)
+		width, height, _ := strings.Cut(strings.Replace(strings.ToLower(text), "×", "x", 1), "x")
+		w, errW := strconv.Atoi(width)
+		h, errH := strconv.Atoi(height)
 		if errW != nil || errH != nil || min(w, h) < 0 || max(w, h) == 0 || max(w, h) > video.MaxDimension {
-			s.fail("write the size like 640x360, or 640x0 to keep the shape; a side is at most %d", video.MaxDimension)
+			s.fail("write the size like 640x360, or 640x0 to keep the aspect ratio; a side is at most %d", video.MaxDimension)
 		}
 		options = append(options, video.Resize(w, h))
 	}
@@ -208,6 +228,7 @@ func openSpectrum(s *settings) (pipeline.Processor, string) {
 
 func openEvery(s *settings) (pipeline.Processor, string) {
 	n := uint64(s.count("", "N", 0, 1, 1<<30))
+	s.chain.SkipsFrames = true
 	return stages.Filter(func(f pipeline.Frame) bool { return f.Sequence()%n == 0 }), ""
 }
 
@@ -220,19 +241,15 @@ func openBatch(s *settings) (pipeline.Processor, string) {
 	return stages.Batch(s.count("", "N", 0, 1, 1<<30), wait), stages.BatchKind
 }
 
-const maxKernelBytes = 16 << 20
-
-func isKernelFile(word string) bool { return hasExtension(word, ".cu", ".ptx") }
-
 func openKernel(s *settings) (pipeline.Processor, string) {
-	path := s.take(isKernelFile)
+	path := s.take(func(w string) bool { return filepath.Ext(w) == ".cu" || filepath.Ext(w) == ".ptx" })
+	s.chain.Kernels = append(s.chain.Kernels, path)
 	name, _ := s.value("name")
 	c := stages.KernelConfig{Name: cmp.Or(name, strings.TrimSuffix(filepath.Base(path), filepath.Ext(path)))}
-	text, err := readKernel(path)
-	if s.err = err; hasExtension(path, ".ptx") {
-		c.PTX = text
+	if strings.EqualFold(filepath.Ext(path), ".ptx") {
+		c.PTX, s.err = readKernel(path)
 	} else {
-		c.CUDA = text
+		c.CUDA, s.err = readKernel(path)
 	}
 	return stages.Kernel(c), ""
 }
@@ -241,17 +258,14 @@ func readKernel(path string) (string, error) {
 	if path == "" {
 		return "", errors.New("name its file, as in kernel:gain.cu")
 	}
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() { // opening a FIFO would wait
-		return "", fmt.Errorf("%s is not a regular file", path)
+	if info, err := os.Stat(path); err == nil && (!info.Mode().IsRegular() || info.Size() == 0) { // opening a FIFO would block
+		return "", fmt.Errorf("%s is empty, or is not a regular file", path)
 	}
 	f, err := os.Open(path)
 	if err != nil {
 		return "", err
 	}
 	defer f.Close()
-	text, err := io.ReadAll(io.LimitReader(f, maxKernelBytes+1))
-	if err == nil && (len(text) == 0 || len(text) > maxKernelBytes) {
-		err = fmt.Errorf("%s is empty, or over 16 MiB", path)
-	}
-	return strings.TrimPrefix(string(text), "\ufeff"), err
+	text, err := stagekit.ReadText(f, 16<<20)
+	return string(text), err
 }

@@ -1,11 +1,15 @@
-package cli
+package process
 
 import (
 	"bytes"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
@@ -17,10 +21,7 @@ import (
 func TestProcessSettingsReachTheirStages(t *testing.T) {
 	bars := video.Pattern(video.Layout{Width: 32, Height: 16, Pixels: video.NV12}, video.Frames(4))
 	chirps := radar.Pattern(radar.NewScene(radar.DefaultProfile()), radar.Frames(1))
-	format, err := radar.IQ{Type: pipeline.ComplexInt8, Samples: 64}.Format()
-	if err != nil {
-		t.Fatal(err)
-	}
+	format := testenv.Must(radar.IQ{Type: pipeline.ComplexInt8, Samples: 64}.Format())
 	samples := pipelinetest.Feed(format, bytes.Repeat([]byte("radio samples..."), 8))
 	type list = []pipeline.Processor
 	for _, c := range []struct {
@@ -38,14 +39,11 @@ func TestProcessSettingsReachTheirStages(t *testing.T) {
 		{"range-doppler,cfar:0.05:training=3:guard=1", chirps, list{radar.RangeDoppler(), radar.CFAR(0.05, radar.Cells(1, 3))}},
 		{"spectrum:hamming:16", samples, list{radar.Spectrum(16, radar.Windowed(radar.Hamming))}},
 	} {
-		parsed, kind, err := parseProcess(strings.Split(c.text, ","))
-		if err != nil {
-			t.Fatal(err)
-		}
-		got, err := pipelinetest.Run(t.Context(), c.source, parsed...)
-		want, _ := pipelinetest.Run(t.Context(), c.source, c.want...)
-		if err != nil || kind != got.Format.Kind || !got.Format.Equal(want.Format) || fmt.Sprint(got.Payloads()) != fmt.Sprint(want.Payloads()) {
-			t.Errorf("%s gave %s (%s), which differs from the stages' %s: %v", c.text, got.Format, kind, want.Format, err)
+		chain := testenv.Must(Parse(config.Flags, strings.Split(c.text, ",")))
+		got, err := pipelinetest.Run(t.Context(), c.source, chain.Stages...)
+		want := testenv.Must(pipelinetest.Run(t.Context(), c.source, c.want...))
+		if err != nil || chain.Kind != got.Format.Kind || !got.Format.Equal(want.Format) || fmt.Sprint(got.Payloads()) != fmt.Sprint(want.Payloads()) {
+			t.Errorf("%s gave %s (%s), which differs from the stages' %s: %v", c.text, got.Format, chain.Kind, want.Format, err)
 		}
 	}
 }
@@ -72,7 +70,7 @@ var badProcesses = map[string]string{
 
 func TestABadProcessIsNamed(t *testing.T) {
 	for text, want := range badProcesses {
-		if _, _, err := parseProcess(strings.Split(text, ",")); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Parse(config.Flags, strings.Split(text, ",")); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", text, err, want)
 		}
 	}
@@ -88,29 +86,26 @@ func FuzzProcess(f *testing.F) {
 			return // it would open whatever file the fuzzer names
 		}
 		list := strings.Split(text, ",")
-		if parsed, _, err := parseProcess(list); err == nil && len(parsed) != len(list) || err != nil && !strings.HasPrefix(err.Error(), "--process") {
-			t.Errorf("%d stages, and %v", len(parsed), err)
+		if chain, err := Parse(config.Flags, list); err == nil && len(chain.Stages) != len(list) || err != nil && !strings.HasPrefix(err.Error(), "--process") {
+			t.Errorf("%d stages, and %v", len(chain.Stages), err)
 		}
 	})
 }
 
-func TestTheDemosCheckCanFail(t *testing.T) {
-	scene := radar.NewScene(radar.DefaultProfile())
-	var exact []blip
-	for _, target := range scene.At(5) {
-		exact = append(exact, blip{Range: target.Range, Speed: target.Speed})
+func TestAKernelFileMayHaveAByteOrderMark(t *testing.T) {
+	for _, contents := range []string{"ok", "\ufeffok", "\xff\xfeo\x00k\x00"} {
+		path := filepath.Join(t.TempDir(), "gain.cu")
+		testenv.NoError(t, os.WriteFile(path, []byte(contents), 0o600))
+		if text := testenv.Must(readKernel(path)); text != "ok" {
+			t.Errorf("%q was read as %q", contents, text)
+		}
 	}
-	for _, c := range []struct {
-		sweep
-		want string
-	}{
-		{sweep{5, exact}, "<nil>"},
-		{sweep{5, exact[1:]}, "was not detected"},
-		{sweep{6, exact}, "was not detected"},
-		{sweep{5, append(exact[:3:3], exact[0])}, "but no target"},
-	} {
-		if _, err := checkScene(scene, []sweep{c.sweep}); !strings.Contains(fmt.Sprint(err), c.want) {
-			t.Errorf("%v: got %v, want %q", c.sweep, err, c.want)
+}
+
+func TestTheChainSaysWhetherItSkipsFrames(t *testing.T) {
+	for text, want := range map[string]bool{"rgb,batch:2": false, "Every:10,rgb": true} {
+		if got := testenv.Must(Parse(config.Flags, strings.Split(text, ","))).SkipsFrames; got != want {
+			t.Errorf("%s: got %v", text, got)
 		}
 	}
 }

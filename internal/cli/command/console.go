@@ -1,0 +1,98 @@
+package command
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/term"
+)
+
+// A Console logs to standard error. On a terminal it keeps a status line below the log.
+type Console struct {
+	*slog.Logger
+	Terminal bool
+
+	mu     sync.Mutex
+	status string
+}
+
+// NewConsole returns a console that logs at the level and above.
+func NewConsole(level slog.Level) *Console {
+	c := &Console{Terminal: term.IsTerminal(int(os.Stderr.Fd())) && os.Getenv("TERM") != "dumb"}
+	c.Logger = slog.New(slog.NewTextHandler(c, &slog.HandlerOptions{Level: level, ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
+		if c.Terminal && a.Key == slog.TimeKey {
+			return slog.Attr{}
+		}
+		return a
+	}}))
+	return c
+}
+
+const eraseLine = "\r\x1b[K"
+
+// Write puts whole lines above the status line.
+func (c *Console) Write(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.status == "" {
+		return os.Stderr.Write(p)
+	}
+	_, err := fmt.Fprintf(os.Stderr, "%s%s%s", eraseLine, p, c.status)
+	return len(p), err
+}
+
+// SetStatus replaces the status line, on a terminal. An empty line removes it.
+func (c *Console) SetStatus(line string) {
+	if !c.Terminal {
+		return
+	}
+	if width, _, err := term.GetSize(int(os.Stderr.Fd())); err == nil && width > 1 {
+		runes := []rune(line)
+		line = string(runes[:min(len(runes), width-1)])
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.status = line
+	fmt.Fprint(os.Stderr, eraseLine, line)
+}
+
+// Progress is what the status line shows of a producer or a consumer.
+type Progress struct {
+	Frames, Bytes uint64
+	Detail        string
+}
+
+// ShowProgress updates the status line twice a second, until stop is called. Without a terminal it logs the line
+// every five seconds.
+func (c *Console) ShowProgress(progress func() Progress) (stop func()) {
+	every := 5 * time.Second
+	if c.Terminal {
+		every = time.Second / 2
+	}
+	done := make(chan struct{})
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		ticker := time.NewTicker(every)
+		defer ticker.Stop()
+		defer c.SetStatus("")
+		var before Progress
+		for then := time.Now(); ; {
+			select {
+			case now := <-ticker.C:
+				p := progress()
+				line := fmt.Sprintf("%s, %s, %s", CountFrames(p.Frames), rates(p.Frames-before.Frames, p.Bytes-before.Bytes, now.Sub(then).Seconds()), p.Detail)
+				c.SetStatus(line)
+				if !c.Terminal && p.Frames > before.Frames {
+					c.Info(line)
+				}
+				before, then = p, now
+			case <-done:
+				return
+			}
+		}
+	})
+	return func() { close(done); wg.Wait() }
+}

@@ -1,0 +1,236 @@
+// Package endpoint is what the producer and consumer commands share: their common flags, and the steps of a run.
+// A command calls AddFlags, Prepare, Connect, Run, Finish and Close, in that order.
+package endpoint
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/cli/command"
+	"github.com/penstock-go/penstock/internal/cli/telemetry"
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/stagekit/outfile"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
+	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages"
+)
+
+// An Endpoint is the command at one end of a stream.
+type Endpoint struct {
+	Flags    *command.Flags
+	Duration time.Duration
+	Quiet    bool
+	Files    outfile.Set // add the inputs before Prepare, so that no output can overwrite one
+
+	memory                 command.Memory
+	report, graph, metrics string
+
+	// Set by Prepare.
+	Console               *command.Console
+	GPU                   *gpu.Device     // nil for a ring in host memory
+	Drain, Abort          context.Context // see [command.Interrupts]
+	stream                string
+	timeout               time.Duration
+	reportFile, graphFile *outfile.Document // nil if not asked for
+
+	closers []func() error
+}
+
+// AddFlags adds the flags that both commands have.
+func (e *Endpoint) AddFlags(f *command.Flags) {
+	e.Flags = f
+	f.Memory(&e.memory, command.MemoryHelp)
+	f.Options(config.PathOptions...)
+	f.Options(config.Frames, config.Timeout)
+	command.Number(f, &e.Duration, "duration", 0, config.NoLimit, "stop this `TIME` after the first frame, such as 10s")
+	f.StringVar(&e.report, "report", "", "write the summary to `FILE` as JSON; - is standard output")
+	f.StringVar(&e.graph, "graph", "", "at the end, write the pipeline to `FILE` as a Mermaid graph that shows each memory and copy")
+	f.Metrics(&e.metrics)
+	f.BoolVarP(&e.Quiet, "quiet", "q", false, "log only warnings and errors")
+	f.Options(config.NATSOptions...)
+}
+
+// A report or a graph may replace an earlier file of its kind, and no other file.
+var (
+	reportKind = outfile.Kind{Name: "a report", Matches: command.HasJSONKeys("frames", "bytes", "dropped")}
+	graphKind  = outfile.Kind{Name: "a Mermaid graph", Matches: func(b []byte) bool { return bytes.HasPrefix(b, []byte("flowchart LR")) }}
+)
+
+// Prepare checks everything that can be checked without a peer, and opens the GPU.
+func (e *Endpoint) Prepare(stream string) (err error) {
+	if err := cmp.Or(command.CheckName("stream", stream), e.Flags.Values.Check()); err != nil {
+		return err
+	}
+	if e.graph == "-" {
+		return command.Usagef("--graph -: name a file")
+	}
+	if e.reportFile, err = e.Files.Document("--report", e.report, reportKind); err != nil {
+		return err
+	}
+	if e.graphFile, err = e.Files.Document("--graph", e.graph, graphKind); err != nil {
+		return err
+	}
+	level := slog.LevelInfo
+	if e.Quiet {
+		level = slog.LevelWarn
+	}
+	e.stream, e.Console = stream, command.NewConsole(level)
+	e.timeout = config.Get[time.Duration](e.Flags.Values, config.Timeout)
+	e.Drain, e.Abort = command.Interrupts()
+	e.GPU, err = e.memory.Open(e.Console.Logger)
+	return err
+}
+
+// FIFOContext returns the context for waiting until another program opens a FIFO. That program counts as a peer, so
+// --timeout applies.
+func (e *Endpoint) FIFOContext() (context.Context, context.CancelFunc) {
+	if e.timeout == 0 {
+		return context.WithCancel(e.Drain)
+	}
+	return context.WithTimeoutCause(e.Drain, e.timeout, fmt.Errorf("%w after %v", stages.ErrNoPeer, e.timeout))
+}
+
+func (e *Endpoint) write(d *outfile.Document, contents []byte) error {
+	ctx, cancel := e.FIFOContext()
+	defer cancel()
+	return d.Write(ctx, contents)
+}
+
+// A Server is a NATS server that a producer starts if there is none at the default address.
+type Server interface {
+	Start()
+	Close()
+}
+
+// Connect starts tracing and metrics, connects to NATS, and returns an empty pipeline. A consumer's server is nil.
+func (e *Endpoint) Connect(role string, server Server) (*nats.Conn, *pipeline.Pipeline, error) {
+	log, registry := e.Console.Logger, &status.Registry{}
+	c := telemetry.Config{
+		Service: "penstock-" + role, Log: log, Listen: e.metrics,
+		Ends: func() []status.End { return registry.Ends(status.Query{Histograms: true}) },
+	}
+	if e.GPU != nil {
+		c.GPU = e.GPU.Info().UUID
+	}
+	t, err := command.StartTelemetry(c)
+	if err != nil {
+		return nil, nil, err
+	}
+	e.OnClose(func() error { t.Stop(); return nil })
+	e.Abort = registry.Context(e.Abort)
+
+	client := natsclient.Config{Name: "penstock " + role + " " + e.stream, Log: log, ReceiveOnly: server == nil}
+	if server != nil {
+		client.Embed = server.Start
+		e.OnClose(func() error { server.Close(); return nil })
+	}
+	if err := client.Load(e.Flags.Values, os.Getenv); err != nil {
+		return nil, nil, err
+	}
+	nc, err := client.DialOrWait(e.Drain, e.timeout)
+	if err != nil {
+		return nil, nil, err
+	}
+	e.OnClose(func() error { nc.Close(); return nil })
+	return nc, pipeline.New(role, append(t.Options, pipeline.WithLogger(log))...), nil
+}
+
+// Run runs the pipeline until it ends, --duration has passed, or a signal comes. Meanwhile it shows the progress.
+func (e *Endpoint) Run(p *pipeline.Pipeline, progress func() command.Progress) error {
+	ctx, cancel := context.WithCancel(e.Drain)
+	defer cancel()
+	context.AfterFunc(ctx, p.Drain)
+	slow := time.AfterFunc(math.MaxInt64, func() { e.Console.Info("still finishing the frames in flight: interrupt again to abandon them") })
+	defer slow.Stop()
+	defer context.AfterFunc(e.Drain, func() { slow.Reset(time.Second) })()
+	if e.Duration > 0 {
+		go func() {
+			for ctx.Err() == nil && progress().Frames == 0 {
+				time.Sleep(10 * time.Millisecond)
+			}
+			time.AfterFunc(e.Duration, cancel)
+		}()
+	}
+	if !e.Quiet {
+		defer e.Console.ShowProgress(progress)()
+	}
+	if e.graphFile != nil {
+		e.OnClose(func() error { return e.write(e.graphFile, []byte(p.Mermaid())) })
+	}
+	done := make(chan error, 1)
+	go func() { done <- p.Run(e.Abort) }()
+	// A stage may be stuck in a write to a full pipe. Return without it, so that the report is still written.
+	defer context.AfterFunc(e.Abort, func() {
+		time.Sleep(command.AbandonAfter)
+		done <- context.Cause(e.Abort)
+	})()
+	return <-done
+}
+
+// Completed reports whether a run with this result reached its end, so that its outputs are complete.
+func Completed(err error) bool { return err == nil || errors.Is(err, stages.ErrFramesMissing) }
+
+// Finish prints the summary and writes the report, after a failed run too. It returns the command's error.
+func (e *Endpoint) Finish(runErr error, summary []string, report any) error {
+	if !e.Quiet {
+		for _, line := range summary {
+			fmt.Fprintln(e.Console, line)
+		}
+	}
+	if e.reportFile == nil {
+		return runErr
+	}
+	text, err := json.MarshalIndent(report, "", "  ")
+	if err == nil {
+		err = e.write(e.reportFile, append(text, '\n'))
+	}
+	if err != nil && Completed(runErr) {
+		return err // exit code 4 would promise a complete report
+	}
+	return errors.Join(runErr, err)
+}
+
+// OnClose adds a function for Close to call.
+func (e *Endpoint) OnClose(f func() error) { e.closers = append(e.closers, f) }
+
+// Close calls the functions from OnClose, last first. The first error replaces *err, unless the run itself failed.
+func (e *Endpoint) Close(err *error) {
+	for _, f := range slices.Backward(e.closers) {
+		if closeErr := f(); closeErr != nil && Completed(*err) {
+			*err = closeErr
+		}
+	}
+}
+
+// HasExtension reports whether a path ends with one of the extensions, in either case.
+func HasExtension(path string, extensions ...string) bool {
+	return slices.Contains(extensions, strings.ToLower(filepath.Ext(path)))
+}
+
+// SigMFExtensions are those of the files of a SigMF recording.
+var SigMFExtensions = []string{".sigmf-meta", ".sigmf-data", ".sigmf"}
+
+// IsPipe reports whether a path is a pipe, a socket or a device: anything that exists and is not a
+// regular file. "-" stands for the given file.
+func IsPipe(path string, standard *os.File) bool {
+	info, err := os.Stat(path)
+	if path == "-" {
+		info, err = standard.Stat()
+	}
+	return err == nil && !info.Mode().IsRegular()
+}

@@ -1,0 +1,134 @@
+package produce
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/penstock-go/penstock/internal/cli/command"
+	"github.com/penstock-go/penstock/internal/cli/endpoint"
+	"github.com/penstock-go/penstock/internal/host/interrupt"
+	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/stages/radar"
+)
+
+// chirpProfile returns the profile of --radar-cfg, or else the simulated radar's. --radar-lanes and --radar-order
+// override what it says.
+func (p *producer) chirpProfile() (profile radar.Profile, err error) {
+	lanesGiven := p.Flags.Changed("radar-lanes")
+	switch {
+	case lanesGiven && !slices.Contains([]int{1, 2, 4}, p.radarLanes):
+		return profile, command.Usagef("--radar-lanes %d: choose 2 or 4, or 1 for plain I/Q pairs", p.radarLanes)
+	case p.radarCfg == "":
+		profile = radar.DefaultProfile()
+	default:
+		ctx, cancel := p.FIFOContext()
+		defer cancel()
+		if profile, err = interrupt.Call(ctx, p.radarCfg, func() (radar.Profile, error) { return radar.LoadProfile(p.radarCfg) }); err != nil {
+			return profile, err
+		}
+	}
+	if lanesGiven {
+		profile.Lanes = p.radarLanes
+	}
+	if p.radarOrder != "" && profile.Real {
+		return profile, command.Usagef("--radar-order does not apply: the samples of %s are real", p.radarCfg)
+	}
+	if p.radarOrder != "" {
+		profile.QFirst = p.radarOrder == "qi"
+	}
+	if lanesGiven && (p.radarOrder != "" || profile.Real) {
+		profile.OrderUnknown = false
+	}
+	return profile, nil
+}
+
+// recordedProfile is chirpProfile for a real radar's samples, whose layout must be known exactly.
+func (p *producer) recordedProfile() (radar.Profile, error) {
+	profile, err := p.chirpProfile()
+	if err != nil {
+		return profile, err
+	}
+	const lanes = "--radar-lanes (2 for an xWR16xx, 18xx or 68xx; 4 for an xWR12xx or 14xx)"
+	profile.Encoding = radar.Encoding(strings.ToLower(p.radarEncoding))
+	switch {
+	case profile.Encoding != "" && !slices.Contains(adcwords.Encodings, string(profile.Encoding)):
+		return profile, command.Usagef("--radar-encoding %s: choose one of %s", p.radarEncoding, strings.Join(adcwords.Encodings, ", "))
+	case profile.Encoding == radar.OffsetBinary && !p.Flags.Changed("radar-lanes"):
+		return profile, command.Usagef("--radar-encoding offset-binary needs --radar-lanes, as a TSW1400's order is not the DCA1000's: it is 1 for an xWR16xx or 68xx")
+	case profile.OrderUnknown && profile.Real:
+		return profile, command.Usagef("%s has no adcbufCfg line to give the order of the samples, and a wrong order makes false targets: add %s", p.radarCfg, lanes)
+	case profile.OrderUnknown:
+		return profile, command.Usagef("%s has no adcbufCfg line to give the order of the samples, and a wrong order makes false targets: add %s "+
+			"and --radar-order (by default iq from mmWave Studio, and qi from the SDK's demo)", p.radarCfg, lanes)
+	}
+	if _, err := profile.Format(); err != nil {
+		return profile, err
+	}
+	p.logProfile(profile)
+	return profile, nil
+}
+
+func (p *producer) logProfile(profile radar.Profile) {
+	p.Console.Info("chirp profile", "frame_bytes", profile.FrameBytes(),
+		"range_bin_m", fmt.Sprintf("%.3g", profile.RangeResolution()), "doppler_bin_mps", fmt.Sprintf("%.3g", profile.SpeedResolution()))
+}
+
+func (p *producer) radarOptions() []radar.SourceOption {
+	options := []radar.SourceOption{radar.InMemory(p.sourceMemory()), radar.Slots(p.slots), radar.Frames(p.frames), radar.FrameBytes(p.frameBytes)}
+	if p.loop {
+		options = append(options, radar.Loop())
+	}
+	return options
+}
+
+func openRadarScene(p *producer) (pipeline.Source, error) {
+	if err := p.takesOnly("pattern:radar", "radar-cfg", "radar-lanes", "radar-order"); err != nil {
+		return nil, err
+	}
+	profile, err := p.chirpProfile()
+	if err != nil {
+		return nil, err
+	}
+	p.logProfile(profile)
+	scene := radar.NewScene(profile)
+	for _, t := range scene.Targets {
+		p.Console.Info("simulated target", "range_m", fmt.Sprintf("%.3g", t.Range), "speed_mps", fmt.Sprintf("%.3g", t.Speed))
+	}
+	return radar.Pattern(scene, p.radarOptions()...), nil
+}
+
+func isADC(p *producer, arg string) bool {
+	return p.radarCfg != "" && !endpoint.HasExtension(arg, ".y4m") || endpoint.HasExtension(arg, ".bin") && p.videoLayout == ""
+}
+
+func openADC(p *producer, path string) (pipeline.Source, error) {
+	if p.radarCfg == "" {
+		return nil, command.Usagef("%s does not say what it holds: add --radar-cfg with the .cfg that the radar ran, or --video-layout", path)
+	}
+	if err := p.takesOnly("a radar recording", "radar-cfg", "radar-lanes", "radar-order", "radar-encoding", "incomplete"); err != nil {
+		return nil, err
+	}
+	options := p.radarOptions()
+	if p.incomplete == "keep" {
+		options = append(options, radar.KeepIncomplete())
+	}
+	profile, err := p.recordedProfile()
+	if err != nil {
+		return nil, err
+	}
+	f, err := p.openFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return radar.ReadADC(f, profile, options...), nil
+}
+
+func isSigMF(_ *producer, arg string) bool {
+	return endpoint.HasExtension(arg, endpoint.SigMFExtensions...)
+}
+
+func openSigMF(p *producer, path string) (pipeline.Source, error) {
+	return radar.ReadSigMF(path, p.radarOptions()...), p.takesOnly("a SigMF recording", "frame-bytes")
+}

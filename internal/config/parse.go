@@ -1,0 +1,90 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// A Parser converts an option's text to its value. Its error says what to give, and does not name the option.
+type Parser func(s Syntax, text string) (any, error)
+
+// Parse converts one value of the option. Its error is an [*Error].
+func (o *Option) Parse(s Syntax, text string) (value any, err error) {
+	switch {
+	case o.Parser != nil:
+		value, err = o.Parser(s, text)
+	case o.Switch:
+		if value, err = strconv.ParseBool(strings.ToLower(text)); err != nil {
+			err = errors.New("choose true or false")
+		}
+	case o.Choices != nil:
+		value, err = parseChoice(o.Choices, strings.ToLower(text))
+	default:
+		value = text
+	}
+	if err != nil {
+		return nil, &Error{s, o, text, err.Error()}
+	}
+	return value, nil
+}
+
+func parseChoice(choices []string, text string) (string, error) {
+	if slices.Contains(choices, text) {
+		return text, nil
+	}
+	last := len(choices) - 1
+	return "", fmt.Errorf("choose %s or %s", strings.Join(choices[:last], ", "), choices[last])
+}
+
+// Number is the types that [Between] can parse.
+type Number interface {
+	int | uint64 | float64 | time.Duration
+}
+
+// NoLimit is the upper end of a range that has none.
+const NoLimit = 0
+
+// Between returns a parser for a number or a time from least to most, inclusive.
+func Between[T Number](least, most T) Parser {
+	return func(s Syntax, text string) (any, error) {
+		var value T
+		var err error
+		what := "a whole number"
+		switch p := any(&value).(type) {
+		case *time.Duration:
+			if s == Keywords {
+				return parseSeconds(text, time.Duration(least), time.Duration(most))
+			}
+			what = "a time"
+			*p, err = time.ParseDuration(text)
+		case *float64:
+			what = "a number"
+			*p, err = strconv.ParseFloat(text, 64)
+		default:
+			_, err = fmt.Sscanln(text, p) // like package flag, this accepts 0x60
+		}
+		switch {
+		case err == nil && value >= least && (value <= most || most == NoLimit):
+			return value, nil
+		case most == NoLimit:
+			return nil, fmt.Errorf("give %s of at least %v", what, least)
+		}
+		return nil, fmt.Errorf("give %s from %v to %v", what, least, most)
+	}
+}
+
+// parseSeconds always refuses 0. To a Python caller that means "do not wait", but to a stream it means "no timeout".
+func parseSeconds(text string, least, most time.Duration) (time.Duration, error) {
+	if most == NoLimit {
+		most = 1e9 * time.Second
+	}
+	low, high := max(least, time.Millisecond).Seconds(), most.Seconds()
+	if s, err := strconv.ParseFloat(text, 64); err == nil && s >= low && s <= high {
+		return time.Duration(s * float64(time.Second)), nil
+	}
+	return 0, fmt.Errorf("give a number of seconds from %v to %v", low, high)
+}
