@@ -11,39 +11,39 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
-// ConnConfig sets up one end of a connection. Its zero value works.
+// ConnConfig configures one end of a connection. The zero value is valid.
 type ConnConfig struct {
-	// SendDepth is the number of requests in flight: one for each message and each Write, more for
-	// a Write that is longer than the port's MaxMessage. The default is 128.
+	// SendDepth limits the requests in flight. Each message and each [Write] is one request, except that a Write longer than
+	// the port's MaxMessage is several. The default is 128.
 	SendDepth int
-	// RecvDepth is the number of arrivals that may be expected at once. The default is 128.
+	// RecvDepth limits the receives that [Conn.Expect] may have outstanding. The default is 128.
 	RecvDepth int
 	// MaxCopy is the longest [Write.Data] or message that this end sends, up to 64 KiB.
 	MaxCopy int
-	// MaxReceive is the longest message that this end takes, up to 64 KiB. With 0 it takes only immediates.
+	// MaxReceive is the longest message that this end can receive, up to 64 KiB. With 0 it receives only notifications.
 	MaxReceive int
-	// GID is this end's address, from the port's [PortInfo]. The default is the best.
+	// GID is this end's address, from the port's [PortInfo]. The default is the first of [PortInfo.GIDs].
 	GID GID
-	// TrafficClass is the IP header's byte of that name: DSCP × 4 + ECN. It must select the site's lossless queue.
+	// TrafficClass is the IP header's traffic class, DSCP × 4 + ECN. It must select the network's lossless queue.
 	TrafficClass uint8
-	// Timeout is about how long a request waits for a silent peer, over seven tries, before it fails
-	// with [RetryExceeded]. It is rounded up by less than a factor of two. The default is 1.8 s.
-	// A side that only receives never learns that its peer has gone.
+	// Timeout is roughly how long a request waits for an unresponsive peer, over seven tries, before it fails with
+	// [RetryExceeded]. It is rounded up, by less than a factor of two. The default is 1.8 s. A side that only receives never
+	// learns that its peer has gone.
 	Timeout time.Duration
-	// BusyPoll makes Wait spin instead of sleeping, which saves a wake-up and costs a core. It is
-	// ignored where the process has only one.
+	// BusyPoll makes Wait spin instead of sleeping, which lowers latency but uses a whole core. It is ignored if the process
+	// has only one core.
 	BusyPoll bool
 }
 
 const (
 	maxCopyLimit = 64 << 10
-	// maxInline bounds what goes inside a request; beyond it, larger queue entries cost more than
-	// the DMA that they save.
+	// maxInline limits inline data. Beyond this size, larger queue entries cost more than the DMA that they save.
 	maxInline = 256
-	// To Soft-RoCE a count of 7 means for ever, as it does to every NIC for the receiver-not-ready count.
+	// retries is not 7, which means "retry forever" to Soft-RoCE, and to every NIC in the receiver-not-ready count.
 	retries = 6
 	// rnrTimer is the code for 82 ms, the pause before each retry when no receive is posted.
 	rnrTimer = 26
@@ -59,9 +59,8 @@ type Endpoint struct {
 	MaxMessage int64  `json:"max_message"`
 }
 
-// A Conn is one end of a reliable connection: a queue pair with its own completion queue.
-// Its requests take effect in the order in which they were posted. The first failure ends it, and
-// from then on every call returns that error.
+// A Conn is one end of a reliable connection: a queue pair with its own completion queue. Its requests take effect in the order
+// in which they were posted. The first failure ends the connection, and every later call returns that error.
 type Conn struct {
 	domain   *Domain
 	config   ConnConfig
@@ -70,7 +69,7 @@ type Conn struct {
 	cq       verbs.CQ
 	qp       verbs.QP
 
-	// One registered buffer has a cell for every entry of the send queue, then for every receive.
+	// cells is one registered buffer for copied data. It has a cell for each send queue entry, then one for each receive.
 	cells    verbs.Pages
 	cellsMR  verbs.MR
 	cellsKey uint32
@@ -79,10 +78,10 @@ type Conn struct {
 	recv recvQueue
 	wait waitState
 
-	failure  atomic.Pointer[error]
-	reported atomic.Bool // a call has returned the failure
-	closed   atomic.Bool // set before Close takes the queues' locks; checked under each
-	closing  closeOnce
+	failure   atomic.Pointer[error]
+	reported  atomic.Bool // a call has returned the failure
+	closed    atomic.Bool // set before Close takes the queues' locks, and checked under each of them
+	closeOnce func() error
 }
 
 type sendQueue struct {
@@ -91,7 +90,7 @@ type sendQueue struct {
 	inline     int
 	maxMessage int
 	batch      []verbs.SendWR
-	entries    []sendEntry   // by request number, modulo the depth
+	entries    []sendEntry   // indexed by request number modulo SendDepth
 	posted     atomic.Uint64 // stored under mu, after entries
 	retired    atomic.Uint64 // stored by the poller, after it has read entries
 }
@@ -108,14 +107,14 @@ type recvQueue struct {
 	retired atomic.Uint64
 }
 
-// NewConn makes one end of a connection. It can [Conn.Expect] at once, and send after [Conn.Connect].
+// NewConn creates one end of a connection. You can call [Conn.Expect] at once, and send after [Conn.Connect].
 func (d *Domain) NewConn(config ConnConfig) (*Conn, error) {
 	return d.conns.add(func() (*Conn, error) {
-		info, attr, err := describe(d.port.device, d.port.card, d.port.name, d.port.number)
+		info, attr, err := describe(d.port.device, d.port.nic, d.port.nicName, d.port.number)
 		if err != nil {
 			return nil, err
 		}
-		if err := config.complete(info); err != nil {
+		if err := config.applyDefaults(info); err != nil {
 			return nil, err
 		}
 		c := &Conn{domain: d, config: config, needsGRH: attr.GRHRequired}
@@ -128,13 +127,14 @@ func (d *Domain) NewConn(config ConnConfig) (*Conn, error) {
 		}
 		c.send.entries = make([]sendEntry, config.SendDepth)
 		c.wait.init(config, info.Emulated)
+		c.closeOnce = sync.OnceValue(c.close)
 		d.port.watch(c, true)
 		return c, nil
 	})
 }
 
-// complete fills in the defaults and checks the limits.
-func (c *ConnConfig) complete(port PortInfo) error {
+// applyDefaults fills in the defaults and checks the limits.
+func (c *ConnConfig) applyDefaults(port PortInfo) error {
 	if err := port.Usable(); err != nil {
 		return err
 	}
@@ -143,7 +143,7 @@ func (c *ConnConfig) complete(port PortInfo) error {
 	c.GID = cmp.Or(c.GID, port.GIDs[0])
 	switch {
 	case c.SendDepth < 0 || c.RecvDepth < 0 || c.SendDepth > port.MaxDepth-c.RecvDepth:
-		return fmt.Errorf("rdma: depths of %d and %d: they must be positive, and on %s add up to at most %d",
+		return fmt.Errorf("rdma: SendDepth %d and RecvDepth %d must be positive, and on %s must add up to at most %d",
 			c.SendDepth, c.RecvDepth, port.Name(), port.MaxDepth)
 	case min(c.MaxCopy, c.MaxReceive) < 0 || max(c.MaxCopy, c.MaxReceive) > maxCopyLimit:
 		return fmt.Errorf("rdma: MaxCopy %d and MaxReceive %d must be from 0 to %d", c.MaxCopy, c.MaxReceive, maxCopyLimit)
@@ -157,20 +157,20 @@ func (c *ConnConfig) complete(port PortInfo) error {
 
 func (c *Conn) create() (err error) {
 	port, config := c.domain.port, &c.config
-	if size := config.SendDepth*config.MaxCopy + config.RecvDepth*config.MaxReceive; size > 0 {
-		if c.cells, err = verbs.AllocPages(size); err != nil {
-			return wrap("allocate "+inBytes(size)+" for messages", err)
+	if bytes := config.SendDepth*config.MaxCopy + config.RecvDepth*config.MaxReceive; bytes > 0 {
+		if c.cells, err = verbs.AllocPages(bytes); err != nil {
+			return wrap("allocate "+size.String(bytes)+" for messages", err)
 		}
-		if c.cellsMR, err = c.domain.pd.RegMR(c.cells.Addr(), size, verbs.LocalWrite); err != nil {
-			return wrapPinning(c.domain.registering(size, "message buffers"), err)
+		if c.cellsMR, err = c.domain.pd.RegMR(c.cells.Addr(), bytes, verbs.LocalWrite); err != nil {
+			return wrapPinning(c.domain.describeRegistration(bytes, "message buffers"), err)
 		}
 		c.cellsKey, _ = c.cellsMR.Keys()
 	}
-	// A failure completes every request, signalled or not, so the queue has room for them all.
+	// After a failure every request produces a completion, even an unsignalled one, so the queue needs room for all of them.
 	if c.cq, err = port.device.CreateCQ(config.SendDepth + config.RecvDepth); err != nil {
-		return wrapPinning("make a completion queue on "+port.Name(), err)
+		return wrapPinning("create a completion queue on "+port.Name(), err)
 	}
-	// No query gives the limit on inline data: a NIC refuses too much.
+	// The limit on inline data cannot be queried, so halve the size until the NIC accepts it.
 	for c.send.inline = min(config.MaxCopy, maxInline); ; c.send.inline /= 2 {
 		c.qp, err = c.domain.pd.CreateQP(c.cq, verbs.QPCap{SendWR: config.SendDepth, RecvWR: config.RecvDepth, Inline: c.send.inline})
 		if c.send.inline == 0 || !errors.Is(err, syscall.EINVAL) {
@@ -178,10 +178,10 @@ func (c *Conn) create() (err error) {
 		}
 	}
 	if errors.Is(err, syscall.EOPNOTSUPP) {
-		err = fmt.Errorf("%w: the NIC has no reliable connections (Amazon's EFA has none)", err)
+		err = fmt.Errorf("%w: the NIC does not support reliable connections (Amazon's EFA, for example, does not)", err)
 	}
 	if err != nil {
-		return wrapPinning("make a queue pair on "+port.Name(), err)
+		return wrapPinning("create a queue pair on "+port.Name(), err)
 	}
 	return wrap("initialize a queue pair on "+port.Name(),
 		c.qp.Modify(&verbs.QPAttr{State: verbs.StateInit, Port: port.number, Access: verbs.RemoteWrite}))
@@ -190,12 +190,12 @@ func (c *Conn) create() (err error) {
 // Endpoint returns this end's address, for the peer's [Conn.Connect].
 func (c *Conn) Endpoint() Endpoint { return c.local }
 
-// Connect aims this end at the peer, once. No packet is sent, so success does not prove that the
-// peer can be reached: the first completion does. Let neither end send until both have connected.
+// Connect connects this end to the peer. Call it once. It sends no packet, so only the first completion proves that the peer is
+// reachable. Neither end may send until both have connected.
 func (c *Conn) Connect(peer Endpoint) error {
 	peer.GID.Addr = peer.GID.Addr.Unmap().WithZone("")
 	op := fmt.Sprintf("connect %s, %v, to %s", c.domain.port.Name(), c.local.GID, peer.GID.Addr)
-	if err := c.local.canReach(peer); err != nil {
+	if err := c.local.checkPeer(peer); err != nil {
 		return wrap(op, err)
 	}
 	c.send.mu.Lock()
@@ -204,7 +204,7 @@ func (c *Conn) Connect(peer Endpoint) error {
 		return err
 	}
 	if c.send.connected {
-		return wrap(op, errors.New("it is connected already"))
+		return wrap(op, errors.New("this end is already connected"))
 	}
 
 	ours, theirs := c.local.GID.Addr.As16(), peer.GID.Addr.As16()
@@ -225,24 +225,24 @@ func (c *Conn) Connect(peer Endpoint) error {
 		c.send.connected, c.send.maxMessage = true, int(min(c.local.MaxMessage, peer.MaxMessage, 1<<30))
 		return nil
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH):
-		err = fmt.Errorf("%w: the kernel found no way to the peer from %s; does ping work between the two addresses?",
+		err = fmt.Errorf("%w: the kernel has no route to the peer from %s; check that ping works between the two addresses",
 			err, cmp.Or(c.local.GID.Netdev, "this port"))
 	case errors.Is(err, syscall.EINVAL), errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.ENODATA):
-		err = fmt.Errorf("%w: the GID has gone, or the route to the peer leaves by another interface", err)
+		err = fmt.Errorf("%w: the GID no longer exists, or the route to the peer uses another interface", err)
 	}
 	c.fail(wrap(op, err))
 	return c.usable()
 }
 
-// canReach checks an endpoint that came from outside.
-func (e Endpoint) canReach(peer Endpoint) error {
+// checkPeer validates a peer's endpoint, which is untrusted.
+func (e Endpoint) checkPeer(peer Endpoint) error {
 	switch {
 	case !peer.GID.Addr.IsValid() || peer.GID.Addr.IsUnspecified() || peer.GID.Addr.IsMulticast():
 		return errors.New("the peer's endpoint has no GID")
 	case !e.GID.Matches(peer.GID):
-		return fmt.Errorf("the peer's GID (%.20q) is of another type, IP version or scope; choose this end's with PortInfo.GIDFor", peer.GID.Type)
+		return fmt.Errorf("the peer's GID (%.20q) has another type, IP version or scope than this end's; set ConnConfig.GID to one that matches it (see GID.Matches)", peer.GID.Type)
 	case e.GID.Type == InfiniBand && peer.LID == 0:
-		return errors.New("the peer's endpoint has no LID; is a subnet manager running?")
+		return errors.New("the peer's endpoint has no LID; check that a subnet manager is running")
 	case peer.QPN < 2 || peer.QPN >= 1<<24 || peer.PSN >= 1<<24:
 		return fmt.Errorf("the peer's queue pair number %d or sequence number %d is out of range", peer.QPN, peer.PSN)
 	case peer.MTU < 256 || peer.MTU > 4096 || peer.MTU&(peer.MTU-1) != 0 || peer.MaxMessage < maxCopyLimit:
@@ -251,7 +251,8 @@ func (e Endpoint) canReach(peer Endpoint) error {
 	return nil
 }
 
-// timeoutCode returns the least n for which all tries, of 4.096 µs × 2^n each, take total. It is never 0, which means for ever.
+// timeoutCode returns the smallest n for which all tries, of 4.096 µs × 2^n each, take at least total. It never returns 0,
+// which means no timeout.
 func timeoutCode(total time.Duration) uint8 {
 	n := uint8(1)
 	for n < 31 && (retries+1)*(4096*time.Nanosecond<<n) < total {
@@ -260,7 +261,7 @@ func timeoutCode(total time.Duration) uint8 {
 	return n
 }
 
-// fail records the first failure, or a cause that explains a bare flush, and wakes Wait.
+// fail records the first failure, and wakes Wait. A later error replaces Flushed, which is only a consequence of another error.
 func (c *Conn) fail(err error) {
 	for {
 		old := c.failure.Load()
@@ -274,7 +275,7 @@ func (c *Conn) fail(err error) {
 	}
 }
 
-// usable returns the error that the caller must pass on, if the connection has ended.
+// usable returns nil if the connection works. Otherwise the caller must return the error, which now counts as reported.
 func (c *Conn) usable() error {
 	if c.closed.Load() {
 		return ErrClosed
@@ -286,38 +287,38 @@ func (c *Conn) usable() error {
 	return nil
 }
 
-// Close ends the connection, and abandons what is in flight. It is a fence: once it returns, the
-// NIC neither reads nor writes memory for this connection. Calls that are under way return [ErrClosed].
+// Close ends the connection, and abandons the requests in flight. It is a fence: once it returns, the NIC neither reads nor
+// writes memory for this connection. Calls in progress return [ErrClosed].
 //
-// So that no failure goes unseen, it returns one that no other call has.
-func (c *Conn) Close() error {
-	return c.closing.do(func() error {
-		defer c.domain.conns.remove(c)
-		c.closed.Store(true)
-		c.cq.Wake()
-		for _, mu := range []*sync.Mutex{&c.wait.mu, &c.send.mu, &c.recv.mu} {
-			mu.Lock()
-			defer mu.Unlock()
-		}
-		c.wait.unwatch()
-		c.domain.port.watch(c, false)
+// If the connection has failed and no other call has returned that error, Close returns it.
+func (c *Conn) Close() error { return c.closeOnce() }
 
-		// The bound matters while the peer keeps the queue filling.
-		var discard [pollBatch]Completion
-		for left := c.config.SendDepth + c.config.RecvDepth; left > 0 && c.reap(discard[:]) > 0; left-- {
-		}
-		var unseen error
-		if err := c.failure.Load(); err != nil && !c.reported.Load() {
-			unseen = *err
-		}
-		return errors.Join(unseen, c.destroy())
-	})
+func (c *Conn) close() error {
+	defer c.domain.conns.remove(c)
+	c.closed.Store(true)
+	c.cq.Wake()
+	for _, mu := range []*sync.Mutex{&c.wait.mu, &c.send.mu, &c.recv.mu} {
+		mu.Lock()
+		defer mu.Unlock()
+	}
+	c.wait.unwatch()
+	c.domain.port.watch(c, false)
+
+	// Drain the completions, to find an unreported failure. The loop is bounded because the peer may keep filling the queue.
+	var discard [pollBatch]Completion
+	for left := c.config.SendDepth + c.config.RecvDepth; left > 0 && c.reap(discard[:]) > 0; left-- {
+	}
+	var unreported error
+	if err := c.failure.Load(); err != nil && !c.reported.Load() {
+		unreported = *err
+	}
+	return errors.Join(unreported, c.destroy())
 }
 
-// destroy frees whatever create made, and stops at a step that fails: the NIC may still use the rest.
+// destroy frees what create made. It stops at the first step that fails, because the NIC may still use the rest.
 func (c *Conn) destroy() error {
 	if c.qp != nil {
-		// Destroying is the fence. The error state first stops the NIC at once, if the NIC still listens.
+		// Destroying the queue pair is the fence. The error state stops the NIC sooner, but setting it fails on a dead NIC.
 		_ = c.qp.Modify(&verbs.QPAttr{State: verbs.StateError})
 		if err := c.qp.Close(); err != nil {
 			return wrap("destroy a queue pair", err)

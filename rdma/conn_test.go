@@ -73,7 +73,7 @@ func TestLongWriteIsSplit(t *testing.T) {
 	})
 }
 
-func TestMessagesLapTheirQueues(t *testing.T) {
+func TestMessagesWrapAroundTheirQueues(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		a, b := pair(t, port, rdma.ConnConfig{SendDepth: 3, RecvDepth: 3, MaxCopy: 600, MaxReceive: 600}, 1000)
 		message := func(i int) []byte { return a.region.Bytes()[i:][:i*50%601] }
@@ -95,16 +95,16 @@ func TestMessagesLapTheirQueues(t *testing.T) {
 	})
 }
 
-func TestFailuresComeInWords(t *testing.T) {
+func TestFailuresNameTheirCauses(t *testing.T) {
 	for name, c := range map[string]struct {
-		spoil  func(port *rdma.Port, to end, w *rdma.Write)
-		status rdma.Status
-		words  string
+		corrupt func(port *rdma.Port, to end, w *rdma.Write)
+		status  rdma.Status
+		words   string
 	}{
 		"stale key":    {func(_ *rdma.Port, to end, _ *rdma.Write) { to.region.Close() }, rdma.RemoteAccess, "stale"},
 		"past the end": {func(_ *rdma.Port, _ end, w *rdma.Write) { w.To.Size, w.At = 1<<20, 4090 }, rdma.RemoteAccess, "outside"},
 		"another domain": {func(port *rdma.Port, _ end, w *rdma.Write) {
-			w.To = get(get(port.NewDomain()).Alloc(4096, rdma.Target)).Remote()
+			w.To = testenv.Must(testenv.Must(port.NewDomain()).Alloc(4096, rdma.Target)).Remote()
 		}, rdma.RemoteAccess, "key"},
 		"no receive": {func(_ *rdma.Port, _ end, w *rdma.Write) { w.Notify = true }, rdma.ReceiverNotReady, "Expect"},
 		"peer gone":  {func(_ *rdma.Port, to end, _ *rdma.Write) { to.Close() }, rdma.RetryExceeded, "did not answer"},
@@ -113,7 +113,7 @@ func TestFailuresComeInWords(t *testing.T) {
 			everywhere(t, func(t *testing.T, port *rdma.Port) {
 				from, to := pair(t, port, rdma.ConnConfig{}, 4096)
 				w := rdma.Write{From: from.region, Len: 8, To: to.region.Remote()}
-				c.spoil(port, to, &w)
+				c.corrupt(port, to, &w)
 				testenv.NoError(t, from.Write(1, w))
 				from.wantFailure(t, c.status, c.words, port.Name())
 				wantError(t, from.Write(2, w), c.status)
@@ -153,7 +153,7 @@ func TestCloseReportsAFailureThatNobodyRead(t *testing.T) {
 func TestBadCallsPostNothing(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		from, to := pair(t, port, rdma.ConnConfig{MaxCopy: 4}, 64)
-		remote, closed := to.region.Remote(), get(from.domain.Alloc(64, rdma.Source))
+		remote, closed := to.region.Remote(), testenv.Must(from.domain.Alloc(64, rdma.Source))
 		testenv.NoError(t, closed.Close())
 		good := rdma.Write{From: from.region, Len: 64, To: remote}
 		for words, w := range map[string]rdma.Write{
@@ -175,7 +175,7 @@ func TestBadCallsPostNothing(t *testing.T) {
 		if from.Room() != 128 {
 			t.Errorf("%d requests were posted", 128-from.Room())
 		}
-		wantError(t, get(from.domain.NewConn(rdma.ConnConfig{})).Write(1, good), nil, "before Connect")
+		wantError(t, testenv.Must(from.domain.NewConn(rdma.ConnConfig{})).Write(1, good), nil, "before Connect")
 		for _, config := range []rdma.ConnConfig{
 			{SendDepth: -1}, {RecvDepth: 1 << 30}, {MaxCopy: 1 << 20}, {Timeout: -1},
 			{GID: rdma.GID{Addr: netip.MustParseAddr("198.51.100.9"), Type: rdma.RoCEv2}},
@@ -190,7 +190,7 @@ func TestBadCallsPostNothing(t *testing.T) {
 func TestBadEndpointIsRefused(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		e := newEnd(port, rdma.ConnConfig{}, 1, rdma.Source)
-		for words, spoil := range map[string]func(*rdma.Endpoint){
+		for words, corrupt := range map[string]func(*rdma.Endpoint){
 			"no GID":       func(p *rdma.Endpoint) { p.GID, p.LID = rdma.GID{}, 5 },
 			"another type": func(p *rdma.Endpoint) { p.GID.Type = rdma.RoCEv1 },
 			"queue pair":   func(p *rdma.Endpoint) { p.QPN = 1 << 24 },
@@ -198,7 +198,7 @@ func TestBadEndpointIsRefused(t *testing.T) {
 			"message 0":    func(p *rdma.Endpoint) { p.MaxMessage = 0 },
 		} {
 			peer := e.Endpoint()
-			spoil(&peer)
+			corrupt(&peer)
 			wantError(t, e.Connect(peer), nil, words)
 		}
 	})
@@ -214,7 +214,7 @@ func TestWaitEndsWithItsContext(t *testing.T) {
 			wantError(t, err, context.DeadlineExceeded)
 		}
 		testenv.NoError(t, to.Expect(1))
-		time.AfterFunc(5*time.Millisecond, func() { get(0, from.Write(1, rdma.Write{Notify: true, Imm: 3})) })
+		time.AfterFunc(5*time.Millisecond, func() { check(from.Write(1, rdma.Write{Notify: true, Imm: 3})) })
 		to.want(t, rdma.Notified, 0, 3)
 	})
 }
@@ -245,10 +245,10 @@ func TestIdleWaitSleeps(t *testing.T) {
 func TestWaitersHoldNoThreads(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		const waiters = 48
-		domain := get(port.NewDomain())
+		domain := testenv.Must(port.NewDomain())
 		var conns []*rdma.Conn
 		for range waiters {
-			conns = append(conns, get(domain.NewConn(rdma.ConnConfig{SendDepth: 1, RecvDepth: 1})))
+			conns = append(conns, testenv.Must(domain.NewConn(rdma.ConnConfig{SendDepth: 1, RecvDepth: 1})))
 		}
 		before, _ := runtime.ThreadCreateProfile(nil)
 		var wg sync.WaitGroup
@@ -272,7 +272,7 @@ func TestWaitersHoldNoThreads(t *testing.T) {
 func TestClosingThePortUnderTraffic(t *testing.T) {
 	everywhere(t, func(t *testing.T, first *rdma.Port) {
 		for range 5 {
-			port := get(rdma.Open(first.Name()))
+			port := testenv.Must(rdma.Open(first.Name()))
 			from, to := pair(t, port, rdma.ConnConfig{SendDepth: 8}, 4096)
 			w := rdma.Write{From: from.region, Len: 4096, To: to.region.Remote()}
 			flowing := make(chan struct{})
@@ -312,23 +312,23 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		from, to := pair(t, port, rdma.ConnConfig{MaxCopy: 64, MaxReceive: 64}, 4096)
 		ctx, remote, done := t.Context(), to.region.Remote(), make([]rdma.Completion, 1)
-		lap := func() {
+		round := func() {
 			var header [64]byte
-			get(0, to.Expect(2))
-			get(0, from.Write(1, rdma.Write{Data: header[:], To: remote}, rdma.Write{From: from.region, Len: 4096, To: remote, Notify: true}))
-			get(0, from.Send(2, header[:]))
+			check(to.Expect(2))
+			check(from.Write(1, rdma.Write{Data: header[:], To: remote}, rdma.Write{From: from.region, Len: 4096, To: remote, Notify: true}))
+			check(from.Send(2, header[:]))
 			for range 2 {
-				get(to.Wait(ctx, done))
-				get(from.Wait(ctx, done))
+				testenv.Must(to.Wait(ctx, done))
+				testenv.Must(from.Wait(ctx, done))
 			}
 		}
-		if n := testing.AllocsPerRun(200, lap); n > 0 && !testenv.Race {
-			t.Errorf("%v allocations a lap", n)
+		if n := testing.AllocsPerRun(200, round); n > 0 && !testenv.Race {
+			t.Errorf("%v allocations a round", n)
 		}
 	})
 }
 
-func TestWhatTheCardIsAsked(t *testing.T) {
+func TestVerbsCallsThatReachTheNIC(t *testing.T) {
 	wide, narrow := verbstest.NewCard("wide", "192.0.2.1"), verbstest.NewCard("narrow", "192.0.2.2")
 	narrow.Ports[0].Attr.MTU, wide.MaxInline = 1024, 60
 	fabric := verbstest.Install(t, wide, narrow)
@@ -349,26 +349,16 @@ func TestWhatTheCardIsAsked(t *testing.T) {
 	}
 }
 
-func TestEvents(t *testing.T) {
-	fabric := verbstest.Install(t)
-	port, events := open(t, ""), make(chan rdma.Event, 4)
-	port.OnEvent(func(e rdma.Event) { events <- e })
-	a, b := pair(t, port, rdma.ConnConfig{}, 64)
-	for _, e := range []verbs.Event{
-		{Type: verbs.EventPortActive, Port: 2}, {Type: verbs.EventQPFatal, QP: a.Endpoint().QPN}, {Type: verbs.EventPortError, Port: 1},
-	} {
+func TestAsynchronousEventsFailTheirConnections(t *testing.T) {
+	fabric := verbstest.Install(t, verbstest.NewCard("mock0", "192.0.2.1"))
+	a, b := pair(t, open(t, ""), rdma.ConnConfig{}, 64)
+	for _, e := range []verbs.Event{{Type: verbs.EventPortActive, Port: 1}, {Type: verbs.EventQPFatal, QP: a.Endpoint().QPN}} {
 		fabric.Raise(fabric.Cards[0], e)
 	}
-	if e := <-events; e != rdma.PortDown {
-		t.Errorf("event %q", e)
-	}
-	a.wantFailure(t, nil, "gave up the connection")
+	a.wantFailure(t, nil, "aborted the connection")
 	testenv.NoError(t, b.Expect(1))
 	fabric.Raise(fabric.Cards[0], verbs.Event{Type: verbs.EventDeviceFatal})
-	b.wantFailure(t, nil, "NIC double0 failed")
-	if e := <-events; e != rdma.CardFailed {
-		t.Errorf("event %q", e)
-	}
+	b.wantFailure(t, nil, "NIC mock0 failed")
 }
 
 func TestEveryStatusHasWords(t *testing.T) {

@@ -11,21 +11,21 @@ import (
 
 // Errors to test for with [errors.Is].
 var (
-	// ErrUnavailable means that this machine, or this build, has no RDMA at all.
+	// ErrUnavailable means that this machine, or this build, does not support RDMA.
 	ErrUnavailable = verbs.ErrUnavailable
-	// ErrClosed is returned by calls on what has been closed.
+	// ErrClosed is returned by calls on a port, domain or connection that has been closed.
 	ErrClosed = errors.New("rdma: closed")
-	// ErrFull means that a queue has no room, and that nothing was posted. [Conn.Wait] makes room.
+	// ErrFull means that a queue had no room, so nothing was posted. Call [Conn.Wait] to make room, and try again.
 	ErrFull = errors.New("rdma: the queue is full")
-	// ErrLockedMemory means that the locked-memory limit is in the way.
+	// ErrLockedMemory means that a call would exceed the limit on locked memory (ulimit -l).
 	ErrLockedMemory = errors.New("over the locked-memory limit")
 )
 
-// A Status is the NIC's reason why a request failed: enum ibv_wc_status. It ends the connection.
-// Find it in an error with [errors.Is] or [errors.As].
+// A Status is the NIC's reason for a failed request (enum ibv_wc_status). A failed request ends its connection. Find the status
+// in an error with [errors.Is] or [errors.As].
 type Status int
 
-// The statuses that are met in practice.
+// The statuses that occur in practice. The error text of each lists its usual causes.
 const (
 	LocalLength          = Status(verbs.LocalLength)
 	LocalProtection      = Status(verbs.LocalProtection)
@@ -42,13 +42,13 @@ const notForRC = "a reliable connection should never see this, so suspect the NI
 var statuses = [...]struct{ name, causes string }{
 	0:  {"success", "nothing failed"},
 	1:  {"local length error", "a message was longer than the receiver's buffer, or than the port allows"},
-	2:  {"local queue pair error", "the request does not fit how the queue pair was made"},
+	2:  {"local queue pair error", "the request does not match the queue pair's configuration"},
 	3:  {"local end-to-end context error", notForRC},
 	4:  {"local protection error", "the source's region was closed, or the NIC cannot reach it: a GPU without GPUDirect RDMA, or an IOMMU or ACS that blocks peer-to-peer DMA"},
-	5:  {"flushed", "the connection had already failed, often because of a request from the peer, whose error says more"},
+	5:  {"flushed", "the connection had already failed, often because of a request from the peer; see the peer's error"},
 	6:  {"memory window bind error", notForRC},
-	7:  {"bad response", "the peer answered with the wrong kind of packet: another connection uses the same numbers"},
-	8:  {"local access error", "the peer wrote with immediate to memory that is not open to it"},
+	7:  {"bad response", "the peer answered with the wrong kind of packet: another connection uses the same queue pair numbers"},
+	8:  {"local access error", "the peer wrote with immediate to memory that it may not access"},
 	9:  {"remote invalid request", "the MTUs of the two ends differ, or a message was longer than the peer's buffer"},
 	10: {"remote access error", "the key is wrong or stale, the range is outside the peer's region, or that region is not a target"},
 	11: {"remote operation error", "the peer's NIC could not reach its memory: often an IOMMU or ACS that blocks peer-to-peer DMA"},
@@ -56,7 +56,7 @@ var statuses = [...]struct{ name, causes string }{
 	13: {"the receiver was not ready", "the peer had no receive posted: it must call Expect before it lets this side send"},
 	14: {"local reliable-datagram violation", notForRC},
 	15: {"remote invalid reliable-datagram request", notForRC},
-	16: {"aborted by the peer", "the peer's NIC gave up the operation"},
+	16: {"aborted by the peer", "the peer's NIC aborted the operation"},
 	17: {"invalid end-to-end context number", notForRC},
 	18: {"invalid end-to-end context state", notForRC},
 	19: {"fatal error", "the NIC failed; see the kernel's log"},
@@ -66,7 +66,7 @@ var statuses = [...]struct{ name, causes string }{
 	23: {"tag matching rendezvous incomplete", notForRC},
 }
 
-// Error gives the status in words, with its usual causes.
+// Error returns the name of the status, and its usual causes.
 func (s Status) Error() string {
 	if s < 0 || int(s) >= len(statuses) {
 		return fmt.Sprintf("unknown completion status %d", int(s))
@@ -81,16 +81,13 @@ func wrap(op string, err error) error {
 	return fmt.Errorf("rdma: %s: %w", op, err)
 }
 
-// wrapPinning is wrap for a call that pins host memory.
+// wrapPinning is wrap for a call that pins host memory. It explains an error that the locked-memory limit may have caused.
 func wrapPinning(op string, err error) error {
 	limit, limited := verbs.LockedMemoryLimit()
 	if limited && (errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM)) {
-		return fmt.Errorf("rdma: %s: %w: with what is registered already, that is %w of %s; "+
+		return fmt.Errorf("rdma: %s: %w: together with the memory that is already registered, this is %w of %s; "+
 			"raise it (ulimit -l unlimited; systemd: LimitMEMLOCK=infinity; docker: --ulimit memlock=-1)",
 			op, err, ErrLockedMemory, size.String(int(limit)))
 	}
 	return wrap(op, err)
 }
-
-// inBytes is size.String for the functions that have a size of their own.
-var inBytes = size.String

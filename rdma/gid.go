@@ -11,28 +11,28 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
-// A GIDType says how packets from a GID are carried. Both ends of a connection need the same.
+// A GIDType is the protocol that a GID uses. Both ends of a connection must use the same type.
 type GIDType string
 
 // The types of a GID.
 const (
 	InfiniBand GIDType = "InfiniBand"
-	RoCEv1     GIDType = "RoCE v1" // Ethernet frames
-	RoCEv2     GIDType = "RoCE v2" // UDP
+	RoCEv1     GIDType = "RoCE v1" // carried in plain Ethernet frames
+	RoCEv2     GIDType = "RoCE v2" // carried in UDP, port 4791
 )
 
-// A GID is one address of a port. Its index can change when an interface does, so never store it.
+// A GID is one address of a port. Its Index can change when the network interface does, so do not store the index.
 type GID struct {
-	Addr   netip.Addr `json:"addr"` // IPv4, where the table has it mapped into IPv6
+	Addr   netip.Addr `json:"addr"` // an IPv4 address if the GID is IPv4-mapped
 	Type   GIDType    `json:"type"`
-	Index  int        `json:"-"`
-	Netdev string     `json:"-"`
+	Index  int        `json:"-"` // in the port's GID table
+	Netdev string     `json:"-"` // the network interface, on Ethernet
 }
 
 // String returns, for example, "GID 3 (RoCE v2, 10.0.0.5)".
 func (g GID) String() string { return fmt.Sprintf("GID %d (%s, %s)", g.Index, g.Type, g.Addr) }
 
-// Why says what an address of this kind can reach, which decides its place in [PortInfo.GIDs].
+// Why describes how far this kind of address can reach, which decides its rank in [PortInfo.GIDs].
 func (g GID) Why() string {
 	_, why := g.rank()
 	return why
@@ -54,8 +54,8 @@ func (g GID) rank() (int, string) {
 	return 2, "RoCE v2 over IPv6, which can be routed"
 }
 
-// Matches reports whether a connection can join the two: the same type, and the same IP version and scope.
-// Whether the network lets it, only trying tells.
+// Matches reports whether the two GIDs can be connected: they have the same type, IP version and scope. It does not test
+// whether the network carries packets between them.
 func (g GID) Matches(peer GID) bool {
 	return g.Type == peer.Type && g.Addr.IsValid() && peer.Addr.IsValid() && (g.Type != RoCEv2 ||
 		g.Addr.Is4() == peer.Addr.Is4() && g.Addr.IsLinkLocalUnicast() == peer.Addr.IsLinkLocalUnicast())
@@ -67,7 +67,7 @@ func rankGIDs(table []verbs.GID) []GID {
 	var gids []GID
 	for _, entry := range table {
 		g := GID{Addr: netip.AddrFrom16(entry.Raw).Unmap(), Type: gidTypes[entry.Type], Index: entry.Index, Netdev: entry.Netdev}
-		// A path holds the index in one byte.
+		// A queue pair's address has only one byte for the index.
 		if g.Type != "" && !g.Addr.IsUnspecified() && g.Index <= 255 {
 			gids = append(gids, g)
 		}
@@ -80,7 +80,7 @@ func rankGIDs(table []verbs.GID) []GID {
 	return gids
 }
 
-// GID returns the entry with the given index, or an error that lists those there are.
+// GID returns the entry with the given index. If there is none, the error lists the port's GIDs.
 func (p PortInfo) GID(index int) (GID, error) {
 	for _, g := range p.GIDs {
 		if g.Index == index {
@@ -90,24 +90,8 @@ func (p PortInfo) GID(index int) (GID, error) {
 	return GID{}, fmt.Errorf("rdma: port %s has no GID with index %d; %s", p.Name(), index, p.listGIDs())
 }
 
-// GIDFor returns the port's best address for reaching peer: of those that match it, the one with
-// the longest prefix in common.
-func (p PortInfo) GIDFor(peer GID) (GID, error) {
-	best, longest := GID{}, -1
-	for _, g := range p.GIDs {
-		if n := g.CommonBits(peer); n > longest {
-			best, longest = g, n
-		}
-	}
-	if longest < 0 {
-		return GID{}, fmt.Errorf("rdma: port %s has no GID that matches the peer's (%s, %s); %s",
-			p.Name(), peer.Type, peer.Addr, p.listGIDs())
-	}
-	return best, nil
-}
-
-// CommonBits returns the length of the prefix that the two addresses share, or -1 if they do not match.
-// The longer it is, the likelier that they are on one subnet.
+// CommonBits returns the length of the prefix that the two addresses share, or -1 if the GIDs do not match. A longer prefix
+// makes it more likely that they are on the same subnet.
 func (g GID) CommonBits(peer GID) int {
 	if !g.Matches(peer) {
 		return -1
@@ -123,11 +107,11 @@ func (g GID) CommonBits(peer GID) int {
 
 func (p PortInfo) listGIDs() string {
 	if len(p.GIDs) == 0 {
-		return "its table is empty"
+		return "its GID table is empty"
 	}
 	names := make([]string, len(p.GIDs))
 	for i, g := range p.GIDs {
 		names[i] = g.String()
 	}
-	return "best first, it has " + strings.Join(names, ", ")
+	return "its GIDs, best first, are " + strings.Join(names, ", ")
 }

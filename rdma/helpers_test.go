@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"log"
 	"math/rand/v2"
 	"strings"
 	"testing"
@@ -18,15 +19,23 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// patience ends a hung test. It times nothing.
-const patience = time.Minute
+// waitTimeout only ends a hung test, and measures nothing.
+const waitTimeout = time.Minute
 
-// get is for set-up that has no reason to fail.
-func get[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
+// exampleT lets an example, which has no *testing.T, install the mock NIC.
+type exampleT struct {
+	testing.TB
+	cleanup func()
+}
+
+func (t *exampleT) Cleanup(f func())                { t.cleanup = f }
+func (*exampleT) Errorf(format string, args ...any) { log.Fatalf(format, args...) }
+
+// useMockNIC replaces libibverbs with one mock NIC until restore is called.
+func useMockNIC() (restore func()) {
+	t := new(exampleT)
+	verbstest.Install(t, verbstest.NewCard("mlx5_0", "192.0.2.1"))
+	return t.cleanup
 }
 
 func wantError(t testing.TB, err, is error, words ...string) {
@@ -51,14 +60,14 @@ func open(t testing.TB, name string) *rdma.Port {
 	return port
 }
 
-// everywhere runs a test on the double, as RoCE and as InfiniBand, and on this machine's own port.
+// everywhere runs a test on the mock NIC, as RoCE and as InfiniBand, and on this machine's own port.
 func everywhere(t *testing.T, test func(*testing.T, *rdma.Port)) {
-	t.Run("double", func(t *testing.T) {
+	t.Run("mock", func(t *testing.T) {
 		verbstest.Install(t)
 		test(t, open(t, ""))
 	})
-	t.Run("double-infiniband", func(t *testing.T) {
-		verbstest.Install(t, verbstest.NewInfiniBandCard("double0", 7))
+	t.Run("mock-infiniband", func(t *testing.T) {
+		verbstest.Install(t, verbstest.NewInfiniBandCard("mock0", 7))
 		test(t, open(t, ""))
 	})
 	t.Run("verbs", func(t *testing.T) { test(t, open(t, "")) })
@@ -72,15 +81,15 @@ type end struct {
 }
 
 func newEnd(port *rdma.Port, config rdma.ConnConfig, size int, use rdma.Use) end {
-	domain := get(port.NewDomain())
-	return end{get(domain.NewConn(config)), domain, get(domain.Alloc(size, use))}
+	domain := testenv.Must(port.NewDomain())
+	return end{testenv.Must(domain.NewConn(config)), domain, testenv.Must(domain.Alloc(size, use))}
 }
 
 // pair connects a source of random bytes to a zeroed target.
 func pair(t testing.TB, port *rdma.Port, config rdma.ConnConfig, size int) (from, to end) {
 	t.Helper()
 	from, to = newEnd(port, config, size, rdma.Source), newEnd(port, config, size, rdma.Target)
-	get(rand.NewChaCha8([32]byte{1}).Read(from.region.Bytes()))
+	testenv.Must(rand.NewChaCha8([32]byte{1}).Read(from.region.Bytes()))
 	connect(t, from.Conn, to.Conn)
 	return from, to
 }
@@ -92,12 +101,12 @@ func connect(t testing.TB, a, b *rdma.Conn) {
 }
 
 func viaJSON[T any](v T) (out T) {
-	get(0, json.Unmarshal(get(json.Marshal(v)), &out))
+	check(json.Unmarshal(testenv.Must(json.Marshal(v)), &out))
 	return out
 }
 
 func (e end) next() (rdma.Completion, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	var c [1]rdma.Completion
 	_, err := e.Wait(ctx, c[:])

@@ -4,120 +4,125 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
+	bytesize "github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
-// A Domain is a protection domain: the peers of its connections can write to its target regions,
-// and to nothing else. Give each peer that is not trusted with the others' memory its own.
+// A Domain is a protection domain. The peers of its connections can write to its target regions, and to nothing else. Use a
+// separate domain for each peer that must not reach the memory of other peers.
 type Domain struct {
-	port    *Port
-	pd      verbs.PD
-	conns   family[*Conn]
-	regions family[*Region]
-	closing closeOnce
+	port      *Port
+	pd        verbs.PD
+	conns     childSet[*Conn]
+	regions   childSet[*Region]
+	closeOnce func() error
 }
 
-// NewDomain makes a protection domain.
+// NewDomain creates a protection domain.
 func (p *Port) NewDomain() (*Domain, error) {
 	return p.domains.add(func() (*Domain, error) {
 		pd, err := p.device.AllocPD()
 		if err != nil {
-			return nil, wrap("make a protection domain on "+p.Name(), err)
+			return nil, wrap("create a protection domain on "+p.Name(), err)
 		}
-		return &Domain{port: p, pd: pd}, nil
+		d := &Domain{port: p, pd: pd}
+		d.closeOnce = sync.OnceValue(d.close)
+		return d, nil
 	})
 }
 
 // Close closes the domain's connections, then its regions, then the domain.
-func (d *Domain) Close() error {
-	return d.closing.do(func() error {
-		defer d.port.domains.remove(d)
-		return errors.Join(d.conns.closeAll(), d.regions.closeAll(), wrap("close a protection domain", d.pd.Close()))
-	})
+func (d *Domain) Close() error { return d.closeOnce() }
+
+func (d *Domain) close() error {
+	defer d.port.domains.remove(d)
+	return errors.Join(d.conns.closeAll(), d.regions.closeAll(), wrap("close a protection domain", d.pd.Close()))
 }
 
-// A Use says what a region is for. No peer can read a region of either use.
+// A Use says what a region is for. Peers can never read a region.
 type Use int
 
 // The uses of a region.
 const (
-	Source Use = iota // this side writes from it; peers cannot touch it
-	Target            // peers may also write to it
+	Source Use = iota // this side writes from it; peers have no access
+	Target            // like Source, and peers may also write to it
 )
 
-// A Region is registered memory.
+// A Region is memory that is registered with the NIC. Create one with [Domain.Alloc] or [Domain.Register] for host memory, and
+// with [Domain.RegisterDMABuf] or [Domain.RegisterPeer] for GPU memory.
 type Region struct {
 	domain     *Domain
 	mr         verbs.MR
-	addr       uint64 // as requests name it, which for a dma-buf the library's own field is not
+	addr       uint64 // the address that requests use; for a dma-buf, libibverbs' own field holds an offset instead
 	size       int
 	lkey, rkey uint32
 	use        Use
-	pages      verbs.Pages          // if the region owns its memory
-	kept       atomic.Pointer[byte] // the caller's memory, as the garbage collector cannot see the NIC's use of it
+	pages      verbs.Pages          // set if the region owns its memory
+	kept       atomic.Pointer[byte] // keeps the caller's memory alive, because the garbage collector cannot see the NIC using it
 	closed     atomic.Bool
-	closing    closeOnce
+	closeOnce  func() error
 }
 
-// A Remote is what a peer needs in order to write to a region. Keep it from strangers.
+// A Remote is what a peer needs in order to write to a region. It grants write access, so treat it as a secret.
 type Remote struct {
-	Addr uint64 `json:"addr,string"` // a string, since many JSON readers round above 2^53
+	Addr uint64 `json:"addr,string"` // encoded as a string, because many JSON readers round numbers above 2^53
 	Size int    `json:"size"`
 	Key  uint32 `json:"key"`
 }
 
-// Alloc maps and registers zeroed host memory, which [Region.Bytes] returns and Close frees.
+// Alloc allocates and registers zeroed host memory. [Region.Bytes] returns the memory, and [Region.Close] frees it.
 func (d *Domain) Alloc(size int, use Use) (*Region, error) {
 	pages, err := verbs.AllocPages(size)
 	if err != nil {
-		return nil, wrap("allocate "+inBytes(size), err)
+		return nil, wrap("allocate "+bytesize.String(size), err)
 	}
 	r, err := d.register(pages.Addr(), size, use, pages, func(access verbs.Access) (verbs.MR, error) {
 		return d.pd.RegMR(pages.Addr(), size, access)
 	})
 	if err != nil {
-		return nil, errors.Join(wrapPinning(d.registering(size, "host memory"), err), pages.Free())
+		return nil, errors.Join(wrapPinning(d.describeRegistration(size, "host memory"), err), pages.Free())
 	}
 	return r, nil
 }
 
-// Register registers host memory, which must stay mapped until the region is closed. For a Go slice,
-// take the address from gpu.WrapBytes, which keeps it off the stack. The region then keeps it alive.
+// Register registers host memory, which must stay mapped until the region is closed. For a Go slice, get the address from
+// gpu.WrapBytes, which moves the slice off the stack. The region then keeps the slice alive.
 func (d *Domain) Register(addr uintptr, size int, use Use) (*Region, error) {
 	r, err := d.register(addr, size, use, nil, func(access verbs.Access) (verbs.MR, error) {
 		return d.pd.RegMR(addr, size, access)
 	})
 	if errors.Is(err, syscall.EFAULT) {
-		err = fmt.Errorf("%w: the range is not all mapped host memory (a GPU's needs RegisterDMABuf or RegisterPeer)", err)
+		err = fmt.Errorf("%w: the range is not all mapped host memory (GPU memory needs RegisterDMABuf or RegisterPeer)", err)
 	}
 	if err == nil {
 		r.kept.Store(&hostmem.At(addr, 1)[0])
 	}
-	return r, wrapPinning(d.registering(size, "host memory"), err)
+	return r, wrapPinning(d.describeRegistration(size, "host memory"), err)
 }
 
-// RegisterPeer registers GPU memory by its device address, which takes a peer-memory kernel module
-// such as nvidia-peermem. Try [Domain.RegisterDMABuf] first.
+// RegisterPeer registers GPU memory by its device address. It needs a peer-memory kernel module, such as nvidia-peermem. Try
+// [Domain.RegisterDMABuf] first.
 func (d *Domain) RegisterPeer(addr uintptr, size int, use Use) (*Region, error) {
 	r, err := d.register(addr, size, use, nil, func(access verbs.Access) (verbs.MR, error) {
 		return d.pd.RegMR(addr, size, access)
 	})
 	if errors.Is(err, syscall.EFAULT) {
-		err = fmt.Errorf("%w: no peer-memory module took it; run modprobe nvidia-peermem, which needs MLNX_OFED or DOCA", err)
+		err = fmt.Errorf("%w: no peer-memory module accepted the address; run modprobe nvidia-peermem, which needs MLNX_OFED or DOCA", err)
 	}
-	return r, wrap(d.registering(size, "GPU memory by peermem"), err)
+	return r, wrap(d.describeRegistration(size, "GPU memory by peermem"), err)
 }
 
-// RegisterDMABuf registers size bytes from offset in a dma-buf, such as a GPU's driver exports.
-// addr is the device address of that first byte. The file may be closed afterwards.
+// RegisterDMABuf registers size bytes, starting at offset, of a dma-buf that a GPU's driver has exported. addr is the device
+// address of the first of those bytes. The file may be closed afterwards.
 //
-// If the NIC's driver or the kernel has no dma-buf support, the error is [errors.ErrUnsupported].
+// If the NIC's driver or the kernel does not support dma-buf, the error wraps [errors.ErrUnsupported].
 func (d *Domain) RegisterDMABuf(file *os.File, offset int, addr uintptr, size int, use Use) (*Region, error) {
-	op := d.registering(size, "GPU memory by dma-buf")
+	op := d.describeRegistration(size, "GPU memory by dma-buf")
 	if page := uint64(os.Getpagesize()); offset < 0 || uint64(offset)%page != uint64(addr)%page {
 		return nil, fmt.Errorf("rdma: %s: offset %#x and address %#x must be the same distance into a page", op, offset, addr)
 	}
@@ -133,18 +138,18 @@ func (d *Domain) RegisterDMABuf(file *os.File, offset int, addr uintptr, size in
 		}
 		return mr, err
 	})
-	const notSupportedByExporter = syscall.Errno(524) // ENOTSUPP, which is meant to stay inside the kernel
+	const notSupportedByExporter = syscall.Errno(524) // ENOTSUPP, a kernel-internal code that NVIDIA's driver returns
 	switch {
 	case errors.Is(err, syscall.EOPNOTSUPP), errors.Is(err, syscall.EPROTONOSUPPORT):
-		err = fmt.Errorf("%w: it takes Linux 5.12, rdma-core 34 and a NIC whose driver has dma-buf support", errors.ErrUnsupported)
+		err = fmt.Errorf("%w: dma-buf needs Linux 5.12, rdma-core 34 and a NIC whose driver supports it", errors.ErrUnsupported)
 	case errors.Is(err, notSupportedByExporter):
 		err = fmt.Errorf("%w: the GPU's driver refuses peer-to-peer DMA with this NIC; put both under one PCI switch", err)
 	}
 	return r, wrap(op, err)
 }
 
-func (d *Domain) registering(size int, what string) string {
-	return fmt.Sprintf("register %s of %s with %s", inBytes(size), what, d.port.Name())
+func (d *Domain) describeRegistration(size int, what string) string {
+	return fmt.Sprintf("register %s of %s with %s", bytesize.String(size), what, d.port.Name())
 }
 
 func (d *Domain) register(addr uintptr, size int, use Use, own verbs.Pages, call func(verbs.Access) (verbs.MR, error)) (*Region, error) {
@@ -156,7 +161,8 @@ func (d *Domain) register(addr uintptr, size int, use Use, own verbs.Pages, call
 		if use == Target {
 			access = verbs.LocalWrite | verbs.RemoteWrite
 		}
-		// Relaxed ordering is much faster across some PCIe roots, and a completion still covers all earlier writes.
+		// Relaxed ordering is much faster on some PCIe root complexes. It is safe, as a completion still covers all earlier
+		// writes.
 		mr, err := call(access | verbs.RelaxedOrdering)
 		if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EOPNOTSUPP) {
 			mr, err = call(access)
@@ -166,6 +172,7 @@ func (d *Domain) register(addr uintptr, size int, use Use, own verbs.Pages, call
 		}
 		r := &Region{domain: d, mr: mr, addr: uint64(addr), size: size, use: use, pages: own}
 		r.lkey, r.rkey = mr.Keys()
+		r.closeOnce = sync.OnceValue(r.close)
 		return r, nil
 	})
 }
@@ -185,19 +192,19 @@ func (r *Region) Remote() Remote {
 	return Remote{Addr: r.addr, Size: r.size, Key: r.rkey}
 }
 
-// Close deregisters the memory; afterwards the NIC does not touch it. A write that still uses the
-// region, from either side, fails its connection.
-func (r *Region) Close() error {
-	return r.closing.do(func() error {
-		defer r.domain.regions.remove(r)
-		r.closed.Store(true)
-		if err := r.mr.Close(); err != nil {
-			return wrap("deregister "+inBytes(r.size), err)
-		}
-		r.kept.Store(nil)
-		if r.pages == nil {
-			return nil
-		}
-		return r.pages.Free()
-	})
+// Close deregisters the memory, after which the NIC does not touch it. If a local or remote write still uses the region, its
+// connection fails.
+func (r *Region) Close() error { return r.closeOnce() }
+
+func (r *Region) close() error {
+	defer r.domain.regions.remove(r)
+	r.closed.Store(true)
+	if err := r.mr.Close(); err != nil {
+		return wrap("deregister "+bytesize.String(r.size), err)
+	}
+	r.kept.Store(nil)
+	if r.pages == nil {
+		return nil
+	}
+	return r.pages.Free()
 }

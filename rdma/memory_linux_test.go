@@ -14,7 +14,7 @@ import (
 func TestLockedMemoryLimitIsExplained(t *testing.T) {
 	const limit = 32 << 10
 	test := func(t *testing.T) {
-		domain := get(open(t, "").NewDomain())
+		domain := testenv.Must(open(t, "").NewDomain())
 		var old unix.Rlimit
 		testenv.NoError(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &old))
 		testenv.NoError(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: old.Max}))

@@ -17,7 +17,7 @@ import (
 )
 
 func alloc(t *testing.T, memory gpu.Memory, size int) *gpu.Buffer {
-	buffer := get(memory.Alloc(size))
+	buffer := testenv.Must(memory.Alloc(size))
 	t.Cleanup(func() { testenv.NoError(t, buffer.Free()) })
 	return buffer
 }
@@ -26,7 +26,7 @@ func TestRegisterTheCallersMemory(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
 		from, to := pair(t, port, rdma.ConnConfig{}, 100)
 		span := alloc(t, gpu.Host, 10_000).Span().Slice(4090, 4190)
-		region := get(to.domain.Register(span.Addr(), span.Len(), rdma.Target))
+		region := testenv.Must(to.domain.Register(span.Addr(), span.Len(), rdma.Target))
 		defer region.Close()
 		testenv.NoError(t, from.Write(1, rdma.Write{From: from.region, Len: 100, To: region.Remote()}))
 		from.want(t, rdma.Written, 1, 0)
@@ -44,7 +44,7 @@ func TestRegisterTheCallersMemory(t *testing.T) {
 func TestRegistrationWithoutRelaxedOrdering(t *testing.T) {
 	fabric := verbstest.Install(t)
 	fabric.Cards[0].NoRelaxedOrdering = true
-	get(get(open(t, "").NewDomain()).Alloc(64, rdma.Target))
+	testenv.Must(testenv.Must(open(t, "").NewDomain()).Alloc(64, rdma.Target))
 	if c := fabric.Counts(); c.MRs != 1 || c.Relaxed != 0 {
 		t.Errorf("counts %+v", c)
 	}
@@ -52,11 +52,11 @@ func TestRegistrationWithoutRelaxedOrdering(t *testing.T) {
 
 func TestSoftRoCERefusesGPUMemory(t *testing.T) {
 	port := open(t, "")
-	if !get(port.Info()).Emulated {
+	if !testenv.Must(port.Info()).Emulated {
 		t.Skip("this port is a real NIC")
 	}
 	buffer := alloc(t, cudatest.Install(t).Device(t).Memory(), 1<<20)
-	domain, addr := get(port.NewDomain()), buffer.Span().Addr()
+	domain, addr := testenv.Must(port.NewDomain()), buffer.Span().Addr()
 	_, err := registerDMABuf(domain, buffer.Span(), rdma.Target)
 	wantError(t, err, errors.ErrUnsupported, "1 MiB", "dma-buf", "Linux 5.12")
 	_, err = domain.RegisterPeer(addr, 1<<20, rdma.Target)
@@ -77,7 +77,7 @@ func TestDeviceMemory(t *testing.T) {
 	testDeviceMemory(t)
 }
 
-// TestGPUMemory has real CUDA memory and a real dma-buf, but the double for a NIC.
+// TestGPUMemory has real CUDA memory and a real dma-buf, but a mock NIC.
 func TestGPUMemory(t *testing.T) { testDeviceMemory(t) }
 
 func testDeviceMemory(t *testing.T) {
@@ -114,9 +114,9 @@ func testDeviceMemory(t *testing.T) {
 
 func TestARegionKeepsAGoSliceAlive(t *testing.T) {
 	verbstest.Install(t)
-	domain, data := get(open(t, "").NewDomain()), make([]byte, 1<<16)
+	domain, data := testenv.Must(open(t, "").NewDomain()), make([]byte, 1<<16)
 	slice := weak.Make(&data[0])
-	region := get(domain.Register(gpu.WrapBytes(data).Span().Addr(), len(data), rdma.Target))
+	region := testenv.Must(domain.Register(gpu.WrapBytes(data).Span().Addr(), len(data), rdma.Target))
 	runtime.KeepAlive(data)
 	runtime.GC()
 	if slice.Value() == nil {

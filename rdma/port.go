@@ -11,19 +11,19 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
-// PortInfo describes one port of a NIC at one moment.
+// PortInfo is a snapshot of one port of a NIC.
 type PortInfo struct {
 	Device     string // the NIC, such as "mlx5_0"
 	Number     int    // from 1
 	State      string // "active", "down", "initializing", "armed" or "unknown"
 	LinkLayer  string // "InfiniBand" or "Ethernet"
 	MTU        int    // the payload of one packet, in bytes
-	MaxMessage int64  // the most that one request moves; [Conn.Write] splits what is longer
-	MaxDepth   int    // the most that the two depths of a [ConnConfig] may add up to
+	MaxMessage int64  // the largest single request, in bytes; [Conn.Write] splits longer writes
+	MaxDepth   int    // the limit on SendDepth plus RecvDepth in a [ConnConfig]
 	PCIAddress string // such as "0000:3b:00.0"; empty if the NIC is not on PCI
 	NUMANode   int    // -1 if unknown
 	Netdev     string // the network interface of the best GID, on Ethernet
-	Emulated   bool   // Soft-RoCE: the kernel does the NIC's work
+	Emulated   bool   // the NIC is Soft-RoCE, which the kernel emulates
 	GIDs       []GID  // the addresses in use, best first
 }
 
@@ -43,7 +43,8 @@ func (p PortInfo) Usable() error {
 	return nil
 }
 
-// Ports lists the ports of every NIC that opens, usable or not. It fails if there are none.
+// Ports lists the ports of every NIC that can be opened, including ports that are not usable. If there are none, it fails with
+// [ErrUnavailable].
 func Ports() ([]PortInfo, error) {
 	driver, err := verbs.Current()
 	if err != nil {
@@ -107,10 +108,10 @@ var portStates = map[verbs.PortState]string{
 	verbs.PortDown: "down", verbs.PortInit: "initializing", verbs.PortArmed: "armed", verbs.PortActive: "active",
 }
 
-func describe(device verbs.Device, card verbs.DeviceAttr, name string, number int) (PortInfo, verbs.PortAttr, error) {
+func describe(device verbs.Device, nic verbs.DeviceAttr, name string, number int) (PortInfo, verbs.PortAttr, error) {
 	info := PortInfo{
 		Device: name, Number: number, State: "unknown", LinkLayer: "InfiniBand",
-		MaxDepth: min(card.MaxQPWR, card.MaxCQE), PCIAddress: card.PCIAddress, NUMANode: card.NUMANode, Emulated: card.Emulated,
+		MaxDepth: min(nic.MaxQPWR, nic.MaxCQE), PCIAddress: nic.PCIAddress, NUMANode: nic.NUMANode, Emulated: nic.Emulated,
 	}
 	attr, err := device.Port(number)
 	if err != nil {
@@ -133,32 +134,31 @@ func describe(device verbs.Device, card verbs.DeviceAttr, name string, number in
 	return info, attr, nil
 }
 
-// A Port is an open port of a NIC. It runs one goroutine, which sleeps until the NIC has news.
+// A Port is an open port of a NIC. It runs one goroutine, which waits for the NIC's asynchronous events.
 type Port struct {
-	device verbs.Device
-	card   verbs.DeviceAttr
-	name   string // of the NIC
-	number int
+	device  verbs.Device
+	nic     verbs.DeviceAttr
+	nicName string
+	number  int
 
-	domains family[*Domain]
-	closing closeOnce
-	stopped chan struct{} // the reader of events has returned
+	domains   childSet[*Domain]
+	closeOnce func() error
+	stopped   chan struct{} // closed when readEvents has returned
 
-	mu      sync.Mutex
-	conns   map[*Conn]struct{} // for events to find
-	onEvent func(Event)
+	mu    sync.Mutex
+	conns map[*Conn]struct{} // the connections that an event may affect
 }
 
-// Open opens the port "CARD:NUMBER", the first usable port of "CARD", or with "" the first usable
-// port of any NIC, a real one before an emulated one.
+// Open opens a port. The name is "NIC:NUMBER", such as "mlx5_0:1", or "NIC" for that NIC's first usable port. An empty name
+// selects the first usable port of any NIC, and prefers a real NIC to an emulated one.
 func Open(name string) (*Port, error) {
 	driver, err := verbs.Current()
 	if err != nil {
 		return nil, err
 	}
-	// Opening every NIC is slow, so a name that works is not compared with the rest.
-	cardName, _, _ := strings.Cut(name, ":")
-	ports, _ := portsOf(driver, cardName)
+	// Opening every NIC is slow, so try the named one first.
+	nicName, _, _ := strings.Cut(name, ":")
+	ports, _ := portsOf(driver, nicName)
 	info, err := findPort(ports, name)
 	if err != nil {
 		if ports, err = Ports(); err == nil {
@@ -168,14 +168,15 @@ func Open(name string) (*Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	device, card, err := openDevice(driver, info.Device)
+	device, nic, err := openDevice(driver, info.Device)
 	if err != nil {
 		return nil, err
 	}
 	p := &Port{
-		device: device, card: card, name: info.Device, number: info.Number,
+		device: device, nic: nic, nicName: info.Device, number: info.Number,
 		stopped: make(chan struct{}), conns: map[*Conn]struct{}{},
 	}
+	p.closeOnce = sync.OnceValue(p.close)
 	go p.readEvents()
 	return p, nil
 }
@@ -204,25 +205,25 @@ func findPort(ports []PortInfo, name string) (PortInfo, error) {
 	return PortInfo{}, fmt.Errorf("rdma: there is no port %q; this machine has %s", name, strings.Join(names, ", "))
 }
 
-// Name returns "CARD:NUMBER".
-func (p *Port) Name() string { return PortInfo{Device: p.name, Number: p.number}.Name() }
+// Name returns "NIC:NUMBER".
+func (p *Port) Name() string { return PortInfo{Device: p.nicName, Number: p.number}.Name() }
 
-// Info describes the port as it is now.
+// Info returns the current state of the port.
 func (p *Port) Info() (info PortInfo, err error) {
 	err = p.domains.whileOpen(func() error {
-		info, _, err = describe(p.device, p.card, p.name, p.number)
+		info, _, err = describe(p.device, p.nic, p.nicName, p.number)
 		return err
 	})
 	return info, err
 }
 
 // Close closes the port's domains, and then the port.
-func (p *Port) Close() error {
-	return p.closing.do(func() error {
-		err := p.domains.closeAll()
-		// The reader outlives the queues, which cannot be destroyed while they have unread events.
-		p.device.StopEvents()
-		<-p.stopped
-		return errors.Join(err, wrap("close "+p.Name(), p.device.Close()))
-	})
+func (p *Port) Close() error { return p.closeOnce() }
+
+func (p *Port) close() error {
+	err := p.domains.closeAll()
+	// Stop readEvents only now, because a queue cannot be destroyed while it has unread events.
+	p.device.StopEvents()
+	<-p.stopped
+	return errors.Join(err, wrap("close "+p.Name(), p.device.Close()))
 }

@@ -1,7 +1,6 @@
 package rdma_test
 
 import (
-	"net/netip"
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/driver/verbs"
@@ -12,7 +11,7 @@ import (
 
 func TestPortDescribesItself(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
-		info := get(port.Info())
+		info := testenv.Must(port.Info())
 		testenv.NoError(t, info.Usable())
 		if info.Name() != port.Name() || info.MTU < 256 || info.MaxMessage < 1<<20 || info.MaxDepth < 1024 ||
 			(info.LinkLayer == "Ethernet") != (info.Netdev != "") || info.Emulated && info.PCIAddress != "" {
@@ -49,10 +48,10 @@ func TestOpenChoosesAndExplains(t *testing.T) {
 }
 
 func withGIDs(t *testing.T, table ...verbs.GID) rdma.PortInfo {
-	card := verbstest.NewCard("double0")
-	card.Ports[0].GIDs = table
-	verbstest.Install(t, card)
-	return get(rdma.Ports())[0]
+	nic := verbstest.NewCard("mock0")
+	nic.Ports[0].GIDs = table
+	verbstest.Install(t, nic)
+	return testenv.Must(rdma.Ports())[0]
 }
 
 func TestRoutableGIDIsChosenOverLinkLocal(t *testing.T) {
@@ -78,18 +77,11 @@ func TestRoutableGIDIsChosenOverLinkLocal(t *testing.T) {
 	}
 }
 
-func TestGIDForAPeerOrByIndex(t *testing.T) {
+func TestGIDByIndex(t *testing.T) {
 	info := withGIDs(t, verbstest.NewCard("x", "192.0.2.1", "198.51.100.1", "2001:db8::1").Ports[0].GIDs...)
-	for addr, want := range map[string]int{"192.0.2.77": 3, "198.51.100.77": 5, "2001:db8:1::9": 7, "fe80::9": 1} {
-		if got := get(info.GIDFor(rdma.GID{Addr: netip.MustParseAddr(addr), Type: rdma.RoCEv2})); got.Index != want {
-			t.Errorf("for %s: %v, want index %d", addr, got, want)
-		}
-	}
-	_, err := info.GIDFor(rdma.GID{Addr: netip.MustParseAddr("fe80::9"), Type: rdma.InfiniBand})
-	wantError(t, err, nil, "InfiniBand", "GID 3 (RoCE v2, 192.0.2.1)")
-	if got := get(info.GID(2)); got.Type != rdma.RoCEv1 {
+	if got := testenv.Must(info.GID(2)); got.Type != rdma.RoCEv1 {
 		t.Errorf("index 2 is %v", got)
 	}
-	_, err = info.GID(8)
+	_, err := info.GID(8)
 	wantError(t, err, nil, "index 8", "GID 3 (RoCE v2, 192.0.2.1)")
 }

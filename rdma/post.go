@@ -7,31 +7,31 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
 
-// A Write moves bytes into the peer's memory.
+// A Write copies bytes into the peer's memory. Its source is either a registered region or a small slice.
 type Write struct {
-	// The source is Len bytes at Offset in From, which must not change until the write completes.
+	// The source is the Len bytes at Offset in From. They must not change until the write completes.
 	From        *Region
 	Offset, Len int
-	// Or, if From is nil, it is Data: up to MaxCopy bytes, which are copied before [Conn.Write] returns.
+	// If From is nil, the source is Data instead. It may hold up to MaxCopy bytes, and is copied before [Conn.Write] returns.
 	Data []byte
 
-	// The bytes land at offset At in the peer's region To.
+	// The destination is offset At in the peer's region To.
 	To Remote
 	At int
 
-	// Notify makes the peer's Wait report Imm, once this write and all before it have landed. The
-	// peer must [Conn.Expect] it. A write of no bytes may notify too, and needs no To.
+	// Notify makes the peer's Wait report Imm, once this write and all earlier ones are in its memory. The peer must have
+	// called [Conn.Expect]. An empty write may notify too, and needs no To.
 	Notify bool
 	Imm    uint32
 }
 
-// Request numbers travel in the NIC's ID, with the queue in the low bit: a failed completion has no opcode.
+// A work request's ID holds its number, and in the low bit its queue, because a failed completion has no opcode.
 const receiveBit = 1
 
 var errNotConnected = errors.New("rdma: the connection cannot send before Connect")
 
-// Write posts all of the writes with one doorbell, or none of them. When the last has landed, Wait
-// reports one completion of kind [Written] with the given id. It never blocks: see [ErrFull].
+// Write posts all of the writes as one batch, or none of them. When the last is in the peer's memory, Wait reports one
+// completion of kind [Written] with the given id. Write never blocks: if the queue has no room, it returns [ErrFull].
 func (c *Conn) Write(id uint64, writes ...Write) error {
 	q := &c.send
 	q.mu.Lock()
@@ -79,7 +79,7 @@ func (c *Conn) Write(id uint64, writes ...Write) error {
 	return c.postBatch(sendEntry{id, Written})
 }
 
-// check returns the write's length.
+// check validates a write, and returns its length.
 func (c *Conn) check(w *Write) (int, error) {
 	n := w.Len
 	switch {
@@ -92,21 +92,21 @@ func (c *Conn) check(w *Write) (int, error) {
 	case w.Data != nil:
 		return 0, errors.New("it has both a source region and data")
 	case w.From.domain != c.domain:
-		return 0, errors.New("its source is registered in another domain than the connection's")
+		return 0, errors.New("its source is registered in another domain, not the connection's")
 	case w.From.closed.Load():
 		return 0, fmt.Errorf("its source: %w", ErrClosed)
 	case w.Offset < 0 || n < 0 || w.Offset > w.From.size-n:
-		return 0, fmt.Errorf("%d bytes at offset %d are outside its source of %d", n, w.Offset, w.From.size)
+		return 0, fmt.Errorf("%d bytes at offset %d are outside its source of %d bytes", n, w.Offset, w.From.size)
 	}
 	if w.At < 0 || w.To.Size < 0 || w.At > w.To.Size-n {
-		return 0, fmt.Errorf("%d bytes at offset %d are outside its target of %d", n, w.At, w.To.Size)
+		return 0, fmt.Errorf("%d bytes at offset %d are outside its target of %d bytes", n, w.At, w.To.Size)
 	}
 	return n, nil
 }
 
-// Send posts a message of up to MaxCopy bytes, which are copied before it returns. The peer must
-// [Conn.Expect] it, with a MaxReceive that holds it. When the peer's NIC has it, Wait reports a
-// completion of kind [Sent] with the given id. It never blocks: see [ErrFull].
+// Send posts a message of up to MaxCopy bytes, which it copies before it returns. The peer must have called [Conn.Expect], and
+// its MaxReceive must hold the message. When the peer's NIC has the message, Wait reports a completion of kind [Sent] with the
+// given id. Send never blocks: if the queue has no room, it returns [ErrFull].
 func (c *Conn) Send(id uint64, message []byte) error {
 	q := &c.send
 	q.mu.Lock()
@@ -129,7 +129,7 @@ func (c *Conn) Send(id uint64, message []byte) error {
 
 // Room returns how many more requests can be posted now.
 func (c *Conn) Room() int {
-	retired := c.send.retired.Load() // first, so that it is not ahead of posted
+	retired := c.send.retired.Load() // load this first, so that it cannot be ahead of posted
 	return max(0, c.config.SendDepth-int(c.send.posted.Load()-retired))
 }
 
@@ -143,8 +143,8 @@ func (c *Conn) canSend() error {
 	return nil
 }
 
-// copyIn makes data the source of the batch's next request, by way of that request's cell.
-// Only host memory can come this way, so the NIC is never asked to inline a GPU's.
+// copyIn copies data into the cell of the batch's next request, and makes that cell the request's source. Only host memory
+// takes this path, so the NIC is never asked to inline GPU memory.
 func (c *Conn) copyIn(wr *verbs.SendWR, data []byte) {
 	if len(data) == 0 {
 		return
@@ -158,7 +158,7 @@ func (c *Conn) copyIn(wr *verbs.SendWR, data []byte) {
 	}
 }
 
-// postBatch signals only the last request, whose completion retires all before it.
+// postBatch posts the batch. Only the last request is signalled, and its completion retires all the earlier ones.
 func (c *Conn) postBatch(entry sendEntry) error {
 	q := &c.send
 	next := q.posted.Load()
@@ -176,8 +176,8 @@ func (c *Conn) postBatch(entry sendEntry) error {
 	return nil
 }
 
-// Expect posts n receives, each good for one message or one write that notifies. Call it before
-// telling the peer that it may send. It fails with [ErrFull] if that would be more than RecvDepth at once.
+// Expect posts n receives. Each message from the peer uses one, as does each write with Notify. Call Expect before telling the
+// peer that it may send. It returns [ErrFull] if more than RecvDepth receives would be outstanding.
 func (c *Conn) Expect(n int) error {
 	q := &c.recv
 	q.mu.Lock()
@@ -186,7 +186,7 @@ func (c *Conn) Expect(n int) error {
 		return err
 	}
 	if n < 0 {
-		return fmt.Errorf("rdma: cannot expect %d arrivals", n)
+		return fmt.Errorf("rdma: cannot post %d receives", n)
 	}
 	if n > c.config.RecvDepth-int(q.posted-q.retired.Load()) {
 		return ErrFull

@@ -16,35 +16,35 @@ type Kind uint8
 
 // The kinds of completion.
 const (
-	Written  Kind = iota + 1 // a batch from [Conn.Write] is in the peer's memory; its sources are free
+	Written  Kind = iota + 1 // a batch from [Conn.Write] is in the peer's memory, and its sources may be reused
 	Sent                     // a message from [Conn.Send] has reached the peer
-	Notified                 // the peer's write with Notify has landed here, as have all before it
+	Notified                 // the peer's write with Notify, and all its earlier writes, are in local memory
 	Received                 // a message from the peer has arrived
 )
 
-// A Completion is a request that succeeded. One that fails is the error of [Conn.Wait].
+// A Completion reports a request that succeeded. [Conn.Wait] reports a failed request as its error.
 //
-// After [Notified], some GPUs need a flush before their kernels see the bytes; CUDA says which.
+// After [Notified], some GPUs need a flush before their kernels see the bytes. gpu.Device.FlushRemoteWrites does that if
+// needed.
 type Completion struct {
 	Kind Kind
 	Imm  uint32 // Notified: the peer's immediate
 	ID   uint64 // Written, Sent: the id that was posted
-	// Data is the message, if Kind is Received. It is the caller's own copy, made in the capacity
-	// that Data had when the Completion was handed to Wait.
+	// Data is a copy of the message, if Kind is Received. Wait reuses the slice's capacity, so a loop need not allocate.
 	Data []byte
 }
 
 const (
 	pollBatch = 64
-	// spinTime is about what sleeping and waking would cost, so it at worst doubles that.
+	// spinTime is about the cost of sleeping and waking, so spinning first at most doubles that cost.
 	spinTime = 30 * time.Microsecond
 )
 
 type waitState struct {
 	mu    sync.Mutex
 	wcs   []verbs.WC
-	spin  time.Duration // less than 0: for ever
-	armed bool          // a notification has been asked for, and not yet taken
+	spin  time.Duration // how long to poll before sleeping; negative to poll forever
+	armed bool          // a completion event has been requested, and not yet consumed
 
 	// The context of the last Wait stays watched, so that a loop on one context allocates nothing.
 	done <-chan struct{}
@@ -53,7 +53,7 @@ type waitState struct {
 
 func (w *waitState) init(config ConnConfig, emulated bool) {
 	w.wcs = make([]verbs.WC, min(pollBatch, config.SendDepth+config.RecvDepth))
-	// With one CPU, spinning only delays what it waits for; an emulated NIC is the CPU too.
+	// With one CPU, spinning only delays the work that it waits for. An emulated NIC needs the CPU too.
 	switch {
 	case min(runtime.NumCPU(), runtime.GOMAXPROCS(0)) == 1:
 	case config.BusyPoll:
@@ -70,11 +70,11 @@ func (w *waitState) unwatch() {
 	w.done, w.stop = nil, nil
 }
 
-// Wait fills into with completions, in order, and returns at least one or an error. It polls for
-// a few microseconds and then sleeps, holding no thread. Successes from before a failure come first.
-// When ctx ends it returns the cause, and the connection is still good.
+// Wait stores completions in into, in order, and returns how many. It returns at least one, or an error. It polls for a few
+// microseconds, and then sleeps without holding a thread. After a failure it first returns the earlier successes. If ctx ends,
+// Wait returns the context's cause, and the connection remains usable.
 //
-// Calls of Wait take turns, so let one goroutine make them.
+// Concurrent calls of Wait are serialized, so call it from one goroutine.
 func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
 	if len(into) == 0 {
 		return 0, errors.New("rdma: Wait needs room for a completion")
@@ -112,9 +112,10 @@ func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
 			w.unwatch()
 			w.done, w.stop = done, context.AfterFunc(ctx, c.cq.Wake)
 		}
-		// Arming covers only later completions, so one more poll comes between it and sleep.
+		// Arming reports only later completions, so the loop polls once more between arming and sleeping.
 		var err error
-		if w.armed = !w.armed; w.armed {
+		w.armed = !w.armed
+		if w.armed {
 			err = c.cq.Arm()
 		} else {
 			err = c.cq.Sleep()
@@ -125,7 +126,7 @@ func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
 	}
 }
 
-// reap polls once. It returns the successes, and records a failure. The caller holds wait.mu.
+// reap polls once. It stores the successes in into, and records any failure. The caller must hold wait.mu.
 func (c *Conn) reap(into []Completion) (count int) {
 	wcs := c.wait.wcs[:min(len(into), len(c.wait.wcs))]
 	n, err := c.cq.Poll(wcs)

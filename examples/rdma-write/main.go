@@ -1,8 +1,8 @@
-// Command rdma-write writes from one GPU buffer into another through an RDMA NIC, and checks the
-// bytes. Where there is no GPU it uses host memory.
+// Command rdma-write writes from one GPU buffer into another through an RDMA NIC, and checks the bytes. Without a GPU it uses
+// host memory.
 //
-// Both ends are in this process. Between two hosts the code is the same: each makes one end, and
-// they swap its Endpoint and the target's Remote, which are plain JSON.
+// Both ends are in this process. Between two hosts the code is the same: each host creates one end, and they exchange their
+// Endpoints and the target's Remote, which encode as JSON.
 package main
 
 import (
@@ -15,7 +15,6 @@ import (
 	"log"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -33,12 +32,12 @@ func main() {
 	} else {
 		log.Printf("using host memory: %v", err)
 	}
-	source, target := testenv.Must(memory.Alloc(size)), testenv.Must(memory.Alloc(size))
+	source, target := must(memory.Alloc(size)), must(memory.Alloc(size))
 	want, got := make([]byte, size), make([]byte, size)
 	rand.Read(want)
 	check(gpu.Copy(source.Span(), gpu.WrapBytes(want).Span()))
 
-	port := testenv.Must(rdma.Open(*name))
+	port := must(rdma.Open(*name))
 	sender, from := newEnd(port, source, rdma.Source)
 	receiver, to := newEnd(port, target, rdma.Target)
 	check(sender.Connect(receiver.Endpoint()))
@@ -47,8 +46,8 @@ func main() {
 	check(receiver.Expect(1)) // before the sender may write
 	check(sender.Write(1, rdma.Write{From: from, Len: size, To: to.Remote(), Notify: true, Imm: 42}))
 	done := make([]rdma.Completion, 1)
-	testenv.Must(sender.Wait(context.Background(), done)) // a failed write is this call's error, with its usual causes
-	testenv.Must(receiver.Wait(context.Background(), done))
+	must(sender.Wait(context.Background(), done)) // if the write failed, the error lists the usual causes
+	must(receiver.Wait(context.Background(), done))
 	if memory.OnDevice() {
 		check(memory.Device().FlushRemoteWrites())
 	}
@@ -58,15 +57,15 @@ func main() {
 		log.Fatal("the write completed, but its bytes did not arrive: look at ACS and the IOMMU")
 	}
 	fmt.Printf("wrote %d bytes of %v memory through %s, with immediate %d\n", size, memory, port.Name(), done[0].Imm)
-	check(errors.Join(port.Close(), source.Free(), target.Free())) // the NIC lets go before the memory does
+	check(errors.Join(port.Close(), source.Free(), target.Free())) // deregister the memory before freeing it
 }
 
-// newEnd makes a connection and registers a buffer, in a protection domain of their own.
+// newEnd creates a connection and registers a buffer, in a new protection domain.
 func newEnd(port *rdma.Port, buffer *gpu.Buffer, use rdma.Use) (*rdma.Conn, *rdma.Region) {
-	domain, addr := testenv.Must(port.NewDomain()), buffer.Span().Addr()
-	conn := testenv.Must(domain.NewConn(rdma.ConnConfig{}))
+	domain, addr := must(port.NewDomain()), buffer.Span().Addr()
+	conn := must(domain.NewConn(rdma.ConnConfig{}))
 	if !buffer.Memory().OnDevice() {
-		return conn, testenv.Must(domain.Register(addr, size, use))
+		return conn, must(domain.Register(addr, size, use))
 	}
 	file, offset, err := buffer.ExportDMABuf()
 	if err == nil {
@@ -77,11 +76,16 @@ func newEnd(port *rdma.Port, buffer *gpu.Buffer, use rdma.Use) (*rdma.Conn, *rdm
 		}
 	}
 	log.Printf("trying peermem: %v", err)
-	return conn, testenv.Must(domain.RegisterPeer(addr, size, use))
+	return conn, must(domain.RegisterPeer(addr, size, use))
 }
 
 func check(err error) {
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
 }

@@ -7,7 +7,8 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 )
 
-// The lab runs the example on host memory. This runs its GPU branches, on doubles; it exits if it fails.
+// The lab runs the example on host memory. This test runs its GPU branches on a mock GPU and NIC. The example exits if it
+// fails.
 func TestWithDeviceMemory(t *testing.T) {
 	for _, mode := range []string{"dmabuf", "peermem"} {
 		t.Run(mode, func(t *testing.T) {
