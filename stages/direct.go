@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"sync"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
@@ -13,52 +12,51 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// A DirectPath is a way by which a NIC reaches a GPU's memory.
+// A DirectPath is a NIC port that can reach a GPU's memory without staging, and the mode in which it does.
 type DirectPath struct {
-	Card string // as "NAME:PORT", for [Card]
+	Card string // the port, as "NAME:PORT"; pass it to [Card]
 	Mode string // "dmabuf" or "peermem"
 }
 
-// CheckDirect finds out whether an RDMA NIC can reach a GPU's memory, by trying: it registers 1 MiB,
-// writes into it and out of it through the NIC's loopback, and checks the bytes. NIC is "NAME" or
-// "NAME:PORT"; with "" each is tried, nearest to the GPU first.
+// CheckDirect tests whether an RDMA NIC can reach a GPU's memory directly. It registers 1 MiB, writes into it and out of it
+// through a loopback connection, and checks the bytes. nic is "NAME" or "NAME:PORT". If it is "", every port is tried in the
+// order that a stream prefers, nearest to the GPU first.
 //
-// If none can, the error wraps [ErrNoPath], and gives each reason with its fix.
-func CheckDirect(ctx context.Context, device *gpu.Device, card string) (DirectPath, error) {
+// If no port works, the error wraps [ErrNoPath], and gives each reason with its fix.
+func CheckDirect(ctx context.Context, device *gpu.Device, nic string) (DirectPath, error) {
 	if device == nil {
 		return DirectPath{}, errors.New("check for a direct path: the GPU is nil")
 	}
-	var why []string
 	info, tree := device.Info(), sysfs.Open("/")
 	if o := gpudirect.GPUObstacles(info); o != nil {
 		return DirectPath{}, fmt.Errorf("%w: %v", ErrNoPath, o)
 	}
-	ports, err := rdma.Ports()
+	all, err := rdma.Ports()
 	if err != nil {
 		return DirectPath{}, fmt.Errorf("%w: %w", ErrNoPath, err)
 	}
-	host := sync.OnceValue(func() gpudirect.Host { return gpudirect.ReadHost(tree) })
-	var others []string
-	for _, p := range gpudirect.Nearest(tree, info.PCIAddress, ports) {
-		if card != "" && card != p.Device && card != p.Name() {
-			others = append(others, p.Name())
+	ports, err := gpudirect.RankPorts(tree, &info, all, nic, nil)
+	if err != nil {
+		return DirectPath{}, fmt.Errorf("%w: %w", ErrNoPath, err)
+	}
+	var why []string
+	for _, p := range ports {
+		if p.Unusable != nil {
+			why = append(why, p.Unusable.Error())
 			continue
 		}
-		if err := p.Usable(); err != nil {
-			why = append(why, err.Error())
-			continue
-		}
-		try := func(mode string) error { return gpudirect.Try(ctx, device.Memory(), mode, p.Name(), rdma.GID{}) }
-		mode := gpudirect.Climb(host, info, p.Name(), try, func(reason string) { why = append(why, reason) })
+		mode, err := gpudirect.SelectMode(tree, &info, p.Name(), func(mode string) error {
+			if !gpudirect.IsDirect(mode) {
+				return ErrNoPath
+			}
+			return gpudirect.Try(ctx, device.Memory(), mode, p.Name(), rdma.GID{})
+		}, func(reason string) { why = append(why, reason) })
 		if ctx.Err() != nil {
 			return DirectPath{}, context.Cause(ctx)
 		}
-		if mode != "" {
+		if err == nil {
 			return DirectPath{p.Name(), mode}, nil
 		}
-	}
-	if len(why) == 0 {
-		why = []string{fmt.Sprintf("there is no RDMA port %q; this machine has %s", card, strings.Join(others, ", "))}
 	}
 	return DirectPath{}, fmt.Errorf("%w: %s", ErrNoPath, strings.Join(why, "; "))
 }

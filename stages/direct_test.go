@@ -17,9 +17,9 @@ func TestCheckDirectOnGPU(t *testing.T) {
 		blocked, old, good := verbstest.NewCard("blocked", "192.0.2.1"), verbstest.NewCard("old", "192.0.2.2"), verbstest.NewCard("good", "192.0.2.3")
 		blocked.NoPeerMem, blocked.Faults, old.NoDMABuf = true, map[verbstest.Method]verbstest.Fault{verbstest.DMABuf: verbstest.Silent}, true
 		device := verbstest.Install(t, blocked, good, old).AttachGPU(t, verbstest.GPUOptions{Withhold: true})
-		for card, want := range map[string]string{"": "good:1 dmabuf", "old": "old:1 peermem", "good:1": "good:1 dmabuf"} {
-			if path, err := stages.CheckDirect(t.Context(), device, card); path.Card+" "+path.Mode != want || err != nil {
-				t.Errorf("NIC %q gives %s, %s, %v; want %s", card, path.Card, path.Mode, err, want)
+		for nic, want := range map[string]string{"": "good:1 dmabuf", "old": "old:1 peermem", "good:1": "good:1 dmabuf"} {
+			if path, err := stages.CheckDirect(t.Context(), device, nic); path.Card+" "+path.Mode != want || err != nil {
+				t.Errorf("NIC %q gives %s, %s, %v; want %s", nic, path.Card, path.Mode, err, want)
 			}
 		}
 		notDirect(t, device, "blocked", "no dmabuf", "its bytes did not arrive", "ACS", "no peermem", "bad address")
@@ -28,17 +28,17 @@ func TestCheckDirectOnGPU(t *testing.T) {
 }
 
 func TestCheckDirectWithoutGPUDirect(t *testing.T) {
-	fake := cudatest.Install(t)
-	fake.Attributes[cuda.GPUDirect] = 0
-	notDirect(t, fake.Device(t), "", "has no GPUDirect RDMA", "data-centre")
+	mock := cudatest.Install(t)
+	mock.Attributes[cuda.GPUDirect] = 0
+	notDirect(t, mock.Device(t), "", "has no GPUDirect RDMA", "data-centre")
 }
 
-func notDirect(t *testing.T, device *gpu.Device, card string, words ...string) {
+func notDirect(t *testing.T, device *gpu.Device, nic string, words ...string) {
 	t.Helper()
-	_, err := stages.CheckDirect(t.Context(), device, card)
+	_, err := stages.CheckDirect(t.Context(), device, nic)
 	for _, word := range words {
 		if !errors.Is(err, stages.ErrNoPath) || !strings.Contains(err.Error(), word) {
-			t.Errorf("NIC %q: the error %v does not say %q", card, err, word)
+			t.Errorf("NIC %q: the error %v does not say %q", nic, err, word)
 		}
 	}
 }

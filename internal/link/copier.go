@@ -2,20 +2,20 @@ package link
 
 import "github.com/penstock-go/penstock/gpu"
 
-// A Copier enqueues copies on a stream, joining those that continue one another: a burst of small
-// frames in consecutive slots then costs one call into the driver.
+// A Copier enqueues copies on a GPU stream, and merges adjacent ones. A burst of small frames in consecutive slots then costs
+// one driver call.
 type Copier struct {
 	Stream   *gpu.Stream
 	dst, src gpu.Span
 	err      error
 }
 
-// Add copies src to dst, which is as long.
+// Add copies src to dst, which has the same length. The copy may not be enqueued until Flush.
 func (c *Copier) Add(dst, src gpu.Span) {
 	if src.Len() == 0 {
 		return
 	}
-	if continues(c.dst, dst) && continues(c.src, src) {
+	if adjacent(c.dst, dst) && adjacent(c.src, src) {
 		c.dst, c.src = extend(c.dst, dst.Len()), extend(c.src, src.Len())
 		return
 	}
@@ -23,7 +23,7 @@ func (c *Copier) Add(dst, src gpu.Span) {
 	c.dst, c.src = dst, src
 }
 
-// Flush enqueues what is left, and returns the event after all the copies, and their first error.
+// Flush enqueues the pending copy. It returns an event that follows all the copies, and the first error.
 func (c *Copier) Flush() (gpu.Event, error) {
 	c.enqueue()
 	return c.Stream.Record(), c.err
@@ -36,7 +36,7 @@ func (c *Copier) enqueue() {
 	c.dst, c.src = gpu.Span{}, gpu.Span{}
 }
 
-func continues(a, b gpu.Span) bool {
+func adjacent(a, b gpu.Span) bool {
 	return a.Buffer() == b.Buffer() && a.Offset()+a.Len() == b.Offset()
 }
 

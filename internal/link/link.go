@@ -1,10 +1,11 @@
-// Package link is the one interface behind which rdma, local and tcp move frames.
+// Package link defines the interface through which a stream moves frames. The packages locallink, rdmalink and tcplink
+// implement it. link.go holds the interface, path.go describes the path that a connection took, and copier.go and wakeup.go
+// hold helpers for implementations.
 //
-// A connection carries transfers from producer to consumer, and small messages both ways. The
-// consumer grants slots, and transfer n lands in the slot of grant n. A link knows nothing of
-// policies, credit or liveness: those are package flow's.
+// A connection carries frames from the producer to the consumer, and small messages in both directions. The consumer grants
+// slots of its ring, and transfer n is written to the slot of grant n. Policies, credit and heartbeats belong to package flow.
 //
-// Setting up takes one or more round trips, over NATS or an older connection, which the link sees as its own JSON:
+// Set-up takes one or more round trips, over NATS or an existing connection. Each link defines its own JSON messages:
 //
 //	producer                                  consumer
 //	Listener.Offer      --- offer --->        Kind.Dial
@@ -12,6 +13,13 @@
 //	                    --- reply --->
 //	Sender.Establish    <== probe ===>          returns a Receiver
 //	Sender.Start        <-- ready ----        Receiver.Start
+//
+// # Adding a link
+//
+//  1. Add its name to path.go, and say in [Path.ZeroCopy] when it is zero-copy.
+//  2. Write a package that exports a [Kind]. locallink is the shortest example, and package sock helps with sockets.
+//  3. Run the conformance suite on it: see linktest.RunEverywhere.
+//  4. Add the Kind to linkPreference in internal/stream/links.go, and its name to the values of the "link" option.
 package link
 
 import (
@@ -25,30 +33,29 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 )
 
-// SetupTimeout is how long a half-open connection lasts: from Accept until ready.
+// SetupTimeout is how long a connection may stay half-open, from Accept until the consumer is ready.
 const SetupTimeout = 10 * time.Second
 
 // ProbeSize is the size of Ring.Probe.
 const ProbeSize = 4096
 
-// ErrNotZeroCopy is wrapped when RequireZeroCopy rules out every way that a link has.
+// ErrNotZeroCopy is wrapped when RequireZeroCopy rules out every mode that a link has.
 var ErrNotZeroCopy = errors.New("the path would not be zero-copy")
 
-// ErrTurnedAway is wrapped when the producer closed a connection during its set-up. It does that to
-// a consumer that was too slow, so joining again may help.
+// ErrTurnedAway is wrapped when the producer closed a connection during set-up. The producer does that when a consumer is too
+// slow, so joining again may succeed.
 var ErrTurnedAway = errors.New("the producer did not take the connection")
 
-// A Kind is one way to connect.
+// A Kind is one implementation of the link interface.
 type Kind struct {
 	Name string
-	// Listen makes the producer's side. The error says why this machine cannot offer the link.
+	// Listen creates the producer's side. Its error says why this machine cannot offer the link.
 	Listen func(Source, Options) (Listener, error)
-	// Dial makes one connection into the ring and proves it with a probe write. It may call join
-	// several times, as it steps down from one way to the next; each call abandons the one before.
-	// The error says why the link cannot be had, and what to do about it. After an error the
-	// ring's slots are as they were, and nobody can write to them.
+	// Dial connects to the producer, and tests the connection with a probe write. It may call join once for each mode that it
+	// falls back to; each call abandons the previous one. Its error says why the link is unavailable, and how to fix that.
+	// After an error the ring's slots are unchanged, and no peer can write to them.
 	Dial func(ctx context.Context, offer json.RawMessage, join Join, ring Ring, o Options) (Receiver, Path, error)
-	// Unfenced says that closing a Receiver cannot stop the producer from writing to granted slots.
+	// Unfenced is true if the producer can still write to granted slots after the Receiver has been closed.
 	Unfenced bool
 }
 
@@ -59,7 +66,7 @@ type Join func(ctx context.Context, request, reply any) error
 // Options are the user's settings for one end.
 type Options struct {
 	RequireZeroCopy bool
-	// RequireEncrypted has tcp use TLS on loopback too. The caller rules out rdma.
+	// RequireEncrypted makes tcp use TLS even on loopback. The caller must rule out rdma.
 	RequireEncrypted bool
 	BusyPoll         bool
 
@@ -69,18 +76,16 @@ type Options struct {
 
 	Listen, Advertise string // tcp: HOST:PORT to bind, and HOST[:PORT] to tell consumers if that differs
 	NATSAddress       string // tcp: the IP address by which this host reaches NATS; empty if unknown
-	Connections       int    // tcp: how many to stripe over; 0 to choose
-	Plaintext         bool   // tcp: no TLS, if the peer says so too
+	Connections       int    // tcp: the number of data sockets; 0 to choose
+	Plaintext         bool   // tcp: skip TLS, if the peer allows that too
 
-	// OnFallback, never nil, is told of each way that was tried or ruled out, with the reason and the
-	// fix. The caller logs each text once.
+	// OnFallback is called with the reason and the fix for each mode or port that failed or was ruled out. It is never nil.
 	OnFallback func(reason string)
-	// Refused, if set, is told of each stranger that a Listener turns away.
+	// Refused, if set, is called for each socket that a Listener rejects.
 	Refused func(peer string, reason error)
 }
 
-// A Source is the producer's ring. Every Transfer's data lies in the buffer, which outlives the
-// Listener.
+// A Source is the producer's ring. Its buffer holds the data of every Transfer, and outlives the Listener.
 type Source struct {
 	Buffer   *gpu.Buffer
 	Slots    int
@@ -104,7 +109,7 @@ func (r Ring) Slot(i, n int) gpu.Span {
 	return r.Buffer.Span().Slice(i*r.Layout.Stride, i*r.Layout.Stride+n)
 }
 
-// Probe returns the part of the buffer that belongs to no slot, and takes the probe write.
+// Probe returns the area after the last slot, which receives the probe write.
 func (r Ring) Probe() gpu.Span {
 	return r.Buffer.Span().Slice(ProbeOffset(r.Layout), RingBytes(r.Layout))
 }
@@ -113,10 +118,10 @@ func (r Ring) Probe() gpu.Span {
 type Listener interface {
 	// Offer returns what a consumer needs in order to dial, to be sent as JSON.
 	Offer() any
-	// Accept answers a join without waiting for the consumer. The request is untrusted. The layout
-	// of the consumer's ring has been checked, and its slots are as large as the source's.
+	// Accept answers a join without waiting for the consumer. The request is untrusted. The caller has validated the layout of
+	// the consumer's ring, and has checked that its slots are as large as the source's.
 	Accept(request json.RawMessage, ring gpuring.Layout) (s Sender, reply any, err error)
-	// StopListening frees the address for another Listener. The Senders go on.
+	// StopListening frees the address for another Listener. Existing Senders keep working.
 	StopListening()
 	// Close is called after every Sender has been closed.
 	Close() error
@@ -124,37 +129,36 @@ type Listener interface {
 
 // A Conn is either end of a connection.
 type Conn interface {
-	// Send passes the peer a message of at most flow.MaxMessage bytes. Messages never wait behind
-	// transfers, and have no order relative to them. Send does not block, keep the bytes or
-	// allocate. It may drop the message while the peer is not reading, as each one is repeated.
-	// Calls come after Start, from any goroutine, Message's too, and possibly during or after Close.
+	// Send sends a message of at most flow.MaxMessage bytes. Messages never wait behind transfers, and are not ordered relative
+	// to them. Send does not block, allocate or keep the slice. It may drop the message while the peer is not reading, so use
+	// it for messages that are repeated. Any goroutine may call it after Start, even from Events.Message, or during or after
+	// Close.
 	Send(message []byte)
-	// Deliver is Send for a message that is not repeated: it waits until the link has room. Unless the
-	// connection breaks, such messages all arrive, in order. It must not be called from one of the events.
+	// Deliver is Send for a message that must not be dropped: it waits until the link has room. Such messages all arrive in
+	// order, unless the connection breaks. It must not be called from a method of Events.
 	Deliver(ctx context.Context, message []byte) error
-	// Close is the fence: once it returns, the link touches no slot and makes no more calls to its
-	// events. It must not be called from one of those, and returns promptly even if the peer is
-	// frozen. It may be called more than once, and while any other method runs.
+	// Close is a fence: once it returns, the link touches no slot and calls no method of Events. It must not be called from
+	// such a method. It returns promptly even if the peer is frozen. It may be called repeatedly, and during any other method.
 	Close() error
 }
 
-// Events are called from the link's goroutines, after Start. They do not block. Different methods
-// may run at once, but no method runs twice at once.
+// Events are callbacks that a link makes from its own goroutines, after Start. They must not block. Different methods may run
+// concurrently, but calls of one method never overlap.
 type Events interface {
-	// Message passes on what the peer sent. The bytes are valid only during the call.
+	// Message reports a message from the peer. The bytes are valid only during the call.
 	Message(message []byte)
-	// Broken says, at most once, that the connection is of no more use. Close must still be called.
+	// Broken reports, at most once, that the connection has failed. Close must still be called.
 	Broken(error)
 }
 
-// A Transfer is one frame on its way.
+// A Transfer is one frame in transit.
 type Transfer struct {
 	Slot       int      // in the consumer's ring
-	Data       gpu.Span // on the producer's side only: finished work, Descriptor.Length bytes, possibly none
+	Data       gpu.Span // producer only: the Descriptor.Length bytes to send, possibly none; GPU work on them is finished
 	Descriptor flow.Descriptor
-	// CopiedOut, if set, is called by a sender that stages, when it has copied the last byte from the GPU.
+	// CopiedOut, if set, is called when a staged sender has copied the frame's last byte out of the GPU.
 	CopiedOut func()
-	// Landed is when a receiver that stages had the last byte in host memory, in nanoseconds since 1970.
+	// Landed is when a staged receiver had the frame's last byte in host memory, in Unix nanoseconds.
 	Landed int64
 }
 
@@ -165,9 +169,9 @@ type Sender interface {
 	Establish(context.Context) error
 	// Start is called once, after Establish.
 	Start(SenderEvents)
-	// Write starts transfers, in order. It may block until the link has room, or is closed. It does
-	// not keep the slice, but may read each Data until Sent covers it. Calls come from one
-	// goroutine, and only for granted slots. After an error the connection is of no more use.
+	// Write starts transfers, in order. It may block until the link has room, or is closed. It does not keep the slice, but may
+	// read each transfer's Data until Sent reports it. One goroutine calls it, and only for granted slots. An error ends the
+	// connection.
 	Write([]Transfer) error
 }
 
@@ -184,16 +188,15 @@ type Receiver interface {
 	Conn
 	// Start is called once, before any Grant.
 	Start(ReceiverEvents)
-	// Grant appends slots to the log of those that the producer may write to. It does not block,
-	// and it returns before the producer is told. Calls come from one goroutine at a time.
+	// Grant appends slots to the log of slots that the producer may write to. It does not block. The caller tells the producer
+	// after Grant has returned. Calls never overlap.
 	Grant(slots []int) error
 }
 
 // ReceiverEvents is what a Receiver reports.
 type ReceiverEvents interface {
 	Events
-	// Arrived reports the next transfers, in order. Each is whole, and visible to the host or GPU
-	// that owns the ring. Slot comes from the link's own log of grants, never from the peer. The
-	// slice is valid only during the call.
+	// Arrived reports the next transfers, in order. Each is complete, and visible to the host or GPU that owns the ring. Slot
+	// comes from the link's own log of grants, never from the peer. The slice is valid only during the call.
 	Arrived([]Transfer)
 }

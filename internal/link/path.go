@@ -13,7 +13,7 @@ const (
 	TCP   = "tcp"
 )
 
-// The ways in which one end's memory takes part in a link.
+// The modes, which say how a link reaches one end's ring.
 const (
 	Host    = "host"    // the ring is in host memory
 	IPC     = "ipc"     // GPU memory, copied to or from directly on one host
@@ -22,17 +22,17 @@ const (
 	Staged  = "staged"  // GPU memory, copied through pinned host memory
 )
 
-// A Path says how the bytes travel.
+// A Path says which link a connection uses, and in which mode at each end.
 type Path struct {
 	Link     string `json:"link"`
 	Producer string `json:"producer"`
 	Consumer string `json:"consumer"`
-	// Encrypted says that a tcp link is TLS.
+	// Encrypted is true if a tcp link uses TLS.
 	Encrypted bool `json:"encrypted"`
-	// The ports of an rdma link.
+	// The NIC ports of an rdma link, as "NAME:PORT".
 	ProducerCard string `json:"producer_card,omitempty"`
 	ConsumerCard string `json:"consumer_card,omitempty"`
-	// Why holds what the link has to add, such as the NICs in use, or why an end is staged.
+	// Why gives details for the user, such as the NICs in use, or the reason why an end is staged.
 	Why string `json:"why"`
 }
 
@@ -49,7 +49,7 @@ func (p Path) ZeroCopy() bool {
 
 func (p Path) String() string { return fmt.Sprintf("%s (%s to %s)", p.Link, p.Producer, p.Consumer) }
 
-// Mode returns Host for host memory, and the given mode for a GPU's.
+// Mode returns Host for host memory, and onDevice for GPU memory.
 func Mode(m gpu.Memory, onDevice string) string {
 	if m.OnDevice() {
 		return onDevice

@@ -9,50 +9,52 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
-// noLink is the link of a path to a peer that none reaches.
+// noLink is the name of the link when no link reaches the peer.
 const noLink = "none"
 
-// checkPeer reports a test across the wire, and puts what it measured in the place of what was foreseen.
-func (e *exam) checkPeer() {
-	p := e.Peer
+// checkPeer reports the test with a peer, and replaces the predicted best path with the measured one.
+func (d *diagnosis) checkPeer() {
+	p := d.Peer
 	if p == nil {
 		return
 	}
-	e.section = "Across the wire"
+	d.section = "Test with the peer"
 	if p.Error != "" {
-		e.add("peer", Fail, p.Error, "on the other host, run penstock doctor --serve "+p.Name+" with the same --nats")
+		d.add("peer", Fail, p.Error, "on the other host, run penstock doctor --serve "+p.Name+" with the same --nats")
 		return
 	}
-	if e.peer = p.Host; p.SameHost {
-		e.add("peer", Warn, p.Host+" is this very host, so no wire was tested", "run --serve on another host")
+	d.peer = p.Host
+	if p.SameHost {
+		d.add("peer", Warn, p.Host+" is this host, so the network was not tested", "run --serve on another host")
 	}
-	// A link counts if it works both ways, and is only as good as its worse direction.
+	// A link counts only if it works in both directions, and the worse direction gives the verdict.
 	paths := map[string][]stages.Path{}
 	var failure, change string
-	for _, leg := range p.Legs {
-		id := "peer." + leg.Link + "." + leg.Step
-		way := map[string]string{stepSend: "to ", stepReceive: "from "}[leg.Step] + p.Host
+	for _, step := range p.Steps {
+		id := "peer." + step.Link + "." + step.Step
+		way := map[string]string{stepSend: "to ", stepReceive: "from "}[step.Step] + p.Host
 		switch {
-		case leg.Error != "":
-			detail := strings.NewReplacer(stages.ErrNoPath.Error()+": ", "", "no "+leg.Link+": ", "").Replace(leg.Error)
-			fix := peerFix(leg, p.Host)
-			if e.add(id, Fail, detail, fix); failure == "" {
-				failure, change = "no "+leg.Link+": "+detail, fix
+		case step.Error != "":
+			detail := strings.NewReplacer(stages.ErrNoPath.Error()+": ", "", "no "+step.Link+": ", "").Replace(step.Error)
+			fix := peerFix(step, p.Host)
+			d.add(id, Fail, detail, fix)
+			if failure == "" {
+				failure, change = "no "+step.Link+": "+detail, fix
 			}
-		case leg.Step == stepEcho:
-			e.ok(id, "one way, a frame of 4 KiB takes %s (p99 %s): half the round trip, over %d trips", brief(leg.P50), brief(leg.P99), leg.Frames)
+		case step.Step == stepEcho:
+			d.ok(id, "a 4 KiB frame takes %s one way (p99 %s), measured as half the round trip over %d trips", shortDuration(step.P50), shortDuration(step.P99), step.Frames)
 		default:
-			paths[leg.Link] = append(paths[leg.Link], leg.Path)
-			rate := float64(leg.Bytes) * (1 - 1/float64(max(leg.Frames, 1))) / max(leg.Seconds, 1e-9) // the time starts at the first frame
-			text := fmt.Sprintf("%s: %s over %d frames, every byte verified; %v", way, decimalRate(rate), leg.Frames, leg.Path)
+			paths[step.Link] = append(paths[step.Link], step.Path)
+			rate := float64(step.Bytes) * (1 - 1/float64(max(step.Frames, 1))) / max(step.Seconds, 1e-9) // the time starts at the first frame
+			text := fmt.Sprintf("%s: %s over %d frames, every byte verified; %v", way, decimalRate(rate), step.Frames, step.Path)
 			switch {
-			case leg.Link == link.TCP || leg.Path.ZeroCopy:
-				e.ok(id, "%s", text)
-			case len(e.Plans) > 0:
-				e.add(id, Warn, text, "make the changes at the top, and those that penstock doctor lists on "+p.Host)
+			case step.Link == link.TCP || step.Path.ZeroCopy:
+				d.ok(id, "%s", text)
+			case len(d.Plans) > 0:
+				d.add(id, Warn, text, "make the changes at the top of this report, and those that penstock doctor lists on "+p.Host)
 			default:
-				change = "make the changes that penstock doctor lists on " + p.Host + "; if it lists none, follow the reason at the top"
-				e.add(id, Warn, text, change)
+				change = "make the changes that penstock doctor lists on " + p.Host + "; if it lists none, see the reason at the top of this report"
+				d.add(id, Warn, text, change)
 			}
 		}
 	}
@@ -61,22 +63,25 @@ func (e *exam) checkPeer() {
 		best = paths[link.TCP]
 	}
 	if len(best) < 2 {
-		e.BestPath = stages.Path{Link: noLink, Why: failure}
-	} else if e.BestPath = best[max(0, slices.IndexFunc(best, func(p stages.Path) bool { return !p.ZeroCopy }))]; e.BestPath.Link == link.TCP {
-		e.BestPath.Why = failure
+		d.BestPath = stages.Path{Link: noLink, Why: failure}
+	} else {
+		d.BestPath = best[max(0, slices.IndexFunc(best, func(p stages.Path) bool { return !p.ZeroCopy }))]
 	}
-	if len(e.Plans) == 0 && !e.BestPath.ZeroCopy && change != "" {
-		e.Plans = []Plan{{Changes: []string{change}}}
+	if d.BestPath.Link == link.TCP {
+		d.BestPath.Why = failure
+	}
+	if len(d.Plans) == 0 && !d.BestPath.ZeroCopy && change != "" {
+		d.Plans = []Plan{{Changes: []string{change}}}
 	}
 }
 
-func peerFix(leg Leg, host string) string {
-	has := func(text string) bool { return strings.Contains(leg.Error, text) }
+func peerFix(step StepResult, host string) string {
+	has := func(text string) bool { return strings.Contains(step.Error, text) }
 	switch {
-	case leg.Link == link.TCP:
+	case step.Link == link.TCP:
 		return "let each host open TCP connections to the other; give --listen an address that the other can reach, and a port that the firewall allows"
 	case has("same kind"):
-		return "leave out --gid-index on both hosts, and give both NICs addresses of one IP version"
+		return "leave out --gid-index on both hosts, and give both NICs addresses of the same IP version"
 	case has("did not answer"):
 		return "make each NIC's address reachable from the other (try ping), let UDP port 4791 through, and leave out --gid-index on both hosts"
 	case has("MTU"):

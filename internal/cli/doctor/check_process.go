@@ -25,11 +25,11 @@ const (
 	capBPF      = 39
 )
 
-// A process is what this one is allowed, and where it runs.
+// A process describes this process's limits and capabilities, and the environment that it runs in.
 type process struct {
 	memlock      int // -1 for no limit
 	memlockKnown bool
-	capabilities uint64 // over the whole machine: none within a user namespace
+	capabilities uint64 // those that apply to the whole machine, so none inside a user namespace
 	container    string
 	virtual      bool
 }
@@ -50,7 +50,8 @@ func readProcess(tree *sysfs.Tree) (p process) {
 	}
 	limit := find("/proc/self/limits", "memlock", memlockLine)
 	n, err := strconv.Atoi(limit)
-	if p.memlock, p.memlockKnown = n, err == nil; limit == "unlimited" {
+	p.memlock, p.memlockKnown = n, err == nil
+	if limit == "unlimited" {
 		p.memlock, p.memlockKnown = -1, true
 	}
 	p.capabilities, _ = strconv.ParseUint(find("/proc/self/status", "CapEff", capabilitiesLine), 16, 64)
@@ -64,7 +65,7 @@ func readProcess(tree *sysfs.Tree) (p process) {
 			p.container = sign.name
 		}
 	}
-	// A pod may have no service account, but it has this variable. Nothing else of the environment is kept.
+	// A pod may have no service account, but always has this variable. Nothing else in the environment is recorded.
 	if tree.Digest("/proc/self/environ", "kubernetes", contains("KUBERNETES_SERVICE_HOST=")) == "true" {
 		p.container = "Kubernetes"
 	}
@@ -78,29 +79,29 @@ func contains(text string) func([]byte) string {
 
 func (p process) has(capability int) bool { return p.capabilities&(1<<capability) != 0 }
 
-func (p process) locksLessThan(n int) bool {
+func (p process) memlockBelow(n int) bool {
 	return p.memlockKnown && p.memlock >= 0 && p.memlock < n && !p.has(capIPCLock)
 }
 
-// starved says that not even a trial would fit, and cramped that a ring of large frames might not.
-func (p process) starved() bool { return p.locksLessThan(3 * gpudirect.TrialBytes) }
-func (p process) cramped() bool { return p.locksLessThan(1 << 30) }
+// memlockTooLow reports whether even a trial would exceed the limit, and memlockLow whether a ring of large frames might.
+func (p process) memlockTooLow() bool { return p.memlockBelow(3 * gpudirect.TrialBytes) }
+func (p process) memlockLow() bool    { return p.memlockBelow(1 << 30) }
 
-func (e *exam) checkProcess() {
-	p := e.process
+func (d *diagnosis) checkProcess() {
+	p := d.process
 	switch text := "locked memory is limited to " + size.String(p.memlock); {
 	case !p.memlockKnown:
-		e.add("process.memlock", Unknown, "the locked-memory limit cannot be read", "see ulimit -l")
+		d.add("process.memlock", Unknown, "the locked-memory limit cannot be read", "run ulimit -l")
 	case p.memlock < 0:
-		e.ok("process.memlock", "locked memory has no limit")
+		d.ok("process.memlock", "locked memory has no limit")
 	case p.has(capIPCLock):
-		e.ok("process.memlock", "%s, but CAP_IPC_LOCK lifts that; a process without it has the limit", text)
-	case p.starved():
-		e.add("process.memlock", Fail, text+", too little for RDMA", gpudirect.FixMemlock)
-	case p.cramped():
-		e.add("process.memlock", Warn, text+", which bounds the host rings and staging buffers of the rdma link", gpudirect.FixMemlock)
+		d.ok("process.memlock", "%s, but this process has CAP_IPC_LOCK, which lifts the limit; a process without that capability is limited", text)
+	case p.memlockTooLow():
+		d.add("process.memlock", Fail, text+", too little for RDMA", gpudirect.FixMemlock)
+	case p.memlockLow():
+		d.add("process.memlock", Warn, text+", which limits the size of the host rings and staging buffers of the rdma link", gpudirect.FixMemlock)
 	default:
-		e.ok("process.memlock", "%s", text)
+		d.ok("process.memlock", "%s", text)
 	}
 
 	where := "on the host"
@@ -111,73 +112,73 @@ func (e *exam) checkProcess() {
 		where = "in a container (" + p.container + ") " + where
 	}
 	if p.has(capSysAdmin) {
-		e.ok("process.rights", "%s, with root's rights", where)
+		d.ok("process.rights", "%s, with root privileges", where)
 	} else {
-		e.ok("process.rights", "%s, without root's rights, which streams do not need; root would add the check of ACS, XDP capture and penstock audit", where)
+		d.ok("process.rights", "%s, without root privileges; streams do not need them, but the ACS check, XDP capture and penstock audit do", where)
 	}
-	e.checkXDP()
+	d.checkXDP()
 
-	switch n := e.NATS; {
+	switch n := d.NATS; {
 	case n.Error != "" && n.Default:
-		e.add("nats", Warn, "no server answers at the default address; a producer would embed one, which serves this host only",
-			"for streams between hosts, run `penstock serve --listen 0.0.0.0` on one, and give all its URL as --nats")
+		d.add("nats", Warn, "no server answers at the default address; a producer would start an embedded server, which only this host can reach",
+			"for streams between hosts, run `penstock serve --listen 0.0.0.0` on one host, and give its URL to every host as --nats")
 	case n.Error != "":
 		cut := max(strings.LastIndex(n.Error, ": "), 0) // the advice comes last
-		e.add("nats", Fail, cmp.Or(n.Error[:cut], n.Error), strings.TrimPrefix(n.Error[cut:], ": "))
+		d.add("nats", Fail, cmp.Or(n.Error[:cut], n.Error), strings.TrimPrefix(n.Error[cut:], ": "))
 	case n.RoundTrip > 5*time.Millisecond:
-		e.add("nats", Warn, fmt.Sprintf("server %s at %s, round trip %s; each freed slot waits that long", n.Version, n.Server, brief(n.RoundTrip)),
-			"run a NATS server or leaf node near both ends, or deepen the ring (--slots)")
+		d.add("nats", Warn, fmt.Sprintf("server %s at %s, round trip %s; a freed slot takes that long to become available to the producer", n.Version, n.Server, shortDuration(n.RoundTrip)),
+			"run a NATS server or leaf node near both ends, or give the ring more slots (--slots)")
 	default:
-		e.ok("nats", "server %s at %s, round trip %s", n.Version, n.Server, brief(n.RoundTrip))
+		d.ok("nats", "server %s at %s, round trip %s", n.Version, n.Server, shortDuration(n.RoundTrip))
 	}
 
-	switch c := e.Clock; {
+	switch c := d.Clock; {
 	case c == nil:
-		e.add("clock", Unknown, "the kernel does not say whether the clock is synchronised", "see timedatectl or chronyc tracking")
+		d.add("clock", Unknown, "the kernel does not say whether the clock is synchronised", "run timedatectl or chronyc tracking")
 	case c.Synchronized:
-		e.ok("clock", "synchronised, to within %s by the kernel's bound", brief(c.MaxError))
+		d.ok("clock", "synchronised, with an error of at most %s according to the kernel", shortDuration(c.MaxError))
 	default:
-		e.add("clock", Warn, "not synchronised, so capture times from different hosts cannot be compared", "run NTP or PTP on each host (sudo apt-get install chrony)")
+		d.add("clock", Warn, "not synchronised, so capture times from different hosts cannot be compared", "run NTP or PTP on each host (sudo apt-get install chrony)")
 	}
 }
 
-// checkXDP only warns: XDP is for capturing a sensor's packets, which an ordinary socket can do too.
-func (e *exam) checkXDP() {
-	const id, without = "process.xdp", "; sensors' packets can still come through a socket"
+// checkXDP never fails, because XDP only captures a sensor's packets, which an ordinary socket can do too.
+func (d *diagnosis) checkXDP() {
+	const id, without = "process.xdp", "; sensor packets can still be captured through an ordinary socket"
 	var lacks []string
 	for _, c := range []struct {
 		name string
 		has  bool
 	}{
-		{"NET_RAW", e.process.has(capNetRaw)},
-		{"NET_ADMIN", e.process.has(capNetAdmin)},
-		{"BPF", e.process.has(capBPF) || e.process.has(capSysAdmin)},
-		{"IPC_LOCK", !e.process.locksLessThan(packet.XDPBytes)},
+		{"NET_RAW", d.process.has(capNetRaw)},
+		{"NET_ADMIN", d.process.has(capNetAdmin)},
+		{"BPF", d.process.has(capBPF) || d.process.has(capSysAdmin)},
+		{"IPC_LOCK", !d.process.memlockBelow(packet.XDPBytes)},
 	} {
 		if !c.has {
 			lacks = append(lacks, c.name)
 		}
 	}
 	switch {
-	case e.XDP != "ok" && e.XDP != "denied":
-		e.add(id, Warn, "no AF_XDP socket: "+e.XDP+without, "for --xdp, boot a Linux kernel, 5.9 or later, built with CONFIG_XDP_SOCKETS")
-	case gpudirect.Older(e.host.Kernel, 5, 9):
-		e.add(id, Warn, "Linux "+e.host.Kernel+" is too old for --xdp"+without, "for --xdp, boot Linux 5.9 or later")
+	case d.XDP != "ok" && d.XDP != "denied":
+		d.add(id, Warn, "no AF_XDP socket: "+d.XDP+without, "for --xdp, boot a Linux kernel, 5.9 or later, built with CONFIG_XDP_SOCKETS")
+	case gpudirect.VersionBefore(d.host.Kernel, 5, 9):
+		d.add(id, Warn, "Linux "+d.host.Kernel+" is too old for --xdp"+without, "for --xdp, boot Linux 5.9 or later")
 	case lacks != nil:
 		docker := "--cap-add " + strings.Join(lacks, " --cap-add ")
 		if slices.Contains(lacks, "BPF") {
 			docker += "; Docker 20.10 takes SYS_ADMIN in place of BPF"
 		}
-		e.add(id, Warn, "--xdp needs the capabilities "+strings.Join(lacks, ", ")+without, "for --xdp, run the producer as root (docker: "+docker+")")
-	case e.XDP == "denied":
-		e.add(id, Warn, "a security policy refuses AF_XDP sockets"+without, "for --xdp, allow AF_XDP in the seccomp or AppArmor profile")
+		d.add(id, Warn, "--xdp needs the capabilities "+strings.Join(lacks, ", ")+without, "for --xdp, run the producer as root (docker: "+docker+")")
+	case d.XDP == "denied":
+		d.add(id, Warn, "a security policy refuses AF_XDP sockets"+without, "for --xdp, allow AF_XDP in the seccomp or AppArmor profile")
 	default:
-		e.ok(id, "AF_XDP sockets open, and the capabilities for --xdp are there")
+		d.ok(id, "AF_XDP sockets work, and this process has the capabilities that --xdp needs")
 	}
 }
 
-// brief gives a time in three digits.
-func brief(d time.Duration) string {
+// shortDuration formats a duration with three significant digits.
+func shortDuration(d time.Duration) string {
 	switch us := float64(d) / 1e3; {
 	case us < 999.5:
 		return fmt.Sprintf("%.3g µs", us)

@@ -11,16 +11,16 @@ import (
 	"time"
 )
 
-// Child returns an Asker that runs a command for each question, so that a library that crashes or
-// hangs takes only that process with it. The command calls [AnswerParent]. patience is for each answer.
-func Child(patience time.Duration, program string, args ...string) Asker {
+// Child returns an Asker that runs a command for each question, so that a library that crashes or hangs takes down only that
+// process. The command must call [AnswerParent]. The timeout applies to each answer.
+func Child(timeout time.Duration, program string, args ...string) Asker {
 	return func(ctx context.Context, q Question, answer func(Answer)) error {
 		question, err := json.Marshal(q)
 		if err != nil {
 			return err
 		}
-		// Libraries print, so the answers have a pipe of their own.
-		answers, theirs, err := os.Pipe()
+		// Libraries may print to standard output, so the answers have their own pipe.
+		answers, childEnd, err := os.Pipe()
 		if err != nil {
 			return err
 		}
@@ -28,17 +28,18 @@ func Child(patience time.Duration, program string, args ...string) Asker {
 		ctx, cancel := context.WithCancelCause(ctx)
 		defer cancel(nil)
 		cmd := exec.CommandContext(ctx, program, args...)
-		var log head
-		cmd.Stdin, cmd.Stderr, cmd.ExtraFiles = strings.NewReader(string(question)), &log, []*os.File{theirs}
+		var log prefixBuffer
+		cmd.Stdin, cmd.Stderr, cmd.ExtraFiles = strings.NewReader(string(question)), &log, []*os.File{childEnd}
 		err = cmd.Start()
-		if theirs.Close(); err != nil {
+		childEnd.Close()
+		if err != nil {
 			return err
 		}
-		silence := time.AfterFunc(patience, func() { cancel(fmt.Errorf("it gave no answer within %v", patience)) })
-		defer silence.Stop()
-		// A process that is stuck in a driver cannot be killed, so nothing here waits for it to end.
+		watchdog := time.AfterFunc(timeout, func() { cancel(fmt.Errorf("the child process gave no answer within %v", timeout)) })
+		defer watchdog.Stop()
+		// A process that is stuck in a driver cannot be killed, so after a timeout nothing waits for it to exit.
 		context.AfterFunc(ctx, func() { answers.Close() })
-		for in := json.NewDecoder(answers); ; silence.Reset(patience) {
+		for in := json.NewDecoder(answers); ; watchdog.Reset(timeout) {
 			var a Answer
 			if in.Decode(&a) != nil {
 				break
@@ -56,7 +57,7 @@ func Child(patience time.Duration, program string, args ...string) Asker {
 		}
 		if err != nil {
 			first, _, _ := strings.Cut(strings.TrimSpace(string(log)), "\n")
-			return fmt.Errorf("it crashed (%s)", strings.TrimSuffix(err.Error()+": "+first, ": "))
+			return fmt.Errorf("the child process crashed (%s)", strings.TrimSuffix(err.Error()+": "+first, ": "))
 		}
 		return nil
 	}
@@ -70,14 +71,14 @@ func AnswerParent(ctx context.Context, question io.Reader) error {
 	}
 	var failed error
 	out := json.NewEncoder(os.NewFile(3, "answers"))
-	_ = Ask(ctx, q, func(a Answer) { failed = out.Encode(a) }) // it fails only by crashing
+	_ = Ask(ctx, q, func(a Answer) { failed = out.Encode(a) }) // Ask never returns an error
 	return failed
 }
 
-// head keeps the start of what is written to it.
-type head []byte
+// A prefixBuffer keeps the first 200 bytes that are written to it.
+type prefixBuffer []byte
 
-func (h *head) Write(p []byte) (int, error) {
+func (h *prefixBuffer) Write(p []byte) (int, error) {
 	*h = append(*h, p[:min(len(p), 200-len(*h))]...)
 	return len(p), nil
 }

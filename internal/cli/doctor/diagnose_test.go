@@ -8,8 +8,10 @@ import (
 	"testing"
 	"unicode"
 
+	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/internal/test/testenv"
+	"github.com/penstock-go/penstock/rdma"
 )
 
 func fixture(t testing.TB, name string) *Facts {
@@ -19,8 +21,8 @@ func fixture(t testing.TB, name string) *Facts {
 	return f
 }
 
-// says checks that a text has each of some words, which are separated by "|".
-func says(t *testing.T, what, text, words string) {
+// wantWords checks that a text has each of some words, which are separated by "|".
+func wantWords(t *testing.T, what, text, words string) {
 	t.Helper()
 	for word := range strings.SplitSeq(words, "|") {
 		if !strings.Contains(text, word) {
@@ -37,7 +39,7 @@ type expectation struct {
 	checks map[string]string
 }
 
-func (want expectation) meet(t *testing.T, r *Report) {
+func (want expectation) check(t *testing.T, r *Report) {
 	t.Helper()
 	if r.BestPath.String() != want.path {
 		t.Errorf("the path is %v, want %s", r.BestPath, want.path)
@@ -47,7 +49,7 @@ func (want expectation) meet(t *testing.T, r *Report) {
 	}
 	for i, plan := range want.plans {
 		for n, words := range plan {
-			says(t, "a change", r.Plans[i].Changes[n], words)
+			wantWords(t, "a change", r.Plans[i].Changes[n], words)
 		}
 	}
 	seen := map[string]bool{}
@@ -60,7 +62,7 @@ func (want expectation) meet(t *testing.T, r *Report) {
 		if status != string(c.Status) && (status != "" || c.Status == Fail) {
 			t.Errorf("want %q, not %+v", status, c)
 		}
-		says(t, c.ID, c.Detail+" "+c.Fix, words)
+		wantWords(t, c.ID, c.Detail+" "+c.Fix, words)
 	}
 	for id := range want.checks {
 		if !seen[id] {
@@ -96,12 +98,12 @@ func TestMachines(t *testing.T) {
 			"gpu0.acs": "unknown only root|sudo penstock doctor", "try.gpu0.mlx5_0:1.dmabuf": "ok", "try.gpu0.mlx5_0:1.peermem": "ok",
 		}},
 		"d-v100-old-stack": {staged, [][]string{{"nv_peer_mem 1.1|driver 470 or later|nvidia-peermem"}}, map[string]string{
-			"gpu0.dmabuf": "warn out of reach|Turing|515|5.12", "gpu0.gpudirect": "unknown", "card.peermem": "fail 455.32.00", "try.gpu0.mlx5_0:1.peermem": "fail",
+			"gpu0.dmabuf": "warn not possible|Turing|515|5.12", "gpu0.gpudirect": "unknown", "card.peermem": "fail 455.32.00", "try.gpu0.mlx5_0:1.peermem": "fail",
 		}},
 		"e-a5000-peermem": {byPeerMem, nil, map[string]string{
 			"gpu0.dmabuf": "warn proprietary|open kernel modules", "card.peermem": "ok nvidia-peermem", "gpu0.bar1": "warn 256 MiB|21 frames",
 		}},
-		"geforce": {staged, [][]string{{"no GeForce has it"}}, map[string]string{
+		"geforce": {staged, [][]string{{"GeForce GPUs do not support it"}}, map[string]string{
 			"gpu0.gpudirect": "fail", "process.memlock": "warn 8 MiB", "mlx5_0:1.link": "warn PCIe 3 ×16|PCIe 4 slot",
 		}},
 		"jetson": {staged, [][]string{{"--memory host"}}, map[string]string{"gpu0.gpudirect": "fail shares the host's memory"}},
@@ -109,12 +111,12 @@ func TestMachines(t *testing.T) {
 			"gpu": "fail 560.35.03", "card.library": "fail", "card.devices": "fail mlx5_0", "process.memlock": "fail 64 KiB",
 			"process.xdp": "warn --cap-add NET_ADMIN --cap-add BPF --cap-add IPC_LOCK|SYS_ADMIN", "nats": "warn penstock serve", "try": "unknown",
 		}},
-		"h100-without-card": {tcpStaged, [][]string{{"add an RDMA NIC"}}, map[string]string{
+		"h100-without-nic": {tcpStaged, [][]string{{"add an RDMA NIC"}}, map[string]string{
 			"card.devices": "fail", "gpu.driver": "ok open kernel module", "gpu0.dmabuf": "ok", "gpu0.bar1": "ok 128 GiB", "gpu0.link": "ok PCIe 5 ×16",
 		}},
 		healthy: {byDMABuf, nil, nil},
 	} {
-		t.Run(name, func(t *testing.T) { want.meet(t, Diagnose(fixture(t, name))) })
+		t.Run(name, func(t *testing.T) { want.check(t, Diagnose(fixture(t, name))) })
 	}
 }
 
@@ -125,14 +127,22 @@ func TestHealthyServerIsAllOKAndPairsEachGPU(t *testing.T) {
 			t.Errorf("%+v", c)
 		}
 	}
-	says(t, "the report", r.String(), "--memory gpu:0 --device mlx5_1:1|"+
+	wantWords(t, "the report", r.String(), "--memory gpu:0 --device mlx5_1:1|"+
 		"gpu:0    NODE      PIX*      SYS       SYS\n|gpu:1    PIX*      NODE      SYS       SYS\n|"+
 		"gpu:2    SYS       SYS       NODE      PIX*\n|gpu:3    SYS       SYS       PIX*      NODE\n")
 }
 
-// Each case spoils the working pair in one way.
+// noNICError returns the error that package rdma gives when libibverbs lists no device.
+func noNICError(t *testing.T) string {
+	fabric := verbstest.Install(t)
+	fabric.Do(func() { fabric.Cards = nil })
+	_, err := rdma.Ports()
+	return errorText(err)
+}
+
+// Each case breaks the working pair in one way.
 func TestFaults(t *testing.T) {
-	const port, card, bridge = "mlx5_0:1", "/sys/bus/pci/devices/0000:1a:00.0", "/sys/bus/pci/devices/0000:18:01.0"
+	const port, nic, bridge = "mlx5_0:1", "/sys/bus/pci/devices/0000:1a:00.0", "/sys/bus/pci/devices/0000:18:01.0"
 	fail := func(f *Facts, cause gpudirect.Cause, modes ...string) {
 		for i, trial := range f.Trials {
 			if slices.Contains(modes, trial.Mode) {
@@ -143,11 +153,11 @@ func TestFaults(t *testing.T) {
 	noPorts := func(f *Facts, why string) { f.Verbs.Ports, f.Trials, f.Verbs.Error = nil, nil, why }
 	onlyHost := func(f *Facts, why string) { f.CUDA, f.Trials = CUDA{Error: why}, f.Trials[:1] }
 	for name, c := range map[string]struct {
-		spoil func(*Facts)
+		change func(*Facts)
 		expectation
 	}{
 		"ACS and IOMMU block the write": {func(f *Facts) {
-			f.Files[bridge+"/config#acs"], f.Files[card+"/iommu_group/type"] = "0x001d", "DMA-FQ"
+			f.Files[bridge+"/config#acs"], f.Files[nic+"/iommu_group/type"] = "0x001d", "DMA-FQ"
 			fail(f, gpudirect.Probe, "dmabuf", "peermem")
 		}, expectation{staged, [][]string{{"ACS|iommu=pt"}}, map[string]string{
 			"gpu0.acs": "fail setpci -s 0000:18:01.0 ECAP_ACS+0x6.w=0000", "gpu0.iommu": "fail iommu=pt",
@@ -160,7 +170,7 @@ func TestFaults(t *testing.T) {
 		"the chipset refuses dma-buf": {func(f *Facts) { fail(f, gpudirect.Chipset, "dmabuf") },
 			expectation{byPeerMem, nil, map[string]string{"try.gpu0.mlx5_0:1.dmabuf": "warn one PCIe switch"}}},
 		"peermem is built for another stack": {func(f *Facts) { fail(f, gpudirect.Chipset, "dmabuf"); fail(f, gpudirect.BadAddress, "peermem") },
-			expectation{staged, [][]string{{"reinstall the GPU driver"}}, map[string]string{"try.gpu0.mlx5_0:1.dmabuf": "fail", "try.gpu0.mlx5_0:1.peermem": "fail though nvidia-peermem is loaded"}}},
+			expectation{staged, [][]string{{"reinstall the GPU driver"}}, map[string]string{"try.gpu0.mlx5_0:1.dmabuf": "fail", "try.gpu0.mlx5_0:1.peermem": "fail although nvidia-peermem is loaded"}}},
 		"port down": {func(f *Facts) { f.Verbs.Ports[0].State, f.Trials = "down", nil },
 			expectation{tcpStaged, [][]string{{"ip link set ens1np0 up"}}, map[string]string{port + ".state": "fail"}}},
 		"no subnet manager": {func(f *Facts) {
@@ -182,7 +192,9 @@ func TestFaults(t *testing.T) {
 		"a user namespace lifts no limit": {func(f *Facts) {
 			f.Files["/proc/self/limits#memlock"], f.Files["/proc/self/status#CapEff"], f.Files["/proc/self/uid_map"] = "8388608", "1ffffffffff", "0 1000 1"
 		}, expectation{byDMABuf, nil, map[string]string{"process.memlock": "warn"}}},
-		"no provider": {func(f *Facts) { noPorts(f, "no NIC was found") },
+		"no provider, in facts that an earlier release saved": {func(f *Facts) { noPorts(f, fixture(t, "h100-without-nic").Verbs.Error) },
+			expectation{tcpStaged, [][]string{{"ibverbs-providers"}}, map[string]string{"card.devices": "fail"}}},
+		"no provider": {func(f *Facts) { noPorts(f, noNICError(t)) },
 			expectation{tcpStaged, [][]string{{"ibverbs-providers"}}, map[string]string{"card.devices": "fail"}}},
 		"no access": {func(f *Facts) { noPorts(f, "open mlx5_0: permission denied") },
 			expectation{tcpStaged, [][]string{{"chmod"}}, map[string]string{"card.devices": "fail"}}},
@@ -195,7 +207,7 @@ func TestFaults(t *testing.T) {
 		"nouveau": {func(f *Facts) {
 			onlyHost(f, "libcuda.so.1 cannot be loaded")
 			f.Files["/proc/driver/nvidia/version#nvrm"], f.Files["/sys/bus/pci/devices/0000:19:00.0/driver@"] = "", "/sys/bus/pci/drivers/nouveau"
-		}, expectation{byHost, [][]string{{"nvidia-open"}}, map[string]string{"gpu": "fail nouveau holds it"}}},
+		}, expectation{byHost, [][]string{{"nvidia-open"}}, map[string]string{"gpu": "fail bound to the driver nouveau"}}},
 		"hidden GPUs": {func(f *Facts) { onlyHost(f, "cuInit: no CUDA-capable device is detected (CUDA error 100)") },
 			expectation{byHost, [][]string{{"unset CUDA_VISIBLE_DEVICES"}}, map[string]string{"gpu": "fail"}}},
 		"no such GPU": {func(f *Facts) { f.Choice.GPU, f.Trials = new(3), f.Trials[:1] },
@@ -205,8 +217,8 @@ func TestFaults(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := fixture(t, "c-working-pair")
-			c.spoil(f)
-			c.meet(t, Diagnose(f))
+			c.change(f)
+			c.check(t, Diagnose(f))
 		})
 	}
 }
@@ -215,8 +227,8 @@ func TestFilesThatAreNotFacts(t *testing.T) {
 	whole, err := os.ReadFile("testdata/jetson.json")
 	testenv.NoError(t, err)
 	for text, words := range map[string]string{
-		"":                                      "not a whole file",
-		string(whole[:len(whole)/2]):            "not a whole file",
+		"":                                      "truncated",
+		string(whole[:len(whole)/2]):            "truncated",
 		`{"best_path": {}, "checks": []}`:       "--json gives a report",
 		`[1]`:                                   "holds no facts",
 		`{"CUDA": 1, "PenstockDoctorFacts": 2}`: "version 2",
@@ -228,12 +240,13 @@ func TestFilesThatAreNotFacts(t *testing.T) {
 		}
 	}
 	mailed, err := parse([]byte("\ufeff" + strings.ReplaceAll(string(whole), "\n", "\r\n")))
-	if testenv.NoError(t, err); Diagnose(mailed).String() != Diagnose(fixture(t, "jetson")).String() {
+	testenv.NoError(t, err)
+	if Diagnose(mailed).String() != Diagnose(fixture(t, "jetson")).String() {
 		t.Error("a BOM and CRLF change the report")
 	}
 }
 
-// Facts come from strangers' bug reports.
+// Facts come from other people's bug reports, so they are untrusted.
 func FuzzFacts(f *testing.F) {
 	files, err := filepath.Glob("testdata/[a-j]*.json")
 	testenv.NoError(f, err)
@@ -250,4 +263,14 @@ func FuzzFacts(f *testing.F) {
 			}
 		}
 	})
+}
+
+// The keys are those that released versions have saved. Renaming a field must not change them.
+func TestSavedKeysAreStable(t *testing.T) {
+	f, err := parse([]byte(`{"PenstockDoctorFacts": 1, "CUDA": {"GPUs": [{"Virtualization": "vgpu"}]},
+		"Peer": {"Legs": [{"Step": "send", "Link": "rdma", "Frames": 7}]}}`))
+	testenv.NoError(t, err)
+	if f.CUDA.GPUs[0].Virtualization != "vgpu" || len(f.Peer.Steps) != 1 || f.Peer.Steps[0] != (StepResult{Step: stepSend, Link: "rdma", Frames: 7}) {
+		t.Errorf("got %+v and %+v", f.CUDA, f.Peer)
+	}
 }

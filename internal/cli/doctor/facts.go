@@ -1,11 +1,21 @@
-// Package doctor says whether GPUDirect RDMA works on a machine, and what to change if it does not.
+// Package doctor finds out whether GPUDirect RDMA works on a machine, and what to change if it does not.
 //
-// [Gather] reads the facts and runs the trials. [Diagnose] depends on nothing but the facts, so saved
-// ones give the same report anywhere.
+// [Gather] collects the [Facts] (gather.go). It calls the vendors' libraries (libraries.go) in child processes (child.go), and
+// runs a trial, which is a loopback write, for each mode. [Diagnose] turns the facts into a [Report] (diagnose.go, verdict.go,
+// report.go). It reads nothing else, so saved facts give the same report on any machine. peer.go and serve.go are the two ends
+// of a test between hosts. The rules that streams also follow are in package gpudirect.
+//
+// # Adding a check
+//
+//  1. Write a method on diagnosis in the check_*.go file of its section, and call it from that file's first method.
+//     A new section also needs a row in sections, in diagnose.go.
+//  2. Read /sys and /proc only through d.tree, which records what is read. For any other input, add a field to [Facts] and set
+//     it in [Gather]. The field is zero in files that were saved before it existed.
+//  3. Report the result with d.ok, or with d.add and a fix.
+//  4. Add a case to TestFaults, and the check's id to docs/reference/doctor.md.
 package doctor
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -18,6 +28,7 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/nvml"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -25,13 +36,14 @@ import (
 const (
 	factsVersion  = 1
 	maxFactsBytes = 8 << 20
-	maxDevices    = 256 // GPUs, and ports
+	maxDevices    = 256 // the limit for GPUs, and for ports
 )
 
-// Facts is all that a diagnosis rests on. It holds addresses of NICs, but no credentials.
+// Facts is the whole input of a diagnosis. It holds the addresses of NICs, but no credentials. Its JSON form is what `doctor
+// --save` writes, so the keys of it and of the types in it must not change.
 type Facts struct {
 	Version int    `json:"PenstockDoctorFacts"`
-	Note    string `json:",omitempty"` // where the facts come from, if not from a run
+	Note    string `json:",omitempty"` // where the facts came from, if they were not saved by doctor
 	OS      string
 	Choice  Choice `json:",omitzero"`
 	CUDA    CUDA
@@ -44,7 +56,7 @@ type Facts struct {
 	Files   sysfs.Record
 }
 
-// Choice is what the user has narrowed the diagnosis to, as for a stream.
+// Choice holds the flags that limit a diagnosis to some GPUs or ports. They mean the same as for a stream.
 type Choice struct {
 	Host     bool   `json:",omitempty"` // rings in host memory
 	NeedGPU  bool   `json:",omitempty"`
@@ -53,32 +65,32 @@ type Choice struct {
 	GIDIndex *int   `json:",omitempty"`
 }
 
-// CUDA is what NVIDIA's libraries answer.
+// CUDA holds the answers of NVIDIA's libraries.
 type CUDA struct {
 	Error string `json:",omitempty"`
-	Crash string `json:",omitempty"` // how the process that asked ended, if not well
+	Crash string `json:",omitempty"` // how the child process failed, if it did
 	GPUs  []GPU
-	// Driver is the version by NVML, and NVMLError why that and the GPUs' figures are missing.
+	// Driver is the version that NVML reports. NVMLError says why that or a GPU's NVMLInfo is missing.
 	Driver    string `json:",omitempty"`
 	NVMLError string `json:",omitempty"`
 }
 
-// A GPU is one device that CUDA shows.
+// A GPU is one device that CUDA lists.
 type GPU struct {
 	gpu.Info
-	Error       string `json:",omitempty"` // it does not open
-	ExportError string `json:",omitempty"` // of a real dma-buf, where the driver says that it can make one
-	Managed
+	Error       string `json:",omitempty"` // why the GPU cannot be opened
+	ExportError string `json:",omitempty"` // why exporting a dma-buf failed, although the driver claims to support that
+	NVMLInfo
 }
 
-// Managed is what NVML adds about a GPU.
-type Managed struct {
+// NVMLInfo is what NVML adds about a GPU.
+type NVMLInfo struct {
 	BAR1           nvml.Usage `json:",omitzero"`
 	Link           nvml.Link  `json:",omitzero"`
 	Virtualization string     `json:",omitempty"`
 }
 
-// Verbs is what libibverbs answers.
+// Verbs holds the answers of libibverbs.
 type Verbs struct {
 	LibraryError string   `json:",omitempty"`
 	Error        string   `json:",omitempty"` // why there is no port
@@ -87,19 +99,27 @@ type Verbs struct {
 	Ports        []Port
 }
 
-// A Port is one port of a NIC that opens.
+// A Port is one port of a NIC that can be opened.
 type Port struct {
 	rdma.PortInfo
 	GIDs   []GID
-	DMABuf string // "yes", "no" or why that is unknown
+	DMABuf string // whether the driver supports dma-buf: "yes", "no" or the error from asking
 }
 
-// A GID is an [rdma.GID] whose JSON is whole.
+// A GID is an [rdma.GID] with all its fields in the JSON.
 type GID struct {
 	Addr   netip.Addr
 	Type   rdma.GIDType
 	Index  int
 	Netdev string `json:",omitempty"`
+}
+
+// info returns what package gpudirect needs to know about a ring's memory. A nil GPU means host memory.
+func (g *GPU) info() *gpu.Info {
+	if g == nil {
+		return nil
+	}
+	return &g.Info
 }
 
 func (p Port) info() rdma.PortInfo {
@@ -119,13 +139,13 @@ type Trial struct {
 	Fault *gpudirect.Fault `json:",omitempty"`
 }
 
-// Clock is the kernel's opinion of its real-time clock.
+// Clock is the kernel's estimate of the accuracy of its real-time clock.
 type Clock struct {
 	Synchronized bool
 	MaxError     time.Duration
 }
 
-// NATS is the outcome of connecting.
+// NATS is the result of connecting to the NATS server.
 type NATS struct {
 	Error     string        `json:",omitempty"`
 	Default   bool          `json:",omitempty"` // no URL was given
@@ -140,7 +160,7 @@ func (f *Facts) Encode() ([]byte, error) {
 	return append(text, '\n'), err
 }
 
-// Load reads facts from [Facts.Encode].
+// Load reads a file that holds the output of [Facts.Encode].
 func Load(path string) (*Facts, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -160,22 +180,21 @@ func Load(path string) (*Facts, error) {
 
 func parse(text []byte) (*Facts, error) {
 	if len(text) > maxFactsBytes {
-		return nil, errors.New("it is over 8 MiB, so it is not from `penstock doctor --save`")
+		return nil, errors.New("the file is over 8 MiB, so `penstock doctor --save` did not write it")
 	}
-	text = bytes.TrimPrefix(text, []byte("\ufeff"))
 	f := new(Facts)
-	// A field of another version may not fit, but decoding goes on, and the version is the better complaint.
-	err := json.Unmarshal(text, f)
+	// Unmarshal continues past a field of the wrong type. A wrong version explains that better, so it is reported first.
+	err := json.Unmarshal(stagekit.DecodeText(text), f)
 	_, syntax := errors.AsType[*json.SyntaxError](err)
 	switch {
 	case f.Version == 0 && !syntax:
-		return nil, errors.New("it holds no facts: write them with `penstock doctor --save FILE` (--json gives a report, not facts)")
+		return nil, errors.New("the file holds no facts: write them with `penstock doctor --save FILE` (--json gives a report, not facts)")
 	case f.Version != factsVersion && !syntax:
-		return nil, fmt.Errorf("its facts are of version %d, and this penstock reads version %d", f.Version, factsVersion)
+		return nil, fmt.Errorf("the file has format version %d, but this penstock reads only version %d", f.Version, factsVersion)
 	case err != nil:
-		return nil, fmt.Errorf("it is not a whole file from `penstock doctor --save`: %w", err)
+		return nil, fmt.Errorf("the file is truncated, or `penstock doctor --save` did not write it: %w", err)
 	case len(f.CUDA.GPUs) > maxDevices || len(f.Verbs.Ports) > maxDevices || len(f.Trials) > 32*maxDevices:
-		return nil, fmt.Errorf("it has %d GPUs, %d ports and %d trials: the limit is %d GPUs or ports, and %d trials",
+		return nil, fmt.Errorf("the file has %d GPUs, %d ports and %d trials: the limit is %d GPUs or ports, and %d trials",
 			len(f.CUDA.GPUs), len(f.Verbs.Ports), len(f.Trials), maxDevices, 32*maxDevices)
 	}
 	return f, nil

@@ -10,15 +10,14 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/internal/host/sysfs"
-	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// maxPortsTried bounds the ports that one GPU is tried with.
+// maxPortsTried limits how many ports are tried with each GPU.
 const maxPortsTried = 4
 
-// Gather reads a machine's facts, all but NATS and Peer, and runs the trials. It changes nothing.
+// Gather collects a machine's facts, except NATS and Peer, and runs the trials. It changes nothing on the machine.
 func Gather(ctx context.Context, tree *sysfs.Tree, choice Choice, ask Asker) *Facts {
 	f := &Facts{Version: factsVersion, OS: runtime.GOOS, Choice: choice, XDP: tryXDP(), Clock: readClock(), Files: tree.Record()}
 	var both sync.WaitGroup
@@ -30,29 +29,25 @@ func Gather(ctx context.Context, tree *sysfs.Tree, choice Choice, ask Asker) *Fa
 	}
 	both.Wait()
 
-	var working []rdma.PortInfo
-	for _, p := range f.Verbs.Ports {
-		if choice.allowsPort(p) && choice.addressable(p) && f.try(ctx, ask, -1, p.Name(), link.Host) != "" {
-			working = append(working, p.info())
+	var working []string // the ports that pass a trial with host memory
+	for _, p := range f.rankPorts(tree, nil) {
+		if p.Unusable == nil && f.runTrials(ctx, ask, -1, p.Name(), gpudirect.Modes(nil)) != "" {
+			working = append(working, p.Name())
 		}
 	}
 	for _, g := range f.CUDA.GPUs {
 		if !choice.allowsGPU(g) || g.Error != "" {
 			continue
 		}
-		modes := []string{link.Staged}
-		if gpudirect.GPUObstacles(g.Info) == nil {
-			if modes = []string{link.PeerMem, link.Staged}; g.DMABuf {
-				modes = slices.Insert(modes, 0, link.DMABuf)
-			}
-		}
-		for _, p := range gpudirect.Nearest(tree, g.PCIAddress, working)[:min(len(working), maxPortsTried)] {
-			if best := f.try(ctx, ask, g.Index, p.Name(), modes...); best == modes[0] || slices.Contains(gpudirect.Modes, best) {
+		modes := gpudirect.Modes(&g.Info)
+		ports := slices.DeleteFunc(f.rankPorts(tree, &g), func(p gpudirect.Port) bool { return !slices.Contains(working, p.Name()) })
+		for _, p := range ports[:min(len(ports), maxPortsTried)] {
+			if best := f.runTrials(ctx, ask, g.Index, p.Name(), modes); best == modes[0] || gpudirect.IsDirect(best) {
 				break
 			}
 		}
 	}
-	// The rules read what they need, and so the record comes to hold just that.
+	// Run the checks once on the live tree, so that f.Files records exactly the files that they read.
 	diagnose(f, tree)
 	return f
 }
@@ -71,30 +66,30 @@ func gatherCUDA(ctx context.Context, ask Asker) (c CUDA) {
 	if err := ask(ctx, Question{NVML: uuids}, func(a Answer) {
 		c.Driver, c.NVMLError = a.CUDA.Driver, a.CUDA.NVMLError
 		for i, g := range a.CUDA.GPUs {
-			c.GPUs[i].Managed = g.Managed
+			c.GPUs[i].NVMLInfo = g.NVMLInfo
 		}
 	}); err != nil {
-		c.NVMLError = "libnvidia-ml.so.1 was asked, and " + err.Error()
+		c.NVMLError = "querying libnvidia-ml.so.1 failed: " + err.Error()
 	}
 	return c
 }
 
-// try runs a trial of each mode, and returns the first that passed, or "".
-func (f *Facts) try(ctx context.Context, ask Asker, gpu int, port string, modes ...string) (best string) {
-	var left []Trial
+// runTrials runs a trial of each mode, and returns the first mode that passed, or "". A crash fails only the current trial.
+func (f *Facts) runTrials(ctx context.Context, ask Asker, gpu int, port string, modes []string) (best string) {
+	var pending []Trial
 	for _, mode := range modes {
-		left = append(left, Trial{GPU: gpu, Port: port, Mode: mode})
+		pending = append(pending, Trial{GPU: gpu, Port: port, Mode: mode})
 	}
 	done := func(t Trial) {
-		f.Trials, left = append(f.Trials, t), left[1:]
+		f.Trials, pending = append(f.Trials, t), pending[1:]
 		if t.Fault == nil && best == "" {
 			best = t.Mode
 		}
 	}
-	for len(left) > 0 && ctx.Err() == nil {
-		err := ask(ctx, Question{Trials: left, GID: f.Choice.GIDIndex}, func(a Answer) { done(*a.Trial) })
-		if len(left) > 0 {
-			t := left[0]
+	for len(pending) > 0 && ctx.Err() == nil {
+		err := ask(ctx, Question{Trials: pending, GID: f.Choice.GIDIndex}, func(a Answer) { done(*a.Trial) })
+		if len(pending) > 0 {
+			t := pending[0]
 			t.Fault = &gpudirect.Fault{Text: "the trial did not finish: " + errorText(err)}
 			done(t)
 		}
@@ -104,16 +99,14 @@ func (f *Facts) try(ctx context.Context, ask Asker, gpu int, port string, modes 
 
 func (c Choice) allowsGPU(g GPU) bool { return !c.Host && (c.GPU == nil || *c.GPU == g.Index) }
 
-func (c Choice) allowsPort(p Port) bool {
-	return c.Device == "" || c.Device == p.Device || c.Device == p.Name()
-}
-
-func (c Choice) addressable(p Port) bool {
-	err := p.info().Usable()
-	if err == nil && c.GIDIndex != nil {
-		_, err = p.info().GID(*c.GIDIndex)
+// rankPorts returns the ports that the user's choice allows, in the order in which a stream on g would prefer them.
+func (f *Facts) rankPorts(tree *sysfs.Tree, g *GPU) []gpudirect.Port {
+	var all []rdma.PortInfo
+	for _, p := range f.Verbs.Ports {
+		all = append(all, p.info())
 	}
-	return err == nil
+	ports, _ := gpudirect.RankPorts(tree, g.info(), all, f.Choice.Device, f.Choice.GIDIndex) // checkNICs reports an empty list
+	return ports
 }
 
 // MeasureNATS describes a connection, with the median of a few round trips.
@@ -122,7 +115,7 @@ func MeasureNATS(nc *nats.Conn) NATS {
 	for i := range times {
 		var err error
 		if times[i], err = nc.RTT(); err != nil {
-			return NATS{Error: "NATS took the connection, but did not answer a ping: " + err.Error() + ": look at the server's log"}
+			return NATS{Error: "NATS accepted the connection, but did not answer a ping: " + err.Error() + ": look at the server's log"}
 		}
 	}
 	slices.Sort(times)

@@ -27,16 +27,16 @@ func tree(t *testing.T, files map[string]string) *sysfs.Tree {
 	return sysfs.Open(root)
 }
 
-// The NIC is the double, which moves real bytes in and out of the GPU's memory.
+// The NIC is a mock, which moves real bytes in and out of the GPU's memory.
 func TestTrialsFindTheModeThatWorksOnGPU(t *testing.T) {
 	type faults = map[verbstest.Method]verbstest.Fault
-	const dmabuf, peermem = "try.gpu0.double0:1.dmabuf", "try.gpu0.double0:1.peermem"
+	const dmabuf, peermem = "try.gpu0.mock0:1.dmabuf", "try.gpu0.mock0:1.peermem"
 	for name, c := range map[string]struct {
-		card verbstest.Card
+		nic verbstest.Card
 		expectation
 	}{
-		"all is well": {verbstest.Card{}, expectation{byDMABuf, nil, map[string]string{dmabuf: "ok", peermem: "ok", "double0:1.dmabuf": "ok its driver takes a dma-buf"}}},
-		"no dma-buf":  {verbstest.Card{NoDMABuf: true}, expectation{byPeerMem, nil, map[string]string{dmabuf: "warn rdma-core 34", "double0:1.dmabuf": "warn"}}},
+		"all is well": {verbstest.Card{}, expectation{byDMABuf, nil, map[string]string{dmabuf: "ok", peermem: "ok", "mock0:1.dmabuf": "ok driver supports dma-buf"}}},
+		"no dma-buf":  {verbstest.Card{NoDMABuf: true}, expectation{byPeerMem, nil, map[string]string{dmabuf: "warn rdma-core 34", "mock0:1.dmabuf": "warn"}}},
 		"writes land nowhere, or fail": {
 			verbstest.Card{Faults: faults{verbstest.DMABuf: verbstest.Silent, verbstest.PeerMem: verbstest.Loud}},
 			expectation{staged, [][]string{{"ACS"}}, map[string]string{dmabuf: "fail its bytes did not arrive", peermem: "fail status 11"}},
@@ -44,23 +44,23 @@ func TestTrialsFindTheModeThatWorksOnGPU(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			cudatest.Both(t, func(t *testing.T, _ *gpu.Device) {
-				fabric := verbstest.Install(t)
-				fabric.Cards[0].NoDMABuf, fabric.Cards[0].Faults = c.card.NoDMABuf, c.card.Faults
+				fabric := verbstest.Install(t, verbstest.NewCard("mock0", "192.0.2.1"))
+				fabric.Cards[0].NoDMABuf, fabric.Cards[0].Faults = c.nic.NoDMABuf, c.nic.Faults
 				fabric.AttachGPU(t, verbstest.GPUOptions{Withhold: true})
-				c.meet(t, Diagnose(Gather(t.Context(), tree(t, nil), Choice{GPU: new(0)}, Ask)))
+				c.check(t, Diagnose(Gather(t.Context(), tree(t, nil), Choice{GPU: new(0)}, Ask)))
 			})
 		})
 	}
 }
 
-func TestAFartherCardIsTriedIfTheFirstCannot(t *testing.T) {
+func TestAFartherNICIsTriedIfTheFirstIsNotDirect(t *testing.T) {
 	cudatest.Install(t)
 	first, second := verbstest.NewCard("first", "192.0.2.1"), verbstest.NewCard("second", "192.0.2.2")
 	first.NoDMABuf, first.NoPeerMem = true, true
 	verbstest.Install(t, first, second).AttachGPU(t, verbstest.GPUOptions{})
 	r := Diagnose(Gather(t.Context(), tree(t, nil), Choice{}, Ask))
-	expectation{byDMABuf, nil, map[string]string{"try.gpu0.first:1.dmabuf": "warn"}}.meet(t, r)
-	says(t, "the reason", r.BestPath.Why, "--device second:1")
+	expectation{byDMABuf, nil, map[string]string{"try.gpu0.first:1.dmabuf": "warn"}}.check(t, r)
+	wantWords(t, "the reason", r.BestPath.Why, "--device second:1")
 }
 
 func TestSavedFactsGiveTheSameReportAndHoldNoSecrets(t *testing.T) {
@@ -75,14 +75,15 @@ func TestSavedFactsGiveTheSameReportAndHoldNoSecrets(t *testing.T) {
 	})
 	facts := Gather(t.Context(), machine, Choice{}, Ask)
 	live := diagnose(facts, machine).String()
-	says(t, "the report", live, "580.65.06 with the open kernel module|limited to 8 MiB|Kubernetes|GID 3, 192.0.2.1")
+	wantWords(t, "the report", live, "580.65.06 with the open kernel module|limited to 8 MiB|Kubernetes|GID 3, 192.0.2.1")
 
 	path := filepath.Join(t.TempDir(), "facts.json")
 	encoded, err := facts.Encode()
 	testenv.NoError(t, err)
 	testenv.NoError(t, os.WriteFile(path, encoded, 0o666))
 	loaded, err := Load(path)
-	if testenv.NoError(t, err); Diagnose(loaded).String() != live {
+	testenv.NoError(t, err)
+	if Diagnose(loaded).String() != live {
 		t.Errorf("live:\n%s\nsaved:\n%v", live, Diagnose(loaded))
 	}
 	if text, _ := os.ReadFile(path); strings.Contains(string(text), "SECRET") {
@@ -92,18 +93,18 @@ func TestSavedFactsGiveTheSameReportAndHoldNoSecrets(t *testing.T) {
 
 func TestACrashCostsOneTrial(t *testing.T) {
 	cudatest.Install(t)
-	verbstest.Install(t).AttachGPU(t, verbstest.GPUOptions{})
+	verbstest.Install(t, verbstest.NewCard("mock0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
 	ask := func(ctx context.Context, q Question, answer func(Answer)) error {
 		if len(q.Trials) > 0 && q.Trials[0].Mode == "dmabuf" {
 			return errors.New("it crashed (signal: segmentation fault)")
 		}
 		return Ask(ctx, q, answer)
 	}
-	expectation{byPeerMem, nil, map[string]string{"try.gpu0.double0:1.dmabuf": "warn segmentation fault|dmesg"}}.
-		meet(t, Diagnose(Gather(t.Context(), tree(t, nil), Choice{}, ask)))
+	expectation{byPeerMem, nil, map[string]string{"try.gpu0.mock0:1.dmabuf": "warn segmentation fault|dmesg"}}.
+		check(t, Diagnose(Gather(t.Context(), tree(t, nil), Choice{}, ask)))
 }
 
 func TestChildThatHangsIsLeftBehind(t *testing.T) {
 	err := Child(50*time.Millisecond, "/bin/sh", "-c", "exec sleep 600")(t.Context(), Question{}, func(Answer) { t.Error("an answer") })
-	says(t, "the error", errorText(err), "no answer within 50ms")
+	wantWords(t, "the error", errorText(err), "no answer within 50ms")
 }

@@ -15,18 +15,18 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
-func newEnd(t *testing.T, url, card string, device *gpu.Device) *End {
-	return &End{Conn: proctest.Connect(t, url), Name: "rack.1", GPU: device, Options: []stages.Option{stages.Card(card)}, Window: 20 * time.Millisecond, Log: slog.New(slog.DiscardHandler)}
+func newEnd(t *testing.T, url, nic string, device *gpu.Device) *End {
+	return &End{Conn: proctest.Connect(t, url), Name: "rack.1", GPU: device, Options: []stages.Option{stages.Card(nic)}, Window: 20 * time.Millisecond, Log: slog.New(slog.DiscardHandler)}
 }
 
-func TestAcrossTheWireOnGPU(t *testing.T) {
+func TestPeerTestOnGPU(t *testing.T) {
 	const send, receive = "peer.rdma.send", "peer.rdma.receive"
 	for name, c := range map[string]struct {
-		spoil func(far *verbstest.Card)
+		change func(far *verbstest.Card)
 		expectation
 	}{
 		"direct": {func(*verbstest.Card) {}, expectation{byDMABuf, nil, map[string]string{
-			send: "ok B/s|every byte verified|dmabuf to dmabuf", receive: "ok from", "peer.rdma.echo": "ok half the round trip", "peer": "warn this very host",
+			send: "ok B/s|every byte verified|dmabuf to dmabuf", receive: "ok from", "peer.rdma.echo": "ok half the round trip", "peer": "warn is this host",
 		}}},
 		"the other host stages": {func(far *verbstest.Card) { far.NoDMABuf, far.NoPeerMem = true, true }, expectation{
 			"rdma, dmabuf to staged, not zero-copy", [][]string{{"penstock doctor lists on"}}, map[string]string{send: "warn dmabuf to staged", receive: "warn staged to dmabuf"},
@@ -38,7 +38,7 @@ func TestAcrossTheWireOnGPU(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			cudatest.Both(t, func(t *testing.T, _ *gpu.Device) {
 				near, far := verbstest.NewCard("near", "192.0.2.1"), verbstest.NewCard("far", "192.0.2.2")
-				c.spoil(far)
+				c.change(far)
 				fabric, url := verbstest.Install(t, near, far), proctest.NATS(t)
 				device := fabric.AttachGPU(t, verbstest.GPUOptions{})
 				if far.Ports[0].Network == 0 {
@@ -50,7 +50,7 @@ func TestAcrossTheWireOnGPU(t *testing.T) {
 				facts := Gather(t.Context(), tree(t, nil), Choice{Device: "near", GPU: new(0)}, Ask)
 				facts.Peer = newEnd(t, url, "near", device).Test(t.Context(), proctest.Patience)
 				testenv.NoError(t, <-served)
-				c.meet(t, Diagnose(facts))
+				c.check(t, Diagnose(facts))
 			})
 		})
 	}
@@ -59,7 +59,7 @@ func TestAcrossTheWireOnGPU(t *testing.T) {
 func TestServerTakesOnePeerAtATimeAndOnlyKnownSteps(t *testing.T) {
 	url := proctest.NATS(t)
 	client := newEnd(t, url, "", nil)
-	says(t, "the error", client.Test(t.Context(), 0).Error, `nobody serves "rack.1"`)
+	wantWords(t, "the error", client.Test(t.Context(), 0).Error, `nobody serves "rack.1"`)
 
 	ctx, stop := context.WithCancel(t.Context())
 	server, served := newEnd(t, url, "", nil), make(chan error, 1)
@@ -67,9 +67,9 @@ func TestServerTakesOnePeerAtATimeAndOnlyKnownSteps(t *testing.T) {
 	q := request{Session: control.NewID(), Step: stepHello}
 	var hello reply
 	proctest.Eventually(t, "the server", func() bool { return client.subjects().Request(ctx, time.Second, verbDoctor, &q, &hello) == nil })
-	says(t, "the error", client.Test(ctx, 0).Error, "busy")
+	wantWords(t, "the error", client.Test(ctx, 0).Error, "busy")
 	q.Epoch, q.Step, q.Link = hello.Epoch, stepSend, "local"
-	says(t, "the error", errorText(client.subjects().Request(ctx, proctest.Patience, verbDoctor, &q, &reply{})), `no step "send" on link "local"`)
+	wantWords(t, "the error", errorText(client.subjects().Request(ctx, proctest.Patience, verbDoctor, &q, &reply{})), `no step "send" on link "local"`)
 	stop()
 	testenv.NoError(t, <-served)
 }

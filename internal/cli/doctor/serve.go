@@ -13,12 +13,12 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
-// sessionGrace is how long a peer that has no step running keeps others out.
+// sessionGrace is how long a session may stay idle between steps before it expires.
 const sessionGrace = 10 * time.Second
 
-// Serve answers other hosts' tests, one at a time, until ctx ends or, with once, the first is over.
-// With a patience that is not zero, it fails if no peer comes for that long.
-func (e *End) Serve(ctx context.Context, once bool, patience time.Duration) error {
+// Serve answers other hosts' tests, one at a time, until ctx ends. With once, it returns after the first test. If timeout is
+// not zero, it fails when no peer has come for that long.
+func (e *End) Serve(ctx context.Context, once bool, timeout time.Duration) error {
 	ctx, cancel := context.WithCancel(ctx)
 	s := &server{End: e, epoch: control.NewID(), stop: func() {}}
 	defer func() { cancel(); s.stop() }()
@@ -49,12 +49,13 @@ func (e *End) Serve(ctx context.Context, once bool, patience time.Duration) erro
 			s.running, idle = nil, time.Now()
 		case <-tick:
 			if s.session != 0 && time.Since(idle) > sessionGrace {
-				if s.session = 0; once {
+				s.session = 0
+				if once {
 					return errors.New("the peer left before its test was over")
 				}
 			}
-			if s.session == 0 && patience > 0 && time.Since(idle) > patience {
-				return fmt.Errorf("no peer came within %v", patience)
+			if s.session == 0 && timeout > 0 && time.Since(idle) > timeout {
+				return fmt.Errorf("no peer came within %v", timeout)
 			}
 		case m := <-requests:
 			step := s.handle(ctx, m)
@@ -68,7 +69,7 @@ func (e *End) Serve(ctx context.Context, once bool, patience time.Duration) erro
 	}
 }
 
-// A server is the state of Serve, and belongs to its goroutine.
+// A server is the state of Serve. Only Serve's goroutine changes it.
 type server struct {
 	*End
 	epoch   control.ID
@@ -77,7 +78,7 @@ type server struct {
 	stop    func()        // ends the step, and waits for it
 }
 
-// handle returns the request's step, or "" if it was not taken up.
+// handle serves a request. It returns the request's step, or "" if the request was refused or ignored.
 func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 	var q request
 	answer := &reply{Header: control.Header{Epoch: s.epoch}, From: control.Self()}
@@ -89,7 +90,7 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 	switch err := control.Decode(m.Data, &q); {
 	case err != nil:
 		return refuse(control.Denied, err)
-	case q.Step != stepHello && q.Epoch != s.epoch: // it is for another doctor of this name
+	case q.Step != stepHello && q.Epoch != s.epoch: // the request is for another server with the same name
 		return ""
 	case s.session != 0 && q.Session != s.session:
 		return refuse(control.Busy, "the other host is busy with another test")
@@ -97,7 +98,8 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 		s.subjects().Reply(m, answer)
 		return q.Step
 	case q.Step == stepHello || q.Step == stepBye:
-		if s.stop(); q.Step == stepHello {
+		s.stop()
+		if q.Step == stepHello {
 			s.session = q.Session
 		} else {
 			s.session = 0
@@ -108,7 +110,7 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 	case !slices.Contains([]string{stepSend, stepReceive, stepEcho}, q.Step) || q.Link != link.RDMA && q.Link != link.TCP:
 		return refuse(control.Denied, fmt.Sprintf("there is no step %.20q on link %.20q: use the same version of penstock on both hosts", q.Step, q.Link))
 	}
-	s.stop() // the peer has given up on the step before
+	s.stop() // the peer has given up on the previous step
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan struct{})
 	s.session, s.running, s.stop = q.Session, done, func() { cancel(); <-done }
@@ -116,7 +118,7 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 	go func() {
 		defer close(done)
 		var err error
-		if answer.Leg, err = s.play(ctx, q, false); err == nil {
+		if answer.Result, err = s.runLocalSide(ctx, q, false); err == nil {
 			s.subjects().Reply(m, answer)
 			return
 		}

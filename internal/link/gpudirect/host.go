@@ -1,6 +1,3 @@
-// Package gpudirect holds the rules for whether a NIC can reach a GPU's memory, and the trial that
-// settles it. The rdma link's reasons for stepping down, stages.CheckDirect and `penstock doctor` all
-// take their words from here.
 package gpudirect
 
 import (
@@ -14,29 +11,29 @@ import (
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 )
 
-// The flavours of NVIDIA's kernel module.
+// The two flavours of NVIDIA's kernel module.
 const (
 	Open        = "open"
 	Proprietary = "proprietary"
 )
 
-// A Host is what the kernel says of itself and its drivers. What it does not say is empty.
+// A Host describes the kernel and its drivers. A field that cannot be read is empty.
 type Host struct {
-	Kernel   string // "5.15.0-91-generic"
-	Driver   string // of NVIDIA's kernel module: "535.104.05"
-	Flavour  string
-	PeerMem  string // the peer-memory module that is loaded
-	OFED     string // the version of NVIDIA's own RDMA stack
-	PeerAPI  bool   // the RDMA stack takes a peer-memory module
-	Emulated map[string]bool
+	Kernel   string          // "5.15.0-91-generic"
+	Driver   string          // the version of NVIDIA's kernel module: "535.104.05"
+	Flavour  string          // Open or Proprietary
+	PeerMem  string          // the peer-memory module that is loaded
+	OFED     string          // the version of NVIDIA's own RDMA stack
+	PeerAPI  bool            // the RDMA stack supports peer-memory modules
+	Emulated map[string]bool // by NIC name: it is Soft-RoCE
 }
 
 var driverVersion = regexp.MustCompile(`\s(\d+\.\d+(?:\.\d+)?)\s`)
 
-// ReadHost reads a host's facts.
+// ReadHost reads a Host from /proc and /sys.
 func ReadHost(tree *sysfs.Tree) Host {
 	h := Host{Kernel: tree.Read("/proc/sys/kernel/osrelease"), Emulated: map[string]bool{}}
-	// The first line goes on to name whoever built the module.
+	// Cut the line before the name of whoever built the module, so that saved facts do not hold it.
 	banner := tree.Digest("/proc/driver/nvidia/version", "nvrm", func(data []byte) string {
 		line, _, _ := strings.Cut(string(data), "\n")
 		line, _, _ = strings.Cut(line, "(")
@@ -52,7 +49,7 @@ func ReadHost(tree *sysfs.Tree) Host {
 		{"nv_peer_mem", "/sys/kernel/mm/memory_peers/nv_mem/version"},
 		{"nv_peer_mem", "/sys/kernel/mm/memory_peers/nv_mem_nc/version"},
 		{"nv_peer_mem", "/sys/module/nv_peer_mem/version"},
-		{"nvidia-peermem", "/sys/module/nvidia_peermem/version"}, // last, as it may make the first two as well
+		{"nvidia-peermem", "/sys/module/nvidia_peermem/version"}, // last, because it may create the first two files too
 	} {
 		if tree.Read(m.file) != "" {
 			h.PeerMem = m.name
@@ -61,18 +58,18 @@ func ReadHost(tree *sysfs.Tree) Host {
 	if tree.Exists("/sys/module/mlx_compat") {
 		h.OFED = cmp.Or(tree.Read("/sys/module/mlx5_core/version"), tree.Read("/sys/module/mlx_compat/version"), "of unknown version")
 	}
-	// Some distributions patch the interface into their own kernels. The list is long, so it is the last resort.
+	// Some distributions patch the interface into their own kernels. kallsyms is slow to read, so it is checked last.
 	h.PeerAPI = h.PeerMem != "" || h.OFED != "" || h.Driver != "" && tree.Digest("/proc/kallsyms", "peer-memory", func(data []byte) string {
 		return strconv.FormatBool(bytes.Contains(data, []byte(" ib_register_peer_memory_client")))
 	}) == "true"
-	for _, card := range tree.List("/sys/class/infiniband") {
-		h.Emulated[card] = tree.Read("/sys/class/infiniband/"+card+"/parent") != ""
+	for _, nic := range tree.List("/sys/class/infiniband") {
+		h.Emulated[nic] = tree.Read("/sys/class/infiniband/"+nic+"/parent") != ""
 	}
 	return h
 }
 
-// Older reports whether a version such as "4.15.0-20" is known, and is before major.minor.
-func Older(version string, major, minor int) bool {
+// VersionBefore reports whether a version such as "4.15.0-20" is known, and is before major.minor.
+func VersionBefore(version string, major, minor int) bool {
 	var a, b int
 	n, _ := fmt.Sscanf(version, "%d.%d", &a, &b)
 	return n > 0 && (a < major || a == major && b < minor)

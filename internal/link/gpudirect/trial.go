@@ -7,19 +7,16 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/host/pci"
-	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// TrialBytes is what a trial writes each way: many packets, and many pages of BAR1.
+// TrialBytes is how much a trial writes in each direction: enough to span many packets, and many pages of BAR1.
 const TrialBytes = 1 << 20
 
-// Register registers a buffer in a mode: as host memory if that is host or staged.
+// Register registers a buffer in the given mode. The modes host and staged register it as host memory.
 func Register(domain *rdma.Domain, buffer *gpu.Buffer, mode string, use rdma.Use) (*rdma.Region, error) {
 	addr := buffer.Span().Addr()
 	switch mode {
@@ -36,36 +33,37 @@ func Register(domain *rdma.Domain, buffer *gpu.Buffer, mode string, use rdma.Use
 	return domain.Register(addr, buffer.Len(), use)
 }
 
-// Nearest returns the ports in the order in which a stream on a GPU prefers them.
-func Nearest(tree *sysfs.Tree, gpuAddress string, ports []rdma.PortInfo) []rdma.PortInfo {
-	cost := func(p rdma.PortInfo) int {
-		return pci.Between(pci.Device{Tree: tree, Address: gpuAddress}, pci.Device{Tree: tree, Address: p.PCIAddress}).Cost(p.Emulated)
+// OpenDomain opens a port, and creates a protection domain on it. Closing the port closes the domain too.
+func OpenDomain(name string) (*rdma.Port, *rdma.Domain, error) {
+	port, err := rdma.Open(name)
+	if err != nil {
+		return nil, nil, err
 	}
-	return slices.SortedStableFunc(slices.Values(ports), func(a, b rdma.PortInfo) int { return cmp.Compare(cost(a), cost(b)) })
+	domain, err := port.NewDomain()
+	if err != nil {
+		return nil, nil, errors.Join(err, port.Close())
+	}
+	return port, domain, nil
 }
 
-// Try registers a buffer in a mode. Then, through a connection from the port to itself, it writes
-// random bytes into the buffer and other bytes out of it, and checks both. A zero gid is the port's best.
+// Try runs a trial of a mode. It registers a buffer, and connects the port to itself. It then writes random bytes into the
+// buffer and other bytes out of it, and checks both. If gid is zero, it uses the port's best GID.
 func Try(ctx context.Context, memory gpu.Memory, mode, port string, gid rdma.GID) (err error) {
 	buffer, err := memory.Alloc(TrialBytes)
 	if err != nil {
 		return err
 	}
-	p, err := rdma.Open(port)
+	p, domain, err := OpenDomain(port)
 	if err != nil {
 		return errors.Join(err, buffer.Free())
 	}
 	defer func() {
-		if stuck := p.Close(); stuck == nil { // or else the NIC may still reach the buffer
-			err = cmp.Or(err, buffer.Free())
-		} else {
-			err = cmp.Or(err, stuck)
+		closeErr := p.Close()
+		if closeErr == nil { // otherwise the NIC may still use the buffer, so it must not be freed
+			closeErr = buffer.Free()
 		}
+		err = cmp.Or(err, closeErr)
 	}()
-	domain, err := p.NewDomain()
-	if err != nil {
-		return err
-	}
 	region, err := Register(domain, buffer, mode, rdma.Target)
 	if err != nil {
 		return err
@@ -75,12 +73,12 @@ func Try(ctx context.Context, memory gpu.Memory, mode, port string, gid rdma.GID
 	if err != nil {
 		return err
 	}
-	write, err := loop(domain, gid)
+	write, err := connectLoopback(domain, gid)
 	if err != nil {
 		return err
 	}
 
-	own := gpu.WrapBytes(make([]byte, TrialBytes)).Span()
+	scratch := gpu.WrapBytes(make([]byte, TrialBytes)).Span()
 	rand.Read(host.Bytes())
 	if err := write(ctx, host, region); err != nil {
 		return probeError("into", err)
@@ -88,21 +86,21 @@ func Try(ctx context.Context, memory gpu.Memory, mode, port string, gid rdma.GID
 	if memory.OnDevice() {
 		err = memory.Device().FlushRemoteWrites()
 	}
-	if err = cmp.Or(err, gpu.Copy(own, buffer.Span())); err != nil {
+	if err = cmp.Or(err, gpu.Copy(scratch, buffer.Span())); err != nil {
 		return err
 	}
-	if !bytes.Equal(own.Bytes(), host.Bytes()) {
+	if !bytes.Equal(scratch.Bytes(), host.Bytes()) {
 		return probeError("into", errWrongBytes)
 	}
 
-	rand.Read(own.Bytes())
-	if err := gpu.Copy(buffer.Span(), own); err != nil {
+	rand.Read(scratch.Bytes())
+	if err := gpu.Copy(buffer.Span(), scratch); err != nil {
 		return err
 	}
 	if err := write(ctx, region, host); err != nil {
 		return probeError("out of", err)
 	}
-	if !bytes.Equal(own.Bytes(), host.Bytes()) {
+	if !bytes.Equal(scratch.Bytes(), host.Bytes()) {
 		return probeError("out of", errWrongBytes)
 	}
 	return nil
@@ -111,14 +109,14 @@ func Try(ctx context.Context, memory gpu.Memory, mode, port string, gid rdma.GID
 var errWrongBytes = errors.New("it completed, but its bytes did not arrive")
 
 func probeError(direction string, err error) error {
-	if _, fromCard := errors.AsType[rdma.Status](err); !fromCard && !errors.Is(err, errWrongBytes) {
+	if _, fromNIC := errors.AsType[rdma.Status](err); !fromNIC && !errors.Is(err, errWrongBytes) {
 		return err
 	}
 	return fmt.Errorf("%w (%s the buffer): %w", ErrProbe, direction, err)
 }
 
-// loop connects a port to itself. write returns once both ends have seen a whole region's write complete.
-func loop(domain *rdma.Domain, gid rdma.GID) (write func(ctx context.Context, from, to *rdma.Region) error, err error) {
+// connectLoopback connects a port to itself. write copies a whole region, and returns when both ends have seen it complete.
+func connectLoopback(domain *rdma.Domain, gid rdma.GID) (write func(ctx context.Context, from, to *rdma.Region) error, err error) {
 	var ends [2]*rdma.Conn
 	for i := range ends {
 		if ends[i], err = domain.NewConn(rdma.ConnConfig{SendDepth: 16, RecvDepth: 2, GID: gid}); err != nil {

@@ -1,4 +1,5 @@
-// Package linktest is the conformance suite that every link passes. Only tests import it.
+// Package linktest is the conformance suite that every link must pass (suite.go), and a way to connect both ends of a link in
+// one process (pair.go). Only tests import it.
 package linktest
 
 import (
@@ -16,15 +17,15 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// Patience bounds every wait. It is there to end a hung test, not to time anything.
-const Patience = 90 * time.Second
+// Timeout limits every wait. It only ends a hung test, and measures nothing.
+const Timeout = 90 * time.Second
 
 // A Setup is one link between two kinds of memory.
 type Setup struct {
 	Kind               link.Kind
 	From, To           gpu.Memory
 	Producer, Consumer link.Options
-	Want               link.Path // but for Why
+	Want               link.Path // Why is not compared
 }
 
 // A Pair is both ends of a connection in one process, closed when the test ends.
@@ -64,14 +65,14 @@ func NewPair(t testing.TB, s Setup, slots, slotSize int) *Pair {
 
 func logged(t testing.TB, o link.Options) link.Options {
 	if o.OnFallback == nil {
-		o.OnFallback = func(reason string) { t.Log("step down:", reason) }
+		o.OnFallback = func(reason string) { t.Log("fallback:", reason) }
 	}
 	return o
 }
 
-// Connect dials and starts a connection, as the stages do but without NATS.
+// Connect dials and starts a connection, as a stream does, but without NATS.
 func (p *Pair) Connect(t testing.TB, s Setup) error {
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()
 	var sender link.Sender
 	var established chan error
@@ -123,35 +124,32 @@ func marshal(t testing.TB, v any) json.RawMessage {
 	return b
 }
 
-// Seen is what one end has been told.
+// Seen holds the events that one end has received.
 type Seen struct {
 	Sent     int
 	Count    int             // of arrivals
 	Arrivals []link.Transfer // unless the recorder only counts
-	Messages [][]byte        // likewise
+	Messages [][]byte        // unless the recorder only counts
 	Broken   []error
 }
 
-// A Recorder takes the events of either end.
+// A Recorder records the events of either end.
 type Recorder struct {
 	mu        sync.Mutex
 	seen      Seen
 	countOnly bool
 	onArrival func(link.Transfer)
-	changed   chan struct{}
+	changed   link.Wakeup
 	timer     *time.Timer
 }
 
 func newRecorder() *Recorder {
-	return &Recorder{changed: make(chan struct{}, 1), timer: time.NewTimer(Patience)}
+	return &Recorder{changed: make(link.Wakeup, 1), timer: time.NewTimer(Timeout)}
 }
 
 func (r *Recorder) unlock() {
 	r.mu.Unlock()
-	select {
-	case r.changed <- struct{}{}:
-	default:
-	}
+	r.changed.Signal()
 }
 
 // CountOnly stops the recorder from keeping arrivals and messages, and so from allocating.
@@ -161,7 +159,7 @@ func (r *Recorder) CountOnly() {
 	r.countOnly = true
 }
 
-// OnArrival has f look at each transfer at the moment that the link reports it.
+// OnArrival makes the recorder call f with each transfer, at the moment when the link reports it.
 func (r *Recorder) OnArrival(f func(link.Transfer)) {
 	r.mu.Lock()
 	defer r.unlock()
@@ -213,7 +211,7 @@ func (r *Recorder) Seen() Seen {
 
 // Await waits until done is true. It fails the test if the connection breaks before that.
 func (r *Recorder) Await(t testing.TB, what string, done func(Seen) bool) Seen {
-	r.timer.Reset(Patience)
+	r.timer.Reset(Timeout)
 	for {
 		seen := r.Seen()
 		if done(seen) {

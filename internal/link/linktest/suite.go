@@ -16,6 +16,22 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
+// RunEverywhere runs the suite between host rings, and with a GPU ring at either end or both. An end with a GPU ring must
+// report the given mode.
+func RunEverywhere(t *testing.T, s Setup, mode string) {
+	between := func(name string, t *testing.T, from, to gpu.Memory) {
+		s.From, s.To = from, to
+		s.Want = link.Path{Link: s.Kind.Name, Producer: link.Mode(from, mode), Consumer: link.Mode(to, mode)}
+		t.Run(name, func(t *testing.T) { Run(t, s) })
+	}
+	between("host-host", t, gpu.Host, gpu.Host)
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		between("gpu-gpu", t, d.Memory(), d.Memory())
+		between("gpu-host", t, d.Memory(), gpu.Host)
+		between("pinned-gpu", t, d.Pinned(), d.Memory())
+	})
+}
+
 // Run checks a link against everything that package link promises.
 func Run(t *testing.T, s Setup) {
 	for _, c := range []struct {
@@ -34,7 +50,7 @@ func Run(t *testing.T, s Setup) {
 		{"ReceiverCloseIsAFence", testReceiverFence},
 		{"SenderCloseLeavesNoHalfFrame", testSenderClose},
 		{"HalfOpenJoinCloses", testHalfOpen},
-		{"NonsenseIsRefused", testNonsense},
+		{"MalformedSetupIsRefused", testMalformedSetup},
 		{"NoAllocation", testNoAllocation},
 	} {
 		t.Run(c.name, func(t *testing.T) { c.test(t, s) })
@@ -116,12 +132,12 @@ func testStream(t *testing.T, s Setup, slots, slotSize, frames int) {
 		clear(batch) // the link must not have kept the slice
 
 		p.ProducerSide.Await(t, "the frames to be sent", func(s Seen) bool { return s.Sent >= len(all) })
-		for i := range to { // nor may it read a slot that it has reported sent
+		for i := range to { // the link must not read a slot that it has reported as sent
 			cudatest.Write(t, p.Source.Slot(from[i], slotSize), make([]byte, slotSize))
 		}
 		p.ConsumerSide.Await(t, "the frames to arrive", func(s Seen) bool { return s.Count >= len(all) })
 		got, stride := cudatest.Read(t, whole), p.Ring.Layout.Stride
-		for slot := range slots { // the padding between slots is the link's to use
+		for slot := range slots { // the link may use the padding between slots
 			if at := slot * stride; !bytes.Equal(got[at:at+slotSize], want[at:at+slotSize]) {
 				t.Fatalf("after %d frames, slot %d holds the wrong bytes", len(all), slot)
 			}
@@ -197,7 +213,7 @@ func testMessages(t *testing.T, s Setup) {
 	}
 }
 
-// A peer that reads nothing must not block Send, and hears the messages that follow once it reads.
+// A peer that is not reading must not block Send. Once it reads again, it must receive the later messages.
 func testMessagesNeverBlock(t *testing.T, s Setup) {
 	p := Connected(t, s, 2, 64)
 	p.ConsumerSide.mu.Lock()
@@ -206,7 +222,7 @@ func testMessagesNeverBlock(t *testing.T, s Setup) {
 		p.Sender.Send(flood)
 	}
 	p.ConsumerSide.mu.Unlock()
-	for start := time.Now(); time.Since(start) < Patience; time.Sleep(5 * time.Millisecond) {
+	for start := time.Now(); time.Since(start) < Timeout; time.Sleep(5 * time.Millisecond) {
 		p.Sender.Send([]byte("last"))
 		seen := p.ConsumerSide.Seen()
 		if len(seen.Broken) > 0 {
@@ -226,9 +242,9 @@ func testMessagesNeverBlock(t *testing.T, s Setup) {
 func testOversized(t *testing.T, s Setup) {
 	p := Connected(t, s, 2, 64)
 	testenv.NoError(t, p.Receiver.Grant([]int{0}))
-	lie := p.Fill(t, 0, 0, 1, 64)
-	lie.Descriptor.Length = 1 << 31
-	testenv.NoError(t, p.Sender.Write([]link.Transfer{lie}))
+	oversized := p.Fill(t, 0, 0, 1, 64)
+	oversized.Descriptor.Length = 1 << 31
+	testenv.NoError(t, p.Sender.Write([]link.Transfer{oversized}))
 	seen := p.ConsumerSide.Await(t, "a refusal", func(s Seen) bool { return len(s.Broken)+s.Count > 0 })
 	if seen.Count > 0 {
 		t.Fatal("a frame larger than its slot was delivered")
@@ -247,7 +263,7 @@ func writeInBackground(p *Pair, batch []link.Transfer) <-chan struct{} {
 
 func testReceiverFence(t *testing.T, s Setup) {
 	if s.Kind.Unfenced {
-		t.Skip("this link's ring is retired instead")
+		t.Skip("this link is unfenced, so a stream discards the ring instead of reusing it")
 	}
 	p := Connected(t, s, 8, 256<<10)
 	written := writeInBackground(p, burst(t, p))
@@ -278,9 +294,10 @@ func testSenderClose(t *testing.T, s Setup) {
 	testenv.NoError(t, p.Sender.Close())
 	cudatest.Write(t, p.Source.Buffer.Span(), make([]byte, p.Source.Buffer.Len()))
 	<-written
-	// Over verbs a receiver learns of its peer's end only by sending.
+	// With RDMA, a receiver learns that its peer has gone only by sending.
 	for start := time.Now(); len(p.ConsumerSide.Seen().Broken) == 0; time.Sleep(20 * time.Millisecond) {
-		if p.Receiver.Send([]byte("hello?")); time.Since(start) > Patience {
+		p.Receiver.Send([]byte("hello?"))
+		if time.Since(start) > Timeout {
 			t.Fatal("the receiver never learned that the sender had gone")
 		}
 	}
@@ -316,7 +333,7 @@ func testHalfOpen(t *testing.T, s Setup) {
 	}
 }
 
-func testNonsense(t *testing.T, s Setup) {
+func testMalformedSetup(t *testing.T, s Setup) {
 	p := NewPair(t, s, 2, 64)
 	join := func(context.Context, any, any) error { return nil } // an empty reply
 	for _, text := range []string{`[]`, `"x"`, `{`, `{}`} {
@@ -339,27 +356,23 @@ func testNoAllocation(t *testing.T, s Setup) {
 	batch, slots, message, frames := burst(t, p), []int{0, 1, 2, 3}, []byte("beat"), 0
 	sent := func(s Seen) bool { return s.Sent == frames }
 	arrived := func(s Seen) bool { return s.Count == frames }
-	lap := func() {
+	round := func() {
 		frames += len(batch)
-		if err := p.Sender.Write(batch); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, p.Sender.Write(batch))
 		p.Sender.Send(message)
 		p.Receiver.Send(message)
-		p.ProducerSide.Await(t, "a lap to be sent", sent)
-		p.ConsumerSide.Await(t, "a lap to arrive", arrived)
-		if err := p.Receiver.Grant(slots); err != nil {
-			t.Fatal(err)
-		}
+		p.ProducerSide.Await(t, "a round to be sent", sent)
+		p.ConsumerSide.Await(t, "a round to arrive", arrived)
+		testenv.NoError(t, p.Receiver.Grant(slots))
 	}
 	for range 20 {
-		lap()
+		round()
 	}
 	allowed := 0.0
-	if p.Path.Encrypted { // crypto/tls allocates 24 bytes each time that it reads: a lap has five records of data, and two messages
+	if p.Path.Encrypted { // crypto/tls allocates 24 bytes each time that it reads: a round has five records of data, and two messages
 		allowed = 5 + 2
 	}
-	if n := testing.AllocsPerRun(100, lap); n > allowed && !testenv.Race {
-		t.Errorf("%v allocations for each lap of %d frames", n, len(batch))
+	if n := testing.AllocsPerRun(100, round); n > allowed && !testenv.Race {
+		t.Errorf("%v allocations for each round of %d frames", n, len(batch))
 	}
 }

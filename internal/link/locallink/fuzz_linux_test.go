@@ -13,6 +13,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
 	"github.com/penstock-go/penstock/internal/link/sock"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // A join's nonce always fits the probe area, or it is refused.
@@ -41,14 +42,14 @@ type arrivals struct {
 
 func (a *arrivals) Arrived(t []link.Transfer) { a.all = append(a.all, t...) }
 
-// Whatever the producer writes on the board, frames arrive only in granted slots, and fit them.
-func FuzzBoard(f *testing.F) {
+// Whatever the producer writes to the shared queue, frames arrive only in granted slots, and fit them.
+func FuzzSharedQueue(f *testing.F) {
 	layout := gpuring.Layout{Slots: 4, SlotSize: 100, Stride: 256}
 	seed := func(posted uint64, descriptors ...flow.Descriptor) {
-		b := make([]byte, boardSize(layout))
+		b := make([]byte, queueSize(layout))
 		binary.LittleEndian.PutUint64(b, posted)
 		for i, d := range descriptors {
-			d.Encode(b[boardHeader+i*flow.DescriptorSize:])
+			d.Encode(b[queueHeader+i*flow.DescriptorSize:])
 		}
 		f.Add(b)
 	}
@@ -60,22 +61,20 @@ func FuzzBoard(f *testing.F) {
 
 	// A connection whose producer has gone, so that the receiver returns in place of sleeping.
 	conn, err := sock.Dial(f.Context(), "unix", "", sock.NoUpgrade, sock.NewToken(), 0)
-	if err != nil {
-		f.Fatal(err)
-	}
-	bell, far := net.Pipe()
+	testenv.NoError(f, err)
+	wakeups, far := net.Pipe()
 	far.Close()
-	conn.Sockets = []net.Conn{bell, bell}
+	conn.Sockets = []net.Conn{wakeups, wakeups}
 	defer conn.Close()
 
 	f.Fuzz(func(t *testing.T, written []byte) {
-		data, granted := make([]byte, boardSize(layout)), []int{3, 0, 2}
+		data, granted := make([]byte, queueSize(layout)), []int{3, 0, 2}
 		copy(data, written)
-		r, got := &receiver{Conn: conn, layout: layout, board: newBoard(data)}, &arrivals{}
+		r, got := &receiver{Conn: conn, layout: layout, queue: newSharedQueue(data)}, &arrivals{}
 		_ = r.Grant(granted)
 		err := r.receive(got)
-		if honest := uint64(len(got.all)) == r.board.count(); honest == errors.Is(err, flow.ErrProtocol) {
-			t.Fatalf("%d of %d frames arrived, and then: %v", len(got.all), r.board.count(), err)
+		if honest := uint64(len(got.all)) == r.queue.count(); honest == errors.Is(err, flow.ErrProtocol) {
+			t.Fatalf("%d of %d frames arrived, and then: %v", len(got.all), r.queue.count(), err)
 		}
 		for i, a := range got.all {
 			if slices.Index(granted, a.Slot) != i || int(a.Descriptor.Length) > layout.SlotSize || a.Descriptor.MetadataLen > flow.MaxMetadata {

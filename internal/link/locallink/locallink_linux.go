@@ -1,9 +1,11 @@
-// Package locallink carries frames between two processes on one Linux host.
+// Package locallink is the link between two processes on one Linux host.
 //
-// The consumer passes its ring to the producer as a file descriptor, and a frame is one copy into
-// it, made by the producer. So between GPU rings the consumer gives the GPU no work, and the link
-// causes no switch between the two processes' contexts. Descriptors go through a second shared
-// mapping, the board, and a socket wakes the consumer only if it has gone to sleep.
+// The consumer passes its ring to the producer as a file descriptor, and the producer copies each frame into it. So the
+// consumer gives the GPU no work, and the link causes no GPU context switch between the two processes. Descriptors go through a
+// queue in shared memory, and a socket wakes the consumer only if it is asleep.
+//
+// This file holds the set-up and the shared queue. sender_linux.go and receiver_linux.go are the hot path, and pool_linux.go
+// spreads large host copies over several cores.
 package locallink
 
 import (
@@ -27,7 +29,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/sock"
 )
 
-// Kind is the local link. A producer cannot be made to give up its mapping, so it is unfenced.
+// Kind is the local link. It is unfenced because the consumer cannot force the producer to unmap the ring.
 var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Unfenced: true}
 
 const socketPrefix = "@penstock-"
@@ -54,7 +56,7 @@ func checkZeroCopy(o link.Options, m gpu.Memory) error {
 }
 
 type listener struct {
-	*sock.Gate
+	*sock.Listener
 	socket  string
 	source  link.Source
 	options link.Options
@@ -69,7 +71,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &listener{sock.NewGate(l, sock.NoUpgrade, o.Refused), socket, source, o}, nil
+	return &listener{sock.NewListener(l, sock.NoUpgrade, o.Refused), socket, source, o}, nil
 }
 
 func (l *listener) Offer() any { return offer{l.socket} }
@@ -105,12 +107,12 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		return nil, link.Path{}, fmt.Errorf("this %s memory cannot be shared with another process", memory)
 	}
 	token := sock.NewToken()
-	ask := request{Nonce: rand.Text(), TokenHash: token.Hash()}
+	req := request{Nonce: rand.Text(), TokenHash: token.Hash()}
 	if memory.OnDevice() {
-		ask.GPU = memory.Device().Info().UUID
+		req.GPU = memory.Device().Info().UUID
 	}
 	var r reply
-	if err := join(ctx, ask, &r); err != nil {
+	if err := join(ctx, req, &r); err != nil {
 		return nil, link.Path{}, err
 	}
 	path := link.Path{Link: link.Local, Producer: r.Memory, Consumer: link.Mode(memory, link.IPC)}
@@ -118,7 +120,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	case path.ZeroCopy():
 		path.Why = "one GPU-to-GPU copy on this host"
 	case r.Memory != link.Host && r.Memory != link.IPC:
-		return nil, link.Path{}, fmt.Errorf("the producer's local reply names %.32q memory", r.Memory)
+		return nil, link.Path{}, fmt.Errorf("the producer's local reply has the unknown mode %.32q", r.Memory)
 	case o.RequireZeroCopy:
 		return nil, link.Path{}, fmt.Errorf("%w: the producer's ring is in host memory", link.ErrNotZeroCopy)
 	default:
@@ -129,27 +131,27 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		return nil, link.Path{}, fmt.Errorf("%w: containers must share a network namespace to use the local link", err)
 	}
 	receiver := &receiver{Conn: conn, layout: ring.Layout, busyPoll: o.BusyPoll}
-	if err := receiver.share(ctx, ring, ask.Nonce); err != nil {
+	if err := receiver.share(ctx, ring, req.Nonce); err != nil {
 		conn.Close()
 		return nil, link.Path{}, err
 	}
 	return receiver, path, nil
 }
 
-// share hands the producer the ring and a new board, and checks its probe write.
+// share passes the ring and a new shared queue to the producer, and checks the producer's probe write.
 func (r *receiver) share(ctx context.Context, ring link.Ring, nonce string) error {
-	data, file, err := hostmem.MapShared(boardSize(ring.Layout))
+	data, file, err := hostmem.MapShared(queueSize(ring.Layout))
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	r.Defer(func() { _ = hostmem.Unmap(data) })
-	r.board = newBoard(data)
+	r.queue = newSharedQueue(data)
 	rights := unix.UnixRights(int(ring.Buffer.File().Fd()), int(file.Fd()))
 	if _, _, err := r.Sockets[1].(*net.UnixConn).WriteMsgUnix([]byte{0}, rights, nil); err != nil {
 		return fmt.Errorf("%w: %w", link.ErrTurnedAway, err)
 	}
-	if err := r.Answered(ctx); err != nil {
+	if err := r.AwaitEstablished(ctx); err != nil {
 		return err
 	}
 	got := make([]byte, len(nonce))
@@ -162,25 +164,25 @@ func (r *receiver) share(ctx context.Context, ring link.Ring, nonce string) erro
 	return nil
 }
 
-// A board is the memory through which the producer announces frames. Its two counters have a cache
-// line each. The descriptor of transfer n is entry n modulo the depth: no more grants are ever open.
-type board struct {
-	posted      *uint64 // transfers that are in their slots; the producer's to write
-	sleeping    *uint64 // set by the consumer before it waits on the socket, and cleared by its waker
+// A sharedQueue is the memory through which the producer announces frames. Each of its two counters has its own cache line. The
+// descriptor of transfer n is in entry n modulo the number of slots, since no more grants than that are ever open.
+type sharedQueue struct {
+	posted      *uint64 // the number of transfers that are in their slots; only the producer writes it
+	sleeping    *uint64 // set by the consumer before it waits on the socket, and cleared by the producer that wakes it
 	descriptors []byte
 }
 
-const boardHeader = 256
+const queueHeader = 256
 
-func boardSize(l gpuring.Layout) int { return boardHeader + l.Slots*flow.DescriptorSize }
+func queueSize(l gpuring.Layout) int { return queueHeader + l.Slots*flow.DescriptorSize }
 
-func newBoard(data []byte) board {
-	words := hostmem.Words(data[:boardHeader])
-	return board{&words[0], &words[16], data[boardHeader:]}
+func newSharedQueue(data []byte) sharedQueue {
+	words := hostmem.Words(data[:queueHeader])
+	return sharedQueue{&words[0], &words[16], data[queueHeader:]}
 }
 
-func (b board) descriptor(transfer uint64) []byte {
-	return b.descriptors[transfer%uint64(len(b.descriptors)/flow.DescriptorSize)*flow.DescriptorSize:]
+func (q sharedQueue) descriptor(transfer uint64) []byte {
+	return q.descriptors[transfer%uint64(len(q.descriptors)/flow.DescriptorSize)*flow.DescriptorSize:]
 }
 
-func (b board) count() uint64 { return atomic.LoadUint64(b.posted) }
+func (q sharedQueue) count() uint64 { return atomic.LoadUint64(q.posted) }

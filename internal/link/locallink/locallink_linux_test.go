@@ -17,13 +17,14 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestConformance(t *testing.T) { linktest.RunEverywhere(t, linktest.Setup{Kind: Kind}, link.IPC) }
 
-func TestConformanceWithHelpers(t *testing.T) {
+func TestConformanceWithWorkerPool(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(16))
 	linktest.Run(t, linktest.Setup{Kind: Kind, Want: link.Path{Link: link.Local, Producer: link.Host, Consumer: link.Host}})
 }
@@ -50,11 +51,9 @@ func TestZeroCopyNeedsTwoGPURings(t *testing.T) {
 
 func TestPostingBeyondTheGrantsBreaksTheConnection(t *testing.T) {
 	p := linktest.Connected(t, linktest.Setup{Kind: Kind}, 4, 64)
-	if err := p.Receiver.Grant([]int{1}); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, p.Receiver.Grant([]int{1}))
 	s := p.Sender.(*sender)
-	atomic.StoreUint64(s.board.posted, 1<<40)
+	atomic.StoreUint64(s.queue.posted, 1<<40)
 	if _, err := s.Sockets[1].Write([]byte{0}); err != nil {
 		t.Fatal(err)
 	}
@@ -67,27 +66,21 @@ func TestPostingBeyondTheGrantsBreaksTheConnection(t *testing.T) {
 // A consumer that could shrink its ring could crash the producer.
 func TestAnUnsealedFileIsNotMapped(t *testing.T) {
 	f, err := os.Create(filepath.Join(t.TempDir(), "ring"))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer f.Close()
-	if err := f.Truncate(4096); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, f.Truncate(4096))
 	if _, err := gpu.Host.Import(f, 4096); err == nil || !strings.Contains(err.Error(), "sealed") {
 		t.Errorf("got %v", err)
 	}
 }
 
 func TestAHostProducerOpensOnlyItsConsumersGPU(t *testing.T) {
-	fake := cudatest.Install(t)
-	fake.GPUs = 8
+	mock := cudatest.Install(t)
+	mock.GPUs = 8
 	device, err := gpu.Open(7)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	linktest.Connected(t, linktest.Setup{Kind: Kind, To: device.Memory()}, 2, 64)
-	if got := fake.Contexts(); !slices.Equal(got, []int{7}) {
+	if got := mock.Contexts(); !slices.Equal(got, []int{7}) {
 		t.Errorf("there are contexts on the GPUs %v", got)
 	}
 }

@@ -1,6 +1,6 @@
 //go:build !linux
 
-// Package locallink carries frames between two processes on one Linux host.
+// Package locallink is the link between two processes on one Linux host.
 package locallink
 
 import (
@@ -13,7 +13,7 @@ import (
 
 var errPlatform = errors.New("the local link needs Linux")
 
-// Kind is the local link, which here only says why it cannot be had.
+// Kind is the local link. On this platform it always fails.
 var Kind = link.Kind{
 	Name:   link.Local,
 	Listen: func(link.Source, link.Options) (link.Listener, error) { return nil, errPlatform },

@@ -18,11 +18,11 @@ const maxArrivals = 64
 type receiver struct {
 	*sock.Conn
 	layout   gpuring.Layout
-	board    board
+	queue    sharedQueue
 	busyPoll bool
 
-	mu  sync.Mutex
-	log fifo.Queue[int]
+	mu     sync.Mutex
+	grants fifo.Queue[int]
 }
 
 func (r *receiver) Start(events link.ReceiverEvents) {
@@ -34,27 +34,27 @@ func (r *receiver) Grant(slots []int) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, slot := range slots {
-		r.log.Push(slot)
+		r.grants.Push(slot)
 	}
 	return nil
 }
 
 func (r *receiver) receive(events link.ReceiverEvents) error {
-	arrivals, bell := make([]link.Transfer, maxArrivals), make([]byte, 64)
+	arrivals, wakeups := make([]link.Transfer, maxArrivals), make([]byte, 64)
 	for received := uint64(0); r.Context().Err() == nil; {
-		n := r.board.count() - received
+		n := r.queue.count() - received
 		if n == 0 {
-			if err := r.await(received, bell); err != nil {
+			if err := r.await(received, wakeups); err != nil {
 				return err
 			}
 			continue
 		}
 		batch := arrivals[:min(n, maxArrivals)]
-		if !r.spend(n, batch) {
+		if !r.takeGrants(n, batch) {
 			return fmt.Errorf("%w: it posted %d frames, more than it was granted", flow.ErrProtocol, n)
 		}
 		for i := range batch {
-			if err := batch[i].Descriptor.Decode(r.board.descriptor(received), r.layout.SlotSize); err != nil {
+			if err := batch[i].Descriptor.Decode(r.queue.descriptor(received), r.layout.SlotSize); err != nil {
 				return err
 			}
 			received++
@@ -64,31 +64,31 @@ func (r *receiver) receive(events link.ReceiverEvents) error {
 	return nil
 }
 
-// spend gives the batch the slots of the oldest grants, provided that n are open.
-func (r *receiver) spend(n uint64, batch []link.Transfer) bool {
+// takeGrants assigns the oldest granted slots to the batch. It returns false if fewer than n grants are open.
+func (r *receiver) takeGrants(n uint64, batch []link.Transfer) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if n > uint64(r.log.Len()) {
+	if n > uint64(r.grants.Len()) {
 		return false
 	}
 	for i := range batch {
-		batch[i].Slot = r.log.Pop()
+		batch[i].Slot = r.grants.Pop()
 	}
 	return true
 }
 
-// await returns when there may be more than the given count of frames.
-func (r *receiver) await(received uint64, bell []byte) error {
+// await returns when the producer may have posted more frames than have been received.
+func (r *receiver) await(received uint64, wakeups []byte) error {
 	if r.busyPoll {
 		runtime.Gosched()
 		return nil
 	}
-	// The flag goes up before the last look, and the producer reads it after posting: one of the
-	// two must see the other.
-	atomic.StoreUint64(r.board.sleeping, 1)
-	if r.board.count() != received {
+	// Set the flag before the last check of the count. The producer reads the flag after it posts, so at least one side sees
+	// the other's write, and no wake-up is lost.
+	atomic.StoreUint64(r.queue.sleeping, 1)
+	if r.queue.count() != received {
 		return nil
 	}
-	_, err := r.Sockets[1].Read(bell)
+	_, err := r.Sockets[1].Read(wakeups)
 	return err
 }

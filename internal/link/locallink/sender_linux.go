@@ -16,8 +16,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/sock"
 )
 
-// postEvery is how many bytes are copied before the frames so far are announced, so that the first
-// of a batch does not wait for the last.
+// postEvery is how many bytes are copied between posts, so that the first frame of a batch does not wait for the last.
 const postEvery = 128 << 10
 
 type sender struct {
@@ -25,36 +24,29 @@ type sender struct {
 	from    gpu.Memory
 	request request
 	ring    link.Ring // the consumer's, mapped here
-	board   board
+	queue   sharedQueue
 	events  link.SenderEvents
 
 	copier  link.Copier // its stream is nil between two rings in host memory
-	other   *gpu.Stream // takes turns with the copier's, so that one copy starts while the last ends
-	crew    crew        // copies in its place
+	spare   *gpu.Stream // alternates with the copier's stream, so that a copy starts while the previous one ends
+	pool    workerPool  // does the copies if the copier has no stream
 	copying chan batch
-	written uint64 // by Write
-	posted  uint64
-	bell    [1]byte
+	written uint64 // transfers whose copies Write has started
+	posted  uint64 // transfers announced to the consumer
+	wakeup  [1]byte
 }
 
-// A batch is the transfers up to a count, which are in their slots after an event.
+// A batch says that the first upTo transfers are in their slots once the event has happened.
 type batch struct {
 	upTo   uint64
 	copied gpu.Event
 }
 
 func (s *sender) Establish(ctx context.Context) error {
-	if !s.Enter() {
-		return net.ErrClosed
-	}
-	defer s.Exit()
-	if err := s.Await(ctx); err != nil {
-		return err
-	}
-	return s.Answer(ctx, s.prepare(ctx))
+	return s.Conn.Establish(ctx, func() error { return s.prepare(ctx) })
 }
 
-// prepare maps what the consumer shares, and makes the probe write.
+// prepare maps the consumer's ring and shared queue, and makes the probe write.
 func (s *sender) prepare(ctx context.Context) error {
 	files, err := receiveFiles(ctx, s.Sockets[1].(*net.UnixConn))
 	for _, f := range files {
@@ -63,14 +55,14 @@ func (s *sender) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	data, err := hostmem.Import(files[1], boardSize(s.ring.Layout))
+	data, err := hostmem.Import(files[1], queueSize(s.ring.Layout))
 	if err != nil {
-		return fmt.Errorf("map the consumer's board: %w", err)
+		return fmt.Errorf("map the consumer's shared queue: %w", err)
 	}
 	s.Defer(func() { _ = hostmem.Unmap(data) })
-	s.board = newBoard(data)
+	s.queue = newSharedQueue(data)
 
-	memory, err := s.target()
+	memory, err := s.targetMemory()
 	if err != nil {
 		return err
 	}
@@ -85,23 +77,23 @@ func (s *sender) prepare(ctx context.Context) error {
 				return err
 			}
 			s.Defer(func() { _ = stream.Close() }) // waits for the copies
-			s.copier.Stream, s.other = stream, s.copier.Stream
+			s.copier.Stream, s.spare = stream, s.copier.Stream
 		}
 		s.copying = make(chan batch, s.ring.Layout.Slots)
 	} else {
-		s.crew.start(s.ring.Layout.SlotSize)
-		s.Defer(s.crew.stop)
+		s.pool.start(s.ring.Layout.SlotSize)
+		s.Defer(s.pool.stop)
 	}
 	return gpu.Copy(s.ring.Probe(), gpu.WrapBytes([]byte(s.request.Nonce)).Span())
 }
 
-// target returns the kind of memory as which the consumer's ring is mapped here.
-func (s *sender) target() (gpu.Memory, error) {
+// targetMemory returns the kind of memory to map the consumer's ring as.
+func (s *sender) targetMemory() (gpu.Memory, error) {
 	switch {
 	case s.from.OnDevice() && s.request.GPU == "":
 		return s.from.Device().Pinned(), nil
 	case s.from.OnDevice():
-		return s.from, nil // mapped for this GPU, which fails if it is not a peer of the consumer's
+		return s.from, nil // mapping fails if this GPU has no peer access to the consumer's
 	case s.request.GPU == "":
 		return gpu.Host, nil
 	}
@@ -114,11 +106,11 @@ func (s *sender) target() (gpu.Memory, error) {
 
 func receiveFiles(ctx context.Context, socket *net.UnixConn) (files []*os.File, err error) {
 	control, n := make([]byte, unix.CmsgSpace(2*4)), 0
-	err = sock.During(ctx, socket, func() (err error) {
+	err = sock.WithContext(ctx, socket, func() (err error) {
 		_, n, _, _, err = socket.ReadMsgUnix(make([]byte, 1), control)
 		return err
 	})
-	messages, _ := unix.ParseSocketControlMessage(control[:max(n, 0)]) // counted below
+	messages, _ := unix.ParseSocketControlMessage(control[:max(n, 0)]) // a parse error shows up below, as missing files
 	for i := range messages {
 		fds, _ := unix.ParseUnixRights(&messages[i])
 		for _, fd := range fds {
@@ -126,7 +118,7 @@ func receiveFiles(ctx context.Context, socket *net.UnixConn) (files []*os.File, 
 		}
 	}
 	if err == nil && len(files) != 2 {
-		err = errors.New("the consumer did not pass its ring and board")
+		err = errors.New("the consumer did not pass the file descriptors of its ring and its shared queue")
 	}
 	return files, err
 }
@@ -135,7 +127,7 @@ func (s *sender) Start(events link.SenderEvents) {
 	s.events = events
 	s.Conn.Start(events)
 	if s.copying != nil {
-		s.Go(s.postCopies)
+		sock.Consume(s.Conn, s.copying, s.postWhenCopied)
 	}
 }
 
@@ -147,19 +139,20 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	limit, bytes := postEvery, 0
 	if s.copier.Stream != nil {
 		limit *= 512 // a GPU copies that much in about the time that it takes to wake the consumer
-	} else if helpers := cap(s.crew.call); helpers > 0 {
-		limit = (helpers + 1) * 2 * shareFrom
+	} else if workers := cap(s.pool.wake); workers > 0 {
+		limit = (workers + 1) * 2 * bytesPerWorker
 	}
 	for i := range transfers {
 		t := &transfers[i]
-		t.Descriptor.Encode(s.board.descriptor(s.written))
+		t.Descriptor.Encode(s.queue.descriptor(s.written))
 		if slot := s.ring.Slot(t.Slot, t.Data.Len()); s.copier.Stream != nil {
 			s.copier.Add(slot, t.Data)
 		} else {
-			s.crew.add(slot.Bytes(), t.Data.Bytes())
+			s.pool.add(slot.Bytes(), t.Data.Bytes())
 		}
 		s.written++
-		if bytes += t.Data.Len(); bytes >= limit || i == len(transfers)-1 {
+		bytes += t.Data.Len()
+		if bytes >= limit || i == len(transfers)-1 {
 			if err := s.finish(); err != nil {
 				return err
 			}
@@ -169,17 +162,17 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	return nil
 }
 
-// finish has the transfers written so far posted, now or when their copies are done.
+// finish posts the transfers written so far: at once for host copies, and when the copies are done for GPU copies.
 func (s *sender) finish() error {
 	if s.copier.Stream == nil {
-		s.crew.flush()
+		s.pool.flush()
 		return s.post(s.written)
 	}
 	copied, err := s.copier.Flush()
 	if err != nil {
 		return err
 	}
-	s.copier.Stream, s.other = s.other, s.copier.Stream
+	s.copier.Stream, s.spare = s.spare, s.copier.Stream
 	select {
 	case s.copying <- batch{s.written, copied}:
 		return nil
@@ -188,27 +181,18 @@ func (s *sender) finish() error {
 	}
 }
 
-func (s *sender) postCopies() error {
-	for {
-		select {
-		case b := <-s.copying:
-			if err := b.copied.Wait(s.Context()); err != nil {
-				return err
-			}
-			if err := s.post(b.upTo); err != nil {
-				return err
-			}
-		case <-s.Context().Done():
-			return nil
-		}
+func (s *sender) postWhenCopied(b batch) error {
+	if err := b.copied.Wait(s.Context()); err != nil {
+		return err
 	}
+	return s.post(b.upTo)
 }
 
 func (s *sender) post(upTo uint64) error {
-	atomic.StoreUint64(s.board.posted, upTo)
+	atomic.StoreUint64(s.queue.posted, upTo)
 	var err error
-	if atomic.LoadUint64(s.board.sleeping) != 0 && atomic.SwapUint64(s.board.sleeping, 0) != 0 {
-		_, err = s.Sockets[1].Write(s.bell[:])
+	if atomic.LoadUint64(s.queue.sleeping) != 0 && atomic.SwapUint64(s.queue.sleeping, 0) != 0 {
+		_, err = s.Sockets[1].Write(s.wakeup[:])
 	}
 	s.events.Sent(int(upTo - s.posted))
 	s.posted = upTo

@@ -19,12 +19,12 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// A rig is two NICs of the double, one for each end, and a GPU that both can reach.
+// A rig is two mock NICs, one for each end, and a GPU that both can reach.
 type rig struct {
 	*verbstest.Fabric
 	linktest.Setup
 	producer, consumer *verbstest.Card
-	// The reasons that each end has given for stepping down.
+	// The reasons that each end has given for falling back.
 	producerLog, consumerLog reasons
 }
 
@@ -83,8 +83,8 @@ func newRig(t *testing.T, more ...*verbstest.Card) *rig {
 
 // withModes gives each end the memory, and its NIC the abilities, that lead to a mode.
 func (r *rig) withModes(device *gpu.Device, producer, consumer string) *rig {
-	arrange := func(card *verbstest.Card, mode string) gpu.Memory {
-		card.NoDMABuf, card.NoPeerMem = mode != link.DMABuf, mode == link.Staged
+	arrange := func(nic *verbstest.Card, mode string) gpu.Memory {
+		nic.NoDMABuf, nic.NoPeerMem = mode != link.DMABuf, mode == link.Staged
 		if mode == link.Host {
 			return gpu.Host
 		}
@@ -97,16 +97,16 @@ func (r *rig) withModes(device *gpu.Device, producer, consumer string) *rig {
 
 // newGPURig has a mock GPU's memory at both ends, and NICs that can do everything.
 func newGPURig(t *testing.T, more ...*verbstest.Card) (*rig, *cudatest.Mock) {
-	fake, r := cudatest.Install(t), newRig(t, more...)
+	mock, r := cudatest.Install(t), newRig(t, more...)
 	device := r.AttachGPU(t, verbstest.GPUOptions{})
 	t.Cleanup(func() {
-		if n := fake.Buffers(); n > 0 {
+		if n := mock.Buffers(); n > 0 {
 			t.Errorf("%d GPU or pinned buffers were not freed", n)
 		}
 	})
 	r.From, r.To = device.Memory(), device.Memory()
 	r.Want.Producer, r.Want.Consumer = link.DMABuf, link.DMABuf
-	return r, fake
+	return r, mock
 }
 
 // stream connects, checks the path, and sees a frame through every slot.
@@ -116,7 +116,7 @@ func (r *rig) stream(t *testing.T, slots, slotSize int) *linktest.Pair {
 	if got := (link.Path{Link: p.Path.Link, Producer: p.Path.Producer, Consumer: p.Path.Consumer}); got != r.Want {
 		t.Fatalf("path = %v, want %v: %s", got, r.Want, p.Path.Why)
 	}
-	lap(t, p, 0)
+	round(t, p, 0)
 	return p
 }
 
@@ -129,12 +129,12 @@ func burst(t testing.TB, p *linktest.Pair, first uint64) (batch []link.Transfer)
 	return batch
 }
 
-func lap(t testing.TB, p *linktest.Pair, number int) {
+func round(t testing.TB, p *linktest.Pair, number int) {
 	p.CheckOnArrival(t)
 	slots := p.Ring.Layout.Slots
 	testenv.NoError(t, p.Sender.Write(burst(t, p, uint64(number*slots))))
-	p.ConsumerSide.Await(t, "a lap to arrive", func(s linktest.Seen) bool { return s.Count == (number+1)*slots })
-	p.ProducerSide.Await(t, "a lap to be sent", func(s linktest.Seen) bool { return s.Sent == (number+1)*slots })
+	p.ConsumerSide.Await(t, "a round to arrive", func(s linktest.Seen) bool { return s.Count == (number+1)*slots })
+	p.ProducerSide.Await(t, "a round to be sent", func(s linktest.Seen) bool { return s.Sent == (number+1)*slots })
 }
 
 func TestConformance(t *testing.T) {
@@ -154,7 +154,7 @@ func TestConformance(t *testing.T) {
 	})
 }
 
-// TestGPUConformance has real CUDA memory and real dma-bufs, but the double for the NICs.
+// TestGPUConformance has real CUDA memory and real dma-bufs, but mock NICs.
 func TestGPUConformance(t *testing.T) {
 	cudatest.Real(t)
 	testByCUDACopies(t)
@@ -173,7 +173,7 @@ func testByCUDACopies(t *testing.T) {
 			r.withModes(r.AttachGPU(t, verbstest.GPUOptions{CUDACopies: true}), mode, mode)
 			linktest.Run(t, r.Setup)
 			if texts := r.consumerLog.texts; t.Failed() {
-				t.Logf("the first reasons for stepping down: %q", texts[:min(len(texts), 4)])
+				t.Logf("the first reasons for falling back: %q", texts[:min(len(texts), 4)])
 			}
 		})
 	}
@@ -211,7 +211,7 @@ func TestOnVerbs(t *testing.T) {
 		r := &rig{Setup: s}
 		r.From, r.Want.Producer, r.Consumer.OnFallback = gpu.Host, link.Host, r.consumerLog.add
 		why := r.stream(t, 2, 1<<20+1).Path.Why
-		wantWords(t, why, "emulated", "The consumer stages: no dmabuf")
+		wantWords(t, why, "emulated", "The consumer is staged: no dmabuf")
 		r.consumerLog.want(t, "no dmabuf|emulated by the CPU", "no peermem|emulated by the CPU")
 		r = &rig{Setup: s}
 		r.To, r.Want.Consumer = gpu.Host, link.Host

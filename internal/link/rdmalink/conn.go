@@ -13,31 +13,31 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// A conn is what both ends share: two queue pairs, the control pair's reader, and the life cycle.
+// A conn is the part that sender and receiver share: both queue pairs, the goroutine that reads messages, and shutdown.
 type conn struct {
 	control, data *rdma.Conn
 
-	// alive ends with the first failure, or with rdma.ErrClosed.
+	// alive is cancelled with the first failure, or with rdma.ErrClosed.
 	alive   context.Context
 	fail    context.CancelCauseFunc
 	workers sync.WaitGroup
-	started chan struct{} // events is set
+	started chan struct{} // closed once events is set
 	closing chan struct{}
 	events  link.Events
 
-	setup     chan []byte   // the kind and body of the peer's hello or probed
-	delivered chan struct{} // ours has reached the peer's NIC
-	room      chan struct{} // the window or the send queue may have opened
+	setup     chan []byte // the kind and body of the peer's packetHello or packetProbed
+	delivered link.Wakeup // our packetProbed has reached the peer's NIC
+	room      link.Wakeup // the window or the send queue may have room again
 
 	mu     sync.Mutex
 	window window
 	packet [maxPacket]byte
 }
 
-// newConn makes both queue pairs. Its caller must call stop, even after an error.
+// newConn creates both queue pairs. The caller must call stop, even after an error.
 func newConn(domain *rdma.Domain, gid rdma.GID, o link.Options, data rdma.ConnConfig) (c *conn, err error) {
-	c = &conn{started: make(chan struct{}), closing: make(chan struct{}), setup: make(chan []byte, 1), delivered: make(chan struct{}, 1)}
-	c.room = make(chan struct{}, 1)
+	c = &conn{started: make(chan struct{}), closing: make(chan struct{}), setup: make(chan []byte, 1)}
+	c.delivered, c.room = make(link.Wakeup, 1), make(link.Wakeup, 1)
 	c.alive, c.fail = context.WithCancelCause(context.Background())
 	data.GID, data.BusyPoll = gid, o.BusyPoll
 	if o.TrafficClass != nil {
@@ -46,7 +46,7 @@ func newConn(domain *rdma.Domain, gid rdma.GID, o link.Options, data rdma.ConnCo
 	if c.data, err = domain.NewConn(data); err != nil {
 		return c, err
 	}
-	// A packet's completion may be read after the peer's count of it, hence the deeper send queue.
+	// The peer's ack of a packet may be read before that packet's completion, so the send queue is deeper than the window.
 	c.control, err = domain.NewConn(rdma.ConnConfig{
 		SendDepth: 2 * windowSize, RecvDepth: windowSize, MaxCopy: maxPacket, MaxReceive: maxPacket,
 		GID: gid, TrafficClass: data.TrafficClass,
@@ -59,7 +59,7 @@ func newConn(domain *rdma.Domain, gid rdma.GID, o link.Options, data rdma.ConnCo
 
 func (c *conn) endpoints() endpoints { return endpoints{c.control.Endpoint(), c.data.Endpoint()} }
 
-// connect aims both queue pairs and starts the goroutines. moveFrames runs from Start until the connection ends.
+// connect connects both queue pairs and starts the goroutines. moveFrames runs from Start until the connection ends.
 func (c *conn) connect(peer endpoints, moveFrames func() error) error {
 	if err := c.control.Connect(peer.Control); err != nil {
 		return err
@@ -87,7 +87,7 @@ func (c *conn) start(events link.Events) {
 	close(c.started)
 }
 
-// stop is the fence: it destroys the queue pairs and joins the goroutines. Call it once.
+// stop destroys the queue pairs, which fences off the NIC, and waits for the goroutines. Call it once.
 func (c *conn) stop() (err error) {
 	c.fail(rdma.ErrClosed)
 	close(c.closing)
@@ -95,7 +95,7 @@ func (c *conn) stop() (err error) {
 		if pair == nil {
 			continue
 		}
-		// A request that failed at the last moment is of no interest; a refusal by the kernel is.
+		// Ignore a request that failed during shutdown, but report it if the kernel cannot destroy the queue pair.
 		if e := pair.Close(); errors.As(e, new(syscall.Errno)) {
 			err = errors.Join(err, e)
 		}
@@ -112,22 +112,18 @@ func (c *conn) Send(message []byte) {
 // Deliver implements link.Conn.
 func (c *conn) Deliver(ctx context.Context, message []byte) error {
 	for !c.send(packetMessage, message) {
-		select {
-		case <-c.room:
-		case <-c.alive.Done():
-			return context.Cause(c.alive)
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := c.room.Wait(ctx, c.alive); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// send reports false if there is no room. Set-up packets are the first, so they always have some.
+// send returns false if there is no room. Set-up packets are sent first, so they always fit.
 func (c *conn) send(kind byte, body []byte) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// If the pair has failed, its reader says so.
+	// If the queue pair has failed, readControl reports that.
 	sent := c.window.canSend(kind) && c.control.Send(uint64(kind), c.window.encode(c.packet[:0], kind, body)) == nil
 	if sent {
 		c.window.didSend()
@@ -148,24 +144,24 @@ func (c *conn) readControl() error {
 		for _, d := range done[:n] {
 			switch {
 			case d.Kind != rdma.Sent:
-				if err := c.take(d.Data); err != nil {
+				if err := c.receive(d.Data); err != nil {
 					return err
 				}
 			case d.ID == packetProbed:
-				signal(c.delivered)
+				c.delivered.Signal()
 			}
 		}
 		c.send(packetAck, nil)
-		signal(c.room)
+		c.room.Signal()
 	}
 }
 
-func (c *conn) take(packet []byte) error {
+func (c *conn) receive(packet []byte) error {
 	if err := c.control.Expect(1); err != nil {
 		return err
 	}
 	c.mu.Lock()
-	kind, body, err := c.window.take(packet)
+	kind, body, err := c.window.receive(packet)
 	c.mu.Unlock()
 	switch kind {
 	case packetMessage:
@@ -178,13 +174,13 @@ func (c *conn) take(packet []byte) error {
 		select {
 		case c.setup <- slices.Concat([]byte{kind}, body):
 		default:
-			return malformed("it repeats its set-up")
+			return malformed("it sent a second set-up packet")
 		}
 	}
 	return err
 }
 
-// await returns the body of the peer's set-up packet.
+// await waits for the peer's set-up packet, and returns its body.
 func (c *conn) await(ctx context.Context, kind byte, what string) ([]byte, error) {
 	var packet []byte
 	select {
@@ -193,21 +189,13 @@ func (c *conn) await(ctx context.Context, kind byte, what string) ([]byte, error
 		return nil, fmt.Errorf("waiting for %s: %w", what, context.Cause(ctx))
 	case <-c.alive.Done():
 		select {
-		case packet = <-c.setup: // the peer had its say, and left
+		case packet = <-c.setup: // the peer sent the packet, and then closed
 		default:
 			return nil, context.Cause(c.alive)
 		}
 	}
 	if packet[0] != kind {
-		return nil, malformed("a packet of kind %d in place of %s", packet[0], what)
+		return nil, malformed("it sent a packet of kind %d instead of %s", packet[0], what)
 	}
 	return packet[1:], nil
-}
-
-// signal wakes the one reader of a channel of capacity 1.
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// In the fuzz targets that use a rig, the double also fails the test for a leak, or for anything that a NIC would refuse.
+// In the fuzz targets that use a rig, the mock NIC also fails the test for a leak, or for anything that a NIC would refuse.
 
 const (
 	someEndpoint  = `{"gid":{"addr":"192.0.2.2","type":"RoCE v2"},"qpn":7,"psn":9,"mtu":1024,"max_message":65536}`
@@ -112,7 +112,7 @@ func FuzzControlPacket(f *testing.F) {
 	f.Add([]byte{packetAck, 2, 0, 0, 0}, uint32(1<<32-2), uint8(3))
 	f.Fuzz(func(t *testing.T, packet []byte, acked uint32, open uint8) {
 		w := window{sent: acked + uint32(open%windowSize), acked: acked}
-		_, body, err := w.take(packet)
+		_, body, err := w.receive(packet)
 		if w.sent-w.acked > uint32(open%windowSize) || err == nil && len(body) != len(packet)-headerSize {
 			t.Fatalf("window %+v, body %q", w, body)
 		}
@@ -136,7 +136,7 @@ func TestWindowNeitherOverrunsNorSticks(t *testing.T) {
 		}
 		read := func(to, n int) {
 			for wire := &wires[1-to]; n > 0 && len(*wire) > 0; n, *wire = n-1, (*wire)[1:] {
-				if _, _, err := ends[to].take((*wire)[0]); err != nil {
+				if _, _, err := ends[to].receive((*wire)[0]); err != nil {
 					t.Fatal(err)
 				}
 			}

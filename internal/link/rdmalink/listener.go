@@ -11,29 +11,30 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/rdma"
 )
 
 type listener struct {
 	source  link.Source
 	options link.Options
-	ladder  ladder
+	modes   modeSelector
 	ports   []offeredPort
 
-	mu    sync.Mutex
-	cards map[string]*card // by port, opened on first use
+	mu   sync.Mutex
+	nics map[string]*nic // by port, opened on first use
 }
 
-// A NIC is one of the producer's ports. All its consumers share the domain, and so the
-// registrations: nothing in it is open to a peer.
-type card struct {
-	port    *rdma.Port
-	domain  *rdma.Domain
-	origins map[string]*origin // by mode
+// A nic is one of the producer's ports. No peer can write to its domain, so all consumers share the domain and its
+// registrations.
+type nic struct {
+	port          *rdma.Port
+	domain        *rdma.Domain
+	registrations map[string]*registration // by mode
 }
 
-// An origin is the source, registered in one mode, and a probe in the same kind of memory.
-type origin struct {
+// A registration is the source ring registered in one mode, with a probe buffer in the same kind of memory.
+type registration struct {
 	mode        string
 	ring        *rdma.Region // nil if staged
 	probe       *rdma.Region
@@ -41,14 +42,14 @@ type origin struct {
 	nonce       []byte
 }
 
-// listen registers the source with the best port that takes it, so that what is wrong is found at start-up.
+// listen registers the source on the best port that accepts it, so that problems are reported at start-up.
 func listen(source link.Source, o link.Options) (link.Listener, error) {
 	ports, err := localPorts(source.Buffer.Memory(), o)
 	if err != nil {
 		return nil, err
 	}
-	l := &listener{source: source, options: o, ladder: ladder{source.Buffer, source.Slots, o.OnFallback}, cards: map[string]*card{}}
-	var failures failures
+	l := &listener{source: source, options: o, modes: modeSelector{source.Buffer, source.Slots, o.OnFallback}, nics: map[string]*nic{}}
+	var failures errorList
 	for i, p := range ports {
 		if _, _, _, err := l.prepare(p.Name, nil, o.RequireZeroCopy); err != nil {
 			failures = append(failures, errors.Join(err, l.Close()))
@@ -66,65 +67,54 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 // Offer implements link.Listener.
 func (l *listener) Offer() any { return offer{Ports: l.ports, ZeroCopy: l.options.RequireZeroCopy} }
 
-// prepare climbs the ladder on a port. It keeps what registers, and tries the rest anew each time.
-func (l *listener) prepare(port string, avoid []string, zeroCopy bool) (c *card, o *origin, why string, err error) {
+// prepare registers the source on a port, in the best mode that works. It caches registrations, but retries modes that failed.
+func (l *listener) prepare(port string, avoid []string, zeroCopy bool) (n *nic, r *registration, why string, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if c = l.cards[port]; c == nil {
-		c = &card{origins: map[string]*origin{}}
-		if c.port, c.domain, err = openDomain(port); err != nil {
+	if n = l.nics[port]; n == nil {
+		n = &nic{registrations: map[string]*registration{}}
+		if n.port, n.domain, err = gpudirect.OpenDomain(port); err != nil {
 			return nil, nil, "", err
 		}
-		if l.cards[port] = c; len(l.cards) == 1 {
-			moveNear(c.port, l.ladder.buffer)
+		l.nics[port] = n
+		if len(l.nics) == 1 {
+			l.modes.moveNear(n.port)
 		}
 	}
-	mode, why, err := l.ladder.climb(port, avoid, zeroCopy, func(mode string) error {
-		if c.origins[mode] != nil {
+	mode, why, err := l.modes.choose(port, avoid, zeroCopy, func(mode string) error {
+		if n.registrations[mode] != nil {
 			return nil
 		}
-		o := &origin{mode: mode, nonce: make([]byte, nonceSize)}
-		if err := o.register(c.domain, l.ladder); err != nil {
-			return errors.Join(err, o.close())
+		r := &registration{mode: mode, nonce: make([]byte, nonceSize)}
+		if err := r.register(n.domain, l.modes); err != nil {
+			return errors.Join(err, r.close())
 		}
-		c.origins[mode] = o
+		n.registrations[mode] = r
 		return nil
 	})
-	return c, c.origins[mode], why, err
+	return n, n.registrations[mode], why, err
 }
 
-func openDomain(name string) (*rdma.Port, *rdma.Domain, error) {
-	port, err := rdma.Open(name)
-	if err != nil {
-		return nil, nil, err
-	}
-	domain, err := port.NewDomain()
-	if err != nil {
-		return nil, nil, errors.Join(err, port.Close())
-	}
-	return port, domain, nil
-}
-
-func (o *origin) register(domain *rdma.Domain, l ladder) (err error) {
-	memory := l.buffer.Memory()
-	if o.mode == link.Staged {
+func (r *registration) register(domain *rdma.Domain, m modeSelector) (err error) {
+	memory := m.buffer.Memory()
+	if r.mode == link.Staged {
 		memory = memory.Device().Pinned()
-	} else if o.ring, err = l.register(domain, o.mode, rdma.Source); err != nil {
+	} else if r.ring, err = m.register(domain, r.mode, rdma.Source); err != nil {
 		return err
 	}
-	if o.probeBuffer, err = memory.Alloc(link.ProbeSize); err != nil {
+	if r.probeBuffer, err = memory.Alloc(link.ProbeSize); err != nil {
 		return err
 	}
-	rand.Read(o.nonce)
-	if err := gpu.Copy(o.probeBuffer.Span(), gpu.WrapBytes(probeBytes(o.nonce)).Span()); err != nil {
+	rand.Read(r.nonce)
+	if err := gpu.Copy(r.probeBuffer.Span(), gpu.WrapBytes(probeBytes(r.nonce)).Span()); err != nil {
 		return err
 	}
-	o.probe, err = register(domain, o.probeBuffer, o.mode, rdma.Source)
+	r.probe, err = gpudirect.Register(domain, r.probeBuffer, r.mode, rdma.Source)
 	return err
 }
 
-func (o *origin) close() error {
-	return errors.Join(release(o.ring, nil), release(o.probe, o.probeBuffer))
+func (r *registration) close() error {
+	return errors.Join(release(r.ring, nil), release(r.probe, r.probeBuffer))
 }
 
 // Accept implements link.Listener.
@@ -138,14 +128,14 @@ func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sende
 		return nil, nil, malformed("it asks for port %.80q at %.80q, which was not offered", r.Port, r.GID.Addr)
 	}
 	if l.options.RequireZeroCopy && r.Mode == link.Staged {
-		return nil, nil, fmt.Errorf("%w: the consumer stages its frames", link.ErrNotZeroCopy)
+		return nil, nil, fmt.Errorf("%w: the consumer is staged", link.ErrNotZeroCopy)
 	}
-	c, origin, why, err := l.prepare(r.Port, r.Avoid, l.options.RequireZeroCopy || r.ZeroCopy)
+	n, registration, why, err := l.prepare(r.Port, r.Avoid, l.options.RequireZeroCopy || r.ZeroCopy)
 	if err != nil {
 		return nil, nil, err
 	}
-	// The address may have moved in the table since it was offered.
-	info, err := c.port.Info()
+	// The GID's index may have changed since it was offered, so look it up again.
+	info, err := n.port.Info()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -156,11 +146,11 @@ func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sende
 		return nil, nil, fmt.Errorf("port %s no longer has the address %s; restore it, or restart the producer", r.Port, r.GID.Addr)
 	}
 
-	s := &sender{source: l.source.Buffer, origin: origin, peer: r, layout: ring, completed: make(chan struct{}, 1)}
-	if err := s.open(c.domain, info.GIDs[i], l.options, l.source.SlotSize); err != nil {
+	s := &sender{source: l.source.Buffer, registration: registration, peer: r, layout: ring, completed: make(link.Wakeup, 1)}
+	if err := s.open(n.domain, info.GIDs[i], l.options, l.source.SlotSize); err != nil {
 		return nil, nil, errors.Join(err, s.Close())
 	}
-	return s, reply{endpoints: s.endpoints(), Mode: origin.mode, Why: why, Nonce: origin.nonce}, nil
+	return s, reply{endpoints: s.endpoints(), Mode: registration.mode, Why: why, Nonce: registration.nonce}, nil
 }
 
 // StopListening implements link.Listener. Queue pairs have no address to free.
@@ -170,12 +160,12 @@ func (l *listener) StopListening() {}
 func (l *listener) Close() (err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, c := range l.cards {
-		err = errors.Join(err, c.port.Close())
-		for _, o := range c.origins {
-			err = errors.Join(err, o.close())
+	for _, n := range l.nics {
+		err = errors.Join(err, n.port.Close())
+		for _, r := range n.registrations {
+			err = errors.Join(err, r.close())
 		}
 	}
-	clear(l.cards)
+	clear(l.nics)
 	return err
 }

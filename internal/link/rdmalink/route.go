@@ -10,14 +10,15 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// maxRoutes bounds the tries before tcp gets its turn. One that leads nowhere takes about two seconds.
+// maxRoutes limits how many routes are tried before falling back to tcp. An unreachable route takes about two seconds to fail.
 const maxRoutes = 8
 
-// localPorts returns the ports that the options allow, nearest to the memory first, emulated ones last.
-func localPorts(memory gpu.Memory, o link.Options) ([]offeredPort, error) {
+// localPorts returns the usable ports that the options allow, best first.
+func localPorts(memory gpu.Memory, o link.Options) (ports []offeredPort, err error) {
 	if c := o.TrafficClass; c != nil && (*c < 0 || *c > 255) {
 		return nil, fmt.Errorf("the traffic class %d is not from 0 to 255", *c)
 	}
@@ -25,37 +26,26 @@ func localPorts(memory gpu.Memory, o link.Options) ([]offeredPort, error) {
 	if err != nil {
 		return nil, err
 	}
-	var ports []offeredPort
-	var names []string
-	var failures failures
-	for _, info := range all {
-		names = append(names, info.Name())
-		if o.Device != "" && o.Device != info.Device && o.Device != info.Name() {
-			continue
-		}
-		p := offeredPort{Name: info.Name(), GIDs: info.GIDs[:min(len(info.GIDs), maxOfferedGIDs)], Emulated: info.Emulated}
-		err := info.Usable()
-		if err == nil && o.GIDIndex != nil {
-			p.GIDs = make([]rdma.GID, 1)
-			p.GIDs[0], err = info.GID(*o.GIDIndex)
-		}
-		if err != nil {
-			failures = append(failures, err)
-			continue
-		}
-		if d := memory.Device(); d != nil {
-			p.Distance = pciDistance(d.Info().PCIAddress, info.PCIAddress)
-		}
-		ports = append(ports, p)
+	var info *gpu.Info
+	if device := memory.Device(); device != nil { // a pinned ring has a GPU too, and prefers a NIC near it
+		info = new(device.Info())
 	}
-	switch {
-	case len(ports) > 0:
-		slices.SortStableFunc(ports, func(a, b offeredPort) int { return cmp.Compare(a.cost(), b.cost()) })
-		return ports[:min(len(ports), maxOfferedPorts)], nil
-	case len(failures) > 0:
-		return nil, failures
+	ranked, err := gpudirect.RankPorts(system(), info, all, o.Device, o.GIDIndex)
+	if err != nil {
+		return nil, err
 	}
-	return nil, fmt.Errorf("there is no RDMA port %q; this machine has %s", o.Device, strings.Join(names, ", "))
+	var unusable errorList
+	for _, p := range ranked {
+		if p.Unusable != nil {
+			unusable = append(unusable, p.Unusable)
+		} else {
+			ports = append(ports, offeredPort{p.Name(), p.GIDs[:min(len(p.GIDs), maxOfferedGIDs)], p.Distance, p.Emulated})
+		}
+	}
+	if ports == nil {
+		return nil, unusable
+	}
+	return ports[:min(len(ports), maxOfferedPorts)], nil
 }
 
 func (p offeredPort) cost() int { return p.Distance.Cost(p.Emulated) }
@@ -82,9 +72,9 @@ func (r route) String() string {
 
 func (r route) commonBits() int { return r.localGID.CommonBits(r.remoteGID) }
 
-// routes returns what to try, in order. Each local port, nearest first, uses its best kind of
-// address that the producer has too: to the producer's nearest port, which a router may reach, then
-// to the port likeliest to be on its subnet. The last resort is the next kind, usually link-local.
+// routes returns the routes to try, in order. Each local port, best first, uses its best kind of GID that the producer also
+// has. It tries the port nearest to the producer's GPU, which may be behind a router, and then the port most likely to be on
+// its own subnet. The last resort is the next kind of GID, usually link-local.
 func routes(local, remote []offeredPort) ([]route, error) {
 	var found, lastResort []route
 	for _, l := range local {
@@ -118,7 +108,7 @@ func routes(local, remote []offeredPort) ([]route, error) {
 		}
 	}
 	if len(found) == 0 {
-		return nil, fmt.Errorf("no RDMA address here (%s) is of the same kind as one of the producer's (%s)", addresses(local), addresses(remote))
+		return nil, fmt.Errorf("this host's RDMA addresses (%s) and the producer's (%s) include no two of the same kind", addresses(local), addresses(remote))
 	}
 	found = append(found, lastResort...)
 	return found[:min(len(found), maxRoutes)], nil
@@ -135,8 +125,8 @@ func addresses(ports []offeredPort) string {
 	return strings.Join(texts, "; ")
 }
 
-// failures is several reasons on one line.
-type failures []error
+// An errorList is like errors.Join, but prints on one line.
+type errorList []error
 
-func (f failures) Error() string   { return strings.ReplaceAll(errors.Join(f...).Error(), "\n", "; ") }
-func (f failures) Unwrap() []error { return f }
+func (f errorList) Error() string   { return strings.ReplaceAll(errors.Join(f...).Error(), "\n", "; ") }
+func (f errorList) Unwrap() []error { return f }

@@ -38,8 +38,8 @@ func TestLinkLocalGIDIsNotChosenAcrossARouter(t *testing.T) {
 
 func TestBadChoicesFailAtOnce(t *testing.T) {
 	for words, o := range map[string]link.Options{
-		"no GID with index 9; best first, it has GID 3":       {GIDIndex: new(9)},
-		`no RDMA port "mlx5_9"; this machine has producer0:1`: {Device: "mlx5_9"},
+		"no GID with index 9; its GIDs, best first, are GID 3": {GIDIndex: new(9)},
+		`no RDMA port "mlx5_9"; this machine has producer0:1`:  {Device: "mlx5_9"},
 		"traffic class 256": {TrafficClass: new(256)},
 	} {
 		t.Run(words, func(t *testing.T) {
@@ -77,12 +77,12 @@ func TestForcedChoicesAreUsed(t *testing.T) {
 	}
 }
 
-// twoSockets is a server whose GPU is the fake, with a NIC at each distance from it.
-func twoSockets(t *testing.T) map[distance]string {
+// twoSockets is a server whose GPU is the mock, with a NIC at each distance from it.
+func twoSockets(t *testing.T) map[pci.Distance]string {
 	node := func(n string) [2]string { return [2]string{"numa_node", n} }
 	const outer = "pci0000:00/0000:00:01.0/0000:01:00.0/"
 	const inner = outer + "0000:02:00.0/0000:03:00.0/"
-	fakePCI(t, map[string][2]string{
+	mockPCI(t, map[string][2]string{
 		inner + "0000:04:00.0/ffff:00:00.0":    node("0"),
 		inner + "0000:04:01.0/0000:06:00.1":    node("0"),
 		outer + "0000:02:01.0/0000:07:00.0":    node("0"),
@@ -90,21 +90,21 @@ func twoSockets(t *testing.T) map[distance]string {
 		"pci0000:40/0000:40:01.0/0000:41:00.0": node("0"),
 		"pci0000:80/0000:80:01.0/0000:81:00.0": node("1"),
 	})
-	return map[distance]string{
+	return map[pci.Distance]string{
 		pci.PIX: "0000:06:00.1", pci.PXB: "0000:07:00.0", pci.PHB: "0000:08:00.0",
 		pci.NODE: "0000:41:00.0", pci.SYS: "0000:81:00.0", pci.Unknown: "",
 	}
 }
 
 func TestPCIDistance(t *testing.T) {
-	for want, card := range twoSockets(t) {
-		if got := pciDistance("ffff:00:00.0", card); got != want {
-			t.Errorf("to %q: %v, want %v", card, got, want)
+	for want, nic := range twoSockets(t) {
+		if got := pci.Between(pci.Device{Tree: system(), Address: "ffff:00:00.0"}, pci.Device{Tree: system(), Address: nic}); got != want {
+			t.Errorf("to %q: %v, want %v", nic, got, want)
 		}
 	}
 }
 
-func TestNearestReachableCardIsUsed(t *testing.T) {
+func TestNearestReachableNICIsUsed(t *testing.T) {
 	at := twoSockets(t)
 	soft, near, nearest := verbstest.NewCard("soft", "192.0.2.3"), verbstest.NewCard("near", "192.0.2.4"), verbstest.NewCard("nearest", "192.0.2.5")
 	r, _ := newGPURig(t, soft, near, nearest)
@@ -131,7 +131,7 @@ func TestProducersPortMatchesTheSubnet(t *testing.T) {
 	r.Do(func() { r.Cards = append(r.Cards, r.consumer) })
 	testenv.NoError(t, p.Connect(t, r.Setup))
 	wantWords(t, p.Path.Why, "producer0:1 to consumer0:1")
-	lap(t, p, 0)
+	round(t, p, 0)
 }
 
 func TestUnreachablePeerGivesUpAndLeavesNothingExposed(t *testing.T) {

@@ -18,34 +18,34 @@ import (
 
 const (
 	sendDepth = 512
-	// A batch shares one doorbell and one completion. It ends at either limit, because none of its
-	// source slots is free until that completion.
+	// A batch of writes shares one doorbell and one completion. Its source slots stay busy until that completion, so its size
+	// is limited.
 	batchWrites = 64
 	batchBytes  = 256 << 10
 	// maxPiece keeps a batch within the send queue, however finely the port splits a write.
 	maxPiece = 16 << 20
 
-	// A staged frame is copied in cells of up to stagePiece bytes, several at once.
-	stagePiece = 512 << 10
-	stageBytes = 16 * stagePiece
-	stageCells = 128
+	// A staging buffer is divided into cells of up to stagingPiece bytes, so that copies overlap with writes.
+	stagingPiece = 512 << 10
+	stagingBytes = 16 * stagingPiece
+	stagingCells = 128
 )
 
 type sender struct {
 	*conn
-	source *gpu.Buffer
-	origin *origin
-	peer   request
-	layout gpuring.Layout // of the consumer's ring
-	sent   link.SenderEvents
+	source       *gpu.Buffer
+	registration *registration
+	peer         request
+	layout       gpuring.Layout // of the consumer's ring
+	handler      link.SenderEvents
 
-	stage           *stage // nil unless staged
+	staging         *stagingBuffer // nil unless staged
 	cellSize, cells int
 
-	completed  chan struct{} // a batch has
+	completed  link.Wakeup // a batch has completed
 	cellsFreed atomic.Uint32
 
-	// The rest belongs to Write, and then to Close.
+	// writing guards the fields below. Write holds it, and Close takes it to wait for Write.
 	writing     sync.Mutex
 	copying     fifo.Queue[piece]
 	cellsTaken  uint32
@@ -53,29 +53,29 @@ type sender struct {
 	batch       []rdma.Write
 	descriptors [batchWrites][flow.DescriptorSize]byte // by place in the batch
 	bytes       int                                    // in the batch
-	queued      progress                               // to the end of the batch
+	queued      progress                               // the totals up to the end of the batch
 
 	closeOnce sync.Once
 	closeErr  error
 }
 
-// progress counts whole frames and staging cells. It is the id of a batch, so a completion says how far the NIC is.
+// progress counts whole frames and staging cells. A batch's id encodes it, so each completion says how far the NIC has got.
 type progress struct{ frames, cells uint32 }
 
 // A piece is a part of a frame that goes in one write.
 type piece struct {
 	transfer *link.Transfer
 	lo, hi   int       // within the frame
-	from     int       // the offset in the source's region, or the stage's
+	from     int       // the offset in the source ring, or in the staging buffer
 	copied   gpu.Event // if staged
 }
 
 func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options, slotSize int) (err error) {
 	s.conn, err = newConn(domain, gid, o, rdma.ConnConfig{SendDepth: sendDepth, RecvDepth: 1, MaxCopy: flow.DescriptorSize})
-	if err == nil && s.origin.mode == link.Staged {
-		s.cellSize = min(size.RoundUp(slotSize, 256), stagePiece)
-		s.cells = min(stageBytes/s.cellSize, stageCells)
-		s.stage, err = newStage(domain, s.source.Memory().Device(), s.cells*s.cellSize, rdma.Source)
+	if err == nil && s.registration.mode == link.Staged {
+		s.cellSize = min(size.RoundUp(slotSize, 256), stagingPiece)
+		s.cells = min(stagingBytes/s.cellSize, stagingCells)
+		s.staging, err = newStagingBuffer(domain, s.source.Memory().Device(), s.cells*s.cellSize, rdma.Source)
 	}
 	if err != nil {
 		return err
@@ -84,8 +84,8 @@ func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options, slotSiz
 	return s.connect(s.peer.endpoints, s.retire)
 }
 
-// Establish implements link.Sender. It writes the probe twice: to the consumer's host memory, which
-// tests this end alone, and then to its ring.
+// Establish implements link.Sender. It writes the probe twice. The first write goes to the consumer's host memory, and so tests
+// only the producer's mode. The second goes to the consumer's ring.
 func (s *sender) Establish(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, link.SetupTimeout)
 	defer cancel()
@@ -93,8 +93,8 @@ func (s *sender) Establish(ctx context.Context) error {
 		return err
 	}
 	writes := []rdma.Write{
-		{From: s.origin.probe, Len: link.ProbeSize, To: s.peer.Descriptors},
-		{From: s.origin.probe, Len: link.ProbeSize, To: s.peer.Ring, At: link.ProbeOffset(s.layout), Notify: true},
+		{From: s.registration.probe, Len: link.ProbeSize, To: s.peer.Descriptors},
+		{From: s.registration.probe, Len: link.ProbeSize, To: s.peer.Ring, At: link.ProbeOffset(s.layout), Notify: true},
 	}
 	for i, w := range writes {
 		err := s.data.Write(0, w)
@@ -105,15 +105,11 @@ func (s *sender) Establish(ctx context.Context) error {
 			continue
 		}
 		if status, ok := errors.AsType[rdma.Status](err); ok {
-			// The caller will close the connection, so see the verdict across first.
+			// The caller will close the connection, so wait until the result has reached the consumer.
 			s.send(packetProbed, []byte{byte(i), byte(status)})
-			select {
-			case <-s.delivered:
-			case <-s.alive.Done():
-			case <-ctx.Done():
-			}
+			_ = s.delivered.Wait(ctx, s.alive) // the probe's error is the one to return
 		}
-		return fmt.Errorf("the probe write: %w", err)
+		return fmt.Errorf("the probe write failed: %w", err)
 	}
 	s.send(packetProbed, []byte{byte(len(writes)), 0})
 	return nil
@@ -121,11 +117,11 @@ func (s *sender) Establish(ctx context.Context) error {
 
 // Start implements link.Sender.
 func (s *sender) Start(events link.SenderEvents) {
-	s.sent = events
+	s.handler = events
 	s.start(events)
 }
 
-// retire turns completions into free slots and room for Write.
+// retire reads completions, reports the frames that have been sent, and wakes a Write that waits for room.
 func (s *sender) retire() error {
 	done := make([]rdma.Completion, 64)
 	var frames uint32
@@ -137,9 +133,9 @@ func (s *sender) retire() error {
 		id := done[n-1].ID // no receive is ever posted on this pair
 		now := progress{uint32(id), uint32(id >> 32)}
 		s.cellsFreed.Store(now.cells)
-		signal(s.completed)
+		s.completed.Signal()
 		if now.frames != frames {
-			s.sent.Sent(int(now.frames - frames))
+			s.handler.Sent(int(now.frames - frames))
 			frames = now.frames
 		}
 	}
@@ -172,11 +168,11 @@ func (s *sender) write(transfers []link.Transfer) error {
 				p.hi = min(p.hi, (lo/chunk+1)*chunk)
 			}
 			var err error
-			if s.stage != nil {
+			if s.staging != nil {
 				p.hi = min(p.hi, lo+s.cellSize)
 				err = s.copyOut(p)
 			} else {
-				err = s.queue(p, s.origin.ring)
+				err = s.queue(p, s.registration.ring)
 			}
 			if err != nil {
 				return err
@@ -194,7 +190,7 @@ func (s *sender) write(transfers []link.Transfer) error {
 	return s.post()
 }
 
-// copyOut starts a piece's copy into a free cell. The NIC sends earlier pieces meanwhile.
+// copyOut starts copying a piece from the GPU into a free staging cell. The NIC sends earlier pieces meanwhile.
 func (s *sender) copyOut(p piece) error {
 	for s.cellsTaken-s.cellsFreed.Load() == uint32(s.cells) {
 		var err error
@@ -210,8 +206,8 @@ func (s *sender) copyOut(p piece) error {
 	p.from = s.nextCell * s.cellSize
 	s.nextCell = (s.nextCell + 1) % s.cells
 	s.cellsTaken++
-	err := s.stage.stream.Copy(s.stage.buffer.Span().Slice(p.from, p.from+s.cellSize), p.transfer.Data.Slice(p.lo, p.hi))
-	p.copied = s.stage.stream.Record()
+	err := s.staging.stream.Copy(s.staging.buffer.Span().Slice(p.from, p.from+s.cellSize), p.transfer.Data.Slice(p.lo, p.hi))
+	p.copied = s.staging.stream.Record()
 	s.copying.Push(p)
 	return err
 }
@@ -226,10 +222,10 @@ func (s *sender) queueCopied() error {
 		t.CopiedOut()
 	}
 	s.queued.cells++
-	return s.queue(p, s.stage.region)
+	return s.queue(p, s.staging.region)
 }
 
-// queue adds a piece to the batch, behind its frame's descriptor if it is the first.
+// queue adds a piece to the batch. The first piece of a frame is preceded by the frame's descriptor.
 func (s *sender) queue(p piece, from *rdma.Region) error {
 	t := p.transfer
 	if p.lo == 0 {
@@ -249,13 +245,14 @@ func (s *sender) queue(p piece, from *rdma.Region) error {
 	if last {
 		s.queued.frames++
 	}
-	if s.bytes += w.Len; s.bytes >= batchBytes || len(s.batch)+2 > batchWrites {
+	s.bytes += w.Len
+	if s.bytes >= batchBytes || len(s.batch)+2 > batchWrites {
 		return s.post()
 	}
 	return nil
 }
 
-// post rings the doorbell for the batch, if there is one.
+// post posts the batch, if there is one, waiting for room in the send queue.
 func (s *sender) post() error {
 	for len(s.batch) > 0 {
 		err := s.data.Write(uint64(s.queued.frames)|uint64(s.queued.cells)<<32, s.batch...)
@@ -271,14 +268,7 @@ func (s *sender) post() error {
 	return nil
 }
 
-func (s *sender) awaitRoom() error {
-	select {
-	case <-s.completed:
-		return nil
-	case <-s.alive.Done():
-		return context.Cause(s.alive)
-	}
-}
+func (s *sender) awaitRoom() error { return s.completed.Wait(context.Background(), s.alive) }
 
 // Close implements link.Conn.
 func (s *sender) Close() error {
@@ -286,7 +276,7 @@ func (s *sender) Close() error {
 		err := s.stop()
 		s.writing.Lock()
 		defer s.writing.Unlock()
-		s.closeErr = errors.Join(err, s.stage.close())
+		s.closeErr = errors.Join(err, s.staging.close())
 	})
 	return s.closeErr
 }

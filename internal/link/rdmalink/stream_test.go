@@ -19,7 +19,7 @@ func TestFullBurstCausesNoReceiverNotReadyRetry(t *testing.T) {
 		slots, size int
 	}{
 		"deepest ring": {link.DMABuf, flow.MaxSlots, 100},
-		"in chunks":    {link.Staged, 6, 3*stagePiece + 1},
+		"in chunks":    {link.Staged, 6, 3*stagingPiece + 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, _ := newGPURig(t)
@@ -41,7 +41,7 @@ func TestSmallFramesShareADoorbell(t *testing.T) {
 	r := newRig(t)
 	p := linktest.Connected(t, r.Setup, 32, 1000)
 	before := r.Counts()
-	lap(t, p, 0)
+	round(t, p, 0)
 	after := r.Counts()
 	if after.Doorbells-before.Doorbells != 1 || after.Signalled-before.Signalled != 1 ||
 		after.Requests-before.Requests != 64 || after.Inlined-before.Inlined != 32 {
@@ -70,7 +70,7 @@ func TestCloseEndsAWriteThatWaitsForRoom(t *testing.T) {
 			r.Do(func() { r.HoldWrites = true })
 			batch, before, written := burst(t, p, 0), r.Counts().Doorbells, make(chan error)
 			go func() { written <- p.Sender.Write(batch) }()
-			eventually(t, func() bool { return r.Counts().Doorbells >= before+stageCells/32 })
+			eventually(t, func() bool { return r.Counts().Doorbells >= before+stagingCells/32 })
 			testenv.NoError(t, p.Sender.Close())
 			if err := <-written; !errors.Is(err, rdma.ErrClosed) || len(p.ProducerSide.Seen().Broken) > 0 {
 				t.Errorf("Write returned %v; events: %+v", err, p.ProducerSide.Seen())
@@ -134,7 +134,7 @@ func TestConsumersShareTheSourceAndExposeOnlyTheirRings(t *testing.T) {
 func eventually(t *testing.T, done func() bool) {
 	t.Helper()
 	for start := time.Now(); !done(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > linktest.Patience {
+		if time.Since(start) > linktest.Timeout {
 			t.Fatal("still waiting")
 		}
 	}

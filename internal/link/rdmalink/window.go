@@ -6,7 +6,8 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 )
 
-// A packet on the control pair is its kind, the count of packets that its sender has taken, and a body.
+// A packet on the control queue pair holds its kind (1 byte), the number of packets that its sender has received (4), and a
+// body.
 const (
 	headerSize = 5
 	maxPacket  = headerSize + flow.MaxMessage
@@ -17,45 +18,45 @@ const (
 	packetMessage = 1 + iota
 	packetAck     // only the header
 	packetHello   // the consumer is connected
-	packetProbed  // the body is how many of the probe's two writes completed, then the status of the next
+	packetProbed  // the body is the number of probe writes that completed, then the status of the one that failed
 )
 
 // windowSize is the number of receives that each end keeps posted on the control pair.
 const windowSize = 32
 
-// A window keeps an end from sending a packet for which the peer has no receive.
+// A window is the flow control of the control queue pair. It stops an end from sending when the peer has no receive posted.
 //
-// The last place is kept for an ack, and one is due only when it frees half of the peer's window.
-// So if both ends have filled theirs, the later of their last packets is an ack that opens the other.
+// The last place in the window is reserved for an ack, and an ack is sent only when it frees half of the peer's window. This
+// avoids deadlock: if both ends have filled their windows, the later of their last packets is an ack that reopens the other's.
 type window struct {
-	sent, acked uint32 // our packets, and those of them that the peer has taken
-	taken, told uint32 // the peer's packets whose receives are posted again, and the count that it last heard
+	sent, acked        uint32 // packets sent, and how many of them the peer has acknowledged
+	received, reported uint32 // packets received (with their receives posted again), and how many of them we have acknowledged
 }
 
 func (w *window) canSend(kind byte) bool {
 	if kind == packetAck {
-		return w.sent-w.acked < windowSize && w.taken-w.told >= windowSize/2
+		return w.sent-w.acked < windowSize && w.received-w.reported >= windowSize/2
 	}
 	return w.sent-w.acked < windowSize-1
 }
 
-// encode appends a packet to b. Call didSend if it goes out.
+// encode appends a packet to b. Call didSend if the packet is sent.
 func (w *window) encode(b []byte, kind byte, body []byte) []byte {
-	return append(binary.LittleEndian.AppendUint32(append(b, kind), w.taken), body...)
+	return append(binary.LittleEndian.AppendUint32(append(b, kind), w.received), body...)
 }
 
-func (w *window) didSend() { w.sent, w.told = w.sent+1, w.taken }
+func (w *window) didSend() { w.sent, w.reported = w.sent+1, w.received }
 
-// take accounts for a packet from the peer, whose receive has been posted again.
-func (w *window) take(packet []byte) (kind byte, body []byte, err error) {
+// receive accounts for a packet from the peer, whose receive has been posted again.
+func (w *window) receive(packet []byte) (kind byte, body []byte, err error) {
 	if len(packet) < headerSize {
 		return 0, nil, malformed("a control packet of %d bytes", len(packet))
 	}
 	acked := binary.LittleEndian.Uint32(packet[1:])
 	if acked-w.acked > w.sent-w.acked {
-		return 0, nil, malformed("it claims to have taken %d control packets of %d", acked, w.sent)
+		return 0, nil, malformed("it acknowledges %d control packets, but only %d were sent", acked, w.sent)
 	}
 	w.acked = acked
-	w.taken++
+	w.received++
 	return packet[0], packet[headerSize:], nil
 }

@@ -10,11 +10,12 @@ import (
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// Limits on what a peer says.
+// Limits on the messages from a peer.
 const (
 	maxOfferedPorts = 64
 	maxOfferedGIDs  = 32 // of one port
@@ -31,10 +32,10 @@ type offer struct {
 }
 
 type offeredPort struct {
-	Name     string     `json:"name"`
-	GIDs     []rdma.GID `json:"gids"`
-	Distance distance   `json:"distance,omitempty"`
-	Emulated bool       `json:"emulated,omitempty"`
+	Name     string       `json:"name"`
+	GIDs     []rdma.GID   `json:"gids"`
+	Distance pci.Distance `json:"distance,omitempty"`
+	Emulated bool         `json:"emulated,omitempty"`
 }
 
 // endpoints are one end's queue pairs.
@@ -45,27 +46,28 @@ type endpoints struct {
 
 // A request is the consumer's side of a join.
 type request struct {
-	Port string   `json:"port"` // the producer's, from its offer
-	GID  rdma.GID `json:"gid"`  // likewise
+	Port string   `json:"port"` // the producer's port, from its offer
+	GID  rdma.GID `json:"gid"`  // one of that port's GIDs
 	endpoints
 	Mode        string      `json:"mode"`
 	Ring        rdma.Remote `json:"ring"`
 	Descriptors rdma.Remote `json:"descriptors"`
-	// Chunk asks for a notification after every so many bytes of a frame, as well as at its end.
+	// Chunk, if not 0, asks for a notification after every Chunk bytes of a frame, as well as at its end.
 	Chunk int `json:"chunk,omitempty"`
 	// Avoid lists the producer's modes that have failed a probe on this route.
 	Avoid    []string `json:"avoid,omitempty"`
 	ZeroCopy bool     `json:"require_zero_copy,omitempty"`
 }
 
-// A reply is the producer's.
+// A reply is the producer's answer to a request.
 type reply struct {
 	endpoints
 	Mode  string `json:"mode"`
-	Why   string `json:"why,omitempty"` // why it is staged
+	Why   string `json:"why,omitempty"` // why the producer is staged, if it is
 	Nonce []byte `json:"nonce"`         // the seed of the probe's bytes
 }
 
+// modes lists the modes that a peer may name.
 var modes = []string{link.Host, link.DMABuf, link.PeerMem, link.Staged}
 
 func malformed(format string, args ...any) error {
@@ -80,7 +82,7 @@ func parseOffer(text json.RawMessage) (o offer, err error) {
 		return o, malformed("it offers %d ports, not from 1 to %d", len(o.Ports), maxOfferedPorts)
 	}
 	for _, p := range o.Ports {
-		if p.Name != printable(p.Name, maxName) || len(p.GIDs) > maxOfferedGIDs || p.Distance < 0 || p.Distance > acrossSockets {
+		if p.Name != printable(p.Name, maxName) || len(p.GIDs) > maxOfferedGIDs || p.Distance < 0 || p.Distance > pci.SYS {
 			return o, malformed("it offers port %.80q with %d GIDs at distance %d", p.Name, len(p.GIDs), int(p.Distance))
 		}
 		for _, g := range p.GIDs {
@@ -92,14 +94,14 @@ func parseOffer(text json.RawMessage) (o offer, err error) {
 	return o, nil
 }
 
-// parseRequest checks all but the endpoints, which package rdma does.
+// parseRequest validates everything except the endpoints, which package rdma validates.
 func parseRequest(text json.RawMessage, ring gpuring.Layout) (r request, err error) {
 	if err := json.Unmarshal(text, &r); err != nil {
 		return r, malformed("its rdma join: %s", printable(err.Error(), maxWhy))
 	}
 	switch {
 	case !slices.Contains(modes, r.Mode):
-		return r, malformed("its memory takes part as %.20q", r.Mode)
+		return r, malformed("it names the unknown mode %.20q", r.Mode)
 	case r.Ring.Size < link.RingBytes(ring) || r.Descriptors.Size < descriptorBytes(ring):
 		return r, malformed("it exposes %d bytes of ring and %d of descriptors, too few for %d slots", r.Ring.Size, r.Descriptors.Size, ring.Slots)
 	case r.Chunk < 0 || r.Chunk > gpuring.MaxSlotSize || chunks(ring.SlotSize, r.Chunk) > maxChunks:
@@ -116,7 +118,7 @@ func (r *reply) check() error {
 	return nil
 }
 
-// printable makes a peer's text fit for a terminal.
+// printable truncates a peer's text, and replaces the characters that are unsafe for a terminal.
 func printable(text string, limit int) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
@@ -126,7 +128,7 @@ func printable(text string, limit int) string {
 	}, text[:min(len(text), limit)])
 }
 
-// descriptorBytes is the size of the array of descriptors, which first takes a copy of the probe.
+// descriptorBytes is the size of the consumer's array of descriptors. The first probe write goes there too, so it must fit.
 func descriptorBytes(ring gpuring.Layout) int {
 	return max(ring.Slots*flow.DescriptorSize, link.ProbeSize)
 }
@@ -139,7 +141,7 @@ func chunks(length, chunk int) int {
 	return (length-1)/chunk + 1
 }
 
-// probeBytes expands a nonce to what the probe writes.
+// probeBytes expands a nonce into the bytes of the probe write.
 func probeBytes(nonce []byte) []byte {
 	b := make([]byte, link.ProbeSize)
 	_, _ = rand.NewChaCha8([nonceSize]byte(nonce)).Read(b) // it cannot fail

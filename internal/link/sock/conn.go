@@ -2,12 +2,14 @@ package sock
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -17,25 +19,25 @@ import (
 
 const (
 	maxUnsent = 16 * flow.MaxMessage
-	// lingerTimeout is how long Close lets a message that has been sent take to reach the socket.
+	// lingerTimeout is how long Close waits for queued messages to be written to the socket.
 	lingerTimeout = 100 * time.Millisecond
 )
 
-// A Conn is the sockets and goroutines of one end of a connection.
+// A Conn holds the sockets and goroutines of one end of a connection. It implements link.Conn.
 type Conn struct {
-	// Sockets is complete once Await or Dial has returned. The first is the Conn's after Start.
+	// Sockets is filled in once Dial has returned, or Establish calls prepare. After Start, only the Conn may use Sockets[0].
 	Sockets []net.Conn
 
 	ctx      context.Context
-	cancel   context.CancelFunc
-	complete chan struct{}
-	forget   func()
-	users    sync.WaitGroup
-	writer   sync.WaitGroup
+	cancel   context.CancelCauseFunc
+	complete chan struct{} // closed when no socket is missing
+	forget   func()        // removes the token from the Listener
+	active   sync.WaitGroup
+	writing  sync.WaitGroup
 	closing  sync.Once
 	breaking sync.Once
-	wake     chan struct{} // there is something to write
-	room     chan struct{} // the writer has taken it
+	wake     link.Wakeup // there are messages to write
+	room     link.Wakeup // the queue of messages has been emptied
 
 	mu      sync.Mutex
 	missing int
@@ -45,8 +47,8 @@ type Conn struct {
 }
 
 func newConn(n int) *Conn {
-	c := &Conn{Sockets: make([]net.Conn, n), missing: n, complete: make(chan struct{}), wake: make(chan struct{}, 1), room: make(chan struct{}, 1)}
-	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c := &Conn{Sockets: make([]net.Conn, n), missing: n, complete: make(chan struct{}), wake: make(link.Wakeup, 1), room: make(link.Wakeup, 1)}
+	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	return c
 }
 
@@ -63,55 +65,58 @@ func (c *Conn) adopt(i int, socket net.Conn) bool {
 	return true
 }
 
-// Await waits until the consumer has opened all the sockets.
-func (c *Conn) Await(ctx context.Context) error {
-	select {
-	case <-c.complete:
-		return nil
-	case <-c.ctx.Done():
-		return net.ErrClosed
-	case <-ctx.Done():
-		return fmt.Errorf("the consumer did not dial: %w", ctx.Err())
-	}
-}
-
 // Context ends when Close is called.
 func (c *Conn) Context() context.Context { return c.ctx }
 
-// Enter makes Close wait until Exit is called. It reports false if it is too late.
+// Enter makes Close wait until Exit is called. It returns false if Close has already been called.
 func (c *Conn) Enter() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ctx.Err() != nil {
 		return false
 	}
-	c.users.Add(1)
+	c.active.Add(1)
 	return true
 }
 
 // Exit ends what Enter began.
-func (c *Conn) Exit() { c.users.Done() }
+func (c *Conn) Exit() { c.active.Done() }
 
-// Go runs f in a goroutine for which Close waits. Its error breaks the connection.
+// Go runs f in a goroutine that Close waits for. An error from f breaks the connection.
 func (c *Conn) Go(f func() error) {
 	if c.Enter() {
 		go func() {
 			defer c.Exit()
-			c.Break(f())
+			c.fail(f())
 		}()
 	}
 }
 
-// Defer has Close call f once nothing else is running, last first. Call it between Enter and Exit,
-// or before the Conn is shared.
+// Consume calls handle with each value from queue, in a goroutine started by c.Go, until c is closed or handle fails.
+func Consume[T any](c *Conn, queue <-chan T, handle func(T) error) {
+	c.Go(func() (err error) {
+		for err == nil {
+			select {
+			case value := <-queue:
+				err = handle(value)
+			case <-c.ctx.Done():
+				return nil
+			}
+		}
+		return err
+	})
+}
+
+// Defer makes Close call f after all goroutines have stopped, in reverse order of Defer. Call it between Enter and Exit, or
+// before the Conn is shared.
 func (c *Conn) Defer(f func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.cleanup = append(c.cleanup, f)
 }
 
-// Break reports the first error that is not nil, unless Close has been called.
-func (c *Conn) Break(err error) {
+// fail reports the first non-nil error to Events.Broken, unless Close has been called.
+func (c *Conn) fail(err error) {
 	if err == nil || !c.Enter() {
 		return
 	}
@@ -122,12 +127,12 @@ func (c *Conn) Break(err error) {
 	c.breaking.Do(func() { c.events.Broken(err) })
 }
 
-// Start begins to carry messages.
+// Start starts sending and receiving messages.
 func (c *Conn) Start(events link.Events) {
 	c.mu.Lock()
 	c.events = events
 	if c.ctx.Err() == nil {
-		c.writer.Go(c.writeMessages)
+		c.writing.Go(c.writeMessages)
 	}
 	c.mu.Unlock()
 	c.Go(c.readMessages)
@@ -139,12 +144,8 @@ func (c *Conn) Send(message []byte) { c.enqueue(message, maxUnsent) }
 // Deliver implements link.Conn. It leaves half of the queue to Send.
 func (c *Conn) Deliver(ctx context.Context, message []byte) error {
 	for !c.enqueue(message, maxUnsent/2) {
-		select {
-		case <-c.room:
-		case <-c.ctx.Done():
-			return net.ErrClosed
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := c.room.Wait(ctx, c.ctx); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -154,37 +155,31 @@ func (c *Conn) enqueue(message []byte, limit int) bool {
 	c.mu.Lock()
 	fits := len(c.unsent) < limit
 	if fits {
-		c.unsent = append(binary.LittleEndian.AppendUint16(c.unsent, uint16(len(message))), message...)
+		c.unsent = appendMessage(c.unsent, message)
 	}
 	c.mu.Unlock()
-	signal(c.wake)
+	c.wake.Signal()
 	return fits
 }
 
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
+// appendMessage appends a message in its wire format: a 16-bit length, then the bytes.
+func appendMessage(b, message []byte) []byte {
+	return append(binary.LittleEndian.AppendUint16(b, uint16(len(message))), message...)
 }
 
 func (c *Conn) writeMessages() {
 	var batch []byte
 	for last := false; !last; {
-		select {
-		case <-c.wake:
-		case <-c.ctx.Done():
-			last = true
-		}
+		last = c.wake.Wait(context.Background(), c.ctx) != nil // after Close, write what is still queued
 		c.mu.Lock()
 		batch, c.unsent = c.unsent, batch[:0]
 		c.mu.Unlock()
 		if len(batch) == 0 {
 			continue
 		}
-		signal(c.room)
+		c.room.Signal()
 		if _, err := c.Sockets[0].Write(batch); err != nil {
-			return // the reader finds out too, once it has read what the peer said last
+			return // readMessages reports the failure, after it has read the peer's last messages
 		}
 	}
 }
@@ -204,7 +199,7 @@ func (c *Conn) readMessages() error {
 			return err
 		}
 		c.events.Message(b[2:])
-		_, _ = r.Discard(2 + n) // they are buffered
+		_, _ = r.Discard(2 + n) // it cannot fail, as Peek has buffered them
 	}
 }
 
@@ -212,7 +207,7 @@ func (c *Conn) readMessages() error {
 func (c *Conn) Close() error {
 	c.closing.Do(func() {
 		c.mu.Lock()
-		c.cancel()
+		c.cancel(net.ErrClosed)
 		c.mu.Unlock()
 		if c.forget != nil {
 			c.forget()
@@ -220,40 +215,48 @@ func (c *Conn) Close() error {
 		if c.Sockets[0] != nil {
 			_ = c.Sockets[0].SetWriteDeadline(time.Now().Add(lingerTimeout))
 		}
-		c.writer.Wait()
+		c.writing.Wait()
 		for _, socket := range c.Sockets {
 			if socket != nil {
 				socket.Close()
 			}
 		}
-		c.users.Wait()
-		for i := len(c.cleanup) - 1; i >= 0; i-- {
-			c.cleanup[i]()
+		c.active.Wait()
+		for _, f := range slices.Backward(c.cleanup) {
+			f()
 		}
 	})
 	return nil
 }
 
-// Answer ends the producer's part of set-up, by telling the consumer whether it failed.
-func (c *Conn) Answer(ctx context.Context, failure error) error {
-	var text string
-	if failure != nil {
-		text = failure.Error()
-		text = text[:min(len(text), flow.MaxMessage)]
+// Establish does the producer's part of set-up. It waits until the consumer has opened all the sockets, and calls prepare.
+// It then sends the consumer the text of prepare's error, which is empty on success.
+func (c *Conn) Establish(ctx context.Context, prepare func() error) error {
+	if !c.Enter() {
+		return net.ErrClosed
 	}
-	err := During(ctx, c.Sockets[0], func() error {
-		_, err := c.Sockets[0].Write(append(binary.LittleEndian.AppendUint16(nil, uint16(len(text))), text...))
+	defer c.Exit()
+	select {
+	case <-c.complete:
+	case <-c.ctx.Done():
+		return net.ErrClosed
+	case <-ctx.Done():
+		return fmt.Errorf("the consumer did not dial: %w", ctx.Err())
+	}
+	var text []byte
+	failure := prepare()
+	if failure != nil {
+		text = []byte(failure.Error())
+	}
+	return cmp.Or(failure, WithContext(ctx, c.Sockets[0], func() error {
+		_, err := c.Sockets[0].Write(appendMessage(nil, text[:min(len(text), flow.MaxMessage)]))
 		return err
-	})
-	if failure != nil {
-		return failure
-	}
-	return err
+	}))
 }
 
-// Answered waits for the producer's Answer.
-func (c *Conn) Answered(ctx context.Context) error {
-	return During(ctx, c.Sockets[0], func() error {
+// AwaitEstablished waits, at the consumer, for the result of the producer's Establish.
+func (c *Conn) AwaitEstablished(ctx context.Context) error {
+	return WithContext(ctx, c.Sockets[0], func() error {
 		var length [2]byte
 		if _, err := io.ReadFull(c.Sockets[0], length[:]); err != nil {
 			return fmt.Errorf("%w: %w", link.ErrTurnedAway, err)

@@ -14,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) {
@@ -57,11 +58,9 @@ func FuzzHello(f *testing.F) {
 		f.Add([]byte(hello))
 	}
 	f.Fuzz(func(t *testing.T, said []byte) {
-		g := &Gate{upgrade: NoUpgrade, expected: map[string]*Conn{}}
+		g := &Listener{upgrade: NoUpgrade, expected: map[string]*Conn{}}
 		c, err := g.Expect(2, Token(token).Hash())
-		if err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, err)
 		defer c.Close()
 		right := bytes.HasPrefix(said, []byte(magic+"\x00"+token)) || bytes.HasPrefix(said, []byte(magic+"\x01"+token))
 		socket := script{said: bytes.NewReader(said)}
@@ -106,20 +105,18 @@ func FuzzAnswer(f *testing.F) {
 	f.Fuzz(func(t *testing.T, said []byte) {
 		c := scripted(said)
 		defer c.Close()
-		err := c.Answered(context.Background())
+		err := c.AwaitEstablished(context.Background())
 		if bytes.HasPrefix(said, []byte{0, 0}) != (err == nil) || err != nil && len(err.Error()) > flow.MaxMessage+100 {
 			t.Fatalf("got %v", err)
 		}
 	})
 }
 
-// connected returns both ends of a connection of two sockets, after calling before with the gate's address.
+// connected returns both ends of a connection of two sockets, after calling before with the listener's address.
 func connected(t *testing.T, refused func(string, error), before func(address string)) (producer, consumer *Conn) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	g, token := NewGate(l, NoUpgrade, refused), NewToken()
+	testenv.NoError(t, err)
+	g, token := NewListener(l, NoUpgrade, refused), NewToken()
 	t.Cleanup(func() { g.Close() })
 	before(l.Addr().String())
 	if producer, err = g.Expect(2, token.Hash()); err != nil {
@@ -130,24 +127,20 @@ func connected(t *testing.T, refused func(string, error), before func(address st
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { consumer.Close() })
-	if err := producer.Await(t.Context()); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, producer.Establish(t.Context(), func() error { return nil }))
 	return producer, consumer
 }
 
 func TestANewSocketDisplacesTheOldestSilentOne(t *testing.T) {
 	usual := helloTimeout
-	t.Cleanup(func() { helloTimeout = usual }) // after the gate has closed
+	t.Cleanup(func() { helloTimeout = usual }) // after the listener has closed
 	helloTimeout = time.Hour
 	var silent []net.Conn
-	refusals := make(chan error, 2*maxStrangers)
+	refusals := make(chan error, 2*maxPending)
 	connected(t, func(_ string, reason error) { refusals <- reason }, func(address string) {
-		for range maxStrangers {
+		for range maxPending {
 			socket, err := net.Dial("tcp", address)
-			if err != nil {
-				t.Fatal(err)
-			}
+			testenv.NoError(t, err)
 			t.Cleanup(func() { socket.Close() })
 			silent = append(silent, socket)
 		}
@@ -155,7 +148,7 @@ func TestANewSocketDisplacesTheOldestSilentOne(t *testing.T) {
 	if _, err := silent[0].Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		t.Errorf("the oldest reads %v", err)
 	}
-	if err := <-refusals; !errors.Is(err, errCrowded) {
+	if err := <-refusals; !errors.Is(err, errTooManyPending) {
 		t.Errorf("it was refused because %v", err)
 	}
 }

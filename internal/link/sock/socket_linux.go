@@ -9,11 +9,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// stallLimit is how long bytes may wait to be taken by the peer's kernel. Heartbeats go on one socket
-// only, so without it a dead data socket would stop the stream for TCP's own quarter of an hour.
+// stallLimit is how long sent bytes may go unacknowledged by the peer's kernel. Heartbeats use only the first socket, so
+// without this limit a dead data socket would stall the stream until TCP's own timeout of about 15 minutes.
 var stallLimit = 30 * time.Second
 
-// limitStalls applies stallLimit. Backpressure never meets it: only frames that have a slot are sent.
+// limitStalls applies stallLimit. Backpressure cannot trigger it, because only frames that have a slot are sent.
 func limitStalls(socket net.Conn) {
 	if tcp, ok := socket.(*net.TCPConn); ok {
 		withDescriptor(tcp, func(fd int) {
@@ -22,7 +22,7 @@ func limitStalls(socket net.Conn) {
 	}
 }
 
-// peerName gives a socket's peer: its address, or on this host its process.
+// peerName describes a socket's peer: its address, or for a Unix socket its process.
 func peerName(socket net.Conn) string {
 	name := socket.RemoteAddr().String()
 	if local, ok := socket.(*net.UnixConn); ok {

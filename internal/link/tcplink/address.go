@@ -18,14 +18,14 @@ import (
 
 const (
 	loopback = "127.0.0.1"
-	// maxAddresses and nextAddressAfter let a consumer try every address within link.SetupTimeout.
+	// maxAddresses and nextAddressDelay let a consumer try every address within link.SetupTimeout.
 	maxAddresses     = 24
-	nextAddressAfter = 250 * time.Millisecond
-	// handshakeWithin is how long an address that has accepted a socket holds the next one back.
-	handshakeWithin = 2 * time.Second
+	nextAddressDelay = 250 * time.Millisecond
+	// handshakeGrace is how long to delay the next address once one has accepted a socket.
+	handshakeGrace = 2 * time.Second
 )
 
-// listenAddress defaults to the address by which NATS is reached, as consumers can usually reach that one too.
+// listenAddress defaults to the local address of the NATS connection, because consumers can usually reach that address too.
 func listenAddress(o link.Options) string {
 	return withPort(cmp.Or(o.Listen, o.NATSAddress, loopback), "0")
 }
@@ -37,7 +37,7 @@ func withPort(address, port string) string {
 	return net.JoinHostPort(address, port)
 }
 
-// offerFor returns the addresses at which consumers should look for a listener.
+// offerFor returns the addresses that consumers should dial to reach a listener.
 func offerFor(bound *net.TCPAddr, o link.Options) offer {
 	port := strconv.Itoa(bound.Port)
 	switch {
@@ -83,8 +83,8 @@ func HostAddresses() []string {
 	return append(v4, v6...)
 }
 
-// candidates orders the offer's addresses. Those that this host has too go last: a container bridge has the same
-// address on every host, and another producer may be listening there.
+// candidates orders the offer's addresses. Addresses that this host also has go last: a container bridge has the same address
+// on every host, and a different producer may be listening on it here.
 func (o offer) candidates() []string {
 	if len(o.Alternatives) == 0 {
 		return []string{o.Address}
@@ -101,17 +101,17 @@ func (o offer) candidates() []string {
 	return append(remote, local...)
 }
 
-var errOutrun = errors.New("another address answered first")
+var errNotFirst = errors.New("another address answered first")
 
-// dial connects to the first address that completes the upgrade. As in Happy Eyeballs (RFC 8305), it starts on the
-// next when one fails or is slow. Only one address is shown the token.
+// dial connects to the first address that completes the upgrade. As in Happy Eyeballs (RFC 8305), it starts on the next address
+// when one fails or is slow. The token is sent to only one address.
 func (o offer) dial(ctx context.Context, upgrade sock.Upgrade, token sock.Token, sockets int) (*sock.Conn, error) {
 	type result struct {
 		conn *sock.Conn
 		err  error
 	}
 	addresses := o.candidates()
-	results, accepted := make(chan result, len(addresses)), make(chan struct{}, 1)
+	results, accepted := make(chan result, len(addresses)), make(link.Wakeup, 1)
 	var chosen atomic.Pointer[string]
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
@@ -119,13 +119,10 @@ func (o offer) dial(ctx context.Context, upgrade sock.Upgrade, token sock.Token,
 	defer cancel()
 	attempt := func(address *string) {
 		conn, err := sock.Dial(ctx, "tcp", *address, func(socket net.Conn) (net.Conn, error) {
-			select {
-			case accepted <- struct{}{}:
-			default:
-			}
+			accepted.Signal()
 			upgraded, err := upgrade(socket)
 			if err == nil && !chosen.CompareAndSwap(nil, address) && chosen.Load() != address {
-				err = errOutrun
+				err = errNotFirst
 			}
 			return upgraded, err
 		}, token, sockets)
@@ -142,10 +139,10 @@ func (o offer) dial(ctx context.Context, upgrade sock.Upgrade, token sock.Token,
 				address := &addresses[started]
 				attempts.Go(func() { attempt(address) })
 				started++
-				next.Reset(nextAddressAfter)
+				next.Reset(nextAddressDelay)
 			}
 		case <-accepted:
-			next.Reset(handshakeWithin)
+			next.Reset(handshakeGrace)
 		case r := <-results:
 			if r.err == nil {
 				return r.conn, nil
@@ -155,11 +152,12 @@ func (o offer) dial(ctx context.Context, upgrade sock.Upgrade, token sock.Token,
 			} else {
 				failures = fmt.Errorf("%w; %w", failures, r.err)
 			}
-			if failed++; failed == started && (started == len(addresses) || chosen.Load() != nil) {
+			failed++
+			if failed == started && (started == len(addresses) || chosen.Load() != nil) {
 				return nil, failures
 			}
 			select {
-			case <-accepted: // it may be the failed attempt's
+			case <-accepted: // discard a signal that the failed attempt may have left
 			default:
 			}
 			next.Reset(0)
@@ -170,7 +168,7 @@ func (o offer) dial(ctx context.Context, upgrade sock.Upgrade, token sock.Token,
 // advice says what to do when none of the offer's addresses works.
 func (o offer) advice() string {
 	if host, _, _ := net.SplitHostPort(o.Address); net.ParseIP(host).IsLoopback() {
-		return "the producer offers only its loopback address, which is the default if it reaches NATS there, as through a leaf node: start it with --listen 0.0.0.0"
+		return "the producer offers only its loopback address, which is the default when it reaches NATS over loopback (for example, through a leaf node): start the producer with --listen 0.0.0.0"
 	}
 	return "give the producer an address that this host can reach, with --listen or --advertise"
 }

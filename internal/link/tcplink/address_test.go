@@ -14,6 +14,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
 	"github.com/penstock-go/penstock/internal/link/sock"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestTheDefaultAddressIsTheOneThatReachesNATS(t *testing.T) {
@@ -39,9 +40,7 @@ func TestAWildcardOffersTheAddressThatReachesNATSFirst(t *testing.T) {
 
 func TestAConsumerPassesOverAnotherProducerAndASilentAddress(t *testing.T) {
 	silent, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer silent.Close()
 	other := listenWithAnotherKey(t)
 	s := linktest.Setup{Kind: Kind, Consumer: link.Options{RequireEncrypted: true, Connections: 2}}
@@ -64,14 +63,10 @@ func TestAConsumerPassesOverAnotherProducerAndASilentAddress(t *testing.T) {
 
 func listenWithAnotherKey(t *testing.T) (address string) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	config, err := tlspin.Server("another link", ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize)))
-	if err != nil {
-		t.Fatal(err)
-	}
-	gate := sock.NewGate(l, upgrade(toNobody, tls.Server, config), nil)
-	t.Cleanup(func() { gate.Close() })
+	testenv.NoError(t, err)
+	listener := sock.NewListener(l, upgrade(toNobody, tls.Server, config), nil)
+	t.Cleanup(func() { listener.Close() })
 	return l.Addr().String()
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
 	"github.com/penstock-go/penstock/internal/link/sock"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // A join gets a bounded number of sockets, or is refused.
@@ -38,9 +39,7 @@ func FuzzReply(f *testing.F) {
 	}
 	p := linktest.NewPair(f, linktest.Setup{Kind: Kind}, 2, 64)
 	offered, err := json.Marshal(p.Listener.Offer())
-	if err != nil {
-		f.Fatal(err)
-	}
+	testenv.NoError(f, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
 	f.Fuzz(func(t *testing.T, text []byte) {

@@ -14,15 +14,15 @@ import (
 	"github.com/penstock-go/penstock/internal/link/sock"
 )
 
-// directFrom is the size of piece at which a read of its own costs less than a copy from a buffer.
-const directFrom = 16 << 10
+// minDirectRead is the size from which reading a piece straight into its slot is cheaper than copying it from a buffer.
+const minDirectRead = 16 << 10
 
 type receiver struct {
 	*sock.Conn
 	ring   link.Ring
 	events link.ReceiverEvents
 	stream *gpu.Stream // nil for a ring in host memory
-	// For a GPU, each segment goes round these: it is read, and then its copy is awaited.
+	// For a GPU ring, staging buffers cycle between these queues: a reader fills a free one, and its copy is then awaited.
 	free, copying chan *incoming
 
 	mu    sync.Mutex
@@ -33,15 +33,15 @@ type receiver struct {
 	arrivals  []link.Transfer
 }
 
-// A grant is a slot, and how much of its frame has come. No more bytes are let in than the frame
-// has, so when all have landed, no socket can still be writing to the slot.
+// A grant is a slot, and how much of its frame has arrived. No more bytes are accepted than the frame has. So when all of them
+// are in the slot, no socket can still be writing to it.
 type grant struct {
-	slot       int
-	described  bool
-	descriptor flow.Descriptor
-	admitted   int
-	landing    int   // pieces admitted, and not yet in the slot
-	landed     int64 // see link.Transfer
+	slot          int
+	hasDescriptor bool
+	descriptor    flow.Descriptor
+	accepted      int   // bytes
+	inFlight      int   // pieces accepted, and not yet in the slot
+	landed        int64 // see link.Transfer
 }
 
 // An incoming is a segment being read or copied.
@@ -49,7 +49,7 @@ type incoming struct {
 	pieces  []piece
 	bytes   int
 	staging gpu.Span
-	landed  int64 // in the staging buffer
+	landed  int64 // when its last byte reached the staging buffer
 	copied  gpu.Event
 }
 
@@ -58,7 +58,7 @@ type piece struct {
 	data     gpu.Span
 }
 
-// buffersPerSocket lets a socket read on while its last segments are being copied to the GPU.
+// buffersPerSocket lets a socket keep reading while its previous segments are copied to the GPU.
 const buffersPerSocket = 3
 
 func newReceiver(conn *sock.Conn, ring link.Ring) (*receiver, error) {
@@ -67,7 +67,7 @@ func newReceiver(conn *sock.Conn, ring link.Ring) (*receiver, error) {
 		return r, nil
 	}
 	n := buffersPerSocket * (len(conn.Sockets) - 1)
-	stream, spans, err := staging(conn, memory.Device(), n, payloadLimit(ring.Layout.SlotSize))
+	stream, spans, err := allocStaging(conn, memory.Device(), n, payloadLimit(ring.Layout.SlotSize))
 	r.stream, r.free, r.copying = stream, make(chan *incoming, n), make(chan *incoming, n)
 	for _, span := range spans {
 		r.free <- &incoming{staging: span}
@@ -81,7 +81,7 @@ func (r *receiver) Start(events link.ReceiverEvents) {
 	read := r.readToHost
 	if r.stream != nil {
 		read = r.readToGPU
-		r.Go(r.commitCopies)
+		sock.Consume(r.Conn, r.copying, r.commitWhenCopied)
 	}
 	for _, socket := range r.Sockets[1:] {
 		r.Go(func() error { return read(socket) })
@@ -107,7 +107,7 @@ func (r *receiver) readToHost(socket io.Reader) (err error) {
 		for pieces := in.pieces; len(pieces) > 0; {
 			// Small pieces are read many at a time, and large ones straight into their slots.
 			n, bytes := 0, 0
-			for ; n < len(pieces) && pieces[n].data.Len() < directFrom && bytes < 128<<10; n++ {
+			for ; n < len(pieces) && pieces[n].data.Len() < minDirectRead && bytes < 128<<10; n++ {
 				bytes += pieces[n].data.Len()
 			}
 			if n <= 1 {
@@ -168,23 +168,16 @@ func readStaged(socket io.Reader, staging []byte) error {
 	return err
 }
 
-func (r *receiver) commitCopies() error {
-	for {
-		select {
-		case in := <-r.copying:
-			if err := in.copied.Wait(r.Context()); err != nil {
-				return err
-			}
-			r.commit(in)
-			r.free <- in
-		case <-r.Context().Done():
-			return nil
-		}
+func (r *receiver) commitWhenCopied(in *incoming) error {
+	if err := in.copied.Wait(r.Context()); err != nil {
+		return err
 	}
+	r.commit(in)
+	r.free <- in
+	return nil
 }
 
-// readHeaders reads the start of a segment into b, which it returns for the next time, and finds
-// where each piece belongs.
+// readHeaders reads a segment's headers, and records in `in` where each piece belongs. It returns the buffer b for reuse.
 func (r *receiver) readHeaders(socket io.Reader, b []byte, in *incoming) ([]byte, error) {
 	const least = countSize + headerSize
 	b = slices.Grow(b[:0], least)[:least]
@@ -204,7 +197,7 @@ func (r *receiver) readHeaders(socket io.Reader, b []byte, in *incoming) ([]byte
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for headers := b[countSize:]; len(headers) > 0; headers = headers[headerSize:] {
-		p, err := r.admit(headers)
+		p, err := r.accept(headers)
 		if err != nil {
 			return b, err
 		}
@@ -216,28 +209,28 @@ func (r *receiver) readHeaders(socket io.Reader, b []byte, in *incoming) ([]byte
 	return b, nil
 }
 
-func (r *receiver) admit(header []byte) (piece, error) {
+func (r *receiver) accept(header []byte) (piece, error) {
 	transfer, offset, n := le.Uint64(header), int(le.Uint32(header[8:])), int(le.Uint32(header[12:]))
 	if transfer-r.first >= uint64(r.log.Len()) {
 		return piece{}, fmt.Errorf("%w: transfer %d has no grant", flow.ErrProtocol, transfer)
 	}
 	g := r.log.At(int(transfer - r.first))
-	if !g.described {
+	if !g.hasDescriptor {
 		if err := g.descriptor.Decode(header[16:], r.ring.Layout.SlotSize); err != nil {
 			return piece{}, err
 		}
-		g.described = true
+		g.hasDescriptor = true
 	}
 	length := int(g.descriptor.Length)
-	if offset+n > length || g.admitted+n > length {
-		return piece{}, fmt.Errorf("%w: %d bytes at offset %d overfill a frame of %d", flow.ErrProtocol, n, offset, length)
+	if offset+n > length || g.accepted+n > length {
+		return piece{}, fmt.Errorf("%w: %d bytes at offset %d do not fit a frame of %d bytes", flow.ErrProtocol, n, offset, length)
 	}
-	g.admitted += n
-	g.landing++
+	g.accepted += n
+	g.inFlight++
 	return piece{transfer, r.ring.Slot(g.slot, length).Slice(offset, offset+n)}, nil
 }
 
-// commit counts a segment's pieces as landed, and reports the frames that this completes.
+// commit records that a segment's pieces are in their slots, and reports the frames that are now complete.
 func (r *receiver) commit(in *incoming) {
 	r.reporting.Lock()
 	defer r.reporting.Unlock()
@@ -245,11 +238,11 @@ func (r *receiver) commit(in *incoming) {
 	r.mu.Lock()
 	for _, p := range in.pieces {
 		g := r.log.At(int(p.transfer - r.first))
-		g.landing, g.landed = g.landing-1, max(g.landed, in.landed)
+		g.inFlight, g.landed = g.inFlight-1, max(g.landed, in.landed)
 	}
 	for ; r.log.Len() > 0; r.first++ {
 		g := r.log.At(0)
-		if !g.described || g.landing > 0 || g.admitted < int(g.descriptor.Length) {
+		if !g.hasDescriptor || g.inFlight > 0 || g.accepted < int(g.descriptor.Length) {
 			break
 		}
 		r.arrivals = append(r.arrivals, link.Transfer{Slot: g.slot, Descriptor: g.descriptor, Landed: g.landed})

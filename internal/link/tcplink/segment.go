@@ -6,9 +6,9 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 )
 
-// A segment is a count of pieces (u32), a header for each, and then their payloads, joined.
-// A piece is a frame or part of one. Its header is its transfer's number on this connection (u64),
-// its offset in the frame (u32), its length (u32), and the frame's descriptor.
+// A segment holds a count of pieces (u32), a header for each piece, and then their payloads back to back. A piece is a frame or
+// part of one. Its header holds its transfer's number on this connection (u64), its offset in the frame (u32), its length
+// (u32), and the frame's descriptor.
 const (
 	countSize  = 4
 	headerSize = 16 + flow.DescriptorSize
@@ -20,7 +20,7 @@ const (
 
 var le = binary.LittleEndian
 
-// payloadLimit is the most payload in a segment of a stream whose frames have the given size.
+// payloadLimit is the largest payload of a segment, for a stream with the given slot size.
 func payloadLimit(slotSize int) int { return min(maxPieces*slotSize, maxPayload) }
 
 func appendHeader(b []byte, transfer uint64, offset, n int, d *flow.Descriptor) []byte {

@@ -22,13 +22,13 @@ type sender struct {
 
 	free, filled chan *outgoing
 
-	// Write's own.
+	// Only Write uses these fields.
 	copier link.Copier // its stream is nil for a ring in host memory
 	next   uint64
 	open   *outgoing
 
 	mu       sync.Mutex
-	underWay fifo.Queue[*outgoing] // in the order of filling
+	inFlight fifo.Queue[*outgoing] // in the order in which they were filled
 }
 
 // An outgoing is a segment being filled or written.
@@ -43,7 +43,7 @@ type outgoing struct {
 	staging   gpu.Span
 	staged    gpu.Event
 	copiedOut []func()
-	vector    net.Buffers // kept here, as WriteTo would move a local one to the heap
+	vector    net.Buffers // a field, because WriteTo would make a local variable escape to the heap
 }
 
 func (o *outgoing) writeTo(socket net.Conn) error {
@@ -55,22 +55,13 @@ func (o *outgoing) writeTo(socket net.Conn) error {
 	return err
 }
 
-func (s *sender) Establish(ctx context.Context) error {
-	if !s.Enter() {
-		return net.ErrClosed
-	}
-	defer s.Exit()
-	if err := s.Await(ctx); err != nil {
-		return err
-	}
-	return s.Answer(ctx, s.prepare())
-}
+func (s *sender) Establish(ctx context.Context) error { return s.Conn.Establish(ctx, s.prepare) }
 
 func (s *sender) prepare() (err error) {
 	n := 3 * (len(s.Sockets) - 1) // for each socket: one being written, one waiting, one being copied
 	spans := make([]gpu.Span, n)
 	if memory := s.source.Buffer.Memory(); memory.OnDevice() {
-		if s.copier.Stream, spans, err = staging(s.Conn, memory.Device(), n, payloadLimit(s.source.SlotSize)); err != nil {
+		if s.copier.Stream, spans, err = allocStaging(s.Conn, memory.Device(), n, payloadLimit(s.source.SlotSize)); err != nil {
 			return err
 		}
 	}
@@ -86,27 +77,15 @@ func (s *sender) Start(events link.SenderEvents) {
 	s.Conn.Start(events)
 	for _, socket := range s.Sockets[1:] {
 		s.Go(func() error { return s.watch(socket) })
-		s.Go(func() error {
-			for {
-				select {
-				case o := <-s.filled:
-					if err := s.write(socket, o); err != nil {
-						return err
-					}
-				case <-s.Context().Done():
-					return nil
-				}
-			}
-		})
+		sock.Consume(s.Conn, s.filled, func(o *outgoing) error { return s.write(socket, o) })
 	}
 }
 
-// watch returns when a data socket fails. That may be after its last write has returned, and with
-// the consumer none the wiser.
+// watch returns when a data socket fails. A socket can fail after its last write has returned, without the consumer noticing.
 func (s *sender) watch(socket net.Conn) error {
 	_, err := socket.Read(make([]byte, 1))
 	select {
-	case <-time.After(flow.Heartbeat): // a consumer that has closed them all has its last message read first
+	case <-time.After(flow.Heartbeat): // if the consumer closed every socket, let its last message be read first
 	case <-s.Context().Done():
 	}
 	return cmp.Or(err, fmt.Errorf("%w: it wrote to a data socket", flow.ErrProtocol))
@@ -117,7 +96,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 		return net.ErrClosed
 	}
 	defer s.Exit()
-	// A lone frame is spread over all the sockets. A backlog keeps them busy by itself.
+	// Split a single frame over all the sockets. A backlog of frames keeps them busy without splitting.
 	total, sockets := 0, len(s.Sockets)-1
 	for i := range transfers {
 		total += transfers[i].Data.Len()
@@ -130,7 +109,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 		t := &transfers[i]
 		for offset, last := 0, false; !last; {
 			n := min(t.Data.Len()-offset, limit)
-			o, err := s.room(n, limit)
+			o, err := s.segmentWithRoom(n, limit)
 			if err != nil {
 				return err
 			}
@@ -152,8 +131,8 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	return s.dispatch()
 }
 
-// room returns a segment that can take a piece of n bytes.
-func (s *sender) room(n, limit int) (*outgoing, error) {
+// segmentWithRoom returns a segment that can take a piece of n bytes.
+func (s *sender) segmentWithRoom(n, limit int) (*outgoing, error) {
 	if o := s.open; o != nil && o.pieces < maxPieces && o.bytes+n <= limit {
 		return o, nil
 	}
@@ -172,7 +151,7 @@ func (s *sender) room(n, limit int) (*outgoing, error) {
 	}
 }
 
-// dispatch sends the open segment on its way.
+// dispatch sends the open segment, or queues it for the next free socket.
 func (s *sender) dispatch() (err error) {
 	o := s.open
 	if o == nil {
@@ -188,10 +167,10 @@ func (s *sender) dispatch() (err error) {
 		o.payloads = append(o.payloads, o.staging.Bytes()[:o.bytes])
 	}
 	s.mu.Lock()
-	s.underWay.Push(o)
+	s.inFlight.Push(o)
 	s.mu.Unlock()
 	if len(s.Sockets) == 2 && s.copier.Stream == nil {
-		return s.write(s.Sockets[1], o) // nothing could overlap with it
+		return s.write(s.Sockets[1], o) // one data socket and no GPU copy, so a goroutine would gain nothing
 	}
 	s.filled <- o
 	return nil
@@ -212,8 +191,8 @@ func (s *sender) write(socket net.Conn, o *outgoing) error {
 	defer s.mu.Unlock()
 	o.written = true
 	n := 0
-	for s.underWay.Len() > 0 && (*s.underWay.At(0)).written {
-		done := s.underWay.Pop()
+	for s.inFlight.Len() > 0 && (*s.inFlight.At(0)).written {
+		done := s.inFlight.Pop()
 		n += done.finishes
 		s.free <- done
 	}

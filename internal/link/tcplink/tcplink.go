@@ -1,9 +1,9 @@
-// Package tcplink carries frames over TCP, between any two kinds of memory.
+// Package tcplink is the link that carries frames over TCP, between any two kinds of memory.
 //
-// The consumer dials one socket for messages and several for data. The sender cuts frames into
-// segments, each of which says where it belongs, and each data socket takes the next one when it is
-// free. So for a GPU the copy out, the send, the receive and the copy in overlap within one frame.
-// Each socket is a TLS connection of its own, unless both ends allow plaintext, so the cipher uses as many cores.
+// The consumer dials one socket for messages and several for data (address.go). The sender splits frames into segments, each of
+// which says where its bytes belong (segment.go). Whichever data socket is free sends the next segment. So for GPU rings the
+// copy out, the send, the receive and the copy in overlap within one frame (sender.go, receiver.go). Unless both ends allow
+// plaintext, each socket is a separate TLS connection, which spreads encryption over several cores (tls.go).
 package tcplink
 
 import (
@@ -27,7 +27,7 @@ import (
 // Kind is the tcp link.
 var Kind = link.Kind{Name: link.TCP, Listen: listen, Dial: dial}
 
-// MaxConnections is the most data sockets that a connection has.
+// MaxConnections is the maximum number of data sockets in a connection.
 const MaxConnections = 32
 
 type offer struct {
@@ -44,8 +44,8 @@ type request struct {
 type reply struct {
 	Connections int    `json:"connections"`
 	Memory      string `json:"memory"`
-	// The consumer pins the key, and keeps to the producer's rule as well as its own. Otherwise, whoever is between
-	// the two could talk a lenient consumer into showing its token in the clear.
+	// The consumer pins Key, and obeys the producer's plaintext rule as well as its own. Otherwise an attacker between the two
+	// could make a consumer that allows plaintext send its token unencrypted.
 	Key       ed25519.PublicKey `json:"key"`
 	Plaintext plaintextRule     `json:"plaintext"`
 }
@@ -53,7 +53,7 @@ type reply struct {
 var errCopies = fmt.Errorf("%w: tcp copies every byte through the kernel", link.ErrNotZeroCopy)
 
 type listener struct {
-	*sock.Gate
+	*sock.Listener
 	offer   offer
 	source  link.Source
 	options link.Options
@@ -64,18 +64,18 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if o.RequireZeroCopy {
 		return nil, errCopies
 	}
-	own, err := ownIdentity()
+	identity, err := ownIdentity()
 	if err != nil {
 		return nil, err
 	}
-	config := net.ListenConfig{KeepAlive: -1} // the protocol has its own heartbeat
+	config := net.ListenConfig{KeepAlive: -1} // the protocol has its identity heartbeat
 	config.SetMultipathTCP(false)
 	l, err := config.Listen(context.Background(), "tcp", listenAddress(o))
 	if err != nil {
 		return nil, err
 	}
-	gate := sock.NewGate(l, upgrade(ruleOf(o), tls.Server, own.config), o.Refused)
-	return &listener{gate, offerFor(l.Addr().(*net.TCPAddr), o), source, o, own.public}, nil
+	sockets := sock.NewListener(l, upgrade(ruleOf(o), tls.Server, identity.config), o.Refused)
+	return &listener{sockets, offerFor(l.Addr().(*net.TCPAddr), o), source, o, identity.public}, nil
 }
 
 func (l *listener) Offer() any { return l.offer }
@@ -99,9 +99,9 @@ func (l *listener) Accept(text json.RawMessage, _ gpuring.Layout) (link.Sender, 
 	return &sender{Conn: conn, source: l.source}, answer, nil
 }
 
-// stripes chooses how many data sockets to use. One core drives about 3 GB/s through one socket,
-// and small frames are bound by their count long before that.
-func stripes(slotSize int) int {
+// defaultConnections chooses the number of data sockets. One core moves about 3 GB/s through one socket. Small frames reach a
+// limit on frames per second long before that, so more sockets would not help them.
+func defaultConnections(slotSize int) int {
 	return min(max(runtime.GOMAXPROCS(0)*3/4, 1), 12, 1+slotSize/(32<<10))
 }
 
@@ -115,7 +115,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	}
 	want := o.Connections
 	if want == 0 {
-		want = stripes(ring.Layout.SlotSize)
+		want = defaultConnections(ring.Layout.SlotSize)
 	}
 	var r reply
 	token := sock.NewToken()
@@ -123,7 +123,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		return nil, link.Path{}, err
 	}
 	if r.Connections < 1 || r.Connections > MaxConnections || r.Memory != link.Host && r.Memory != link.Staged {
-		return nil, link.Path{}, fmt.Errorf("the producer's tcp reply names %d connections and %.32q memory", r.Connections, r.Memory)
+		return nil, link.Path{}, fmt.Errorf("the producer's tcp reply is invalid: it has %d connections and the mode %.32q", r.Connections, r.Memory)
 	}
 	rule := min(ruleOf(o), r.Plaintext)
 	conn, err := offered.dial(ctx, upgrade(rule, tls.Client, tlspin.Client(r.Key)), token, 1+r.Connections)
@@ -132,7 +132,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	}
 	receiver, err := newReceiver(conn, ring)
 	if err == nil {
-		err = conn.Answered(ctx)
+		err = conn.AwaitEstablished(ctx)
 	}
 	if err != nil {
 		conn.Close()
@@ -145,14 +145,14 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	}
 	path.Encrypted = !slices.ContainsFunc(conn.Sockets, func(s net.Conn) bool { _, ok := s.(*tlsSocket); return !ok })
 	if path.Encrypted && (o.Plaintext || r.Plaintext == toAnyone) {
-		path.Why += "; it is encrypted, as only one end allows plaintext"
+		path.Why += "; it is encrypted, because only one end allows plaintext"
 	}
 	return receiver, path, nil
 }
 
-// staging makes a stream, and n pinned buffers of the given size, which last until conn is closed.
-// Closing waits for the stream, so no copy outlives it.
-func staging(conn *sock.Conn, device *gpu.Device, n, size int) (*gpu.Stream, []gpu.Span, error) {
+// allocStaging creates a GPU stream, and n pinned buffers of the given size. They last until conn is closed. Closing waits for
+// the stream, so no copy outlives the buffers.
+func allocStaging(conn *sock.Conn, device *gpu.Device, n, size int) (*gpu.Stream, []gpu.Span, error) {
 	buffer, err := device.Pinned().Alloc(n * size)
 	if err != nil {
 		return nil, nil, err
@@ -162,7 +162,7 @@ func staging(conn *sock.Conn, device *gpu.Device, n, size int) (*gpu.Stream, []g
 	if err != nil {
 		return nil, nil, err
 	}
-	conn.Defer(func() { _ = stream.Close() }) // a fault has already broken the connection
+	conn.Defer(func() { _ = stream.Close() }) // a GPU fault has already been reported as a broken connection
 	spans := make([]gpu.Span, n)
 	for i := range spans {
 		spans[i] = buffer.Span().Slice(i*size, (i+1)*size)

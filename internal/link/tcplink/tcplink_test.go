@@ -18,6 +18,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
 	"github.com/penstock-go/penstock/internal/link/sock"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -33,7 +34,7 @@ func TestConformance(t *testing.T) {
 	})
 }
 
-func TestStrangersAreRefusedByName(t *testing.T) {
+func TestUnknownClientsAreRefusedAndNamed(t *testing.T) {
 	refusals := make(chan string, 8)
 	s := linktest.Setup{Kind: Kind}
 	s.Producer.Refused = func(peer string, reason error) { refusals <- peer + ": " + reason.Error() }
@@ -43,22 +44,20 @@ func TestStrangersAreRefusedByName(t *testing.T) {
 		"penstock2p\x00" + strings.Repeat("A", 26): "token is wrong",
 		"penstock1\x00" + strings.Repeat("A", 26):  "version 2",
 	} {
-		stranger, err := net.Dial("tcp", p.Listener.Offer().(offer).Address)
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer stranger.Close()
-		if _, err := stranger.Write([]byte(hello)); err != nil {
+		client, err := net.Dial("tcp", p.Listener.Offer().(offer).Address)
+		testenv.NoError(t, err)
+		defer client.Close()
+		if _, err := client.Write([]byte(hello)); err != nil {
 			t.Fatal(err)
 		}
 		if err := p.Connect(t, s); err != nil {
-			t.Fatalf("a stranger kept a consumer out: %v", err)
+			t.Fatalf("a client kept a consumer out: %v", err)
 		}
-		if n, _ := io.Copy(io.Discard, stranger); n > 1 { // whether TLS is needed
-			t.Errorf("the stranger was sent %d bytes", n)
+		if n, _ := io.Copy(io.Discard, client); n > 1 { // whether TLS is needed
+			t.Errorf("the client was sent %d bytes", n)
 		}
-		if got := <-refusals; !strings.Contains(got, want) || !strings.HasPrefix(got, stranger.LocalAddr().String()) {
-			t.Errorf("refusal %q, want the stranger's address and %q", got, want)
+		if got := <-refusals; !strings.Contains(got, want) || !strings.HasPrefix(got, client.LocalAddr().String()) {
+			t.Errorf("refusal %q, want the client's address and %q", got, want)
 		}
 	}
 }
@@ -68,26 +67,20 @@ func TestATokenOpensOneConnectionOnce(t *testing.T) {
 	token := sock.NewToken()
 	join := []byte(`{"connections":1,"token_sha256":"` + token.Hash() + `"}`)
 	sender, _, err := p.Listener.Accept(join, p.Ring.Layout)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer sender.Close()
 	if _, _, err := p.Listener.Accept(join, p.Ring.Layout); err == nil {
 		t.Error("two joins have one token")
 	}
 	use := func() *sock.Conn {
 		conn, err := sock.Dial(t.Context(), "tcp", p.Listener.Offer().(offer).Address, upgrade(toLoopback, nil, nil), token, 2)
-		if err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, err)
 		t.Cleanup(func() { conn.Close() })
 		return conn
 	}
 	first := use()
-	if err := errors.Join(sender.Establish(t.Context()), first.Answered(t.Context())); err != nil {
-		t.Fatal(err)
-	}
-	if use().Answered(t.Context()) == nil {
+	testenv.NoError(t, errors.Join(sender.Establish(t.Context()), first.AwaitEstablished(t.Context())))
+	if use().AwaitEstablished(t.Context()) == nil {
 		t.Error("the token worked twice")
 	}
 }

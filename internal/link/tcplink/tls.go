@@ -14,7 +14,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/sock"
 )
 
-// An identity is this process's key. It exists only in memory, and consumers pin it from the answer to their join.
+// An identity is this process's TLS key. It exists only in memory. A consumer pins the public key from the reply to its join.
 type identity struct {
 	public ed25519.PublicKey
 	config *tls.Config
@@ -32,7 +32,7 @@ var ownIdentity = sync.OnceValues(func() (identity, error) {
 	return identity{public, config}, err
 })
 
-// A plaintextRule says to which peers an end may speak without TLS. The zero rule is the strictest.
+// A plaintextRule says which peers an end may talk to without TLS. The zero value is the strictest.
 type plaintextRule int
 
 const (
@@ -56,8 +56,8 @@ func (r plaintextRule) needsTLS(socket net.Conn) bool {
 	return r != toAnyone && (r != toLoopback || peer == nil || !peer.IP.IsLoopback())
 }
 
-// Each end says in one byte whether it needs TLS on this socket, and either's need settles it. The join cannot
-// settle it: behind a proxy or a tunnel, only one end may see a loopback address.
+// Each end sends one byte that says whether it needs TLS on this socket. TLS is used if either end needs it. The join cannot
+// decide this, because behind a proxy or a tunnel only one end may see a loopback address.
 const (
 	offerPlaintext = 'p'
 	demandTLS      = 't'
@@ -93,19 +93,19 @@ func upgrade(rule plaintextRule, side func(net.Conn, *tls.Config) *tls.Conn, con
 }
 
 const (
-	recordBytes = 16 << 10 // the most that TLS puts in a record
-	// batchBytes is how much ciphertext goes through one system call, where crypto/tls by itself makes a call for
-	// each record. A batch is small enough to stay in a core's cache between the cipher and the kernel.
+	recordBytes = 16 << 10 // the largest TLS record
+	// batchBytes is how much ciphertext one system call writes; crypto/tls alone would make a call for each record. A batch is
+	// small enough to stay in a core's cache between encryption and the kernel's copy.
 	batchBytes = 256 << 10
 )
 
 type tlsSocket struct {
 	*tls.Conn
 	raw    *batchedSocket
-	record []byte // readUncached's
+	record []byte // scratch space for readUncached
 }
 
-// Close sends no close_notify, which could wait for a frozen peer. Only the protocol's END is a clean end anyway.
+// Close skips TLS's close_notify, which could block on a frozen peer. The stream protocol's END already marks a clean end.
 func (s *tlsSocket) Close() error { return s.raw.Close() }
 
 // readUncached fills a staging buffer. It is faster than a plain read, although it copies each record once more.
@@ -135,7 +135,7 @@ func (s *tlsSocket) writeBatched(buffers [][]byte) (err error) {
 	return errors.Join(err, s.raw.uncork())
 }
 
-// A batchedSocket lies beneath TLS.
+// A batchedSocket is the socket under a TLS connection. While it is corked, it collects writes into batches.
 type batchedSocket struct {
 	net.Conn
 

@@ -13,6 +13,7 @@ import (
 	"github.com/penstock-go/penstock/internal/base/tlspin"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // A proxied socket's peer seems to be at another address.
@@ -36,21 +37,15 @@ func TestASocketIsPlaintextOnlyIfBothEndsAllowIt(t *testing.T) {
 		{link.Options{RequireEncrypted: true}, "127.0.0.1", false},
 	}
 	own, err := ownIdentity()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer l.Close()
 	for _, producer := range ends {
 		for _, consumer := range ends {
 			near, err := net.Dial("tcp", l.Addr().String())
 			far, accepting := l.Accept()
-			if err := errors.Join(err, accepting); err != nil {
-				t.Fatal(err)
-			}
+			testenv.NoError(t, errors.Join(err, accepting))
 			served := make(chan error)
 			go func() {
 				_, err := upgrade(ruleOf(producer.options), tls.Server, own.config)(proxied{far, producer.sees})
@@ -72,9 +67,7 @@ func TestTheConsumerTrustsOnlyTheKeyFromItsJoin(t *testing.T) {
 	p := linktest.NewPair(t, linktest.Setup{Kind: Kind, Producer: link.Options{RequireEncrypted: true}}, 2, 64)
 	offered, err := json.Marshal(p.Listener.Offer())
 	other, _, generating := ed25519.GenerateKey(nil)
-	if err := errors.Join(err, generating); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, errors.Join(err, generating))
 	for _, key := range []ed25519.PublicKey{other, nil} {
 		join := func(_ context.Context, _, into any) error {
 			*into.(*reply) = reply{Connections: 1, Memory: link.Host, Key: key}

@@ -2,8 +2,8 @@ package tcplink
 
 import "unsafe"
 
-// copyUncached is copy for a destination that is not in the CPU's cache, and that only a GPU will read. Its
-// non-temporal stores do not fetch each cache line before they overwrite it, as an ordinary copy does.
+// copyUncached is copy for a destination that is not in the CPU's cache, and that only a GPU will read. It uses non-temporal
+// stores, which, unlike ordinary stores, do not fetch each cache line before overwriting it.
 func copyUncached(dst, src []byte) {
 	head := min(int(-uintptr(unsafe.Pointer(unsafe.SliceData(dst)))%cacheLine), len(src))
 	tail := len(src) - (len(src)-head)%cacheLine

@@ -45,8 +45,8 @@ func runDoctor(t *testing.T, p *proctest.Process) (d diagnosis) {
 	return d
 }
 
-// standIn builds a library from C, and returns the variable that makes a program load it.
-func standIn(t *testing.T, name, source string) string {
+// mockLibrary builds a library from C, and returns the variable that makes a program load it.
+func mockLibrary(t *testing.T, name, source string) string {
 	dir := t.TempDir()
 	cc := exec.Command(testenv.Tool(t, "cc"), "-w", "-shared", "-fPIC", "-x", "c", "-o", filepath.Join(dir, name), "-")
 	cc.Stdin = strings.NewReader(source)
@@ -88,7 +88,7 @@ func TestDoctorSurvivesBrokenLibraries(t *testing.T) {
 		"NVML lacks calls":   {proctest.MockGPU, "libnvidia-ml.so.1", old + bar1, "gpu0.bar1", "warn", "256 MiB, with 200 MiB free"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			runDoctor(t, proctest.Command(t, c.program, "doctor", "--nats", url, "--json").Env(standIn(t, c.library, c.source))).has(t, c.id, c.status, c.words)
+			runDoctor(t, proctest.Command(t, c.program, "doctor", "--nats", url, "--json").Env(mockLibrary(t, c.library, c.source))).has(t, c.id, c.status, c.words)
 		})
 	}
 }
@@ -107,7 +107,7 @@ func TestDoctorMistakes(t *testing.T) {
 	} {
 		proctest.Command(t, "penstock", append([]string{"doctor", "--nats", url}, strings.Fields(args)...)...).Start().Exits(2, words)
 	}
-	proctest.Command(t, "penstock", "doctor", "--from", "doctor_test.go").Start().Exits(1, "not a whole file")
+	proctest.Command(t, "penstock", "doctor", "--from", "doctor_test.go").Start().Exits(1, "did not write it")
 	proctest.Command(t, "penstock", "doctor", "--nats", url, "--peer", "a", "--timeout", "1ms").Start().Exits(1, `nobody serves "a"`)
 }
 

@@ -18,24 +18,24 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// A Question is one visit to a vendor's library. One of its parts is set.
+// A Question is one request to a vendor's library. Exactly one of CUDA, Verbs, NVML and Trials is set.
 type Question struct {
 	CUDA  bool
 	Verbs bool
-	NVML  []string // UUIDs
-	// Trials are run in order. GID is the index to use, if not the best.
+	NVML  []string // the UUIDs of the GPUs to ask about
+	// Trials are run in order. GID is the GID index to use, or nil for the best.
 	Trials []Trial
 	GID    *int
 }
 
-// An Answer is the next part of what a question finds. Each trial has its own, so that a crash loses only the rest.
+// An Answer is one result of a question. Each trial has its own answer, so a crash loses only the later trials.
 type Answer struct {
 	CUDA  *CUDA  `json:",omitempty"`
 	Verbs *Verbs `json:",omitempty"`
 	Trial *Trial `json:",omitempty"`
 }
 
-// An Asker has a question answered. Its error says that the answering crashed or hung.
+// An Asker gets a question answered. It returns an error if the code that answers crashed or hung.
 type Asker func(ctx context.Context, q Question, answer func(Answer)) error
 
 // Ask is the Asker that answers in this process.
@@ -49,7 +49,7 @@ func Ask(ctx context.Context, q Question, answer func(Answer)) error {
 		answer(Answer{CUDA: askNVML(q.NVML)})
 	}
 	for _, t := range q.Trials {
-		t.Fault = gpudirect.FaultOf(try(ctx, t, q.GID))
+		t.Fault = gpudirect.FaultOf(runTrial(ctx, t, q.GID))
 		answer(Answer{Trial: &t})
 	}
 	return nil
@@ -73,14 +73,14 @@ func askCUDA() *CUDA {
 		}
 		g := GPU{Info: device.Info()}
 		if g.DMABuf {
-			g.ExportError = errorText(export(device))
+			g.ExportError = errorText(tryExport(device))
 		}
 		c.GPUs = append(c.GPUs, g)
 	}
 	return c
 }
 
-func export(device *gpu.Device) error {
+func tryExport(device *gpu.Device) error {
 	buffer, err := device.Memory().Alloc(gpudirect.TrialBytes)
 	if err != nil {
 		return err
@@ -92,7 +92,7 @@ func export(device *gpu.Device) error {
 	return errors.Join(err, buffer.Free())
 }
 
-// askNVML fills in only what NVML knows, for the GPUs in the order given. A figure that it lacks stays zero.
+// askNVML fills in only NVML's fields, for the GPUs in the order given. A value that NVML lacks stays zero.
 func askNVML(uuids []string) *CUDA {
 	c := &CUDA{GPUs: make([]GPU, len(uuids))}
 	var err error
@@ -106,7 +106,7 @@ func askNVML(uuids []string) *CUDA {
 			c.NVMLError = err.Error()
 			continue
 		}
-		m := &c.GPUs[i].Managed
+		m := &c.GPUs[i].NVMLInfo
 		m.BAR1, _ = device.BAR1()
 		m.Virtualization, _ = device.Virtualization()
 		if link, err := device.Link(); err == nil {
@@ -124,7 +124,7 @@ func askVerbs() *Verbs {
 	ports, err := rdma.Ports()
 	v := &Verbs{Error: errorText(err), Libraries: loadedVerbsLibrary()}
 	for _, info := range ports[:min(len(ports), maxDevices)] {
-		p := Port{PortInfo: info, DMABuf: takesDMABuf(driver, info.Device)}
+		p := Port{PortInfo: info, DMABuf: supportsDMABuf(driver, info.Device)}
 		for _, g := range info.GIDs {
 			p.GIDs = append(p.GIDs, GID(g))
 		}
@@ -135,7 +135,7 @@ func askVerbs() *Verbs {
 
 var verbsLibrary = regexp.MustCompile(`(?m)/\S*/(libibverbs\.so|lib(mlx[45]|efa)\.so|lib\w+-rdmav\d+\.so)\S*$`)
 
-// loadedVerbsLibrary names the files behind the links, whose names give the version.
+// loadedVerbsLibrary returns the real file names of libibverbs and its providers, which include their versions.
 func loadedVerbsLibrary() (names []string) {
 	maps, _ := os.ReadFile("/proc/self/maps")
 	for _, file := range verbsLibrary.FindAllString(string(maps), -1) {
@@ -145,9 +145,10 @@ func loadedVerbsLibrary() (names []string) {
 	return slices.Compact(names)
 }
 
-// takesDMABuf needs no GPU: only a driver that takes dma-bufs gets as far as to object to the descriptor.
-func takesDMABuf(driver verbs.Driver, card string) string {
-	device, err := driver.Open(card)
+// supportsDMABuf registers an invalid file descriptor, so it needs no GPU. Only a driver with dma-buf support gets far enough
+// to return EBADF.
+func supportsDMABuf(driver verbs.Driver, nic string) string {
+	device, err := driver.Open(nic)
 	if err != nil {
 		return err.Error()
 	}
@@ -170,14 +171,15 @@ func takesDMABuf(driver verbs.Driver, card string) string {
 	return err.Error()
 }
 
-func try(ctx context.Context, t Trial, gidIndex *int) error {
+func runTrial(ctx context.Context, t Trial, gidIndex *int) error {
 	memory := gpu.Host
 	if t.GPU >= 0 {
 		device, err := gpu.Open(t.GPU)
 		if err != nil {
 			return err
 		}
-		if memory = device.Memory(); t.Mode == link.Staged {
+		memory = device.Memory()
+		if t.Mode == link.Staged {
 			memory = device.Pinned()
 		}
 	}
@@ -186,7 +188,7 @@ func try(ctx context.Context, t Trial, gidIndex *int) error {
 		ports, err := rdma.Ports()
 		i := slices.IndexFunc(ports, func(p rdma.PortInfo) bool { return p.Name() == t.Port })
 		if i < 0 {
-			return errors.Join(fmt.Errorf("port %s has gone", t.Port), err)
+			return errors.Join(fmt.Errorf("port %s has disappeared", t.Port), err)
 		}
 		if gid, err = ports[i].GID(*gidIndex); err != nil {
 			return err

@@ -8,16 +8,70 @@ import (
 	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/stages"
 )
 
-// A page is text for a terminal. Saved facts and peers are strangers, so each line is made printable.
+// A Status is the severity of a check's result.
+type Status string
+
+// The statuses.
+const (
+	OK      Status = "ok"
+	Warn    Status = "warn" // it costs speed, or rules out one mode or port while another works
+	Fail    Status = "fail" // it prevents zero-copy, or prevents any stream
+	Unknown Status = "unknown"
+)
+
+// A Check is the result of one check.
+type Check struct {
+	ID     string `json:"id"`
+	Status Status `json:"status"`
+	Detail string `json:"detail"`
+	Fix    string `json:"fix"`
+
+	section string
+}
+
+// A Plan is a list of changes, in order, that would give zero-copy.
+type Plan struct {
+	Mode    string   `json:"mode"` // the mode that the plan enables, if known
+	Changes []string `json:"changes"`
+}
+
+// A Pair is the PCIe distance between a GPU and a port.
+type Pair struct {
+	GPU      string `json:"gpu"`
+	Port     string `json:"port"`
+	Distance string `json:"distance"`
+	Best     bool   `json:"best"` // this is the GPU's best port
+}
+
+// A Report is the result of a diagnosis. Its JSON form is the output of `doctor --json`.
+type Report struct {
+	// BestPath is the best path to a host like this one. After a test with a peer, it is the path measured to that peer.
+	BestPath stages.Path `json:"best_path"`
+	// Plans has the shortest first. It is empty if nothing needs to change.
+	Plans    []Plan  `json:"plans"`
+	Checks   []Check `json:"checks"`
+	Topology []Pair  `json:"topology"`
+	Note     string  `json:"note,omitempty"`
+
+	// ZeroCopy is true if BestPath is zero-copy, and uses a GPU if the user asked for one.
+	ZeroCopy bool `json:"-"`
+	// GPU is the index of the GPU that BestPath uses, or -1.
+	GPU int `json:"-"`
+
+	peer string
+}
+
+// A page is text for a terminal. Saved facts and peers are untrusted, so each line is made printable.
 type page struct{ strings.Builder }
 
 func (p *page) line(format string, args ...any) {
 	p.WriteString(strings.TrimRight(control.Printable(fmt.Sprintf(format, args...), 8192), " ") + "\n")
 }
 
-// String gives the verdict, and then a line for each check.
+// String returns the verdict, followed by a line for each check.
 func (r *Report) String() string {
 	var p page
 	to := "another host"
@@ -30,13 +84,13 @@ func (r *Report) String() string {
 		p.line("Best path to %s: %v", to, r.BestPath)
 	}
 	why := r.BestPath.Why
-	for _, mode := range gpudirect.Modes {
+	for _, mode := range gpudirect.DirectModes {
 		why = strings.ReplaceAll(why, "; no "+mode+":", "\nno "+mode+":")
 	}
 	for text := range strings.Lines(why) {
 		p.line("  %s", text)
 	}
-	said := map[string]string{} // where each fix was first given
+	firstWithFix := map[string]string{} // the id of the first check that gave each fix
 	for i, plan := range r.Plans {
 		title := "For zero-copy"
 		if i > 0 {
@@ -56,7 +110,7 @@ func (r *Report) String() string {
 	if len(r.Plans) > 0 {
 		p.line("Then run penstock doctor again.")
 	} else if r.peer == "" {
-		p.line("Nothing needs to change. To prove it across the wire: penstock doctor --serve NAME here, --peer NAME there.")
+		p.line("Nothing needs to change. To test the network too, run penstock doctor --serve NAME here, and --peer NAME on another host.")
 	}
 	if r.Note != "" {
 		p.line("")
@@ -72,22 +126,23 @@ func (r *Report) String() string {
 		if c.section != section {
 			section = c.section
 			p.line("")
-			if p.line("%s", section); section == sectionBus {
+			p.line("%s", section)
+			if section == sectionPCIe {
 				r.matrix(&p)
 			}
 		}
 		p.line("  %-7s  %-*s  %s", c.Status, widths[section], c.ID, c.Detail)
-		if first, repeated := said[c.Fix]; repeated {
-			p.line("  %-7s  %*s  as for %s", "", widths[section], "fix:", first)
+		if first, repeated := firstWithFix[c.Fix]; repeated {
+			p.line("  %-7s  %*s  the same as for %s", "", widths[section], "fix:", first)
 		} else if c.Fix != "" {
-			said[c.Fix] = c.ID
+			firstWithFix[c.Fix] = c.ID
 			p.line("  %-7s  %*s  %s", "", widths[section], "fix:", c.Fix)
 		}
 	}
 	return p.String()
 }
 
-// matrix draws the distances, a row for each GPU, and says what those that occur mean.
+// matrix prints the PCIe distances, with a row for each GPU, and a legend of the distances that occur.
 func (r *Report) matrix(p *page) {
 	head, rows := fmt.Sprintf("%-7s", ""), []string{}
 	for i, pair := range r.Topology {

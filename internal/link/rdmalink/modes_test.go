@@ -10,19 +10,20 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/linktest"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-func TestBadAddressStepsDownAndNamesWhatIsMissing(t *testing.T) {
-	fakePCI(t, nil) // the words must not depend on this machine's drivers
+func TestBadAddressFallsBackAndNamesWhatIsMissing(t *testing.T) {
+	mockPCI(t, nil) // the words must not depend on this machine's drivers
 	r, _ := newGPURig(t)
 	r.withModes(r.From.Device(), link.PeerMem, link.Staged)
 	p := r.stream(t, 2, 1<<20)
 	r.producerLog.want(t, "no dmabuf|producer0:1|Linux 5.12")
 	r.consumerLog.want(t, "no dmabuf|consumer0:1", "no peermem|bad address|modprobe nvidia-peermem")
-	wantWords(t, p.Path.Why, "The consumer stages", "nvidia-peermem")
+	wantWords(t, p.Path.Why, "The consumer is staged", "nvidia-peermem")
 }
 
 func TestGPUThatCannotIsNotTried(t *testing.T) {
@@ -36,7 +37,7 @@ func TestGPUThatCannotIsNotTried(t *testing.T) {
 		"integrated GPU":     {cuda.Integrated, 1, link.Staged, "pinned memory"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			fakePCI(t, nil)
+			mockPCI(t, nil)
 			cudatest.Install(t).Attributes[c.attribute] = c.value
 			r := newRig(t)
 			r.To, r.Want.Consumer = r.AttachGPU(t, verbstest.GPUOptions{}).Memory(), c.mode
@@ -46,11 +47,12 @@ func TestGPUThatCannotIsNotTried(t *testing.T) {
 	}
 }
 
-// fakePCI makes a sysfs tree. Each key is a device's path, and its value a file of the device and that file's text.
-func fakePCI(t *testing.T, devices map[string][2]string) {
+// mockPCI makes a sysfs tree. Each key is a device's path, and its value a file of the device and that file's text.
+func mockPCI(t *testing.T, devices map[string][2]string) {
 	root := t.TempDir()
-	systemRoot = root
-	t.Cleanup(func() { systemRoot = "/" })
+	usual := system
+	system = func() *sysfs.Tree { return sysfs.Open(root) }
+	t.Cleanup(func() { system = usual })
 	pciDevices := filepath.Join(root, "sys/bus/pci/devices")
 	testenv.NoError(t, os.MkdirAll(pciDevices, 0o755))
 	for path, file := range devices {
@@ -62,12 +64,12 @@ func fakePCI(t *testing.T, devices map[string][2]string) {
 }
 
 func TestRingLargerThanBAR1IsFoundAtStartUp(t *testing.T) {
-	r, fake := newGPURig(t)
-	fakePCI(t, map[string][2]string{"pciffff:00/" + fake.Model.PCI: {"resource",
+	r, mock := newGPURig(t)
+	mockPCI(t, map[string][2]string{"pciffff:00/" + mock.Model.PCI: {"resource",
 		"0x00000000f6000000 0x00000000f6ffffff 0x0000000000040200\n0x00000000e0000000 0x00000000e3ffffff 0x000000000014220c\n"}})
 	r.producer.BAR1, r.consumer.BAR1 = 32<<20, 32<<20 // what the driver leaves of 64 MiB
 	const frame = 3_110_400
-	const says = "ring of 35.6 MiB (12 slots)|BAR1 is 64 MiB|depth of 10"
+	const says = "ring of 35.6 MiB (12 slots)|BAR1 is 64 MiB|room for 10 slots"
 
 	p := linktest.NewPair(t, r.Setup, 12, frame)
 	r.producerLog.want(t, "no dmabuf|"+says, "no peermem|"+says)
@@ -75,7 +77,7 @@ func TestRingLargerThanBAR1IsFoundAtStartUp(t *testing.T) {
 	r.consumerLog.want(t, "no dmabuf|"+says, "no peermem|"+says)
 
 	if path := linktest.Connected(t, r.Setup, 10, frame).Path; !path.ZeroCopy() {
-		t.Errorf("at the depth that was said to fit, the path is %v", path)
+		t.Errorf("with the number of slots that was said to fit, the path is %v", path)
 	}
 }
 
@@ -87,25 +89,25 @@ func TestCompletionBeforeVisibilityYieldsNoStaleFrame(t *testing.T) {
 			r.withModes(r.AttachGPU(t, verbstest.GPUOptions{Withhold: true}), link.Host, mode)
 			p := r.stream(t, 8, 10_000)
 			for i := 1; i < 20; i++ {
-				lap(t, p, i)
+				round(t, p, i)
 			}
 		})
 	}
 }
 
 func TestZeroCopyPathCopiesAndFlushesNothing(t *testing.T) {
-	r, fake := newGPURig(t)
+	r, mock := newGPURig(t)
 	p := linktest.Connected(t, r.Setup, 8, 100_000)
 	batch := burst(t, p, 0)
-	before := fake.Copies.Load()
+	before := mock.Copies.Load()
 	testenv.NoError(t, p.Sender.Write(batch))
 	p.ConsumerSide.Await(t, "the frames", func(s linktest.Seen) bool { return s.Count == 8 })
-	if copies, flushes := fake.Copies.Load()-before, r.Counts().Flushes; copies != 0 || flushes != 0 {
+	if copies, flushes := mock.Copies.Load()-before, r.Counts().Flushes; copies != 0 || flushes != 0 {
 		t.Errorf("%d copies and %d flushes", copies, flushes)
 	}
 }
 
-func TestFailedProbeStepsDownTheEndAtFault(t *testing.T) {
+func TestFailedProbeFallsBackTheEndAtFault(t *testing.T) {
 	type faults = map[verbstest.Method]verbstest.Fault
 	const dmabuf, peermem = verbstest.DMABuf, verbstest.PeerMem
 	const silent, loud = verbstest.Silent, verbstest.Loud
@@ -136,12 +138,13 @@ func TestPathIsProvedAgainOnReconnect(t *testing.T) {
 	p := r.stream(t, 2, 64)
 	testenv.NoError(t, errors.Join(p.Receiver.Close(), p.Sender.Close()))
 	r.Do(func() { r.consumer.Faults = map[verbstest.Method]verbstest.Fault{verbstest.DMABuf: verbstest.Silent} })
-	if testenv.NoError(t, p.Connect(t, r.Setup)); p.Path.Consumer != link.PeerMem {
+	testenv.NoError(t, p.Connect(t, r.Setup))
+	if p.Path.Consumer != link.PeerMem {
 		t.Errorf("path = %v", p.Path)
 	}
 }
 
-func TestCardThatCannotReachHostMemoryGivesUp(t *testing.T) {
+func TestNICThatCannotReachHostMemoryGivesUp(t *testing.T) {
 	r := newRig(t)
 	r.consumer.Faults = map[verbstest.Method]verbstest.Fault{verbstest.Host: verbstest.Loud}
 	if err := linktest.NewPair(t, r.Setup, 2, 64).Connect(t, r.Setup); err == nil {
@@ -151,7 +154,7 @@ func TestCardThatCannotReachHostMemoryGivesUp(t *testing.T) {
 
 func TestRequireZeroCopyNeverStages(t *testing.T) {
 	for _, demands := range []string{"producer", "consumer"} {
-		for name, spoil := range map[string]func(*rig){
+		for name, breakIt := range map[string]func(*rig){
 			"consumer cannot register": func(r *rig) { r.consumer.NoDMABuf, r.consumer.NoPeerMem = true, true },
 			"producer fails its probe": func(r *rig) {
 				r.producer.NoDMABuf, r.producer.Faults = true, map[verbstest.Method]verbstest.Fault{verbstest.PeerMem: verbstest.Loud}
@@ -159,7 +162,7 @@ func TestRequireZeroCopyNeverStages(t *testing.T) {
 		} {
 			t.Run(demands+" demands it, "+name, func(t *testing.T) {
 				r, _ := newGPURig(t)
-				spoil(r)
+				breakIt(r)
 				r.Producer.RequireZeroCopy, r.Consumer.RequireZeroCopy = demands == "producer", demands == "consumer"
 				err := linktest.NewPair(t, r.Setup, 2, 64).Connect(t, r.Setup)
 				if !errors.Is(err, link.ErrNotZeroCopy) {

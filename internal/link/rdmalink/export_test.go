@@ -1,0 +1,7 @@
+package rdmalink
+
+// For doctor_test.go, which cannot be in this package because doctor imports it.
+var (
+	TwoSockets = twoSockets
+	System     = &system
+)

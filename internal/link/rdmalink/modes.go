@@ -1,0 +1,122 @@
+package rdmalink
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
+	"github.com/penstock-go/penstock/internal/host/pci"
+	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/rdma"
+)
+
+// A modeSelector finds the most direct mode in which a NIC can use one end's ring.
+type modeSelector struct {
+	buffer     *gpu.Buffer
+	slots      int
+	onFallback func(reason string)
+}
+
+// choose calls try with each mode, best first, until one works. It skips the modes in avoid, which have failed a probe.
+// If the result is staged, why holds the reasons.
+func (m modeSelector) choose(port string, avoid []string, zeroCopy bool, try func(mode string) error) (mode, why string, err error) {
+	var reasons []string
+	var info *gpu.Info
+	if memory := m.buffer.Memory(); memory.OnDevice() {
+		info = new(memory.Device().Info())
+	}
+	mode, err = gpudirect.SelectMode(system(), info, port, func(mode string) error {
+		if mode == link.Staged {
+			why = strings.Join(reasons, "; ")
+		}
+		switch {
+		case mode == link.Staged && zeroCopy:
+			return fmt.Errorf("%w: %s", link.ErrNotZeroCopy, why)
+		case gpudirect.IsDirect(mode) && slices.Contains(avoid, mode):
+			return gpudirect.ErrProbe
+		}
+		return try(mode)
+	}, func(reason string) {
+		reasons = append(reasons, reason)
+		m.onFallback(reason)
+	})
+	return mode, why, err
+}
+
+// moveNear moves a ring in ordinary host memory to the NIC's NUMA node. Call it before registering, which pins the pages.
+// A failure only costs speed, so it is ignored.
+func (m modeSelector) moveNear(port *rdma.Port) {
+	if info, err := port.Info(); err == nil && info.NUMANode >= 0 && m.buffer.Memory() == gpu.Host {
+		_ = hostmem.MoveTo(m.buffer.Span().Bytes(), info.NUMANode)
+	}
+}
+
+// register registers the whole ring. If that fails only because the ring is too large, the error says what would fit.
+func (m modeSelector) register(domain *rdma.Domain, mode string, use rdma.Use) (*rdma.Region, error) {
+	region, err := gpudirect.Register(domain, m.buffer, mode, use)
+	const small = 64 << 10 // one page of BAR1
+	if err == nil || mode == link.Host || m.buffer.Len() <= small || errors.Is(err, errors.ErrUnsupported) {
+		return region, err
+	}
+	// Drivers report a full BAR1 with many different errnos, so test instead whether a small part of the ring registers.
+	start, smallErr := m.buffer.Memory().Wrap(m.buffer.Span().Addr(), small)
+	if smallErr == nil {
+		region, smallErr = gpudirect.Register(domain, start, mode, use)
+	}
+	if smallErr != nil {
+		return nil, err
+	}
+	device := m.buffer.Memory().Device()
+	bar1 := pci.Device{Tree: system(), Address: device.Info().PCIAddress}.BAR1()
+	return nil, errors.Join(gpudirect.RingTooLarge(device.String(), m.buffer.Len(), m.slots, bar1), region.Close())
+}
+
+// A stagingBuffer is pinned host memory that the NIC uses in place of GPU memory, and the stream that copies between the two.
+type stagingBuffer struct {
+	buffer *gpu.Buffer
+	region *rdma.Region
+	stream *gpu.Stream
+}
+
+func newStagingBuffer(domain *rdma.Domain, device *gpu.Device, bytes int, use rdma.Use) (*stagingBuffer, error) {
+	s := new(stagingBuffer)
+	var err error
+	if s.buffer, err = device.Pinned().Alloc(bytes); err == nil {
+		if s.region, err = gpudirect.Register(domain, s.buffer, link.Staged, use); err == nil {
+			s.stream, err = device.NewStream()
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("create a staging buffer for %v: %w", device, err), s.close())
+	}
+	return s, nil
+}
+
+// close waits for the copies, and frees the buffer. s may be nil.
+func (s *stagingBuffer) close() (err error) {
+	if s == nil {
+		return nil
+	}
+	if s.stream != nil {
+		err = s.stream.Close()
+	}
+	return errors.Join(err, release(s.region, s.buffer))
+}
+
+// release deregisters a region and frees its buffer. Either may be nil. If deregistering fails, the NIC may still use the
+// buffer, so it is not freed.
+func release(region *rdma.Region, buffer *gpu.Buffer) error {
+	if region != nil {
+		if err := region.Close(); err != nil {
+			return err
+		}
+	}
+	if buffer != nil {
+		return buffer.Free()
+	}
+	return nil
+}
