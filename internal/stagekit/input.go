@@ -7,7 +7,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// SoleInput returns the input of a stage that takes only one.
+// SoleInput returns the stage's input. It is an error if the stage has several.
 func SoleInput(env *pipeline.Env) (pipeline.Input, error) {
 	if n := len(env.Inputs()); n != 1 {
 		return pipeline.Input{}, fmt.Errorf("it takes one input, not %d: add it with Then", n)
@@ -15,7 +15,7 @@ func SoleInput(env *pipeline.Env) (pipeline.Input, error) {
 	return env.Inputs()[0], nil
 }
 
-// OnHost refuses an input that the CPU cannot read.
+// OnHost returns an error if the input is in memory that the CPU cannot read.
 func OnHost(in pipeline.Input) error {
 	if in.Memory.OnDevice() {
 		return in.Mismatch("host memory (put stages.ToHost before it)")

@@ -9,20 +9,20 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A Timeline gives capture times to the frames of a recording that states its rate, but no date. The zero
-// Timeline starts at the Unix epoch, so that two recordings line up in the same way on every run.
+// A Timeline assigns capture times to the frames of a recording that has a frame rate but no date. The zero Timeline
+// starts at the Unix epoch, so that two recordings align in the same way on every run.
 type Timeline struct {
 	startsOnArrival bool
-	start           int64 // of the frames at this rate, in nanoseconds since 1970
+	start           int64 // when the current rate took effect, in nanoseconds since 1970
 	rate            pipeline.Rate
 	frames          uint64 // since start
 }
 
-// NewTimeline returns the timeline for an input. A pipe or a device may come from a live sensor,
-// so it starts at the time when its first frame is read.
+// NewTimeline returns the timeline for an input. A pipe or a device may be a live sensor, so its timeline starts when
+// its first frame is read.
 func NewTimeline(input io.Reader) Timeline {
 	if f, ok := input.(fs.File); ok {
-		if info, err := f.Stat(); err == nil && info.Mode()&fs.ModeCharDevice != 0 { // many pretend to seek
+		if info, err := f.Stat(); err == nil && info.Mode()&fs.ModeCharDevice != 0 { // on many devices, Seek succeeds but does nothing
 			return Timeline{startsOnArrival: true}
 		}
 	}
@@ -32,27 +32,27 @@ func NewTimeline(input io.Reader) Timeline {
 
 // SetRate sets the rate of the frames from now on.
 func (t *Timeline) SetRate(rate pipeline.Rate) {
-	if rate != t.rate { // starting again would round the time
+	if rate != t.rate { // a needless restart would add a rounding error
 		t.start, t.rate, t.frames = t.next(), rate, 0
 	}
 }
 
-// Stamp gives the next frame its capture time. While the rate is unknown it leaves the draft's default.
+// Stamp sets the capture time of the next frame. If the rate is unknown, the draft keeps its default time.
 func (t *Timeline) Stamp(d pipeline.Draft) {
 	if t.rate.Num == 0 {
 		return
 	}
 	if t.startsOnArrival {
-		t.start, t.frames, t.startsOnArrival = time.Now().UnixNano(), 0, false // frames lost before it took no time
+		t.start, t.frames, t.startsOnArrival = time.Now().UnixNano(), 0, false // ignore frames skipped before the first
 	}
 	d.SetCaptured(time.Unix(0, t.next()))
 	t.frames++
 }
 
-// Skip passes over frames that the recording has lost.
+// Skip advances the timeline past frames that are missing from the recording.
 func (t *Timeline) Skip(frames uint64) { t.frames += frames }
 
-// next works in 128 bits, so that 30000/1001 frames a second never drift.
+// next returns the time of the next frame. It uses 128-bit arithmetic, so that a rate such as 30000/1001 never drifts.
 func (t *Timeline) next() int64 {
 	if t.rate.Num == 0 {
 		return t.start

@@ -2,12 +2,12 @@ package radar
 
 import "encoding/binary"
 
-// A wordOrder finds samples among a raw frame's words. It is struct Frame in kernels.cu.
+// A wordOrder locates samples among the 16-bit words of a raw frame. It corresponds to struct Frame in kernels.cu.
 type wordOrder struct {
 	samples, antennas, loops, lanes int
-	second                          int // words from a sample's first to its other; 0 if it is real
+	second                          int // the distance in words between a sample's I and Q; 0 for real samples
 	qFirst                          bool
-	shift                           int // a word's unused bits
+	shift                           int // the number of unused high bits in a word
 }
 
 func (p Profile) order() wordOrder {
@@ -21,8 +21,8 @@ func (p Profile) order() wordOrder {
 	return o
 }
 
-// at returns the first word of sample n in a row, which is loop×antennas + antenna. Two lanes pair
-// samples across the whole frame, so with an odd number to a row, a pair straddles two rows.
+// at returns the index of the first word of sample n in a row, where row is loop×antennas + antenna. With two lanes,
+// samples are paired across the whole frame, so a pair spans two rows if the row length is odd.
 func (o *wordOrder) at(row, n int) int {
 	i := row*o.samples + n
 	switch {

@@ -12,19 +12,19 @@ import (
 	"github.com/penstock-go/penstock/internal/packet/dca1000"
 )
 
-// The packets of a DCA1000, as recordings keep them. Their numbers start at 1, and each says how many bytes
-// of samples were sent before it.
+// Some recordings keep the DCA1000's packet headers. A header holds the packet's number, which starts at 1, and its
+// position, which is the number of sample bytes sent before it.
 const (
-	studioHeader  = 14                  // number (4 bytes), length (4), bytes before (6)
-	wireHeader    = dca1000.HeaderBytes // number, bytes before; every packet but the last is full
+	studioHeader  = 14                  // mmWave Studio's: number (4 bytes), length (4), position (6)
+	wireHeader    = dca1000.HeaderBytes // number and position; every packet but the last is full
 	fullPacket    = dca1000.FullPayload
 	maxPacket     = 1472
 	sniffBytes    = 2*studioHeader + maxPacket
 	reorderWindow = 64                            // packets
-	lateBytes     = 2 * reorderWindow * maxPacket // a packet that is further behind is not merely late
+	lateBytes     = 2 * reorderWindow * maxPacket // a packet further behind than this suggests a new recording
 )
 
-// parsePacket returns where a packet's samples belong, and their length.
+// parsePacket returns the position and length of a packet's samples, and whether the header is plausible.
 func parsePacket(header []byte) (at int64, length int, ok bool) {
 	n, at := dca1000.Position(header)
 	number, length := int64(n), fullPacket
@@ -35,9 +35,9 @@ func parsePacket(header []byte) (at int64, length int, ok bool) {
 	return at, length, ok
 }
 
-// packetHeader returns the size of the headers of a recording that starts with these bytes, or 0. Samples that
-// happen to look like one header are told apart by the second.
-func packetHeader(start []byte) int {
+// packetHeaderSize returns the size of a recording's packet headers, given its first bytes, or 0 if it has none.
+// Samples can look like one header by chance, so it also checks the second.
+func packetHeaderSize(start []byte) int {
 	for _, size := range []int{studioHeader, wireHeader} {
 		if len(start) < size {
 			continue
@@ -59,38 +59,44 @@ func packetHeader(start []byte) int {
 }
 
 type packet struct {
-	at   int64
-	data []byte // what has not been used yet
-	room *[maxPacket]byte
+	at     int64
+	data   []byte // the samples that have not been copied yet
+	buffer *[maxPacket]byte
 }
 
-// packets is the frameReader of a recording with headers. It places samples by their byte count, so that a lost
-// packet shifts nothing.
-type packets struct {
-	in      *bufio.Reader
-	decoder *Decoder
-	header  []byte
-	offset  int64    // in the recording
-	queue   []packet // read ahead, by position
-	spare   []*[maxPacket]byte
-	at      int64 // the position of the next byte to fill
-	err     error // why nothing more can be read
-	refused bool  // for their encoding, so that even those in the queue are of no use
+// A packetReader is the frameReader for a recording with packet headers. It places samples by the position in each
+// header, so a lost packet does not shift later ones.
+type packetReader struct {
+	in          *bufio.Reader
+	decoder     *Decoder
+	header      []byte
+	offset      int64    // in the recording
+	queue       []packet // packets read ahead, sorted by position
+	free        []*[maxPacket]byte
+	at          int64 // the position of the next byte to fill
+	err         error // the error that stopped reading
+	badEncoding bool  // err is about the encoding, so the queued packets are unusable too
 
-	furthest int64  // the greatest position read, before decoding
-	behind   int    // the packets in a row that were lateBytes before it
-	opening  uint32 // the checksum of the packet at position 0, or 0
+	furthest      int64  // the greatest position read, before decoding
+	lateInARow    int    // consecutive packets that were over lateBytes behind furthest
+	firstChecksum uint32 // of the packet at position 0; 0 until it is seen
 }
 
-func newPackets(in *bufio.Reader, header int, decoder *Decoder) *packets {
-	p := &packets{in: in, decoder: decoder, header: make([]byte, header)}
+func newPacketReader(in *bufio.Reader, header int, decoder *Decoder) *packetReader {
+	p := &packetReader{in: in, decoder: decoder, header: make([]byte, header)}
 	for range reorderWindow {
-		p.spare = append(p.spare, new([maxPacket]byte))
+		p.free = append(p.free, new([maxPacket]byte))
 	}
 	return p
 }
 
-func (p *packets) read() error {
+func (p *packetReader) readAhead() {
+	for p.err == nil && len(p.free) > 0 {
+		p.err = p.read()
+	}
+}
+
+func (p *packetReader) read() error {
 	if _, err := io.ReadFull(p.in, p.header); err != nil {
 		return eofIfShort(err)
 	}
@@ -101,39 +107,40 @@ func (p *packets) read() error {
 	if unit := p.decoder.Unit(); at%int64(unit) != 0 {
 		return fmt.Errorf("the packet at byte %d starts at position %d, but its encoding needs a multiple of %d", p.offset, at, unit)
 	}
-	room := p.spare[len(p.spare)-1]
-	n, err := io.ReadFull(p.in, room[:length])
-	stored := room[:n]
+	buffer := p.free[len(p.free)-1]
+	n, err := io.ReadFull(p.in, buffer[:length])
+	stored := buffer[:n]
 	if p.restarts(at, stored) {
-		return fmt.Errorf("by byte %d the packets are counted from the start again: split the file into its recordings", p.offset)
+		return fmt.Errorf("the packet counter restarts by byte %d, so the file holds several recordings: split it", p.offset)
 	}
 	if err := p.decoder.Check(stored, at); err != nil {
-		p.refused = true
+		p.badEncoding = true
 		return err
 	}
-	p.spare, p.offset = p.spare[:len(p.spare)-1], p.offset+int64(len(p.header)+n)
+	p.free, p.offset = p.free[:len(p.free)-1], p.offset+int64(len(p.header)+n)
 	at /= int64(p.decoder.Expansion())
 	i := len(p.queue)
 	for i > 0 && p.queue[i-1].at > at {
 		i--
 	}
-	p.queue = slices.Insert(p.queue, i, packet{at, p.decoder.Decode(stored, stored), room})
+	p.queue = slices.Insert(p.queue, i, packet{at, p.decoder.Decode(stored, stored), buffer})
 	return eofIfShort(err)
 }
 
-// restarts reports whether a packet is of another recording, which would otherwise be passed over as late.
-func (p *packets) restarts(at int64, stored []byte) bool {
-	if p.furthest = max(p.furthest, at); p.furthest-at > lateBytes {
-		p.behind++
+// restarts reports whether a packet belongs to a new recording. It would otherwise be skipped as a late packet.
+func (p *packetReader) restarts(at int64, stored []byte) bool {
+	p.furthest = max(p.furthest, at)
+	if p.furthest-at > lateBytes {
+		p.lateInARow++
 	} else {
-		p.behind = 0
+		p.lateInARow = 0
 	}
 	if at != 0 {
-		return p.behind >= reorderWindow
+		return p.lateInARow >= reorderWindow
 	}
-	before := p.opening
-	p.opening = crc32.ChecksumIEEE(stored) | 1
-	return p.behind > 0 || before != 0 && before != p.opening
+	before := p.firstChecksum
+	p.firstChecksum = crc32.ChecksumIEEE(stored) | 1
+	return p.lateInARow > 0 || before != 0 && before != p.firstChecksum
 }
 
 func eofIfShort(err error) error {
@@ -143,13 +150,11 @@ func eofIfShort(err error) error {
 	return err
 }
 
-// head returns the first packet with samples from p.at on. Repeated and late ones are passed over.
-func (p *packets) head() (*packet, error) {
+// head returns the first packet that has samples at or after p.at. It discards duplicate and late packets.
+func (p *packetReader) head() (*packet, error) {
 	for {
-		for p.err == nil && len(p.spare) > 0 {
-			p.err = p.read()
-		}
-		if len(p.queue) == 0 || p.refused {
+		p.readAhead()
+		if len(p.queue) == 0 || p.badEncoding {
 			return nil, p.err
 		}
 		h := &p.queue[0]
@@ -159,12 +164,12 @@ func (p *packets) head() (*packet, error) {
 			}
 			return h, nil
 		}
-		p.spare = append(p.spare, h.room)
+		p.free = append(p.free, h.buffer)
 		p.queue = slices.Delete(p.queue, 0, 1)
 	}
 }
 
-func (p *packets) next(size int) (int, error) {
+func (p *packetReader) next(size int) (int, error) {
 	h, err := p.head()
 	if err != nil {
 		return 0, err
@@ -174,15 +179,15 @@ func (p *packets) next(size int) (int, error) {
 	return int(lost), nil
 }
 
-func (p *packets) fill(frame []byte) (n int, holes bool, err error) {
+func (p *packetReader) fill(frame []byte) (n int, incomplete bool, err error) {
 	for n < len(frame) {
 		h, err := p.head()
 		if err != nil {
-			return n, holes, err
+			return n, incomplete, err
 		}
 		step := int(min(h.at-p.at, int64(len(frame)-n)))
 		if step > 0 {
-			holes = true
+			incomplete = true
 			clear(frame[n : n+step])
 		} else {
 			step = copy(frame[n:], h.data)
@@ -190,23 +195,18 @@ func (p *packets) fill(frame []byte) (n int, holes bool, err error) {
 		}
 		n, p.at = n+step, p.at+int64(step)
 	}
-	return n, holes, nil
+	return n, incomplete, nil
 }
 
-// packetsLength returns where the stored samples of a recording end, from its last packets. It returns 0 if those
-// are not where packets of one size would be.
-func packetsLength(file *extent, header int) (end int64, err error) {
+// packetsLength returns the total length of a recording's stored samples, by reading its last packets. It seeks on the
+// assumption that packets are full, and returns 0 if it finds no valid packets there.
+func packetsLength(file *seekableInput, header int) (end int64, err error) {
 	if err := file.seek(max((file.length-1)/int64(header+fullPacket)-reorderWindow+1, 0) * int64(header+fullPacket)); err != nil {
 		return 0, err
 	}
-	asStored, err := Profile{Encoding: TwosComplement}.NewDecoder()
-	if err != nil {
-		return 0, err
-	}
-	p := newPackets(bufio.NewReader(file), header, asStored)
-	for p.err == nil && len(p.spare) > 0 {
-		p.err = p.read()
-	}
+	asStored, _ := Profile{Encoding: TwosComplement}.NewDecoder() // valid for any profile
+	p := newPacketReader(bufio.NewReader(file), header, asStored)
+	p.readAhead()
 	if _, err := p.in.Peek(1); !errors.Is(err, io.EOF) || p.err != nil && !errors.Is(p.err, io.EOF) {
 		return 0, nil
 	}

@@ -13,15 +13,16 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// ReadADC returns a source of the frames in a TI adc_data.bin, file or pipe, which it reads straight into its
-// ring's slots. The caller closes r after the pipeline has run.
+// ReadADC returns a source that reads a TI adc_data.bin, from a file or a pipe, directly into its ring. The caller
+// closes r after the pipeline has run.
 //
-// A file that is not a whole number of the profile's frames is refused before the first; a pipe fails after
-// its whole frames. A recording that still holds the DCA1000's packet headers, such as mmWave Studio's
-// adc_data_Raw_0.bin, is recognised and put in order: see [KeepIncomplete]. Samples that are not in
-// the profile's [Encoding] are refused.
+// A file that is not a whole number of frames fails before the first frame. A pipe fails after its last whole frame.
+// Samples that are clearly not in the profile's [Encoding] are an error too.
 //
-// Capture times are a [Profile.FramePeriod] apart, from 1970 for a file and from its first frame's arrival for a pipe.
+// If the recording has the DCA1000's packet headers, as mmWave Studio's adc_data_Raw_0.bin does, they are removed and
+// the packets are put in order. See [KeepIncomplete] for lost packets.
+//
+// Capture times are [Profile.FramePeriod] apart. They start at the Unix epoch for a file, and on arrival for a pipe.
 func ReadADC(r io.Reader, p Profile, options ...SourceOption) pipeline.Source {
 	return &adcReader{r, p, stagekit.Apply(sourceConfig{source: "ReadADC"}, options)}
 }
@@ -43,13 +44,13 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err != nil {
 		return err
 	}
-	file := measure(r.input)
+	file := newSeekableInput(r.input)
 	if r.Loop && file == nil {
 		return stagekit.ErrCannotLoop
 	}
 	input := interrupt.Reader(ctx, r.input)
-	in := bufio.NewReaderSize(input, 4096) // small, so that nearly all of a frame bypasses it
-	header, err := r.recognise(in)
+	in := bufio.NewReaderSize(input, 4096) // small, so that most of a frame is read directly into its slot
+	header, err := r.detectHeaders(in)
 	if err != nil {
 		return err
 	}
@@ -60,7 +61,7 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 		in.Reset(input)
 	}
 	if header != 0 {
-		env.Logger().Info("the recording still holds packet headers, which are taken out", "header_bytes", header)
+		env.Logger().Info("the recording still holds packet headers, which will be removed", "header_bytes", header)
 	}
 	out, err := r.newOutput(env, format)
 	if err != nil {
@@ -68,13 +69,13 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 	}
 	run := adcRun{adcReader: r, env: env, out: out, times: stagekit.NewTimeline(r.input), isFile: file != nil}
 	run.times.SetRate(format.Rate)
-	for plain := (&plainFrames{in: in, decoder: decoder}); ; in.Reset(input) {
+	for plain := (&plainReader{in: in, decoder: decoder}); ; in.Reset(input) {
 		before := run.sent
 		var frames frameReader = plain
 		if header != 0 {
-			frames = newPackets(in, header, decoder)
+			frames = newPacketReader(in, header, decoder)
 		}
-		if err := run.pass(ctx, frames); err != nil || !r.Loop || run.sent == before || r.LimitReached(run.sent) {
+		if err := run.readOnce(ctx, frames); err != nil || !r.Loop || run.sent == before || r.LimitReached(run.sent) {
 			return err
 		}
 		if err := file.seek(0); err != nil {
@@ -83,8 +84,8 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 	}
 }
 
-// recognise returns the size of the input's packet headers, or 0.
-func (r *adcReader) recognise(in *bufio.Reader) (int, error) {
+// detectHeaders returns the size of the input's packet headers, or 0 if it has none.
+func (r *adcReader) detectHeaders(in *bufio.Reader) (int, error) {
 	start, err := in.Peek(sniffBytes)
 	switch {
 	case err != nil && !errors.Is(err, io.EOF):
@@ -94,11 +95,11 @@ func (r *adcReader) recognise(in *bufio.Reader) (int, error) {
 	case len(start) >= 4 && slices.Contains([]string{"\xd4\xc3\xb2\xa1", "\xa1\xb2\xc3\xd4", "\x4d\x3c\xb2\xa1", "\xa1\xb2\x3c\x4d", "\n\r\r\n"}, string(start[:4])):
 		return 0, errors.New("this is a packet capture, not bare samples: name it .pcap, and read it as DCA1000 packets")
 	}
-	return packetHeader(start), nil
+	return packetHeaderSize(start), nil
 }
 
-// checkLength leaves the file at its start.
-func (r *adcReader) checkLength(file *extent, header, expansion int) error {
+// checkLength checks that the file is a whole number of frames, and then seeks back to its start.
+func (r *adcReader) checkLength(file *seekableInput, header, expansion int) error {
 	n, frame := file.length, int64(r.profile.FrameBytes()*expansion)
 	fix := fmt.Sprintf("keep its whole frames with head -c %d", n/frame*frame)
 	if header != 0 {
@@ -113,69 +114,69 @@ func (r *adcReader) checkLength(file *extent, header, expansion int) error {
 	}
 	if n%frame != 0 {
 		return fmt.Errorf("the profile does not fit the recording: its %d bytes of samples are %.4f frames of %s. "+
-			"Give the .cfg that it was recorded with; if it was cut short, %s", n, float64(n)/float64(frame), r.profile.spell(), fix)
+			"Give the .cfg that it was recorded with; if it was cut short, %s", n, float64(n)/float64(frame), r.profile.explainFrameSize(), fix)
 	}
 	return file.seek(0)
 }
 
-// spell shows where a frame's size comes from, and the lines of the .cfg that say so.
-func (p Profile) spell() string {
+// explainFrameSize shows how the frame size is calculated, and which .cfg command gives each factor.
+func (p Profile) explainFrameSize() string {
 	size, idle := p.FrameBytes(), ""
 	if p.Encoding == TwoLanesInFour {
 		size, idle = 2*size, " × 2 (the idle lanes)"
 	}
 	return fmt.Sprintf("%d bytes = %d loops × %d chirps (frameCfg) × %d receivers (channelCfg) × %d samples (profileCfg) × %d bytes (adcCfg)%s",
-		size, p.Loops, p.Chirps, p.slots(), p.Samples, 2*p.wordsPerSample(), idle)
+		size, p.Loops, p.Chirps, p.receiverSlots(), p.Samples, 2*p.wordsPerSample(), idle)
 }
 
-// An extent is what is left of an input that can seek.
-type extent struct {
+// A seekableInput is a seekable input, from the offset where reading began to its end.
+type seekableInput struct {
 	io.ReadSeeker
 	start, length int64
 }
 
-// measure returns nil for an input with no known end.
-func measure(r io.Reader) *extent {
+// newSeekableInput returns nil if the input cannot seek, or its length is unknown.
+func newSeekableInput(r io.Reader) *seekableInput {
 	start, seekable := stagekit.Position(r)
 	if !seekable {
 		return nil
 	}
 	s := r.(io.ReadSeeker)
 	end, err := s.Seek(0, io.SeekEnd)
-	if e := (&extent{s, start, end - start}); err == nil && e.seek(0) == nil && end > start {
+	if e := (&seekableInput{s, start, end - start}); err == nil && e.seek(0) == nil && end > start {
 		return e
 	}
 	return nil
 }
 
-func (e *extent) seek(offset int64) error {
+func (e *seekableInput) seek(offset int64) error {
 	if _, err := e.Seek(e.start+offset, io.SeekStart); err != nil {
 		return fmt.Errorf("go to byte %d of the recording: %w", offset, err)
 	}
 	return nil
 }
 
-// A frameReader cuts a recording into frames.
+// A frameReader splits a recording into frames.
 type frameReader interface {
-	// next says how many frames of that size are wholly lost before the next one, or returns io.EOF.
+	// next moves to the next frame, and returns the number of frames lost entirely before it, or io.EOF.
 	next(size int) (lost int, err error)
-	// fill is io.ReadFull, with the words decoded, and says whether part of the frame is missing.
-	fill(frame []byte) (n int, holes bool, err error)
+	// fill is like io.ReadFull, but decodes the words, and reports whether part of the frame was lost.
+	fill(frame []byte) (n int, incomplete bool, err error)
 }
 
-type plainFrames struct {
+type plainReader struct {
 	in      *bufio.Reader
 	decoder *Decoder
-	stored  []byte // a frame, if it is larger before it is decoded
+	stored  []byte // the frame before decoding, if that is larger than the slot
 	at      int64
 }
 
-func (p *plainFrames) next(int) (int, error) {
+func (p *plainReader) next(int) (int, error) {
 	_, err := p.in.Peek(1)
 	return 0, err
 }
 
-func (p *plainFrames) fill(frame []byte) (int, bool, error) {
+func (p *plainReader) fill(frame []byte) (int, bool, error) {
 	stored := frame
 	if size := len(frame) * p.decoder.Expansion(); size > len(frame) {
 		p.stored = slices.Grow(p.stored[:0], size)[:size]
@@ -185,7 +186,8 @@ func (p *plainFrames) fill(frame []byte) (int, bool, error) {
 	if err == nil {
 		err = p.decoder.Check(stored, p.at)
 	}
-	if p.at += int64(n); err == nil {
+	p.at += int64(n)
+	if err == nil {
 		p.decoder.Decode(frame, stored)
 	}
 	return n, false, err
@@ -201,7 +203,7 @@ type adcRun struct {
 	sent, sequence uint64
 }
 
-func (r *adcRun) pass(ctx context.Context, frames frameReader) error {
+func (r *adcRun) readOnce(ctx context.Context, frames frameReader) error {
 	size := r.profile.FrameBytes()
 	for n := 0; !r.LimitReached(r.sent); n++ {
 		lost, err := frames.next(size)
@@ -214,26 +216,26 @@ func (r *adcRun) pass(ctx context.Context, frames frameReader) error {
 		case n > 0:
 			n += lost
 			r.drop(lost)
-		case r.sequence == 0 && r.isFile: // a later file of a long recording has lost nothing, but starts later
+		case r.sequence == 0 && r.isFile: // a later file of a split recording starts late, but has lost nothing
 			r.times.Skip(uint64(lost))
 		}
 		d, err := r.out.Claim(ctx)
 		if err != nil {
 			return err
 		}
-		got, holes, err := frames.fill(d.Data().Bytes())
-		if err != nil || holes && !r.keepIncomplete {
+		got, incomplete, err := frames.fill(d.Data().Bytes())
+		if err != nil || incomplete && !r.keepIncomplete {
 			d.Discard()
 		}
 		switch {
 		case errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
-			return fmt.Errorf("the recording ends %d bytes into frame %d: it is cut off, or its frames are not %s", got, n, r.profile.spell())
+			return fmt.Errorf("the recording ends %d bytes into frame %d: it is cut off, or its frames are not %s", got, n, r.profile.explainFrameSize())
 		case err != nil:
 			return fmt.Errorf("read frame %d: %w", n, err)
-		case holes && !r.keepIncomplete:
+		case incomplete && !r.keepIncomplete:
 			r.drop(1)
 			continue
-		case holes:
+		case incomplete:
 			d.SetFlags(pipeline.Incomplete)
 		}
 		d.SetSequence(r.sequence)

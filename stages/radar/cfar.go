@@ -16,14 +16,14 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A Detection is a peak of a range-Doppler map. In a frame it is these six values as float32.
+// A Detection is a target that [CFAR] found in a range-Doppler map. In a frame it is these six values, as float32.
 type Detection struct {
 	Range      float64 // metres, at the centre of its bin
-	Speed      float64 // metres a second away from the radar, likewise
+	Speed      float64 // metres per second away from the radar, at the centre of its bin
 	Power      float64 // dB
 	SNR        float64 // dB over the mean of its training cells
 	RangeBin   int
-	DopplerBin int // 0 stands still
+	DopplerBin int // 0 is stationary, and positive bins move away
 }
 
 const (
@@ -32,7 +32,7 @@ const (
 	maxDetections   = 1024
 )
 
-// AppendDetections appends those of a frame from [CFAR], given its bytes.
+// AppendDetections decodes the bytes of a frame from [CFAR], and appends its detections to dst.
 func AppendDetections(dst []Detection, frame []byte) []Detection {
 	for ; len(frame) >= detectionBytes; frame = frame[detectionBytes:] {
 		v := func(i int) float64 { return float64(getFloat(frame, i)) }
@@ -44,18 +44,19 @@ func AppendDetections(dst []Detection, frame []byte) []Detection {
 // A CFAROption configures [CFAR].
 type CFAROption func(*cfar)
 
-// Cells sets how many cells on each side of a peak are skipped, and how many beyond those are averaged,
-// in range and in Doppler. The defaults are 2 and 4, and the limits 32 each.
+// Cells sets the size of the region around a peak, on each side, in both range and Doppler. The nearest guard cells are
+// skipped, and the next training cells estimate the noise. The defaults are 2 and 4, and each is at most 32.
 func Cells(guard, training int) CFAROption {
 	return func(c *cfar) { c.guard, c.training = guard, training }
 }
 
-// CFAR returns a processor that finds targets in the maps from [RangeDoppler], by cell averaging. A cell is
-// reported if it is the greatest of its neighbours, and noise alone would reach it with a probability below
-// falseAlarms. The threshold allows for the number of antennas, the window and the map's edges.
+// CFAR returns a processor that finds targets in the maps from [RangeDoppler], by cell-averaging CFAR (constant false
+// alarm rate). It reports a cell that is a local maximum, if noise alone would reach its power with a probability below
+// falseAlarms. The threshold accounts for the number of antennas, the window and the map's edges.
 //
-// Each map gives one frame in host memory, for [AppendDetections]: the strongest first, and empty if there
-// are none. Past 1,024 the weakest are left out, and the frame is marked [pipeline.Incomplete].
+// Each map gives one frame in host memory, which [AppendDetections] decodes. The strongest detection comes first, and
+// the frame is empty if there are none. Only the strongest 1,024 are kept; with more, the frame is marked
+// [pipeline.Incomplete].
 func CFAR(falseAlarms float64, options ...CFAROption) pipeline.Processor {
 	return stagekit.Apply(cfar{falseAlarms: falseAlarms, guard: 2, training: 4}, options)
 }
@@ -67,7 +68,7 @@ type cfar struct {
 
 func (cfar) Name() string { return "cfar" }
 
-// A hit is struct Hit in kernels.cu.
+// A hit is a cell that is over its threshold. It must match struct Hit in kernels.cu.
 type hit struct {
 	cell         int32
 	power, noise float32
@@ -75,7 +76,7 @@ type hit struct {
 
 const hitBytes = 12
 
-// A search appends a map's hits, in any order.
+// A search appends the hits in a map to hits, in any order.
 type search func(ctx context.Context, hits []hit, src gpu.Span) ([]hit, error)
 
 func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
@@ -93,7 +94,7 @@ func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Hand
 	}
 	find := search(s.onHost)
 	if in.Memory.OnDevice() {
-		if find, err = s.onDevice(newRig(env, in.Memory.Device())); err != nil {
+		if find, err = s.onDevice(newGPUSetup(env, in.Memory.Device())); err != nil {
 			return nil, err
 		}
 	}
@@ -123,7 +124,7 @@ func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Hand
 	}, nil
 }
 
-// putDetections writes the strongest hits, and returns their size.
+// putDetections encodes the strongest hits into dst, and returns the number of bytes written.
 func putDetections(dst []byte, hits []hit, p Profile) int {
 	slices.SortFunc(hits, func(a, b hit) int { return cmp.Or(cmp.Compare(b.power, a.power), cmp.Compare(a.cell, b.cell)) })
 	hits = hits[:min(len(hits), maxDetections)]
@@ -136,7 +137,7 @@ func putDetections(dst []byte, hits []hit, p Profile) int {
 	return len(hits) * detectionBytes
 }
 
-// decibels is finite for any power.
+// decibels converts a power to dB. The result is finite for any input.
 func decibels(power float32) float64 {
 	if !(power > 1e-38) {
 		return -380
@@ -144,11 +145,11 @@ func decibels(power float32) float64 {
 	return 10 * math.Log10(float64(min(power, math.MaxFloat32)))
 }
 
-// A stencil is the ring of training cells around a cell. It wraps in Doppler, and is cut off in range.
+// A stencil describes the training cells around a cell. It wraps around in Doppler (Y), and is clipped in range (X).
 type stencil struct {
 	rows, columns                  int
 	guardY, reachY, guardX, reachX int
-	factor                         []float32 // of each column: the threshold over the cells' mean
+	factor                         []float32 // for each column, the threshold as a multiple of the training cells' mean
 }
 
 func (c cfar) newStencil(p Profile, w Window) (*stencil, error) {
@@ -161,14 +162,14 @@ func (c cfar) newStencil(p Profile, w Window) (*stencil, error) {
 	s := &stencil{rows: p.Loops, columns: p.RangeBins(), guardX: c.guard, reachX: c.guard + c.training}
 	s.reachY = min(s.reachX, (s.rows-1)/2)
 	s.guardY = min(s.guardX, s.reachY)
-	across, err := w.weights(p.Samples)
+	rangeWindow, err := w.weights(p.Samples)
 	if err != nil {
 		return nil, err
 	}
-	down, _ := w.weights(p.Loops) // the window is known
-	// A cell of noise is a sum over the antennas, so it has a gamma distribution, and its share of itself
-	// plus the training cells a beta one. A window makes neighbours alike, so those count for fewer.
-	antennas, alike := float64(p.Chirps*p.Receivers), correlatedCells(across)*correlatedCells(down)
+	dopplerWindow, _ := w.weights(p.Loops) // the first call has checked the name
+	// A noise cell is a sum over the antennas, so it has a gamma distribution, and cell / (cell + training cells) has a
+	// beta distribution. A window correlates neighbouring cells, which lowers the number of independent ones.
+	antennas, correlation := float64(p.Chirps*p.Receivers), correlatedCells(rangeWindow)*correlatedCells(dopplerWindow)
 	factors := map[int]float32{}
 	for x := range s.columns {
 		width := func(reach int) int { return min(x+reach, s.columns-1) - max(x-reach, 0) + 1 }
@@ -177,14 +178,14 @@ func (c cfar) newStencil(p Profile, w Window) (*stencil, error) {
 			return nil, fmt.Errorf("a map of %d×%d has no training cells beyond %d guard cells: use fewer", s.rows, s.columns, c.guard)
 		}
 		if _, ok := factors[cells]; !ok {
-			factors[cells] = threshold(c.falseAlarms, antennas, max(float64(cells)/alike, 1))
+			factors[cells] = threshold(c.falseAlarms, antennas, max(float64(cells)/correlation, 1))
 		}
 		s.factor = append(s.factor, factors[cells])
 	}
 	return s, nil
 }
 
-// correlatedCells returns how many neighbouring bins of windowed noise are worth one independent bin.
+// correlatedCells returns the number of adjacent bins of windowed noise that are equivalent to one independent bin.
 func correlatedCells(weights []float32) float64 {
 	var squares, fourths float64
 	for _, w := range weights {
@@ -194,8 +195,8 @@ func correlatedCells(weights []float32) float64 {
 	return float64(len(weights)) * fourths / (squares * squares)
 }
 
-// threshold returns the multiple of the mean of that many independent cells which one more exceeds with
-// probability p, where each sums the noise of that many antennas.
+// threshold returns the factor t such that a noise cell exceeds t times the mean of the training cells with probability
+// p. cells is the number of independent training cells, and each cell sums the noise of all antennas.
 func threshold(p, antennas, cells float64) float32 {
 	lo, hi := 1e-3, 1e36
 	for range 48 {
@@ -228,7 +229,7 @@ func (s *stencil) scan(hits []hit, data []byte) []hit {
 	return hits
 }
 
-// isPeak gives a tie to the first cell, so that no two peaks touch.
+// isPeak reports whether a cell is a local maximum. The earlier cell wins a tie, so peaks are never adjacent.
 func (s *stencil) isPeak(data []byte, y, x int, power float32) bool {
 	cell := y*s.columns + x
 	for _, dy := range [...]int{0, -1, 1} {
@@ -242,7 +243,7 @@ func (s *stencil) isPeak(data []byte, y, x int, power float32) bool {
 	return true
 }
 
-// noise adds in the order of radar_cfar, so that both give the same bits.
+// noise returns the mean of the training cells. It adds in the same order as radar_cfar, so the results are identical.
 func (s *stencil) noise(data []byte, y, x int) float32 {
 	var sum, count float32
 	for dy := -s.reachY; dy <= s.reachY; dy++ {
@@ -256,15 +257,15 @@ func (s *stencil) noise(data []byte, y, x int) float32 {
 	return sum / count
 }
 
-// onDevice has the kernel write its few hits straight into pinned memory. The handler must wait for them,
-// since their number is the length of the frame that it sends.
-func (s *stencil) onDevice(g *rig) (search, error) {
+// onDevice returns a search whose kernel writes its hits directly to pinned memory. The search waits for the kernel,
+// because the number of hits sets the length of the output frame.
+func (s *stencil) onDevice(g *gpuSetup) (search, error) {
 	kernel, factor, counter := g.kernel("radar_cfar"), g.table(s.factor), g.table([]float32{0})
-	most := (s.rows + 1) / 2 * ((s.columns + 1) / 2) // peaks that do not touch
-	list := g.alloc(g.device.Pinned(), most*hitBytes+4)
+	maxPeaks := (s.rows + 1) / 2 * ((s.columns + 1) / 2) // peaks are never adjacent
+	list := g.alloc(g.device.Pinned(), maxPeaks*hitBytes+4)
 	var base uint32
 	return func(ctx context.Context, hits []hit, src gpu.Span) ([]hit, error) {
-		total := list.Slice(most*hitBytes, list.Len())
+		total := list.Slice(maxPeaks*hitBytes, list.Len())
 		err := stagekit.CheckAligned(src, 4)
 		if err == nil {
 			err = g.stream.Launch(kernel, gpu.Cover(s.rows*s.columns), gpu.Pointer(list), gpu.Pointer(counter), gpu.Pointer(src), gpu.Pointer(factor),

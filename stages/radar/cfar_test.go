@@ -33,7 +33,7 @@ func TestTheRealMoverIsFound(t *testing.T) {
 	})
 }
 
-func TestASourceRefusesAnothersOptions(t *testing.T) {
+func TestASourceRefusesTheOptionsOfOtherSources(t *testing.T) {
 	for name, option := range map[string]SourceOption{"FrameBytes": FrameBytes(8), "KeepIncomplete": KeepIncomplete()} {
 		_, err := pipelinetest.Run(t.Context(), Pattern(NewScene(DefaultProfile()), Frames(1), option))
 		if err == nil || !strings.Contains(err.Error(), "Pattern takes no "+name) {

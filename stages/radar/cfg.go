@@ -17,7 +17,7 @@ import (
 
 const maxCfgBytes = 1 << 20
 
-// LoadProfile is [ParseProfile] for a file.
+// LoadProfile calls [ParseProfile] on the file at path.
 func LoadProfile(path string) (Profile, error) {
 	f, err := os.Open(path)
 	if err != nil {
@@ -31,10 +31,9 @@ func LoadProfile(path string) (Profile, error) {
 	return p, nil
 }
 
-// ParseProfile reads the .cfg file of a TI mmWave radar, of up to 1 MiB. Comments, free text and the
-// commands that do not shape a frame are ignored. A mode that this package cannot decode (subframes,
-// LVDS headers, chirps that differ) is an error that names its line. With no adcbufCfg line, the profile
-// has [Profile.OrderUnknown] set.
+// ParseProfile reads the .cfg file of a TI mmWave radar, of up to 1 MiB. It ignores comments, free text and commands
+// that do not affect the frames. An unsupported mode (subframes, LVDS headers, or chirps that differ) is an error that
+// gives the line number. If there is no adcbufCfg line, the result has [Profile.OrderUnknown] set.
 func ParseProfile(r io.Reader) (Profile, error) {
 	text, err := stagekit.ReadText(r, maxCfgBytes)
 	if err != nil {
@@ -67,7 +66,7 @@ func (c *command) errorf(format string, args ...any) error {
 	return fmt.Errorf("line %d, %s: %w", c.line, c.name, fmt.Errorf(format, args...))
 }
 
-// integer reads argument i, which must be a whole number from lo to hi.
+// integer stores argument i in dst. The argument must be a whole number from lo to hi.
 func (c *command) integer(dst *int, i int, what string, lo, hi int) error {
 	v := c.args[i]
 	if v != math.Trunc(v) || v < float64(lo) || v > float64(hi) {
@@ -77,7 +76,7 @@ func (c *command) integer(dst *int, i int, what string, lo, hi int) error {
 	return nil
 }
 
-// The commands that shape a frame, with the fewest and the most arguments of each.
+// cfgCommands lists the commands that affect the frames, with the minimum and maximum number of arguments of each.
 var cfgCommands = []struct {
 	name     string
 	min, max int
@@ -88,7 +87,7 @@ var cfgCommands = []struct {
 
 var cfgComment = regexp.MustCompile(`%|#|//`)
 
-// A cfg holds a file's commands by name, in order. As on the radar, a later one replaces an earlier.
+// A cfg holds a file's commands by name, in file order. As on the radar, a later command overrides an earlier one.
 type cfg map[string][]*command
 
 func scanCfg(text string) (cfg, error) {
@@ -154,7 +153,7 @@ func (c cfg) mode(*Profile) error {
 	return nil
 }
 
-// The formats of adcCfg.
+// The sample formats in an adcCfg line.
 const (
 	adcReal = iota
 	adcComplex1x
@@ -170,7 +169,7 @@ func (c cfg) channels(p *Profile) error {
 	p.Receivers, p.Bits = bits.OnesCount(uint(mask)), 12+2*depth
 	p.Real, p.ImageBand = format == adcReal || format == adcPseudoReal, format == adcComplex2x
 	if err == nil && format == adcPseudoReal && c.last("adcbufCfg") == nil {
-		return adc.errorf("pseudo-real samples may have been sent as one word or as two: add the adcbufCfg line, which says")
+		return adc.errorf("pseudo-real samples may have been sent as one word or as two: add the adcbufCfg line, which gives the format")
 	}
 	return err
 }
@@ -189,7 +188,7 @@ func (c cfg) frame(p *Profile) error {
 		return frame.errorf("the period is %g ms: it must be over 0, and at most 1000000", 1e3*p.FramePeriod)
 	}
 	if trigger := frame.args[len(frame.args)-2]; trigger == hardwareTrigger {
-		p.FramePeriod = 0 // the pulses set it, and the line gives only its least value
+		p.FramePeriod = 0 // the trigger pulses set the period, and frameCfg gives only its minimum
 	}
 	var profile *command
 	var transmitters []uint
@@ -229,9 +228,9 @@ func (c cfg) frame(p *Profile) error {
 	return nil
 }
 
-// tdmCycle returns after how many of a loop's chirps their transmitter masks repeat. Speed is sampled that often,
-// and a longer loop would alias it. Transmitters that send together may be phase coded (BPM, DDM), which the
-// masks do not show, so their loop stays whole.
+// tdmCycle returns the period, in chirps, of a loop's transmitter masks. Speed is sampled once a period, so using the
+// longer loop would alias it. If several transmitters send at once, it returns the whole loop, because they may use a
+// phase code (BPM, DDM) that the masks do not show.
 func tdmCycle(masks []uint) int {
 	if !slices.ContainsFunc(masks, func(m uint) bool { return bits.OnesCount(m) != 1 }) {
 		for n := 1; n < len(masks); n++ {

@@ -24,7 +24,7 @@ const (
 	glyphWidth              = 8
 )
 
-// An axis runs from the outer edge of the first cell to that of the last.
+// An axis runs from the outer edge of the first cell (lo) to the outer edge of the last (hi).
 type axis struct {
 	label  string
 	lo, hi float64
@@ -38,8 +38,8 @@ type chart struct {
 	power         []float32
 }
 
-// ticks calls f with each round value on the axis, as its share of the axis and as text.
-func (a axis) ticks(f func(share float64, text string)) {
+// ticks calls f for each tick mark, with its position as a fraction of the axis, and its label.
+func (a axis) ticks(f func(fraction float64, text string)) {
 	step := math.Pow(10, math.Floor(math.Log10((a.hi-a.lo)/10)))
 	for _, m := range []float64{1, 2, 5, 10} {
 		if (a.hi-a.lo)/(m*step) <= 10 {
@@ -69,37 +69,37 @@ func (c chart) levels() []float64 {
 		top, bottom := cells(y, plotHeight, c.rows)
 		for x := range plotWidth {
 			left, right := cells(x, plotWidth, c.columns)
-			var most float32
+			var peak float32
 			for row := top; row < bottom; row++ {
 				for _, v := range c.power[row*c.columns+left : row*c.columns+right] {
-					if v > most {
-						most = v
+					if v > peak {
+						peak = v
 					}
 				}
 			}
-			levels = append(levels, decibels(most))
+			levels = append(levels, decibels(peak))
 		}
 	}
 	return levels
 }
 
-// scaleOf runs from just under the noise to the peak, over 10 to 100 dB. Empty cells are not noise.
-func scaleOf(levels []float64) axis {
+// colorScale returns the range of the colour bar: from just below the noise to the peak, spanning 10 to 100 dB.
+func colorScale(levels []float64) axis {
 	hi := slices.Max(levels)
-	some := []float64{hi}
+	sampled := []float64{hi}
 	for i := 0; i < len(levels); i += 61 {
 		if levels[i] > decibels(0) {
-			some = append(some, levels[i])
+			sampled = append(sampled, levels[i])
 		}
 	}
-	slices.Sort(some)
-	return axis{"dB", min(max(some[len(some)/20], hi-100), hi-10), hi}
+	slices.Sort(sampled)
+	return axis{"dB", min(max(sampled[len(sampled)/20], hi-100), hi-10), hi}
 }
 
-// heat runs from dark violet to yellow, and grows lighter all the way, so that it reads in grey too.
-func heat(share float64) color.RGBA {
+// heatColor maps 0..1 to colours from dark violet to yellow. Lightness rises steadily, so it also works in greyscale.
+func heatColor(fraction float64) color.RGBA {
 	stops := [...][3]float64{{68, 1, 84}, {59, 82, 139}, {33, 145, 140}, {94, 201, 98}, {253, 231, 37}}
-	at := min(max(share, 0), 1) * float64(len(stops)-1)
+	at := min(max(fraction, 0), 1) * float64(len(stops)-1)
 	i := min(int(at), len(stops)-2)
 	mix := func(k int) uint8 { return uint8(stops[i][k] + (at-float64(i))*(stops[i+1][k]-stops[i][k]) + 0.5) }
 	return color.RGBA{mix(0), mix(1), mix(2), 255}
@@ -118,28 +118,28 @@ func (c chart) encodePNG(w io.Writer) error {
 	plain, bold := inconsolata.Regular8x16, inconsolata.Bold8x16
 
 	levels := c.levels()
-	scale := scaleOf(levels)
+	scale := colorScale(levels)
 	for y := range plotHeight {
 		for x, level := range levels[y*plotWidth:][:plotWidth] {
-			img.SetRGBA(plotLeft+x, bottom-1-y, heat((level-scale.lo)/(scale.hi-scale.lo)))
+			img.SetRGBA(plotLeft+x, bottom-1-y, heatColor((level-scale.lo)/(scale.hi-scale.lo)))
 		}
 		for x := range barWidth {
-			img.SetRGBA(barLeft+x, bottom-1-y, heat(float64(y)/(plotHeight-1)))
+			img.SetRGBA(barLeft+x, bottom-1-y, heatColor(float64(y)/(plotHeight-1)))
 		}
 	}
-	c.x.ticks(func(share float64, text string) {
-		x := plotLeft + min(int(share*plotWidth), plotWidth-1)
+	c.x.ticks(func(fraction float64, text string) {
+		x := plotLeft + min(int(fraction*plotWidth), plotWidth-1)
 		mark(x, bottom, 1, 5)
 		write(plain, x-len(text)*glyphWidth/2, bottom+20, text)
 	})
-	height := func(share float64) int { return bottom - 1 - min(int(share*plotHeight), plotHeight-1) }
-	c.y.ticks(func(share float64, text string) {
-		mark(plotLeft-5, height(share), 5, 1)
-		write(plain, plotLeft-9-len(text)*glyphWidth, height(share)+5, text)
+	height := func(fraction float64) int { return bottom - 1 - min(int(fraction*plotHeight), plotHeight-1) }
+	c.y.ticks(func(fraction float64, text string) {
+		mark(plotLeft-5, height(fraction), 5, 1)
+		write(plain, plotLeft-9-len(text)*glyphWidth, height(fraction)+5, text)
 	})
-	scale.ticks(func(share float64, text string) {
-		mark(barLeft+barWidth, height(share), 5, 1)
-		write(plain, barLeft+barWidth+9, height(share)+5, text)
+	scale.ticks(func(fraction float64, text string) {
+		mark(barLeft+barWidth, height(fraction), 5, 1)
+		write(plain, barLeft+barWidth+9, height(fraction)+5, text)
 	})
 	write(bold, plotLeft+(plotWidth-len(c.title)*glyphWidth)/2, 22, c.title)
 	write(plain, plotLeft+(plotWidth-len(c.x.label)*glyphWidth)/2, bottom+44, c.x.label)

@@ -13,12 +13,12 @@ import (
 //go:embed kernels.ptx
 var kernelsPTX string
 
-// newPlan is where tests put a double for cuFFT.
+// newPlan is a variable so that tests can replace cuFFT with a mock.
 var newPlan = cufft.NewPlan
 
-// A rig sets a stage up on a GPU, and has everything freed when the stage closes. After a failure its
-// methods do nothing, so that err is checked once.
-type rig struct {
+// A gpuSetup acquires a stage's GPU resources, and frees them when the stage closes. After a failure its methods do
+// nothing, so the caller checks err once, at the end.
+type gpuSetup struct {
 	env    *pipeline.Env
 	device *gpu.Device
 	stream *gpu.Stream
@@ -26,8 +26,8 @@ type rig struct {
 	err    error
 }
 
-func newRig(env *pipeline.Env, device *gpu.Device) *rig {
-	r := &rig{env: env, device: device}
+func newGPUSetup(env *pipeline.Env, device *gpu.Device) *gpuSetup {
+	r := &gpuSetup{env: env, device: device}
 	if r.stream, r.err = env.Stream(device); r.err != nil {
 		return r
 	}
@@ -37,14 +37,14 @@ func newRig(env *pipeline.Env, device *gpu.Device) *rig {
 	return r
 }
 
-func (r *rig) kernel(name string) (k *gpu.Kernel) {
+func (r *gpuSetup) kernel(name string) (k *gpu.Kernel) {
 	if r.err == nil {
 		k, r.err = r.module.Kernel(name)
 	}
 	return k
 }
 
-func (r *rig) alloc(m gpu.Memory, n int) gpu.Span {
+func (r *gpuSetup) alloc(m gpu.Memory, n int) gpu.Span {
 	var b *gpu.Buffer
 	if r.err == nil {
 		b, r.err = m.Alloc(n)
@@ -56,8 +56,8 @@ func (r *rig) alloc(m gpu.Memory, n int) gpu.Span {
 	return b.Span()
 }
 
-// table puts values in device memory.
-func (r *rig) table(values []float32) gpu.Span {
+// table copies values to a new buffer in GPU memory.
+func (r *gpuSetup) table(values []float32) gpu.Span {
 	data, _ := binary.Append(nil, binary.LittleEndian, values) // cannot fail for float32
 	s := r.alloc(r.device.Memory(), len(data))
 	if r.err == nil {
@@ -66,8 +66,8 @@ func (r *rig) table(values []float32) gpu.Span {
 	return s
 }
 
-// transform returns device memory of that shape, and its plan.
-func (r *rig) transform(shape cufft.Shape) (data gpu.Span, plan cufft.Plan) {
+// transform allocates a GPU buffer of the given shape, and makes an in-place FFT plan for it.
+func (r *gpuSetup) transform(shape cufft.Shape) (data gpu.Span, plan cufft.Plan) {
 	if data = r.alloc(r.device.Memory(), shape.Bytes()); r.err != nil {
 		return data, nil
 	}

@@ -29,7 +29,7 @@ func wantError(t *testing.T, err error, parts ...string) {
 // everywhere runs a test in host memory, on the mock GPU and on the real one.
 func everywhere(t *testing.T, test func(*testing.T, gpu.Memory)) {
 	t.Run("host", func(t *testing.T) { test(t, gpu.Host) })
-	t.Run("fake", func(t *testing.T) { test(t, installFake(t).Memory()) })
+	t.Run("mock", func(t *testing.T) { test(t, installMock(t).Memory()) })
 	t.Run("GPU", func(t *testing.T) { test(t, cudatest.Real(t).Memory()) })
 }
 

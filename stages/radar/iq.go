@@ -11,17 +11,17 @@ import (
 
 const maxChannels = 4096
 
-// An IQ describes a stream of radio samples, cut into frames. A frame's shape is Samples, then
-// Channels if there are several, then 2 if Pairs is set. A frame may hold fewer samples than that.
+// An IQ describes a stream of radio samples, split into frames. A frame's shape is Samples, then Channels if there are
+// several, then 2 if Pairs is set. A frame may hold fewer than Samples samples.
 type IQ struct {
-	// Type is that of a sample, such as [pipeline.ComplexInt16]. Unsigned types centre on mid-scale.
+	// Type is the sample type, such as [pipeline.ComplexInt16]. In unsigned types, mid-scale means zero.
 	Type pipeline.Type
-	// Pairs says that a sample is two elements of Type, I then Q: for the types with no complex form.
+	// Pairs means that a sample is two elements of Type, I then Q. It is for types that have no complex form.
 	Pairs      bool
-	Samples    int     // the most that a frame holds of one channel
+	Samples    int     // the maximum per frame and channel
 	Channels   int     // interleaved sample by sample; 0 means 1
 	SampleRate float64 // Hz; 0 if unknown
-	Frequency  float64 // Hz at the centre; 0 if unknown
+	Frequency  float64 // the centre frequency in Hz; 0 if unknown
 }
 
 var complexElements = map[pipeline.Type]pipeline.Type{
@@ -29,7 +29,7 @@ var complexElements = map[pipeline.Type]pipeline.Type{
 	pipeline.Complex64: pipeline.Float32, pipeline.Complex128: pipeline.Float64,
 }
 
-// element returns the type of I or Q, and whether there is a Q.
+// element returns the type of one I or Q value, and whether the samples are complex.
 func (q IQ) element() (t pipeline.Type, isComplex bool) {
 	if t, ok := complexElements[q.Type]; ok {
 		return t, true
@@ -37,7 +37,7 @@ func (q IQ) element() (t pipeline.Type, isComplex bool) {
 	return q.Type, q.Pairs
 }
 
-// stride returns the bytes from one sample of a channel to the next.
+// stride returns the distance in bytes between consecutive samples of a channel.
 func (q IQ) stride() int {
 	n := q.Type.Size() * max(q.Channels, 1)
 	if q.Pairs {
@@ -46,7 +46,7 @@ func (q IQ) stride() int {
 	return n
 }
 
-// Format returns the format of the frames, or says what is wrong with the description.
+// Format validates the description, and returns the stream format of its frames.
 func (q IQ) Format() (pipeline.Format, error) {
 	element, _ := q.element()
 	var err error
@@ -80,7 +80,7 @@ func (q IQ) Format() (pipeline.Format, error) {
 	return f.Complete()
 }
 
-// IQOf returns the description that a format from [IQ.Format] carries.
+// IQOf returns the description in the format of an IQ stream. It is the inverse of [IQ.Format].
 func IQOf(f pipeline.Format) (IQ, error) {
 	if f.Kind != IQKind || len(f.Shape) == 0 {
 		return IQ{}, fmt.Errorf("%s is not an IQ stream", f)

@@ -14,12 +14,13 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WriteJSONL returns a sink that writes the detections from [CFAR], a line for each frame, in one write. The caller
-// closes w after the pipeline has run.
+// WriteJSONL returns a sink that writes the detections from [CFAR] as JSON Lines. Each frame is one line and one call
+// of Write. The caller closes w after the pipeline has run.
 //
 //	{"frame":0,"captured":"2026-01-02T03:04:05.5Z","detections":[{"range_m":2.9277,"speed_mps":0.5613,"power_db":107.91,"snr_db":23.4,"range_bin":60,"doppler_bin":7}]}
 //
-// "incomplete":true marks a frame with that flag. A clock other than the host's gives "clock" and "captured_ns".
+// An incomplete frame has "incomplete":true. If the clock is not the host's, "clock" and "captured_ns" replace
+// "captured".
 func WriteJSONL(w io.Writer) pipeline.Sink { return jsonlWriter{w} }
 
 type jsonlWriter struct{ w io.Writer }
@@ -70,7 +71,8 @@ func (j jsonlWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Ha
 }
 
 func appendNumber(dst []byte, key string, v float64, decimals int) []byte {
-	if dst = append(dst, key...); math.IsNaN(v) || math.IsInf(v, 0) {
+	dst = append(dst, key...)
+	if math.IsNaN(v) || math.IsInf(v, 0) {
 		return append(dst, "null"...)
 	}
 	return strconv.AppendFloat(dst, v, 'f', decimals, 64)

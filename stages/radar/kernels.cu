@@ -1,10 +1,10 @@
-// The kernels of the radar stages. Each has a twin on the host, in the Go file of its stage.
+// The kernels of the radar stages. The Go file of each stage has the same computation for the CPU.
 
-// ROWS is how many loops one thread of radar_unpack takes, so that it has several loads in flight.
+// ROWS is the number of loops that one thread of radar_unpack handles, so that it has several loads in flight.
 #define ROWS 4
 
 // Frame is the layout of raw samples, as Profile describes it. second is the distance in words from a
-// sample's first word to its other one, or 0 for real samples. shift is the unused bits of a word.
+// sample's first word to its second, or 0 for real samples. shift is the number of unused bits in a word.
 struct Frame {
   int samples, antennas, loops, lanes, second, q_first, shift;
 };
@@ -21,11 +21,11 @@ static __device__ __forceinline__ int2 sample(const short *__restrict__ words, c
   return f.q_first ? make_int2(b, a) : make_int2(a, b);
 }
 
-// radar_mean averages each sample over the loops: what does not move. Grid: samples, antennas.
+// radar_mean averages each sample over the loops, which gives the stationary clutter. Grid: samples, antennas.
 extern "C" __global__ void radar_mean(float2 *__restrict__ mean, const short *__restrict__ words, Frame f) {
   int n = blockIdx.x * blockDim.x + threadIdx.x, antenna = blockIdx.y;
   if (n >= f.samples) return;
-  int re = 0, im = 0;  // 65,536 loops of 16 bits fit
+  int re = 0, im = 0;  // the sum of 65,536 loops of 16 bits cannot overflow
 #pragma unroll 8
   for (int loop = 0; loop < f.loops; loop++) {
     int2 v = sample(words, f, loop, antenna, n);
@@ -34,8 +34,8 @@ extern "C" __global__ void radar_mean(float2 *__restrict__ mean, const short *__
   mean[antenna * f.samples + n] = make_float2((double)re / f.loops, (double)im / f.loops);
 }
 
-// radar_unpack turns some antennas' words into matrices of loops × samples, less the mean if there is
-// one, and windowed both ways. window holds the samples' weights, then the loops'.
+// radar_unpack turns some antennas' words into matrices of loops × samples, subtracts the mean if there is
+// one, and windows both axes. window holds the samples' weights, then the loops'.
 // Grid: samples, loops / ROWS, antennas from first.
 extern "C" __global__ void radar_unpack(float2 *__restrict__ cube, const short *__restrict__ words, const float *__restrict__ window,
                                         const float2 *__restrict__ mean, int first, Frame f) {
@@ -77,7 +77,7 @@ struct Hit {
 };
 
 // radar_cfar appends the cells that are peaks, and over factor[column] times the mean of their training
-// cells, to hits, in no order. counter runs on from frame to frame, and stood at base before this one.
+// cells, to hits, in any order. counter is never reset; base is its value before this frame.
 // Grid: one thread a cell.
 extern "C" __global__ void radar_cfar(Hit *hits, unsigned *counter, const float *__restrict__ map, const float *__restrict__ factor,
                                       unsigned base, int rows, int columns, int guard_y, int reach_y, int guard_x, int reach_x) {
@@ -103,7 +103,7 @@ extern "C" __global__ void radar_cfar(Hit *hits, unsigned *counter, const float 
   if (power > factor[x] * noise) hits[atomicAdd(counter, 1) - base] = Hit{cell, power, noise};
 }
 
-// element reads element i, of the type with that place in elementTypes.
+// element reads value i of data, whose type is elementTypes[type] in spectrum.go.
 static __device__ __forceinline__ float element(const void *data, int type, int i) {
   switch (type) {
     case 0: return ((const signed char *)data)[i];
@@ -117,8 +117,8 @@ static __device__ __forceinline__ float element(const void *data, int type, int 
   return ((const double *)data)[i];
 }
 
-// iq_segments cuts each channel into room windowed segments of bins points that start hop apart. Only the
-// first length points of the first used segments hold samples; the rest are zeros. Grid: one thread a point.
+// iq_segments splits each channel into `room` windowed segments of `bins` points, `hop` apart. Only the
+// first `length` points of the first `used` segments hold samples; the rest are zeros. Grid: one thread a point.
 extern "C" __global__ void iq_segments(float2 *__restrict__ out, const void *__restrict__ data, const float *__restrict__ window, int type,
                                        int parts, int channels, int bins, int hop, int room, int used, int length) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;

@@ -16,17 +16,17 @@ import (
 // The mock GPU runs these Go versions of the kernels, and of cuFFT. They test what the stages do around the kernels:
 // arguments, passes, ordering and freeing. Only a real GPU tests kernels.cu.
 
-func installFake(t *testing.T) *gpu.Device {
-	fake := cudatest.Install(t)
+func installMock(t *testing.T) *gpu.Device {
+	mock := cudatest.Install(t)
 	newPlan = func(stream *gpu.Stream, data gpu.Span, s cufft.Shape) (cufft.Plan, error) {
-		module := testenv.Must(stream.Device().LoadPTX(".version .entry fake_fft("))
-		return &fakePlan{module, testenv.Must(module.Kernel("fake_fft")), stream, data, s}, nil
+		module := testenv.Must(stream.Device().LoadPTX(".version .entry mock_fft("))
+		return &mockPlan{module, testenv.Must(module.Kernel("mock_fft")), stream, data, s}, nil
 	}
 	t.Cleanup(func() { newPlan = cufft.NewPlan })
-	return fake.Device(t)
+	return mock.Device(t)
 }
 
-type fakePlan struct {
+type mockPlan struct {
 	*gpu.Module
 	kernel *gpu.Kernel
 	stream *gpu.Stream
@@ -34,7 +34,7 @@ type fakePlan struct {
 	shape  cufft.Shape
 }
 
-func (p *fakePlan) Forward() error {
+func (p *mockPlan) Forward() error {
 	return p.stream.Launch(p.kernel, gpu.Grid{}, gpu.Pointer(p.data), arg(p.shape.Batch), arg(p.shape.Rows), arg(p.shape.Columns))
 }
 
@@ -51,13 +51,13 @@ func power(v complex128) float32 { return float32(real(v)*real(v) + imag(v)*imag
 
 func integer(c *cudatest.Call) int { return int(c.Uint32()) }
 
-func fakeFrame(c *cudatest.Call, pointer uint64) (*wordOrder, []byte) {
+func mockFrame(c *cudatest.Call, pointer uint64) (*wordOrder, []byte) {
 	o := &wordOrder{integer(c), integer(c), integer(c), integer(c), integer(c), integer(c) != 0, integer(c)}
 	return o, c.Bytes(pointer, 2*o.samples*o.antennas*o.loops*(1+min(o.second, 1)))
 }
 
 func init() {
-	cudatest.Register("fake_fft", func(c *cudatest.Call) {
+	cudatest.Register("mock_fft", func(c *cudatest.Call) {
 		pointer, batch, rows, columns := c.Uint64(), integer(c), integer(c), integer(c)
 		data := c.Bytes(pointer, 8*batch*rows*columns)
 		for _, d := range [][2]int{{columns, 1}, {rows, columns}} {
@@ -76,7 +76,7 @@ func init() {
 	})
 	cudatest.Register("radar_mean", func(c *cudatest.Call) {
 		mean := c.Uint64()
-		o, frame := fakeFrame(c, c.Uint64())
+		o, frame := mockFrame(c, c.Uint64())
 		sums, row := make([]complex128, o.antennas*o.samples), make([]complex128, o.samples)
 		for i := range o.loops * o.antennas {
 			o.read(row, frame, i)
@@ -90,8 +90,8 @@ func init() {
 	})
 	cudatest.Register("radar_unpack", func(c *cudatest.Call) {
 		cube, words, weights, mean, first := c.Uint64(), c.Uint64(), c.Uint64(), c.Uint64(), integer(c)
-		o, frame := fakeFrame(c, words)
-		count := antennasPerPass(o.antennas, o.loops*o.samples) // the fake is not told the grid
+		o, frame := mockFrame(c, words)
+		count := antennasPerPass(o.antennas, o.loops*o.samples) // the mock is not told the grid
 		out, window, row := c.Bytes(cube, 8*count*o.loops*o.samples), c.Bytes(weights, 4*(o.samples+o.loops)), make([]complex128, o.samples)
 		for i := range count * o.loops {
 			antenna, loop := first+i/o.loops, i%o.loops

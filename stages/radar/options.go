@@ -15,27 +15,27 @@ type sourceConfig struct {
 	stagekit.SourceOptions
 	frameBytes     int
 	keepIncomplete bool
-	source         string // the function that was given the options
+	source         string // the name of the source's constructor
 }
 
-// InMemory sets where the source's ring lives: in host memory, the default, or in pinned memory, from
-// which a GPU copies at full speed.
+// InMemory sets where the source's ring is allocated. The default is host memory. A GPU copies fastest from pinned
+// memory.
 func InMemory(m gpu.Memory) SourceOption { return func(c *sourceConfig) { c.Memory = m } }
 
-// Slots sets the depth of the source's ring. The default suits the frame size.
+// Slots sets the number of slots in the source's ring. The default depends on the frame size.
 func Slots(n int) SourceOption { return func(c *sourceConfig) { c.Slots = n } }
 
-// Loop makes a reader start again at the end of its input, which must be able to seek.
+// Loop makes a reader start again at the end of its input. The input must be seekable.
 func Loop() SourceOption { return func(c *sourceConfig) { c.Loop = true } }
 
 // Frames ends the source after n frames. With 0 there is no limit.
 func Frames(n uint64) SourceOption { return func(c *sourceConfig) { c.Frames = n } }
 
-// FrameBytes sets the size of the frames of [ReadSigMF], which must be a whole number of samples.
+// FrameBytes sets the size of the frames that [ReadSigMF] sends. It must be a whole number of samples.
 func FrameBytes(n int) SourceOption { return func(c *sourceConfig) { c.frameBytes = n } }
 
-// KeepIncomplete makes [ReadADC] send a frame that lacks some of its packets, zero-filled and marked
-// [pipeline.Incomplete]. By default it is dropped as "incomplete".
+// KeepIncomplete makes [ReadADC] send frames that are missing packets. The gaps are filled with zeros, and the frame is
+// marked [pipeline.Incomplete]. By default such a frame is dropped, with the cause "incomplete".
 func KeepIncomplete() SourceOption { return func(c *sourceConfig) { c.keepIncomplete = true } }
 
 func (c *sourceConfig) newOutput(env *pipeline.Env, format pipeline.Format) (*pipeline.Output, error) {

@@ -9,34 +9,34 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A Target is a point that reflects.
+// A Target is a simulated point reflector.
 type Target struct {
-	Range     float64 // metres, halfway through a frame's chirps
-	Speed     float64 // metres a second away from the radar
-	Angle     float64 // radians off the axis of a line of antennas half a wavelength apart
-	Amplitude float64 // in steps of the ADC
+	Range     float64 // metres, at the middle of a frame
+	Speed     float64 // metres per second, away from the radar
+	Angle     float64 // radians from boresight, for a line of antennas half a wavelength apart
+	Amplitude float64 // in ADC steps
 }
 
-// A Scene is what [Pattern] simulates: up to 1,024 targets, as they are in frame 0.
+// A Scene is the input of [Pattern]: a radar, and up to 1,024 targets at their positions in frame 0.
 type Scene struct {
 	Profile Profile
 	Targets []Target
-	Noise   float64 // the standard deviation of I and of Q, in steps of the ADC
+	Noise   float64 // the standard deviation of I and of Q, in ADC steps
 }
 
-// DefaultProfile returns that of a 77 GHz radar with two transmitters and four receivers, which sees to 25 m
-// and ±8 m/s, 20 times a second. A frame is 256 KiB.
+// DefaultProfile returns the profile of a 77 GHz radar with two transmitters and four receivers. It measures up to 25 m
+// and ±8 m/s, at 20 frames per second. A frame is 256 KiB.
 func DefaultProfile() Profile {
 	return Profile{Samples: 128, Receivers: 4, Chirps: 2, Loops: 64, Bits: 16, Lanes: 2, QFirst: true,
 		StartFrequency: 77e9, Slope: 30e12, ADCStart: 7e-6, SampleRate: 5e6, ChirpPeriod: 60e-6, FramePeriod: 0.05}
 }
 
-// NewScene returns three moving targets, spread over the ranges and speeds that a profile can see, and 25 to
-// 31 dB above the noise of a range-Doppler map.
+// NewScene returns a scene with three moving targets, spread over the ranges and speeds that the profile can measure.
+// In a range-Doppler map they are 25 to 31 dB above the noise.
 func NewScene(p Profile) Scene {
 	const noise = 20
 	far, fast := float64(p.RangeBins())*p.RangeResolution(), float64(p.Loops)/2*p.SpeedResolution()
-	// A Hann window costs a factor of 1.5 each way, and the noise is in both I and Q.
+	// The amplitude for 25 dB. A Hann window reduces the SNR by 1.5 on each axis, and both I and Q have noise.
 	faint := noise * math.Pow(10, 25.0/20) * math.Sqrt(2*1.5*1.5/float64(p.Samples*p.Loops))
 	if p.Real {
 		faint *= math.Sqrt2
@@ -48,8 +48,7 @@ func NewScene(p Profile) Scene {
 	}}
 }
 
-// At returns the targets as they are in the frame with that sequence number. One that leaves the span from
-// 5% to 95% of the greatest range comes back at its other end.
+// At returns the targets at their positions in the given frame. Ranges wrap around between 5% and 95% of the maximum.
 func (s Scene) At(sequence uint64) []Target { return s.appendAt(nil, sequence) }
 
 func (s Scene) appendAt(dst []Target, sequence uint64) []Target {
@@ -65,9 +64,9 @@ func (s Scene) appendAt(dst []Target, sequence uint64) []Target {
 	return dst
 }
 
-// Pattern returns a source of the raw frames that a radar would record of a scene, without end, as fast as
-// they are taken. Each follows from its sequence number. Where the profile leaves the order of the samples
-// unknown, they are plain I/Q pairs.
+// Pattern returns a source of the raw frames that a radar would record of a scene. It runs as fast as later stages take
+// its frames, and never ends unless it is given [Frames]. A frame depends only on the scene and its sequence number. If
+// the profile has [Profile.OrderUnknown] set, the samples are plain I/Q pairs.
 func Pattern(s Scene, options ...SourceOption) pipeline.Source {
 	if p := &s.Profile; p.OrderUnknown {
 		p.Lanes, p.OrderUnknown = cmp.Or(p.Lanes, 1), false

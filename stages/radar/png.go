@@ -10,17 +10,17 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WritePNG returns a sink that draws frames in host or pinned memory as a heat map in decibels, with axes in units:
-// the newest map from [RangeDoppler], or a waterfall of all the spectra from [Spectrum], channels summed. Where
-// there are more cells than pixels, a pixel shows the greatest.
+// WritePNG returns a sink that draws a heat map in decibels, with labelled axes. For [RangeDoppler] it draws the newest
+// map. For [Spectrum] it draws a waterfall of all spectra, with the channels summed. The frames must be in host or
+// pinned memory. If several cells fall on one pixel, the pixel shows their maximum.
 //
-// The file is replaced whole after the first frame, every second, and at the end, so that it can be watched, and
-// opens after a kill. A waterfall cannot hold a change of bins, rate or frequency: that is an error.
+// The file is replaced atomically after the first frame, once a second, and at the end. You can watch it during a run,
+// and it stays valid if the process is killed. In a waterfall, a change of bins, sample rate or frequency is an error.
 func WritePNG(path string) pipeline.Sink { return &pngWriter{path: path} }
 
 type pngWriter struct {
-	path    string
-	falling *waterfall // kept from one opening to the next
+	path      string
+	waterfall *waterfall // kept when the stage reopens
 }
 
 func (*pngWriter) Name() string { return "write-png" }
@@ -36,14 +36,14 @@ func (w *pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 
 func (w *pngWriter) pictureOf(in pipeline.Input) (stagekit.Image, error) {
 	f := in.Format
-	if w.falling != nil && w.falling.frames == 0 {
-		w.falling = nil // a format that had no frame binds nothing
+	if w.waterfall != nil && w.waterfall.frames == 0 {
+		w.waterfall = nil // nothing has been drawn, so the format may still change
 	}
-	if f.Kind == MapKind && w.falling == nil {
+	if f.Kind == MapKind && w.waterfall == nil {
 		p, err := mapProfile(f)
 		return &mapPicture{profile: p}, err
 	}
-	if w.falling == nil && f.Kind != SpectrumKind {
+	if w.waterfall == nil && f.Kind != SpectrumKind {
 		return nil, in.Mismatch("range-Doppler maps or spectra (put range-doppler or spectrum before it)")
 	}
 	var band band
@@ -59,16 +59,16 @@ func (w *pngWriter) pictureOf(in pipeline.Input) (stagekit.Image, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case w.falling != nil && band != w.falling.band:
+	case w.waterfall != nil && band != w.waterfall.band:
 		return nil, fmt.Errorf("after %d frames the stream changed to %s at %g Hz around %g Hz, and a waterfall shows one band: draw the rest in another file",
-			w.falling.frames, f, band.rate, band.centre)
+			w.waterfall.frames, f, band.rate, band.centre)
 	case band.bins == 0:
 		return nil, in.Mismatch("float32 spectra, channels × bins")
-	case w.falling == nil:
-		w.falling = newWaterfall(band)
+	case w.waterfall == nil:
+		w.waterfall = newWaterfall(band)
 	}
-	w.falling.channels, w.falling.resumed = f.Shape[0], true
-	return w.falling, nil
+	w.waterfall.channels, w.waterfall.resumed = f.Shape[0], true
+	return w.waterfall, nil
 }
 
 type mapPicture struct {
@@ -102,15 +102,15 @@ type band struct {
 
 const waterfallRows = 512
 
-// A waterfall holds any number of spectra in bounded memory: when it is full, each two rows become one. Frames
-// that never came leave their rows empty, so that the time axis stays true.
+// A waterfall holds any number of spectra in fixed memory. When it is full, each pair of rows is merged into one. A
+// dropped frame leaves its row empty, so that the time axis stays correct.
 type waterfall struct {
 	band
 	channels, columns int
 	power             []float32
 	perRow, frames    uint64
-	next              uint64 // the sequence number that leaves no gap
-	resumed           bool
+	next              uint64 // the sequence number expected next
+	resumed           bool   // the stage has just opened, so a jump in sequence numbers is not a gap
 }
 
 func newWaterfall(b band) *waterfall {
@@ -158,15 +158,15 @@ func (w *waterfall) chart() chart {
 		return c
 	}
 	c.y = axis{"Time (s)", 0, c.y.hi * float64(w.frameSamples) / w.rate}
-	unit, name := hertz(w.rate / 2)
+	unit, name := frequencyUnit(w.rate / 2)
 	c.x = axis{"Frequency from the centre (" + name + ")", c.x.lo * w.rate / unit, c.x.hi * w.rate / unit}
-	if unit, of := hertz(w.centre); w.centre != 0 {
+	if unit, of := frequencyUnit(w.centre); w.centre != 0 {
 		c.x.label = fmt.Sprintf("Frequency from %.10g %s (%s)", w.centre/unit, of, name)
 	}
 	return c
 }
 
-func hertz(v float64) (unit float64, name string) {
+func frequencyUnit(v float64) (unit float64, name string) {
 	unit, name = 1, "Hz"
 	for _, next := range []string{"kHz", "MHz", "GHz"} {
 		if v >= 1000*unit {

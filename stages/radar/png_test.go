@@ -22,7 +22,7 @@ func hottest(t *testing.T, name string) (r image.Rectangle) {
 	img := testenv.Must(png.Decode(bytes.NewReader(testenv.Must(os.ReadFile(name)))))
 	for y := range plotHeight {
 		for x := range plotWidth {
-			if img.At(plotLeft+x, plotTop+plotHeight-1-y) == heat(1) {
+			if img.At(plotLeft+x, plotTop+plotHeight-1-y) == heatColor(1) {
 				r = r.Union(image.Rect(x, y, x+1, y+1))
 			}
 		}

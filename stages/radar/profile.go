@@ -1,13 +1,3 @@
-// Package radar reads, simulates and processes FMCW radar frames and IQ streams.
-//
-//	profile, err := radar.LoadProfile("awr1843.cfg")
-//	p.From(radar.ReadADC(file, profile)).
-//		Then(radar.RangeDoppler()).
-//		Then(radar.CFAR(1e-6)).
-//		To(radar.WriteJSONL(os.Stdout))
-//
-// A processor works where its input lives: on the GPU for device memory, and else on the CPU.
-// Stages are used by one pipeline at a time.
 package radar
 
 import (
@@ -16,14 +6,13 @@ import (
 	"math"
 	"math/big"
 	"slices"
-	"strconv"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// The kinds of format that this package's stages send.
+// The values of [pipeline.Format.Kind] for the frames that this package's stages send.
 const (
 	ADCKind        = "radar"         // see [Profile]
 	IQKind         = stagekit.IQKind // "iq": see [IQ]
@@ -42,17 +31,16 @@ const (
 	maxReceivers = 256
 )
 
-// A Profile describes the frames of an FMCW radar: what it sends, and how its int16 samples are laid
-// out. A frame is Loops loops of Chirps chirps, each heard by every receiver.
+// A Profile describes an FMCW radar's chirps, and the layout of the int16 samples in its frames. A frame holds Loops
+// loops, a loop holds Chirps chirps, and every receiver samples every chirp. [LoadProfile] reads one from a .cfg file.
 type Profile struct {
-	Samples   int // of one receiver in one chirp
+	Samples   int // per receiver and chirp
 	Receivers int
-	Chirps    int // in a loop: with TDM-MIMO, one for each transmitter
-	Loops     int
+	Chirps    int // per loop; with TDM-MIMO, one for each transmitter
+	Loops     int // per frame
 
-	Real bool // the samples have no Q
-	// ImageBand says that the upper half of a complex spectrum holds negative frequencies, and so no
-	// targets: TI's "complex 2x".
+	Real bool // the samples are real, not I/Q
+	// ImageBand is TI's "complex 2x" mode: the upper half of the spectrum holds negative frequencies, and no targets.
 	ImageBand bool
 	Bits      int // 12, 14 or 16, in the low bits of each word; 0 means 16
 	// Lanes gives the order of a chirp's words, as a DCA1000 records it:
@@ -61,34 +49,33 @@ type Profile struct {
 	//	2: receiver after receiver, I0 I1 Q0 Q1 … (xWR16xx, 18xx, 68xx)
 	//	4: sample after sample, I of four receivers, then Q of four (xWR12xx, 14xx)
 	//
-	// With four lanes, those of missing receivers are still there, and hold zeros.
+	// With four lanes, the lanes of unused receivers are present, and hold zeros.
 	Lanes  int
-	QFirst bool // Q comes where Lanes says I, and the reverse
-	// OrderUnknown says that the .cfg had no adcbufCfg line to give Lanes and QFirst. Only [Pattern]
-	// takes such a profile. For a recording or a live radar, set those two and clear this.
+	QFirst bool // I and Q are swapped, compared with the orders above
+	// OrderUnknown means that the .cfg had no adcbufCfg line, so Lanes and QFirst are not known. Only [Pattern] accepts
+	// such a profile. For a recording or a live radar, set those two fields and clear this one.
 	OrderUnknown bool
-	// Encoding says how a recording or a DCA1000's packets hold the words. Sources undo it, so a stream's
-	// frames and its profile never have one.
+	// Encoding is how the capture card stored the words. Sources decode them, so it is empty in a stream's profile.
 	Encoding Encoding
 
 	StartFrequency float64 // Hz, at the start of the ramp
-	Slope          float64 // Hz a second
+	Slope          float64 // Hz per second
 	ADCStart       float64 // seconds from the start of the ramp to the first sample
 	SampleRate     float64 // Hz
 	ChirpPeriod    float64 // seconds from one chirp to the next
 	FramePeriod    float64 // seconds; 0 if unknown
 }
 
-// slots is how many receivers have a place in the frame.
-func (p Profile) slots() int {
+// receiverSlots returns the number of receivers that a frame has room for, including unused lanes.
+func (p Profile) receiverSlots() int {
 	if p.Lanes == 4 {
 		return 4
 	}
 	return p.Receivers
 }
 
-// antennas is the size of the virtual array.
-func (p Profile) antennas() int { return p.Chirps * p.slots() }
+// antennas returns the size of the virtual antenna array.
+func (p Profile) antennas() int { return p.Chirps * p.receiverSlots() }
 
 func (p Profile) wordsPerSample() int {
 	if p.Real {
@@ -97,11 +84,11 @@ func (p Profile) wordsPerSample() int {
 	return 2
 }
 
-// FrameBytes returns the size of a frame.
+// FrameBytes returns the size of a frame in bytes.
 func (p Profile) FrameBytes() int { return p.Loops * p.antennas() * p.Samples * p.wordsPerSample() * 2 }
 
-// RangeBins returns the width of a range-Doppler map. Real samples and those with an image band give
-// half as many, as the rest are negative frequencies.
+// RangeBins returns the width of a range-Doppler map. It equals Samples, or half of that with Real or ImageBand, where
+// the other half of the spectrum holds negative frequencies.
 func (p Profile) RangeBins() int {
 	if p.Real || p.ImageBand {
 		return (p.Samples + 1) / 2
@@ -109,13 +96,13 @@ func (p Profile) RangeBins() int {
 	return p.Samples
 }
 
-// RangeResolution returns the metres from one range bin to the next.
+// RangeResolution returns the width of a range bin, in metres.
 func (p Profile) RangeResolution() float64 {
 	return speedOfLight * p.SampleRate / (2 * p.Slope * float64(p.Samples))
 }
 
-// SpeedResolution returns the metres a second from one Doppler bin to the next. A range bin's phase is
-// that of the middle of the sampled sweep, so the wavelength is taken there.
+// SpeedResolution returns the width of a Doppler bin, in metres per second. It uses the wavelength at the middle of the
+// sampled sweep, which is the one that sets a range bin's phase.
 func (p Profile) SpeedResolution() float64 {
 	frequency := p.StartFrequency + p.Slope*(p.ADCStart+float64(p.Samples)/2/p.SampleRate)
 	return speedOfLight / frequency / (2 * float64(p.Loops*p.Chirps) * p.ChirpPeriod)
@@ -159,8 +146,7 @@ func (p Profile) check() error {
 	return nil
 }
 
-// Format returns the format of the raw frames, which carries the profile to later stages, or says
-// what is wrong with the profile.
+// Format validates the profile, and returns the stream format of its raw frames. The format includes the profile.
 func (p Profile) Format() (pipeline.Format, error) {
 	if p.OrderUnknown {
 		return pipeline.Format{}, errors.New("the .cfg has no adcbufCfg line to give the order of the samples, and a wrong order makes false targets: " +
@@ -178,8 +164,7 @@ func (p Profile) Format() (pipeline.Format, error) {
 	return f.Complete()
 }
 
-// ProfileOf returns the profile that a format carries: one of raw frames, or of the range-Doppler maps
-// or detections made from them.
+// ProfileOf returns the profile in the format of a stream of raw frames, range-Doppler maps or detections.
 func ProfileOf(f pipeline.Format) (Profile, error) {
 	var p Profile
 	if f.Kind != ADCKind && f.Kind != MapKind && f.Kind != DetectionsKind {
@@ -211,52 +196,11 @@ func (p *Profile) attrs() []attr {
 	}
 }
 
-// rateOf gives a period as a rate, to the nanosecond.
+// rateOf converts a period in seconds, rounded to a nanosecond, to a rate.
 func rateOf(period float64) pipeline.Rate {
 	if !(period >= 1e-9 && period <= 1e6) {
 		return pipeline.Rate{}
 	}
 	rate := big.NewRat(1e9, int64(math.Round(period*1e9))) // in lowest terms
 	return pipeline.Rate{Num: int(rate.Num().Int64()), Den: int(rate.Denom().Int64())}
-}
-
-// An attr ties a format's attribute to an *int, *float64 or *bool.
-type attr struct {
-	key   string
-	value any
-}
-
-func putAttrs(m map[string]string, attrs []attr) {
-	for _, a := range attrs {
-		switch v := a.value.(type) {
-		case *int:
-			m[a.key] = strconv.Itoa(*v)
-		case *float64:
-			m[a.key] = strconv.FormatFloat(*v, 'f', -1, 64)
-		case *bool:
-			m[a.key] = strconv.FormatBool(*v)
-		}
-	}
-}
-
-// getAttrs leaves alone the values of attributes that are absent.
-func getAttrs(m map[string]string, attrs []attr) (err error) {
-	for _, a := range attrs {
-		text, ok := m[a.key]
-		if !ok {
-			continue
-		}
-		switch v := a.value.(type) {
-		case *int:
-			*v, err = strconv.Atoi(text)
-		case *float64:
-			*v, err = strconv.ParseFloat(text, 64)
-		case *bool:
-			*v, err = strconv.ParseBool(text)
-		}
-		if err != nil {
-			return fmt.Errorf("the attribute %s is %.40q, which is not a valid value", a.key, text)
-		}
-	}
-	return nil
 }

@@ -13,13 +13,13 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// RangeDoppler returns a processor that turns raw frames into maps of power: float32, [Profile.Loops]
-// rows of Doppler by [Profile.RangeBins] columns of range. Row Loops/2 is zero speed, and later rows
-// move away. Samples are windowed both ways, the transforms are unscaled, and power is summed over
-// every pair of chirp and receiver.
+// RangeDoppler returns a processor that turns raw radar frames into range-Doppler maps. A map is float32 power, with
+// [Profile.Loops] rows of Doppler and [Profile.RangeBins] columns of range. Row Loops/2 is zero speed, and later rows
+// are targets that move away. Both axes are windowed, the FFTs are unscaled, and power is summed over the virtual
+// antennas.
 //
-// The maps stay in the memory of the frames. A GPU needs cuFFT, which is loaded when the stage opens.
-// Its results are the CPU's to within 1e-5 of the map's peak.
+// The maps are in the same memory as the input. On a GPU the stage needs cuFFT, which it loads when it opens. GPU and
+// CPU results agree to within 1e-5 of the map's peak.
 func RangeDoppler(options ...TransformOption) pipeline.Processor {
 	return rangeDoppler{stagekit.Apply(transformConfig{window: Hann}, options)}
 }
@@ -38,18 +38,18 @@ func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 		return nil, err
 	}
 	if r.clutter && p.Loops == 1 {
-		return nil, in.Mismatch("several loops a frame, to tell what stands still")
+		return nil, in.Mismatch("at least two loops a frame to remove clutter")
 	}
-	across, err := r.window.weights(p.Samples)
+	rangeWindow, err := r.window.weights(p.Samples)
 	if err != nil {
 		return nil, err
 	}
-	down, _ := r.window.weights(p.Loops) // the window is known
+	dopplerWindow, _ := r.window.weights(p.Loops) // the first call has checked the name
 	var compute stagekit.Step
 	if in.Memory.OnDevice() {
-		compute, err = r.onDevice(newRig(env, in.Memory.Device()), p, slices.Concat(across, down))
+		compute, err = r.onDevice(newGPUSetup(env, in.Memory.Device()), p, slices.Concat(rangeWindow, dopplerWindow))
 	} else {
-		compute = r.onHost(env, p, across, down)
+		compute = r.onHost(env, p, rangeWindow, dopplerWindow)
 	}
 	if err != nil {
 		return nil, err
@@ -59,7 +59,7 @@ func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 	return handlerFor(env, format, p.FrameBytes(), compute)
 }
 
-// mapProfile returns the profile of a format of range-Doppler maps.
+// mapProfile validates the format of a stream of range-Doppler maps, and returns its profile.
 func mapProfile(f pipeline.Format) (Profile, error) {
 	p, err := ProfileOf(f)
 	if want := (pipeline.Format{Kind: MapKind, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}}); err == nil && !sameElements(f, want) {
@@ -68,11 +68,11 @@ func mapProfile(f pipeline.Format) (Profile, error) {
 	return p, err
 }
 
-// passBytes bounds the antennas that a GPU takes in one pass, so that what one kernel writes is still in
-// the L2 cache when the next one reads it. On an H100 this beats both 16 MiB and a single pass.
+// passBytes limits the data that the GPU processes in one pass, so that one kernel's output is still in the L2 cache
+// when the next kernel reads it. On an H100, 32 MiB is faster than both 16 MiB and a single pass.
 var passBytes = 32 << 20
 
-// antennasPerPass divides the antennas evenly, so that one plan serves every pass.
+// antennasPerPass returns a divisor of antennas, so that every pass can use the same FFT plan.
 func antennasPerPass(antennas, points int) int {
 	n := max(min(antennas, passBytes/(8*points)), 1)
 	for antennas%n != 0 {
@@ -86,7 +86,7 @@ const (
 	maxGridYZ  = 65535
 )
 
-func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (stagekit.Step, error) {
+func (r rangeDoppler) onDevice(g *gpuSetup, p Profile, weights []float32) (stagekit.Step, error) {
 	o := p.order()
 	if o.antennas > maxGridYZ {
 		return nil, fmt.Errorf("%d chirps a loop times %d receivers: on a GPU the limit is %d", p.Chirps, p.Receivers, maxGridYZ)
@@ -125,18 +125,18 @@ func (r rangeDoppler) onDevice(g *rig, p Profile, weights []float32) (stagekit.S
 	}, g.err
 }
 
-// onHost transforms every row, then every column. It removes clutter between the two, which comes to
-// the same, as the first transform is linear.
-func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float32) stagekit.Step {
+// onHost runs the range FFT on every row, and then the Doppler FFT on every column. It removes clutter between the two.
+// That is equivalent to removing it first, because the FFT is linear.
+func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, rangeWindow, dopplerWindow []float32) stagekit.Step {
 	type scratch struct {
 		rowFFT, columnFFT *fourier.CmplxFFT
 		row, column       []complex128
 		sum               []float64
 	}
 	o, bins := p.order(), p.RangeBins()
-	cube := make([]complex64, bins*o.antennas*p.Loops) // range, antenna, loop
-	crew := newCrew(env, len(cube))
-	workers := make([]scratch, crew.size())
+	cube := make([]complex64, bins*o.antennas*p.Loops) // indexed by range bin, antenna, loop
+	pool := newWorkerPool(env, len(cube))
+	workers := make([]scratch, pool.size())
 	for i := range workers {
 		workers[i] = scratch{fourier.NewCmplxFFT(p.Samples), fourier.NewCmplxFFT(p.Loops),
 			make([]complex128, p.Samples), make([]complex128, p.Loops), make([]float64, p.Loops)}
@@ -146,7 +146,7 @@ func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float3
 		w := &workers[worker]
 		o.read(w.row, frame, i%p.Loops*o.antennas+i/p.Loops)
 		for n, v := range w.row {
-			w.row[n] = scale(v, across[n])
+			w.row[n] = scale(v, rangeWindow[n])
 		}
 		for bin, v := range w.rowFFT.Coefficients(w.row, w.row)[:bins] {
 			cube[bin*o.antennas*p.Loops+i] = complex64(v)
@@ -165,7 +165,7 @@ func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float3
 				mean /= complex(float64(p.Loops), 0)
 			}
 			for loop, v := range values {
-				w.column[loop] = scale(complex128(v)-mean, down[loop])
+				w.column[loop] = scale(complex128(v)-mean, dopplerWindow[loop])
 			}
 			addPower(w.sum, w.columnFFT.Coefficients(w.column, w.column))
 		}
@@ -175,8 +175,8 @@ func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, across, down []float3
 	}
 	return func(dst, src gpu.Span) error {
 		frame, result = src.Bytes(), dst.Bytes()
-		crew.run(o.antennas*p.Loops, row)
-		crew.run(bins, column)
+		pool.run(o.antennas*p.Loops, row)
+		pool.run(bins, column)
 		return nil
 	}
 }

@@ -203,7 +203,7 @@ func TestStagesThatDoNotFitAreRefused(t *testing.T) {
 }
 
 func TestProcessingCostsNoAllocation(t *testing.T) {
-	p := sized(32, 1, 4, 256) // large enough for a crew
+	p := sized(32, 1, 4, 256) // large enough for several workers
 	frame := run(t, Pattern(NewScene(p), Frames(1))).Frames[0].Data
 	iq := testenv.Must(IQ{Type: pipeline.ComplexInt16, Samples: 1024}.Format())
 	test := func(t *testing.T, m gpu.Memory) {

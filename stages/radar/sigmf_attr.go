@@ -14,25 +14,25 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A recording's metadata travels in an attribute of the format: JSON, deflated, in base 64.
+// A recording's metadata is sent in an attribute of the stream's format, as deflated JSON in base64.
 const (
 	attrMeta = "sigmf"
-	// maxAttrBytes leaves room for Align to join the formats of two such streams.
+	// maxAttrBytes is under half of the limit, so that stages.Align can combine the formats of two such streams.
 	maxAttrBytes = pipeline.MaxAttrBytes/2 - 1<<20
-	// tooLarge takes the place of more than that. Only a SigMF output needs the metadata, so others go on.
+	// tooLarge is sent in place of metadata over maxAttrBytes. Only WriteSigMF fails on it, as no other stage needs it.
 	tooLarge = "too large"
 )
 
-// A summary is what a SigMF output needs to know of the recording that its samples come from.
-type summary struct {
+// A metaAttribute is the JSON in the attribute: what WriteSigMF needs to know about the source recording.
+type metaAttribute struct {
 	Base   uint64   `json:"base"`
 	Length int64    `json:"length"` // of the dataset, in samples
 	Meta   metaFile `json:"meta"`
 }
 
-// attribute returns the metadata of a recording with that many samples.
+// attribute encodes the metadata of a recording of length samples.
 func (r *recording) attribute(length int64) (string, error) {
-	s := summary{r.base, length, metaFile{Global: r.global}}
+	s := metaAttribute{r.base, length, metaFile{Global: r.global}}
 	for _, c := range r.captures {
 		if len(c.fields) > 0 {
 			s.Meta.Captures = append(s.Meta.Captures, c.fields)
@@ -42,25 +42,25 @@ func (r *recording) attribute(length int64) (string, error) {
 		s.Meta.Annotations = append(s.Meta.Annotations, a.fields)
 	}
 	var text strings.Builder
-	letters := base64.NewEncoder(base64.StdEncoding, &text)
-	deflated, _ := flate.NewWriter(letters, flate.DefaultCompression) // the level is valid
-	err := errors.Join(json.NewEncoder(deflated).Encode(s), deflated.Close(), letters.Close())
+	base64Writer := base64.NewEncoder(base64.StdEncoding, &text)
+	deflated, _ := flate.NewWriter(base64Writer, flate.DefaultCompression) // the level is valid
+	err := errors.Join(json.NewEncoder(deflated).Encode(s), deflated.Close(), base64Writer.Close())
 	if text.Len() > maxAttrBytes {
 		return tooLarge, err
 	}
 	return text.String(), err
 }
 
-// decodeAttribute checks metadata that may come from a peer, and also returns the recording's samples.
+// decodeAttribute decodes and validates an attribute, which may come from another process. length is in samples.
 func decodeAttribute(text string) (r *recording, length int64, err error) {
 	if text == tooLarge {
-		return nil, 0, fmt.Errorf("it is over %d MiB when compressed, so it cannot travel with the stream: "+
+		return nil, 0, fmt.Errorf("it is over %d MiB when compressed, so it cannot be sent with the stream: "+
 			"copy the recording's files, or write .npy or .raw", maxAttrBytes>>20)
 	}
 	inflated := flate.NewReader(base64.NewDecoder(base64.StdEncoding, strings.NewReader(text)))
 	decoder := json.NewDecoder(io.LimitReader(inflated, maxMetaBytes))
 	decoder.UseNumber()
-	var s summary
+	var s metaAttribute
 	if err := decoder.Decode(&s); err != nil {
 		return nil, 0, err
 	}
@@ -72,7 +72,8 @@ func decodeAttribute(text string) (r *recording, length int64, err error) {
 	return r, s.Length, nil
 }
 
-// A position is the metadata of a frame from ReadSigMF: where in the recording it starts, and the frequency there.
+// A position is the metadata of a frame from ReadSigMF: its first sample in the dataset, and the centre frequency
+// there.
 type position struct {
 	sample    int64
 	frequency float64

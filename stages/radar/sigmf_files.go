@@ -2,6 +2,7 @@ package radar
 
 import (
 	"archive/tar"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -14,7 +15,7 @@ import (
 	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 )
 
-// cutSuffix is strings.CutSuffix in any case.
+// cutSuffix is like strings.CutSuffix, but ignores case.
 func cutSuffix(name, suffix string) (string, bool) {
 	if n := len(name) - len(suffix); n >= 0 && strings.EqualFold(name[n:], suffix) {
 		return name[:n], true
@@ -32,21 +33,23 @@ func sigmfBase(name string) string {
 	return name
 }
 
-// datasetName returns the name of the data file, which lies beside the metadata file of that name.
-func (r *recording) datasetName(meta string) (string, error) {
+// newDataset parses a metadata file, and works out the name of the data file in the same folder.
+func newDataset(meta io.Reader, metaName string) (*dataset, error) {
+	r, err := parseMeta(meta)
+	if err != nil {
+		return nil, err
+	}
 	name := strings.TrimPrefix(strings.TrimPrefix(r.global.text("core:dataset"), "./"), `.\`)
 	switch {
 	case strings.EqualFold(r.global.text("core:metadata_only"), "true") && name == "":
-		return "", errors.New("core:metadata_only is set, so the recording has no samples")
-	case name == "":
-		return sigmfBase(meta) + dataSuffix, nil
+		return nil, errors.New("core:metadata_only is set, so the recording has no samples")
 	case strings.ContainsAny(name, `/\`) || name == "." || name == "..":
-		return "", fmt.Errorf("core:dataset is %.100q, which is outside the recording's folder: put the file beside the metadata, and give only its name", name)
+		return nil, fmt.Errorf("core:dataset is %.100q, which is outside the recording's folder: put the file beside the metadata, and give only its name", name)
 	}
-	return name, nil
+	return &dataset{recording: r, name: cmp.Or(name, sigmfBase(metaName)+dataSuffix)}, nil
 }
 
-// A dataset is an open recording.
+// A dataset is a recording whose data file is open.
 type dataset struct {
 	*recording
 	name string
@@ -54,7 +57,7 @@ type dataset struct {
 	io.Closer
 }
 
-// openSigMF opens an archive, or a pair of files by the name of either.
+// openSigMF opens an archive, or a pair of files given the name of either one.
 func openSigMF(name string) (*dataset, error) {
 	if _, ok := cutSuffix(name, tarSuffix); ok {
 		file, size, err := openRegular(name)
@@ -77,16 +80,13 @@ func openSigMF(name string) (*dataset, error) {
 		return nil, err
 	}
 	defer meta.Close()
-	d := &dataset{}
-	if d.recording, err = parseMeta(meta); err == nil {
-		d.name, err = d.datasetName(filepath.Base(name))
-	}
+	d, err := newDataset(meta, filepath.Base(name))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	d.name = anyCase(filepath.Join(filepath.Dir(name), d.name))
 	if d.global.text("core:dataset") != "" {
-		// The metadata chose this name, so it may not leave the folder by a link either.
+		// The name comes from the metadata, so it must not escape the folder through a symbolic link either.
 		if err := checkInside(d.name); err != nil {
 			return nil, fmt.Errorf("%s: core:dataset: %w", name, err)
 		}
@@ -111,10 +111,10 @@ func checkInside(name string) error {
 	return nil
 }
 
-// anyCase returns the name of the file as its folder spells it, for a pair that came from Windows.
+// anyCase returns name, or if that does not exist, a file whose name differs only in case, as may happen on Windows.
 func anyCase(name string) string {
 	if _, err := os.Lstat(name); errors.Is(err, fs.ErrNotExist) {
-		entries, _ := os.ReadDir(filepath.Dir(name)) // opening the file reports any trouble
+		entries, _ := os.ReadDir(filepath.Dir(name)) // opening the file will report any error
 		for _, e := range entries {
 			if strings.EqualFold(e.Name(), filepath.Base(name)) {
 				return filepath.Join(filepath.Dir(name), e.Name())
@@ -124,7 +124,7 @@ func anyCase(name string) string {
 	return name
 }
 
-// openRegular looks before it opens, as opening a pipe would wait.
+// openRegular opens a regular file and returns its size. It checks the type first, because opening a FIFO would block.
 func openRegular(name string) (*os.File, int64, error) {
 	info, err := os.Stat(name)
 	if err != nil {
@@ -139,7 +139,7 @@ func openRegular(name string) (*os.File, int64, error) {
 
 const maxArchiveFiles = 4096
 
-// openArchive finds the one recording in a tar file, and reads its samples from where they lie.
+// openArchive opens the only recording in a tar file. The samples are read in place, without extracting them.
 func openArchive(file *io.SectionReader) (*dataset, error) {
 	members := map[string]*io.SectionReader{}
 	var metas []string
@@ -159,10 +159,10 @@ func openArchive(file *io.SectionReader) (*dataset, error) {
 			return nil, fmt.Errorf("%.100q is stored as a sparse file: extract the recording with tar", h.Name)
 		}
 		name := strings.ToLower(path.Clean(h.Name))
-		if h.Typeflag != tar.TypeReg || strings.HasPrefix(path.Base(name), "._") { // macOS adds those
+		if h.Typeflag != tar.TypeReg || strings.HasPrefix(path.Base(name), "._") { // macOS adds "._" files
 			continue
 		}
-		at, _ := file.Seek(0, io.SeekCurrent) // a section's cannot fail
+		at, _ := file.Seek(0, io.SeekCurrent) // cannot fail on a SectionReader
 		if strings.HasSuffix(name, metaSuffix) && members[name] == nil {
 			metas = append(metas, name)
 		}
@@ -171,11 +171,7 @@ func openArchive(file *io.SectionReader) (*dataset, error) {
 	if len(metas) != 1 {
 		return nil, fmt.Errorf("it holds %d recordings, not one: extract it with tar, and give the %s file to read", len(metas), metaSuffix)
 	}
-	d := &dataset{}
-	var err error
-	if d.recording, err = parseMeta(members[metas[0]]); err == nil {
-		d.name, err = d.datasetName(path.Base(metas[0]))
-	}
+	d, err := newDataset(members[metas[0]], path.Base(metas[0]))
 	if err != nil {
 		return nil, fmt.Errorf("%.100q: %w", metas[0], err)
 	}
@@ -185,7 +181,7 @@ func openArchive(file *io.SectionReader) (*dataset, error) {
 	return d, nil
 }
 
-// packArchive puts a pair of files in a new archive.
+// packArchive writes the archive name, with the metadata and data files whose paths start with base.
 func packArchive(name, base string) error {
 	return outfile.Replace(name, func(w io.Writer) error {
 		archive := tar.NewWriter(w)

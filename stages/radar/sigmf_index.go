@@ -12,15 +12,15 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A source is the stream in one of its formats, described as a recording.
-type source struct {
+// An inputStream is the input of WriteSigMF, in one format, described as a recording. Each reopening has its own.
+type inputStream struct {
 	*recording
-	length      int64 // of the SigMF recording whose samples these are; 0 for others
+	length      int64 // samples in the SigMF recording that the stream comes from; 0 for other streams
 	clock       pipeline.Clock
-	sensorTimed bool // capture times are exact enough to count samples by
+	sensorTimed bool // capture times are precise enough to count lost samples from
 }
 
-func sourceOf(in pipeline.Input) (*source, error) {
+func newInputStream(in pipeline.Input) (*inputStream, error) {
 	if in.Format.Kind != IQKind {
 		return nil, in.Mismatch("an IQ stream, as from SigMF or VITA 49")
 	}
@@ -28,13 +28,13 @@ func sourceOf(in pipeline.Input) (*source, error) {
 	if err = cmp.Or(err, stagekit.OnHost(in)); err != nil {
 		return nil, err
 	}
-	s := &source{recording: &recording{global: object{}}, clock: in.Format.Clock, sensorTimed: in.Format.Attrs["time_source"] == "sensor"}
+	s := &inputStream{recording: &recording{global: object{}}, clock: in.Format.Clock, sensorTimed: in.Format.Attrs["time_source"] == "sensor"}
 	if text, ok := in.Format.Attrs[attrMeta]; ok {
 		r, length, err := decodeAttribute(text)
 		if err != nil {
 			return nil, fmt.Errorf("the SigMF metadata that %s sends: %w", in.From, err)
 		}
-		if r.SampleRate == q.SampleRate { // else a stage has resampled, and the indices are not of these samples
+		if r.SampleRate == q.SampleRate { // otherwise a stage has resampled, and the indices no longer apply
 			s.recording, s.length = r, length
 		}
 	}
@@ -43,38 +43,38 @@ func sourceOf(in pipeline.Input) (*source, error) {
 	return s, nil
 }
 
-func (s *source) spell() string {
+func (s *inputStream) sampleFormat() string {
 	return fmt.Sprintf("%d channels of %s at %g Hz", s.Channels, s.datatype(), s.SampleRate)
 }
 
-// contents notes where the samples in a data file came from, and so gives its metadata.
-type contents struct {
-	samples   int64
-	stretches []stretch
-	marks     [len(markedFlags)][]span // the samples that have each flag, in the file
+// A fileIndex records where the samples in the output's data file came from. The metadata is generated from it.
+type fileIndex struct {
+	samples int64
+	runs    []sampleRun
+	flagged [len(annotatedFlags)][]span // for each flag, the ranges of the file that have it
 
-	// Of the last frame.
+	// The last frame's sequence number and end time, and whether it had the full number of samples.
 	sequence uint64
 	end      time.Time
 	full     bool
 }
 
-// A stretch is samples that follow one another in their source, in one capture and one format.
-type stretch struct {
-	source    *source
+// A sampleRun is a range of the file whose samples were consecutive in their source, within one capture and format.
+type sampleRun struct {
+	source    *inputStream
 	at, count int64 // in the file
 	frequency float64
 
-	// From a SigMF recording.
-	from    int64 // in its dataset; -1 for other samples
-	capture int   // of the source
+	// For samples from a SigMF recording.
+	from    int64 // the first sample in the source's dataset; -1 if there is none
+	capture int   // the index in source.captures
 
-	// From elsewhere.
+	// For other samples.
 	index int64     // in the sensor's stream
 	date  time.Time // zero if unknown
 }
 
-var markedFlags = [...]struct {
+var annotatedFlags = [...]struct {
 	flag           pipeline.Flags
 	label, comment string
 }{
@@ -83,49 +83,50 @@ var markedFlags = [...]struct {
 	{pipeline.OverRange, "over-range", "The sensor says that some of these samples were clipped."},
 }
 
-func (c *contents) clone() contents {
+func (c *fileIndex) clone() fileIndex {
 	copied := *c
-	copied.stretches = slices.Clone(c.stretches)
-	for i, marks := range c.marks {
-		copied.marks[i] = slices.Clone(marks)
+	copied.runs = slices.Clone(c.runs)
+	for i, flagged := range c.flagged {
+		copied.flagged[i] = slices.Clone(flagged)
 	}
 	return copied
 }
 
-// add notes a frame that has been written, and reports whether that may have changed the metadata.
-func (c *contents) add(s *source, f pipeline.Frame) (changed bool) {
-	r := stretch{source: s, at: c.samples, count: int64(f.Data().Len() / s.stride()), frequency: s.Frequency, from: -1, index: c.samples}
+// add records a frame that has been written, and reports whether the metadata may have changed.
+func (c *fileIndex) add(s *inputStream, f pipeline.Frame) (changed bool) {
+	r := sampleRun{source: s, at: c.samples, count: int64(f.Data().Len() / s.stride()), frequency: s.Frequency, from: -1, index: c.samples}
 	if p, ok := parsePosition(f.Metadata()); ok {
-		if r.frequency = cmp.Or(r.frequency, p.frequency); s.length > 0 {
+		r.frequency = cmp.Or(r.frequency, p.frequency)
+		if s.length > 0 {
 			r.from, r.capture = p.sample, s.captureAt(p.sample)
 		}
 	}
-	var last *stretch
-	joined := false
-	if n := len(c.stretches); n > 0 {
-		last = &c.stretches[n-1]
-		joined = r.follows(last) && r.capture == last.capture
+	var last *sampleRun
+	contiguous := false
+	if n := len(c.runs); n > 0 {
+		last = &c.runs[n-1]
+		contiguous = r.follows(last) && r.capture == last.capture
 		if r.from < 0 && last.from < 0 {
-			joined = f.Sequence() == c.sequence+1 && f.Flags()&pipeline.Discontinuity == 0
+			contiguous = f.Sequence() == c.sequence+1 && f.Flags()&pipeline.Discontinuity == 0
 		}
 	}
-	if joined && last.source == s && last.frequency == r.frequency {
+	if contiguous && last.source == s && last.frequency == r.frequency {
 		last.count += r.count
 	} else {
 		if missing, known := c.missingBefore(s, f); known {
 			r.index = last.index + last.count + missing
 		}
 		r.date, changed = dateOf(f.Captured(), s.clock), true
-		c.stretches = append(c.stretches, r)
+		c.runs = append(c.runs, r)
 	}
-	for i, m := range markedFlags {
+	for i, m := range annotatedFlags {
 		if f.Flags()&m.flag == 0 {
 			continue
 		}
-		if marks := c.marks[i]; len(marks) == 0 || marks[len(marks)-1].start+marks[len(marks)-1].count < r.at {
-			c.marks[i] = append(marks, span{start: r.at})
+		if flagged := c.flagged[i]; len(flagged) == 0 || flagged[len(flagged)-1].start+flagged[len(flagged)-1].count < r.at {
+			c.flagged[i] = append(flagged, span{start: r.at})
 		}
-		c.marks[i][len(c.marks[i])-1].count += r.count
+		c.flagged[i][len(c.flagged[i])-1].count += r.count
 		changed = true
 	}
 	c.samples += r.count
@@ -133,17 +134,17 @@ func (c *contents) add(s *source, f pipeline.Frame) (changed bool) {
 	return changed || r.from >= 0 && len(s.annotations) > 0
 }
 
-// missingBefore returns how many of the sensor's samples lie between the last frame and this one.
-func (c *contents) missingBefore(s *source, f pipeline.Frame) (samples int64, known bool) {
-	if len(c.stretches) == 0 {
+// missingBefore returns the number of the sensor's samples that were lost between the last frame and this one.
+func (c *fileIndex) missingBefore(s *inputStream, f pipeline.Frame) (samples int64, known bool) {
+	if len(c.runs) == 0 {
 		return 0, false
 	}
-	last := c.stretches[len(c.stretches)-1].source
+	last := c.runs[len(c.runs)-1].source
 	frames := float64(f.Sequence()) - float64(c.sequence) - 1
 	missing := frames * float64(s.Samples)
 	known = f.Flags()&pipeline.Discontinuity == 0 && (frames == 0 || c.full && s.Samples == last.Samples)
 	if s.sensorTimed && last.sensorTimed && s.clock == last.clock && s.SampleRate > 0 {
-		// Timestamps jitter, so the count of frames is preferred where they bear it out.
+		// Timestamps jitter, so prefer the count from sequence numbers if the timestamps agree with it.
 		timed := f.Captured().Sub(c.end).Seconds() * s.SampleRate
 		if jitter := max(1.5, 2e-6*s.SampleRate); !known || math.Abs(timed-missing) > jitter {
 			missing, known = max(math.Round(timed), 0), timed >= -jitter
@@ -152,14 +153,14 @@ func (c *contents) missingBefore(s *source, f pipeline.Frame) (samples int64, kn
 	return int64(missing), known && missing >= 0 && missing < 1<<53
 }
 
-// follows reports whether the stretch goes on from another in the same SigMF recording.
-func (r *stretch) follows(before *stretch) bool {
+// follows reports whether r directly continues another run of the same SigMF recording.
+func (r *sampleRun) follows(before *sampleRun) bool {
 	return r.from >= 0 && before.from >= 0 && r.from == before.from+before.count && r.source == before.source
 }
 
-// describe returns the metadata of an unfinished recording, which must have samples.
-func (c *contents) describe() metaFile {
-	first := c.stretches[0].source
+// describe returns the metadata for the samples so far, without a checksum. There must be at least one sample.
+func (c *fileIndex) describe() metaFile {
+	first := c.runs[0].source
 	g := maps.Clone(first.global)
 	for _, key := range []string{"core:sha512", "core:dataset", "core:trailing_bytes", "core:metadata_only", "core:collection", "core:sample_rate"} {
 		delete(g, key)
@@ -172,29 +173,29 @@ func (c *contents) describe() metaFile {
 	return metaFile{g, c.captures(first.base), c.annotations(first.base)}
 }
 
-// endsWithItsSource reports whether the file ends with a SigMF recording's last sample. If so it keeps what that
-// recording says of later samples, as a part of a longer one may.
-func (c *contents) endsWithItsSource() bool {
-	last := c.stretches[len(c.stretches)-1]
+// reachesSourceEnd reports whether the file ends with the last sample of a SigMF source. If so, the source's captures
+// and annotations past that sample are kept. A recording that was cut from a longer one may have those.
+func (c *fileIndex) reachesSourceEnd() bool {
+	last := c.runs[len(c.runs)-1]
 	return last.from >= 0 && last.from+last.count == last.source.length
 }
 
-// captures numbers the file's samples from base.
-func (c *contents) captures(base uint64) (list []object) {
-	for _, r := range c.stretches {
+// captures returns the file's capture segments. base is the SigMF index of its first sample.
+func (c *fileIndex) captures(base uint64) (list []object) {
+	for _, r := range c.runs {
 		list = append(list, r.describe(base))
 	}
-	if r := c.stretches[len(c.stretches)-1]; c.endsWithItsSource() {
+	if r := c.runs[len(c.runs)-1]; c.reachesSourceEnd() {
 		for i := r.capture + 1; i < len(r.source.captures); i++ {
 			beyond := r.source.captures[i]
-			list = append(list, (&stretch{source: r.source, at: r.at + beyond.start - r.from, from: beyond.start, capture: i}).describe(base))
+			list = append(list, (&sampleRun{source: r.source, at: r.at + beyond.start - r.from, from: beyond.start, capture: i}).describe(base))
 		}
 	}
 	return list
 }
 
-// describe returns the stretch's capture.
-func (r *stretch) describe(base uint64) object {
+// describe returns the run's capture segment.
+func (r *sampleRun) describe(base uint64) object {
 	o, index, date := object{}, base+uint64(r.index), r.date
 	if r.from >= 0 {
 		c := r.source.captures[r.capture]
@@ -203,7 +204,7 @@ func (r *stretch) describe(base uint64) object {
 		delete(o, "core:header_bytes")
 		own, dated := c.date()
 		own = own.Add(duration(float64(skipped), r.source.SampleRate))
-		looped := dated && r.date.Sub(own) > time.Microsecond // each pass of a loop goes on from the one before
+		looped := dated && r.date.Sub(own) > time.Microsecond // with Loop, later passes have later dates than the source's
 		if skipped > 0 {
 			delete(o, "core:datetime")
 		}
@@ -214,7 +215,8 @@ func (r *stretch) describe(base uint64) object {
 		}
 	}
 	start := base + uint64(r.at)
-	if o["core:sample_start"] = start; index != start || o["core:global_index"] != nil {
+	o["core:sample_start"] = start
+	if index != start || o["core:global_index"] != nil {
 		o["core:global_index"] = index
 	}
 	if r.frequency != 0 {
@@ -226,23 +228,24 @@ func (r *stretch) describe(base uint64) object {
 	return o
 }
 
-// annotations moves the sources' annotations to where their samples lie in the file, cuts them at gaps, and adds the marks.
-func (c *contents) annotations(base uint64) []object {
+// annotations returns the sources' annotations, moved to their positions in the file and split at gaps, plus those for
+// flags.
+func (c *fileIndex) annotations(base uint64) []object {
 	var spans []span
-	for rest := c.stretches; len(rest) > 0; {
+	for rest := c.runs; len(rest) > 0; {
 		n := 1
 		for n < len(rest) && rest[n].follows(&rest[n-1]) {
 			n++
 		}
 		if rest[0].from >= 0 {
-			spans = appendAnnotations(spans, rest[:n], base, n == len(rest) && c.endsWithItsSource())
+			spans = appendAnnotations(spans, rest[:n], base, n == len(rest) && c.reachesSourceEnd())
 		}
 		rest = rest[n:]
 	}
-	for i, m := range markedFlags {
-		for _, mark := range c.marks[i] {
-			spans = append(spans, span{index: base + uint64(mark.start), fields: object{
-				"core:sample_count": mark.count, "core:label": m.label, "core:comment": m.comment, "core:generator": recorderName,
+	for i, m := range annotatedFlags {
+		for _, marked := range c.flagged[i] {
+			spans = append(spans, span{index: base + uint64(marked.start), fields: object{
+				"core:sample_count": marked.count, "core:label": m.label, "core:comment": m.comment, "core:generator": recorderName,
 			}})
 		}
 	}
@@ -254,8 +257,8 @@ func (c *contents) annotations(base uint64) []object {
 	return list
 }
 
-// appendAnnotations adds copies of those for a run of stretches with no gap, with their indices in the file.
-func appendAnnotations(spans []span, run []stretch, base uint64, openEnded bool) []span {
+// appendAnnotations appends copies of the source's annotations that overlap consecutive runs, with indices in the file.
+func appendAnnotations(spans []span, run []sampleRun, base uint64, openEnded bool) []span {
 	first, last := run[0], run[len(run)-1]
 	from, to := first.from, last.from+last.count
 	if first.at == 0 && from == 0 {

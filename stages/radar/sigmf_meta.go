@@ -20,7 +20,7 @@ import (
 
 const (
 	maxMetaBytes = 1 << 30
-	// maxDistance is beyond the end of any dataset, and small enough that sums of positions do not overflow.
+	// maxDistance exceeds the length of any dataset, but is small enough that sums of positions cannot overflow.
 	maxDistance  = 1 << 60
 	metaSuffix   = ".sigmf-meta"
 	dataSuffix   = ".sigmf-data"
@@ -28,10 +28,10 @@ const (
 	recorderName = "Penstock"
 )
 
-// An object is a part of a SigMF metadata file. Keys that this package does not know stay in it.
+// An object is a JSON object in a SigMF metadata file. It preserves keys that this package does not know.
 type object map[string]any
 
-// number returns 0 for a key that is absent. A number in quotes counts as one.
+// number returns a numeric field, or 0 if it is absent. It accepts a quoted number, and stores it back unquoted.
 func (o object) number(key string, lo, hi float64) (float64, error) {
 	v, ok := o[key]
 	if !ok || v == nil {
@@ -46,9 +46,10 @@ func (o object) number(key string, lo, hi float64) (float64, error) {
 	return n, nil
 }
 
-// index is number for a whole one, which keeps all of its 64 bits.
+// index is like number, for an unsigned integer. It preserves all 64 bits.
 func (o object) index(dst *uint64, key string) error {
-	if *dst = 0; o[key] == nil {
+	if o[key] == nil {
+		*dst = 0
 		return nil
 	}
 	text := o.text(key)
@@ -65,7 +66,7 @@ func (o object) index(dst *uint64, key string) error {
 	return nil
 }
 
-// length is index for a number of bytes or samples.
+// length is like index, for a count of bytes or samples. It caps the value at maxDistance.
 func (o object) length(dst *int64, key string) error {
 	var n uint64
 	err := o.index(&n, key)
@@ -80,8 +81,8 @@ func (o object) text(key string) string {
 	return strings.TrimSpace(fmt.Sprint(o[key]))
 }
 
-// tidy spells the core keys as the standard does.
-func (o object) tidy() error {
+// normalizeKeys converts the "core:" keys to lower case and trims their spaces, as the standard writes them.
+func (o object) normalizeKeys() error {
 	for key, v := range o {
 		if plain := strings.ToLower(strings.TrimSpace(key)); plain != key && strings.HasPrefix(plain, "core:") {
 			if _, twice := o[plain]; twice {
@@ -100,7 +101,7 @@ type metaFile struct {
 	Annotations []object `json:"annotations"`
 }
 
-// A span is a capture or an annotation.
+// A span is a capture segment or an annotation: a range of samples, with its JSON fields.
 type span struct {
 	index        uint64 // its core:sample_start
 	start, count int64  // start counts from the dataset's first sample; count is -1 if not given
@@ -109,19 +110,19 @@ type span struct {
 	fields       object
 }
 
-// A recording is a metadata file, checked.
+// A recording is a parsed and validated SigMF metadata file.
 type recording struct {
-	IQ                    // but for Samples
+	IQ                    // Samples is not set
 	global                object
-	captures, annotations []span // in order; the first capture starts at 0
-	base                  uint64 // the index of the dataset's first sample
+	captures, annotations []span // sorted; the first capture starts at 0
+	base                  uint64 // the SigMF index of the dataset's first sample
 	bigEndian             bool
 	trailingBytes         int64
 }
 
 var datatypePattern = regexp.MustCompile(`^([cr])(f32|f64|i32|i16|u32|u16|i8|u8)(_le|_be)?$`)
 
-// datatypes gives the type of each width as a real sample, and as a complex one if there is such a type.
+// datatypes maps a SigMF element type to its real type, and to its complex type if there is one.
 var datatypes = map[string][2]pipeline.Type{
 	"f64": {pipeline.Float64, pipeline.Complex128}, "f32": {pipeline.Float32, pipeline.Complex64},
 	"i32": {pipeline.Int32}, "i16": {pipeline.Int16, pipeline.ComplexInt16}, "i8": {pipeline.Int8, pipeline.ComplexInt8},
@@ -164,8 +165,8 @@ func (r *recording) datatype() string {
 	return name + "_le"
 }
 
-// swap changes the byte order of samples, if the recording's is not the frames'.
-func (r *recording) swap(data []byte) {
+// swapBytes converts samples in place between the recording's byte order and little-endian.
+func (r *recording) swapBytes(data []byte) {
 	if !r.bigEndian {
 		return
 	}
@@ -223,9 +224,9 @@ func parseMeta(text io.Reader) (*recording, error) {
 	return r, nil
 }
 
-// newRecording leaves it to the caller to settle the base, and then to call locateSpans.
+// newRecording validates the metadata. The caller must then choose the final r.base, and call locateSpans.
 func newRecording(m metaFile) (_ *recording, err error) {
-	if err := m.Global.tidy(); err != nil {
+	if err := m.Global.normalizeKeys(); err != nil {
 		return nil, err
 	}
 	r, channels := &recording{global: m.Global}, int64(1)
@@ -253,7 +254,7 @@ func parseSpans(what string, list []object) ([]span, error) {
 		if o == nil {
 			return nil, fmt.Errorf("%s %d is null: it must be an object", what, i)
 		}
-		s, err := &spans[i], o.tidy()
+		s, err := &spans[i], o.normalizeKeys()
 		if err == nil {
 			s.frequency, err = o.number("core:frequency", -1e15, 1e15)
 		}
@@ -262,7 +263,8 @@ func parseSpans(what string, list []object) ([]span, error) {
 			o.length(&s.headerBytes, "core:header_bytes"), o.index(&global, "core:global_index")); err != nil {
 			return nil, fmt.Errorf("%s %d: %w", what, i, err)
 		}
-		if s.fields = o; o["core:sample_count"] == nil {
+		s.fields = o
+		if o["core:sample_count"] == nil {
 			s.count = -1
 		}
 	}
@@ -270,11 +272,12 @@ func parseSpans(what string, list []object) ([]span, error) {
 	return spans, nil
 }
 
-// locateSpans works out where in the dataset each span starts.
+// locateSpans sets the start of each span from its index and r.base, and ensures that a capture starts at sample 0.
 func (r *recording) locateSpans() {
 	for _, spans := range [][]span{r.captures, r.annotations} {
 		for i, s := range spans {
-			if spans[i].start = int64(min(s.index-r.base, maxDistance)); s.index < r.base {
+			spans[i].start = int64(min(s.index-r.base, maxDistance))
+			if s.index < r.base {
 				spans[i].start = -int64(min(r.base-s.index, maxDistance))
 			}
 		}
@@ -293,7 +296,7 @@ func spansBefore(spans []span, sample int64) int {
 // captureAt returns the index of the capture that holds a sample.
 func (r *recording) captureAt(sample int64) int { return spansBefore(r.captures, sample+1) - 1 }
 
-// globalIndex returns the place of a capture's first sample in the original stream.
+// globalIndex returns the index of a capture's first sample in the sensor's original stream.
 func (s span) globalIndex() uint64 {
 	if index, ok := s.fields["core:global_index"].(uint64); ok {
 		return index

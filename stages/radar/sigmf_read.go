@@ -17,17 +17,16 @@ import (
 
 const defaultIQBytes = 64 << 10
 
-// ReadSigMF returns a source of the samples in a SigMF recording, as an [IQ] stream. The path is that of a
-// .sigmf-meta file, its .sigmf-data, or a .sigmf archive of one recording.
+// ReadSigMF returns a source that reads a SigMF recording as an [IQ] stream. path names a .sigmf-meta file, its
+// .sigmf-data file, or a .sigmf archive of one recording. The metadata is sent in the stream's format, for
+// [WriteSigMF].
 //
-// Frames hold 64 KiB unless [FrameBytes] says otherwise. None spans two captures, so the last of each capture
-// may be short. Samples keep their type and value, and become little-endian. A core:sha512 that does not match
-// is an error after the last frame.
+// Frames hold 64 KiB, unless [FrameBytes] is given. A frame never spans two captures, so the last frame of a capture
+// may be short. Samples keep their type and value, and are converted to little-endian. If core:sha512 does not match
+// the data, the source fails after the last frame.
 //
-// Capture times follow core:datetime, core:global_index and the sample rate, and count from 1970 if there is no
-// date. The first frame after a gap is marked [pipeline.Discontinuity].
-//
-// The metadata travels with the format to [WriteSigMF].
+// Capture times come from core:datetime, core:global_index and the sample rate. With no date they start at the Unix
+// epoch. The first frame after a gap is marked [pipeline.Discontinuity].
 func ReadSigMF(path string, options ...SourceOption) pipeline.Source {
 	return &sigmfReader{path, stagekit.Apply(sourceConfig{source: "ReadSigMF"}, options)}
 }
@@ -53,7 +52,7 @@ func (r *sigmfReader) Produce(ctx context.Context, env *pipeline.Env) error {
 		return err
 	}
 	for {
-		if err := run.pass(ctx); err != nil || !r.Loop || r.LimitReached(run.sent) {
+		if err := run.readOnce(ctx); err != nil || !r.Loop || r.LimitReached(run.sent) {
 			return err
 		}
 	}
@@ -73,7 +72,7 @@ type sigmfRun struct {
 }
 
 func (r *sigmfRun) prepare(log *slog.Logger) (err error) {
-	if r.parts, err = r.cut(log); err != nil {
+	if r.parts, err = r.locateCaptures(log); err != nil {
 		return err
 	}
 	if want := r.global.text("core:sha512"); want != "" {
@@ -100,8 +99,8 @@ func (r *sigmfRun) prepare(log *slog.Logger) (err error) {
 	return err
 }
 
-// cut finds the samples of each capture in the dataset.
-func (d *dataset) cut(log *slog.Logger) (parts []span, err error) {
+// locateCaptures returns the captures that start within the data file, each with its number of samples.
+func (d *dataset) locateCaptures(log *slog.Logger) (parts []span, err error) {
 	stride, left := int64(d.stride()), d.data.Size()-d.trailingBytes
 	for i, c := range d.captures {
 		if left -= c.headerBytes; left < 0 {
@@ -130,7 +129,7 @@ func (d *dataset) cut(log *slog.Logger) (parts []span, err error) {
 	return parts, nil
 }
 
-func (r *sigmfRun) pass(ctx context.Context) error {
+func (r *sigmfRun) readOnce(ctx context.Context) error {
 	var in io.Reader = io.NewSectionReader(r.data, 0, r.data.Size())
 	if r.sum != nil {
 		in = io.TeeReader(in, r.sum)
@@ -150,7 +149,7 @@ func (r *sigmfRun) pass(ctx context.Context) error {
 			done += n
 		}
 	}
-	r.times.repeat()
+	r.times.nextLoop()
 	if r.sum == nil {
 		return nil
 	}
@@ -158,13 +157,14 @@ func (r *sigmfRun) pass(ctx context.Context) error {
 		return fmt.Errorf("read the end of %s: %w", r.name, err)
 	}
 	got, want := hex.EncodeToString(r.sum.Sum(nil)), r.global.text("core:sha512")
-	if r.sum = nil; !strings.EqualFold(got, want) {
+	r.sum = nil
+	if !strings.EqualFold(got, want) {
 		return fmt.Errorf("%s has the SHA-512 %.16s…, but core:sha512 is %.16s…: the samples are damaged, or were changed. If they were, remove core:sha512", r.name, got, want)
 	}
 	return nil
 }
 
-// send reads the samples of a part that follow those that are done.
+// send reads and sends one frame, which starts done samples into r.parts[part].
 func (r *sigmfRun) send(ctx context.Context, in io.Reader, part int, done int64, samples int) error {
 	at := position{r.parts[part].start + done, r.parts[part].frequency}
 	d, err := r.out.Claim(ctx)
@@ -180,7 +180,7 @@ func (r *sigmfRun) send(ctx context.Context, in io.Reader, part int, done int64,
 		d.Discard()
 		return fmt.Errorf("read %s from sample %d: %w", r.name, at.sample, err)
 	}
-	r.swap(data)
+	r.swapBytes(data)
 	r.times.stamp(d, part, done)
 	r.sent++
 	return d.Send(len(data))

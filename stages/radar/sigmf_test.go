@@ -81,7 +81,7 @@ func TestRealRecordingsComeOutAsTheyWentIn(t *testing.T) {
 	}
 }
 
-func TestEveryDatatypeCrossesUnchanged(t *testing.T) {
+func TestEveryDatatypeRoundTripsUnchanged(t *testing.T) {
 	data := randomBytes(16 * 3 * 7)
 	for width, size := range map[string]int{"f64": 8, "f32": 4, "i32": 4, "u32": 4, "i16": 2, "u16": 2, "i8": 1, "u8": 1} {
 		for _, form := range []string{"c%s_le", "c%s_be", "r%s_le", "r%s_be"} {
@@ -296,10 +296,10 @@ func FuzzSigMFAttribute(f *testing.F) {
 	f.Add(`{"base":5,"end":9,"length":9,"meta":`+hoppingMeta+`}`, int64(3))
 	f.Fuzz(func(t *testing.T, plain string, sample int64) {
 		var page strings.Builder
-		letters := base64.NewEncoder(base64.StdEncoding, &page)
-		deflated := testenv.Must(flate.NewWriter(letters, flate.NoCompression))
+		base64Writer := base64.NewEncoder(base64.StdEncoding, &page)
+		deflated := testenv.Must(flate.NewWriter(base64Writer, flate.NoCompression))
 		testenv.Must(io.WriteString(deflated, plain))
-		testenv.Must(0, errors.Join(deflated.Close(), letters.Close()))
+		testenv.Must(0, errors.Join(deflated.Close(), base64Writer.Close()))
 		format := testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format())
 		format.Attrs[attrMeta] = page.String()
 		in := pipelinetest.Feed(format, []byte("ab"), []byte("cd"))

@@ -8,7 +8,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// date returns a capture's core:datetime. The standard allows only UTC, so that is what no zone means.
+// date returns a capture's core:datetime. A time without a zone is UTC, the only zone that the standard allows.
 func (s span) date() (time.Time, bool) {
 	text := strings.Replace(strings.ToUpper(s.fields.text("core:datetime")), " ", "T", 1)
 	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05"} {
@@ -21,7 +21,7 @@ func (s span) date() (time.Time, bool) {
 
 const year = 365 * 24 * time.Hour
 
-// duration returns how long the samples last, up to a century, or 0 if the rate is unknown.
+// duration returns the duration of a number of samples, capped at a century, or 0 if the rate is unknown.
 func duration(samples, rate float64) time.Duration {
 	if rate == 0 {
 		return 0
@@ -29,11 +29,11 @@ func duration(samples, rate float64) time.Duration {
 	return time.Duration(math.Round(min(samples*1e9/rate, float64(100*year))))
 }
 
-// captureTimes gives the frames of a recording their capture times.
+// captureTimes assigns capture times to the frames of a SigMF recording.
 type captureTimes struct {
 	rate   float64
-	starts []time.Time // of each part; nil if there is neither a rate nor a date
-	gaps   []bool      // whether each part breaks off from the one before
+	starts []time.Time // of each capture; nil if there is neither a rate nor a date
+	gaps   []bool      // whether there is a gap before each capture
 	length time.Duration
 }
 
@@ -45,12 +45,12 @@ func newCaptureTimes(parts []span, rate float64) captureTimes {
 		if i > 0 && p.fields["core:global_index"] != nil {
 			index, expected := p.globalIndex(), parts[i-1].globalIndex()+uint64(parts[i-1].count)
 			c.gaps[i] = index != expected
-			if lost := duration(float64(index-expected), rate); index > expected && lost < year { // else the count is a new one
+			if lost := duration(float64(index-expected), rate); index > expected && lost < year { // otherwise the counter was reset
 				start = end.Add(lost)
 			}
 		}
 		if date, ok := p.date(); ok {
-			for k := 0; k < i && !dated; k++ { // the first date also dates what came before it
+			for k := 0; k < i && !dated; k++ { // the first date also dates the earlier captures
 				c.starts[k] = date.Add(c.starts[k].Sub(start))
 			}
 			c.gaps[i] = c.gaps[i] || dated && date.Sub(end).Abs() > duration(1, rate)
@@ -65,7 +65,7 @@ func newCaptureTimes(parts []span, rate float64) captureTimes {
 	return c
 }
 
-// stamp is for a frame that starts that many samples into a part.
+// stamp sets the time and flags of a frame that starts the given number of samples into capture number part.
 func (c *captureTimes) stamp(d pipeline.Draft, part int, samples int64) {
 	if c.starts != nil {
 		d.SetCaptured(c.starts[part].Add(duration(float64(samples), c.rate)))
@@ -75,15 +75,15 @@ func (c *captureTimes) stamp(d pipeline.Draft, part int, samples int64) {
 	}
 }
 
-// repeat moves the times on, for the next pass of a loop.
-func (c *captureTimes) repeat() {
+// nextLoop advances the times by the recording's length, for the next pass of [Loop].
+func (c *captureTimes) nextLoop() {
 	for i, start := range c.starts {
 		c.starts[i] = start.Add(c.length)
 	}
 	c.gaps[0] = true
 }
 
-// leapSeconds lists how far TAI has been ahead of UTC, the latest first.
+// leapSeconds lists the offsets of TAI from UTC, newest first.
 var leapSeconds = []struct {
 	from  time.Time
 	ahead time.Duration
@@ -96,8 +96,8 @@ var leapSeconds = []struct {
 	{time.Date(1999, 1, 1, 0, 0, 0, 0, time.UTC), 32 * time.Second},
 }
 
-// dateOf returns a capture time in UTC, or the zero Time if it is no date. One before 1999 counts from the start
-// of an undated recording, or is from a sensor whose clock was never set.
+// dateOf converts a capture time to UTC, or returns the zero Time if it is not a real date. A time before 1999 is not:
+// it comes from an undated recording, or from a sensor whose clock was never set.
 func dateOf(captured time.Time, clock pipeline.Clock) time.Time {
 	for _, leap := range leapSeconds {
 		switch utc := captured.Add(-leap.ahead); {

@@ -19,31 +19,32 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WriteSigMF returns a sink that records an [IQ] stream in host or pinned memory. It replaces NAME.sigmf-meta and
-// NAME.sigmf-data, given either, or makes an archive, given NAME.sigmf.
+// WriteSigMF returns a sink that records an [IQ] stream, whose frames must be in host or pinned memory. Given
+// NAME.sigmf-meta or NAME.sigmf-data, it writes both files. Given NAME.sigmf, it writes an archive. Existing files are
+// replaced.
 //
-// What [ReadSigMF] read keeps its samples' bytes, offset, captures and annotations. Each gap in the stream, and each
-// change of frequency, starts a capture; a change of type, channels or sample rate is an error. Samples whose frame
-// is marked incomplete, invalid or over range get an annotation.
+// A stream from [ReadSigMF] keeps its sample bytes, offset, captures and annotations. Each gap in the stream, and each
+// change of frequency, starts a new capture. A change of type, channels or sample rate is an error. Frames that are
+// marked incomplete, invalid or over range get an annotation.
 //
-// No file is made or changed before the first samples come. From then on the metadata is about a second behind at
-// most, so a recording that is killed still opens; it lacks only core:sha512. An archive is packed at the end, and is
-// until then such a pair in the folder NAME.sigmf.part, which must not exist yet.
+// No file is created or changed before the first samples arrive. After that the metadata is updated every second, so
+// the recording can be opened even if the process is killed; it then lacks only core:sha512. An archive is packed at
+// the end. Until then its two files are in the folder NAME.sigmf.part, which must not already exist.
 func WriteSigMF(path string) pipeline.Sink { return &sigmfWriter{path: path} }
 
 type sigmfWriter struct {
 	path    string
-	base    string             // of the pair of files
+	base    string             // the path of the two files, without their suffixes
 	part    outfile.PartFolder // holds the pair until it is packed; empty unless the output is an archive
-	first   *source            // what the file is; nil until it has samples
-	file    *os.File           // the data; nil between openings
+	first   *inputStream       // the format of the first samples; nil until they arrive
+	file    *os.File           // the data file; nil while the stage is closed
 	sum     hash.Hash
 	scratch []byte
 	saved   time.Time // when the metadata was last written
 
-	mu       sync.Mutex // guards the rest against the goroutine that refreshes the metadata
-	contents contents
-	stale    bool
+	mu    sync.Mutex // guards index and stale, which the refresh goroutine also uses
+	index fileIndex
+	stale bool
 }
 
 func (*sigmfWriter) Name() string { return "write-sigmf" }
@@ -51,12 +52,12 @@ func (*sigmfWriter) Name() string { return "write-sigmf" }
 func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	stagekit.OnFinalClose(env, w.finish)
 	env.Defer(w.closeData) // runs before finish
-	s, err := sourceOf(env.Inputs()[0])
+	s, err := newInputStream(env.Inputs()[0])
 	if err != nil {
 		return nil, err
 	}
 	if w.first == nil {
-		err = w.choosePlace()
+		err = w.resolvePaths()
 	} else {
 		err = w.resume(s)
 	}
@@ -67,8 +68,8 @@ func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.H
 	return func(_ context.Context, f pipeline.Frame) error { return w.write(s, f) }, nil
 }
 
-// choosePlace changes nothing on disk.
-func (w *sigmfWriter) choosePlace() (err error) {
+// resolvePaths chooses and checks the paths of the files. It changes nothing on disk.
+func (w *sigmfWriter) resolvePaths() (err error) {
 	if _, err := os.Stat(filepath.Dir(w.path)); err != nil {
 		return fmt.Errorf("write %s: %w", w.path, err)
 	}
@@ -80,13 +81,13 @@ func (w *sigmfWriter) choosePlace() (err error) {
 	return err
 }
 
-// resume goes on with the recording after a change of format.
-func (w *sigmfWriter) resume(s *source) error {
+// resume continues the recording after a change of format.
+func (w *sigmfWriter) resume(s *inputStream) error {
 	if f := w.first; f.Type != s.Type || f.Pairs != s.Pairs || f.Channels != s.Channels || f.SampleRate != s.SampleRate {
-		return fmt.Errorf("after %d samples the stream changed from %s to %s, and a SigMF recording holds one kind: write the rest to another",
-			w.contents.samples, f.spell(), s.spell())
+		return fmt.Errorf("after %d samples the stream changed from %s to %s, and a SigMF recording holds one sample format: write the rest to another file",
+			w.index.samples, f.sampleFormat(), s.sampleFormat())
 	}
-	if time.Since(w.saved) >= time.Second { // an opening may be too short for its own timer
+	if time.Since(w.saved) >= time.Second { // the stage may reopen too often for its timer to fire
 		if err := w.refresh(); err != nil {
 			return err
 		}
@@ -100,14 +101,14 @@ func (w *sigmfWriter) openData() (err error) {
 }
 
 func (w *sigmfWriter) closeData() error {
-	file := w.file
-	if w.file = nil; file == nil {
+	if w.file == nil {
 		return nil
 	}
-	return file.Close()
+	defer func() { w.file = nil }()
+	return w.file.Close()
 }
 
-func (w *sigmfWriter) write(s *source, f pipeline.Frame) error {
+func (w *sigmfWriter) write(s *inputStream, f pipeline.Frame) error {
 	data := f.Data().Bytes()
 	if len(data)%s.stride() != 0 {
 		return fmt.Errorf("frame %d has %d bytes, which is not a whole number of %d-byte samples", f.Sequence(), len(data), s.stride())
@@ -115,30 +116,30 @@ func (w *sigmfWriter) write(s *source, f pipeline.Frame) error {
 	if len(data) == 0 {
 		return nil
 	}
-	if kind := cmp.Or(w.first, s); kind.bigEndian {
+	if format := cmp.Or(w.first, s); format.bigEndian {
 		w.scratch = append(w.scratch[:0], data...)
 		data = w.scratch
-		kind.swap(data)
+		format.swapBytes(data)
 	}
 	if w.first == nil {
 		return w.begin(s, f, data)
 	}
 	if err := stagekit.WriteWhole(w.file, data); err != nil {
-		return fmt.Errorf("after %d samples: %w", w.contents.samples, err)
+		return fmt.Errorf("after %d samples: %w", w.index.samples, err)
 	}
 	w.sum.Write(data)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.stale = w.contents.add(s, f) || w.stale
+	w.stale = w.index.add(s, f) || w.stale
 	return nil
 }
 
-// begin makes the pair of files, with the first frame. Neither replaces an old one until the samples are written.
-func (w *sigmfWriter) begin(s *source, f pipeline.Frame, data []byte) error {
+// begin creates both files, with the first frame. Existing files are replaced only after the samples are written.
+func (w *sigmfWriter) begin(s *inputStream, f pipeline.Frame, data []byte) error {
 	if err := w.part.Create(); err != nil {
 		return err
 	}
-	var c contents
+	var c fileIndex
 	c.add(s, f)
 	err := outfile.Replace(w.base+metaSuffix, func(meta io.Writer) error {
 		if err := encodeMeta(meta, c.describe()); err != nil {
@@ -156,7 +157,7 @@ func (w *sigmfWriter) begin(s *source, f pipeline.Frame, data []byte) error {
 	w.first, w.sum = s, sha512.New()
 	w.sum.Write(data)
 	w.mu.Lock()
-	w.contents = c
+	w.index = c
 	w.mu.Unlock()
 	return w.openData()
 }
@@ -167,18 +168,18 @@ func (w *sigmfWriter) refresh() error {
 		w.mu.Unlock()
 		return nil
 	}
-	c := w.contents.clone()
+	c := w.index.clone()
 	w.stale = false
 	w.mu.Unlock()
 	return w.save(c.describe())
 }
 
-// finish runs once the handler and the refreshing have ended.
+// finish writes the final metadata and packs an archive. The handler and the refresh goroutine must have stopped.
 func (w *sigmfWriter) finish() error {
 	if w.first == nil {
 		return nil
 	}
-	m := w.contents.describe()
+	m := w.index.describe()
 	m.Global["core:sha512"] = hex.EncodeToString(w.sum.Sum(nil))
 	m.Global["core:recorder"] = cmp.Or(w.first.global.text("core:recorder"), recorderName)
 	if err := w.save(m); err != nil || w.part == "" {

@@ -9,12 +9,12 @@ import (
 
 const maxTargets = 1024
 
-// A simulator computes samples from the delay of each echo. It uses only what the radar is set to, and no
-// wavelength, beat frequency or bin width, so that it can show a mistake in the stages' formulas for those.
+// A simulator computes samples from the delay of each echo. It uses only the radar's settings, and not the formulas for
+// wavelength, beat frequency or bin width. Tests can therefore use it to find mistakes in those formulas.
 type simulator struct {
 	Scene
 	now    []Target
-	echoes []complex128 // of each target, over one chirp
+	echoes []complex128 // for each target, its echo over one chirp
 	row    []complex128
 	seed   rand.PCG
 	noise  *rand.Rand
@@ -44,12 +44,12 @@ func (s *simulator) fill(frame []byte, sequence uint64) {
 		for i, t := range s.now {
 			s.mix(s.echo(i), t, (float64(chirp)-float64(chirps)/2)*p.ChirpPeriod)
 		}
-		for receiver := range p.slots() {
+		for receiver := range p.receiverSlots() {
 			clear(s.row)
 			if receiver < p.Receivers {
 				s.receive(chirp%p.Chirps*p.Receivers + receiver)
 			}
-			o.write(frame, s.row, chirp*p.slots()+receiver)
+			o.write(frame, s.row, chirp*p.receiverSlots()+receiver)
 		}
 	}
 }
@@ -58,9 +58,9 @@ func (s *simulator) echo(target int) []complex128 {
 	return s.echoes[target*len(s.row):][:len(s.row)]
 }
 
-// mix gives the mixer's output for one target, in the chirp whose ramp starts at that time from the frame's middle.
-// At time u into the ramp the transmitter has sent φ(u) = f₀u + Su²/2 cycles. The echo left it τ = 2R/c
-// earlier, and the mixer keeps the difference: φ(u) − φ(u−τ) = τ(f₀ + S(u − τ/2)).
+// mix computes the mixer's output for one target, in the chirp that starts ramp seconds after the frame's middle. At
+// time u into the ramp, the transmitter has sent φ(u) = f₀u + Su²/2 cycles. The echo was sent τ = 2R/c earlier, and the
+// mixer outputs the difference: φ(u) − φ(u−τ) = τ(f₀ + S(u − τ/2)).
 func (s *simulator) mix(dst []complex128, t Target, ramp float64) {
 	p := &s.Profile
 	for n := range dst {
@@ -71,7 +71,7 @@ func (s *simulator) mix(dst []complex128, t Target, ramp float64) {
 	}
 }
 
-// receive fills the row with noise, and the echoes as they reach that antenna of the virtual array.
+// receive fills s.row with noise plus the echoes, as one antenna of the virtual array receives them.
 func (s *simulator) receive(antenna int) {
 	for n := range s.row {
 		s.row[n] = complex(s.Noise*s.noise.NormFloat64(), s.Noise*s.noise.NormFloat64())

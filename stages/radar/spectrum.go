@@ -19,19 +19,19 @@ import (
 const (
 	defaultBins = 1024
 	maxBins     = 1 << 20
-	maxPoints   = 1 << 28 // of a frame's segments together
+	maxPoints   = 1 << 28 // in all segments of a frame
 )
 
-// Spectrum returns a processor that turns each frame of an [IQ] stream into its power spectrum, by Welch's
-// method: the mean over windowed segments of that many bins, which overlap by half. With 0 there are 1,024
-// bins, or as many as a frame has samples if that is fewer; the limit is 1,048,576.
+// Spectrum returns a processor that turns each frame of an [IQ] stream into its power spectrum. It uses Welch's method,
+// which averages windowed segments that overlap by half. bins is the length of a segment, up to 1,048,576. With 0 it is
+// 1,024, or the number of samples in a frame if that is less.
 //
-// The result is float32, a row for each channel, with the centre frequency in column bins/2. A complex tone
-// of amplitude A, in the samples' own units, reads A². Samples after a frame's last whole segment are not
-// used; a frame shorter than one segment is windowed at its own length and padded with zeros.
+// The result is float32, with a row for each channel and the centre frequency in column bins/2. A complex tone of
+// amplitude A, in the samples' units, has the value A². Samples after a frame's last whole segment are not used. A
+// frame shorter than one segment is windowed at its own length and padded with zeros.
 //
-// The spectra stay in the memory of the frames. A GPU needs cuFFT, which is loaded when the stage opens.
-// Its results are the CPU's to within 1e-5 of the peak.
+// The spectra are in the same memory as the input. On a GPU the stage needs cuFFT, which it loads when it opens. GPU
+// and CPU results agree to within 1e-5 of the peak.
 func Spectrum(bins int, options ...TransformOption) pipeline.Processor {
 	return spectrum{bins, stagekit.Apply(transformConfig{window: Hann}, options)}
 }
@@ -69,12 +69,13 @@ func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.
 		return nil, err
 	}
 	element, isComplex := q.element()
-	if w.code = slices.Index(elementTypes, element); isComplex {
+	w.code = slices.Index(elementTypes, element)
+	if isComplex {
 		w.parts = 2
 	}
 	var compute stagekit.Step
 	if in.Memory.OnDevice() {
-		compute, err = w.onDevice(newRig(env, in.Memory.Device()))
+		compute, err = w.onDevice(newGPUSetup(env, in.Memory.Device()))
 	} else {
 		compute = w.onHost()
 	}
@@ -86,10 +87,10 @@ func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.
 	return handlerFor(env, format, 0, compute) // a frame may hold any number of samples
 }
 
-// elementTypes are in the order of element in kernels.cu.
+// elementTypes lists the supported types of I and Q values. The order must match the function element in kernels.cu.
 var elementTypes = []pipeline.Type{pipeline.Int8, pipeline.Uint8, pipeline.Int16, pipeline.Uint16, pipeline.Int32, pipeline.Uint32, pipeline.Float32, pipeline.Float64}
 
-// element reads element i of the type with that place in elementTypes.
+// element returns value i of data, whose type is elementTypes[code].
 func element(data []byte, code, i int) float64 {
 	le := binary.LittleEndian
 	switch code {
@@ -113,17 +114,17 @@ func element(data []byte, code, i int) float64 {
 
 type welch struct {
 	IQ
-	code, parts int // the element's type, and how many make a sample
+	code, parts int // the index in elementTypes, and the values per sample (1 or 2)
 	bins, hop   int
 	window      []float32
 
-	gainLength int // the length for which gain was last worked out
+	gainLength int // the segment length for which gain is cached
 	gain       float64
 }
 
 func (w *welch) segments(samples int) int { return max(samples-w.bins, 0)/w.hop + 1 }
 
-// weight returns that of point n in a segment of that length.
+// weight returns the window's value at point n of a segment of the given length.
 func (w *welch) weight(n, length int) float32 {
 	if length == w.bins {
 		return w.window[n]
@@ -131,8 +132,8 @@ func (w *welch) weight(n, length int) float32 {
 	return w.window[(2*n+1)*w.bins/(2*length)]
 }
 
-// cut returns a frame's segments, their length, and what their summed power is multiplied by.
-func (w *welch) cut(frame gpu.Span) (segments, length int, scale float64) {
+// planSegments returns the number of segments in a frame, their length, and the factor for their summed power.
+func (w *welch) planSegments(frame gpu.Span) (segments, length int, scale float64) {
 	samples := min(frame.Len()/w.stride(), w.Samples)
 	segments, length = w.segments(samples), min(samples, w.bins)
 	if length == 0 {
@@ -147,7 +148,7 @@ func (w *welch) cut(frame gpu.Span) (segments, length int, scale float64) {
 	return segments, length, 1 / (w.gain * w.gain * float64(segments))
 }
 
-// segment decodes and windows the samples of a channel from start on.
+// segment decodes and windows length samples of a channel, beginning at sample start.
 func (w *welch) segment(dst []complex128, data []byte, channel, start, length int) {
 	clear(dst[length:])
 	for n := range length {
@@ -163,7 +164,7 @@ func (w *welch) segment(dst []complex128, data []byte, channel, start, length in
 func (w *welch) onHost() stagekit.Step {
 	fft, points, sum := fourier.NewCmplxFFT(w.bins), make([]complex128, w.bins), make([]float64, w.bins)
 	return func(dst, src gpu.Span) error {
-		segments, length, scale := w.cut(src)
+		segments, length, scale := w.planSegments(src)
 		for channel := range w.Channels {
 			clear(sum)
 			for i := range segments {
@@ -179,12 +180,12 @@ func (w *welch) onHost() stagekit.Step {
 	}
 }
 
-func (w *welch) onDevice(g *rig) (stagekit.Step, error) {
+func (w *welch) onDevice(g *gpuSetup) (stagekit.Step, error) {
 	room := w.segments(w.Samples)
 	split, power, window := g.kernel("iq_segments"), g.kernel("iq_power"), g.table(w.window)
 	points, plan := g.transform(cufft.Shape{Batch: w.Channels * room, Rows: 1, Columns: w.bins})
 	return func(dst, src gpu.Span) error {
-		segments, length, scale := w.cut(src)
+		segments, length, scale := w.planSegments(src)
 		err := stagekit.CheckAligned(src, elementTypes[w.code].Size())
 		if err == nil {
 			err = g.stream.Launch(split, gpu.Cover(w.Channels*room*w.bins), gpu.Pointer(points), gpu.Pointer(src), gpu.Pointer(window),

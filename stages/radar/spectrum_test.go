@@ -21,7 +21,7 @@ func convert[T int8 | uint8 | int16 | uint16 | int32 | uint32 | float32 | float6
 	return pack(out)
 }
 
-func TestSpectraOfEveryTypeAreWelchs(t *testing.T) {
+func TestSpectraOfEveryTypeMatchWelchsMethod(t *testing.T) {
 	const samples, channels, bins = 400, 3, 37
 	random, values := rand.New(rand.NewPCG(3, 4)), make([]float64, 2*samples*channels)
 	for i := range values {

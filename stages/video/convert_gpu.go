@@ -13,20 +13,20 @@ import (
 //go:embed rgb.ptx
 var rgbPTX string
 
-// These are rgb.cu's.
+// These must match THREADS, RUN and TILE_ROWS in rgb.cu.
 const (
 	blockThreads = 256
 	runPixels    = 8
 	tileRows     = 4
 )
 
-// The widest tile, and the shared memory within which several blocks fit on a multiprocessor.
+// maxTileBytes limits the shared memory of a block, so that several blocks fit on a multiprocessor.
 const (
 	maxTileWidth = 256
 	maxTileBytes = 28 << 10
 )
 
-// A tiling is how the resizing kernels divide their work.
+// A tiling is how the resize kernels divide the output among thread blocks.
 type tiling struct {
 	width  int
 	planes int
@@ -34,12 +34,12 @@ type tiling struct {
 	spans  []span // one for each column of tiles
 }
 
-// A span is rgb.cu's Span.
+// A span is the range of source values that a column of tiles reads. It must match struct Span in rgb.cu.
 type span struct{ Lo, Hi [2]int32 }
 
 func (t tiling) bytes() int { return 4 * tileRows * (t.pitch[0] + (t.planes-1)*t.pitch[1]) }
 
-// tile finds the widest tile whose source samples fit in shared memory. maxShrink ensures that one does.
+// tile returns the widest tiling whose source samples fit in shared memory. maxShrink guarantees that there is one.
 func (p *plan) tile() tiling {
 	planes := len(slices.Compact([]int{p.parts[0].offset, p.parts[1].offset, p.parts[2].offset}))
 	first := [2]int{p.parts[0].first, max(p.parts[1].first, p.parts[2].first)}
@@ -51,18 +51,18 @@ func (p *plan) tile() tiling {
 		t := tiling{width: width, planes: planes}
 		for left := 0; left < p.width; left += width {
 			var lo, hi [2]int
-			for kind, f := range p.columns {
-				last, step := f.taps[min(left+width, p.width)-1], p.parts[kind].step
-				lo[kind], hi[kind] = int(f.taps[left].First)*step/group*group, int(last.First+last.Count-1)*step+first[kind]
+			for isChroma, f := range p.columns {
+				last, step := f.taps[min(left+width, p.width)-1], p.parts[isChroma].step
+				lo[isChroma], hi[isChroma] = int(f.taps[left].First)*step/group*group, int(last.First+last.Count-1)*step+first[isChroma]
 			}
 			if planes == 1 {
 				lo[0], hi[0] = min(lo[0], lo[1]), max(hi[0], hi[1])
 				lo[1], hi[1] = lo[0], hi[0]
 			}
 			var s span
-			for kind := range t.pitch {
-				n := size.RoundUp(hi[kind]+1-lo[kind], group)
-				s.Lo[kind], s.Hi[kind], t.pitch[kind] = int32(lo[kind]), int32(hi[kind]), max(t.pitch[kind], n+n/8)
+			for isChroma := range t.pitch {
+				n := size.RoundUp(hi[isChroma]+1-lo[isChroma], group)
+				s.Lo[isChroma], s.Hi[isChroma], t.pitch[isChroma] = int32(lo[isChroma]), int32(hi[isChroma]), max(t.pitch[isChroma], n+n/8)
 			}
 			t.spans = append(t.spans, s)
 		}
@@ -108,7 +108,7 @@ func (p *plan) loadKernel(stream *gpu.Stream, onClose func(release func() error)
 	}, gpu.Copy(buffer.Span(), gpu.WrapBytes(tables).Span())
 }
 
-// args returns the words of rgb.cu's Plan that follow its pointers.
+// args returns the fields of struct Plan in rgb.cu that follow its three pointers.
 func (p *plan) args(t tiling) (args []gpu.Arg) {
 	ints := func(values ...int) {
 		for _, v := range values {

@@ -37,7 +37,7 @@ func runFFmpeg(t *testing.T, args string, input []byte) []byte {
 }
 
 // ffmpeg packs each layout, and the writer must give the planes back.
-func TestPackedLayoutsAreFFmpegs(t *testing.T) {
+func TestPackedLayoutsMatchFFmpeg(t *testing.T) {
 	for _, c := range []struct{ packed, planar, how string }{
 		{"50x6:uyvy", "yuv422p", "-pix_fmt uyvy422"},
 		{"50x6:yuyv", "yuv422p", "-pix_fmt yuyv422"},

@@ -6,14 +6,14 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 )
 
-// A coding is how the n-th value of a row is stored. The numbers are rgb.cu's too.
+// A coding is how the values of a row are stored in bytes. The constants must match the enum in rgb.cu.
 type coding int32
 
 const (
 	codeByte  coding = iota
-	codeWord         // little-endian
-	codeBig10        // ten bits each, the most significant first
-	codeV210         // three to a little-endian 32-bit word
+	codeWord         // a little-endian 16-bit word each
+	codeBig10        // 10 bits each, most significant bit first
+	codeV210         // three 10-bit values in a little-endian 32-bit word
 )
 
 // wordBytes returns the size of the words in which a coding stores its values.
@@ -21,30 +21,29 @@ func (c coding) wordBytes() int {
 	return [...]int{codeByte: 1, codeWord: 2, codeBig10: 1, codeV210: 4}[c]
 }
 
-// A component locates the samples of Y, Cb, Cr or alpha, or of R, G or B. Sample x of row y is value
-// first + x×step of the row that begins at byte offset + y×stride.
+// A component locates the samples of one of Y, Cb, Cr and alpha, or R, G and B. Row y starts at byte offset + y×stride,
+// and sample x is value number first + x×step in that row.
 type component struct {
 	offset, stride int
 	first, step    int
 	width, height  int
 }
 
-// A geometry locates every sample of a frame. It is the one description of the arrangements, which
-// the host code and the kernels both follow.
+// A geometry locates every sample in a frame of one layout. Both the host code and the GPU kernels use it.
 type geometry struct {
 	pixelFormat
-	shift uint // unused low bits of a word
+	shift uint // the number of unused low bits in a word
 	parts [4]component
-	row   int // bytes in a row of the first plane, less any padding
-	align int // what a stride must be a multiple of
-	size  int
+	row   int // bytes in a row of the first plane, without padding
+	align int // a stride must be a multiple of this
+	size  int // bytes in a frame
 }
 
 func ceilDiv(n, unit int) int { return (n + unit - 1) / unit }
 
 func ceilShift(n int, shift uint) int { return (n + 1<<shift - 1) >> shift }
 
-// geometry needs a known arrangement, a depth, and dimensions within their limits.
+// geometry requires a known pixel format, a depth, and a width and height within their limits.
 func (l Layout) geometry() geometry {
 	g := geometry{pixelFormat: l.Pixels.describe()}
 	if l.Depth > 8 && g.storage != packed {
@@ -86,7 +85,7 @@ func (l Layout) geometry() geometry {
 	return g
 }
 
-// unpack copies row y of a component to dst, which is as long as the component is wide.
+// unpack copies row y of a component to dst, whose length must be the component's width.
 func (g *geometry) unpack(dst []uint16, frame []byte, c *component, y int) {
 	row, n := frame[c.offset+y*c.stride:], c.first
 	switch g.coding {
@@ -115,7 +114,7 @@ func (g *geometry) unpack(dst []uint16, frame []byte, c *component, y int) {
 	}
 }
 
-// pack is the reverse of unpack, into a frame that began as zeros.
+// pack is the inverse of unpack. The frame must start out zeroed, as values that share a byte are ORed in.
 func (g *geometry) pack(frame []byte, src []uint16, c *component, y int) {
 	row := frame[c.offset+y*c.stride:]
 	for x, v := range src {

@@ -1,12 +1,3 @@
-// Package video reads, writes and converts uncompressed video.
-//
-//	p.From(video.ReadY4M(file)).
-//		Then(stages.ToGPU(0)).
-//		Then(video.Tensor(pipeline.Float16, video.Resize(640, 360))).
-//		To(model)
-//
-// A [Layout] describes the frames. It travels in the stream's [pipeline.Format], so a remote consumer
-// needs no settings.
 package video
 
 import (
@@ -25,62 +16,61 @@ import (
 // Kind is the [pipeline.Format.Kind] of video frames.
 const Kind = "video"
 
-// MaxDimension is the most pixels in a row or a column. A frame also holds at most 1 GiB.
+// MaxDimension is the largest width or height, in pixels. A frame is also limited to 1 GiB.
 const MaxDimension = 1 << 16
 
-// Siting says where subsampled chroma lies among the luma samples that share it.
+// Siting is the position of a subsampled chroma sample, relative to the luma samples that share it.
 type Siting string
 
-// The sitings. Where none is stated, 4:2:0 planes are taken as Center, and all else as Left.
+// The sitings. The default is Center for YUV420, and Left for other formats.
 const (
 	Center  Siting = "center"  // in the middle, as in JPEG
-	Left    Siting = "left"    // with the first column, between the rows, as in MPEG-2
-	TopLeft Siting = "topleft" // with the first sample
+	Left    Siting = "left"    // on the first column, between the rows, as in MPEG-2
+	TopLeft Siting = "topleft" // on the first sample
 )
 
-// Range says which code values are black and white.
+// Range says which code values stand for black and white.
 type Range string
 
-// The ranges. Where none is stated, RGB and Mono are taken as Full, as in ffmpeg, and all else as Limited.
+// The ranges. As in ffmpeg, the default is Full for RGB and Mono, and Limited for other formats.
 const (
 	Limited Range = "limited" // 16 to 235, at 8 bits
 	Full    Range = "full"
 )
 
-// Matrix says how Y, Cb and Cr give R, G and B.
+// Matrix is the colour matrix that converts Y, Cb and Cr to R, G and B.
 type Matrix string
 
-// The matrices. Where none is stated, a picture that is at least 1280 wide or over 576 high is taken
-// as BT709, and a smaller one as BT601.
+// The matrices. The default is BT709 for a picture at least 1280 wide or over 576 high, and otherwise BT601.
 const (
 	BT601  Matrix = "bt601"
 	BT709  Matrix = "bt709"
 	BT2020 Matrix = "bt2020" // non-constant luminance
 )
 
-// Scan says whether a frame is two fields. An interlaced frame holds them woven, line by line.
+// Scan says whether frames are interlaced. An interlaced frame holds its two fields on alternate lines.
 type Scan string
 
-// The scans.
+// The scan types.
 const (
 	Progressive Scan = "progressive"
 	TopFirst    Scan = "top_first"
 	BottomFirst Scan = "bottom_first"
-	Mixed       Scan = "mixed" // each frame's Y4M tags say
+	Mixed       Scan = "mixed" // the Y4M tags of each frame give its scan
 )
 
-// An Aspect is the width of a pixel over its height. The zero Aspect is unknown.
+// An Aspect is a pixel's width divided by its height. The zero Aspect means unknown.
 type Aspect struct{ Num, Den int }
 
-// A Layout describes video frames. Width, Height and Pixels are needed; a zero value elsewhere means
-// that the source does not say. Layouts are comparable.
+// A Layout describes video frames. Width, Height and Pixels are required. In the other fields, the zero value means
+// that the source did not state one. Layouts can be compared with ==.
 type Layout struct {
 	Width, Height int
 	Pixels        Pixels
-	// Depth is the bits in a sample. It defaults to 8, or to the only depth that Pixels allows.
+	// Depth is the number of bits in a sample. It defaults to 8, or to the only depth that Pixels allows.
 	Depth int
-	// Stride is the bytes from one row to the next, where rows are padded. In separate planes of Cb
-	// and Cr it shrinks with the width.
+	// Stride is the distance in bytes between the starts of two rows, or 0 if rows are not padded. In a planar format
+	// it applies to the Y plane, and is divided by the horizontal subsampling for the Cb and Cr planes.
 	Stride int
 	Siting Siting
 	Range  Range
@@ -88,13 +78,13 @@ type Layout struct {
 	Scan   Scan
 	Aspect Aspect
 	Rate   pipeline.Rate
-	// Tags holds a Y4M header's X tags, such as "XYSCSS=422", with spaces between them.
+	// Tags holds the X tags of a Y4M header, such as "XYSCSS=422", separated by spaces.
 	Tags string
 
-	header string // the Y4M header that this came from, if the writer would spell it otherwise
+	header string // the source's Y4M header, if it differs from canonicalHeader
 }
 
-// String gives the size and arrangement, as [ParseLayout] reads them: "1920x1080:yuv422p10".
+// String returns the size and pixel format in the syntax of [ParseLayout], such as "1920x1080:yuv422p10".
 func (l Layout) String() string {
 	name := string(l.Pixels)
 	if l.Depth > 8 && l.Pixels.describe().depth == 0 {
@@ -103,7 +93,7 @@ func (l Layout) String() string {
 	return fmt.Sprintf("%dx%d:%s", l.Width, l.Height, name)
 }
 
-// complete fills in the depth, and checks the result.
+// complete fills in the default depth and validates the layout.
 func (l Layout) complete() (Layout, error) {
 	pixels := l.Pixels.describe()
 	l.Depth = cmp.Or(l.Depth, pixels.depth, 8)
@@ -150,12 +140,11 @@ func oneOf[T ~string](what string, value T, known ...T) error {
 	return fmt.Errorf("unknown %s %.40q: choose from %v", what, value, known)
 }
 
-// Format returns the format of frames in this layout, whose Size is that of one frame, or says what
-// is wrong with the layout.
+// Format validates the layout and returns the stream format that describes it. The format's Size is that of one frame.
 //
-// The shape is what an array library would want: height × width for Mono, planes × height × width for
-// 4:4:4, height × width × bytes for RGB24, BGR24, UYVY and YUYV, and (height × 3/2) × width for
-// even-sized 4:2:0. Other packed frames are rows of bytes or words, and the rest are flat.
+// The shape suits an array library such as NumPy. It is height × width for Mono, planes × height × width for 4:4:4,
+// height × width × bytes for RGB24, BGR24, UYVY and YUYV, and (height × 3/2) × width for 4:2:0 with even sides. Other
+// packed formats are rows of bytes or words. Anything else is a flat array.
 func (l Layout) Format() (pipeline.Format, error) {
 	l, err := l.complete()
 	if err != nil {
@@ -209,13 +198,13 @@ func (l Layout) attrs() map[string]string {
 		attrs["aspect"] = fmt.Sprintf("%d:%d", l.Aspect.Num, l.Aspect.Den)
 	}
 	if l.header != "" {
-		attrs["y4m_header"] = strconv.Quote(l.header) // it need not be UTF-8, and JSON must be
+		attrs["y4m_header"] = strconv.Quote(l.header) // quoted, as attributes are sent as JSON and it may not be UTF-8
 	}
 	return attrs
 }
 
-// LayoutOf returns the layout that a format describes. It checks the format, which may come from a
-// peer: a frame of the format's Size holds every sample of the layout.
+// LayoutOf returns the layout that a stream format describes. The format may come from another process, so LayoutOf
+// validates it. On success, a frame of f.Size bytes holds every sample of the layout.
 func LayoutOf(f pipeline.Format) (Layout, error) {
 	if f.Kind != Kind {
 		return Layout{}, fmt.Errorf("%s is not video", f)
@@ -225,7 +214,7 @@ func LayoutOf(f pipeline.Format) (Layout, error) {
 		Pixels: Pixels(a["pixels"]), Siting: Siting(a["siting"]), Range: Range(a["range"]),
 		Matrix: Matrix(a["matrix"]), Scan: Scan(a["scan"]), Rate: f.Rate, Tags: a["y4m_tags"],
 	}
-	l.header, _ = strconv.Unquote(a["y4m_header"]) // only a spelling, which the writer checks
+	l.header, _ = strconv.Unquote(a["y4m_header"]) // y4mHeader checks it before use
 	num, den, _ := strings.Cut(a["aspect"], ":")
 	var err error
 	number := func(key, text string) int {

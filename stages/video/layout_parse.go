@@ -8,11 +8,11 @@ import (
 	"strings"
 )
 
-var withDepth = regexp.MustCompile(`^(mono|gr[ae]y|yuva?4\d\d|nv\d\d)p?(\d\d?)?$`)
+var depthSuffix = regexp.MustCompile(`^(mono|gr[ae]y|yuva?4\d\d|nv\d\d)p?(\d\d?)?$`)
 
-// ParseLayout reads WIDTHxHEIGHT:PIXELS, then any of these, each after a colon: a [Matrix], a [Range],
-// a [Siting], a [Scan], fps=N or fps=N/D, and stride=BYTES. PIXELS is a [Pixels] value, with a depth
-// after a "p" if it is over 8, or ffmpeg's name for the same. Case does not matter.
+// ParseLayout parses WIDTHxHEIGHT:PIXELS, in any case. PIXELS is a [Pixels] value or ffmpeg's name for it. A depth over
+// 8 follows after a "p". Any of these may come next, each after a colon: a [Matrix], a [Range], a [Siting], a [Scan],
+// fps=N or fps=N/D, and stride=BYTES.
 //
 //	1920x1080:uyvy
 //	3840x2160:yuv420p10le:bt2020:fps=60000/1001
@@ -31,8 +31,8 @@ func parseLayout(words []string) (l Layout, err error) {
 	}
 	name := strings.TrimSuffix(words[1], "le")
 	name = cmp.Or(pixelAliases[name], name)
-	if m := withDepth.FindStringSubmatch(name); m != nil {
-		l.Depth, _ = strconv.Atoi(m[2]) // none is the default
+	if m := depthSuffix.FindStringSubmatch(name); m != nil {
+		l.Depth, _ = strconv.Atoi(m[2]) // no digits give 0, the default
 		name = cmp.Or(pixelAliases[m[1]], m[1])
 	}
 	l.Pixels = Pixels(name)

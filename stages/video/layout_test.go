@@ -136,7 +136,7 @@ func FuzzFormat(f *testing.F) {
 		}
 		newConverter(newPlan(l, 7, 3, toPacked)).convert(make([]byte, 7*3*3), make([]byte, format.Size))
 		if planar, err := l.toPlanar(); err == nil {
-			if said, err := parseY4M(planar.y4mHeader()); err != nil || said.String() != planar.String() {
+			if parsed, err := parseY4M(planar.y4mHeader()); err != nil || parsed.String() != planar.String() {
 				t.Fatalf("%#v has the header %q: %v", l, planar.y4mHeader(), err)
 			}
 		}

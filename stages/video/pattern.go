@@ -9,9 +9,9 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// Pattern returns a source of test pictures in any layout and any memory: 75% colour bars over a grey
-// ramp, with a band in negative that moves down two rows a frame. It goes as fast as the next stages
-// take it, and ends only if [Frames] says so.
+// Pattern returns a source of test pictures, in any layout and any memory. A picture shows 75% colour bars above a grey
+// ramp, with an inverted band that moves down two rows each frame. The source runs as fast as later stages take its
+// frames. It never ends, unless it is given [Frames].
 func Pattern(l Layout, options ...SourceOption) pipeline.Source {
 	return &pattern{l, stagekit.Apply(sourceConfig{}, options)}
 }
@@ -32,7 +32,7 @@ func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err != nil {
 		return err
 	}
-	// Every frame is rows of two pictures, which are drawn once.
+	// The normal and the inverted picture are drawn once. Each frame is made by copying rows from them.
 	g, copySpan := l.geometry(), gpu.Copy
 	var pictures [2]gpu.Span
 	for i := range pictures {
@@ -87,8 +87,8 @@ func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 	return nil
 }
 
-// bars are white, yellow, cyan, green, magenta, red, blue and black.
-var bars = [8][3]float64{{1, 1, 1}, {1, 1, 0}, {0, 1, 1}, {0, 1, 0}, {1, 0, 1}, {1, 0, 0}, {0, 0, 1}, {}}
+// bars are white, yellow, cyan, green, magenta, red, blue and black, at 75%.
+var bars = [8][3]float64{{.75, .75, .75}, {.75, .75, 0}, {0, .75, .75}, {0, .75, 0}, {.75, 0, .75}, {.75, 0, 0}, {0, 0, .75}, {}}
 
 func drawBars(l Layout, negative bool) []byte {
 	l = l.withDefaults()
@@ -101,7 +101,7 @@ func drawBars(l Layout, negative bool) []byte {
 			grey := float64(x) / float64(max(c.width-1, 1))
 			bar, ramp := bars[x*len(bars)/c.width], [3]float64{grey, grey, grey}
 			for k := range bar {
-				if bar[k] *= 0.75; negative {
+				if negative {
 					bar[k], ramp[k] = 1-bar[k], 1-ramp[k]
 				}
 			}

@@ -5,10 +5,10 @@ import (
 	"strings"
 )
 
-// Pixels names the way in which a frame's samples are arranged. Chroma sizes round up.
+// Pixels is a pixel format: the arrangement of samples in a frame. With an odd width or height, chroma sizes round up.
 type Pixels string
 
-// The planar arrangements hold Y, then Cb, then Cr, at 8 to 16 bits. A sample of over 8 bits lies in
+// The planar formats have a plane each of Y, Cb and Cr, at 8 to 16 bits. A sample of over 8 bits is stored in
 // the low bits of a little-endian 16-bit word.
 const (
 	Mono    Pixels = "mono" // Y alone
@@ -19,17 +19,16 @@ const (
 	YUVA444 Pixels = "yuva444" // with alpha as a fourth plane
 )
 
-// The packed arrangements.
+// The semi-planar and packed formats.
 const (
-	// NV12 is 4:2:0: a plane of Y, then one of Cb Cr pairs. A sample of over 8 bits lies in the high
+	// NV12 is 4:2:0: a plane of Y, then one of Cb Cr pairs. A sample of over 8 bits is stored in the high
 	// bits of a little-endian 16-bit word, as in P010 and P016.
 	NV12 Pixels = "nv12"
 	// UYVY is 8-bit 4:2:2, as Cb Y0 Cr Y1. It is also the 8-bit pixel group of RFC 4175.
 	UYVY Pixels = "uyvy"
 	// YUYV is 8-bit 4:2:2, as Y0 Cb Y1 Cr.
 	YUYV Pixels = "yuyv"
-	// UYVP is 10-bit 4:2:2, as Cb Y0 Cr Y1 in five big-endian bytes: the pixel group of RFC 4175 and
-	// ST 2110-20.
+	// UYVP is 10-bit 4:2:2, as Cb Y0 Cr Y1 in five big-endian bytes: the pixel group of RFC 4175 and ST 2110-20.
 	UYVP Pixels = "uyvp"
 	// V210 is 10-bit 4:2:2, with six pixels in four little-endian words and rows padded to 128 bytes.
 	V210 Pixels = "v210"

@@ -10,11 +10,11 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WritePNG returns a sink that keeps the newest frame, of any layout in host or pinned memory, as an
-// 8-bit picture, converted as by [RGB].
+// WritePNG returns a sink that saves the newest frame as an 8-bit PNG, converted as by [RGB]. The frames may have any
+// layout, and must be in host or pinned memory.
 //
-// The file is replaced whole after the first frame, every second, and at the end, so that it can be
-// watched, and opens after a kill. Frames do not wait for the encoder.
+// The file is replaced atomically after the first frame, once a second, and at the end. You can watch it during a run,
+// and it stays valid if the process is killed. Only the first frame waits for the encoder.
 func WritePNG(path string) pipeline.Sink { return pngWriter(path) }
 
 type pngWriter string

@@ -13,20 +13,20 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// ReadY4M returns a source of the frames in a YUV4MPEG2 file or pipe, which it reads straight into
-// its ring's slots. The caller closes r after the pipeline has run.
+// ReadY4M returns a source that reads a YUV4MPEG2 (Y4M) file or pipe directly into its ring. The caller closes r after
+// the pipeline has run.
 //
-// A fault in the input is an error after the whole frames before it have been sent. Where files have
-// been joined, each new header changes the format. A FRAME line that has tags is the frame's
-// metadata, from which [WriteY4M] restores it.
+// If the input is damaged or cut off, the source sends the whole frames before the damage, and then fails. If several
+// files were concatenated, each new header changes the stream's format. A FRAME line with tags becomes the frame's
+// metadata, so that [WriteY4M] can restore it.
 //
-// Capture times follow the stated rate: from 1970 in a file, and from the first frame's arrival in a
-// pipe. With no rate they are the times of reading.
+// Capture times follow the header's frame rate. They start at the Unix epoch for a file, and at the arrival of the
+// first frame for a pipe. With no rate, a frame's capture time is when it was read.
 func ReadY4M(r io.Reader, options ...SourceOption) pipeline.Source {
 	return &reader{input: r, sourceConfig: stagekit.Apply(sourceConfig{}, options)}
 }
 
-// ReadRaw is [ReadY4M] for frames of a stated layout that follow one another with nothing between.
+// ReadRaw is like [ReadY4M], for an input that holds only frames of the given layout, with no headers.
 func ReadRaw(r io.Reader, l Layout, options ...SourceOption) pipeline.Source {
 	return &reader{input: r, raw: &l, sourceConfig: stagekit.Apply(sourceConfig{}, options)}
 }
@@ -35,16 +35,13 @@ type reader struct {
 	sourceConfig
 	input io.Reader
 	raw   *Layout // nil for Y4M
-	readState
-}
 
-// A readState lasts for one run.
-type readState struct {
+	// The state of one run.
 	env    *pipeline.Env
-	in     *bufio.Reader // small, so that nearly all of a payload bypasses it
+	in     *bufio.Reader // small, so that most of a frame is read directly into its slot
 	out    *pipeline.Output
 	layout Layout
-	header []byte // the line that gave the layout
+	header []byte // the Y4M header that layout was parsed from
 	times  stagekit.Timeline
 	sent   uint64
 }
@@ -57,6 +54,7 @@ func (r *reader) Name() string {
 }
 
 func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
+	r = new(*r) // a copy, so that the source can run again
 	if err := r.RequireHostMemory(); err != nil {
 		return err
 	}
@@ -65,14 +63,14 @@ func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
 		return stagekit.ErrCannotLoop
 	}
 	input := interrupt.Reader(ctx, r.input)
-	r.readState = readState{env: env, in: bufio.NewReaderSize(input, maxY4MLine), times: stagekit.NewTimeline(r.input)}
-	pass := r.passY4M
+	r.env, r.in, r.times = env, bufio.NewReaderSize(input, maxY4MLine), stagekit.NewTimeline(r.input)
+	readOnce := r.readY4M
 	if r.raw != nil {
-		pass = r.passRaw
+		readOnce = r.readRaw
 	}
 	for {
 		before := r.sent
-		if err := pass(ctx); err != nil || !r.Loop || r.sent == before || r.LimitReached(r.sent) {
+		if err := readOnce(ctx); err != nil || !r.Loop || r.sent == before || r.LimitReached(r.sent) {
 			return err
 		}
 		if _, err := r.input.(io.Seeker).Seek(start, io.SeekStart); err != nil {
@@ -96,7 +94,7 @@ func (r *reader) open(l Layout) error {
 	return err
 }
 
-func (r *reader) passRaw(ctx context.Context) error {
+func (r *reader) readRaw(ctx context.Context) error {
 	if err := r.open(*r.raw); err != nil {
 		return err
 	}
@@ -113,7 +111,7 @@ func (r *reader) passRaw(ctx context.Context) error {
 	return nil
 }
 
-func (r *reader) passY4M(ctx context.Context) error {
+func (r *reader) readY4M(ctx context.Context) error {
 	line, err := r.line()
 	line = stagekit.DecodeText(line) // an editor may have added a byte order mark
 	switch {
@@ -137,7 +135,7 @@ func (r *reader) passY4M(ctx context.Context) error {
 			n++
 		case len(line) == 0 && errors.Is(err, io.EOF):
 			return nil
-		case len(line) == 0 && err == nil && r.atEnd(): // an editor's final newline
+		case len(line) == 0 && err == nil && r.atEnd(): // an editor may have added a final newline
 			return nil
 		case errors.Is(err, io.EOF) && (startsWith(line, y4mFrame) || bytes.HasPrefix([]byte(y4mFrame), line)):
 			return fmt.Errorf("the input is cut off in the FRAME line of frame %d, after %d whole frames", n, n)
@@ -158,13 +156,13 @@ func (r *reader) atEnd() bool {
 	return errors.Is(err, io.EOF)
 }
 
-// line returns the next line without its ending, valid until the next read.
+// line returns the next line without its line ending. The result is valid until the next read.
 func (r *reader) line() ([]byte, error) {
 	line, err := r.in.ReadSlice('\n')
 	return bytes.TrimRight(line, "\r\n"), err
 }
 
-// startsWith reports whether the line's first word is the given one.
+// startsWith reports whether the first word of a line is word, in any case.
 func startsWith(line []byte, word string) bool {
 	n := len(word)
 	return len(line) >= n && bytes.EqualFold(line[:n], []byte(word)) && (len(line) == n || line[n] == ' ' || line[n] == '\t')
@@ -182,14 +180,14 @@ func (r *reader) openY4M(line []byte) error {
 	return r.open(l)
 }
 
-// send reads frame n of the input into a slot.
+// send reads frame n of the input into a slot and sends it. line is the frame's FRAME line, or nil for raw video.
 func (r *reader) send(ctx context.Context, n int, line []byte) error {
 	d, err := r.out.Claim(ctx)
 	if err != nil {
 		return err
 	}
 	if len(line) > len(y4mFrame) && d.SetMetadata(line) != nil {
-		_ = d.SetMetadata([]byte(y4mLongFrame)) // that fits
+		_ = d.SetMetadata([]byte(y4mLongFrame)) // short enough not to fail
 	}
 	slot := d.Data().Bytes()
 	got, err := io.ReadFull(r.in, slot)

@@ -1,6 +1,6 @@
-// Converts a frame of any layout to packed RGB or a planar tensor, in one launch: video_resize_* do
-// any frame, and video_convert, faster, the usual ones that keep their size.
-// convert.go is the same arithmetic on the host.
+// Converts a frame of any layout to packed RGB or a planar tensor, in one launch. The video_resize_*
+// kernels handle any frame. video_convert is a faster kernel for common frames that are not resized.
+// convert_host.go does the same arithmetic on the CPU, and convert_gpu.go launches these kernels.
 
 #include <cuda_fp16.h>
 
@@ -10,11 +10,11 @@ typedef unsigned u32;
 
 #define INLINE static __device__ __forceinline__
 
-enum { BYTE, WORD, BIG10, V210 };  // coding, in pixels.go
-enum { PACKED, HALF, FLOAT };      // target, in convert.go
+enum { BYTE, WORD, BIG10, V210 };  // coding, in geometry.go
+enum { PACKED, HALF, FLOAT };      // target, in convert_plan.go
 enum { THREADS = 256, RUN = 8, TILE_ROWS = 4 };
 
-// One output row or column is the sum of count samples from first. Sample k weighs
+// One output row or column is the sum of count samples from first. The weight of sample k is
 // max(0, 1 - |distance + k * slope|) * norm.
 struct __align__(16) Tap {
   int first, count;
@@ -22,12 +22,12 @@ struct __align__(16) Tap {
 };
 
 // The values of a row, from lo to hi inclusive, that a column of tiles needs from the plane that has
-// luma and from those that have only chroma. lo begins a Group.
+// luma and from those that have only chroma. lo is the start of a Group.
 struct __align__(16) Span {
   int lo[2], hi[2];
 };
 
-// Plan is filled, word for word, by plan.args in kernel.go. Index 0 is luma and 1 is chroma.
+// Plan is filled, word for word, by plan.args in convert_gpu.go. Index 0 is luma and 1 is chroma.
 struct Plan {
   const u8 *src;
   u8 *dst;
@@ -37,7 +37,7 @@ struct Plan {
   int coding, outWidth, outHeight, shift, subX, subY, target;
   float matrix[3][4];  // from samples as weigh() scales them
   float scale[3], bias[3];
-  float toPrevious[2], toNext[2];  // what an even or odd pixel takes from the neighbouring chroma, in x and y
+  float toPrevious[2], toNext[2];  // the neighbouring chroma sample's weight at an even or odd pixel, in x and y
   float slopeX[2], slopeY[2];
   int tileWidth, planes, pitch[2];  // pitch: float4s in a plane's tile
 };
@@ -183,14 +183,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) video_convert(const Plan p
   storeRun(p, x, y, out);
 }
 
-// Resizing filters each plane down its columns into shared memory, then across. Going down, a row is
-// just values, whatever component each belongs to, so a thread takes a Group of them in wide loads.
+// Resizing filters each plane down its columns into shared memory, then across. The vertical pass treats
+// all values of a row alike, whatever their component, so a thread reads a Group of them with wide loads.
 template <int CODING> struct Group {
   enum {
     VALUES = CODING == V210 ? 12 : 8,
     BYTES = CODING == BYTE ? 8 : CODING == BIG10 ? 10 : 16,
     ALIGN = CODING == BIG10 ? 2 : BYTES,
-    BATCH = CODING == BYTE ? 6 : 4,  // rows that are asked for before the first is used
+    BATCH = CODING == BYTE ? 6 : 4,  // rows that are loaded before the first is used
   };
   u32 w[CODING == BYTE ? 2 : CODING == BIG10 ? 5 : 4];
 
@@ -217,13 +217,13 @@ template <int CODING> struct Group {
 };
 
 // A tile holds, for each value of a row, a float4 of its TILE_ROWS rows. A gap after every eight
-// spreads neighbouring threads over the banks.
+// spreads neighbouring threads over the shared memory banks.
 extern __shared__ float4 tiles[];
 INLINE u32 place(u32 n) { return n + n / 8; }
 
 INLINE float triangle(float distance) { return __saturatef(1 - fabsf(distance)); }
 
-// filterDown gives one row of one group, whose first value is number n. None past number last is needed.
+// filterDown computes one output row of the Group that starts at value n. Values after last are not needed.
 template <int CODING>
 INLINE void filterDown(const Plan &p, const u8 *plane, int stride, Tap t, float slope, int n, int last, float *sum) {
   typedef Group<CODING> G;
@@ -256,7 +256,7 @@ INLINE void filterDown(const Plan &p, const u8 *plane, int stride, Tap t, float 
   }
 }
 
-// A block makes tileWidth columns of TILE_ROWS rows.
+// A block computes tileWidth columns of TILE_ROWS rows.
 template <int CODING> INLINE void resize(const Plan &p) {
   typedef Group<CODING> G;
   const Tap *rows = p.taps + 2 * p.outWidth;
@@ -310,8 +310,8 @@ template <int CODING> INLINE void resize(const Plan &p) {
   }
 }
 
-// An entry for each coding, so that none pays for another's registers. The blocks that should share a
-// multiprocessor were measured on an H100; ptxas warns that Turing holds only four, and goes on.
+// Each coding has its own kernel, so that it uses only the registers that it needs. The blocks per
+// multiprocessor were tuned on an H100. ptxas warns that Turing holds only four, which is harmless.
 extern "C" __global__ void __launch_bounds__(THREADS, 6) video_resize_byte(const Plan p) { resize<BYTE>(p); }
 extern "C" __global__ void __launch_bounds__(THREADS, 6) video_resize_word(const Plan p) { resize<WORD>(p); }
 extern "C" __global__ void __launch_bounds__(THREADS, 4) video_resize_big10(const Plan p) { resize<BIG10>(p); }

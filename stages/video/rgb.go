@@ -12,23 +12,22 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// TensorKind is the [pipeline.Format.Kind] of what [Tensor] sends.
+// TensorKind is the [pipeline.Format.Kind] of the frames that [Tensor] sends.
 const TensorKind = "tensor"
 
-// maxShrink is how many times smaller a side may become. It bounds a kernel's shared memory.
+// maxShrink is the largest factor by which a side may shrink. It bounds the kernel's use of shared memory.
 const maxShrink = 256
 
 // A ConvertOption configures [RGB] or [Tensor].
 type ConvertOption func(*rgbStage)
 
-// Resize sets the output's size. With one side at 0, the picture keeps its shape, allowing for its
-// pixel aspect. The filter is bilinear, and widens when shrinking so that nothing aliases. A side may
-// shrink by up to 256 times.
+// Resize sets the size of the output. If one side is 0, it is chosen to keep the picture's displayed aspect ratio. The
+// filter is bilinear, with antialiasing when shrinking. A side may shrink by a factor of up to 256.
 func Resize(width, height int) ConvertOption {
 	return func(s *rgbStage) { s.width, s.height = width, height }
 }
 
-// Normalize makes each of a tensor's values (v - mean) / std, for R, G and B from 0 to 1.
+// Normalize maps each value v of a [Tensor], from 0 to 1, to (v - mean) / std. The arrays are in the order R, G, B.
 func Normalize(mean, std [3]float64) ConvertOption {
 	return func(s *rgbStage) { s.mean, s.std, s.normalize = mean, std, true }
 }
@@ -37,19 +36,19 @@ func Normalize(mean, std [3]float64) ConvertOption {
 func AssumeMatrix(m Matrix) ConvertOption { return func(s *rgbStage) { s.matrix = m } }
 
 // AssumeRange overrides the input's range.
-func AssumeRange(r Range) ConvertOption { return func(s *rgbStage) { s.levels = r } }
+func AssumeRange(r Range) ConvertOption { return func(s *rgbStage) { s.colorRange = r } }
 
-// RGB returns a processor that converts video of any layout to full-range [RGB24]. It runs where the
-// frames are: as one kernel on a GPU, and else on the host's cores.
+// RGB returns a processor that converts video of any layout to full-range [RGB24]. Frames in GPU memory are converted
+// by one kernel launch, and other frames on the CPU. The output is in the same memory as the input.
 //
-// Chroma is interpolated from where it is sited. The transfer curve and the primaries stay as they
-// are, alpha is left out, and an interlaced frame is taken as one picture.
+// Chroma is interpolated according to its [Siting]. The transfer curve and the primaries are not changed, alpha is
+// dropped, and an interlaced frame is treated as one picture.
 func RGB(options ...ConvertOption) pipeline.Processor {
 	return new(stagekit.Apply(rgbStage{name: "rgb"}, options))
 }
 
-// Tensor is [RGB] with a planar result for a neural network: 3 × height × width of
-// [pipeline.Float16] or [pipeline.Float32], from 0 to 1 unless [Normalize] says otherwise.
+// Tensor is like [RGB], but produces a planar tensor for a neural network. Its shape is 3 × height × width, and element
+// is [pipeline.Float16] or [pipeline.Float32]. Values are from 0 to 1, unless [Normalize] is given.
 func Tensor(element pipeline.Type, options ...ConvertOption) pipeline.Processor {
 	return new(stagekit.Apply(rgbStage{name: "tensor", element: cmp.Or(element, pipeline.Uint8)}, options))
 }
@@ -61,22 +60,22 @@ type rgbStage struct {
 	mean, std     [3]float64
 	normalize     bool
 	matrix        Matrix
-	levels        Range
+	colorRange    Range
 }
 
 func (s *rgbStage) Name() string { return s.name }
 
-// size returns the output's sides.
+// size returns the width and height of the output.
 func (s *rgbStage) size(l Layout) (w, h int, err error) {
-	shape := float64(l.Width) * float64(max(l.Aspect.Num, 1)) / (float64(l.Height) * float64(max(l.Aspect.Den, 1)))
+	aspect := float64(l.Width) * float64(max(l.Aspect.Num, 1)) / (float64(l.Height) * float64(max(l.Aspect.Den, 1)))
 	side := func(v float64) int { return int(min(max(math.Round(v), 1), math.MaxInt32)) }
 	switch w, h = s.width, s.height; {
 	case w == 0 && h == 0:
 		w, h = l.Width, l.Height
 	case w == 0:
-		w = side(float64(h) * shape)
+		w = side(float64(h) * aspect)
 	case h == 0:
-		h = side(float64(w) / shape)
+		h = side(float64(w) / aspect)
 	}
 	switch {
 	case w < 1 || h < 1 || w > MaxDimension || h > MaxDimension:
@@ -87,9 +86,9 @@ func (s *rgbStage) size(l Layout) (w, h int, err error) {
 	return w, h, err
 }
 
-// plan returns the conversion of a layout, and the format of its result.
+// plan returns the conversion plan for an input layout, and the output's format.
 func (s *rgbStage) plan(l Layout) (_ *plan, f pipeline.Format, err error) {
-	l.Matrix, l.Range = cmp.Or(s.matrix, l.Matrix), cmp.Or(s.levels, l.Range)
+	l.Matrix, l.Range = cmp.Or(s.matrix, l.Matrix), cmp.Or(s.colorRange, l.Range)
 	if l, err = l.complete(); err != nil {
 		return nil, f, err
 	}
@@ -151,7 +150,7 @@ func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline
 	return stagekit.Transform(env, pipeline.OutputConfig{Format: format, Memory: in.Memory}, p.size, convert)
 }
 
-// open returns the function that follows the plan in the given memory.
+// open returns a function that runs the conversion on frames in the given memory.
 func (p *plan) open(env *pipeline.Env, memory gpu.Memory) (stagekit.Step, error) {
 	if !memory.OnDevice() {
 		c := newConverter(p)

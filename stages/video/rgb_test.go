@@ -27,7 +27,7 @@ var everyLayout = []string{
 // nearest one, and a float16 too, but for float32's own error.
 var tolerance = map[pipeline.Type]float64{pipeline.Uint8: 0.5/255 + 1e-5, pipeline.Float16: 1.0/4096 + 1e-5, pipeline.Float32: 1e-5}
 
-// hostAndGPU runs a test in host memory, and on the real GPU. The fake cannot run these kernels.
+// hostAndGPU runs a test in host memory, and on the real GPU. The mock GPU cannot run these kernels.
 func hostAndGPU(t *testing.T, test func(*testing.T, gpu.Memory)) {
 	t.Run("host", func(t *testing.T) { test(t, gpu.Host) })
 	t.Run("GPU", func(t *testing.T) { test(t, testMemory(t)) })
@@ -103,7 +103,7 @@ func TestRealClipsAgreeWithTheReference(t *testing.T) {
 	})
 }
 
-// The GPU's own sizes, where the reference would take too long: the host, which it has checked, stands in.
+// The reference is too slow at 4K, so the GPU is compared with the host code, which the reference has checked.
 func TestTheGPUAgreesWithTheHostAt4K(t *testing.T) {
 	memory := cudatest.Real(t).Memory()
 	for _, name := range []string{"nv12", "v210"} {
@@ -123,14 +123,14 @@ func TestNormalizeAndOverrides(t *testing.T) {
 	hostAndGPU(t, func(t *testing.T, memory gpu.Memory) {
 		mean, std := [3]float64{0.485, 0.456, 0.406}, [3]float64{0.229, 0.224, 0.225}
 		p := randomPicture(testenv.Must(ParseLayout("16x6:nv12:left:full:bt2020")), rand.New(rand.NewPCG(3, 4)))
-		said := p.Layout
-		said.Range, said.Matrix = Limited, BT601
+		stated := p.Layout
+		stated.Range, stated.Matrix = Limited, BT601
 		for _, w := range []int{16, 5} {
 			want := p.reference(w, 6)
 			for i := range want {
 				want[i] = (want[i] - mean[i/(6*w)]) / std[i/(6*w)]
 			}
-			out := convert(t, memory, said, p.bytes(), Tensor(pipeline.Float32, Resize(w, 6), Normalize(mean, std), AssumeRange(Full), AssumeMatrix(BT2020)))
+			out := convert(t, memory, stated, p.bytes(), Tensor(pipeline.Float32, Resize(w, 6), Normalize(mean, std), AssumeRange(Full), AssumeMatrix(BT2020)))
 			if worst, _ := difference(planes(pipeline.Float32, out.Frames[0].Data), want); !(worst < 5e-5) || !slices.Equal(out.Format.Shape, []int{3, 6, w}) {
 				t.Errorf("%s is off by %.3g", out.Format, worst)
 			}
@@ -159,7 +159,7 @@ func TestResizeKeepsTheShapeAndTheClock(t *testing.T) {
 	}
 }
 
-func TestConversionsThatCannotBeAreRefused(t *testing.T) {
+func TestInvalidConversionsAreRefused(t *testing.T) {
 	format := testenv.Must(testenv.Must(ParseLayout("1000x4:nv12")).Format())
 	for want, stage := range map[string]pipeline.Processor{
 		"float16 or float32":   Tensor(pipeline.Int8),

@@ -7,8 +7,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-
-	"github.com/penstock-go/penstock/pipeline"
 )
 
 const (
@@ -16,10 +14,10 @@ const (
 	y4mFrame   = "FRAME"
 	maxY4MLine = 4096
 
-	// y4mLongFrame is the metadata of a frame whose FRAME line does not fit there.
+	// y4mLongFrame replaces a FRAME line that is too long to be a frame's metadata.
 	y4mLongFrame = y4mFrame + "\nlong"
 
-	// Y4M has no tag for the matrix. Other readers skip an X tag that they do not know.
+	// Y4M has no standard tag for the matrix. Other readers ignore X tags that they do not know.
 	rangeTag, matrixTag = "XCOLORRANGE=", "XCOLORMATRIX="
 )
 
@@ -29,13 +27,13 @@ var (
 	y4mChroma  = regexp.MustCompile(`^(?:(mono|411|420|422|444)(?:p?(\d\d?))?|(420)(jpeg|mpeg2|paldv)|444(alpha))$`)
 )
 
-// parseY4M reads a stream's header, without its newline.
+// parseY4M parses a stream header, without its newline.
 func parseY4M(line string) (Layout, error) {
 	l, err := parseY4MTags(line)
 	if err != nil {
 		return Layout{}, fmt.Errorf("the Y4M header %.80q: %w", line, err)
 	}
-	if l.spell() != line {
+	if l.canonicalHeader() != line {
 		l.header = line
 	}
 	return l, nil
@@ -47,7 +45,7 @@ func parseY4MTags(line string) (Layout, error) {
 		return Layout{}, errors.New("it must be one line that begins with " + y4mMagic)
 	}
 	l := Layout{Width: -1, Height: -1}
-	var chroma, oldChroma string
+	var chroma, yscss string
 	var tags []string
 	for _, word := range words[1:] {
 		ok, value := true, strings.ToLower(word[1:])
@@ -57,13 +55,9 @@ func parseY4MTags(line string) (Layout, error) {
 		case "H":
 			l.Height, ok = parseCount(value)
 		case "F":
-			if l.Rate.Num, l.Rate.Den, ok = parsePair(value, ":"); !isRatio(l.Rate.Num, l.Rate.Den) {
-				l.Rate = pipeline.Rate{} // "0:1" is written for unknown too
-			}
+			l.Rate.Num, l.Rate.Den, ok = parseY4MRatio(value)
 		case "A":
-			if l.Aspect.Num, l.Aspect.Den, ok = parsePair(value, ":"); !isRatio(l.Aspect.Num, l.Aspect.Den) {
-				l.Aspect = Aspect{}
-			}
+			l.Aspect.Num, l.Aspect.Den, ok = parseY4MRatio(value)
 		case "I":
 			l.Scan, ok = y4mScans[value]
 		case "C":
@@ -75,7 +69,7 @@ func parseY4MTags(line string) (Layout, error) {
 			case key == "colormatrix" && setting != "" && oneOf("", Matrix(setting), BT601, BT709, BT2020) == nil:
 				l.Matrix = Matrix(setting)
 			case key == "yscss":
-				oldChroma = setting
+				yscss = setting
 				fallthrough
 			default:
 				tags = append(tags, "X"+strings.ToValidUTF8(word[1:], "?"))
@@ -89,7 +83,7 @@ func parseY4MTags(line string) (Layout, error) {
 		return l, errors.New("it needs a width (W) and a height (H)")
 	}
 	l.Tags = strings.Join(tags, " ")
-	chroma = cmp.Or(chroma, oldChroma, "420jpeg")
+	chroma = cmp.Or(chroma, yscss, "420jpeg")
 	m := y4mChroma.FindStringSubmatch(chroma)
 	switch {
 	case m == nil:
@@ -102,12 +96,20 @@ func parseY4MTags(line string) (Layout, error) {
 	default:
 		l.Pixels, l.Siting = Pixels("yuv"+m[1]+m[3]), y4mSitings[m[4]]
 	}
-	l.Depth, _ = strconv.Atoi(m[2]) // none is the default
+	l.Depth, _ = strconv.Atoi(m[2]) // no digits give 0, the default
 	return l.complete()
 }
 
-// spell returns the usual header for a planar layout.
-func (l Layout) spell() string {
+// parseY4MRatio parses "N:D". It returns 0:0 for an unknown ratio, which some writers give as "0:1".
+func parseY4MRatio(text string) (num, den int, ok bool) {
+	if num, den, ok = parsePair(text, ":"); !isRatio(num, den) {
+		return 0, 0, ok
+	}
+	return num, den, ok
+}
+
+// canonicalHeader returns the Y4M header for a planar layout, with the tags in their usual order and form.
+func (l Layout) canonicalHeader() string {
 	chroma := strings.TrimPrefix(string(l.Pixels), "yuv")
 	switch {
 	case l.Pixels == YUVA444:
@@ -142,7 +144,7 @@ func keyOf[V comparable](m map[string]V, value V) string {
 	return ""
 }
 
-// planar returns the layout in which Y4M holds the same samples.
+// toPlanar returns the planar, unpadded layout that holds the same samples in a Y4M file.
 func (l Layout) toPlanar() (Layout, error) {
 	from := l.Pixels.describe()
 	switch {
@@ -151,7 +153,7 @@ func (l Layout) toPlanar() (Layout, error) {
 	case l.Pixels == YUVA444 && l.Depth > 8:
 		return l, fmt.Errorf("Y4M holds alpha only at 8 bits, not %d: write .raw", l.Depth)
 	case from.storage == semiPlanar:
-		l.Siting = cmp.Or(l.Siting, Left) // planar 4:2:0 has another default
+		l.Siting = cmp.Or(l.Siting, Left) // state it, as planar 4:2:0 defaults to Center
 	}
 	for _, to := range pixelFormats {
 		if to.storage == planar && to.components == from.components && to.subX == from.subX && to.subY == from.subY {
@@ -162,12 +164,12 @@ func (l Layout) toPlanar() (Layout, error) {
 	return l, nil
 }
 
-// y4mHeader returns the header for a planar layout: the source's own, if that still tells the truth.
+// y4mHeader returns the header to write for a planar layout. It keeps the source's header if that still matches.
 func (l Layout) y4mHeader() string {
 	source := l.header
 	l.header = ""
-	if said, err := parseY4MTags(source); err == nil && said == l {
+	if parsed, err := parseY4MTags(source); err == nil && parsed == l {
 		return source
 	}
-	return l.spell()
+	return l.canonicalHeader()
 }

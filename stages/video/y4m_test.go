@@ -44,8 +44,8 @@ func noise(n int, seed byte) []byte {
 	return data
 }
 
-// across passes a Y4M file to the writer, with its format in JSON on the way as in a stream.
-func across(ctx context.Context, file []byte) (*pipelinetest.Recording, []byte, error) {
+// roundTrip reads a Y4M file and writes it again. The format passes through JSON, as it does in a stream.
+func roundTrip(ctx context.Context, file []byte) (*pipelinetest.Recording, []byte, error) {
 	got, err := pipelinetest.Run(ctx, ReadY4M(iotest.HalfReader(bytes.NewReader(file)), Slots(2)))
 	if err != nil {
 		return got, nil, err
@@ -59,10 +59,10 @@ func across(ctx context.Context, file []byte) (*pipelinetest.Recording, []byte, 
 	return got, out.Bytes(), err
 }
 
-func TestRealClipsCrossByteForByte(t *testing.T) {
+func TestRealClipsRoundTripByteForByte(t *testing.T) {
 	for name, sum := range clips {
 		file := testenv.Must(os.ReadFile(testenv.Sample(t, "video/"+name)))
-		got, out, err := across(t.Context(), file)
+		got, out, err := roundTrip(t.Context(), file)
 		if err != nil || !bytes.Equal(out, file) {
 			t.Errorf("%s changed: %v", name, err)
 		}
@@ -72,7 +72,7 @@ func TestRealClipsCrossByteForByte(t *testing.T) {
 	}
 }
 
-func TestEveryHeaderCrossesByteForByte(t *testing.T) {
+func TestEveryHeaderRoundTripsByteForByte(t *testing.T) {
 	for tags, size := range map[string]int{
 		"W33 H17":                      867,
 		"H17 W33 C420 F0:0":            867,
@@ -91,14 +91,14 @@ func TestEveryHeaderCrossesByteForByte(t *testing.T) {
 		"W300 H200 XCOLORRANGE=FULL XA=1 XCOLORMATRIX=BT2020 XA=1": 90000,
 	} {
 		file := fmt.Appendf(nil, "YUV4MPEG2 %s\nFRAME\n%sFRAME Itii Xa\n%s", tags, noise(size, 1), noise(size, 2))
-		got, out, err := across(t.Context(), file)
+		got, out, err := roundTrip(t.Context(), file)
 		if err != nil || len(got.Frames) != 2 || !bytes.Equal(out, file) {
 			t.Errorf("%q: %d frames, beginning %.90q: %v", tags, len(got.Frames), out, err)
 		}
 	}
 }
 
-func TestFrameTagsAreNeverLostInSilence(t *testing.T) {
+func TestFrameTagsAreNeverLostSilently(t *testing.T) {
 	const whole = "YUV4MPEG2 W2 H1 Cmono\nFRAME Xa\nab"
 	file := whole + "FRAME X" + strings.Repeat("a", 60) + "\ncd"
 	var out bytes.Buffer
@@ -236,7 +236,7 @@ func (d *smallDisk) Write(p []byte) (int, error) {
 }
 
 func TestAFullDiskLeavesWholeFrames(t *testing.T) {
-	for _, width := range []int{10, joinBelow} {
+	for _, width := range []int{10, singleWriteBytes} {
 		header, frame := fmt.Sprintf("YUV4MPEG2 W%d H1 Cmono\n", width), "FRAME\n"+strings.Repeat("y", width)
 		for _, extra := range []int{0, 3, 6, 9} {
 			path := filepath.Join(t.TempDir(), "out.y4m")
@@ -299,14 +299,14 @@ func FuzzY4M(f *testing.F) {
 	f.Add([]byte("YUV4MPEG2 W2 H1 F25:1 Ip A1:1 Cmono XCOLORRANGE=FULL\nFRAME\nabFRAME Itii\ncd"))
 	f.Add([]byte("YUV4MPEG2 W1 H1 C420p10 XYSCSS=420P10\r\nFRAME\nabcdefYUV4MPEG2 W1 H1\n"))
 	f.Fuzz(func(t *testing.T, file []byte) {
-		first, out, err := across(t.Context(), file)
+		first, out, err := roundTrip(t.Context(), file)
 		if err != nil && strings.Contains(err.Error(), "panic") {
 			t.Fatal(err)
 		}
 		if err != nil || len(first.Formats) != 1 {
 			return
 		}
-		second, again, err := across(t.Context(), out)
+		second, again, err := roundTrip(t.Context(), out)
 		if err != nil || !bytes.Equal(again, out) || !bytes.Equal(bytes.Join(first.Payloads(), nil), bytes.Join(second.Payloads(), nil)) {
 			t.Fatalf("%q was written as %q, and that as %q: %v", file, out, again, err)
 		}

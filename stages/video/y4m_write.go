@@ -12,27 +12,28 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WriteY4M returns a sink that writes frames in host or pinned memory as YUV4MPEG2. The caller closes
-// w after the pipeline has run.
+// WriteY4M returns a sink that writes frames in host or pinned memory as YUV4MPEG2. The caller closes w after the
+// pipeline has run.
 //
-// What [ReadY4M] read comes out byte for byte. Packed and padded layouts are rearranged into planes,
-// with the same samples; RGB is refused. A file has one header, so a change of format after the first
-// frame is an error. So is a frame whose FRAME line was over [pipeline.MaxMetadata] bytes, as its
-// tags would be lost. If a write to a file fails, the file is cut back to its whole frames.
+// A stream from [ReadY4M] is reproduced byte for byte. Packed and padded layouts are rearranged into planes, without
+// changing the samples. If a write to a file fails, the file is truncated to its whole frames.
+//
+// RGB input is an error. So is a change of format after the first frame, because a file has one header. So is a frame
+// whose FRAME line was over [pipeline.MaxMetadata] bytes, because its tags would be lost.
 func WriteY4M(w io.Writer) pipeline.Sink { return &y4mWriter{w: w} }
 
 type y4mWriter struct {
 	w      io.Writer
-	layout Layout // as written
-	header string // until it is written, with the first frame or at the end
+	layout Layout // of the file
+	header string // empty once it has been written
 	frames int
 	buffer []byte
 }
 
 func (*y4mWriter) Name() string { return "write-y4m" }
 
-// joinBelow is the frame size under which a copy costs less than a second write.
-const joinBelow = 32 << 10
+// A frame under singleWriteBytes is copied after its FRAME line, which costs less than a second write call.
+const singleWriteBytes = 32 << 10
 
 func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	l, err := hostLayout(env)
@@ -43,12 +44,12 @@ func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 	if err != nil {
 		return nil, err
 	}
-	if err := y.begin(output); err != nil {
+	if err := y.setLayout(output); err != nil {
 		return nil, err
 	}
 	stagekit.OnFinalClose(env, y.writeHeader) // for a stream with no frames
 	g := l.geometry()
-	direct := g == output.geometry()
+	alreadyPlanar := g == output.geometry()
 	row := make([]uint16, l.Width)
 	return func(_ context.Context, f pipeline.Frame) error {
 		if err := stagekit.CheckLength(f, g.size); err != nil {
@@ -56,7 +57,7 @@ func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		}
 		line, data := f.Metadata(), f.Data().Bytes()[:g.size]
 		if string(line) == y4mLongFrame {
-			return fmt.Errorf("the FRAME line of frame %d is over %d bytes, so its tags did not travel with it: "+
+			return fmt.Errorf("the FRAME line of frame %d is over %d bytes, so its tags were not sent with it: "+
 				"write .raw or .npy, or remove the tags with ffmpeg -i INPUT -strict -1 -f yuv4mpegpipe -", f.Sequence(), pipeline.MaxMetadata)
 		}
 		if !startsWith(line, y4mFrame) || bytes.ContainsAny(line, "\r\n") {
@@ -66,9 +67,9 @@ func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 			return err
 		}
 		y.buffer = append(append(y.buffer[:0], line...), '\n')
-		if !direct {
+		if !alreadyPlanar {
 			y.buffer, data = g.appendPlanes(y.buffer, data, row), nil
-		} else if len(data) < joinBelow {
+		} else if len(data) < singleWriteBytes {
 			y.buffer, data = append(y.buffer, data...), nil
 		}
 		if err := stagekit.WriteWhole(y.w, y.buffer, data); err != nil {
@@ -79,14 +80,14 @@ func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 	}, nil
 }
 
-func (y *y4mWriter) begin(l Layout) error {
+func (y *y4mWriter) setLayout(l Layout) error {
 	header := l.y4mHeader()
 	l.header, l.Tags = "", "" // they do not change what the frames mean
 	if y.frames == 0 {
 		y.layout, y.header = l, header+"\n"
 	} else if l != y.layout {
 		return fmt.Errorf("after %d frames the video changed from %q to %q, and a Y4M file holds one format: write the rest to another file",
-			y.frames, y.layout.spell(), l.spell())
+			y.frames, y.layout.canonicalHeader(), l.canonicalHeader())
 	}
 	return nil
 }
@@ -100,7 +101,7 @@ func (y *y4mWriter) writeHeader() error {
 	return stagekit.WriteWhole(y.w, []byte(header))
 }
 
-// appendPlanes appends a frame's samples as Y4M holds them. row is scratch, as long as the frame is wide.
+// appendPlanes appends a frame's samples as Y4M planes. row is scratch space, with the frame's width.
 func (g *geometry) appendPlanes(dst, frame []byte, row []uint16) []byte {
 	for i := range g.components {
 		c := &g.parts[i]

@@ -9,28 +9,28 @@ import (
 	"slices"
 )
 
-// The samples are judged once, on a frame or on windowBytes if that is less. Blank frames and the few
-// values of a noiseless pattern prove nothing, so the judgement waits for more than those.
+// The encoding is checked once, after one frame or windowBytes, whichever is less. Blank frames and noiseless patterns
+// say nothing about it, so the check also waits for minWords words with minValues distinct values.
 const (
 	windowBytes = 64 << 10
-	leastWords  = 256
-	leastValues = 16
-	// A count is negligible if it is this many times below another. Good samples come nowhere near:
-	// the worst case, a sine at full scale, is six times as often near its peaks as near zero.
+	minWords    = 256
+	minValues   = 16
+	// A count is negligible if another is this many times greater. Valid samples stay far below that ratio. The worst
+	// case is a full-scale sine, which is near its peaks six times as often as near zero.
 	negligible = 64
 )
 
-// counts describes the stored words, leaving out the zeros that fill a lost packet.
-type counts struct {
+// wordStats summarises the stored words. It ignores groups of four zeros, which may be filler for a lost packet.
+type wordStats struct {
 	bytes, words, values int
 	histogram            [1 << 16]int32
-	busy                 [4]int // the words that are neither 0 nor −1, by position in a group of four
+	busy                 [4]int // for each position in a group of four, the words that are neither 0 nor −1
 }
 
-// Check takes the stored bytes from a position in the recording. It fails, before the end of the first frame that
-// shows it, if they are clearly not in the stated encoding. After that frame it costs nothing.
+// Check examines stored bytes, which start at offset at in the recording. If they are clearly not in the stated
+// encoding, it fails by the end of the first frame that shows this. Once it has decided, later calls do nothing.
 func (d *Decoder) Check(stored []byte, at int64) error {
-	c := d.counts
+	c := d.stats
 	if c == nil {
 		return nil
 	}
@@ -39,25 +39,26 @@ func (d *Decoder) Check(stored []byte, at int64) error {
 	for groups := stored[min(int(-at&7), len(stored)):]; len(groups) >= 8 && c.words < math.MaxInt32-4; groups = groups[8:] {
 		c.add(binary.LittleEndian.Uint64(groups))
 	}
-	if c.bytes < window || c.words < leastWords || c.values < leastValues {
+	if c.bytes < window || c.words < minWords || c.values < minValues {
 		return nil
 	}
-	d.counts = nil
-	err := d.config.judge(c)
-	if err != nil && d.config.Encoding == "" { // unusual samples can look like any of the faults
+	d.stats = nil
+	err := d.config.diagnose(c)
+	if err != nil && d.config.Encoding == "" { // unusual but valid samples can fail any of the checks
 		return fmt.Errorf("%w. If the samples are right as they are, give --radar-encoding %s", err, TwosComplement)
 	}
 	return err
 }
 
-func (c *counts) add(group uint64) {
+func (c *wordStats) add(group uint64) {
 	if group == 0 {
 		return
 	}
 	c.words += 4
 	for lane := range c.busy {
 		w := uint16(group >> (16 * lane))
-		if c.histogram[w]++; c.histogram[w] == 1 {
+		c.histogram[w]++
+		if c.histogram[w] == 1 {
 			c.values++
 		}
 		if w != 0 && w != math.MaxUint16 {
@@ -66,29 +67,29 @@ func (c *counts) add(group uint64) {
 	}
 }
 
-// between counts the words from lo to hi, both included.
-func (c *counts) between(lo, hi int) (n int) {
+// countRange returns the number of words from lo to hi inclusive.
+func (c *wordStats) countRange(lo, hi int) (n int) {
 	for _, count := range c.histogram[lo : hi+1] {
 		n += int(count)
 	}
 	return n
 }
 
-// idle says which words of each four carry nothing.
-func (c *counts) idle() (lanes [4]bool) {
+// idleLanes reports which positions in a group of four words carry no data.
+func (c *wordStats) idleLanes() (lanes [4]bool) {
 	for i, n := range c.busy {
 		lanes[i] = n*negligible < slices.Max(c.busy[:])
 	}
 	return lanes
 }
 
-// dwarfs reports whether a count is too large for chance, and makes the other negligible.
-func dwarfs(many, few int) bool { return many >= leastWords/8 && many > few*negligible }
+// dominates reports whether many is too large to be chance, and few is negligible beside it.
+func dominates(many, few int) bool { return many >= minWords/8 && many > few*negligible }
 
-// offset reports whether the low n bits of the words avoid zero, and either cross the middle of their range or stay
-// around it. A radar's IF signal is high-pass filtered, so it keeps crossing its own zero. Clipping also gives the two
-// values at the middle, but far more often than their neighbours.
-func (c *counts) offset(n int) bool {
+// isOffsetBinary reports whether the low n bits of the words avoid zero, and either cross the middle of their range or
+// stay near it. A radar's IF signal is high-pass filtered, so it keeps crossing its true zero. Clipped two's complement
+// also gives the two middle values, but far more often than their neighbours.
+func (c *wordStats) isOffsetBinary(n int) bool {
 	top := 1 << n
 	near := func(value, steps int) (count int) {
 		for w := value - steps; w < value+steps; w++ {
@@ -100,40 +101,41 @@ func (c *counts) offset(n int) bool {
 	}
 	clipped, nearZero := near(top/2, 1), near(0, top/32)
 	crossing, around := near(top/2, top/512)-clipped, near(top/2, top/8)-clipped
-	return crossing > clipped && dwarfs(crossing, nearZero) || around > c.words*3/4 && dwarfs(around, nearZero)
+	return crossing > clipped && dominates(crossing, nearZero) || around > c.words*3/4 && dominates(around, nearZero)
 }
 
-// swapped reports whether the words are far smaller with their bytes exchanged. Each value counts once, so that a
-// few common ones do not decide. Good words shrink too if they clip, crowd near full scale, are bytes scaled by 256, or
-// stay at a few levels that are multiples of 256. Exchanged, those would have a low byte that hardly varies.
-func (c *counts) swapped() bool {
+// isByteSwapped reports whether swapping the bytes makes the words far smaller. Each distinct value counts once, so
+// that a few common ones do not decide. Three kinds of valid words also shrink, and are excluded: those at or near full
+// scale, 8-bit samples scaled by 256, and those that stay near a few multiples of 256.
+func (c *wordStats) isByteSwapped() bool {
 	var asStored, exchanged float64
 	scaled, levels, last := true, 0, -1
 	for w, n := range c.histogram {
 		if n > 0 {
 			asStored, exchanged = asStored+math.Abs(float64(int16(w))), exchanged+math.Abs(float64(int16(bits.ReverseBytes16(uint16(w)))))
-			if scaled = scaled && w&0xff == 0; w>>8 != last {
+			scaled = scaled && w&0xff == 0
+			if w>>8 != last {
 				levels, last = levels+1, w>>8
 			}
 		}
 	}
-	loud := c.between(0x7fff, 0x8000) > c.words/8 || asStored > 0.75*math.MaxInt16*float64(c.values)
-	return 3*exchanged < asStored && !loud && !scaled && levels >= leastValues
+	loud := c.countRange(0x7fff, 0x8000) > c.words/8 || asStored > 0.75*math.MaxInt16*float64(c.values)
+	return 3*exchanged < asStored && !loud && !scaled && levels >= minValues
 }
 
-// narrow reports whether the words are signed samples of n bits, with the bits above them clear.
-func (c *counts) narrow(n int) bool {
+// holdsOnlyBits reports whether the words are signed n-bit samples, with the higher bits clear.
+func (c *wordStats) holdsOnlyBits(n int) bool {
 	top, near := 1<<n, 1<<n/32
-	return c.between(top, 0xfffe) == 0 && dwarfs(min(c.between(0, near), c.between(top-near, top-1)), c.between(top/2-near, top/2-2)+c.between(top/2+1, top/2+near))
+	return c.countRange(top, 0xfffe) == 0 && dominates(min(c.countRange(0, near), c.countRange(top-near, top-1)), c.countRange(top/2-near, top/2-2)+c.countRange(top/2+1, top/2+near))
 }
 
-// wide reports whether more than a stray few words do not fit in n bits, with their sign extended or not.
-func (c *counts) wide(n int) bool {
-	return n < 16 && c.between(1<<n, 0xffff-1<<(n-1))*1024 > c.words
+// exceedsBits reports whether over one word in 1,024 does not fit in n bits, with or without sign extension.
+func (c *wordStats) exceedsBits(n int) bool {
+	return n < 16 && c.countRange(1<<n, 0xffff-1<<(n-1))*1024 > c.words
 }
 
-// decode changes the histogram to that of the decoded words.
-func (c *counts) decode(encoding string, n int) {
+// decode replaces the histogram with that of the decoded words.
+func (c *wordStats) decode(encoding string, n int) {
 	stored := slices.Clone(c.histogram[:])
 	clear(c.histogram[:])
 	for w, count := range stored {
@@ -147,56 +149,56 @@ func (c *counts) decode(encoding string, n int) {
 	}
 }
 
-// setting tells a user of the command or of Go how to state an encoding.
-func setting(encoding string) string {
+// howToSet returns advice on stating an encoding, for users of both the command and the Go API.
+func howToSet(encoding string) string {
 	return fmt.Sprintf("give --radar-encoding %s (in Go, set Profile.Encoding)", encoding)
 }
 
-const itsLanes = "and the capture card's lanes, which for a TSW1400 with an xWR16xx or 68xx is --radar-lanes 1"
+const lanesHint = "and the capture card's lanes, which for a TSW1400 with an xWR16xx or 68xx is --radar-lanes 1"
 
-func (c Config) judge(words *counts) error {
-	if err := c.judgeLanes(words); err != nil {
+func (c Config) diagnose(words *wordStats) error {
+	if err := c.diagnoseLanes(words); err != nil {
 		return err
 	}
 	if c.Encoding == TwoLanesInFour {
-		words.histogram[0], words.histogram[0xffff] = 0, 0 // mostly the idle lanes'
+		words.histogram[0], words.histogram[0xffff] = 0, 0 // these come mostly from the idle lanes
 	}
 	words.decode(c.Encoding, c.Bits)
 	for n := 12; n < c.Bits; n += 2 {
-		if words.narrow(n) {
+		if words.holdsOnlyBits(n) {
 			return fmt.Errorf("the profile says %d bits a sample, but the words hold %d, so negative samples would read as large ones: correct its adcCfg line", c.Bits, n)
 		}
 	}
-	wide := words.wide(c.Bits)
-	offset, swapped := words.offset(16), (wide || c.Bits == 16) && words.swapped()
-	switch lowOffset := words.offset(c.Bits); {
+	tooWide := words.exceedsBits(c.Bits)
+	offset, swapped := words.isOffsetBinary(16), (tooWide || c.Bits == 16) && words.isByteSwapped()
+	switch lowOffset := words.isOffsetBinary(c.Bits); {
 	case (offset || lowOffset || swapped) && c.Encoding != "":
 		return fmt.Errorf("the samples are not %s, as that reading puts them far from zero: leave the encoding out", c.Encoding)
 	case offset:
-		return fmt.Errorf("the samples lie around 32768, so they are offset binary, as a TSW1400 records: %s, %s", setting(OffsetBinary), itsLanes)
-	case lowOffset && !wide:
-		return fmt.Errorf("the samples lie around %d, so they are offset binary of %d bits: %s, %s", 1<<(c.Bits-1), c.Bits, setting(OffsetBinary), itsLanes)
+		return fmt.Errorf("the samples lie around 32768, so they are offset binary, as a TSW1400 records: %s, %s", howToSet(OffsetBinary), lanesHint)
+	case lowOffset && !tooWide:
+		return fmt.Errorf("the samples lie around %d, so they are offset binary of %d bits: %s, %s", 1<<(c.Bits-1), c.Bits, howToSet(OffsetBinary), lanesHint)
 	case swapped:
-		return fmt.Errorf("the samples have their high byte first: %s", setting(BigEndian))
-	case wide:
+		return fmt.Errorf("the samples have their high byte first: %s", howToSet(BigEndian))
+	case tooWide:
 		return fmt.Errorf("the profile says %d bits a sample, but the words hold more: correct its adcCfg line", c.Bits)
 	}
 	return nil
 }
 
-func (c Config) judgeLanes(words *counts) error {
-	idle := words.idle()
-	lastTwo, minusOnes := idle == [4]bool{2: true, 3: true}, words.between(0xffff, 0xffff) > words.words/4
+func (c Config) diagnoseLanes(words *wordStats) error {
+	idle := words.idleLanes()
+	lastTwo, minusOnes := idle == [4]bool{2: true, 3: true}, words.countRange(0xffff, 0xffff) > words.words/4
 	switch {
 	case c.Encoding == TwoLanesInFour && !lastTwo:
 		return fmt.Errorf("the samples are not %s, as the last two words of every four are not the idle ones: leave the encoding out", c.Encoding)
 	case c.Encoding == TwoLanesInFour:
 		return nil
-	case c.Lanes == 4 && (!lastTwo || !minusOnes || c.Receivers <= 2): // there, an idle lane is a receiver that is off or silent
+	case c.Lanes == 4 && (!lastTwo || !minusOnes || c.Receivers <= 2): // with four lanes, an idle one is a receiver that is off or silent
 		return nil
 	case lastTwo:
 		return fmt.Errorf("half of the words are -1 or 0, the last two of every four, so the DCA1000 recorded a two-lane radar in four lanes: %s, "+
-			"or set the card's lvdsMode to 2", setting(TwoLanesInFour))
+			"or set the card's lvdsMode to 2", howToSet(TwoLanesInFour))
 	case idle != [4]bool{}:
 		return errors.New("some words of every four are always -1 or 0, so the capture card's lanes or the samples' type are not those of the profile: " +
 			"record with the radar's own lanes")

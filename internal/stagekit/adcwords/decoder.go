@@ -1,5 +1,5 @@
-// Package adcwords turns the words that a capture card stored of a TI radar into little-endian two's
-// complement, and recognises those that are not in the stated encoding.
+// Package adcwords converts a TI radar's 16-bit ADC words, as a capture card stored them, to little-endian two's
+// complement (decoder.go). It also detects words that are not in the stated encoding (check.go).
 package adcwords
 
 import (
@@ -18,24 +18,24 @@ const (
 	TwosComplement = "twos-complement"
 )
 
-// Encodings lists their names.
+// Encodings lists the names of the encodings.
 var Encodings = []string{TwoLanesInFour, OffsetBinary, BigEndian, TwosComplement}
 
-// A Config is the part of a radar.Profile that bears on its words.
+// A Config holds the fields of a radar.Profile that decoding needs.
 type Config struct {
 	Encoding               string
 	Bits, Lanes, Receivers int
 	Real                   bool
-	FrameBytes             int // once decoded
+	FrameBytes             int // after decoding
 }
 
-// A Decoder decodes one recording, in pieces that may come in any order.
+// A Decoder decodes one recording. The pieces of the recording may be given in any order.
 type Decoder struct {
 	config Config
-	counts *counts // nil once the samples have been judged
+	stats  *wordStats // nil once the encoding has been checked
 }
 
-// NewDecoder says if the encoding is unknown, or does not fit the radar.
+// NewDecoder returns a Decoder, or an error if the encoding is unknown or impossible for this radar.
 func NewDecoder(c Config) (*Decoder, error) {
 	switch {
 	case c.Encoding != "" && !slices.Contains(Encodings, c.Encoding):
@@ -51,14 +51,14 @@ func NewDecoder(c Config) (*Decoder, error) {
 	return d, nil
 }
 
-// Restart begins another recording, whose samples are judged afresh.
+// Restart begins a new recording, so that Check examines the samples again.
 func (d *Decoder) Restart() {
 	if d.config.Encoding != TwosComplement {
-		d.counts = new(counts)
+		d.stats = new(wordStats)
 	}
 }
 
-// Expansion returns how many stored bytes make a decoded one.
+// Expansion returns the number of stored bytes for each decoded byte.
 func (d *Decoder) Expansion() int {
 	if d.config.Encoding == TwoLanesInFour {
 		return 2
@@ -66,7 +66,7 @@ func (d *Decoder) Expansion() int {
 	return 1
 }
 
-// Unit returns the number of stored bytes that can only be decoded together.
+// Unit returns the number of stored bytes that must be decoded together.
 func (d *Decoder) Unit() int {
 	switch d.config.Encoding {
 	case TwoLanesInFour:
@@ -77,8 +77,8 @@ func (d *Decoder) Unit() int {
 	return 1
 }
 
-// removeOffset decodes offset binary of n bits. Its zero is at the middle of those bits, or of the word. Each word
-// shows which, as the two ranges do not overlap.
+// removeOffset decodes an n-bit sample in offset binary. Zero is stored as 2^(n-1) or as 0x8000. The two ranges of
+// words do not overlap, so each word shows which applies.
 func removeOffset(w uint16, n int) uint16 {
 	if v := int(int16(w)); v >= -1<<n && v < 1<<n {
 		return w - 1<<(n-1)
@@ -86,8 +86,8 @@ func removeOffset(w uint16, n int) uint16 {
 	return w - 0x8000
 }
 
-// Decode decodes the whole units of src, which starts at one. The result is src if there is nothing to change.
-// Otherwise it is the start of dst, which must have room, and may be src.
+// Decode decodes the whole units in src, which must start on a unit boundary. If the encoding needs no conversion it
+// returns src. Otherwise it returns a prefix of dst, which must be large enough and may be src itself.
 func (d *Decoder) Decode(dst, src []byte) []byte {
 	src = src[:len(src)-len(src)%d.Unit()]
 	switch d.config.Encoding {

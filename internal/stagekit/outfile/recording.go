@@ -10,35 +10,34 @@ import (
 	"github.com/penstock-go/penstock/internal/host/interrupt"
 )
 
-const recordingRole = "the output"
+const recordingLabel = "the output"
 
 // A recording is an output that grows with each frame.
 type recording struct {
 	*os.File
-	replaces string // the file whose place it takes at the first frame, if any
-	unused   bool   // the Set made it, and it holds no frame yet
+	replaces string // the existing file that Commit renames this one over, if any
+	empty    bool   // the Set created the file, and it holds no frame yet
 }
 
-// Create opens a recording until [Set.Close]. "-" is standard output. The context ends the wait for a FIFO's reader.
-//
-// A file that exists stays as it is until [Set.Commit]: the recording begins beside it.
+// Create opens a recording, which [Set.Close] closes. "-" is standard output. Cancelling ctx ends the wait for a FIFO's
+// reader. An existing file is left unchanged until [Set.Commit]: the recording starts in a temporary file next to it.
 func (s *Set) Create(ctx context.Context, path string) (*os.File, error) {
 	if path == "-" {
-		return os.Stdout, s.Stdout(recordingRole + " -")
+		return os.Stdout, s.Stdout(recordingLabel + " -")
 	}
 	f, err := s.claimRecording(path)
 	if err != nil {
 		return nil, err
 	}
-	r := &recording{unused: f.info == nil || f.info.Mode().IsRegular()}
+	r := &recording{empty: f.info == nil || f.info.Mode().IsRegular()}
 	switch {
-	case !r.unused:
+	case !r.empty:
 		r.File, err = interrupt.Open(ctx, path, os.O_WRONLY)
 	case f.info == nil:
 		r.File, err = os.OpenFile(f.path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o666)
 	default:
 		if r.replaces, err = filepath.EvalSymlinks(path); err == nil {
-			r.File, err = createBeside(r.replaces)
+			r.File, err = createTempFor(r.replaces)
 		}
 	}
 	if err != nil {
@@ -49,7 +48,7 @@ func (s *Set) Create(ctx context.Context, path string) (*os.File, error) {
 }
 
 func (s *Set) claimRecording(path string) (file, error) {
-	f, err := s.claim(recordingRole, path)
+	f, err := s.claim(recordingLabel, path)
 	switch {
 	case err != nil || f.info != nil && isStream(f.info):
 		return f, err
@@ -61,7 +60,7 @@ func (s *Set) claimRecording(path string) (file, error) {
 
 func errExists(path string) error { return refuse("%s exists: add --overwrite to replace it", path) }
 
-// Reserve claims the files of a sink that makes them itself, at its first frame.
+// Reserve registers the outputs of a sink that creates its own files, when its first frame arrives.
 func (s *Set) Reserve(paths ...string) error {
 	for _, path := range paths {
 		f, err := s.claimRecording(path)
@@ -76,8 +75,7 @@ func (s *Set) Reserve(paths ...string) error {
 	return nil
 }
 
-// CheckReserved is called before the first frame is written. It refuses a file that another process has made
-// while this one waited for its stream.
+// CheckReserved fails if another process has created a reserved file since Reserve. Call it before the first frame.
 func (s *Set) CheckReserved() error {
 	for _, path := range s.reserved {
 		if _, err := os.Stat(path); err == nil && !s.Overwrite {
@@ -87,10 +85,10 @@ func (s *Set) CheckReserved() error {
 	return nil
 }
 
-// Commit is called once the first frame has been written. It puts each recording in its place.
+// Commit moves each recording to its final name. Call it once the first frame has been written.
 func (s *Set) Commit() error {
 	for _, r := range s.recordings {
-		if r.unused && !r.hasItsName() {
+		if r.empty && !r.stillAtPath() {
 			return fmt.Errorf("%s was replaced or removed while this consumer waited for its stream: give it an output of its own", r.Name())
 		}
 		if r.replaces != "" {
@@ -98,22 +96,22 @@ func (s *Set) Commit() error {
 				return fmt.Errorf("replace the output: %w", err)
 			}
 		}
-		r.replaces, r.unused = "", false
+		r.replaces, r.empty = "", false
 	}
 	return nil
 }
 
-// KeepNew keeps the new recordings of a stream that ended in good order with no frame. They replace nothing.
+// KeepNew keeps new recordings from being removed as empty, after a stream ended normally with no frames.
 func (s *Set) KeepNew() {
 	for _, r := range s.recordings {
-		r.unused = r.unused && r.replaces != ""
+		r.empty = r.empty && r.replaces != ""
 	}
 }
 
 // Close closes the recordings, and removes those that hold no frame.
 func (s *Set) Close() (err error) {
 	for _, r := range s.recordings {
-		if r.unused && r.hasItsName() {
+		if r.empty && r.stillAtPath() {
 			err = errors.Join(err, os.Remove(r.Name()))
 		}
 		err = errors.Join(err, r.Close())
@@ -121,10 +119,10 @@ func (s *Set) Close() (err error) {
 	return err
 }
 
-// hasItsName reports whether the recording's name still leads to it. While this process waited for its stream,
-// another may have put a recording of its own there.
-func (r *recording) hasItsName() bool {
+// stillAtPath reports whether the recording's name still refers to the open file. Another process may have replaced it
+// while this one waited for its stream.
+func (r *recording) stillAtPath() bool {
 	open, err := r.Stat()
-	named, _ := os.Lstat(r.Name()) // if it is gone, it is not the same
+	named, _ := os.Lstat(r.Name()) // SameFile is false for a file that is gone
 	return err == nil && os.SameFile(open, named)
 }

@@ -11,7 +11,7 @@ import (
 	"path/filepath"
 )
 
-// Replace writes a file beside the named one and renames it, so that a reader, or a kill, finds either the
+// Replace writes a file atomically, by renaming a temporary one. A reader, or a user after a crash, finds either the
 // old file or the whole new one.
 func Replace(name string, write func(io.Writer) error) error {
 	switch info, err := os.Stat(name); {
@@ -21,7 +21,7 @@ func Replace(name string, write func(io.Writer) error) error {
 		return fmt.Errorf("%s is not a regular file", name)
 	}
 	name = followLinks(name)
-	file, err := createBeside(name)
+	file, err := createTempFor(name)
 	if err != nil {
 		return fmt.Errorf("write %s: %w", name, err)
 	}
@@ -48,8 +48,8 @@ func Append(name string) (*os.File, error) {
 	return os.OpenFile(name, os.O_WRONLY|os.O_APPEND, 0)
 }
 
-// createBeside makes a hidden file that is to take the named one's place. It is no more open to others than that one.
-func createBeside(name string) (*os.File, error) {
+// createTempFor creates a hidden file that will replace the named one. Its permissions are no wider than that file's.
+func createTempFor(name string) (*os.File, error) {
 	temporary := folderOf(name) + ".penstock-" + rand.Text()
 	const flags = os.O_RDWR | os.O_CREATE | os.O_EXCL
 	info, err := os.Stat(name)
@@ -68,10 +68,11 @@ func createBeside(name string) (*os.File, error) {
 	return file, nil
 }
 
-// Secret returns what a file holds. If there is none, it first makes one with the fresh value, for this user only.
+// Secret returns the contents of a file. If the file does not exist, it is created with fresh, readable by this user
+// only.
 func Secret(path string, fresh []byte) ([]byte, error) {
-	if kept, err := os.ReadFile(path); !errors.Is(err, fs.ErrNotExist) {
-		return kept, err
+	if stored, err := os.ReadFile(path); !errors.Is(err, fs.ErrNotExist) {
+		return stored, err
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return nil, err
@@ -82,7 +83,7 @@ func Secret(path string, fresh []byte) ([]byte, error) {
 	}
 	defer os.Remove(file.Name())
 	_, err = file.Write(fresh)
-	// Of two processes that start together, the one that links first wins, and both read its value.
+	// If two processes start together, the first link wins, and both read its value.
 	if err = errors.Join(err, file.Sync(), file.Close()); err == nil {
 		err = os.Link(file.Name(), path)
 	}

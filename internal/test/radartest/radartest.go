@@ -1,5 +1,5 @@
-// Package radartest makes TI radar recordings for tests, from the FMCW equations and TI's layouts. It shares
-// no code with the stages or their simulator.
+// Package radartest makes TI radar recordings for tests, from the FMCW equations and TI's documented sample layouts. It
+// shares no code with package radar, so it is an independent reference.
 package radartest
 
 import (
@@ -12,8 +12,8 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// Cfg is the radar of [Record]. A range bin is 4.28 cm. The sampled sweep runs from 77.42 to 80.92 GHz, so a
-// Doppler bin is 0.4623 m/s.
+// Cfg is the configuration of the radar that [Record] simulates. A range bin is 4.28 cm. The sampled sweep runs from
+// 77.42 to 80.92 GHz, so a Doppler bin is 0.4623 m/s.
 const Cfg = `channelCfg 15 5 0
 adcCfg 2 1
 adcbufCfg -1 0 1 1 1
@@ -23,13 +23,13 @@ chirpCfg 1 1 0 0 0 0 0 4
 frameCfg 0 1 32 0 100 1 0
 `
 
-// FrameBytes is the size of one of its frames.
+// FrameBytes is the size of a frame of that radar.
 const FrameBytes = 64 * 4 * 128 * 4
 
-// An Echo is a target as it is in the middle of the frame. One at a negative range lies in the image band.
+// An Echo is a target, at the middle of the frame. A negative range puts it in the image band.
 type Echo struct{ Range, Speed, Amplitude float64 }
 
-// Record returns the words of one frame, in two lanes with Q first, in noise of 10 steps. The ADC clips.
+// Record returns the words of one frame, in two lanes with Q first. The noise is 10 ADC steps, and large values clip.
 func Record(echoes ...Echo) []int16 {
 	const c, start, slope, rate, adcStart, period = 299792458, 77e9, 70e12, 2560e3, 6e-6, 64e-6
 	sent := func(t float64) float64 { return 2 * math.Pi * (start*t + slope*t*t/2) }
@@ -59,7 +59,7 @@ func Record(echoes ...Echo) []int16 {
 // Plain stores words as a DCA1000 does.
 func Plain(words []int16) []byte { return testenv.Must(binary.Append(nil, binary.LittleEndian, words)) }
 
-// InFourLanes stores words as a DCA1000 does that is set to four lanes, of which two stay at a value.
+// InFourLanes stores words as a DCA1000 does when it is set to four lanes. The two unused lanes hold idle.
 func InFourLanes(words []int16, idle int16) (data []byte) {
 	for pair := range slices.Chunk(words, 2) {
 		data = append(data, Plain([]int16{pair[0], pair[1], idle, idle})...)

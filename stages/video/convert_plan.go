@@ -1,0 +1,141 @@
+package video
+
+import (
+	"cmp"
+	"math"
+)
+
+// A target is the output type of a conversion. The constants must match the enum in rgb.cu.
+type target int32
+
+const (
+	toPacked target = iota
+	toHalf
+	toFloat
+)
+
+// A plan holds the parameters of one conversion, for both the host and the GPU. Each component is resampled to the
+// output's size. The matrix then gives R, G and B, which are clipped to 0..1, multiplied by scale, and added to bias.
+type plan struct {
+	geometry
+	width, height int
+	target        target
+	matrix        [3][4]float64 // from code values to R, G and B; the last column is a constant term
+	scale, bias   [3]float64
+	site          [2]float64 // x and y of the first chroma sample, in luma samples
+	columns, rows [2]filter  // for luma and for chroma
+}
+
+// A filter resamples one axis with triangular weights. That is bilinear interpolation, except that the triangle widens
+// when the picture shrinks, to prevent aliasing.
+type filter struct {
+	taps  []tap // one for each output pixel
+	slope float32
+}
+
+// A tap gives the input samples and weights of one output pixel. It must match struct Tap in rgb.cu.
+type tap struct {
+	First, Count   int32
+	Distance, Norm float32
+}
+
+func (f filter) weight(t tap, k int32) float32 {
+	return max(0, 1-float32(math.Abs(float64(t.Distance+float32(k)*f.slope)))) * t.Norm
+}
+
+// newFilter resamples an axis from in to out pixels. The component has a sample every 2^sub pixels, starting at site.
+func newFilter(in, out int, sub uint, site float64) filter {
+	ratio, spacing := float64(in)/float64(out), float64(int(1)<<sub)
+	radius, last := max(1, ratio/spacing), ceilShift(in, sub)-1
+	f := filter{make([]tap, out), float32(1 / radius)}
+	for i := range f.taps {
+		center := ((float64(i)+0.5)*ratio - 0.5 - site) / spacing
+		lo, hi := max(int(math.Floor(center-radius))+1, 0), min(int(math.Ceil(center+radius))-1, last)
+		if lo >= hi { // a single sample gets all the weight, whatever its distance
+			f.taps[i] = tap{int32(min(lo, last)), 1, 0, 1}
+			continue
+		}
+		sum := 0.0
+		for k := lo; k <= hi; k++ {
+			sum += 1 - math.Abs(float64(k)-center)/radius
+		}
+		f.taps[i] = tap{int32(lo), int32(hi - lo + 1), float32((float64(lo) - center) / radius), float32(1 / sum)}
+	}
+	return f
+}
+
+// withDefaults fills in the siting, range and matrix, where the source did not state them.
+func (l Layout) withDefaults() Layout {
+	siting, colorRange, matrix := Left, Limited, BT601
+	if l.Pixels == YUV420 {
+		siting = Center
+	}
+	if l.Pixels.isRGB() || l.Pixels == Mono {
+		colorRange = Full
+	}
+	if l.Width >= 1280 || l.Height > 576 {
+		matrix = BT709
+	}
+	l.Siting, l.Range, l.Matrix = cmp.Or(l.Siting, siting), cmp.Or(l.Range, colorRange), cmp.Or(l.Matrix, matrix)
+	return l
+}
+
+// luma returns the weights of red and blue in Y.
+func (m Matrix) luma() (kr, kb float64) {
+	switch m {
+	case BT709:
+		return 0.2126, 0.0722
+	case BT2020:
+		return 0.2627, 0.0593
+	}
+	return 0.299, 0.114
+}
+
+// levels returns, for each component, the code value that means 0, and the number of code values from 0 to 1.
+func (l Layout) levels() (zero, unit [3]float64) {
+	step := float64(int(1) << (l.Depth - 8))
+	zero, unit = [3]float64{16 * step, 128 * step, 128 * step}, [3]float64{219 * step, 224 * step, 224 * step}
+	if l.Range == Full {
+		top := 256*step - 1
+		zero[0], unit = 0, [3]float64{top, top, top}
+	}
+	if l.Pixels.isRGB() {
+		zero[1], zero[2], unit[1], unit[2] = zero[0], zero[0], unit[0], unit[0]
+	}
+	return zero, unit
+}
+
+// newPlan requires a validated layout. The plan produces values from 0 to 255 for toPacked, and otherwise from 0 to 1.
+func newPlan(l Layout, width, height int, to target) *plan {
+	l = l.withDefaults()
+	p := &plan{geometry: l.geometry(), width: width, height: height, target: to, scale: [3]float64{1, 1, 1}}
+	if to == toPacked {
+		p.scale = [3]float64{255, 255, 255}
+	}
+	kr, kb := l.Matrix.luma()
+	kg := 1 - kr - kb
+	toRGB := [3][3]float64{{1, 0, 2 - 2*kr}, {1, -kb * (2 - 2*kb) / kg, -kr * (2 - 2*kr) / kg}, {1, 2 - 2*kb, 0}}
+	switch {
+	case l.Pixels.isRGB():
+		toRGB = [3][3]float64{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}
+	case l.Pixels == Mono:
+		toRGB = [3][3]float64{{1}, {1}, {1}}
+		p.parts[1], p.parts[2] = p.parts[0], p.parts[0]
+	}
+	zero, unit := l.levels()
+	for c := range toRGB {
+		for i, weight := range toRGB[c] {
+			p.matrix[c][i] = weight / unit[i]
+			p.matrix[c][3] -= weight * zero[i] / unit[i]
+		}
+	}
+	if l.Siting == Center {
+		p.site[0] = float64(int(1)<<p.subX-1) / 2
+	}
+	if l.Siting != TopLeft {
+		p.site[1] = float64(p.subY) / 2
+	}
+	p.columns = [2]filter{newFilter(l.Width, width, 0, 0), newFilter(l.Width, width, p.subX, p.site[0])}
+	p.rows = [2]filter{newFilter(l.Height, height, 0, 0), newFilter(l.Height, height, p.subY, p.site[1])}
+	return p
+}
