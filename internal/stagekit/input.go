@@ -15,6 +15,15 @@ func SoleInput(env *pipeline.Env) (pipeline.Input, error) {
 	return env.Inputs()[0], nil
 }
 
+// InputOfKind is like [SoleInput], but also requires a kind of format. need describes that kind in the error.
+func InputOfKind(env *pipeline.Env, kind, need string) (pipeline.Input, error) {
+	in, err := SoleInput(env)
+	if err == nil && in.Format.Kind != kind {
+		err = in.Mismatch(need)
+	}
+	return in, err
+}
+
 // OnHost returns an error if the input is in memory that the CPU cannot read.
 func OnHost(in pipeline.Input) error {
 	if in.Memory.OnDevice() {

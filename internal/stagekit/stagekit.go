@@ -2,7 +2,8 @@
 //
 //   - source.go has the options that every source takes, and timeline.go the capture times of a recording.
 //   - input.go checks a stage's input, and transform.go makes the handler of a one-frame-in, one-frame-out processor.
-//   - file.go and snapshot.go write output files that stay readable after a failure. text.go reads a user's text files.
+//   - file.go and snapshot.go write output files that stay readable after a failure.
+//   - text.go reads a user's text files, and attrs.go encodes and decodes the attributes of a stream format.
 package stagekit
 
 // IQKind is the value of radar.IQKind. It is defined here so that package stages can use it without importing radar.

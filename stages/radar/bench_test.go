@@ -37,9 +37,7 @@ func benchmark(b *testing.B, m gpu.Memory, format pipeline.Format, frame []byte,
 	}))
 	b.SetBytes(int64(len(frame)))
 	b.ReportAllocs()
-	if err := p.Run(b.Context()); err != nil {
-		b.Fatal(err)
-	}
+	testenv.NoError(b, p.Run(b.Context()))
 }
 
 func benchmarkRadar(b *testing.B, m gpu.Memory, sizes []Profile, depth int, processors ...pipeline.Processor) {

@@ -80,7 +80,7 @@ const hitBytes = 12
 type search func(ctx context.Context, hits []hit, src gpu.Span) ([]hit, error)
 
 func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := onlyInput(env, MapKind, "range-Doppler maps (put range-doppler before it)")
+	in, err := stagekit.InputOfKind(env, MapKind, "range-Doppler maps (put range-doppler before it)")
 	if err != nil {
 		return nil, err
 	}
@@ -198,7 +198,7 @@ func correlatedCells(weights []float32) float64 {
 // threshold returns the factor t such that a noise cell exceeds t times the mean of the training cells with probability
 // p. cells is the number of independent training cells, and each cell sums the noise of all antennas.
 func threshold(p, antennas, cells float64) float32 {
-	lo, hi := 1e-3, 1e36
+	lo, hi := 1e-3, 1e36 // bisect, as mathext.InvRegIncBeta is inaccurate for small p
 	for range 48 {
 		if mid := math.Sqrt(lo * hi); mathext.RegIncBeta(antennas*cells, antennas, cells/(cells+mid)) > p {
 			lo = mid
@@ -210,10 +210,7 @@ func threshold(p, antennas, cells float64) float32 {
 }
 
 func (s *stencil) onHost(_ context.Context, hits []hit, src gpu.Span) ([]hit, error) {
-	return s.scan(hits, src.Bytes()), nil
-}
-
-func (s *stencil) scan(hits []hit, data []byte) []hit {
+	data := src.Bytes()
 	for y := range s.rows {
 		for x := range s.columns {
 			cell := y*s.columns + x
@@ -226,7 +223,7 @@ func (s *stencil) scan(hits []hit, data []byte) []hit {
 			}
 		}
 	}
-	return hits
+	return hits, nil
 }
 
 // isPeak reports whether a cell is a local maximum. The earlier cell wins a tie, so peaks are never adjacent.

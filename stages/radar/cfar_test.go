@@ -49,7 +49,11 @@ func TestSimulatedTargetsAreFoundWhereTheyAre(t *testing.T) {
 		for _, p := range []Profile{DefaultProfile(), fourLanes} {
 			scene := NewScene(p)
 			raw := run(t, Pattern(scene, Frames(6)))
-			for _, f := range run(t, feed(m, raw.Format, raw.Payloads()...), RangeDoppler(), CFAR(1e-9)).Frames {
+			frames := run(t, feed(m, raw.Format, raw.Payloads()...), RangeDoppler(), CFAR(1e-9)).Frames
+			if len(frames) != 6 {
+				t.Fatalf("got %d frames, want 6", len(frames))
+			}
+			for _, f := range frames {
 				found, targets := AppendDetections(nil, f.Data), scene.At(f.Sequence)
 				for _, target := range targets {
 					if len(found) != len(targets) || !slices.ContainsFunc(found, func(d Detection) bool {

@@ -124,12 +124,7 @@ func scanCfg(text string) (cfg, error) {
 	return c, nil
 }
 
-func (c cfg) last(name string) *command {
-	if list := c[name]; len(list) > 0 {
-		return list[len(list)-1]
-	}
-	return nil
-}
+func (c cfg) last(name string) *command { return c.find(name, func([]float64) bool { return true }) }
 
 func (c cfg) mode(*Profile) error {
 	mode := c.last("dfeDataOutputMode")

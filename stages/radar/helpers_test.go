@@ -42,17 +42,13 @@ func feed(m gpu.Memory, format pipeline.Format, payloads ...[]byte) *pipelinetes
 func run(t *testing.T, source pipeline.Source, processors ...pipeline.Processor) *pipelinetest.Recording {
 	t.Helper()
 	out, err := pipelinetest.Run(t.Context(), source, processors...)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return out
 }
 
 func into(t *testing.T, source pipeline.Source, sink pipeline.Sink) {
 	t.Helper()
-	if err := pipelinetest.Into(t.Context(), source, sink); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, pipelinetest.Into(t.Context(), source, sink))
 }
 
 // chain is one source after another, so that later stages are opened again.

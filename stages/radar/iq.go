@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -66,7 +67,7 @@ func (q IQ) Format() (pipeline.Format, error) {
 		return pipeline.Format{}, fmt.Errorf("bad IQ stream: %w", err)
 	}
 	q.Channels = max(q.Channels, 1)
-	f := pipeline.Format{Kind: IQKind, Type: q.Type, Shape: []int{q.Samples}, Attrs: map[string]string{}}
+	f := pipeline.Format{Kind: IQKind, Type: q.Type, Shape: []int{q.Samples}, Attrs: q.attrs().Encode()}
 	if q.Channels > 1 {
 		f.Shape = append(f.Shape, q.Channels)
 	}
@@ -76,7 +77,6 @@ func (q IQ) Format() (pipeline.Format, error) {
 	if q.SampleRate > 0 {
 		f.Rate = rateOf(float64(q.Samples) / q.SampleRate)
 	}
-	putAttrs(f.Attrs, q.attrs())
 	return f.Complete()
 }
 
@@ -86,7 +86,7 @@ func IQOf(f pipeline.Format) (IQ, error) {
 		return IQ{}, fmt.Errorf("%s is not an IQ stream", f)
 	}
 	q := IQ{Type: f.Type, Samples: f.Shape[0]}
-	if err := getAttrs(f.Attrs, q.attrs()); err != nil {
+	if err := q.attrs().Decode(f.Attrs); err != nil {
 		return IQ{}, fmt.Errorf("%s: %w", f, err)
 	}
 	want, err := q.Format()
@@ -100,6 +100,6 @@ func IQOf(f pipeline.Format) (IQ, error) {
 	return q, nil
 }
 
-func (q *IQ) attrs() []attr {
-	return []attr{{"pairs", &q.Pairs}, {"channels", &q.Channels}, {"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}}
+func (q *IQ) attrs() stagekit.Attrs {
+	return stagekit.Attrs{"pairs": &q.Pairs, "channels": &q.Channels, "sample_rate": &q.SampleRate, "frequency_hz": &q.Frequency}
 }

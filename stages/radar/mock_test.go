@@ -1,6 +1,7 @@
 package radar
 
 import (
+	"context"
 	"encoding/binary"
 	"slices"
 	"testing"
@@ -123,7 +124,7 @@ func init() {
 		for x := range s.columns {
 			s.factor = append(s.factor, getFloat(c.Bytes(factor, 4*s.columns), x))
 		}
-		for _, h := range slices.Backward(s.scan(nil, c.Bytes(src, 4*s.rows*s.columns))) {
+		for _, h := range slices.Backward(testenv.Must(s.onHost(context.Background(), nil, gpu.WrapBytes(c.Bytes(src, 4*s.rows*s.columns)).Span()))) {
 			n := binary.LittleEndian.Uint32(counter)
 			binary.LittleEndian.PutUint32(counter, n+1)
 			out := c.Bytes(list+uint64(n-base)*hitBytes, hitBytes)

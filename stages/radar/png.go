@@ -51,7 +51,7 @@ func (w *pngWriter) pictureOf(in pipeline.Input) (stagekit.Image, error) {
 		band.bins = f.Shape[1]
 	}
 	q := IQ{Type: pipeline.Int8, Samples: 1}
-	err := getAttrs(f.Attrs, []attr{{"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}, {"frame_samples", &q.Samples}})
+	err := spectrumAttrs(&q).Decode(f.Attrs)
 	if err == nil {
 		_, err = q.Format()
 	}

@@ -63,12 +63,3 @@ func handlerFor(env *pipeline.Env, format pipeline.Format, inputBytes int, compu
 	output := pipeline.OutputConfig{Format: format, Memory: in.Memory, Slots: min(max(in.Slots, 2), defaultLayout.Slots)}
 	return stagekit.Transform(env, output, inputBytes, compute)
 }
-
-// onlyInput returns the stage's only input, which must be of the given kind. need describes that kind in the error.
-func onlyInput(env *pipeline.Env, kind, need string) (pipeline.Input, error) {
-	in, err := stagekit.SoleInput(env)
-	if err == nil && in.Format.Kind != kind {
-		err = in.Mismatch(need)
-	}
-	return in, err
-}

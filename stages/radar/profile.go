@@ -155,12 +155,11 @@ func (p Profile) Format() (pipeline.Format, error) {
 	if err := p.check(); err != nil {
 		return pipeline.Format{}, fmt.Errorf("bad chirp profile: %w", err)
 	}
-	f := pipeline.Format{Kind: ADCKind, Type: pipeline.Int16, Rate: rateOf(p.FramePeriod), Attrs: map[string]string{}}
+	f := pipeline.Format{Kind: ADCKind, Type: pipeline.Int16, Rate: rateOf(p.FramePeriod), Attrs: p.attrs().Encode()}
 	f.Shape = []int{p.Loops, p.Chirps, p.Receivers, p.Samples * p.wordsPerSample()}
 	if p.Lanes == 4 {
 		f.Shape = []int{p.Loops, p.Chirps, p.Samples, 4 * p.wordsPerSample()}
 	}
-	putAttrs(f.Attrs, p.attrs())
 	return f.Complete()
 }
 
@@ -170,7 +169,7 @@ func ProfileOf(f pipeline.Format) (Profile, error) {
 	if f.Kind != ADCKind && f.Kind != MapKind && f.Kind != DetectionsKind {
 		return p, fmt.Errorf("%s has no chirp profile", f)
 	}
-	if err := getAttrs(f.Attrs, p.attrs()); err != nil {
+	if err := p.attrs().Decode(f.Attrs); err != nil {
 		return Profile{}, fmt.Errorf("the chirp profile of %s: %w", f, err)
 	}
 	raw, err := p.Format()
@@ -187,12 +186,12 @@ func sameElements(f, g pipeline.Format) bool {
 	return f.Type == g.Type && f.Strides == nil && slices.Equal(f.Shape, g.Shape)
 }
 
-func (p *Profile) attrs() []attr {
-	return []attr{
-		{"samples", &p.Samples}, {"receivers", &p.Receivers}, {"chirps", &p.Chirps}, {"loops", &p.Loops},
-		{"real", &p.Real}, {"image_band", &p.ImageBand}, {"bits", &p.Bits}, {"lanes", &p.Lanes}, {"q_first", &p.QFirst},
-		{"start_hz", &p.StartFrequency}, {"slope_hz_per_s", &p.Slope}, {"adc_start_s", &p.ADCStart}, {"sample_rate", &p.SampleRate},
-		{"chirp_period_s", &p.ChirpPeriod}, {"frame_period_s", &p.FramePeriod},
+func (p *Profile) attrs() stagekit.Attrs {
+	return stagekit.Attrs{
+		"samples": &p.Samples, "receivers": &p.Receivers, "chirps": &p.Chirps, "loops": &p.Loops,
+		"real": &p.Real, "image_band": &p.ImageBand, "bits": &p.Bits, "lanes": &p.Lanes, "q_first": &p.QFirst,
+		"start_hz": &p.StartFrequency, "slope_hz_per_s": &p.Slope, "adc_start_s": &p.ADCStart, "sample_rate": &p.SampleRate,
+		"chirp_period_s": &p.ChirpPeriod, "frame_period_s": &p.FramePeriod,
 	}
 }
 

@@ -29,7 +29,7 @@ type rangeDoppler struct{ transformConfig }
 func (rangeDoppler) Name() string { return "range-doppler" }
 
 func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := onlyInput(env, ADCKind, "raw radar frames with a chirp profile")
+	in, err := stagekit.InputOfKind(env, ADCKind, "raw radar frames with a chirp profile")
 	if err != nil {
 		return nil, err
 	}
@@ -54,8 +54,9 @@ func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 	if err != nil {
 		return nil, err
 	}
-	format := pipeline.Format{Kind: MapKind, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}, Attrs: map[string]string{"window": string(r.window)}}
-	putAttrs(format.Attrs, append(p.attrs(), attr{"range_bin_m", new(p.RangeResolution())}, attr{"doppler_bin_mps", new(p.SpeedResolution())}))
+	attrs := p.attrs()
+	attrs["window"], attrs["range_bin_m"], attrs["doppler_bin_mps"] = new(string(r.window)), new(p.RangeResolution()), new(p.SpeedResolution())
+	format := pipeline.Format{Kind: MapKind, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}, Attrs: attrs.Encode()}
 	return handlerFor(env, format, p.FrameBytes(), compute)
 }
 

@@ -20,9 +20,7 @@ func loadExactly(t *testing.T, name string) (m metaFile) {
 	t.Helper()
 	d := json.NewDecoder(bytes.NewReader(testenv.Must(os.ReadFile(name))))
 	d.UseNumber()
-	if err := d.Decode(&m); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, d.Decode(&m))
 	return m
 }
 
@@ -111,10 +109,10 @@ func TestEachPassOfALoopIsDatedAfterTheOneBefore(t *testing.T) {
 	}
 }
 
-func TestMetadataThatCannotTravelFailsOnlyASigMFOutput(t *testing.T) {
+func TestOversizedMetadataFailsOnlyASigMFOutput(t *testing.T) {
 	note := incompressible(rand.New(rand.NewPCG(1, 2)), 10<<20)
 	in := pair(t, strings.Replace(hoppingMeta, `"core:frequency": 6`, `"core:frequency": 6, "x:note": "`+note+`"`, 1), []byte(hoppingData))
-	wantError(t, pipelinetest.Into(t.Context(), ReadSigMF(in), WriteSigMF(outPath(t))), "cannot travel with the stream")
+	wantError(t, pipelinetest.Into(t.Context(), ReadSigMF(in), WriteSigMF(outPath(t))), "cannot be sent with the stream")
 	if got := joined(run(t, ReadSigMF(in))); string(got) != "0123456789" {
 		t.Errorf("got %q", got)
 	}

@@ -27,9 +27,7 @@ import (
 
 func writeFile(t *testing.T, name string, data []byte) {
 	t.Helper()
-	if err := os.WriteFile(name, data, 0o644); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, os.WriteFile(name, data, 0o644))
 }
 
 // pair makes a recording, and returns the path of its metadata.
@@ -42,9 +40,7 @@ func pair(t *testing.T, meta string, data []byte) string {
 
 func load(t *testing.T, name string) (m metaFile, data []byte) {
 	t.Helper()
-	if err := json.Unmarshal(testenv.Must(os.ReadFile(name)), &m); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, json.Unmarshal(testenv.Must(os.ReadFile(name)), &m))
 	return m, testenv.Must(os.ReadFile(sigmfBase(name) + dataSuffix))
 }
 
@@ -174,9 +170,7 @@ func TestABadSigMFIsRefused(t *testing.T) {
 		`{}`:                                          "no global object",
 	} {
 		in, outside := pair(t, meta, make([]byte, 16)), pair(t, "", make([]byte, 16))
-		if err := os.Symlink(sigmfBase(outside)+dataSuffix, filepath.Join(filepath.Dir(in), "link")); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, os.Symlink(sigmfBase(outside)+dataSuffix, filepath.Join(filepath.Dir(in), "link")))
 		out, err := pipelinetest.Run(t.Context(), ReadSigMF(in))
 		if wantError(t, err, want, "in.sigmf-meta"); len(out.Frames) > 0 {
 			t.Errorf("%s: a frame got through", want)
@@ -299,7 +293,7 @@ func FuzzSigMFAttribute(f *testing.F) {
 		base64Writer := base64.NewEncoder(base64.StdEncoding, &page)
 		deflated := testenv.Must(flate.NewWriter(base64Writer, flate.NoCompression))
 		testenv.Must(io.WriteString(deflated, plain))
-		testenv.Must(0, errors.Join(deflated.Close(), base64Writer.Close()))
+		testenv.NoError(t, errors.Join(deflated.Close(), base64Writer.Close()))
 		format := testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format())
 		format.Attrs[attrMeta] = page.String()
 		in := pipelinetest.Feed(format, []byte("ab"), []byte("cd"))

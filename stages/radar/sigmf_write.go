@@ -37,7 +37,8 @@ type sigmfWriter struct {
 	base    string             // the path of the two files, without their suffixes
 	part    outfile.PartFolder // holds the pair until it is packed; empty unless the output is an archive
 	first   *inputStream       // the format of the first samples; nil until they arrive
-	file    *os.File           // the data file; nil while the stage is closed
+	file    *os.File           // the data file
+	env     *pipeline.Env      // of the current opening
 	sum     hash.Hash
 	scratch []byte
 	saved   time.Time // when the metadata was last written
@@ -51,7 +52,7 @@ func (*sigmfWriter) Name() string { return "write-sigmf" }
 
 func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	stagekit.OnFinalClose(env, w.finish)
-	env.Defer(w.closeData) // runs before finish
+	w.env = env
 	s, err := newInputStream(env.Inputs()[0])
 	if err != nil {
 		return nil, err
@@ -84,7 +85,7 @@ func (w *sigmfWriter) resolvePaths() (err error) {
 // resume continues the recording after a change of format.
 func (w *sigmfWriter) resume(s *inputStream) error {
 	if f := w.first; f.Type != s.Type || f.Pairs != s.Pairs || f.Channels != s.Channels || f.SampleRate != s.SampleRate {
-		return fmt.Errorf("after %d samples the stream changed from %s to %s, and a SigMF recording holds one sample format: write the rest to another file",
+		return fmt.Errorf("after %d samples the stream changed from %s to %s, and a SigMF recording holds one kind of sample: write the rest to another file",
 			w.index.samples, f.sampleFormat(), s.sampleFormat())
 	}
 	if time.Since(w.saved) >= time.Second { // the stage may reopen too often for its timer to fire
@@ -95,17 +96,12 @@ func (w *sigmfWriter) resume(s *inputStream) error {
 	return w.openData()
 }
 
+// openData opens the data file until the stage closes. The file is closed before finish runs.
 func (w *sigmfWriter) openData() (err error) {
-	w.file, err = outfile.Append(w.base + dataSuffix)
-	return err
-}
-
-func (w *sigmfWriter) closeData() error {
-	if w.file == nil {
-		return nil
+	if w.file, err = outfile.Append(w.base + dataSuffix); err == nil {
+		w.env.Defer(w.file.Close)
 	}
-	defer func() { w.file = nil }()
-	return w.file.Close()
+	return err
 }
 
 func (w *sigmfWriter) write(s *inputStream, f pipeline.Frame) error {
@@ -145,10 +141,7 @@ func (w *sigmfWriter) begin(s *inputStream, f pipeline.Frame, data []byte) error
 		if err := encodeMeta(meta, c.describe()); err != nil {
 			return err
 		}
-		return outfile.Replace(w.base+dataSuffix, func(file io.Writer) error {
-			_, err := file.Write(data)
-			return err
-		})
+		return outfile.Replace(w.base+dataSuffix, func(file io.Writer) error { return stagekit.WriteWhole(file, data) })
 	})
 	if err != nil {
 		_ = w.part.Remove() // err says what went wrong

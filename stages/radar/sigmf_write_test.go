@@ -40,7 +40,7 @@ func TestNoSigMFFileChangesBeforeTheFirstFrame(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			dir := t.TempDir()
 			for _, name := range c.old {
-				testenv.Must(0, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o777))
+				testenv.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o777))
 				writeFile(t, filepath.Join(dir, name), []byte("old"))
 			}
 			before, out := filesIn(dir), filepath.Join(dir, c.output)
@@ -68,7 +68,7 @@ func TestNoSigMFFileChangesBeforeTheFirstFrame(t *testing.T) {
 
 func TestOldSamplesStayIfTheMetadataCannotBeWritten(t *testing.T) {
 	out := outPath(t)
-	testenv.Must(0, os.Mkdir(out, 0o777))
+	testenv.NoError(t, os.Mkdir(out, 0o777))
 	writeFile(t, sigmfBase(out)+dataSuffix, []byte("old"))
 	before := filesIn(filepath.Dir(out))
 	err := pipelinetest.Into(t.Context(), pipelinetest.Feed(testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2}.Format()), []byte("ab")), WriteSigMF(out))

@@ -44,7 +44,7 @@ type spectrum struct {
 func (spectrum) Name() string { return "spectrum" }
 
 func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := onlyInput(env, IQKind, "an IQ stream, as from SigMF or VITA 49")
+	in, err := stagekit.InputOfKind(env, IQKind, "an IQ stream, as from SigMF or VITA 49")
 	if err != nil {
 		return nil, err
 	}
@@ -82,9 +82,13 @@ func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.
 	if err != nil {
 		return nil, err
 	}
-	format := pipeline.Format{Kind: SpectrumKind, Type: pipeline.Float32, Shape: []int{q.Channels, w.bins}, Attrs: map[string]string{"window": string(s.window)}}
-	putAttrs(format.Attrs, []attr{{"sample_rate", &q.SampleRate}, {"frequency_hz", &q.Frequency}, {"frame_samples", &q.Samples}})
+	format := pipeline.Format{Kind: SpectrumKind, Type: pipeline.Float32, Shape: []int{q.Channels, w.bins}, Attrs: spectrumAttrs(&q).Encode()}
+	format.Attrs["window"] = string(s.window)
 	return handlerFor(env, format, 0, compute) // a frame may hold any number of samples
+}
+
+func spectrumAttrs(q *IQ) stagekit.Attrs {
+	return stagekit.Attrs{"sample_rate": &q.SampleRate, "frequency_hz": &q.Frequency, "frame_samples": &q.Samples}
 }
 
 // elementTypes lists the supported types of I and Q values. The order must match the function element in kernels.cu.

@@ -50,9 +50,7 @@ func TestSpectraOfEveryTypeMatchWelchsMethod(t *testing.T) {
 			for parts, kind := range []string{1: "r", 2: "c"}[1:] {
 				t.Run(kind+width, func(t *testing.T) {
 					r := recording{IQ: IQ{Samples: samples, Channels: channels}}
-					if err := r.setDatatype(kind + width + "_le"); err != nil {
-						t.Fatal(err)
-					}
+					testenv.NoError(t, r.setDatatype(kind+width+"_le"))
 					out := run(t, feed(m, testenv.Must(r.Format()), data[:samples*r.stride()], data[:100*r.stride()]), Spectrum(bins))
 					wantClose(t, floats(out.Frames[0].Data), reference(parts+1, samples))
 					wantClose(t, floats(out.Frames[1].Data), reference(parts+1, 100))

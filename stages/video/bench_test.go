@@ -35,13 +35,9 @@ func seconds(b *testing.B, stream *gpu.Stream, n int, enqueue func(i int) error)
 	for _, count := range []int{8, n} {
 		start = time.Now()
 		for i := range count {
-			if err := enqueue(i); err != nil {
-				b.Fatal(err)
-			}
+			testenv.NoError(b, enqueue(i))
 		}
-		if err := stream.Sync(context.Background()); err != nil {
-			b.Fatal(err)
-		}
+		testenv.NoError(b, stream.Sync(context.Background()))
 	}
 	return time.Since(start).Seconds() / float64(n)
 }
@@ -55,18 +51,14 @@ func BenchmarkGPUConvert(b *testing.B) {
 	src, dst := allocate(b, device), allocate(b, device)
 	random := gpu.WrapBytes(noise(rotation/64, 1)).Span()
 	for i := range 64 {
-		if err := gpu.Copy(slot(src, random.Len(), i), random); err != nil {
-			b.Fatal(err)
-		}
+		testenv.NoError(b, gpu.Copy(slot(src, random.Len(), i), random))
 	}
 	copyRate := 2 * rotation / seconds(b, stream, 20, func(int) error { return stream.Copy(dst, src) })
 
 	run := func(name string, element pipeline.Type, w, h int) {
 		b.Run(fmt.Sprintf("%s/%s/%dx%d", name, element, w, h), func(b *testing.B) {
 			p, format, err := stageFor(element, Resize(w, h)).(*rgbStage).plan(testenv.Must(ParseLayout("3840x2160:" + name)))
-			if err != nil {
-				b.Fatal(err)
-			}
+			testenv.NoError(b, err)
 			launch := testenv.Must(p.loadKernel(stream, func(release func() error) {
 				b.Cleanup(func() { testenv.NoError(b, release()) })
 			}))
@@ -112,9 +104,7 @@ func BenchmarkGPUStage(b *testing.B) {
 	})).Then(Tensor(pipeline.Float16)).To(discard)
 	b.SetBytes(int64(format.Size + 3840*2160*3*2))
 	b.ReportAllocs()
-	if err := p.Run(context.Background()); err != nil {
-		b.Fatal(err)
-	}
+	testenv.NoError(b, p.Run(context.Background()))
 }
 
 func BenchmarkHostConvert(b *testing.B) {

@@ -3,6 +3,7 @@ package video
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -151,7 +152,10 @@ func (l Layout) Format() (pipeline.Format, error) {
 		return pipeline.Format{}, err
 	}
 	g := l.geometry()
-	f := pipeline.Format{Kind: Kind, Type: pipeline.Uint8, Size: g.size, Rate: l.Rate, Attrs: l.attrs()}
+	f := pipeline.Format{Kind: Kind, Type: pipeline.Uint8, Size: g.size, Rate: l.Rate, Attrs: l.attrs().Encode()}
+	f.Attrs["aspect"] = fmt.Sprintf("%d:%d", l.Aspect.Num, l.Aspect.Den)
+	f.Attrs["y4m_header"] = strconv.Quote(l.header)                                                                                // quoted, as attributes are sent as JSON and it may not be UTF-8
+	maps.DeleteFunc(f.Attrs, func(_, value string) bool { return value == "" || value == "0" || value == "0:0" || value == `""` }) // unset fields
 	switch g.coding {
 	case codeWord:
 		f.Type = pipeline.Uint16
@@ -181,26 +185,12 @@ func (l Layout) Format() (pipeline.Format, error) {
 	return f, nil
 }
 
-func (l Layout) attrs() map[string]string {
-	attrs := map[string]string{"width": strconv.Itoa(l.Width), "height": strconv.Itoa(l.Height), "depth": strconv.Itoa(l.Depth)}
-	for key, value := range map[string]string{
-		"pixels": string(l.Pixels), "siting": string(l.Siting), "range": string(l.Range),
-		"matrix": string(l.Matrix), "scan": string(l.Scan), "y4m_tags": l.Tags,
-	} {
-		if value != "" {
-			attrs[key] = value
-		}
+// attrs binds the fields that are sent as they are. Aspect and header need converting.
+func (l *Layout) attrs() stagekit.Attrs {
+	return stagekit.Attrs{
+		"width": &l.Width, "height": &l.Height, "depth": &l.Depth, "stride": &l.Stride, "pixels": (*string)(&l.Pixels), "y4m_tags": &l.Tags,
+		"siting": (*string)(&l.Siting), "range": (*string)(&l.Range), "matrix": (*string)(&l.Matrix), "scan": (*string)(&l.Scan),
 	}
-	if l.Stride != 0 {
-		attrs["stride"] = strconv.Itoa(l.Stride)
-	}
-	if l.Aspect != (Aspect{}) {
-		attrs["aspect"] = fmt.Sprintf("%d:%d", l.Aspect.Num, l.Aspect.Den)
-	}
-	if l.header != "" {
-		attrs["y4m_header"] = strconv.Quote(l.header) // quoted, as attributes are sent as JSON and it may not be UTF-8
-	}
-	return attrs
 }
 
 // LayoutOf returns the layout that a stream format describes. The format may come from another process, so LayoutOf
@@ -209,24 +199,13 @@ func LayoutOf(f pipeline.Format) (Layout, error) {
 	if f.Kind != Kind {
 		return Layout{}, fmt.Errorf("%s is not video", f)
 	}
-	a := f.Attrs
-	l := Layout{
-		Pixels: Pixels(a["pixels"]), Siting: Siting(a["siting"]), Range: Range(a["range"]),
-		Matrix: Matrix(a["matrix"]), Scan: Scan(a["scan"]), Rate: f.Rate, Tags: a["y4m_tags"],
+	l := Layout{Rate: f.Rate}
+	l.header, _ = strconv.Unquote(f.Attrs["y4m_header"]) // y4mHeader checks it before use
+	err := l.attrs().Decode(f.Attrs)
+	var ok bool
+	if l.Aspect.Num, l.Aspect.Den, ok = parsePair(cmp.Or(f.Attrs["aspect"], "0:0"), ":"); !ok {
+		err = fmt.Errorf("the attribute aspect is %.40q, which is not of the form 16:15", f.Attrs["aspect"])
 	}
-	l.header, _ = strconv.Unquote(a["y4m_header"]) // y4mHeader checks it before use
-	num, den, _ := strings.Cut(a["aspect"], ":")
-	var err error
-	number := func(key, text string) int {
-		n, e := strconv.Atoi(cmp.Or(text, "0"))
-		if e != nil && err == nil {
-			err = fmt.Errorf("its %s is %.40q, which is not a number", key, text)
-		}
-		return n
-	}
-	l.Width, l.Height = number("width", a["width"]), number("height", a["height"])
-	l.Depth, l.Stride = number("depth", a["depth"]), number("stride", a["stride"])
-	l.Aspect = Aspect{number("aspect", num), number("aspect", den)}
 	if err == nil {
 		l, err = l.complete()
 	}
@@ -239,16 +218,11 @@ func LayoutOf(f pipeline.Format) (Layout, error) {
 	return l, nil
 }
 
-// inputLayout returns the layout of a stage's input.
-func inputLayout(in pipeline.Input) (Layout, error) {
-	if in.Format.Kind != Kind {
-		return Layout{}, in.Mismatch("video")
-	}
-	return LayoutOf(in.Format)
-}
-
 // hostLayout returns the layout of the input of a sink that reads frames with the CPU.
 func hostLayout(env *pipeline.Env) (Layout, error) {
-	l, err := inputLayout(env.Inputs()[0])
-	return l, cmp.Or(err, stagekit.OnHost(env.Inputs()[0]))
+	in, err := stagekit.InputOfKind(env, Kind, "video")
+	if err = cmp.Or(err, stagekit.OnHost(in)); err != nil {
+		return Layout{}, err
+	}
+	return LayoutOf(in.Format)
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
@@ -37,6 +38,33 @@ func TestFormats(t *testing.T) {
 		if back, err := LayoutOf(f); back != l {
 			t.Errorf("%q came back as %#v: %v", text, back, err)
 		}
+	}
+}
+
+func TestEveryPixelFormatIsTested(t *testing.T) {
+	for _, f := range pixelFormats {
+		if !slices.ContainsFunc(everyLayout, func(name string) bool { return testenv.Must(ParseLayout("2x2:"+name)).Pixels == f.name }) {
+			t.Errorf("add %s to everyLayout", f.name)
+		}
+	}
+}
+
+// Other programs read these attributes, so their keys and values must not change.
+func TestFormatAttributes(t *testing.T) {
+	for l, want := range map[Layout]string{
+		{Width: 4, Height: 2, Pixels: NV12}: "map[depth:8 height:2 pixels:nv12 width:4]",
+		{Width: 4, Height: 2, Pixels: Mono, Stride: 8, Siting: Left, Range: Full, Matrix: BT709, Scan: Mixed, Aspect: Aspect{16, 15}, Tags: "Xa", header: "h"}: `map[aspect:16:15 ` +
+			`depth:8 height:2 matrix:bt709 pixels:mono range:full scan:mixed siting:left stride:8 width:4 y4m_header:"h" y4m_tags:Xa]`,
+	} {
+		if got := fmt.Sprint(testenv.Must(l.Format()).Attrs); got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+	for _, key := range []string{"width", "aspect"} {
+		f := testenv.Must(Layout{Width: 4, Height: 2, Pixels: NV12}.Format())
+		f.Attrs[key] = "wide"
+		_, err := LayoutOf(f)
+		wantError(t, err, key+` is "wide"`)
 	}
 }
 
@@ -80,9 +108,7 @@ func TestY4MHoldsTheSamplesOfEveryLayout(t *testing.T) {
 		}
 		p := randomPicture(l, rand.New(rand.NewPCG(7, 8)))
 		var file bytes.Buffer
-		if err := pipelinetest.Into(t.Context(), ReadRaw(bytes.NewReader(p.bytes()), l), WriteY4M(&file)); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, pipelinetest.Into(t.Context(), ReadRaw(bytes.NewReader(p.bytes()), l), WriteY4M(&file)))
 		got := testenv.Must(pipelinetest.Run(t.Context(), ReadY4M(&file)))
 		back := pictureOf(testenv.Must(LayoutOf(got.Format)), got.Frames[0].Data)
 		if fmt.Sprint(back.samples) != fmt.Sprint(p.samples) || back.Matrix != BT2020 || back.Range != Full || back.Scan != TopFirst || back.Rate != l.Rate {

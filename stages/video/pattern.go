@@ -24,14 +24,11 @@ type pattern struct {
 func (*pattern) Name() string { return "video-pattern" }
 
 func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
-	l, err := p.layout.complete()
+	format, err := p.layout.Format()
 	if err != nil {
 		return err
 	}
-	format, err := l.Format()
-	if err != nil {
-		return err
-	}
+	l, _ := p.layout.complete() // Format has validated it
 	// The normal and the inverted picture are drawn once. Each frame is made by copying rows from them.
 	g, copySpan := l.geometry(), gpu.Copy
 	var pictures [2]gpu.Span

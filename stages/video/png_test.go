@@ -26,9 +26,7 @@ func readPNG(path string) (rgb []byte) {
 
 func TestPNGHoldsTheLastFrame(t *testing.T) {
 	source, dir := Pattern(testenv.Must(ParseLayout("33x17:v210")), Frames(4)), t.TempDir()
-	if err := pipelinetest.Into(t.Context(), source, WritePNG(filepath.Join(dir, "out.png"))); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, pipelinetest.Into(t.Context(), source, WritePNG(filepath.Join(dir, "out.png"))))
 	want := testenv.Must(pipelinetest.Run(t.Context(), source, RGB())).Frames[3].Data
 	if !bytes.Equal(readPNG(filepath.Join(dir, "out.png")), want) || len(testenv.Must(os.ReadDir(dir))) != 1 {
 		t.Error("the folder does not hold just the last frame")

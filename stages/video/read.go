@@ -98,12 +98,7 @@ func (r *reader) readRaw(ctx context.Context) error {
 	if err := r.open(*r.raw); err != nil {
 		return err
 	}
-	for n := 0; !r.LimitReached(r.sent); n++ {
-		if _, err := r.in.Peek(1); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("read frame %d: %w", n, err)
-		}
+	for n := 0; !r.LimitReached(r.sent) && !r.atEnd(); n++ {
 		if err := r.send(ctx, n, nil); err != nil {
 			return err
 		}

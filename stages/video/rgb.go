@@ -130,11 +130,11 @@ func (s *rgbStage) plan(l Layout) (_ *plan, f pipeline.Format, err error) {
 }
 
 func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := stagekit.SoleInput(env)
+	in, err := stagekit.InputOfKind(env, Kind, "video")
 	if err != nil {
 		return nil, err
 	}
-	l, err := inputLayout(in)
+	l, err := LayoutOf(in.Format)
 	if err != nil {
 		return nil, err
 	}

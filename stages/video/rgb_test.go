@@ -179,6 +179,27 @@ func TestInvalidConversionsAreRefused(t *testing.T) {
 	wantError(t, err, "rgb: needs video, but feed sends uint8[4]")
 }
 
+// The mock GPU cannot convert, but it shows which kernel is launched, and with which buffers.
+func TestTheKernelIsChosenByLayoutAndSize(t *testing.T) {
+	memory := cudatest.Install(t).Device(t).Memory()
+	for _, name := range []string{"video_convert", "video_resize_byte", "video_resize_word", "video_resize_big10", "video_resize_v210"} {
+		cudatest.Register(name, func(c *cudatest.Call) {
+			src, dst, tables := c.Bytes(c.Uint64(), 1), c.Bytes(c.Uint64(), 32), c.Bytes(c.Uint64(), 16)
+			copy(dst, fmt.Sprint(name, " ", src[0], " ", tables[4] > 0, ";")) // the first tap's Count
+		})
+	}
+	for layout, want := range map[string]string{
+		"8x2:nv12": "video_convert", "16x2:nv12": "video_resize_byte", "16x2:p010": "video_resize_word",
+		"16x2:uyvp": "video_resize_big10", "16x2:v210": "video_resize_v210",
+	} {
+		l := testenv.Must(ParseLayout(layout))
+		got := convert(t, memory, l, bytes.Repeat([]byte{7}, l.geometry().size), RGB(Resize(8, 2))).Frames[0].Data
+		if !bytes.HasPrefix(got, []byte(want+" 7 true;")) {
+			t.Errorf("%s gave %q, want a launch of %s", layout, got, want)
+		}
+	}
+}
+
 func TestEveryTileFitsInSharedMemory(t *testing.T) {
 	for _, name := range everyLayout {
 		p := newPlan(testenv.Must(ParseLayout("65536x2:"+name)), MaxDimension/maxShrink, 1, toFloat)

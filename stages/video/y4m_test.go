@@ -170,9 +170,7 @@ func TestLoop(t *testing.T) {
 
 func TestADrainEndsAReadFromAStalledPipe(t *testing.T) {
 	r, w, err := os.Pipe()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer r.Close()
 	defer w.Close()
 	testenv.Must(w.WriteString("YUV4MPEG2 W2 H1 Cmono\nFRAME\nabFRAME\nc"))
@@ -252,9 +250,7 @@ func TestAFullDiskLeavesWholeFrames(t *testing.T) {
 
 func TestAClosedPipeIsAnError(t *testing.T) {
 	r, w, err := os.Pipe()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer w.Close()
 	r.Close()
 	if err := pipelinetest.Into(t.Context(), ReadY4M(strings.NewReader("YUV4MPEG2 W1 H1\n")), WriteY4M(w)); !errors.Is(err, syscall.EPIPE) {
@@ -267,9 +263,7 @@ func mallocsPerFrame(t *testing.T, n int, run func() error) float64 {
 	t.Helper()
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	if err := run(); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, run())
 	runtime.ReadMemStats(&after)
 	return float64(after.Mallocs-before.Mallocs) / float64(n)
 }
@@ -278,9 +272,7 @@ func TestAFrameCostsNoAllocation(t *testing.T) {
 	const n = 5000
 	clip := "YUV4MPEG2 W100 H50 Cmono\n" + strings.Repeat("FRAME\n"+strings.Repeat("y", 5000), n)
 	r, w, err := os.Pipe()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer r.Close()
 	go func() {
 		defer w.Close()

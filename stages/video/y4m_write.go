@@ -94,11 +94,8 @@ func (y *y4mWriter) setLayout(l Layout) error {
 
 func (y *y4mWriter) writeHeader() error {
 	header := y.header
-	if header == "" {
-		return nil
-	}
 	y.header = ""
-	return stagekit.WriteWhole(y.w, []byte(header))
+	return stagekit.WriteWhole(y.w, []byte(header)) // writes nothing the second time
 }
 
 // appendPlanes appends a frame's samples as Y4M planes. row is scratch space, with the frame's width.

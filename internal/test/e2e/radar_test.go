@@ -18,6 +18,9 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
+// publishedLog is in the log of a producer that has sent frames.
+const publishedLog = "published"
+
 func realRadar(t *testing.T) []string {
 	return []string{testenv.Sample(t, "radar/openradar-frame.bin"), "--radar-cfg", testenv.Sample(t, "radar/openradar-frame.cfg")}
 }
@@ -51,7 +54,7 @@ func TestTheRealRadarFrameOnHostAndGPU(t *testing.T) {
 		}
 		mover := detectedBins{60, 7}
 		if found := detectionsIn(t, readAll(t, d.convey(realRadar(t), "out.jsonl", "--process", "range-doppler,cfar"))); !slices.Contains(found, mover) {
-			t.Errorf("the mover is not among %v", found)
+			t.Errorf("the moving target is not among %v", found)
 		}
 		// The wrong order mirrors both axes.
 		for order, want := range map[string]detectedBins{"QI": mover, "iq": {128 - 60, -7}} {
@@ -114,9 +117,7 @@ func TestBadRadarInputIsRefusedBeforeTheFirstFrame(t *testing.T) {
 	d := newDesk(t, "host")
 	recording, cfg := realRadar(t)[0], readAll(t, realRadar(t)[2])
 	d.write("secret", "12345678")
-	if err := os.Mkdir(d.path("in"), 0o777); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, os.Mkdir(d.path("in"), 0o777))
 	sigmf := func(name, global string) string {
 		d.write(filepath.Join("in", name+".sigmf-data"), "12345678")
 		return d.write(filepath.Join("in", name+".sigmf-meta"), `{"global": {`+global+`}}`)
@@ -139,7 +140,7 @@ func TestBadRadarInputIsRefusedBeforeTheFirstFrame(t *testing.T) {
 	} {
 		// With --wait 0, a frame that was read would be counted.
 		p := d.producer(append(c.args, "--wait", "0")...).Start().Exits(c.code, c.want)
-		if strings.Contains(p.Log(), "published") {
+		if strings.Contains(p.Log(), publishedLog) {
 			t.Errorf("%v sent frames", c.args)
 		}
 	}
@@ -169,7 +170,8 @@ func TestStagesThatDoNotFitCostNoFrameAndNoFile(t *testing.T) {
 		t.Errorf("the folder holds %v", files)
 	}
 	right := d.consumer("-", "--process", "range-doppler,cfar").Start().Exits(0)
-	if producer.Exits(0); len(detectionsIn(t, []byte(right.Stdout()))) == 0 {
+	producer.Exits(0, publishedLog)
+	if len(detectionsIn(t, []byte(right.Stdout()))) == 0 {
 		t.Error("the frame was lost")
 	}
 }
@@ -196,7 +198,7 @@ func TestARadarRecordingThatKeptItsPacketHeaders(t *testing.T) {
 	}
 }
 
-func TestARadarRecordingIsReadRightlyOrRefused(t *testing.T) {
+func TestARadarRecordingIsReadCorrectlyOrRefused(t *testing.T) {
 	d := newDesk(t, "host")
 	words := slices.Repeat(radartest.Record(radartest.Echo{Range: 2, Speed: 6.472, Amplitude: 8}), 2)
 	cfg, bare := d.write("in.cfg", radartest.Cfg), d.write("bare.cfg", strings.Replace(radartest.Cfg, "adcbufCfg", "%", 1))

@@ -33,9 +33,7 @@ func checkClip(t *testing.T, path, clip string) {
 	if filepath.Ext(path) == ".y4m" {
 		frames, err = exec.Command(testenv.Tool(t, "ffmpeg"), "-v", "error", "-i", path, "-f", "rawvideo", "-").Output()
 	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	if got := fmt.Sprintf("%x", md5.Sum(frames)); got != clips[clip] {
 		t.Errorf("%s has MD5 %s, not %s", path, got, clips[clip])
 	}
@@ -75,9 +73,7 @@ func TestPipesAtBothEnds(t *testing.T) {
 	proctest.Command(t, testenv.Tool(t, "bash"), "-c", `set -o pipefail; "$0" -v error -i "$1" -f yuv4mpegpipe - | "$2" s - --link tcp`,
 		ffmpeg, clipFile(t, "footage-422"), proctest.Bin(t, "producer")).Env("NATS_URL=" + url).Start().Exits(0)
 	out := filepath.Join(t.TempDir(), "out.y4m")
-	if err := os.WriteFile(out, []byte(c.Exits(0).Stdout()), 0o666); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, os.WriteFile(out, []byte(c.Exits(0).Stdout()), 0o666))
 	checkClip(t, out, "footage-422")
 }
 
@@ -136,7 +132,7 @@ meet refusals
 		checkPath(t, report(clip), "rdma, host to host, zero-copy")
 	}
 	if why := report("piped").Path.Why; !strings.Contains(why, "emulated") {
-		t.Errorf("the path does not own up to Soft-RoCE: %s", why)
+		t.Errorf("the path does not say that Soft-RoCE is emulated: %s", why)
 	}
 	checkPath(t, report("staged"), "rdma, staged to staged, not zero-copy")
 	checkPath(t, report("wrap"), "rdma, staged to staged, not zero-copy")
@@ -159,8 +155,6 @@ meet refusals
 func readAll(t testing.TB, path string) []byte {
 	t.Helper()
 	data, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return data
 }
