@@ -9,11 +9,11 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 )
 
-// A Buffer is one contiguous range of memory. It is not garbage collected: call Free.
+// A Buffer is one contiguous allocation. It is not garbage collected: call [Buffer.Free].
 type Buffer struct {
 	memory Memory
 	addr   uintptr
-	mapped uintptr // where kernels reach pinned memory, which need not be at addr
+	mapped uintptr // the address that kernels use for pinned memory, which may differ from addr
 	n      int
 	host   []byte // nil in device memory
 	file   *os.File
@@ -21,7 +21,7 @@ type Buffer struct {
 	freed  atomic.Bool
 }
 
-// Memory says where the buffer lives.
+// Memory returns the memory that holds the buffer.
 func (b *Buffer) Memory() Memory { return b.memory }
 
 // Len returns the buffer's size in bytes.
@@ -34,8 +34,8 @@ func (b *Buffer) Span() Span { return Span{buffer: b, n: b.n} }
 // nil for any other buffer. The buffer owns the file.
 func (b *Buffer) File() *os.File { return b.file }
 
-// ExportDMABuf returns a dma-buf, for the caller to close, that covers the host pages in which a
-// device buffer lies, and the offset of the buffer's first byte within it.
+// ExportDMABuf exports a buffer in device memory as a dma-buf, which a NIC can register. The dma-buf
+// covers whole pages, and offset is where the buffer starts in it. The caller must close the file.
 func (b *Buffer) ExportDMABuf() (file *os.File, offset int, err error) {
 	if !b.memory.OnDevice() {
 		return nil, 0, fmt.Errorf("export a dma-buf: the buffer is in %s memory, not on a GPU", b.memory)
@@ -49,8 +49,8 @@ func (b *Buffer) ExportDMABuf() (file *os.File, offset int, err error) {
 	return os.NewFile(uintptr(fd), "dma-buf"), offset, nil
 }
 
-// Free releases the buffer. All work that uses it must have finished, and a NIC's registration of
-// it must be gone. Its spans panic from then on. A second call does nothing.
+// Free releases the buffer. First, wait for all work that uses it, and deregister it from any NIC.
+// Afterwards, using one of its spans panics. A second call does nothing.
 func (b *Buffer) Free() error {
 	if b.freed.Swap(true) || b.free == nil {
 		return nil
@@ -62,8 +62,8 @@ func (b *Buffer) Free() error {
 	return err
 }
 
-// A Span is a range of bytes within a buffer. It is a view, valid as long as whatever lent it.
-// The zero Span is empty.
+// A Span is a range of bytes within a buffer. It does not own them, and is valid only as long as
+// the buffer, ring slot or frame that it came from. The zero Span is empty.
 type Span struct {
 	buffer    *Buffer
 	offset, n int
@@ -78,7 +78,7 @@ func (s Span) Offset() int { return s.offset }
 // Buffer returns the buffer in which the span lies.
 func (s Span) Buffer() *Buffer { return s.buffer }
 
-// Memory says where the span lives.
+// Memory returns the memory that holds the span.
 func (s Span) Memory() Memory {
 	if s.buffer == nil {
 		return Host
@@ -86,7 +86,7 @@ func (s Span) Memory() Memory {
 	return s.buffer.memory
 }
 
-// Slice returns the bytes from lo up to hi. Like slicing, it panics out of range.
+// Slice returns the bytes from lo up to hi. It panics if they are out of range.
 func (s Span) Slice(lo, hi int) Span {
 	if lo < 0 || hi < lo || hi > s.n {
 		panic(fmt.Sprintf("gpu: slice [%d:%d] of a span of %d bytes", lo, hi, s.n))
@@ -94,8 +94,8 @@ func (s Span) Slice(lo, hi int) Span {
 	return Span{s.buffer, s.offset + lo, hi - lo}
 }
 
-// Addr returns the address of the first byte, for a NIC or another library. A kernel takes [Pointer]:
-// on some systems it reaches imported or wrapped pinned memory at another address.
+// Addr returns the address of the first byte, for a NIC or another library. For a kernel, use
+// [Pointer] instead: on some systems, kernels see imported or wrapped pinned memory at another address.
 func (s Span) Addr() uintptr {
 	if s.buffer == nil {
 		return 0
@@ -104,8 +104,8 @@ func (s Span) Addr() uintptr {
 	return s.buffer.addr + uintptr(s.offset)
 }
 
-// Bytes returns the span itself, not a copy. It panics for device memory. The slice does not keep
-// the buffer alive: touching it after Free crashes the process.
+// Bytes returns the span's memory, not a copy. It panics for device memory. Do not keep the slice
+// after [Buffer.Free]: using it then crashes the process.
 func (s Span) Bytes() []byte {
 	if s.buffer == nil {
 		return nil
@@ -117,8 +117,8 @@ func (s Span) Bytes() []byte {
 	return s.buffer.host[s.offset : s.offset+s.n : s.offset+s.n]
 }
 
-// collectable reports whether the buffer's memory may belong to the garbage collector.
-func (b *Buffer) collectable() bool { return b.free == nil && b.host != nil }
+// mayBeGoMemory reports whether the garbage collector may own the buffer's memory.
+func (b *Buffer) mayBeGoMemory() bool { return b.free == nil && b.host != nil }
 
 func (s Span) checkLive() {
 	if s.buffer.freed.Load() {

@@ -1,9 +1,3 @@
-// Package gpu gives Go programs NVIDIA devices, buffers, streams, events and kernels.
-//
-// The CUDA driver is loaded at run time, so a program builds without it, and runs on host memory
-// where there is none. All work goes to a device's primary context, which the CUDA runtime and
-// PyTorch share. Every call may come from any goroutine, and no call parks a thread while the GPU
-// works.
 package gpu
 
 import (
@@ -14,7 +8,7 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
-// ErrUnavailable is wrapped by the errors that mean that this machine has no usable GPU.
+// ErrUnavailable is wrapped by the error if this machine has no usable GPU.
 var ErrUnavailable = errors.New("no usable GPU")
 
 // A Device is one GPU. It stays open for the life of the process.
@@ -22,19 +16,19 @@ type Device struct {
 	ctx     cuda.Context
 	info    Info
 	watcher watcher
-	copier  func() (*Stream, error) // the stream behind Copy
+	copier  func() (*Stream, error) // returns the stream that Copy uses
 }
 
 // Info describes a device.
 type Info struct {
-	Index           int    // among the devices that CUDA shows to this process
+	Index           int    // its number among the devices that this process can see
 	Name            string // such as "NVIDIA H100 80GB HBM3"
 	UUID            string // as nvidia-smi writes it
 	PCIAddress      string // as sysfs writes it: "0000:3b:00.0"
-	Bytes           int    // of device memory
+	Bytes           int    // the size of its memory
 	Multiprocessors int
 	Compute         int  // the compute capability times ten: 90 for 9.0
-	Driver          int  // the newest CUDA version that the driver serves: 13000 for 13.0
+	Driver          int  // the newest CUDA version that the driver supports: 13000 for 13.0
 	Integrated      bool // it shares the host's memory
 	GPUDirect       bool // a NIC can reach its memory
 	DMABuf          bool // its memory can be exported as a dma-buf
@@ -48,12 +42,12 @@ type deviceKey struct {
 	index  int
 }
 
-var opened struct {
-	sync.Mutex
-	devices map[deviceKey]*Device
-}
+var (
+	openMu      sync.Mutex
+	openDevices = map[deviceKey]*Device{}
+)
 
-// Count returns the number of GPUs. Where there are none, the error says why.
+// Count returns the number of GPUs. If there are none, the error says why.
 func Count() (int, error) {
 	_, n, err := loadDriver()
 	return n, err
@@ -83,24 +77,21 @@ func Open(index int) (*Device, error) {
 	if index < 0 || index >= n {
 		return nil, fmt.Errorf("there is no GPU %d: choose from 0 to %d", index, n-1)
 	}
-	opened.Lock()
-	defer opened.Unlock()
+	openMu.Lock()
+	defer openMu.Unlock()
 	key := deviceKey{driver, index}
-	if d := opened.devices[key]; d != nil {
+	if d := openDevices[key]; d != nil {
 		return d, nil
 	}
 	d, err := open(driver, index)
 	if err != nil {
 		return nil, fmt.Errorf("open GPU %d: %w", index, err)
 	}
-	if opened.devices == nil {
-		opened.devices = map[deviceKey]*Device{}
-	}
-	opened.devices[key] = d
+	openDevices[key] = d
 	return d, nil
 }
 
-// OpenUUID is Open for the GPU with an [Info.UUID]. It takes no memory on the others.
+// OpenUUID returns the GPU with the given [Info.UUID]. It uses no memory on the other GPUs.
 func OpenUUID(uuid string) (*Device, error) {
 	driver, n, err := loadDriver()
 	if err != nil {
@@ -139,11 +130,11 @@ func open(driver cuda.Driver, index int) (*Device, error) {
 		NeedsFlush:      ctx.Attribute(cuda.WriteOrdering) < cuda.OrderedForOwner,
 		CanFlush:        ctx.Attribute(cuda.FlushOptions)&cuda.FlushFromHost != 0,
 	}}
-	// Drivers before 11.3 know no GPUDirect attribute, though their GPUs may well support it.
+	// Drivers before 11.3 lack the GPUDirect attribute, though their GPUs may support GPUDirect.
 	if driver.Version() < 11030 {
 		d.info.GPUDirect = !d.info.Integrated
 	}
-	d.watcher.init()
+	d.watcher.wake = make(chan struct{}, 1)
 	d.copier = sync.OnceValues(d.NewStream)
 	return d, nil
 }
@@ -158,8 +149,8 @@ func (d *Device) String() string { return fmt.Sprintf("gpu:%d", d.info.Index) }
 func (d *Device) Handle() uintptr { return d.ctx.Handle() }
 
 // FlushRemoteWrites makes the writes that a NIC has completed visible to the device's kernels,
-// running ones included. It does nothing on a device that orders them by itself, or that offers no
-// flush; there, work submitted after the completion sees the writes.
+// including those already running. It does nothing unless [Info] has both NeedsFlush and CanFlush.
+// Work that is enqueued after the NIC's completion sees the writes without a flush.
 func (d *Device) FlushRemoteWrites() error {
 	if !d.info.NeedsFlush || !d.info.CanFlush {
 		return nil

@@ -2,20 +2,21 @@ package gpu
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
-// An Event is a point in a stream's work. It is a plain value: copy it freely, and never free it.
-// The zero Event has already happened.
+// An Event is a point in a stream's work. It completes when all the work before it has finished.
+// It is a plain value, which can be copied and needs no freeing. The zero Event is already complete.
 type Event struct {
 	stream *Stream
 	number uint64
 }
 
-// Record returns the point after the work enqueued so far. If recording fails, waiting for the
-// event reports it. A nil stream gives the zero Event.
+// Record returns an event for the work enqueued so far. If recording fails, waiting for the
+// event returns the error. A nil stream gives the zero Event.
 func (s *Stream) Record() Event {
 	if s == nil {
 		return Event{}
@@ -23,7 +24,7 @@ func (s *Stream) Record() Event {
 	s.mu.Lock()
 	e, backlog := s.record(), s.pending.Len()
 	s.mu.Unlock()
-	if backlog > 0 && backlog%256 == 0 { // nobody is waiting: take the finished ones back
+	if backlog > 0 && backlog%256 == 0 { // nobody is polling, so recycle the completed CUDA events
 		s.poll(e.number - uint64(backlog/2))
 	}
 	return e
@@ -31,38 +32,38 @@ func (s *Stream) Record() Event {
 
 // record is called with mu held.
 func (s *Stream) record() Event {
-	// The flag is cleared before recording, and set after enqueueing, so no work goes uncovered.
-	if !s.closed.Load() && (s.dirty.Swap(false) || s.foreign.Load()) {
+	// dirty is cleared before recording and set after enqueueing, so some event covers every command.
+	if !s.closed.Load() && (s.dirty.Swap(false) || s.external.Load()) {
 		s.recorded++
 		if s.err() == nil {
-			s.addMark()
+			s.recordCUDAEvent()
 		}
 	}
 	return Event{s, s.recorded}
 }
 
-func (s *Stream) addMark() {
+func (s *Stream) recordCUDAEvent() {
 	ctx := s.device.ctx
-	if len(s.spare) == 0 {
+	if len(s.freeEvents) == 0 {
 		handle, err := ctx.NewEvent()
 		if err != nil {
 			s.fail(err)
 			return
 		}
-		s.spare = append(s.spare, handle)
+		s.freeEvents = append(s.freeEvents, handle)
 	}
-	handle := s.spare[len(s.spare)-1]
+	handle := s.freeEvents[len(s.freeEvents)-1]
 	if err := ctx.Record(handle, s.handle); err != nil {
 		s.fail(err)
 		return
 	}
-	s.spare = s.spare[:len(s.spare)-1]
-	s.pending.Push(mark{handle, s.latest})
+	s.freeEvents = s.freeEvents[:len(s.freeEvents)-1]
+	s.pending.Push(pendingEvent{handle, s.latest})
 	s.latest = work{}
 }
 
-// lookUp finds the CUDA event behind a number that is still pending. The caller holds mu.
-func (s *Stream) lookUp(number uint64) (cuda.Event, bool) {
+// cudaEvent returns the CUDA event for an event number, if that is still pending. The caller holds mu.
+func (s *Stream) cudaEvent(number uint64) (cuda.Event, bool) {
 	done := s.completed.Load()
 	if number <= done || number-done > uint64(s.pending.Len()) {
 		return 0, false
@@ -70,23 +71,23 @@ func (s *Stream) lookUp(number uint64) (cuda.Event, bool) {
 	return s.pending.At(int(number - done - 1)).handle, true
 }
 
-// settled reports, without asking the driver, whether the event has happened or never will.
-func (s *Stream) settled(number uint64) bool {
+// resolved reports, without asking the driver, whether the event has completed or the stream has failed.
+func (s *Stream) resolved(number uint64) bool {
 	return number <= s.completed.Load() || s.failure.Load() != nil
 }
 
-// poll is settled after asking the driver.
+// poll is like resolved, but asks the driver. If event N is complete, so are all earlier ones.
 func (s *Stream) poll(number uint64) bool {
-	if s.settled(number) {
+	if s.resolved(number) {
 		return true
 	}
-	s.polling.Lock()
-	defer s.polling.Unlock()
+	s.pollMu.Lock()
+	defer s.pollMu.Unlock()
 	s.mu.Lock()
-	handle, ok := s.lookUp(number)
+	handle, ok := s.cudaEvent(number)
 	s.mu.Unlock()
 	if !ok {
-		return s.settled(number)
+		return s.resolved(number)
 	}
 	done, err := s.device.ctx.Query(handle)
 	if err != nil {
@@ -96,7 +97,7 @@ func (s *Stream) poll(number uint64) bool {
 	if done {
 		s.mu.Lock()
 		for range number - s.completed.Load() {
-			s.spare = append(s.spare, s.pending.Pop().handle)
+			s.freeEvents = append(s.freeEvents, s.pending.Pop().handle)
 		}
 		s.completed.Store(number)
 		s.mu.Unlock()
@@ -107,7 +108,7 @@ func (s *Stream) poll(number uint64) bool {
 // Done reports whether Wait would return at once.
 func (e Event) Done() bool { return e.stream == nil || e.stream.poll(e.number) }
 
-// err is the outcome of an event that has settled.
+// err returns the result of a resolved event.
 func (e Event) err() error {
 	if e.stream == nil || e.number <= e.stream.completed.Load() {
 		return nil
@@ -118,7 +119,7 @@ func (e Event) err() error {
 const (
 	// spinFor is about what it costs to park a goroutine and have it woken from another thread.
 	spinFor = 30 * time.Microsecond
-	// spinAloneFor applies to a device's only waiter, for whom the watcher would just spin instead.
+	// spinAloneFor applies if no other goroutine waits on the device. Parking would only make the watcher spin instead.
 	spinAloneFor = 150 * time.Microsecond
 )
 
@@ -143,25 +144,24 @@ func (e Event) Wait(ctx context.Context) error {
 		w.recycle(sleeper)
 		return err
 	case <-ctx.Done():
-		return ctx.Err() // the sleeper will still be woken, so it is not used again
+		return ctx.Err() // the callback will still run, so the sleeper cannot be reused
 	}
 }
 
-// Notify calls f once, with what Wait would return, when the event has happened or failed. It may
-// do so before returning. f must be quick: it runs on a goroutine that serves the whole device.
+// Notify calls f once, when the event completes or fails, with the error that Wait would return.
+// It may call f before it returns. f must not block: one goroutine runs all the device's callbacks.
 func (e Event) Notify(f func(error)) {
 	s := e.stream
-	if s == nil || s.settled(e.number) {
+	if s == nil || s.resolved(e.number) {
 		f(e.err())
 		return
 	}
 	s.mu.Lock()
-	i := len(s.notices)
-	s.notices = append(s.notices, notice{})
-	for ; i > 0 && s.notices[i-1].number > e.number; i-- {
-		s.notices[i] = s.notices[i-1]
+	i := len(s.callbacks)
+	for i > 0 && s.callbacks[i-1].number > e.number {
+		i--
 	}
-	s.notices[i] = notice{e.number, f}
+	s.callbacks = slices.Insert(s.callbacks, i, callback{e.number, f})
 	first := !s.watched
 	s.watched = true
 	s.mu.Unlock()

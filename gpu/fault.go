@@ -2,19 +2,19 @@ package gpu
 
 import "github.com/penstock-go/penstock/internal/driver/cuda"
 
-// ErrFault is wrapped by CUDA's sticky errors, after which every call on that GPU fails in this process.
-// The cause is a kernel's fault, or else the hardware, MPS or a reset. CUDA does not say whose kernel
-// it was: [Stream.Unfinished] narrows that down.
+// ErrFault is wrapped by CUDA's sticky errors. After one, every call on that GPU fails until the process
+// restarts. The cause is a fault in a kernel, or else the hardware, MPS or a reset. CUDA does not say
+// which kernel faulted, but [Stream.Unfinished] narrows it down.
 var ErrFault = cuda.ErrSticky
 
 // work is what a stream remembers of the commands before one event.
 type work struct {
-	kernel  *Kernel    // the first
-	after   Event      // what that had to wait for
-	buffers [2]*Buffer // of a copy to or from Go's memory
+	kernel  *Kernel    // the first kernel launched
+	after   Event      // the event that this kernel had to wait for
+	buffers [2]*Buffer // kept alive for a copy to or from Go memory
 }
 
-func (s *Stream) note(w work) {
+func (s *Stream) noteWork(w work) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.latest.kernel == nil {
@@ -25,8 +25,8 @@ func (s *Stream) note(w work) {
 	}
 }
 
-// Unfinished returns the name of the stream's oldest kernel that has not been seen to finish, or "".
-// If waiting is true it may not have started, as it follows another stream's unfinished work.
+// Unfinished returns the name of the stream's oldest kernel that is not known to have finished, or "".
+// If waiting is true, the kernel may not have started: it waits for another stream's unfinished work.
 func (s *Stream) Unfinished() (kernel string, waiting bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

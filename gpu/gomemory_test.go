@@ -61,8 +61,8 @@ func TestAWrappedSliceKeepsItsAddress(t *testing.T) {
 }
 
 func TestASliceLivesUntilItsCopyHasRun(t *testing.T) {
-	fake := cudatest.Install(t)
-	d := fake.Device(t)
+	mock := cudatest.Install(t)
+	d := mock.Device(t)
 	stream, span := cudatest.Stream(t, d), cudatest.Alloc(t, d.Memory(), 4096)
 	resume := cudatest.Hold(t, stream)
 	source, target := bytes.Repeat([]byte{7}, 4096), make([]byte, 4096)
@@ -78,12 +78,14 @@ func TestASliceLivesUntilItsCopyHasRun(t *testing.T) {
 		return n
 	}
 	if n := alive(); n != 2 {
-		fake.Fail(cudatest.IllegalAddress) // so that the copies do not run
+		mock.Fail(cudatest.IllegalAddress) // so that the copies do not run
 		t.Fatalf("%d of 2 slices are alive while their copies wait", n)
 	}
 	resume()
-	for alive() > 0 { // with no further call on the stream
-		time.Sleep(time.Millisecond)
+	for deadline := time.Now().Add(2 * time.Minute); alive() > 0; time.Sleep(time.Millisecond) { // with no further call on the stream
+		if time.Now().After(deadline) {
+			t.Fatal("the slices are still alive after their copies")
+		}
 	}
 }
 

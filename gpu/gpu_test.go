@@ -31,7 +31,8 @@ func TestCopiesBetweenMemories(t *testing.T) {
 				want := bytes.Repeat([]byte{1, byte(i), byte(j)}, 3333)
 				src, dst := cudatest.Alloc(t, from, 10007).Slice(3, 3+len(want)), cudatest.Alloc(t, to, 10007).Slice(5, 5+len(want))
 				cudatest.Write(t, src, want)
-				if testenv.NoError(t, gpu.Copy(dst, src)); !bytes.Equal(cudatest.Read(t, dst), want) {
+				testenv.NoError(t, gpu.Copy(dst, src))
+				if !bytes.Equal(cudatest.Read(t, dst), want) {
 					t.Errorf("a copy from %v to %v differs", from, to)
 				}
 				if gpu.Copy(dst.Slice(0, 10), src) == nil {
@@ -183,18 +184,46 @@ func TestMistakesAreExplained(t *testing.T) {
 
 func TestFlushOnlyWhereNeeded(t *testing.T) {
 	for ordering, want := range map[int]int{0: 1, cuda.OrderedForOwner: 0} {
-		fake, flushes := cudatest.Install(t), 0
-		fake.Attributes[cuda.WriteOrdering], fake.OnFlush = ordering, func() { flushes++ }
-		if testenv.NoError(t, fake.Device(t).FlushRemoteWrites()); flushes != want {
+		mock, flushes := cudatest.Install(t), 0
+		mock.Attributes[cuda.WriteOrdering], mock.OnFlush = ordering, func() { flushes++ }
+		testenv.NoError(t, mock.Device(t).FlushRemoteWrites())
+		if flushes != want {
 			t.Errorf("ordering %d: %d flushes", ordering, flushes)
 		}
+	}
+}
+
+func TestOpenUUIDOpensOnlyThatGPU(t *testing.T) {
+	mock := cudatest.Install(t)
+	mock.GPUs = 3
+	d := testenv.Must(gpu.OpenUUID("GPU-00000000-0000-0000-0000-000000000002"))
+	if n := testenv.Must(gpu.Count()); n != 3 || d.Info().Index != 2 || fmt.Sprint(mock.Contexts()) != "[2]" {
+		t.Errorf("opened %v of %d, and the GPUs %v have contexts", d, n, mock.Contexts())
+	}
+	if _, err := gpu.OpenUUID("GPU-other"); !strings.Contains(fmt.Sprint(err), "is not visible") {
+		t.Errorf("an unknown UUID: %v", err)
+	}
+}
+
+func TestCallbacksRunInTheOrderOfTheirEvents(t *testing.T) {
+	s := cudatest.Stream(t, cudatest.Install(t).Device(t))
+	resume := cudatest.Hold(t, s)
+	s.Handle() // so that each Record makes an event
+	events, order := []gpu.Event{s.Record(), s.Record(), s.Record()}, make(chan int, 3)
+	for _, i := range []int{2, 0, 1} {
+		events[i].Notify(func(error) { order <- i })
+	}
+	resume()
+	if got := fmt.Sprint(<-order, <-order, <-order); got != "0 1 2" {
+		t.Errorf("the order is %s", got)
 	}
 }
 
 func TestGPUDescribesItself(t *testing.T) {
 	d := cudatest.Real(t)
 	info := d.Info()
-	if t.Logf("%+v", info); info.Name == "" || len(info.UUID) != 40 || strings.Count(info.PCIAddress, ":") != 2 || info.Compute < 30 || info.Bytes < 1<<28 {
+	t.Logf("%+v", info)
+	if info.Name == "" || len(info.UUID) != 40 || strings.Count(info.PCIAddress, ":") != 2 || info.Compute < 30 || info.Bytes < 1<<28 {
 		t.Error("the description is incomplete")
 	}
 	testenv.NoError(t, d.FlushRemoteWrites())
@@ -216,7 +245,8 @@ func TestCloseLeavesNoEventWaiting(t *testing.T) {
 				}
 			})
 			testenv.NoError(t, s.Close())
-			if wg.Wait(); s.Copy(span.Slice(0, 8), span.Slice(8, 16)) == nil {
+			wg.Wait()
+			if s.Copy(span.Slice(0, 8), span.Slice(8, 16)) == nil {
 				t.Fatal("a closed stream took a copy")
 			}
 		}

@@ -40,10 +40,10 @@ type Kernel struct {
 	module *Module
 	handle cuda.Function
 	params []param
-	known  bool // whether its parameters could be read
+	known  bool // params could be parsed from the PTX
 }
 
-// Kernel finds an entry point.
+// Kernel finds an entry point, which CUDA C++ declares as extern "C" __global__.
 func (m *Module) Kernel(name string) (*Kernel, error) {
 	if m.closed.Load() {
 		return nil, fmt.Errorf("find kernel %q: its module is closed", name)
@@ -57,7 +57,7 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 	return k, nil
 }
 
-// A Grid is the shape of a launch. A dimension left at zero counts as one.
+// A Grid is the shape of a launch. A dimension of 0 means 1.
 type Grid struct {
 	Blocks      [3]int
 	Threads     [3]int // per block
@@ -70,8 +70,8 @@ func Cover(n int) Grid {
 	return Grid{Blocks: [3]int{(n + threads - 1) / threads}, Threads: [3]int{threads}}
 }
 
-// An Arg is one argument of a kernel. [Stream.Launch] refuses one that does not suit its parameter.
-// A struct takes one for each field.
+// An Arg is one argument of a kernel. [Stream.Launch] rejects an Arg whose type does not match its
+// parameter. For a struct parameter, pass one Arg for each field.
 type Arg struct {
 	bits  uint64
 	size  int
@@ -79,7 +79,7 @@ type Arg struct {
 }
 
 // Pointer passes the address of a span in device or pinned memory. It panics for ordinary host
-// memory, on which the kernel would fault and take the whole context with it.
+// memory: the kernel would fault, and leave the GPU unusable.
 func Pointer(s Span) Arg {
 	if s.buffer != nil && s.buffer.memory.device == nil {
 		panic("gpu: a kernel cannot reach ordinary host memory: use device or pinned memory")
@@ -103,8 +103,7 @@ func Float32(v float32) Arg { return Arg{uint64(math.Float32bits(v)), 4, true} }
 // Float64 passes a double.
 func Float64(v float64) Arg { return Arg{math.Float64bits(v), 8, true} }
 
-// Launch enqueues a kernel. A fault within it is reported to whoever waits for a later event, and
-// leaves the device unusable in this process: see [ErrFault].
+// Launch enqueues a kernel. If the kernel faults, waiting for any later event returns [ErrFault].
 func (s *Stream) Launch(k *Kernel, g Grid, args ...Arg) error {
 	if k.module.device != s.device {
 		return fmt.Errorf("launch %s: it was loaded on %s, but the stream is on %s", k.name, k.module.device, s.device)
@@ -124,8 +123,8 @@ func (s *Stream) Launch(k *Kernel, g Grid, args ...Arg) error {
 	for i := range 3 {
 		l.Grid[i], l.Block[i] = uint32(max(g.Blocks[i], 1)), uint32(max(g.Threads[i], 1))
 	}
-	s.launching.Lock()
-	defer s.launching.Unlock()
+	s.launchMu.Lock()
+	defer s.launchMu.Unlock()
 	p := s.params[:0]
 	for _, a := range args {
 		if a.size == 8 && len(p)%8 != 0 {
@@ -139,6 +138,6 @@ func (s *Stream) Launch(k *Kernel, g Grid, args ...Arg) error {
 	if err != nil {
 		return fmt.Errorf("launch %s with %v blocks of %v threads: %w", k.name, l.Grid, l.Block, err)
 	}
-	s.note(work{kernel: k})
+	s.noteWork(work{kernel: k})
 	return nil
 }

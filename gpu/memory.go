@@ -10,7 +10,8 @@ import (
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
-// A Memory is a place where bytes live. The zero Memory is the host's. Values are comparable.
+// A Memory is a place to allocate from: [Host], [Device.Pinned] or [Device.Memory]. Memory values can
+// be compared with ==.
 type Memory struct {
 	device *Device
 	pinned bool
@@ -19,10 +20,10 @@ type Memory struct {
 // Host is ordinary host memory, and the zero Memory.
 var Host Memory
 
-// Memory returns the device's own memory, which the CPU cannot touch.
+// Memory returns the device's own memory, which the CPU cannot read or write.
 func (d *Device) Memory() Memory { return Memory{device: d} }
 
-// Pinned returns host memory that GPUs copy to and from at full speed, and that kernels can reach.
+// Pinned returns page-locked host memory. GPUs copy to and from it at full speed, and kernels can use it.
 func (d *Device) Pinned() Memory { return Memory{device: d, pinned: true} }
 
 // OnDevice reports whether this is a GPU's own memory.
@@ -42,13 +43,13 @@ func (m Memory) String() string {
 	return "host"
 }
 
-// devicePage is what device allocations are rounded up to, so that each has GPU pages of its own:
-// a NIC is then given access to nothing else.
+// devicePage is the GPU's page size. Allocations are rounded up to it so that they share no page:
+// registering one with a NIC then exposes no other.
 const devicePage = 2 << 20
 
 // Alloc returns a page-aligned buffer of n bytes. Host memory starts zeroed; device memory does not.
 func (m Memory) Alloc(n int) (*Buffer, error) {
-	return m.obtain("allocate", n, func(b *Buffer) (err error) {
+	return m.newBuffer("allocate", n, func(b *Buffer) (err error) {
 		switch {
 		case m.pinned:
 			return b.allocPinned()
@@ -61,9 +62,9 @@ func (m Memory) Alloc(n int) (*Buffer, error) {
 	})
 }
 
-// AllocShared is Alloc for memory that another process on this host can map: see [Buffer.File].
+// AllocShared is like Alloc, but another process on this host can map the buffer with [Memory.Import].
 func (m Memory) AllocShared(n int) (*Buffer, error) {
-	return m.obtain("allocate shareable", n, func(b *Buffer) error {
+	return m.newBuffer("allocate shareable", n, func(b *Buffer) error {
 		if !m.OnDevice() {
 			data, file, err := hostmem.MapShared(n)
 			b.file = file
@@ -79,10 +80,10 @@ func (m Memory) AllocShared(n int) (*Buffer, error) {
 }
 
 // Import maps a buffer of n bytes that another process got from AllocShared, given its
-// [Buffer.File]. The caller may close the file afterwards. Device memory is mapped for m's device,
-// which may be a peer of the one that holds it.
+// [Buffer.File]. The caller may close the file afterwards. Device memory is mapped for m's GPU,
+// which may be a peer of the GPU that holds the buffer.
 func (m Memory) Import(file *os.File, n int) (*Buffer, error) {
-	return m.obtain("import", n, func(b *Buffer) (err error) {
+	return m.newBuffer("import", n, func(b *Buffer) (err error) {
 		if !m.OnDevice() {
 			return b.mapHost(hostmem.Import(file, n))
 		}
@@ -92,10 +93,10 @@ func (m Memory) Import(file *os.File, n int) (*Buffer, error) {
 	})
 }
 
-// Wrap describes n bytes at an address outside the Go heap that another library owns, in memory of
-// this kind. Nothing is copied, and Free leaves the memory to its owner.
+// Wrap returns a buffer for n bytes that another library owns. The address must be in memory of this
+// kind, outside the Go heap. Nothing is copied, and Free does not free the bytes.
 func (m Memory) Wrap(addr uintptr, n int) (*Buffer, error) {
-	return m.obtain("wrap", n, func(b *Buffer) (err error) {
+	return m.newBuffer("wrap", n, func(b *Buffer) (err error) {
 		if addr == 0 {
 			return errors.New("the address is null")
 		}
@@ -112,13 +113,14 @@ func (m Memory) Wrap(addr uintptr, n int) (*Buffer, error) {
 	})
 }
 
-// WrapBytes describes a Go slice as a buffer in host memory. Nothing is copied. The compiler puts
+// WrapBytes returns a buffer in host memory for a Go slice. Nothing is copied. The compiler puts
 // the slice on the heap, so its address is valid for as long as the buffer is reachable.
 func WrapBytes(data []byte) *Buffer {
 	return &Buffer{host: data, addr: hostmem.Addr(data), n: len(data)}
 }
 
-func (m Memory) obtain(verb string, n int, fill func(*Buffer) error) (*Buffer, error) {
+// newBuffer has fill set up a buffer, and explains a failure.
+func (m Memory) newBuffer(verb string, n int, fill func(*Buffer) error) (*Buffer, error) {
 	if n <= 0 {
 		return nil, fmt.Errorf("%s %d bytes of %s memory: the size must be positive", verb, n, m)
 	}
@@ -138,7 +140,7 @@ func (m Memory) obtain(verb string, n int, fill func(*Buffer) error) (*Buffer, e
 	return nil, fmt.Errorf("%s %s of %s memory: %w", verb, size.String(n), m, err)
 }
 
-// mapHost takes over a fresh mapping, and pins it if the buffer's memory asks for that.
+// mapHost makes the buffer the owner of a new mapping, and pins it if the buffer is in pinned memory.
 func (b *Buffer) mapHost(data []byte, err error) error {
 	if err != nil {
 		return err

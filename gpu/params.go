@@ -49,7 +49,7 @@ func paramsOf(ptx, name string) (params []param, ok bool) {
 	return params, true
 }
 
-// checkArgs compares arguments with parameters. The driver takes them as bytes, so a mistake would
+// checkArgs compares arguments with parameters. The driver takes them as raw bytes, so a mismatch would
 // give the kernel a wrong value or pointer.
 func checkArgs(params []param, args []Arg) error {
 	next, end := 0, 0 // the first argument that is not yet placed, and where those before it end
@@ -64,11 +64,11 @@ func checkArgs(params []param, args []Arg) error {
 			continue
 		}
 		if next == len(args) {
-			return fmt.Errorf("it has %d parameters, but was given %d arguments: parameter %d needs %s", len(params), len(args), i+1, p.wants())
+			return fmt.Errorf("it has %d parameters, but was given %d arguments: parameter %d needs %s", len(params), len(args), i+1, p.argFuncs())
 		}
 		a := args[next]
 		if a.size != max(p.size, 4) || p.class != 'b' && a.float != (p.class == 'f') {
-			return fmt.Errorf("parameter %d is of the PTX type .%c%d, so give %s", i+1, p.class, 8*p.size, p.wants())
+			return fmt.Errorf("parameter %d is of the PTX type .%c%d, so give %s", i+1, p.class, 8*p.size, p.argFuncs())
 		}
 		if size.RoundUp(end, a.size) != p.offset {
 			return fmt.Errorf("parameter %d is at byte %d, where no argument can start: declare it, and the one before, with 4 or 8 bytes", i+1, p.offset)
@@ -81,8 +81,8 @@ func checkArgs(params []param, args []Arg) error {
 	return nil
 }
 
-// wants names the arguments that suit the parameter.
-func (p param) wants() string {
+// argFuncs names the functions that make a matching Arg.
+func (p param) argFuncs() string {
 	integer, float := "gpu.Int32", "gpu.Float32"
 	if p.size == 8 {
 		integer, float = "gpu.Pointer or gpu.Int64", "gpu.Float64"

@@ -21,9 +21,9 @@ func (b *Buffer) pin() (err error) {
 	return nil
 }
 
-// allocPinned prefers a mapping of our own, which is checked against the memory limit and gets huge
-// pages. Some systems refuse to register one, and some, such as WSL2, give kernels another address for
-// it. The fallback is the driver's own memory, which has one address everywhere.
+// allocPinned first maps memory itself and registers it with CUDA, because such a mapping is checked
+// against the memory limit and gets huge pages. Some systems refuse the registration. Others, such as
+// WSL2, give kernels a different address. The fallback is cuMemHostAlloc, which has one address everywhere.
 func (b *Buffer) allocPinned() error {
 	data, err := hostmem.Map(b.n)
 	if err != nil {
@@ -37,7 +37,7 @@ func (b *Buffer) allocPinned() error {
 			return err
 		}
 	}
-	// The driver packs small allocations together, and a NIC is given whole pages.
+	// The driver packs small allocations together, but a NIC gets access to whole pages. So take whole pages.
 	ctx, page := b.memory.device.ctx, os.Getpagesize()
 	start, err := ctx.AllocHost(size.RoundUp(b.n, page) + page)
 	if err != nil {

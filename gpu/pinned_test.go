@@ -45,14 +45,14 @@ func TestKernelsReachEveryKindOfPinnedMemory(t *testing.T) {
 		}
 	}
 	t.Run("at another address", func(t *testing.T) {
-		fake := cudatest.Install(t)
-		fake.NoHostPointer = true
-		test(t, fake.Device(t))
+		mock := cudatest.Install(t)
+		mock.NoHostPointer = true
+		test(t, mock.Device(t))
 	})
 	cudatest.Both(t, test)
 }
 
-// noRegistration is the current driver, real or fake, but for cuMemHostRegister.
+// noRegistration is the current driver, real or mock, but for cuMemHostRegister.
 type noRegistration struct{ cuda.Driver }
 
 type noRegistrationContext struct{ cuda.Context }
@@ -83,8 +83,8 @@ func TestPinnedMemoryWhereRegistrationIsRefused(t *testing.T) {
 			checkKernelReaches(t, d, span)
 			testenv.NoError(t, b.Free())
 		}
-		if fake, ok := driver.(*cudatest.Mock); ok && fake.Buffers() != 0 {
-			t.Errorf("%d buffers are left", fake.Buffers())
+		if mock, ok := driver.(*cudatest.Mock); ok && mock.Buffers() != 0 {
+			t.Errorf("%d buffers are left", mock.Buffers())
 		}
 	})
 }

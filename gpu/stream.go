@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,36 +12,37 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
-// A Stream runs copies and kernels on one device, in order. Its methods enqueue work and return.
+// A Stream runs copies and kernels on one device, in order. Copy, Launch and After enqueue their
+// work and return. Use [Stream.Sync] or an [Event] to wait for it.
 type Stream struct {
-	device  *Device
-	handle  cuda.Stream
-	foreign atomic.Bool // others may enqueue work unseen
-	closed  atomic.Bool // set under mu
-	dirty   atomic.Bool // work has been enqueued since the newest event
+	device   *Device
+	handle   cuda.Stream
+	external atomic.Bool // Handle was called, so another library may be enqueueing work
+	closed   atomic.Bool // set under mu
+	dirty    atomic.Bool // work has been enqueued since the newest event
 
-	// Events are numbered from 1. They complete in order, so one number says how far the stream is.
+	// Events are numbered from 1. They complete in order, so one number gives the stream's progress.
 	completed atomic.Uint64
 	failure   atomic.Pointer[error] // after a fault nothing more completes
 
-	polling sync.Mutex // held while a CUDA event is queried, so that Close cannot destroy it
+	pollMu sync.Mutex // held while a CUDA event is queried, so that Close cannot destroy it
 
-	mu       sync.Mutex
-	recorded uint64
-	pending  fifo.Queue[mark] // the last Len() events
-	latest   work             // since the newest event
-	spare    []cuda.Event
-	notices  []notice
-	watched  bool
+	mu         sync.Mutex
+	recorded   uint64
+	pending    fifo.Queue[pendingEvent] // the newest events, which are not known to be complete
+	latest     work                     // the work since the newest event
+	freeEvents []cuda.Event
+	callbacks  []callback // ordered by event number
+	watched    bool       // the watcher is polling the stream
 
-	launching sync.Mutex
-	params    []byte
+	launchMu sync.Mutex
+	params   []byte // scratch space for a launch's parameters
 }
 
 var errStreamClosed = errors.New("the stream is closed")
 
-// A mark is a CUDA event, and the work between it and the one before.
-type mark struct {
+// A pendingEvent is a CUDA event, and the work since the previous event.
+type pendingEvent struct {
 	handle cuda.Event
 	work
 }
@@ -59,12 +61,13 @@ func (s *Stream) Device() *Device { return s.device }
 
 // Handle returns the CUstream, so that another library can enqueue work on it.
 func (s *Stream) Handle() uintptr {
-	s.foreign.Store(true)
+	s.external.Store(true)
 	return uintptr(s.handle)
 }
 
-// Copy enqueues a copy of src to the start of dst. Free neither until it has run; a Go slice is kept
-// alive until then. To or from host memory that is not pinned, the driver may do the work before Copy returns.
+// Copy enqueues a copy of src to the start of dst. Do not free either buffer until the copy has run.
+// A Go slice is kept alive automatically. If either side is unpinned host memory, the driver may make
+// the copy before Copy returns.
 func (s *Stream) Copy(dst, src Span) error {
 	if err := checkFit(dst, src); err != nil || src.n == 0 {
 		return err
@@ -74,14 +77,15 @@ func (s *Stream) Copy(dst, src Span) error {
 	}
 	err := s.device.ctx.Copy(s.handle, dst.Addr(), src.Addr(), src.n)
 	s.dirty.Store(true)
-	if dst.buffer.collectable() || src.buffer.collectable() {
+	if dst.buffer.mayBeGoMemory() || src.buffer.mayBeGoMemory() {
 		s.keepAlive(dst.buffer, src.buffer)
 	}
 	return err
 }
 
-// keepAlive holds the buffers until the work so far has finished, as the garbage collector cannot see
-// the driver's use of them. The watcher holds the stream meanwhile, and its poll lets them go.
+// keepAlive keeps the buffers reachable until the work so far has finished, because the garbage
+// collector cannot see the driver's use of them. The empty callback makes the watcher hold the stream
+// and poll it, and the poll then drops the buffers.
 func (s *Stream) keepAlive(dst, src *Buffer) {
 	s.mu.Lock()
 	s.latest.buffers = [2]*Buffer{dst, src}
@@ -98,8 +102,8 @@ func checkFit(dst, src Span) error {
 	return nil
 }
 
-// Copy copies src to the start of dst, wherever each lives, and waits for it. It is not ordered
-// with the work on any stream.
+// Copy copies src to the start of dst, and waits for the copy. Each may be in any memory. The copy does
+// not wait for work on any stream.
 func Copy(dst, src Span) error {
 	m := dst.Memory()
 	if !m.OnDevice() {
@@ -122,7 +126,7 @@ func Copy(dst, src Span) error {
 	return s.Sync(context.Background())
 }
 
-// After makes later work on the stream wait for the event, which may be of another stream or GPU.
+// After makes later work on the stream wait for the event, which may come from another stream or GPU.
 func (s *Stream) After(e Event) error {
 	from := e.stream
 	if from == nil || from == s || e.number <= from.completed.Load() {
@@ -131,14 +135,14 @@ func (s *Stream) After(e Event) error {
 	if s.closed.Load() {
 		return errStreamClosed
 	}
-	s.note(work{after: e})
-	e.Notify(func(error) {}) // so that it is seen to happen, which a fault would prevent: see Unfinished
+	s.noteWork(work{after: e})
+	e.Notify(func(error) {}) // poll it now: after a fault, Unfinished could no longer learn that it completed
 	from.mu.Lock()
 	defer from.mu.Unlock()
 	if err := from.err(); err != nil {
 		return err
 	}
-	handle, ok := from.lookUp(e.number)
+	handle, ok := from.cudaEvent(e.number)
 	if !ok {
 		return nil
 	}
@@ -150,34 +154,31 @@ func (s *Stream) After(e Event) error {
 // Sync waits until the work enqueued so far has finished.
 func (s *Stream) Sync(ctx context.Context) error { return s.Record().Wait(ctx) }
 
-// Close waits for the stream's work, then frees the stream. Its events remain valid, and others may
-// record them meanwhile, but nobody may be enqueueing work.
+// Close waits for the stream's work, then frees the stream. Its events remain valid. Other goroutines
+// may call Record during Close, but must not enqueue work.
 func (s *Stream) Close() error {
 	s.mu.Lock()
-	last := s.record() // no later event can be left waiting
-	again := s.closed.Swap(true)
+	last := s.record() // Record makes no newer event once closed is set
+	wasClosed := s.closed.Swap(true)
 	s.mu.Unlock()
-	if again {
+	if wasClosed {
 		return nil
 	}
 	err := last.Wait(context.Background())
-	s.polling.Lock()
-	defer s.polling.Unlock()
+	s.pollMu.Lock()
+	defer s.pollMu.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.pending.Len() > 0 {
-		s.spare = append(s.spare, s.pending.Pop().handle)
+		s.freeEvents = append(s.freeEvents, s.pending.Pop().handle)
 	}
 	// After a fault these fail too, and for the same reason.
 	var cleanup error
-	for _, e := range s.spare {
+	for _, e := range s.freeEvents {
 		cleanup = errors.Join(cleanup, s.device.ctx.DestroyEvent(e))
 	}
 	cleanup = errors.Join(cleanup, s.device.ctx.DestroyStream(s.handle))
-	if err != nil {
-		return err
-	}
-	return cleanup
+	return cmp.Or(err, cleanup)
 }
 
 func (s *Stream) err() error {

@@ -9,7 +9,7 @@ import (
 )
 
 // A Timer measures work on a stream by the GPU's own clock, with a pair of CUDA events. It can be
-// used again, but not by two goroutines at once.
+// reused. It is not safe for concurrent use.
 type Timer struct {
 	stream      *Stream
 	start, stop cuda.Event
@@ -28,12 +28,12 @@ func (s *Stream) NewTimer() (t *Timer, err error) {
 	return nil, fmt.Errorf("create a timer on %s: %w", s.device, err)
 }
 
-// Start marks the point after the work enqueued so far.
+// Start starts the timer when the work enqueued so far has finished.
 func (t *Timer) Start() error { return t.record(t.start) }
 
 var errTimerClosed = errors.New("the timer is closed")
 
-// record keeps freed handles from the driver, which would follow them.
+// record never passes a destroyed handle to the driver, which would dereference it.
 func (t *Timer) record(e cuda.Event) error {
 	switch {
 	case t.closed:
@@ -44,15 +44,15 @@ func (t *Timer) record(e cuda.Event) error {
 	return t.stream.device.ctx.Record(e, t.stream.handle)
 }
 
-// Stop does so too, and returns the event after which Elapsed has its answer.
+// Stop stops the timer when the work enqueued so far has finished. Wait for the event before calling Elapsed.
 func (t *Timer) Stop() (Event, error) {
 	err := t.record(t.stop)
 	t.stream.dirty.Store(true)
 	return t.stream.Record(), err
 }
 
-// Elapsed returns the time between the two points, to about a microsecond. That includes any time
-// for which the stream had nothing to do.
+// Elapsed returns the time from Start to Stop, to about a microsecond. It includes any time
+// during which the stream was idle.
 func (t *Timer) Elapsed() (time.Duration, error) {
 	if t.closed {
 		return 0, errTimerClosed

@@ -10,29 +10,29 @@ import (
 	"github.com/penstock-go/penstock/internal/host/nap"
 )
 
-// A watcher is the one goroutine per device that polls events for all who wait on them.
+// A watcher is the one goroutine per device that polls events and runs their callbacks.
 //
 // CUDA offers two other ways to wait. Blocking calls take a thread each. Host functions stall their
 // stream, and are skipped after a fault, which would leave their waiters hanging.
 type watcher struct {
-	fresh   atomic.Bool // a notice has been added since the last round
+	hasNew  atomic.Bool // a callback has been added since the last polling round
 	wake    chan struct{}
 	waiters atomic.Int32 // goroutines in Event.Wait
 
 	mu       sync.Mutex
 	added    []*Stream
 	running  bool
-	sleepers []*sleeper
+	sleepers []*sleeper // unused ones, kept so that Wait allocates nothing
 }
 
 const (
-	eagerFor   = 400 * time.Microsecond // covers a 4K frame's copy over PCIe
-	longestNap = 200 * time.Microsecond
-	lingerFor  = 200 * time.Millisecond // idle this long, the goroutine ends
+	busyPollFor     = 400 * time.Microsecond // poll without sleeping this long, which covers a 4K frame's copy over PCIe
+	maxPollInterval = 200 * time.Microsecond
+	idleTimeout     = 200 * time.Millisecond // the goroutine ends after this long with nothing to poll
 )
 
-// A notice is a function to call when its stream reaches an event.
-type notice struct {
+// A callback is a function to call when its stream reaches an event.
+type callback struct {
 	number uint64
 	f      func(error)
 }
@@ -42,8 +42,6 @@ type sleeper struct {
 	done chan error
 	wake func(error)
 }
-
-func (w *watcher) init() { w.wake = make(chan struct{}, 1) }
 
 func (w *watcher) sleeper() *sleeper {
 	w.mu.Lock()
@@ -64,9 +62,9 @@ func (w *watcher) recycle(s *sleeper) {
 	w.sleepers = append(w.sleepers, s)
 }
 
-// watch says that the stream has a new notice, and whether that is its only one.
+// watch tells the watcher that the stream has a new callback. first means that it had none before.
 func (w *watcher) watch(s *Stream, first bool) {
-	w.fresh.Store(true)
+	w.hasNew.Store(true)
 	if !first {
 		return
 	}
@@ -85,9 +83,9 @@ func (w *watcher) watch(s *Stream, first bool) {
 
 func (w *watcher) run() {
 	var streams []*Stream
-	var due []notice
-	linger := time.NewTimer(lingerFor)
-	defer linger.Stop()
+	var ready []callback
+	idle := time.NewTimer(idleTimeout)
+	defer idle.Stop()
 	active := time.Now()
 	for expired := false; ; {
 		w.mu.Lock()
@@ -102,62 +100,62 @@ func (w *watcher) run() {
 		w.mu.Unlock()
 		expired = false
 		if len(streams) == 0 {
-			linger.Reset(lingerFor)
+			idle.Reset(idleTimeout)
 			select {
 			case <-w.wake:
-			case <-linger.C:
+			case <-idle.C:
 				expired = true
 			}
 			continue
 		}
 
-		progress := w.fresh.Swap(false)
+		progress := w.hasNew.Swap(false)
 		streams = slices.DeleteFunc(streams, func(s *Stream) (finished bool) {
-			due, finished = s.takeDue(due[:0])
-			for _, n := range due {
-				n.f(Event{s, n.number}.err())
+			ready, finished = s.takeReady(ready[:0])
+			for _, c := range ready {
+				c.f(Event{s, c.number}.err())
 				progress = true
 			}
-			clear(due)
+			clear(ready)
 			return finished
 		})
 		if progress {
 			active = time.Now()
 		}
-		if quiet := time.Since(active); quiet < eagerFor {
+		if quiet := time.Since(active); quiet < busyPollFor {
 			runtime.Gosched()
 			pause()
 		} else {
-			nap.For(min(quiet/16, longestNap))
+			nap.For(min(quiet/16, maxPollInterval))
 		}
 	}
 }
 
-// takeDue moves the notices whose events have settled to due, and reports whether none are left.
-func (s *Stream) takeDue(due []notice) (_ []notice, finished bool) {
+// takeReady appends the callbacks of resolved events to ready, and reports whether none are left.
+func (s *Stream) takeReady(ready []callback) (_ []callback, finished bool) {
 	s.mu.Lock()
-	oldest, newest := s.notices[0].number, s.notices[len(s.notices)-1].number
+	oldest, newest := s.callbacks[0].number, s.callbacks[len(s.callbacks)-1].number
 	s.mu.Unlock()
 	if !s.poll(oldest) {
-		return due, false
+		return ready, false
 	}
-	// Each answer covers all earlier events, so a backlog takes few queries.
+	// One query covers all earlier events. Try the newest, and halve the distance until one is complete.
 	for span := newest - oldest; span > 0 && !s.poll(oldest+span); {
 		span /= 2
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	n := 0
-	for n < len(s.notices) && s.settled(s.notices[n].number) {
+	for n < len(s.callbacks) && s.resolved(s.callbacks[n].number) {
 		n++
 	}
-	due = append(due, s.notices[:n]...)
-	s.notices = slices.Delete(s.notices, 0, n)
-	s.watched = len(s.notices) > 0
-	return due, !s.watched
+	ready = append(ready, s.callbacks[:n]...)
+	s.callbacks = slices.Delete(s.callbacks, 0, n)
+	s.watched = len(s.callbacks) > 0
+	return ready, !s.watched
 }
 
-// pause leaves the driver's locks, between two polls, to those who are enqueueing work.
+// pause spins between two polls, so that goroutines that are enqueueing work can get the driver's locks.
 func pause() {
 	for start := time.Now(); time.Since(start) < time.Microsecond; {
 	}

@@ -1,11 +1,17 @@
-// Package gpuring is a ring of fixed slots in GPU, pinned or host memory.
+// Package gpuring is a ring buffer of fixed-size slots in GPU, pinned or host memory.
 //
-// A writer claims a free slot, fills it and commits it. Readers lease it, and may share it with
-// Retain. The slot is free again when every lease is released and the GPU work that each release
-// named has finished. Slots come back in any order: one that is held costs one slot, not the ring.
+// A slot goes through three steps:
 //
-// [Claim] and [Lease] are small values. Using one after it has been spent is a bug, and panics with
-// [ErrStale]. All methods are safe for concurrent use, and none allocates once the ring is warm.
+//  1. A writer gets a free slot from [Ring.Claim], fills it, and calls [Claim.Commit].
+//  2. A reader gets it from [Ring.Lease]. It may share the slot with other readers by [Lease.Retain].
+//  3. Each reader calls [Lease.Release]. After the last release, the slot is free again.
+//
+// Commit and Release take the GPU stream, if any, that is still writing or reading the slot. The ring
+// then waits for that work, so that the caller need not. Slots can be released in any order, so a reader
+// that keeps one slot does not block the others.
+//
+// [Claim] and [Lease] are small values that carry a generation number. Using one after it was committed
+// or released panics with [ErrStale]. All methods are safe for concurrent use. In steady state, none allocates.
 package gpuring
 
 import (
@@ -30,7 +36,7 @@ const (
 var (
 	// ErrClosed is returned by Claim and Commit on a closed ring.
 	ErrClosed = errors.New("the ring is closed")
-	// ErrStale is what a spent Claim or Lease panics with.
+	// ErrStale is the panic value when a Claim or Lease is used after it has ended.
 	ErrStale = errors.New("use of a slot that was already sent or released: call Retain to keep a frame")
 )
 
@@ -41,8 +47,9 @@ type Layout struct {
 	Stride   int
 }
 
-// NewLayout lays out slots on 256-byte boundaries, which suits kernels and NICs. With slots at 0
-// it chooses the depth: 16 MiB worth, but from 8 to 1,024 slots, and within 1 GiB down to 2 slots.
+// NewLayout lays out slots on 256-byte boundaries, which suits kernels and NICs. If slots is 0, it
+// chooses enough slots to fill 16 MiB, but at least 8 and at most 1,024. If 8 slots would exceed
+// 1 GiB, it chooses as many as fit in 1 GiB, but at least 2.
 func NewLayout(slots, slotSize int) (Layout, error) {
 	if slots == 0 && slotSize > 0 {
 		slots = max(min(max(16<<20/slotSize, 8), 1024, 1<<30/slotSize), 2)
@@ -73,22 +80,22 @@ type Ring struct {
 	slots  []slot
 	done   func()
 
-	// Slots come back by a stack, so that releasing and claiming do not contend for the lock. A
-	// releaser takes the lock only if watched is set: a claim is waiting, or the ring is closed.
-	_        [64]byte
-	returned atomic.Pointer[slot]
-	watched  atomic.Bool
-	_        [64]byte
+	// Released slots go on a lock-free stack, so that releasing and claiming do not contend for mu.
+	// A release takes mu only if needsWake is set: a claim is waiting, or the ring is closed.
+	_         [64]byte
+	returned  atomic.Pointer[slot]
+	needsWake atomic.Bool
+	_         [64]byte
 
 	mu        sync.Mutex
 	free      waitList[*slot]
 	committed waitList[Lease]
-	err       error // why there are no more claims
+	err       error // once set, Claim fails with it
 	closed    bool
 	finished  bool // done has been called
 }
 
-// New allocates a ring. With slots at 0 it chooses the depth, as [NewLayout] does.
+// New allocates a ring. If slots is 0, it chooses the number as [NewLayout] does.
 func New(memory gpu.Memory, slots, slotSize int) (*Ring, error) {
 	l, err := NewLayout(slots, slotSize)
 	if err != nil {
@@ -98,12 +105,12 @@ func New(memory gpu.Memory, slots, slotSize int) (*Ring, error) {
 	if err != nil {
 		return nil, fmt.Errorf("a ring of %d slots of %s does not fit, so use fewer slots: %w", l.Slots, size.String(l.SlotSize), err)
 	}
-	return Wrap(buffer, l, func() { _ = buffer.Free() }) // it fails only with the device, which was reported
+	return Wrap(buffer, l, func() { _ = buffer.Free() }) // Free fails only after a GPU fault, which has been reported
 }
 
 // Wrap makes a ring in a buffer that the caller owns. If done is not nil, it is called once the ring
-// is closed and its last slot is back: from then on the buffer may be freed. It may run on any goroutine.
-// If Wrap fails, it is never called.
+// is closed and all its slots are free. The buffer may then be freed. done may run on any goroutine,
+// and is never called if Wrap fails.
 func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	if err := l.check(); err != nil {
 		return nil, err
@@ -115,26 +122,27 @@ func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	r.free.wake, r.committed.wake = make(chan struct{}, 1), make(chan struct{}, 1)
 	for i := range r.slots {
 		s := &r.slots[i]
-		s.ring, s.index, s.first.slot, s.settle = r, i, s, s.settled
+		s.ring, s.index, s.first.slot, s.onEvent = r, i, s, s.eventDone
 		r.free.Push(s)
 	}
 	return r, nil
 }
 
 // Buffer returns the memory behind all the slots, for registering with a NIC. Do not free it
-// while the ring uses it, nor ever if [New] made it.
+// while the ring uses it. A ring from [New] frees the buffer itself.
 func (r *Ring) Buffer() *gpu.Buffer { return r.buffer }
 
-// Layout says where the slots are.
+// Layout returns the positions of the slots in the buffer.
 func (r *Ring) Layout() Layout { return r.layout }
 
-// Claim waits for a free slot. Nothing, on the host or a GPU, is still using it. Claim fails if the
+// Claim waits for a slot that neither the host nor a GPU is still using. It fails if the
 // ring is closed, or if GPU work on one of its slots has failed.
 func (r *Ring) Claim(ctx context.Context) (Claim, error) {
 	r.mu.Lock()
 	for r.err == nil && !r.hasFree() {
-		// The flag goes up before the last look, and put reads it after its push: one sees the other.
-		if r.watched.Store(true); r.hasFree() {
+		// Set the flag, then check again. put pushes, then reads the flag. So one of the two sees the other.
+		r.needsWake.Store(true)
+		if r.hasFree() {
 			break
 		}
 		if err := r.free.wait(ctx, &r.mu); err != nil {
@@ -144,7 +152,7 @@ func (r *Ring) Claim(ctx context.Context) (Claim, error) {
 	return r.claimAndUnlock()
 }
 
-// TryClaim is Claim without the wait. It reports false where Claim would wait or fail.
+// TryClaim is like Claim, but never waits. It returns false if Claim would wait or fail.
 func (r *Ring) TryClaim() (Claim, bool) {
 	r.mu.Lock()
 	if !r.hasFree() {
@@ -162,27 +170,29 @@ func (r *Ring) claimAndUnlock() (Claim, error) {
 		s = r.free.Pop()
 	}
 	if r.free.waiting > 0 {
-		if r.watched.Store(true); err != nil || r.hasFree() {
-			r.free.signal() // for the next in line
+		r.needsWake.Store(true)
+		if err != nil || r.hasFree() {
+			r.free.signal() // pass the wake-up on to the next waiter
 		}
 	}
 	r.mu.Unlock()
 	if err != nil {
 		return Claim{}, err
 	}
-	return Claim{ticket{&s.first, s.first.number.Load()}}, nil
+	return Claim{handle{&s.first, s.first.number.Load()}}, nil
 }
 
 // hasFree is called with the lock held.
 func (r *Ring) hasFree() bool {
 	if r.free.Len() == 0 && r.returned.Load() != nil {
-		r.gather()
+		r.collectReturned()
 	}
 	return r.free.Len() > 0
 }
 
-// gather frees the returned slots, oldest first: neighbours stay together, so their copies can be joined.
-func (r *Ring) gather() {
+// collectReturned moves the returned slots to the free list, oldest first. That keeps neighbouring slots
+// in order, so that their copies can be merged.
+func (r *Ring) collectReturned() {
 	var oldest *slot
 	for s := r.returned.Swap(nil); s != nil; {
 		s, s.next, oldest = s.next, oldest, s
@@ -192,7 +202,7 @@ func (r *Ring) gather() {
 	}
 }
 
-// Lease waits for the oldest committed slot, and returns io.EOF once the ring is closed and has none.
+// Lease waits for the oldest committed slot, and returns io.EOF once the ring is closed and has none left.
 func (r *Ring) Lease(ctx context.Context) (Lease, error) {
 	r.mu.Lock()
 	for !r.closed && r.committed.Len() == 0 {
@@ -210,12 +220,12 @@ func (r *Ring) Lease(ctx context.Context) (Lease, error) {
 	return r.committed.Pop(), nil
 }
 
-// Close ends claims and commits. Slots that are claimed, committed or leased stay valid, and the memory is
-// given up when the last of them is back.
+// Close makes later claims and commits fail. Slots that are claimed, committed or leased stay valid.
+// The memory is freed, or Wrap's done is called, when the last of them is released.
 func (r *Ring) Close() {
 	r.mu.Lock()
 	r.closed = true
-	r.watched.Store(true)
+	r.needsWake.Store(true)
 	r.stop(ErrClosed)
 	r.committed.signal()
 	finished := r.finish()
@@ -225,9 +235,10 @@ func (r *Ring) Close() {
 	}
 }
 
-// finish reports, once, that a closed ring has all its slots back and a done to call.
+// finish reports whether the caller must call done. That is true once, when all of a closed ring's slots are free.
 func (r *Ring) finish() bool {
-	if r.gather(); r.finished || r.free.Len() < len(r.slots) {
+	r.collectReturned()
+	if r.finished || r.free.Len() < len(r.slots) {
 		return false
 	}
 	r.finished = true
@@ -246,12 +257,12 @@ func (r *Ring) put(s *slot) bool {
 	for s.next = r.returned.Load(); !r.returned.CompareAndSwap(s.next, s); {
 		s.next = r.returned.Load()
 	}
-	if !r.watched.Load() {
+	if !r.needsWake.Load() {
 		return false
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.watched.Store(r.closed) // whoever is woken sets it again if others still wait
+	r.needsWake.Store(r.closed) // the woken goroutine sets it again if others are waiting
 	r.free.signal()
 	return r.closed && r.finish()
 }
@@ -264,7 +275,7 @@ type waitList[T any] struct {
 	wake     chan struct{}
 }
 
-// wait sleeps without the lock. It holds the lock again unless it returns an error.
+// wait unlocks mu and sleeps. It returns with mu locked, unless it returns an error.
 func (l *waitList[T]) wait(ctx context.Context, mu *sync.Mutex) error {
 	l.waiting++
 	mu.Unlock()

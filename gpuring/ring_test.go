@@ -43,7 +43,7 @@ func TestAgainstModel(t *testing.T) {
 		slots, done := rapid.IntRange(1, 5).Draw(t, "slots"), 0
 		layout := testenv.Must(gpuring.NewLayout(slots, 1))
 		r := testenv.Must(gpuring.Wrap(gpu.WrapBytes(make([]byte, layout.Bytes())), layout, func() { done++ }))
-		var live, spent []gpuring.Lease
+		var live, released []gpuring.Lease
 		stamps, stamp := map[int]byte{}, byte(0)
 		pick := func(t *rapid.T, from []gpuring.Lease) int {
 			if len(from) == 0 {
@@ -66,7 +66,7 @@ func TestAgainstModel(t *testing.T) {
 					c.Data().Bytes()[0], stamps[c.Slot()] = stamp, stamp
 					live = append(live, c.Lease(1, nil))
 					if !isStale(func() { c.Data() }) || !isStale(func() { c.Discard(nil) }) {
-						t.Fatal("a spent claim still works")
+						t.Fatal("a claim still works after it became a lease")
 					}
 				}
 			},
@@ -74,11 +74,11 @@ func TestAgainstModel(t *testing.T) {
 			"release": func(t *rapid.T) {
 				i := pick(t, live)
 				live[i].Release(nil)
-				spent = append(spent, live[i])
+				released = append(released, live[i])
 				live = slices.Delete(live, i, i+1)
 			},
 			"misuse": func(t *rapid.T) {
-				l := spent[pick(t, spent)]
+				l := released[pick(t, released)]
 				if !isStale(func() { l.Release(nil) }) || !isStale(func() { l.Data() }) || !isStale(func() { l.Retain() }) {
 					t.Fatal("a released lease still works")
 				}
@@ -98,7 +98,8 @@ func TestAgainstModel(t *testing.T) {
 			}
 			l.Release(nil)
 		}
-		if r.Close(); done != 1 {
+		r.Close()
+		if done != 1 {
 			t.Fatalf("done was called %d times", done)
 		}
 	})
@@ -150,7 +151,8 @@ func TestManyWritersAndReaders(t *testing.T) {
 	}
 	writing.Wait()
 	r.Close()
-	if reading.Wait(); read.Load() != writers*each {
+	reading.Wait()
+	if read.Load() != writers*each {
 		t.Errorf("read %d of %d", read.Load(), writers*each)
 	}
 	if _, err := r.Claim(t.Context()); !errors.Is(err, gpuring.ErrClosed) {

@@ -12,56 +12,59 @@ type slot struct {
 	index int
 	next  *slot // on the ring's stack of returned slots
 
-	first seat // the claim's, and then its lease's; Retain uses those after it
-	// others counts all but one of what keeps the slot in use: leases, and events that have not
-	// settled. So a slot with one holder at a time never writes to it.
-	others atomic.Int32
-	settle func(error) // s.settled, bound once
+	first generation // for the claim and its lease. Retain uses the generations linked after it.
+	// extraRefs is one less than the number of leases and unfinished events that keep the slot in use.
+	// A slot that has one holder at a time therefore never writes to it.
+	extraRefs atomic.Int32
+	onEvent   func(error) // s.eventDone, bound once so that passing it does not allocate
 
 	// Written by the claim's holder, then constant until the slot is free.
 	n     int
 	ready gpu.Event
 }
 
-// A seat holds the number of the one ticket that is valid for it, and spending the ticket moves the
-// number on. A count of holders would not do: a second release of one lease would pass, and take
-// the slot from another. After a slot's first seat, an even number marks one that is vacant.
-type seat struct {
+// A generation is the counter behind one handle. The handle is valid while the two have the same
+// number, and ending the handle increments it. A reference count could not detect a double release,
+// which would free the slot while another holder uses it.
+//
+// Each concurrent lease needs its own counter. In all but a slot's first, an even number means unused.
+type generation struct {
 	number atomic.Uint64
 	slot   *slot
-	next   atomic.Pointer[seat]
+	next   atomic.Pointer[generation]
 }
 
-type ticket struct {
-	seat   *seat
+// A handle is what a Claim or a Lease holds.
+type handle struct {
+	gen    *generation
 	number uint64
 }
 
-func (t ticket) check() *slot {
-	if t.seat == nil || t.seat.number.Load() != t.number {
+func (h handle) check() *slot {
+	if h.gen == nil || h.gen.number.Load() != h.number {
 		panic(ErrStale)
 	}
-	return t.seat.slot
+	return h.gen.slot
 }
 
-// spend ends the ticket, and returns the next one for its seat.
-func (t ticket) spend() ticket {
-	if t.seat == nil || !t.seat.number.CompareAndSwap(t.number, t.number+1) {
+// end invalidates the handle, and returns the handle of the next generation.
+func (h handle) end() handle {
+	if h.gen == nil || !h.gen.number.CompareAndSwap(h.number, h.number+1) {
 		panic(ErrStale)
 	}
-	return ticket{t.seat, t.number + 1}
+	return handle{h.gen, h.number + 1}
 }
 
-// issue takes a vacant seat, adding one if there is none.
-func (s *slot) issue() ticket {
-	s.others.Add(1)
-	for at := &s.first; ; {
-		if at.next.Load() == nil {
-			at.next.CompareAndSwap(nil, &seat{slot: s})
+// newHandle takes an unused counter, and adds one to the list if there is none.
+func (s *slot) newHandle() handle {
+	s.extraRefs.Add(1)
+	for gen := &s.first; ; {
+		if gen.next.Load() == nil {
+			gen.next.CompareAndSwap(nil, &generation{slot: s})
 		}
-		at = at.next.Load()
-		if n := at.number.Load(); n%2 == 0 && at.number.CompareAndSwap(n, n+1) {
-			return ticket{at, n + 1}
+		gen = gen.next.Load()
+		if n := gen.number.Load(); n%2 == 0 && gen.number.CompareAndSwap(n, n+1) {
+			return handle{gen, n + 1}
 		}
 	}
 }
@@ -71,62 +74,62 @@ func (s *slot) span(n int) gpu.Span {
 	return s.ring.buffer.Span().Slice(offset, offset+n)
 }
 
-// release spends the ticket. The slot stays out of use until the stream's work so far has finished.
-func (t ticket) release(after *gpu.Stream) {
-	s := t.spend().seat.slot
+// release ends the handle. The slot stays out of use until the stream's work so far has finished.
+func (h handle) release(after *gpu.Stream) {
+	s := h.end().gen.slot
 	if after != nil {
-		after.Record().Notify(s.settle) // the event takes the ticket's place
-	} else if s.unuse() {
+		after.Record().Notify(s.onEvent) // the event inherits the handle's reference
+	} else if s.unref() {
 		s.ring.done()
 	}
 }
 
-// unuse ends one use of the slot, and reports whether the caller must now call the ring's done.
-func (s *slot) unuse() bool {
-	if s.others.Load() != 0 {
-		if s.others.Add(-1) >= 0 {
+// unref drops one reference to the slot, and reports whether the caller must now call the ring's done.
+func (s *slot) unref() bool {
+	if s.extraRefs.Load() != 0 {
+		if s.extraRefs.Add(-1) >= 0 {
 			return false
 		}
-		s.others.Store(0)
+		s.extraRefs.Store(0)
 	}
-	if ready := s.ready; ready != (gpu.Event{}) { // readers that never looked must not free the slot under the writer
-		if s.ready = (gpu.Event{}); !ready.Done() {
-			ready.Notify(s.settle)
+	if ready := s.ready; ready != (gpu.Event{}) { // the writer's GPU work may still run, if no reader waited for it
+		s.ready = gpu.Event{}
+		if !ready.Done() {
+			ready.Notify(s.onEvent)
 			return false
 		}
 	}
 	return s.ring.put(s)
 }
 
-func (s *slot) settled(err error) {
+func (s *slot) eventDone(err error) {
 	r := s.ring
 	if err != nil {
 		r.mu.Lock()
 		r.stop(err)
 		r.mu.Unlock()
 	}
-	if s.unuse() {
-		go r.done() // freeing waits for the device, which its watcher must not
+	if s.unref() {
+		go r.done() // freeing GPU memory can block, and an event's callback must not
 	}
 }
 
-// A Claim is the sole right to write one slot. Commit, Lease or Discard spends it.
-type Claim struct{ t ticket }
+// A Claim is the sole right to write one slot. It ends with Commit, Lease or Discard.
+type Claim struct{ h handle }
 
 // Slot returns the slot's number in the ring.
-func (c Claim) Slot() int { return c.t.check().index }
+func (c Claim) Slot() int { return c.h.check().index }
 
 // Data returns the whole slot, which still holds whatever was last written to it.
 func (c Claim) Data() gpu.Span {
-	s := c.t.check()
+	s := c.h.check()
 	return s.span(s.ring.layout.SlotSize)
 }
 
-// Commit queues the slot's first n bytes for [Ring.Lease]. If they are being written on a stream,
-// name it; else pass nil. On a closed ring, whose readers may have left, it discards the slot and
-// returns [ErrClosed].
+// Commit queues the slot's first n bytes for [Ring.Lease]. writer is the stream that is writing them,
+// or nil if they are already in place. On a closed ring, Commit discards the slot and returns [ErrClosed].
 func (c Claim) Commit(n int, writer *gpu.Stream) error {
-	l, r := c.Lease(n, writer), c.t.seat.slot.ring
+	l, r := c.Lease(n, writer), c.h.gen.slot.ring
 	r.mu.Lock()
 	closed := r.closed
 	if !closed {
@@ -141,13 +144,14 @@ func (c Claim) Commit(n int, writer *gpu.Stream) error {
 	return nil
 }
 
-// Lease is Commit for a caller that passes the slot on by itself. It panics if n exceeds the slot.
+// Lease is like Commit, but returns the lease to the caller instead of queueing it.
+// Both panic if n exceeds the slot's size.
 func (c Claim) Lease(n int, writer *gpu.Stream) Lease {
-	s := c.t.check()
+	s := c.h.check()
 	if n < 0 || n > s.ring.layout.SlotSize {
 		panic(fmt.Sprintf("gpuring: commit of %d bytes to a slot of %d", n, s.ring.layout.SlotSize))
 	}
-	l := Lease{c.t.spend()}
+	l := Lease{c.h.end()}
 	s.n = n
 	if writer != nil {
 		s.ready = writer.Record()
@@ -155,27 +159,27 @@ func (c Claim) Lease(n int, writer *gpu.Stream) Lease {
 	return l
 }
 
-// Discard gives the slot back unused, after any work enqueued on the stream, which may be nil.
-func (c Claim) Discard(after *gpu.Stream) { c.t.release(after) }
+// Discard frees the slot without committing it, once the stream's work so far has finished. The stream may be nil.
+func (c Claim) Discard(after *gpu.Stream) { c.h.release(after) }
 
-// A Lease is a right to read one committed slot. The bytes do not change until Release spends it.
-type Lease struct{ t ticket }
+// A Lease is a right to read one committed slot. The bytes do not change until it is released.
+type Lease struct{ h handle }
 
 // Slot returns the slot's number in the ring.
-func (l Lease) Slot() int { return l.t.check().index }
+func (l Lease) Slot() int { return l.h.check().index }
 
-// Data returns the committed bytes. Order their use after Ready.
+// Data returns the committed bytes. If a GPU wrote them, wait for [Lease.Ready] before reading.
 func (l Lease) Data() gpu.Span {
-	s := l.t.check()
+	s := l.h.check()
 	return s.span(s.n)
 }
 
 // Ready returns the event after which the bytes are in place.
-func (l Lease) Ready() gpu.Event { return l.t.check().ready }
+func (l Lease) Ready() gpu.Event { return l.h.check().ready }
 
-// Retain returns another lease on the slot, to be released by itself.
-func (l Lease) Retain() Lease { return Lease{l.t.check().issue()} }
+// Retain returns another lease on the slot, which must be released separately.
+func (l Lease) Retain() Lease { return Lease{l.h.check().newHandle()} }
 
-// Release spends the lease. If work enqueued on a stream still reads the slot, name the stream;
-// else pass nil. It does not wait, unless it is the last release on a closed ring: that frees the memory.
-func (l Lease) Release(after *gpu.Stream) { l.t.release(after) }
+// Release ends the lease. after is the stream whose enqueued work still reads the slot, or nil.
+// Release does not block, except that the last release on a closed ring frees the memory.
+func (l Lease) Release(after *gpu.Stream) { l.h.release(after) }

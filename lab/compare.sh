@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# What the bench-* scripts share. Each measure prints one number; `compare` takes turns with two.
-: "${ROUNDS:=3}" "${PASS:=1}" # turns for each side, and seconds in each
+# Functions for the bench-* scripts. Each measurement prints one number, and `compare` alternates between two.
+: "${ROUNDS:=3}" "${PASS:=1}" # runs of each side, and seconds in a run
 
 # field KEY: the first number with that key in the JSON on standard input
 field() { awk -v key="\"$1\":" '$1 == key && !seen++ {print $2 + 0}'; }
@@ -46,13 +46,13 @@ iperf() {
   done | awk '/receiver/ {v += $(NF - 2)} END {print v * 1000 / 8}'
 }
 
-# best NAME 'VALUE...' MEASURE...: the value of the variable with which the measure is highest, or with LOWEST set, lowest
+# best NAME 'VALUE...' COMMAND...: the value of variable NAME that gives the highest result, or the lowest if LOWEST is set
 best() {
   local value
   for value in $2; do echo "$(export "$1=$value" && "${@:3}") $value"; done | sort "-g${LOWEST:+r}" | awk 'END {print $2}'
 }
 
-# compare LABEL 'OURS' 'THEIRS': the medians, and ours over theirs
+# compare LABEL 'OURS' 'THEIRS': the two medians and their ratio
 compare() {
   local ours=() theirs=()
   for ((round = 0; round < ROUNDS; round++)); do

@@ -3,14 +3,14 @@ package fifo
 
 // A Queue is a first-in, first-out list. The zero Queue is empty. It is not safe for concurrent use.
 type Queue[T any] struct {
-	items   []T // a power of two long
+	items   []T // its length is a power of two
 	head, n int
 }
 
 // Len returns the number of items.
 func (q *Queue[T]) Len() int { return q.n }
 
-// At points to the item that is i places from the oldest, until the next Push.
+// At returns a pointer to item i, where 0 is the oldest. The pointer is valid until the next Push.
 func (q *Queue[T]) At(i int) *T {
 	if uint(i) >= uint(q.n) {
 		panic("fifo: index out of range")
@@ -29,7 +29,7 @@ func (q *Queue[T]) Push(v T) {
 	q.n++
 }
 
-// Pop removes the oldest item.
+// Pop removes and returns the oldest item.
 func (q *Queue[T]) Pop() T {
 	p := q.At(0)
 	v := *p

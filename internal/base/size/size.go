@@ -1,4 +1,4 @@
-// Package size writes byte counts for people.
+// Package size formats and rounds byte counts.
 package size
 
 import (
@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// String gives n in binary units: "4 KiB", "11.9 MiB".
+// String formats n in binary units: "4 KiB", "11.9 MiB".
 func String(n int) string {
 	if n < 1<<10 {
 		return fmt.Sprintf("%d B", n)
@@ -19,5 +19,5 @@ func String(n int) string {
 	return fmt.Sprintf("%s %ciB", strings.TrimSuffix(fmt.Sprintf("%.1f", v), ".0"), "KMGTPE"[unit])
 }
 
-// RoundUp returns the least multiple of unit that holds n.
+// RoundUp returns the smallest multiple of unit that is at least n.
 func RoundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

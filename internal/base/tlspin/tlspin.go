@@ -1,4 +1,4 @@
-// Package tlspin sets up TLS 1.3 for a server that clients know by its public key, so that neither needs a
+// Package tlspin sets up TLS 1.3 with public-key pinning: the client knows the server's key. Neither needs a
 // certificate authority, a host name or a correct clock.
 package tlspin
 
@@ -13,7 +13,7 @@ import (
 	"time"
 )
 
-// ErrWrongKey fails a client's handshake with a server other than the pinned one.
+// ErrWrongKey is the client's handshake error if the server has another key.
 var ErrWrongKey = errors.New("the TLS server does not have the pinned key")
 
 // Server returns the configuration of a server with a self-signed certificate of that name.
@@ -38,7 +38,7 @@ func Server(name string, key ed25519.PrivateKey) (*tls.Config, error) {
 func Client(pinned ed25519.PublicKey) *tls.Config {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13,
-		// This skips the chain and the name. The handshake still proves that the server holds its certificate's key.
+		// This skips checking the chain and the name. The handshake still proves that the server holds its certificate's key.
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
 			if !pinned.Equal(state.PeerCertificates[0].PublicKey) {

@@ -1,4 +1,4 @@
-// Package version says which Penstock this is.
+// Package version reports the version of this build.
 package version
 
 import "runtime/debug"
@@ -6,7 +6,7 @@ import "runtime/debug"
 // stamp is set by scripts/release, with the linker's -X.
 var stamp string
 
-// String returns the release's version, or else what Go recorded about the checkout.
+// String returns the release's version, or else the module version that the Go toolchain recorded.
 func String() string {
 	if stamp != "" {
 		return stamp

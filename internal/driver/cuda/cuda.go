@@ -33,8 +33,6 @@ const (
 	Integrated      Attribute = 18
 	ComputeMajor    Attribute = 75
 	ComputeMinor    Attribute = 76
-	VirtualMemory   Attribute = 102
-	FileHandles     Attribute = 103
 	GPUDirectVMM    Attribute = 110
 	GPUDirect       Attribute = 116
 	FlushOptions    Attribute = 117
@@ -74,6 +72,7 @@ type Launch struct {
 // A Context is a device's primary context. Any goroutine may call its methods: each makes the context
 // current on its thread, and then restores the previous one. Host and device addresses share one address space.
 type Context interface {
+	AllStreams
 	Handle() uintptr
 	// Attribute returns 0 for an attribute that the driver does not know.
 	Attribute(Attribute) int
@@ -115,7 +114,7 @@ type Context interface {
 	Launch(s Stream, f Function, l Launch, params []byte) error
 }
 
-// AllStreams is implemented by every Context. It covers all the context's streams, including those of other libraries.
+// AllStreams is the part of a Context that covers all its streams, including those of other libraries.
 type AllStreams interface {
 	// RecordAll records an event that completes after all work enqueued so far. Before CUDA 12.5 it fails with NotSupported.
 	RecordAll(Event) error

@@ -5,7 +5,6 @@ package cuda
 /*
 #cgo noescape ps_launch
 #cgo nocallback ps_launch
-#include <stdlib.h>
 #include "abi.h"
 
 typedef uintptr_t word;
@@ -50,6 +49,7 @@ static int ps_launch(word context, word f, word kernel, word stream, unsigned *g
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
@@ -177,17 +177,14 @@ func check(f *dynlib.Func, code C.int) error {
 	if code == 0 {
 		return nil
 	}
-	err := &Error{Call: f.Name(), Code: int(code), Text: "unknown error"}
 	if f.Addr() == 0 {
-		err.Text = "this driver is too old to have the call"
-		return err
+		return &Error{Call: f.Name(), Code: int(code), Text: "this driver is too old to have the call"}
 	}
-	text := (**C.char)(C.calloc(1, C.sizeof_word))
-	defer C.free(unsafe.Pointer(text))
-	if C.ps_call(0, C.word(cuGetErrorString.Addr()), C.word(code), C.word(uintptr(unsafe.Pointer(text))), 0, 0, 0, 0) == 0 {
-		err.Text = C.GoString(*text)
+	var text *C.char
+	if cuGetErrorString.Addr() != 0 {
+		cuGetErrorString.Call(uintptr(code), uintptr(unsafe.Pointer(&text)))
 	}
-	return err
+	return &Error{Call: f.Name(), Code: int(code), Text: cmp.Or(C.GoString(text), "unknown error")}
 }
 
 func (c *context) Query(e Event) (bool, error) {

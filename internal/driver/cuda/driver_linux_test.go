@@ -45,6 +45,16 @@ func TestACallRestoresItsThreadsContext(t *testing.T) {
 			return []string{"LD_LIBRARY_PATH=" + dir}
 		}) {
 			checkContextIsRestored(t, testenv.Must(Load()))
+			var none context
+			for want, err := range map[string]error{
+				"cuMemFree_v2: invalid device context (CUDA error 201)":                      none.Free(0),
+				"cuCtxSynchronize: this driver is too old to have the call (CUDA error 801)": none.SyncAll(),
+				"cuInit: unknown error (CUDA error 12345)":                                   check(cuInit, 12345),
+			} {
+				if err == nil || err.Error() != want {
+					t.Errorf("got %v, want %s", err, want)
+				}
+			}
 		}
 	})
 }

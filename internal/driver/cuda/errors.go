@@ -3,6 +3,7 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // The values of CUresult that callers tell apart.
@@ -35,25 +36,22 @@ func (e *Error) Error() string {
 
 // Is matches [ErrSticky] and [ErrKernel].
 func (e *Error) Is(target error) bool {
-	return target == ErrSticky && e.sticky() || target == ErrKernel && e.kernel()
+	return target == ErrSticky && e.sticky() || target == ErrKernel && slices.Contains(kernelFaults, e.Code)
 }
 
-func (e *Error) kernel() bool {
-	switch e.Code {
-	case 226, // CONTAINED, as after a bad access to a peer's memory
-		700, // ILLEGAL_ADDRESS
-		702, // LAUNCH_TIMEOUT
-		710, // ASSERT
-		714, // HARDWARE_STACK_ERROR
-		715, // ILLEGAL_INSTRUCTION
-		716, // MISALIGNED_ADDRESS
-		717, // INVALID_ADDRESS_SPACE
-		718, // INVALID_PC
-		719, // LAUNCH_FAILED
-		721: // TENSOR_MEMORY_LEAK
-		return true
-	}
-	return false
+// kernelFaults lists the sticky errors that a kernel may have caused.
+var kernelFaults = []int{
+	226, // CONTAINED, as after a bad access to a peer's memory
+	700, // ILLEGAL_ADDRESS
+	702, // LAUNCH_TIMEOUT
+	710, // ASSERT
+	714, // HARDWARE_STACK_ERROR
+	715, // ILLEGAL_INSTRUCTION
+	716, // MISALIGNED_ADDRESS
+	717, // INVALID_ADDRESS_SPACE
+	718, // INVALID_PC
+	719, // LAUNCH_FAILED
+	721, // TENSOR_MEMORY_LEAK
 }
 
 func (e *Error) sticky() bool {
@@ -68,5 +66,5 @@ func (e *Error) sticky() bool {
 	case 999: // UNKNOWN. From cuEventQuery it means that enqueued work failed. Other calls may have a fallback.
 		return e.Call == "cuEventQuery"
 	}
-	return e.kernel()
+	return slices.Contains(kernelFaults, e.Code)
 }

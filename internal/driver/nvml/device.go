@@ -34,12 +34,10 @@ func Open(uuid string) (*Device, error) {
 }
 
 // get calls a function that takes a device and a pointer to its result. T must have the result's layout.
-func get[T any](d *Device, f *dynlib.Func) (value T, err error) {
+func get[T any](d *Device, f *dynlib.Func) (T, error) {
 	out := new(T)
-	if err := call(f, d.handle, uintptr(unsafe.Pointer(out))); err != nil {
-		return value, err
-	}
-	return *out, nil
+	err := call(f, d.handle, uintptr(unsafe.Pointer(out)))
+	return *out, err
 }
 
 // Utilization holds two fractions of the driver's last sample period, from 0 to 1: the time during

@@ -48,12 +48,7 @@ func check(errno C.int) error {
 }
 
 // errnoOf returns the error of a call that returned NULL. Some providers forget to set errno.
-func errnoOf(errno error) error {
-	if errno == nil {
-		return syscall.EIO
-	}
-	return errno
-}
+func errnoOf(errno error) error { return cmp.Or(errno, error(syscall.EIO)) }
 
 type library struct{}
 

@@ -1,9 +1,9 @@
-// Package hostmem maps host memory outside the Go heap, where a NIC or a GPU may hold on to it.
+// Package hostmem maps host memory outside the Go heap, so that a NIC or a GPU can use it.
 package hostmem
 
 import "unsafe"
 
-// escape is never written, but the compiler cannot know that.
+// escape makes Addr's argument escape to the heap. It is never written, but the compiler cannot know that.
 var escape struct {
 	ever bool
 	to   *byte
@@ -19,12 +19,12 @@ func Addr(b []byte) uintptr {
 	return uintptr(unsafe.Pointer(p))
 }
 
-// At views n bytes at an address from [Addr], or one outside Go's memory.
+// At returns the n bytes at an address, which must come from [Addr] or be outside Go's memory.
 func At(addr uintptr, n int) []byte {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), n)
 }
 
-// Words views b, which must start on an 8-byte boundary, as native words.
+// Words returns b's memory as 64-bit words. b must be 8-byte aligned.
 func Words(b []byte) []uint64 {
 	return unsafe.Slice((*uint64)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/8)
 }

@@ -12,23 +12,17 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 )
 
-const readWrite = unix.PROT_READ | unix.PROT_WRITE
-
-// Map returns n zeroed, page-aligned, resident bytes, in huge pages where they can be had.
+// Map returns n zeroed, page-aligned, resident bytes, in huge pages if possible.
 func Map(n int) ([]byte, error) {
-	if err := checkRoom(n); err != nil {
+	if err := checkAvailable(n); err != nil {
 		return nil, err
 	}
-	b, err := unix.Mmap(-1, 0, n, readWrite, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return nil, err
-	}
-	return populate(b)
+	return mapResident(-1, n, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 }
 
-// MapShared is Map for memory that another process can reach through the returned file.
+// MapShared is like Map, but another process can map the same memory through the returned file.
 func MapShared(n int) ([]byte, *os.File, error) {
-	if err := checkRoom(n); err != nil {
+	if err := checkAvailable(n); err != nil {
 		return nil, nil, err
 	}
 	fd, err := unix.MemfdCreate("penstock", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
@@ -50,8 +44,8 @@ func MapShared(n int) ([]byte, *os.File, error) {
 	return b, f, nil
 }
 
-// Import maps the first n bytes of a file from MapShared. It insists on the seal against
-// shrinking, without which the file's owner could crash this process with SIGBUS.
+// Import maps the first n bytes of a file from MapShared. The file must be sealed against
+// shrinking: otherwise its owner could crash this process with SIGBUS.
 func Import(f *os.File, n int) ([]byte, error) {
 	seals, err := unix.FcntlInt(f.Fd(), unix.F_GET_SEALS, 0)
 	if err != nil || seals&unix.F_SEAL_SHRINK == 0 {
@@ -64,18 +58,18 @@ func Import(f *os.File, n int) ([]byte, error) {
 	if info.Size() < int64(n) {
 		return nil, fmt.Errorf("the file holds %d bytes, not %d", info.Size(), n)
 	}
-	b, err := unix.Mmap(int(f.Fd()), 0, n, readWrite, unix.MAP_SHARED)
-	if err != nil {
-		return nil, err
-	}
-	return populate(b)
+	return mapResident(int(f.Fd()), n, unix.MAP_SHARED)
 }
 
 // Unmap frees what Map, MapShared or Import returned.
 func Unmap(b []byte) error { return unix.Munmap(b) }
 
-// populate takes the page faults now instead of in the first lap of frames.
-func populate(b []byte) ([]byte, error) {
+// mapResident maps memory and takes its page faults now, and not while the first frames arrive.
+func mapResident(fd, n, flags int) ([]byte, error) {
+	b, err := unix.Mmap(fd, 0, n, unix.PROT_READ|unix.PROT_WRITE, flags)
+	if err != nil {
+		return nil, err
+	}
 	_ = unix.Madvise(b, unix.MADV_HUGEPAGE) // only advice
 	// Kernels before 5.14 answer EINVAL, and fault the pages in as they are used.
 	if err := unix.Madvise(b, unix.MADV_POPULATE_WRITE); errors.Is(err, unix.ENOMEM) {
@@ -85,22 +79,23 @@ func populate(b []byte) ([]byte, error) {
 	return b, nil
 }
 
-// checkRoom refuses what Linux would grant and then kill the process for using.
-func checkRoom(n int) error {
+// checkAvailable rejects a size that Linux would overcommit, and then kill the process for using.
+func checkAvailable(n int) error {
 	if info, err := os.ReadFile("/proc/meminfo"); err == nil {
-		if kib, ok := field(string(info), "MemAvailable:"); ok && n>>10 > kib {
+		if kib, ok := numberAfter(string(info), "MemAvailable:"); ok && n>>10 > kib {
 			return fmt.Errorf("only %s of memory is available", size.String(kib<<10))
 		}
 	}
 	if text, err := os.ReadFile("/sys/fs/cgroup/memory.max"); err == nil {
-		if limit, ok := field(string(text), ""); ok && n > limit {
+		if limit, ok := numberAfter(string(text), ""); ok && n > limit {
 			return fmt.Errorf("this container is limited to %s of memory", size.String(limit))
 		}
 	}
 	return nil
 }
 
-func field(text, name string) (int, bool) {
+// numberAfter parses the first word after name in text.
+func numberAfter(text, name string) (int, bool) {
 	_, rest, _ := strings.Cut(text, name)
 	words := strings.Fields(rest)
 	if len(words) == 0 {

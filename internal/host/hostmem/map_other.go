@@ -9,7 +9,7 @@ import (
 
 var errSharing = errors.New("sharing memory between processes needs Linux")
 
-// Map returns n zeroed, page-aligned bytes. Off Linux no driver sees them, so the heap serves.
+// Map returns n zeroed, page-aligned bytes. They are on the Go heap, as drivers are used only on Linux.
 func Map(n int) ([]byte, error) {
 	page := os.Getpagesize()
 	b := make([]byte, n+page)

@@ -8,12 +8,12 @@ import (
 )
 
 const (
-	preferredPolicy = 1 // MPOL_PREFERRED: a full node is no error
+	preferredPolicy = 1 // MPOL_PREFERRED: falls back to other nodes if this one is full
 	moveFlag        = 2 // MPOL_MF_MOVE
 	maxNodes        = 1024
 )
 
-// MoveTo moves the pages that lie wholly in b to a NUMA node, but for those that are pinned or that
+// MoveTo moves the pages that lie wholly in b to a NUMA node. It skips pages that are pinned or that
 // another process has mapped.
 func MoveTo(b []byte, node int) error {
 	page := uintptr(os.Getpagesize())

@@ -1,6 +1,5 @@
 //go:build !unix
 
-// Package interrupt lets a context end a read that is blocked on a pipe or a terminal.
 package interrupt
 
 import (
@@ -8,5 +7,5 @@ import (
 	"io"
 )
 
-// Reader returns r: here a blocked read cannot be woken.
+// Reader returns r unchanged: on this system a blocked read cannot be cancelled.
 func Reader(_ context.Context, r io.Reader) io.Reader { return r }

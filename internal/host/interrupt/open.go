@@ -1,3 +1,4 @@
+// Package interrupt lets a context cancel opening a FIFO, or a read that is blocked on a pipe or a terminal.
 package interrupt
 
 import (
@@ -7,13 +8,13 @@ import (
 	"time"
 )
 
-// Open is os.OpenFile, but ctx ends the wait for another program to open a FIFO.
+// Open is like os.OpenFile, but ctx cancels the wait for another program to open a FIFO.
 func Open(ctx context.Context, path string, flags int) (*os.File, error) {
 	return Call(ctx, path, func() (*os.File, error) { return os.OpenFile(path, flags, 0o666) })
 }
 
-// Call runs f, which opens the path. If that is a FIFO and ctx ends first, it returns the context's cause, and
-// leaves f behind: nothing can wake it, so the caller should be about to exit.
+// Call runs f, which opens the path. If the path is a FIFO and ctx ends first, Call returns the context's
+// cause. f then stays blocked, as nothing can wake it, so the caller should exit soon.
 func Call[T any](ctx context.Context, path string, f func() (T, error)) (T, error) {
 	if info, err := os.Stat(path); err != nil || info.Mode()&fs.ModeNamedPipe == 0 {
 		return f()
@@ -31,7 +32,7 @@ func Call[T any](ctx context.Context, path string, f func() (T, error)) (T, erro
 	case <-ctx.Done():
 	}
 	select {
-	case err := <-done: // the other end was open, and ctx had ended before
+	case err := <-done: // ctx had already ended, but f did not block
 		return value, err
 	case <-time.After(time.Second / 2):
 		return none, &fs.PathError{Op: "wait for the other end of the FIFO", Path: path, Err: context.Cause(ctx)}

@@ -1,5 +1,4 @@
-// Package nap sleeps for less than a millisecond, which is the least that Go's timers sleep in an
-// otherwise idle process.
+// Package nap sleeps for less than a millisecond. In an idle process, Go's timers cannot sleep that briefly.
 package nap
 
 import (

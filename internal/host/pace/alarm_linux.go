@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An alarm is a timerfd on Go's poller. It wakes within microseconds, where a Go timer in an idle
-// process may be a millisecond late, and it takes no thread.
+// An alarm is a timerfd on Go's poller. It blocks no thread, and wakes within microseconds.
+// A Go timer in an idle process may be a millisecond late.
 type alarm struct {
 	fd    int
 	file  *os.File

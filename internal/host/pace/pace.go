@@ -1,4 +1,4 @@
-// Package pace spaces events evenly.
+// Package pace runs a loop at a fixed rate, with microsecond precision.
 package pace
 
 import (
@@ -7,39 +7,39 @@ import (
 	"time"
 )
 
-// A Pacer hands out turns at a fixed rate. A nil Pacer never waits. It is safe for concurrent use.
+// A Pacer ticks at a fixed rate, and each Wait takes one tick. A nil Pacer never waits. It is safe for concurrent use.
 type Pacer struct {
 	mu     sync.Mutex
 	period float64 // in nanoseconds
 	start  time.Time
-	turns  float64
+	ticks  float64
 	coarse *time.Timer
 	fine   alarm
-	lead   time.Duration // how much too early the alarm is set
+	lead   time.Duration // how early the alarm is set, to offset wake-up latency
 }
 
-// longestAlarm bounds the part of a wait that a context cannot end.
+// longestAlarm limits the last part of a wait, which a context cannot cancel.
 const longestAlarm = 50 * time.Millisecond
 
-// New returns a pacer whose first turn is its first Wait.
+// New returns a pacer whose first tick is at its first Wait.
 func New(perSecond float64) *Pacer {
 	p := new(Pacer)
 	p.SetRate(perSecond)
 	return p
 }
 
-// SetRate changes the rate after the next turn. At a rate of 0, Wait returns the zero Time at once.
+// SetRate changes the rate after the next tick. At a rate of 0, Wait returns the zero Time at once.
 func (p *Pacer) SetRate(perSecond float64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.start, p.turns, p.period = p.start.Add(time.Duration(p.turns*p.period)), 0, 0
+	p.start, p.ticks, p.period = p.start.Add(time.Duration(p.ticks*p.period)), 0, 0
 	if perSecond > 0 {
 		p.period = float64(time.Second) / perSecond
 	}
 }
 
-// Wait sleeps until the next turn, and returns when that was due. After a turn that comes more than
-// a second late, the count starts again.
+// Wait sleeps until the next tick, and returns the time at which it was due. If the caller is more than
+// a second late, the schedule restarts from now.
 func (p *Pacer) Wait(ctx context.Context) (time.Time, error) {
 	if p == nil {
 		return time.Time{}, nil
@@ -50,11 +50,11 @@ func (p *Pacer) Wait(ctx context.Context) (time.Time, error) {
 		return time.Time{}, nil
 	}
 	now := time.Now()
-	due := p.start.Add(time.Duration(p.turns * p.period))
+	due := p.start.Add(time.Duration(p.ticks * p.period))
 	if p.start.IsZero() || now.Sub(due) > time.Second {
-		p.start, p.turns, due = now, 0, now
+		p.start, p.ticks, due = now, 0, now
 	}
-	p.turns++
+	p.ticks++
 	wait := due.Sub(now)
 	if wait > longestAlarm {
 		if p.coarse == nil {
@@ -74,8 +74,8 @@ func (p *Pacer) Wait(ctx context.Context) (time.Time, error) {
 	return due, nil
 }
 
-// sleep makes up for the time that waking takes, which on an idle core can exceed a frame's whole
-// way. The lead settles where two wakings in three are early, and those spin for the little that is left.
+// sleep sets the alarm early, because waking an idle core can take longer than delivering a frame.
+// The lead adapts until two wake-ups in three are early. An early one spins until the tick is due.
 func (p *Pacer) sleep(due time.Time, wait time.Duration) {
 	const step, longestLead = 2 * time.Microsecond, 150 * time.Microsecond
 	p.fine.sleep(max(wait-p.lead, 1))
@@ -84,7 +84,7 @@ func (p *Pacer) sleep(due time.Time, wait time.Duration) {
 		return
 	}
 	p.lead = max(p.lead-step, 0)
-	for i := 0; i < 1<<14 && time.Until(due) > 0; { // counted, as a test's clock may stand still
+	for i := 0; i < 1<<14 && time.Until(due) > 0; { // bounded, as a test's clock may be frozen
 		i++
 	}
 }

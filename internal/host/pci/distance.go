@@ -1,6 +1,6 @@
 package pci
 
-// A Distance is how far a NIC is from a GPU, in the steps of nvidia-smi topo. The numbers go on the wire.
+// A Distance is how far a NIC is from a GPU, in the terms of nvidia-smi topo. The values are sent to peers.
 type Distance int
 
 // The distances, nearest first.
@@ -29,8 +29,7 @@ func (d Distance) Meaning() string {
 	}[d]
 }
 
-// Cost orders NICs. Any that is known to be on the GPU's NUMA node beats one that may not be, and
-// an emulated one comes last.
+// Cost ranks a NIC, lowest best. An unknown distance ranks with SYS, and an emulated NIC ranks last.
 func (d Distance) Cost(emulated bool) int {
 	switch {
 	case emulated:
@@ -41,8 +40,8 @@ func (d Distance) Cost(emulated bool) int {
 	return int(d)
 }
 
-// fork returns two devices' paths, and how many steps they share.
-func fork(a, b Device) (x, y []string, shared int) {
+// commonPath returns two devices' paths, and the length of their common prefix.
+func commonPath(a, b Device) (x, y []string, shared int) {
 	x, y = a.Path(), b.Path()
 	for shared < min(len(x), len(y)) && x[shared] == y[shared] {
 		shared++
@@ -52,10 +51,10 @@ func fork(a, b Device) (x, y []string, shared int) {
 
 // Between returns the distance between two devices.
 func Between(a, b Device) Distance {
-	switch x, y, shared := fork(a, b); {
+	switch x, y, shared := commonPath(a, b); {
 	case x == nil || y == nil:
 		return Unknown
-	// Below the shared upstream port of one switch lie only a downstream port and the device.
+	// With one switch between them, each path has only a downstream port and the device after the common part.
 	case shared >= 2 && max(len(x), len(y))-shared <= 2:
 		return PIX
 	case shared >= 2:
@@ -70,7 +69,7 @@ func Between(a, b Device) Distance {
 
 // SwitchPorts returns the bridges that traffic between two devices crosses, if it need not go through the CPU.
 func SwitchPorts(a, b Device) (ports []Device) {
-	x, y, shared := fork(a, b)
+	x, y, shared := commonPath(a, b)
 	for _, path := range [][]string{x, y} {
 		for i := shared; shared >= 2 && i < len(path)-1; i++ {
 			ports = append(ports, Device{a.Tree, path[i]})

@@ -1,4 +1,4 @@
-// Package pci says where devices sit on the PCI bus, and what lies between two of them.
+// Package pci reads the PCI topology from sysfs. pci.go describes one device, and distance.go the path between two.
 package pci
 
 import (
@@ -14,7 +14,7 @@ import (
 
 const devices = "/sys/bus/pci/devices"
 
-// A Device is one PCI function. Whatever cannot be read of it is zero.
+// A Device is one PCI function. A property that cannot be read is returned as zero.
 type Device struct {
 	Tree    *sysfs.Tree
 	Address string // "0000:3b:00.0"
@@ -89,7 +89,7 @@ func (d Device) link(which string) (l Link) {
 	return l
 }
 
-// Links returns the link as it is now, the best that the device can do, and the best that its slot can.
+// Links returns the current link, and the fastest links that the device and its slot support.
 func (d Device) Links() (now, device, slot Link) {
 	if p := d.Path(); len(p) > 2 {
 		slot = Device{d.Tree, p[len(p)-2]}.link("max")
@@ -109,8 +109,8 @@ func (l Link) String() string {
 	return fmt.Sprintf("PCIe %d ×%d (%.3g GB/s)", l.Generation, l.Width, speeds[l.Generation-1]*coding*float64(l.Width)/8)
 }
 
-// Redirects reports whether a bridge's access control services send peer-to-peer traffic up to the
-// CPU. Only root can know.
+// Redirects reports whether a bridge's Access Control Services (ACS) redirect peer-to-peer traffic to the
+// CPU. Only root can read that.
 func (d Device) Redirects() (redirects, known bool) {
 	text := d.Tree.Digest(d.file("config"), "acs", acsControl)
 	control, err := strconv.ParseUint(text, 0, 16)
@@ -121,10 +121,10 @@ func (d Device) Redirects() (redirects, known bool) {
 // acsControl finds the ACS control word in a configuration space.
 func acsControl(config []byte) string {
 	const extended, acs = 0x100, 0x0d
-	if len(config) < extended { // others get the first 64 bytes
+	if len(config) < extended { // other users can read only the first 64 bytes
 		return "needs root"
 	}
-	// A capability takes at least 4 bytes, which bounds a list that loops.
+	// A capability takes at least 4 bytes, which limits the steps if the list has a loop.
 	for at, steps := extended, 0; at >= extended && at+8 <= len(config) && steps < len(config)/4; steps++ {
 		header := binary.LittleEndian.Uint32(config[at:])
 		if header&0xffff == acs {

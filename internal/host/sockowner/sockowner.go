@@ -1,5 +1,5 @@
-// Package sockowner says which user of this host owns a TCP socket, so that a server on loopback can keep the
-// others out without a password.
+// Package sockowner finds which local user owns a TCP socket. With it, a server on loopback can
+// reject other users without a password.
 package sockowner
 
 import (
@@ -18,15 +18,15 @@ import (
 // Supported reports whether this system says who owns a socket.
 const Supported = runtime.GOOS == "linux"
 
-// firstLoginUID is where the people's ids begin, by the default of login.defs. Services' lie below it.
+// firstLoginUID is the default UID_MIN of login.defs. Lower ids belong to service accounts.
 const firstLoginUID = 1000
 
-// isOwn reports whether a user is this process's, root, or the one who started it with sudo.
+// isOwn reports whether uid is this process's user, root, or the user who ran sudo.
 func isOwn(uid uint64) bool {
 	return uid == 0 || uid == uint64(os.Geteuid()) || strconv.FormatUint(uid, 10) == os.Getenv("SUDO_UID")
 }
 
-// CheckPeer refuses a connection to this process unless its other end is an open socket of this user's or root's.
+// CheckPeer returns an error unless the client's end of an accepted connection is open, and belongs to this user or root.
 func CheckPeer(local, remote net.Addr) error {
 	server, _ := local.(*net.TCPAddr)
 	client, _ := remote.(*net.TCPAddr)
@@ -52,10 +52,10 @@ func CheckPeer(local, remote net.Addr) error {
 	return fmt.Errorf("no process of this host has the connection from %v open", remote)
 }
 
-// ErrOtherUser is wrapped by the refusal of [CheckServer].
+// ErrOtherUser is wrapped by the error of [CheckServer].
 var ErrOtherUser = errors.New("another user runs that server")
 
-// CheckServer refuses an address of this host that belongs to another person. A service's account may have it.
+// CheckServer returns an error if another login user owns a local address. A service account is accepted.
 func CheckServer(server *net.TCPAddr) error {
 	sockets, err := openSockets(server.Port)
 	for _, s := range sockets {
@@ -66,8 +66,8 @@ func CheckServer(server *net.TCPAddr) error {
 	return err
 }
 
-// openSockets lists the sockets with a local port that some process holds. It leaves out those that were closed,
-// for which the kernel reports user 0: a stranger could send, close at once, and pass for root.
+// openSockets lists the sockets with a local port that some process holds. It skips closed sockets, for which
+// the kernel reports user 0. Otherwise another user could send, close at once, and be taken for root.
 func openSockets(port int) (open procfs.NetTCP, err error) {
 	all, err := table.since(time.Now())
 	for _, s := range all {
@@ -78,7 +78,7 @@ func openSockets(port int) (open procfs.NetTCP, err error) {
 	return open, err
 }
 
-// A socketTable lets a crowd of clients share readings, each of which takes milliseconds on a busy host.
+// A socketTable lets concurrent callers share one read of the kernel's table, which takes milliseconds on a busy host.
 type socketTable struct {
 	mu      sync.Mutex
 	began   time.Time
@@ -87,7 +87,7 @@ type socketTable struct {
 
 var table socketTable
 
-// since returns a reading that began after the given time.
+// since returns the table, from a read that began after the given time.
 func (t *socketTable) since(asked time.Time) (procfs.NetTCP, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -1,5 +1,5 @@
-// Package sysfs reads /sys, /proc and /dev, and remembers each answer, so that another machine can
-// give the same answers later.
+// Package sysfs reads /sys, /proc and /dev, and records each result, so that a diagnosis can be
+// replayed on another machine.
 package sysfs
 
 import (
@@ -8,11 +8,11 @@ import (
 	"strings"
 )
 
-// A Record is the answers so far. Its keys are "PATH" for a file's text, "PATH@" for where a link
+// A Record holds the results so far. Its keys are "PATH" for a file's text, "PATH@" for where a link
 // leads, "PATH/" for a folder's names, and "PATH#WHAT" for a digest. What could not be read is absent.
 type Record map[string]string
 
-// A Tree answers from a machine or from a record. One goroutine at a time uses it.
+// A Tree reads from a file system, or replays a record. It is not safe for concurrent use.
 type Tree struct {
 	root   string // empty in a replay
 	record Record
@@ -80,8 +80,8 @@ func (t *Tree) List(dir string) []string {
 	return strings.Fields(names)
 }
 
-// Digest returns what a function makes of a file that is too large or too private to keep, or "" if
-// the file cannot be read. Only that result is recorded.
+// Digest returns digest's summary of a file, or "" if the file cannot be read. Only the summary is
+// recorded, so use it for a file that is large or private.
 func (t *Tree) Digest(path, what string, digest func(data []byte) string) string {
 	text, _ := t.lookup(path, "#"+what, func(path string) (string, error) {
 		data, err := os.ReadFile(path)

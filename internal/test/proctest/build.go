@@ -1,8 +1,7 @@
-// Package proctest runs the commands as real processes, here or on Soft-RoCE hosts. Only tests import it.
+// Package proctest runs the commands as real processes, on this host or on Soft-RoCE guests. Only tests import it.
 package proctest
 
 import (
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -12,8 +11,7 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// MockGPU names a build of penstock whose GPU is a test double, with memory that faults when the
-// CPU touches it. Its subcommands producer and consumer are the two ends.
+// MockGPU names a build of penstock whose GPU is the mock from package cudatest.
 const MockGPU = "mockgpu"
 
 var built struct {
@@ -23,19 +21,13 @@ var built struct {
 
 // Main is the TestMain of a package that uses this one.
 func Main(m *testing.M) {
-	dir, err := os.MkdirTemp("", "penstock-bin")
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	built.dir = dir
-	code := m.Run()
-	os.RemoveAll(dir)
-	os.Exit(code)
+	built.dir = testenv.Must(os.MkdirTemp("", "penstock-bin"))
+	defer os.RemoveAll(built.dir)
+	m.Run() // the test binary exits with its result when TestMain returns
 }
 
 // Bin returns the path of producer, consumer, penstock or [MockGPU], which it builds the first
-// time. Where there is no Go, $PENSTOCK_BIN names a folder that holds them.
+// time. On a machine without Go, set $PENSTOCK_BIN to a folder that holds them.
 func Bin(t testing.TB, name string) string {
 	t.Helper()
 	if dir := os.Getenv("PENSTOCK_BIN"); dir != "" {

@@ -10,7 +10,7 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
-// Subscribe is [stages.Subscribe], and checks the counts when the test ends. Its pipeline must have returned by then.
+// Subscribe calls [stages.Subscribe], and checks the frame counts when the test ends. Its pipeline must have returned by then.
 func Subscribe(t testing.TB, nc *nats.Conn, stream string, options ...stages.SubscribeOption) *stages.Subscriber {
 	s := stages.Subscribe(nc, stream, options...)
 	t.Cleanup(func() { checkConsumer(t, s.Report()) })
@@ -36,19 +36,21 @@ func checkConsumer(t testing.TB, r stages.ConsumerReport) {
 // frame was offered to one of them, or is counted as having had no consumer.
 func checkProducer(t testing.TB, r stages.ProducerReport) {
 	t.Helper()
-	placed := r.Dropped["no_consumer"]
+	counted := r.Dropped["no_consumer"]
 	for _, c := range r.Consumers {
-		if checkConsumer(t, c); c.Group == "" {
-			placed += c.Offered
+		checkConsumer(t, c)
+		if c.Group == "" {
+			counted += c.Offered
 		}
 	}
 	for _, g := range r.Groups {
-		if placed += g.Offered; g.Offered != g.Frames+Total(g.Dropped)+g.Unconfirmed {
+		counted += g.Offered
+		if g.Offered != g.Frames+Total(g.Dropped)+g.Unconfirmed {
 			t.Errorf("a group's counts do not add up: %+v", g)
 		}
 	}
-	if placed < r.Frames {
-		t.Errorf("%d of a producer's frames are in no count: %+v", r.Frames-placed, r)
+	if counted < r.Frames {
+		t.Errorf("%d of a producer's frames are in no count: %+v", r.Frames-counted, r)
 	}
 }
 
@@ -60,9 +62,9 @@ func Total(dropped map[string]uint64) (n uint64) {
 	return n
 }
 
-// checkReport checks the counts of an end that wrote its report.
+// checkReport checks the frame counts in the process's report.
 func (p *Process) checkReport() {
-	text, _ := os.ReadFile(p.report) // one that was killed, or never started its stream, has none
+	text, _ := os.ReadFile(p.report) // there is none if the process was killed, or never started its stream
 	var producer stages.ProducerReport
 	var consumer stages.ConsumerReport
 	if json.Unmarshal(text, &producer) == nil && producer.Consumers != nil {

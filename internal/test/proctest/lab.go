@@ -9,8 +9,8 @@ import (
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// prelude starts each host's script. The guests' network is their own, so NATS has its usual port. It has
-// no TLS, which spares an emulated CPU the key derivation.
+// prelude starts each host's script. The guests have a private network, so NATS uses its default port.
+// It runs without TLS, as key derivation is slow on an emulated CPU.
 const prelude = `set -euo pipefail
 meet() { touch "/share/.$1.$HOSTNAME"; until [[ -e /share/.$1.host1 && -e /share/.$1.host2 ]]; do
   [[ ! -e /share/.failed ]] || exit 99; sleep 0.1; done; }
@@ -26,10 +26,10 @@ meet start
 `
 
 // Lab runs two bash scripts on Soft-RoCE hosts, 192.0.2.1 and 192.0.2.2, and fails the test if a
-// command in either fails. It returns the folder in which both ran, which they know as /share.
+// command in either fails. It returns the folder in which both ran, which the guests mount as /share.
 //
 // The scripts find the commands on the PATH, and $NATS_URL names a server on the first host, whose
-// process is $nats_pid. `meet NAME` waits until the other host has said the same.
+// process is $nats_pid. `meet NAME` is a barrier: it waits until the other host has run it too.
 //
 // Booting is slow, so such a test has "Lab" in its name, and runs only where PENSTOCK_REQUIRE names
 // "lab", as lab/test does.
@@ -46,7 +46,8 @@ func Lab(t testing.TB, host1, host2 string) (share string) {
 	vm := exec.Command(filepath.Join(testenv.ModuleRoot(t), "lab", "rdma-vm"), prelude+host1+finish, prelude+host2+finish)
 	vm.Env = append(os.Environ(), "SHARE="+share, "PATH="+filepath.Dir(Bin(t, "penstock"))+":"+os.Getenv("PATH"))
 	out, err := vm.CombinedOutput()
-	if t.Logf("%s", out); err != nil {
+	t.Logf("%s", out)
+	if err != nil {
 		t.Fatalf("the lab: %v", err)
 	}
 	return share

@@ -16,24 +16,23 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/stages"
 )
 
-// Patience bounds every wait. It only turns a hang into a failure, so it is long.
+// Patience is the timeout of every wait. It is long, as it only serves to turn a hang into a failure.
 const Patience = 2 * time.Minute
 
 // NATS starts a server on a free loopback port until the test ends, and returns its URL.
 func NATS(t testing.TB) string {
 	t.Helper()
 	s, err := natsd.Start(&server.Options{Host: "127.0.0.1"})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(s.Shutdown)
 	return s.ClientURL()
 }
 
-// Connect connects to NATS until the test ends, however long a busy machine takes over that.
+// Connect connects to NATS with a timeout that suits a busy machine, and disconnects when the test ends.
 func Connect(t testing.TB, url string, options ...nats.Option) *nats.Conn {
 	t.Helper()
 	nc, err := nats.Connect(url, append(options, nats.Timeout(Patience))...)
@@ -62,7 +61,7 @@ type Process struct {
 
 	t              testing.TB
 	report         string
-	stdout, stderr buffer
+	stdout, stderr lockedBuffer
 	exited         chan struct{}
 }
 
@@ -93,7 +92,7 @@ func Consumer(t testing.TB, url string, args ...string) *Process {
 	return Command(t, "consumer", args...).End(url)
 }
 
-// End adds the flags that give an end of a stream its NATS server and its report.
+// End adds the flags --nats and --report, which both ends of a stream take.
 func (p *Process) End(url string) *Process {
 	p.report = filepath.Join(p.t.TempDir(), "report.json")
 	p.Cmd.Args = append(p.Cmd.Args, "--nats", url, "--report", p.report)
@@ -109,11 +108,9 @@ func (p *Process) Env(variables ...string) *Process {
 // Start starts the process.
 func (p *Process) Start() *Process {
 	p.t.Helper()
-	if err := p.Cmd.Start(); err != nil {
-		p.t.Fatal(err)
-	}
+	testenv.NoError(p.t, p.Cmd.Start())
 	go func() {
-		_ = p.Cmd.Wait() // the exit code tells
+		_ = p.Cmd.Wait() // Wait reads the exit code
 		close(p.exited)
 	}()
 	p.t.Cleanup(func() {
@@ -210,27 +207,23 @@ func (p *Process) ProducerReport() stages.ProducerReport {
 func ReadJSON[T any](t testing.TB, path string) (value T) {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	if err == nil {
-		err = json.Unmarshal(text, &value)
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
+	testenv.NoError(t, json.Unmarshal(text, &value))
 	return value
 }
 
-type buffer struct {
+type lockedBuffer struct {
 	mu   sync.Mutex
 	data bytes.Buffer
 }
 
-func (b *buffer) Write(p []byte) (int, error) {
+func (b *lockedBuffer) Write(p []byte) (int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.data.Write(p)
 }
 
-func (b *buffer) String() string {
+func (b *lockedBuffer) String() string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.data.String()

@@ -2,5 +2,5 @@
 
 package testenv
 
-// Race says that the race detector is on. It allocates, so counts of allocations mean nothing.
+// Race reports whether the race detector is on. It allocates, so allocation counts are then meaningless.
 const Race = false

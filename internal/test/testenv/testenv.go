@@ -1,7 +1,6 @@
-// Package testenv decides what a test does when the machine lacks something that it needs.
-//
-// The test skips with the reason, unless PENSTOCK_REQUIRE, a comma-separated list of the needs
-// below, says that the thing must be there: then it fails.
+// Package testenv has the helpers that all tests share, and decides what a test does if the machine lacks
+// something that it needs. The test skips, unless the comma-separated list PENSTOCK_REQUIRE names that
+// [Need]: then it fails.
 package testenv
 
 import (
@@ -32,7 +31,7 @@ func Required(need Need) bool {
 	return slices.Contains(strings.Split(os.Getenv("PENSTOCK_REQUIRE"), ","), string(need))
 }
 
-// Missing ends the test because the need is not met.
+// Missing skips the test, or fails it if the need is required.
 func Missing(t testing.TB, need Need, reason any) {
 	t.Helper()
 	if Required(need) {
@@ -69,28 +68,19 @@ func Sample(t testing.TB, name string) string {
 // ModuleRoot returns the folder that holds go.mod.
 func ModuleRoot(t testing.TB) string {
 	t.Helper()
-	dir, err := os.Getwd()
-	if err != nil {
-		t.Fatal(err)
-	}
-	for {
+	for dir := Must(os.Getwd()); dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
 		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
 			return dir
 		}
-		parent := filepath.Dir(dir)
-		if parent == dir {
-			t.Fatal("no go.mod above the working directory: run the tests inside the checkout")
-		}
-		dir = parent
 	}
+	t.Fatal("no go.mod above the working directory: run the tests inside the checkout")
+	return ""
 }
 
 // Seed makes the test's rapid properties repeatable, unless -rapid.seed chooses otherwise.
 func Seed(t testing.TB) {
 	if f := flag.Lookup("rapid.seed"); f != nil && f.Value.String() == "0" {
-		if err := f.Value.Set("1"); err != nil {
-			t.Fatal(err)
-		}
+		NoError(t, f.Value.Set("1"))
 	}
 }
 

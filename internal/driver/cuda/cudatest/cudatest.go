@@ -1,7 +1,7 @@
 // Package cudatest gives tests a GPU: the real one, or a mock. Only tests import it.
 //
-// The mock's device memory faults when the CPU touches it, and its streams run behind their
-// callers, so code that skips a copy or an event fails on it as it would on hardware.
+// The mock's device memory faults when the CPU touches it, and its streams run asynchronously. Code
+// that omits a copy or an event therefore fails on the mock as it would on hardware.
 package cudatest
 
 import (
@@ -30,39 +30,31 @@ func Both(t *testing.T, test func(*testing.T, *gpu.Device)) {
 // Write copies data to the start of a span in any memory.
 func Write(t testing.TB, dst gpu.Span, data []byte) {
 	t.Helper()
-	if err := gpu.Copy(dst, gpu.WrapBytes(data).Span()); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, gpu.Copy(dst, gpu.WrapBytes(data).Span()))
 }
 
 // Read returns a copy of a span in any memory.
 func Read(t testing.TB, src gpu.Span) []byte {
 	t.Helper()
 	data := make([]byte, src.Len())
-	if err := gpu.Copy(gpu.WrapBytes(data).Span(), src); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, gpu.Copy(gpu.WrapBytes(data).Span(), src))
 	return data
 }
 
-// Alloc returns n bytes that last until the test ends.
+// Alloc returns n bytes that are freed when the test ends.
 func Alloc(t testing.TB, m gpu.Memory, n int) gpu.Span {
 	t.Helper()
 	b, err := m.Alloc(n)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(func() { _ = b.Free() })
 	return b.Span()
 }
 
-// Stream returns a stream that lasts until the test ends.
+// Stream returns a stream that is closed when the test ends.
 func Stream(t testing.TB, d *gpu.Device) *gpu.Stream {
 	t.Helper()
 	s, err := d.NewStream()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(func() { _ = s.Close() })
 	return s
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
-// A Kernel does in Go, for the whole grid, what the PTX entry of the same name does on a GPU.
-// A panic is a fault, which poisons the mock as it would a context.
+// A Kernel is the Go version of a PTX entry, and does the work of the whole grid. A panic counts as
+// a GPU fault, after which every call on the mock fails.
 type Kernel func(*Call)
 
 var kernels sync.Map
@@ -19,23 +19,23 @@ var kernels sync.Map
 // Register gives every mock the Go version of a PTX entry.
 func Register(name string, k Kernel) { kernels.Store(name, k) }
 
-// A Call hands a kernel its parameters, which it takes in order.
+// A Call holds a kernel's parameters. The kernel reads them in order.
 type Call struct {
 	mock   *Mock
 	params [256]byte
 	offset int
 }
 
-// Uint32 takes a 32-bit parameter.
+// Uint32 reads a 32-bit parameter.
 func (c *Call) Uint32() uint32 {
 	c.offset += 4
 	return binary.LittleEndian.Uint32(c.params[c.offset-4:])
 }
 
-// Float32 takes a float parameter.
+// Float32 reads a float parameter.
 func (c *Call) Float32() float32 { return math.Float32frombits(c.Uint32()) }
 
-// Uint64 takes a 64-bit parameter or a pointer.
+// Uint64 reads a 64-bit parameter or a pointer.
 func (c *Call) Uint64() uint64 {
 	c.offset = (c.offset+7)&^7 + 8
 	return binary.LittleEndian.Uint64(c.params[c.offset-8:])
@@ -43,13 +43,13 @@ func (c *Call) Uint64() uint64 {
 
 // Bytes returns the memory at a pointer. It faults unless that is device or pinned memory.
 func (c *Call) Bytes(pointer uint64, n int) []byte {
-	f, addr := c.mock, uintptr(pointer)
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if b := f.deviceBytes(addr, n); b != nil {
+	m, addr := c.mock, uintptr(pointer)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if b := m.deviceBytes(addr, n); b != nil {
 		return b
 	}
-	if b := f.pinnedBytes(addr, n); b != nil {
+	if b := m.pinnedBytes(addr, n); b != nil {
 		return b
 	}
 	panic(fmt.Sprintf("%d bytes at %#x", n, addr))
@@ -68,37 +68,28 @@ func (d device) Load(ptx string) (cuda.Module, error) {
 	if !strings.Contains(ptx, ".version") {
 		return 0, &cuda.Error{Call: "cuModuleLoadDataEx", Code: 218, Text: "a PTX JIT compilation failed"}
 	}
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	m := cuda.Module(d.f.handle())
-	d.f.modules[m] = ptx
-	return m, nil
+	return create(d.m, d.m.modules, ptx)
 }
 
-func (d device) Unload(m cuda.Module) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	delete(d.f.modules, m)
-	return nil
-}
+func (d device) Unload(m cuda.Module) error { return destroy(d.m, d.m.modules, m) }
 
 func (d device) Function(m cuda.Module, name string) (cuda.Function, error) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
 	k, ok := kernels.Load(name)
-	if !ok || !strings.Contains(d.f.modules[m], ".entry "+name+"(") {
+	if !ok || !strings.Contains(d.m.modules[m], ".entry "+name+"(") {
 		return 0, &cuda.Error{Call: "cuModuleGetFunction", Code: 500, Text: "named symbol not found"}
 	}
-	d.f.functions = append(d.f.functions, k.(Kernel))
-	return cuda.Function(len(d.f.functions)), nil
+	d.m.functions = append(d.m.functions, k.(Kernel))
+	return cuda.Function(len(d.m.functions)), nil
 }
 
 func (d device) Launch(s cuda.Stream, f cuda.Function, l cuda.Launch, params []byte) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	op := operation{kernel: d.f.functions[f-1]}
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	op := operation{kernel: d.m.functions[f-1]}
 	if copy(op.params[:], params) < len(params) || l.Block[0]*l.Block[1]*l.Block[2] > 1024 {
 		return invalid("cuLaunchKernel", "too many parameters or threads")
 	}
-	return d.f.enqueue("cuLaunchKernel", s, op)
+	return d.m.enqueue("cuLaunchKernel", s, op)
 }

@@ -12,21 +12,21 @@ import (
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
-// A region is device memory: addresses that fault, and the bytes behind them, kept elsewhere.
+// A region is one device allocation. Callers get guard's addresses, which fault. The bytes are in data.
 type region struct {
 	guard, data []byte
 	file        *os.File
 }
 
-// Bytes returns what lies at a range of device addresses, or nil if it is not all device memory.
-func (f *Mock) Bytes(addr uintptr, n int) []byte {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.deviceBytes(addr, n)
+// Bytes returns the bytes at a range of device addresses, or nil if they are not all device memory.
+func (m *Mock) Bytes(addr uintptr, n int) []byte {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.deviceBytes(addr, n)
 }
 
-func (f *Mock) find(addr uintptr) (*region, int) {
-	for _, r := range f.regions {
+func (m *Mock) find(addr uintptr) (*region, int) {
+	for _, r := range m.regions {
 		if offset := addr - hostmem.Addr(r.guard); offset < uintptr(len(r.guard)) {
 			return r, int(offset)
 		}
@@ -34,26 +34,26 @@ func (f *Mock) find(addr uintptr) (*region, int) {
 	return nil, 0
 }
 
-func (f *Mock) deviceBytes(addr uintptr, n int) []byte {
-	if r, offset := f.find(addr); r != nil && offset+n <= len(r.data) {
+func (m *Mock) deviceBytes(addr uintptr, n int) []byte {
+	if r, offset := m.find(addr); r != nil && offset+n <= len(r.data) {
 		return r.data[offset : offset+n]
 	}
 	return nil
 }
 
-// resolve returns where the CPU finds a unified address, or 0 for a range that overruns device memory.
-func (f *Mock) resolve(addr uintptr, n int) uintptr {
-	if r, _ := f.find(addr); r != nil {
-		return hostmem.Addr(f.deviceBytes(addr, n))
+// resolve returns the CPU's address for a host or device address, or 0 for a range that overruns device memory.
+func (m *Mock) resolve(addr uintptr, n int) uintptr {
+	if r, _ := m.find(addr); r != nil {
+		return hostmem.Addr(m.deviceBytes(addr, n))
 	}
 	return addr
 }
 
 func (d device) FreeBytes() (int, error) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	free := d.f.Model.Bytes
-	for _, r := range d.f.regions {
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	free := d.m.Model.Bytes
+	for _, r := range d.m.regions {
 		free -= len(r.data)
 	}
 	return free, nil
@@ -64,14 +64,14 @@ func (d device) add(data []byte, file *os.File) (uintptr, error) {
 	if err != nil {
 		return 0, err
 	}
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	d.f.regions = append(d.f.regions, &region{guard, data, file})
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	d.m.regions = append(d.m.regions, &region{guard, data, file})
 	return hostmem.Addr(guard), nil
 }
 
 func (d device) Alloc(n int) (uintptr, error) {
-	if err := d.f.fault.Load(); err != nil {
+	if err := d.m.fault.Load(); err != nil {
 		return 0, err
 	}
 	if free, _ := d.FreeBytes(); n > free {
@@ -85,13 +85,13 @@ func (d device) Alloc(n int) (uintptr, error) {
 }
 
 func (d device) Free(addr uintptr) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	r, offset := d.f.find(addr)
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	r, offset := d.m.find(addr)
 	if r == nil || offset != 0 {
 		return invalid("cuMemFree", "%#x was not allocated", addr)
 	}
-	d.f.regions = slices.DeleteFunc(d.f.regions, func(other *region) bool { return other == r })
+	d.m.regions = slices.DeleteFunc(d.m.regions, func(other *region) bool { return other == r })
 	if r.file != nil {
 		r.file.Close()
 	}
@@ -125,19 +125,19 @@ func (d device) Unmap(addr uintptr, _ int) error { return d.Free(addr) }
 
 // ExportDMABuf returns the memfd behind a whole allocation, in place of a dma-buf.
 func (d device) ExportDMABuf(addr uintptr, n int) (int, error) {
-	if d.f.ExportError != nil {
-		return 0, d.f.ExportError
+	if d.m.ExportError != nil {
+		return 0, d.m.ExportError
 	}
-	if d.f.Attributes[cuda.DMABuf] == 0 {
-		return 0, &cuda.Error{Call: "cuMemGetHandleForAddressRange", Code: 801, Text: "operation not supported"}
+	if d.m.Attributes[cuda.DMABuf] == 0 {
+		return 0, &cuda.Error{Call: "cuMemGetHandleForAddressRange", Code: cuda.NotSupported, Text: "operation not supported"}
 	}
 	return d.export(addr, n)
 }
 
 func (d device) export(addr uintptr, n int) (int, error) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	r, offset := d.f.find(addr)
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	r, offset := d.m.find(addr)
 	if r == nil || r.file == nil || offset != 0 || n > len(r.data) || n%os.Getpagesize() != 0 {
 		return 0, invalid("cuMemGetHandleForAddressRange", "%d bytes at %#x are not whole pages of an allocation", n, addr)
 	}

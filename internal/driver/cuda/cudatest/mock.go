@@ -11,9 +11,10 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// A Mock is a CUDA driver. Set its fields before a device is first opened.
+// A Mock is a CUDA driver in Go. Set its fields before a device is first opened.
 type Mock struct {
 	// GPUs is the number of devices. They differ only in the last byte of their UUIDs, and share their memory.
 	GPUs       int
@@ -25,7 +26,7 @@ type Mock struct {
 	ExportError error
 	// NoHostRegister makes cuMemHostRegister fail.
 	NoHostRegister bool
-	// NoHostPointer gives kernels another address for registered memory, as where
+	// NoHostPointer gives kernels another address for registered memory, as on systems where
 	// CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM is 0.
 	NoHostPointer bool
 
@@ -35,7 +36,7 @@ type Mock struct {
 	fault atomic.Pointer[cuda.Error] // set by a kernel that faults; every later wait reports it
 
 	mu        sync.Mutex
-	changed   sync.Cond // a stream has work, or has done some
+	changed   sync.Cond // a stream has finished an operation
 	regions   []*region
 	pinned    map[uintptr]pinnedRange // by host address
 	opened    map[int]bool
@@ -46,43 +47,40 @@ type Mock struct {
 	handles   uintptr
 }
 
-// New returns a mock that answers like a recent data-centre GPU.
+// New returns a mock with the attributes of a recent data-centre GPU.
 func New() *Mock {
-	f := &Mock{
+	m := &Mock{
 		Attributes: map[cuda.Attribute]int{
-			cuda.Multiprocessors: 4, cuda.ComputeMajor: 9, cuda.VirtualMemory: 1, cuda.FileHandles: 1,
-			cuda.GPUDirect: 1, cuda.GPUDirectVMM: 1, cuda.DMABuf: 1,
+			cuda.Multiprocessors: 4, cuda.ComputeMajor: 9, cuda.GPUDirect: 1, cuda.GPUDirectVMM: 1, cuda.DMABuf: 1,
 			cuda.FlushOptions: cuda.FlushFromHost, cuda.WriteOrdering: cuda.OrderedForOwner,
 		},
 		GPUs:    1,
-		Model:   cuda.Identity{Name: "mock GPU (test double)", PCI: "ffff:00:00.0", Bytes: 4 << 30},
+		Model:   cuda.Identity{Name: "mock GPU", PCI: "ffff:00:00.0", Bytes: 4 << 30},
 		pinned:  map[uintptr]pinnedRange{},
 		opened:  map[int]bool{},
 		streams: map[cuda.Stream]*stream{},
 		events:  map[cuda.Event]*point{},
 		modules: map[cuda.Module]string{},
 	}
-	f.changed.L = &f.mu
-	return f
+	m.changed.L = &m.mu
+	return m
 }
 
-// Install puts a new mock in the driver's place until the test ends. Such tests cannot be parallel.
+// Install replaces the driver with a new mock until the test ends. Such tests cannot be parallel.
 func Install(t testing.TB) *Mock {
 	if runtime.GOOS != "linux" {
 		t.Skip("the mock GPU needs Linux")
 	}
-	f := New()
-	t.Cleanup(cuda.Install(f))
-	return f
+	m := New()
+	t.Cleanup(cuda.Install(m))
+	return m
 }
 
 // Device opens the installed mock.
-func (f *Mock) Device(t testing.TB) *gpu.Device {
+func (m *Mock) Device(t testing.TB) *gpu.Device {
 	t.Helper()
 	d, err := gpu.Open(0)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return d
 }
 
@@ -90,47 +88,63 @@ func (f *Mock) Device(t testing.TB) *gpu.Device {
 func (*Mock) Version() int { return 13000 }
 
 // Count implements cuda.Driver.
-func (f *Mock) Count() (int, error) { return f.GPUs, nil }
+func (m *Mock) Count() (int, error) { return m.GPUs, nil }
 
 // Identity implements cuda.Driver.
-func (f *Mock) Identity(ordinal int) (cuda.Identity, error) {
-	id := f.Model
+func (m *Mock) Identity(ordinal int) (cuda.Identity, error) {
+	id := m.Model
 	id.UUID[15] += byte(ordinal)
 	return id, nil
 }
 
 // Open implements cuda.Driver.
-func (f *Mock) Open(ordinal int) (cuda.Context, error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.opened[ordinal] = true
-	return device{f}, nil
+func (m *Mock) Open(ordinal int) (cuda.Context, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.opened[ordinal] = true
+	return device{m}, nil
 }
 
 // Contexts returns the ordinals of the devices that have a context, in order.
-func (f *Mock) Contexts() []int {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return slices.Sorted(maps.Keys(f.opened))
+func (m *Mock) Contexts() []int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Sorted(maps.Keys(m.opened))
 }
 
 // Buffers returns how many device allocations and pinned ranges are live.
-func (f *Mock) Buffers() int {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return len(f.regions) + len(f.pinned)
+func (m *Mock) Buffers() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return len(m.regions) + len(m.pinned)
 }
 
 // device is the mock's cuda.Context.
-type device struct{ f *Mock }
+type device struct{ m *Mock }
 
 func (d device) Handle() uintptr                { return 1 }
-func (d device) Attribute(a cuda.Attribute) int { return d.f.Attributes[a] }
+func (d device) Attribute(a cuda.Attribute) int { return d.m.Attributes[a] }
 
 func (d device) FlushRemoteWrites() error {
-	if d.f.OnFlush != nil {
-		d.f.OnFlush()
+	if d.m.OnFlush != nil {
+		d.m.OnFlush()
 	}
+	return nil
+}
+
+// create adds an object to one of the mock's tables, under a handle that is never reused.
+func create[H ~uintptr, T any](m *Mock, table map[H]T, object T) (H, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.handles++
+	table[H(m.handles)] = object
+	return H(m.handles), nil
+}
+
+func destroy[H ~uintptr, T any](m *Mock, table map[H]T, handle H) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(table, handle)
 	return nil
 }
 

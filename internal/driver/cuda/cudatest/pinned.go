@@ -8,13 +8,13 @@ import (
 // A pinnedRange is host memory that kernels can reach.
 type pinnedRange struct {
 	n       int
-	mapped  uintptr // where they reach it
-	mapping []byte  // if it is the mock's own
+	mapped  uintptr // the address that kernels use
+	mapping []byte  // set if AllocHost made it
 }
 
-// pinnedBytes returns what lies at a kernel's address, or nil if it is not all pinned memory.
-func (f *Mock) pinnedBytes(addr uintptr, n int) []byte {
-	for start, r := range f.pinned {
+// pinnedBytes returns the bytes at a kernel's address, or nil if they are not all pinned memory.
+func (m *Mock) pinnedBytes(addr uintptr, n int) []byte {
+	for start, r := range m.pinned {
 		if offset := addr - r.mapped; offset < uintptr(r.n) && int(offset)+n <= r.n {
 			return hostmem.At(start+offset, n)
 		}
@@ -23,19 +23,19 @@ func (f *Mock) pinnedBytes(addr uintptr, n int) []byte {
 }
 
 func (d device) addPinned(addr uintptr, r pinnedRange) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	d.f.pinned[addr] = r
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	d.m.pinned[addr] = r
 }
 
 func (d device) removePinned(call string, addr uintptr, own bool) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	r, ok := d.f.pinned[addr]
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	r, ok := d.m.pinned[addr]
 	if !ok || own != (r.mapping != nil) {
 		return invalid(call, "%#x was not pinned that way", addr)
 	}
-	delete(d.f.pinned, addr)
+	delete(d.m.pinned, addr)
 	if own {
 		return hostmem.Unmap(r.mapping)
 	}
@@ -43,12 +43,12 @@ func (d device) removePinned(call string, addr uintptr, own bool) error {
 }
 
 func (d device) Pin(addr uintptr, n int) error {
-	if d.f.NoHostRegister {
+	if d.m.NoHostRegister {
 		return &cuda.Error{Call: "cuMemHostRegister", Code: cuda.NotSupported, Text: "operation not supported"}
 	}
 	r := pinnedRange{n: n, mapped: addr}
-	if d.f.NoHostPointer {
-		r.mapped = ^uintptr(0) - addr - uintptr(n) + 1 // in the kernel's half, so no other memory is there
+	if d.m.NoHostPointer {
+		r.mapped = ^uintptr(0) - addr - uintptr(n) + 1 // in Linux's half of the address space, so it overlaps nothing
 	}
 	d.addPinned(addr, r)
 	return nil
@@ -56,7 +56,7 @@ func (d device) Pin(addr uintptr, n int) error {
 
 func (d device) Unpin(addr uintptr) error { return d.removePinned("cuMemHostUnregister", addr, false) }
 
-// AllocHost promises no more than CUDA does: its memory is neither zeroed nor page-aligned.
+// AllocHost guarantees no more than CUDA does: its memory is neither zeroed nor page-aligned.
 func (d device) AllocHost(n int) (uintptr, error) {
 	const skew = 512
 	mapping, err := hostmem.Map(n + skew)
@@ -74,9 +74,9 @@ func (d device) AllocHost(n int) (uintptr, error) {
 func (d device) FreeHost(addr uintptr) error { return d.removePinned("cuMemFreeHost", addr, true) }
 
 func (d device) DevicePointer(addr uintptr) (uintptr, error) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	for start, r := range d.f.pinned {
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	for start, r := range d.m.pinned {
 		if offset := addr - start; offset < uintptr(r.n) {
 			return r.mapped + offset, nil
 		}

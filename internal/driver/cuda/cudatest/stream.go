@@ -8,7 +8,7 @@ import (
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
-// A stream's goroutine lives while it has work, and for a moment after.
+// A stream runs its work on a goroutine, which ends after 100 ms with nothing to do.
 type stream struct {
 	work         fifo.Queue[operation]
 	queued, done uint64
@@ -16,7 +16,7 @@ type stream struct {
 	wake         chan struct{}
 }
 
-// A point is where an event was last recorded.
+// A point is the position in a stream at which an event was last recorded.
 type point struct {
 	stream *stream
 	after  uint64
@@ -27,7 +27,7 @@ func (p point) reached() bool { return p.stream == nil || p.stream.done >= p.aft
 
 // An operation is a copy, a wait or a kernel.
 type operation struct {
-	dst, src uintptr // not slices: a driver does not keep Go's memory alive
+	dst, src uintptr // not slices: a real driver does not keep Go memory alive
 	n        int
 	wait     point
 	stamp    *time.Time
@@ -35,17 +35,12 @@ type operation struct {
 	params   [256]byte
 }
 
-func (f *Mock) handle() uintptr {
-	f.handles++
-	return f.handles
-}
-
 // enqueue is called with the lock held.
-func (f *Mock) enqueue(call string, handle cuda.Stream, op operation) error {
-	if err := f.fault.Load(); err != nil {
+func (m *Mock) enqueue(call string, handle cuda.Stream, op operation) error {
+	if err := m.fault.Load(); err != nil {
 		return err
 	}
-	s := f.streams[handle]
+	s := m.streams[handle]
 	if s == nil {
 		return invalid(call, "no stream %d", handle)
 	}
@@ -53,7 +48,7 @@ func (f *Mock) enqueue(call string, handle cuda.Stream, op operation) error {
 	s.queued++
 	if !s.running {
 		s.running = true
-		go f.run(s)
+		go m.run(s)
 	}
 	select {
 	case s.wake <- struct{}{}:
@@ -62,33 +57,33 @@ func (f *Mock) enqueue(call string, handle cuda.Stream, op operation) error {
 	return nil
 }
 
-func (f *Mock) run(s *stream) {
-	call := &Call{mock: f}
+func (m *Mock) run(s *stream) {
+	call := &Call{mock: m}
 	idle := time.NewTimer(0)
 	defer idle.Stop()
-	f.mu.Lock()
-	defer f.mu.Unlock()
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	for {
 		for expired := false; s.work.Len() == 0; {
 			if expired {
 				s.running = false
 				return
 			}
-			f.mu.Unlock()
+			m.mu.Unlock()
 			idle.Reset(100 * time.Millisecond)
 			select {
 			case <-s.wake:
 			case <-idle.C:
 				expired = true
 			}
-			f.mu.Lock()
+			m.mu.Lock()
 		}
 		op := s.work.Pop()
 		for !op.wait.reached() {
-			f.changed.Wait()
+			m.changed.Wait()
 		}
-		f.mu.Unlock()
-		if f.fault.Load() == nil {
+		m.mu.Unlock()
+		if m.fault.Load() == nil {
 			if op.n > 0 {
 				copy(hostmem.At(op.dst, op.n), hostmem.At(op.src, op.n))
 			}
@@ -97,88 +92,64 @@ func (f *Mock) run(s *stream) {
 				call.run(op.kernel)
 			}
 		}
-		f.mu.Lock()
-		if s.done++; op.stamp != nil {
+		m.mu.Lock()
+		s.done++
+		if op.stamp != nil {
 			*op.stamp = time.Now()
 		}
-		f.changed.Broadcast()
+		m.changed.Broadcast()
 	}
 }
 
 func (d device) NewStream() (cuda.Stream, error) {
-	if err := d.f.fault.Load(); err != nil {
+	if err := d.m.fault.Load(); err != nil {
 		return 0, err
 	}
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	handle := cuda.Stream(d.f.handle())
-	d.f.streams[handle] = &stream{wake: make(chan struct{}, 1)}
-	return handle, nil
+	return create(d.m, d.m.streams, &stream{wake: make(chan struct{}, 1)})
 }
 
-func (d device) DestroyStream(s cuda.Stream) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	delete(d.f.streams, s)
-	return nil
+func (d device) NewEvent() (cuda.Event, error) { return create(d.m, d.m.events, &point{}) }
+
+func (d device) NewTimingEvent() (cuda.Event, error) {
+	return create(d.m, d.m.events, &point{at: new(time.Time)})
 }
 
-func (d device) NewEvent() (cuda.Event, error) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	handle := cuda.Event(d.f.handle())
-	d.f.events[handle] = &point{}
-	return handle, nil
-}
-
-func (d device) DestroyEvent(e cuda.Event) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	delete(d.f.events, e)
-	return nil
-}
+func (d device) DestroyStream(s cuda.Stream) error { return destroy(d.m, d.m.streams, s) }
+func (d device) DestroyEvent(e cuda.Event) error   { return destroy(d.m, d.m.events, e) }
 
 func (d device) Record(e cuda.Event, handle cuda.Stream) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	p, s := d.f.events[e], d.f.streams[handle]
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	p, s := d.m.events[e], d.m.streams[handle]
 	if p == nil || s == nil {
 		return invalid("cuEventRecord", "no event %d, or no stream %d", e, handle)
 	}
 	var err error
 	if p.at != nil {
-		err = d.f.enqueue("cuEventRecord", handle, operation{stamp: p.at})
+		err = d.m.enqueue("cuEventRecord", handle, operation{stamp: p.at})
 	}
 	*p = point{s, s.queued, p.at}
 	return err
 }
 
-func (d device) NewTimingEvent() (cuda.Event, error) {
-	e, err := d.NewEvent()
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	d.f.events[e].at = new(time.Time)
-	return e, err
-}
-
 func (d device) Elapsed(from, to cuda.Event) (time.Duration, error) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
 	for _, e := range [...]cuda.Event{from, to} {
-		if p := d.f.events[e]; p == nil || p.at == nil || p.stream == nil || !p.reached() {
-			return 0, invalid("cuEventElapsedTime", "%d is not a timing event that has happened", e)
+		if p := d.m.events[e]; p == nil || p.at == nil || p.stream == nil || !p.reached() {
+			return 0, invalid("cuEventElapsedTime", "%d is not a timing event that has completed", e)
 		}
 	}
-	return d.f.events[to].at.Sub(*d.f.events[from].at), nil
+	return d.m.events[to].at.Sub(*d.m.events[from].at), nil
 }
 
 func (d device) Query(e cuda.Event) (bool, error) {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	if err := d.f.fault.Load(); err != nil {
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	if err := d.m.fault.Load(); err != nil {
 		return false, err
 	}
-	p := d.f.events[e]
+	p := d.m.events[e]
 	if p == nil {
 		return false, invalid("cuEventQuery", "no event %d", e)
 	}
@@ -186,22 +157,57 @@ func (d device) Query(e cuda.Event) (bool, error) {
 }
 
 func (d device) Wait(s cuda.Stream, e cuda.Event) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	p := d.f.events[e]
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	p := d.m.events[e]
 	if p == nil {
 		return invalid("cuStreamWaitEvent", "no event %d", e)
 	}
-	return d.f.enqueue("cuStreamWaitEvent", s, operation{wait: *p})
+	return d.m.enqueue("cuStreamWaitEvent", s, operation{wait: *p})
 }
 
 func (d device) Copy(s cuda.Stream, dst, src uintptr, n int) error {
-	d.f.mu.Lock()
-	defer d.f.mu.Unlock()
-	op := operation{dst: d.f.resolve(dst, n), src: d.f.resolve(src, n), n: n}
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	op := operation{dst: d.m.resolve(dst, n), src: d.m.resolve(src, n), n: n}
 	if op.dst == 0 || op.src == 0 {
 		return invalid("cuMemcpyAsync", "%d bytes from %#x to %#x overrun an allocation", n, src, dst)
 	}
-	d.f.Copies.Add(1)
-	return d.f.enqueue("cuMemcpyAsync", s, op)
+	d.m.Copies.Add(1)
+	return d.m.enqueue("cuMemcpyAsync", s, op)
+}
+
+// joinAll returns a point that is reached when every stream has done its work so far. The caller holds the lock.
+func (m *Mock) joinAll() point {
+	join := &stream{}
+	for _, s := range m.streams {
+		if s.done < s.queued {
+			join.work.Push(operation{wait: point{stream: s, after: s.queued}})
+			join.queued++
+		}
+	}
+	if join.queued > 0 {
+		go m.run(join)
+	}
+	return point{stream: join, after: join.queued}
+}
+
+func (d device) RecordAll(e cuda.Event) error {
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	p := d.m.events[e]
+	if p == nil {
+		return invalid("cuCtxRecordEvent", "no event %d", e)
+	}
+	*p = d.m.joinAll()
+	return nil
+}
+
+func (d device) SyncAll() error {
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	for p := d.m.joinAll(); !p.reached(); {
+		d.m.changed.Wait()
+	}
+	return nil
 }

@@ -1,4 +1,4 @@
-// Kernels that make trouble on purpose. trouble.go has the same for the fake.
+// Kernels that delay a stream or fault on purpose. trouble.go has their Go versions for the mock GPU.
 typedef unsigned long long u64;
 
 static __device__ u64 now() {

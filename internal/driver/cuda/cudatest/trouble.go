@@ -9,6 +9,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 //go:embed trouble.ptx
@@ -19,21 +20,18 @@ func init() {
 	Register("test_store", func(c *Call) { binary.LittleEndian.PutUint64(c.Bytes(c.Uint64(), 8), c.Uint64()) })
 }
 
-// Load returns test_delay(nanoseconds) or test_store(pointer, word).
-func Load(t testing.TB, d *gpu.Device, name string) *gpu.Kernel {
-	t.Helper()
-	module, err := d.LoadPTX(troublePTX)
-	if err != nil {
-		t.Fatal(err)
-	}
+// Load returns one of two kernels: test_delay(nanoseconds) or test_store(pointer, word).
+func Load(t testing.TB, d *gpu.Device, name string) *gpu.Kernel { return load(t, d, troublePTX, name) }
+
+func load(t testing.TB, d *gpu.Device, ptx, name string) *gpu.Kernel {
+	module, err := d.LoadPTX(ptx)
+	testenv.NoError(t, err)
 	k, err := module.Kernel(name)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return k
 }
 
-// Delay returns a function that holds a stream up for 5 ms.
+// Delay returns a function that enqueues a delay of 5 ms on a stream.
 func Delay(t testing.TB, d *gpu.Device) func(*gpu.Stream) {
 	k := Load(t, d, "test_delay")
 	return func(s *gpu.Stream) {
@@ -43,22 +41,12 @@ func Delay(t testing.TB, d *gpu.Device) func(*gpu.Stream) {
 	}
 }
 
-// Hold stops a mock's stream until resume is called, or the test ends.
+// Hold blocks a stream of the mock until resume is called, or the test ends.
 func Hold(t testing.TB, s *gpu.Stream) (resume func()) {
 	t.Helper()
 	gate := make(chan struct{})
 	Register("hold", func(*Call) { <-gate })
-	module, err := s.Device().LoadPTX(".version 6.3 .entry hold()")
-	if err != nil {
-		t.Fatal(err)
-	}
-	k, err := module.Kernel("hold")
-	if err == nil {
-		err = s.Launch(k, gpu.Grid{})
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, s.Launch(load(t, s.Device(), ".version 6.3 .entry hold()", "hold"), gpu.Grid{}))
 	resume = sync.OnceFunc(func() { close(gate) })
 	t.Cleanup(resume)
 	return resume
@@ -68,6 +56,6 @@ func Hold(t testing.TB, s *gpu.Stream) (resume func()) {
 const IllegalAddress = 700
 
 // Fail gives the mock a sticky error: no more work runs, and later calls fail with that code.
-func (f *Mock) Fail(code int) {
-	f.fault.Store(&cuda.Error{Call: "cuEventQuery", Code: code, Text: "the mock was told to fail"})
+func (m *Mock) Fail(code int) {
+	m.fault.Store(&cuda.Error{Call: "cuEventQuery", Code: code, Text: "the mock was told to fail"})
 }

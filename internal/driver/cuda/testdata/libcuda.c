@@ -15,6 +15,7 @@ static _Thread_local uintptr_t current;
 #define IN_CONTEXT(...) return current ? (__VA_ARGS__, 0) : INVALID_CONTEXT
 
 int cuInit(unsigned flags) { return 0; }
+int cuGetErrorString(int code, const char **text) { return !(*text = code == INVALID_CONTEXT ? "invalid device context" : 0); }
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int *count) { return *count = 4, 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }

@@ -12,26 +12,26 @@ import (
 
 type device struct {
 	object
-	card    *Card
-	events  fifo.Queue[verbs.Event]
-	news    sync.Cond
-	readers int
-	stopped bool
+	nic        *Card
+	events     fifo.Queue[verbs.Event]
+	eventAdded sync.Cond
+	readers    int
+	stopped    bool
 }
 
 func (d *device) Attr() (verbs.DeviceAttr, error) {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
-	attr := d.card.Attr
-	attr.Ports = len(d.card.Ports)
+	attr := d.nic.Attr
+	attr.Ports = len(d.nic.Ports)
 	return attr, d.check()
 }
 
 func (d *device) port(number int) (*Port, error) {
-	if number < 1 || number > len(d.card.Ports) {
+	if number < 1 || number > len(d.nic.Ports) {
 		return &Port{}, syscall.EINVAL
 	}
-	return d.card.Ports[number-1], d.check()
+	return d.nic.Ports[number-1], d.check()
 }
 
 func (d *device) Port(number int) (verbs.PortAttr, error) {
@@ -50,18 +50,18 @@ func (d *device) GIDs(number int) ([]verbs.GID, error) {
 
 func (d *device) raise(event verbs.Event) {
 	d.events.Push(event)
-	d.news.Signal()
+	d.eventAdded.Signal()
 }
 
 func (d *device) NextEvent() (verbs.Event, error) {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
 	if d.readers > 0 {
-		return verbs.Event{}, d.f.refuse(syscall.EBUSY, "a context has two readers of events")
+		return verbs.Event{}, d.f.misused(syscall.EBUSY, "a context has two readers of events")
 	}
 	d.readers++
 	for d.events.Len() == 0 && !d.stopped {
-		d.news.Wait()
+		d.eventAdded.Wait()
 	}
 	d.readers--
 	if d.stopped {
@@ -74,14 +74,14 @@ func (d *device) StopEvents() {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
 	d.stopped = true
-	d.news.Signal()
+	d.eventAdded.Signal()
 }
 
 func (d *device) Close() error {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
 	if d.readers > 0 {
-		return d.f.refuse(syscall.EBUSY, "a device was closed under its reader of events")
+		return d.f.misused(syscall.EBUSY, "a device was closed while NextEvent was waiting")
 	}
 	err := d.close()
 	d.f.contexts = slices.DeleteFunc(d.f.contexts, func(d *device) bool { return d.closed })
@@ -111,10 +111,10 @@ type completion struct {
 func (d *device) CreateCQ(entries int) (verbs.CQ, error) {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
-	if err := d.check(); err != nil || entries < 1 || entries > d.card.Attr.MaxCQE {
+	if d.check() != nil || entries < 1 || entries > d.nic.Attr.MaxCQE {
 		return nil, syscall.EINVAL
 	}
-	cq := &completionQueue{device: d, id: uintptr(d.f.number()), size: entries, notified: make(chan struct{}, 1)}
+	cq := &completionQueue{device: d, id: uintptr(d.f.newID()), size: entries, notified: make(chan struct{}, 1)}
 	cq.open(d.f, "completion queue", &d.f.counts.CQs, &d.object)
 	return cq, nil
 }
@@ -126,7 +126,7 @@ func (cq *completionQueue) add(c completion) {
 	case cq.overrun:
 	case cq.entries.Len() == cq.size:
 		cq.overrun = true
-		_ = cq.f.refuse(0, "a completion queue of %d entries overran", cq.size)
+		_ = cq.f.misused(0, "a completion queue of %d entries overran", cq.size)
 		cq.device.raise(verbs.Event{Type: verbs.EventCQError, CQ: cq.id})
 	default:
 		cq.entries.Push(c)
@@ -140,7 +140,7 @@ func (cq *completionQueue) add(c completion) {
 func (cq *completionQueue) Poll(into []verbs.WC) (n int, err error) {
 	cq.f.mu.Lock()
 	defer cq.f.mu.Unlock()
-	if err := cq.check(); err != nil || cq.overrun {
+	if cq.check() != nil || cq.overrun {
 		return 0, syscall.EIO
 	}
 	for ; n < len(into) && cq.entries.Len() > 0; n++ {
@@ -188,7 +188,7 @@ func (cq *completionQueue) Close() error {
 	cq.f.mu.Lock()
 	defer cq.f.mu.Unlock()
 	if cq.sleeping {
-		return cq.f.refuse(syscall.EBUSY, "a completion queue was closed under a sleeper")
+		return cq.f.misused(syscall.EBUSY, "a completion queue was closed while Sleep was waiting")
 	}
 	return cq.close()
 }

@@ -1,8 +1,10 @@
-// Package verbstest is a strict double for RDMA NICs and the network between them. Only tests import it.
+// Package verbstest is a mock of RDMA NICs and the network between them. Only tests import it.
 //
-// It refuses what a NIC would, with the same errno or completion status, and works behind its
-// caller's back as a NIC does. Misuse that a NIC would punish only sometimes, and objects left
-// open, fail the test when it ends. It is no evidence of how hardware behaves.
+// It rejects invalid calls with the errno or completion status that a NIC would give, and it runs
+// requests asynchronously. The test also fails if it leaves objects open, or misuses verbs in a way
+// that a NIC would only sometimes notice. Passing on the mock proves nothing about real hardware.
+//
+// fabric.go has the settings, and gpu.go connects the NICs to a GPU. The other files implement the verbs objects.
 package verbstest
 
 import (
@@ -21,9 +23,9 @@ import (
 // fields of the fabric, its NICs and their ports only inside [Fabric.Do].
 type Fabric struct {
 	Cards []*Card
-	// Patience stands for all of a request's retries: how long it waits for a peer or a receive.
+	// Patience is how long a request is retried while it finds no peer or no posted receive.
 	Patience time.Duration
-	// HoldWrites keeps writes, and what is queued behind them, from starting.
+	// HoldWrites blocks RDMA writes, and the requests queued behind them.
 	HoldWrites bool
 
 	mu       sync.Mutex
@@ -33,10 +35,10 @@ type Fabric struct {
 	qps      map[uint32]*queuePair
 	regions  map[uint32]*region // by local and by remote key
 	serial   uint32
-	gpu      *gpuMemory
+	gpu      *gpuMemory // empty until AttachGPU
 }
 
-// Counts is what a fabric holds, and what it has done.
+// Counts holds a fabric's counters.
 type Counts struct {
 	Live
 	RNR       int // requests that found no receive posted
@@ -55,19 +57,19 @@ type Live struct {
 	Exposed int
 }
 
-// A Card is one adapter.
+// A Card is one NIC.
 type Card struct {
 	Name      string
-	Attr      verbs.DeviceAttr // but for Ports
+	Attr      verbs.DeviceAttr // its Ports field is ignored
 	Ports     []*Port
 	MaxInline int
 
 	NoDMABuf          bool // EOPNOTSUPP
 	NoPeerMem         bool // EFAULT
 	NoRelaxedOrdering bool // EINVAL
-	// BAR1 and HostLimit, unless 0, bound the bytes of GPU and of host memory registered at once: ENOMEM.
+	// BAR1 and HostLimit, unless 0, limit the registered bytes of GPU and of host memory. Beyond that: ENOMEM.
 	BAR1, HostLimit int
-	// Faults spoils the NIC's access to memory that was registered in some way.
+	// Faults breaks the NIC's access to memory that was registered by a given method.
 	Faults map[Method]Fault
 
 	gpuBytes, hostBytes int
@@ -83,12 +85,12 @@ const (
 	DMABuf  Method = "dmabuf"
 )
 
-// A Fault is what comes of touching memory that the NIC cannot reach.
+// A Fault is what happens when the NIC accesses memory that it cannot reach.
 type Fault int
 
 // The faults.
 const (
-	// Silent completes with success, but writes land nowhere and reads give all ones.
+	// Silent completes with success, but writes are lost and reads give all ones.
 	Silent Fault = iota + 1
 	// Loud fails with a local protection error at the source, or a remote operation error at the target.
 	Loud
@@ -101,7 +103,7 @@ type Port struct {
 	// Ports reach each other if they are in the same Network, and by link-local addresses or
 	// RoCE v1 only if they are in the same Segment too.
 	Network, Segment int
-	Cut              bool // the cable passes nothing, though the port stays active
+	Cut              bool // no traffic passes, though the port stays active
 }
 
 // NewCard returns a RoCE NIC with one active port, whose GID table is laid out as Linux would:
@@ -120,11 +122,11 @@ func NewCard(name string, addrs ...string) *Card {
 
 // NewInfiniBandCard returns an InfiniBand NIC with one active port.
 func NewInfiniBandCard(name string, lid uint16) *Card {
-	card := NewCard(name)
-	port := card.Ports[0]
+	nic := NewCard(name)
+	port := nic.Ports[0]
 	port.Attr.Ethernet, port.Attr.LID = false, lid
 	port.GIDs = []verbs.GID{{Type: verbs.GIDInfiniBand, Raw: [16]byte{0xfe, 0x80, 14: byte(lid >> 8), 15: byte(lid)}}}
-	return card
+	return nic
 }
 
 // GID returns an entry for a RoCE port's table.
@@ -132,13 +134,13 @@ func GID(index int, kind verbs.GIDType, addr string) verbs.GID {
 	return verbs.GID{Index: index, Type: kind, Raw: netip.MustParseAddr(addr).As16(), Netdev: "test0"}
 }
 
-// Install puts the NICs in libibverbs' place until the test ends. Such tests cannot be parallel.
+// Install replaces libibverbs with mock NICs until the test ends. Such tests cannot be parallel.
 // Given none, it makes one RoCE NIC.
-func Install(t testing.TB, cards ...*Card) *Fabric {
-	if len(cards) == 0 {
-		cards = []*Card{NewCard("double0", "192.0.2.1")}
+func Install(t testing.TB, nics ...*Card) *Fabric {
+	if len(nics) == 0 {
+		nics = []*Card{NewCard("double0", "192.0.2.1")}
 	}
-	f := &Fabric{Cards: cards, Patience: 50 * time.Millisecond, qps: map[uint32]*queuePair{}, regions: map[uint32]*region{}, serial: 100}
+	f := &Fabric{Cards: nics, Patience: 50 * time.Millisecond, qps: map[uint32]*queuePair{}, regions: map[uint32]*region{}, serial: 100, gpu: new(gpuMemory)}
 	restore := verbs.Install(f)
 	t.Cleanup(func() {
 		restore()
@@ -152,7 +154,7 @@ func Install(t testing.TB, cards ...*Card) *Fabric {
 	return f
 }
 
-// Do runs change while the fabric stands still.
+// Do runs change with the fabric locked.
 func (f *Fabric) Do(change func()) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -169,7 +171,7 @@ func (f *Fabric) Counts() Counts {
 	return f.counts
 }
 
-// TakeMisuse returns, and forgives, the misuse so far.
+// TakeMisuse returns the misuse so far, which then no longer fails the test.
 func (f *Fabric) TakeMisuse() []string {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -191,24 +193,24 @@ func (f *Fabric) Paths() (paths []verbs.QPAttr) {
 }
 
 // Raise delivers an asynchronous event to every context on the NIC.
-func (f *Fabric) Raise(card *Card, event verbs.Event) {
+func (f *Fabric) Raise(nic *Card, event verbs.Event) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, d := range f.contexts {
-		if d.card == card {
+		if d.nic == nic {
 			d.raise(event)
 		}
 	}
 }
 
-// refuse records misuse, and returns the errno for it.
-func (f *Fabric) refuse(errno syscall.Errno, format string, args ...any) error {
+// misused records misuse, and returns the errno for it.
+func (f *Fabric) misused(errno syscall.Errno, format string, args ...any) error {
 	f.misuse = append(f.misuse, fmt.Sprintf(format, args...))
 	return errno
 }
 
-// number returns a key or queue pair number that has never been used, so that a stale one never works.
-func (f *Fabric) number() uint32 {
+// newID returns a key or queue pair number that has never been used, so that a stale one never works.
+func (f *Fabric) newID() uint32 {
 	f.serial++
 	return f.serial
 }
@@ -217,8 +219,8 @@ func (f *Fabric) number() uint32 {
 func (f *Fabric) Devices() (names []string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, card := range f.Cards {
-		names = append(names, card.Name)
+	for _, nic := range f.Cards {
+		names = append(names, nic.Name)
 	}
 	return names, nil
 }
@@ -231,9 +233,9 @@ func (f *Fabric) Open(name string) (verbs.Device, error) {
 	if i < 0 {
 		return nil, syscall.ENODEV
 	}
-	d := &device{card: f.Cards[i]}
+	d := &device{nic: f.Cards[i]}
 	d.open(f, "device", &f.counts.Devices)
-	d.news.L = &f.mu
+	d.eventAdded.L = &f.mu
 	f.contexts = append(f.contexts, d)
 	return d, nil
 }
@@ -256,10 +258,10 @@ func (o *object) open(f *Fabric, kind string, live *int, parents ...*object) {
 	}
 }
 
-// check stands for the crash that using a freed handle may cause.
+// check reports the use of a closed handle, which could crash a real program.
 func (o *object) check() error {
 	if o.closed {
-		return o.f.refuse(syscall.EINVAL, "a %s was used after it was closed", o.kind)
+		return o.f.misused(syscall.EINVAL, "a %s was used after it was closed", o.kind)
 	}
 	return nil
 }
@@ -269,7 +271,7 @@ func (o *object) close() error {
 		return err
 	}
 	if o.children > 0 {
-		return o.f.refuse(syscall.EBUSY, "a %s was closed before %d objects that use it", o.kind, o.children)
+		return o.f.misused(syscall.EBUSY, "a %s was closed before %d objects that use it", o.kind, o.children)
 	}
 	o.closed = true
 	*o.live--

@@ -1,6 +1,8 @@
 package verbstest
 
 import (
+	"errors"
+	"maps"
 	"runtime"
 	"slices"
 	"testing"
@@ -17,51 +19,38 @@ import (
 type GPUOptions struct {
 	// Withhold makes the GPU say that it needs the GPUDirect flush, and hides a NIC's writes until then.
 	Withhold bool
-	// CUDACopies moves bytes as on a real GPU even if it is a fake, whose Copies then count the NIC's too.
+	// CUDACopies makes the NIC move bytes by CUDA copies even on the mock GPU, whose Copies then includes them.
 	CUDACopies bool
 }
 
-// AttachGPU lets the NICs reach the first GPU of the current CUDA driver, real or fake, and returns
+// AttachGPU lets the NICs reach the first GPU of the current CUDA driver, real or mock, and returns
 // it. Where there is none, it ends the test. Only memory from the returned device is known to the NICs.
 //
-// As a kernel would, the fabric learns of allocations and dma-bufs by standing between the program and that driver.
+// It wraps the CUDA driver, so that the fabric learns of allocations and dma-bufs, as Linux would.
 func (f *Fabric) AttachGPU(t testing.TB, o GPUOptions) *gpu.Device {
 	t.Helper()
 	if _, err := gpu.Open(0); err != nil {
 		testenv.Missing(t, testenv.GPU, err)
 	}
-	driver, err := cuda.Load()
-	testenv.NoError(t, err)
-	ctx, err := driver.Open(0)
-	testenv.NoError(t, err)
+	driver := testenv.Must(cuda.Load())
+	ctx := testenv.Must(driver.Open(0))
 	g := &gpuMemory{Context: ctx, f: f, withhold: o.Withhold, exports: map[fileID]span{}}
-	if fake, ok := driver.(visibleMemory); ok && !o.CUDACopies {
-		g.mover = directMover{fake}
+	if mock, ok := driver.(mockGPU); ok && !o.CUDACopies {
+		g.dma = directDMA(mock)
 	} else {
-		m := &cudaMover{ctx: ctx}
-		m.stream, err = ctx.NewStream()
-		testenv.NoError(t, err)
-		m.event, err = ctx.NewEvent()
-		testenv.NoError(t, err)
-		t.Cleanup(func() {
-			testenv.NoError(t, ctx.DestroyEvent(m.event))
-			testenv.NoError(t, ctx.DestroyStream(m.stream))
-		})
-		g.mover = m
+		g.dma = cudaDMA(t, ctx)
 	}
 	f.Do(func() { f.gpu = g })
-	t.Cleanup(cuda.Install(&watchedDriver{driver, g}))
-	device, err := gpu.Open(0)
-	testenv.NoError(t, err)
-	return device
+	t.Cleanup(cuda.Install(&trackingDriver{driver, g}))
+	return testenv.Must(gpu.Open(0))
 }
 
-type watchedDriver struct {
+type trackingDriver struct {
 	cuda.Driver
 	first *gpuMemory
 }
 
-func (d *watchedDriver) Open(ordinal int) (cuda.Context, error) {
+func (d *trackingDriver) Open(ordinal int) (cuda.Context, error) {
 	if ordinal == 0 {
 		return d.first, nil
 	}
@@ -75,11 +64,11 @@ type span struct {
 
 func (s span) holds(addr uintptr) bool { return addr-s.addr < uintptr(s.size) }
 
-// gpuMemory is a CUDA context that takes notes. They are under the fabric's lock.
+// gpuMemory is a CUDA context that tracks allocations. The fabric's lock guards its fields.
 type gpuMemory struct {
 	cuda.Context
 	f           *Fabric
-	mover       mover
+	dma         dmaFunc
 	allocations []span
 	exports     map[fileID]span
 	withhold    bool
@@ -99,23 +88,14 @@ func identify(fd int) (fileID, error) {
 	return fileID{uint64(stat.Dev), stat.Ino}, err //nolint:unconvert // Dev is narrower on some systems
 }
 
-// extent returns the bytes from addr to the end of its allocation, or 0 for host memory. g may be nil.
+// extent returns the bytes from addr to the end of its allocation, or 0 for host memory.
 func (g *gpuMemory) extent(addr uintptr) int {
-	if g != nil {
-		for _, a := range g.allocations {
-			if a.holds(addr) {
-				return a.size - int(addr-a.addr)
-			}
+	for _, a := range g.allocations {
+		if a.holds(addr) {
+			return a.size - int(addr-a.addr)
 		}
 	}
 	return 0
-}
-
-func (g *gpuMemory) export(id fileID) (s span, ok bool) {
-	if g != nil {
-		s, ok = g.exports[id]
-	}
-	return s, ok
 }
 
 func (g *gpuMemory) allocated(addr uintptr, n int, err error) {
@@ -129,14 +109,10 @@ func (g *gpuMemory) freeing(addr uintptr) {
 		gone := span{addr, g.extent(addr)}
 		for key, r := range g.f.regions {
 			if key == r.lkey && gone.holds(r.addr) {
-				_ = g.f.refuse(0, "GPU memory was freed while it was registered")
+				_ = g.f.misused(0, "GPU memory was freed while it was registered")
 			}
 		}
-		for id, export := range g.exports {
-			if gone.holds(export.addr) {
-				delete(g.exports, id)
-			}
-		}
+		maps.DeleteFunc(g.exports, func(_ fileID, export span) bool { return gone.holds(export.addr) })
 		g.withheld = slices.DeleteFunc(g.withheld, func(w withheldWrite) bool { return gone.holds(w.addr) })
 		g.allocations = slices.DeleteFunc(g.allocations, func(a span) bool { return a.addr == addr })
 	})
@@ -191,7 +167,7 @@ func (g *gpuMemory) Attribute(a cuda.Attribute) int {
 func (g *gpuMemory) withholdWrite(to, from uintptr, n int) error {
 	w := withheldWrite{to, make([]byte, n)}
 	g.withheld = append(g.withheld, w)
-	return g.mover.move(hostmem.Addr(w.data), from, n)
+	return g.dma(hostmem.Addr(w.data), from, n)
 }
 
 func (g *gpuMemory) FlushRemoteWrites() error {
@@ -199,7 +175,7 @@ func (g *gpuMemory) FlushRemoteWrites() error {
 	defer g.f.mu.Unlock()
 	g.f.counts.Flushes++
 	for _, w := range g.withheld {
-		if err := g.mover.move(w.addr, hostmem.Addr(w.data), len(w.data)); err != nil {
+		if err := g.dma(w.addr, hostmem.Addr(w.data), len(w.data)); err != nil {
 			return err
 		}
 	}
@@ -207,47 +183,36 @@ func (g *gpuMemory) FlushRemoteWrites() error {
 	return g.Context.FlushRemoteWrites()
 }
 
-// A mover copies between unified addresses, and waits for it.
-type mover interface {
-	move(to, from uintptr, n int) error
-}
+// A dmaFunc copies between host or device addresses, and waits for the copy.
+type dmaFunc func(to, from uintptr, n int) error
 
-// visibleMemory is a mock GPU, which shows the bytes behind its addresses.
-type visibleMemory interface {
+// A mockGPU gives the CPU the bytes behind its device addresses.
+type mockGPU interface {
 	Bytes(addr uintptr, n int) []byte
 }
 
-type directMover struct{ visibleMemory }
-
-func (m directMover) move(to, from uintptr, n int) error {
-	view := func(addr uintptr) []byte {
-		if b := m.Bytes(addr, n); b != nil {
+func directDMA(mock mockGPU) dmaFunc {
+	view := func(addr uintptr, n int) []byte {
+		if b := mock.Bytes(addr, n); b != nil {
 			return b
 		}
 		return hostmem.At(addr, n)
 	}
-	copy(view(to), view(from))
-	return nil
+	return func(to, from uintptr, n int) error {
+		copy(view(to, n), view(from, n))
+		return nil
+	}
 }
 
-// cudaMover has a stream of its own, which like a NIC is ordered with no other.
-type cudaMover struct {
-	ctx    cuda.Context
-	stream cuda.Stream
-	event  cuda.Event
-}
-
-func (m *cudaMover) move(to, from uintptr, n int) error {
-	if err := m.ctx.Copy(m.stream, to, from, n); err != nil {
-		return err
-	}
-	if err := m.ctx.Record(m.event, m.stream); err != nil {
-		return err
-	}
-	for {
-		if done, err := m.ctx.Query(m.event); done || err != nil {
-			return err
+// cudaDMA copies on a stream of its own. Like a NIC's writes, its copies are not ordered with other streams.
+func cudaDMA(t testing.TB, ctx cuda.Context) dmaFunc {
+	stream, event := testenv.Must(ctx.NewStream()), testenv.Must(ctx.NewEvent())
+	t.Cleanup(func() { testenv.NoError(t, errors.Join(ctx.DestroyEvent(event), ctx.DestroyStream(stream))) })
+	return func(to, from uintptr, n int) error {
+		err := errors.Join(ctx.Copy(stream, to, from, n), ctx.Record(event, stream))
+		for done := false; !done && err == nil; runtime.Gosched() {
+			done, err = ctx.Query(event)
 		}
-		runtime.Gosched()
+		return err
 	}
 }

@@ -51,7 +51,8 @@ func (pd *domain) RegMR(addr uintptr, size int, access verbs.Access) (verbs.MR, 
 	defer pd.f.mu.Unlock()
 	r := &region{method: Host, iova: uint64(addr), addr: addr, size: size, access: access}
 	if left := pd.f.gpu.extent(addr); left > 0 {
-		if r.method = PeerMem; pd.device.card.NoPeerMem || size > left {
+		r.method = PeerMem
+		if pd.device.nic.NoPeerMem || size > left {
 			return nil, syscall.EFAULT
 		}
 	} else if size > 0 && !mapped(addr, size) {
@@ -71,19 +72,19 @@ func (pd *domain) RegDMABuf(fd int, offset uint64, size int, iova uint64, access
 	f := pd.f
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if pd.device.card.NoDMABuf {
+	if pd.device.nic.NoDMABuf {
 		return nil, syscall.EOPNOTSUPP
 	}
 	id, err := identify(fd)
 	if err != nil {
 		return nil, err
 	}
-	export, ok := f.gpu.export(id)
+	export, ok := f.gpu.exports[id]
 	switch page := uint64(os.Getpagesize()); {
 	case !ok:
 		return nil, syscall.EINVAL // not a dma-buf
 	case offset%page != iova%page:
-		return nil, f.refuse(syscall.EINVAL, "a dma-buf's offset %#x and iova %#x differ within the page", offset, iova)
+		return nil, f.misused(syscall.EINVAL, "a dma-buf's offset %#x and iova %#x differ within the page", offset, iova)
 	case offset > uint64(export.size) || size > export.size-int(offset):
 		return nil, syscall.EINVAL
 	}
@@ -91,23 +92,23 @@ func (pd *domain) RegDMABuf(fd int, offset uint64, size int, iova uint64, access
 }
 
 func (pd *domain) register(r *region) (verbs.MR, error) {
-	f, card := pd.f, pd.device.card
+	f, nic := pd.f, pd.device.nic
 	r.pd = pd
 	used, limit := r.budget()
 	switch {
 	case pd.check() != nil, r.size <= 0:
 		return nil, syscall.EINVAL
 	case r.access&^(verbs.LocalWrite|verbs.RemoteWrite|verbs.RelaxedOrdering) != 0:
-		return nil, f.refuse(syscall.EINVAL, "access flags %#x include remote reads, atomics or on-demand paging", r.access)
+		return nil, f.misused(syscall.EINVAL, "access flags %#x include remote reads, atomics or on-demand paging", r.access)
 	case r.access&verbs.RemoteWrite != 0 && r.access&verbs.LocalWrite == 0:
-		return nil, f.refuse(syscall.EINVAL, "remote write access without local write access")
-	case r.access&verbs.RelaxedOrdering != 0 && card.NoRelaxedOrdering:
+		return nil, f.misused(syscall.EINVAL, "remote write access without local write access")
+	case r.access&verbs.RelaxedOrdering != 0 && nic.NoRelaxedOrdering:
 		return nil, syscall.EINVAL
 	case limit > 0 && *used+r.size > limit:
 		return nil, syscall.ENOMEM
 	}
 	r.open(f, "memory region", &f.counts.MRs, &pd.object)
-	r.lkey, r.rkey = f.number(), f.number()
+	r.lkey, r.rkey = f.newID(), f.newID()
 	f.regions[r.lkey], f.regions[r.rkey] = r, r
 	r.account(r.size)
 	if r.access&verbs.RelaxedOrdering != 0 {
@@ -117,11 +118,11 @@ func (pd *domain) register(r *region) (verbs.MR, error) {
 }
 
 func (r *region) budget() (used *int, limit int) {
-	card := r.pd.device.card
+	nic := r.pd.device.nic
 	if r.method == Host {
-		return &card.hostBytes, card.HostLimit
+		return &nic.hostBytes, nic.HostLimit
 	}
-	return &card.gpuBytes, card.BAR1
+	return &nic.gpuBytes, nic.BAR1
 }
 
 func (r *region) account(n int) {
@@ -144,43 +145,43 @@ func (r *region) Close() error {
 	delete(r.f.regions, r.rkey)
 	r.account(-r.size)
 	if r.method == Host && !mapped(r.addr, r.size) {
-		return r.f.refuse(syscall.EFAULT, "host memory was unmapped while it was registered")
+		return r.f.misused(syscall.EFAULT, "host memory was unmapped while it was registered")
 	}
 	return nil
 }
 
-// A place is a checked range of real memory.
-type place struct {
+// A dmaRange is a range of real memory whose key has been checked.
+type dmaRange struct {
 	addr  uintptr
 	gpu   bool
 	fault Fault
 }
 
-// resolve checks a key as a NIC does: its kind, its domain, the bounds and the rights.
-func (pd *domain) resolve(key uint32, remote bool, iova uint64, length uint32, need verbs.Access) (place, bool) {
+// resolve checks a key as a NIC does: local or remote, the protection domain, the bounds and the access rights.
+func (pd *domain) resolve(key uint32, remote bool, iova uint64, length uint32, need verbs.Access) (dmaRange, bool) {
 	r := pd.f.regions[key]
 	if r == nil || remote != (key == r.rkey) || r.pd != pd || r.access&need != need ||
 		iova < r.iova || iova-r.iova > uint64(r.size) || uint64(length) > uint64(r.size)-(iova-r.iova) {
-		return place{}, false
+		return dmaRange{}, false
 	}
-	return place{r.addr + uintptr(iova-r.iova), r.method != Host, pd.device.card.Faults[r.method]}, true
+	return dmaRange{r.addr + uintptr(iova-r.iova), r.method != Host, pd.device.nic.Faults[r.method]}, true
 }
 
-// move is the DMA from one place to another.
-func (f *Fabric) move(to, from place, n int) error {
+// move is the DMA from one range to another.
+func (f *Fabric) move(to, from dmaRange, n int) error {
 	if n == 0 || to.fault == Silent {
 		return nil
 	}
 	if from.fault == Silent {
 		ones := bytes.Repeat([]byte{0xff}, n)
-		from = place{addr: hostmem.Addr(ones)}
+		from = dmaRange{addr: hostmem.Addr(ones)}
 		defer runtime.KeepAlive(ones)
 	}
 	switch {
 	case to.gpu && f.gpu.withhold:
 		return f.gpu.withholdWrite(to.addr, from.addr, n)
 	case to.gpu || from.gpu:
-		return f.gpu.mover.move(to.addr, from.addr, n)
+		return f.gpu.dma(to.addr, from.addr, n)
 	}
 	copy(hostmem.At(to.addr, n), hostmem.At(from.addr, n))
 	return nil

@@ -19,7 +19,7 @@ type queuePair struct {
 	num   uint32
 	caps  verbs.QPCap
 	state verbs.QPState
-	attr  verbs.QPAttr // of all transitions together
+	attr  verbs.QPAttr // accumulated over all transitions
 	port  *Port
 	gid   verbs.GID
 
@@ -38,14 +38,14 @@ type sendEntry struct {
 }
 
 func (pd *domain) CreateQP(queue verbs.CQ, caps verbs.QPCap) (verbs.QP, error) {
-	f, cq, card := pd.f, queue.(*completionQueue), pd.device.card
+	f, cq, nic := pd.f, queue.(*completionQueue), pd.device.nic
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if pd.check() != nil || cq.check() != nil || cq.device != pd.device ||
-		min(caps.SendWR, caps.RecvWR) < 1 || max(caps.SendWR, caps.RecvWR) > card.Attr.MaxQPWR || caps.Inline > card.MaxInline {
+		min(caps.SendWR, caps.RecvWR) < 1 || max(caps.SendWR, caps.RecvWR) > nic.Attr.MaxQPWR || caps.Inline > nic.MaxInline {
 		return nil, syscall.EINVAL
 	}
-	qp := &queuePair{pd: pd, cq: cq, num: f.number(), caps: caps, sends: make([]sendEntry, caps.SendWR), stopped: make(chan struct{})}
+	qp := &queuePair{pd: pd, cq: cq, num: f.newID(), caps: caps, sends: make([]sendEntry, caps.SendWR), stopped: make(chan struct{})}
 	inline := make([]byte, caps.SendWR*caps.Inline)
 	for i := range qp.sends {
 		qp.sends[i].inline = inline[i*caps.Inline:][:caps.Inline]
@@ -81,7 +81,7 @@ func (qp *queuePair) Modify(to *verbs.QPAttr) error {
 		qp.fail()
 		return nil
 	case to.State != qp.state+1 || to.State > verbs.StateRTS:
-		return f.refuse(syscall.EINVAL, "a queue pair went from state %d to %d", qp.state, to.State)
+		return f.misused(syscall.EINVAL, "a queue pair went from state %d to %d", qp.state, to.State)
 
 	case to.State == verbs.StateInit:
 		port, err := qp.pd.device.port(to.Port)
@@ -94,13 +94,13 @@ func (qp *queuePair) Modify(to *verbs.QPAttr) error {
 		i := slices.IndexFunc(qp.port.GIDs, func(g verbs.GID) bool { return g.Index == to.GIDIndex })
 		switch {
 		case qp.port.Attr.Ethernet && !to.Global, qp.port.Attr.GRHRequired && !to.Global:
-			return f.refuse(syscall.EINVAL, "a path by LID alone on a port that needs a GID")
+			return f.misused(syscall.EINVAL, "a path by LID alone on a port that needs a GID")
 		case !qp.port.Attr.Ethernet && to.DestLID == 0:
-			return f.refuse(syscall.EINVAL, "an InfiniBand path without a LID")
+			return f.misused(syscall.EINVAL, "an InfiniBand path without a LID")
 		case to.Port != qp.attr.Port, to.MTU > qp.port.Attr.MTU, !slices.Contains([]int{256, 512, 1024, 2048, 4096}, to.MTU):
-			return f.refuse(syscall.EINVAL, "a path through port %d with an MTU of %d", to.Port, to.MTU)
+			return f.misused(syscall.EINVAL, "a path through port %d with an MTU of %d", to.Port, to.MTU)
 		case to.DestQPN >= 1<<24 || to.RecvPSN >= 1<<24 || to.MinRNRTimer > 31:
-			return f.refuse(syscall.EINVAL, "a number does not fit its field: %+v", *to)
+			return f.misused(syscall.EINVAL, "a number does not fit its field: %+v", *to)
 		case to.Global && i < 0:
 			return syscall.EINVAL
 		case to.Global:
@@ -111,7 +111,7 @@ func (qp *queuePair) Modify(to *verbs.QPAttr) error {
 		qp.attr.Access = access
 
 	case to.Timeout == 0 || to.Timeout > 31 || to.RetryCount > 6 || to.RNRRetry > 6:
-		return f.refuse(syscall.EINVAL, "a queue pair would retry for ever: %+v", *to)
+		return f.misused(syscall.EINVAL, "a queue pair would retry for ever: %+v", *to)
 	default:
 		qp.attr.SendPSN, qp.attr.Timeout, qp.attr.RetryCount, qp.attr.RNRRetry = to.SendPSN, to.Timeout, to.RetryCount, to.RNRRetry
 	}
@@ -127,22 +127,22 @@ func (qp *queuePair) PostSend(wrs []verbs.SendWR) error {
 		return err
 	}
 	if qp.state < verbs.StateRTS {
-		return f.refuse(syscall.EINVAL, "a request was posted to a queue pair in state %d", qp.state)
+		return f.misused(syscall.EINVAL, "a request was posted to a queue pair in state %d", qp.state)
 	}
 	f.counts.Doorbells++
 	defer qp.work.Signal()
 	for _, wr := range wrs {
 		if qp.posted-qp.retired == uint64(len(qp.sends)) {
-			return f.refuse(syscall.ENOMEM, "a send queue of %d entries overran", len(qp.sends))
+			return f.misused(syscall.ENOMEM, "a send queue of %d entries overran", len(qp.sends))
 		}
 		entry := &qp.sends[qp.posted%uint64(len(qp.sends))]
 		entry.SendWR = wr
 		if wr.Flags&verbs.Inline != 0 {
 			if f.gpu.extent(uintptr(wr.Addr)) > 0 {
-				return f.refuse(syscall.EFAULT, "GPU memory was sent inline, which makes the CPU read it")
+				return f.misused(syscall.EFAULT, "GPU memory was sent inline, which makes the CPU read it")
 			}
 			if int(wr.Length) > qp.caps.Inline {
-				return f.refuse(syscall.EINVAL, "%d bytes were sent inline, but the queue pair takes %d", wr.Length, qp.caps.Inline)
+				return f.misused(syscall.EINVAL, "%d bytes were sent inline, but the queue pair takes %d", wr.Length, qp.caps.Inline)
 			}
 			copy(entry.inline, hostmem.At(uintptr(wr.Addr), int(wr.Length)))
 			f.counts.Inlined++
@@ -167,11 +167,11 @@ func (qp *queuePair) PostRecv(wrs []verbs.RecvWR) error {
 		return err
 	}
 	if qp.state == verbs.StateReset {
-		return f.refuse(syscall.EINVAL, "a receive was posted to a queue pair in the reset state")
+		return f.misused(syscall.EINVAL, "a receive was posted to a queue pair in the reset state")
 	}
 	for _, wr := range wrs {
 		if qp.receivesHeld == qp.caps.RecvWR {
-			return f.refuse(syscall.ENOMEM, "a receive queue of %d entries overran", qp.caps.RecvWR)
+			return f.misused(syscall.ENOMEM, "a receive queue of %d entries overran", qp.caps.RecvWR)
 		}
 		qp.receives.Push(wr)
 		qp.receivesHeld++
@@ -193,7 +193,7 @@ func (qp *queuePair) fail() {
 	}
 }
 
-// finish ends the oldest request. A failed completion has no opcode, so it gets a misleading one.
+// finish ends the oldest request. A failed completion's opcode is undefined, so the mock sets a wrong one.
 func (qp *queuePair) finish(status verbs.Status) {
 	wr := &qp.sends[qp.done%uint64(len(qp.sends))]
 	qp.done++
@@ -215,7 +215,7 @@ func (qp *queuePair) receive(wc verbs.WC) {
 	qp.cq.add(completion{WC: wc, qp: qp, receive: true})
 }
 
-// run is the NIC's engine for this queue pair. It lets go of the fabric between requests.
+// run executes the queue pair's requests. It unlocks the fabric between them.
 func (qp *queuePair) run() {
 	defer close(qp.stopped)
 	f := qp.f
@@ -232,7 +232,8 @@ func (qp *queuePair) run() {
 		status := qp.execute(&qp.sends[qp.done%uint64(len(qp.sends))])
 		retry := status == verbs.RetryExceeded || status == verbs.RNRRetryExceeded
 		if retry && since.IsZero() {
-			if since = time.Now(); status == verbs.RNRRetryExceeded {
+			since = time.Now()
+			if status == verbs.RNRRetryExceeded {
 				f.counts.RNR++
 			}
 		}
@@ -254,7 +255,7 @@ func (qp *queuePair) run() {
 
 // execute makes one try at a request.
 func (qp *queuePair) execute(wr *sendEntry) verbs.Status {
-	from, ok := place{addr: hostmem.Addr(wr.inline)}, true
+	from, ok := dmaRange{addr: hostmem.Addr(wr.inline)}, true
 	if wr.Flags&verbs.Inline == 0 && wr.Length > 0 {
 		from, ok = qp.pd.resolve(wr.LKey, false, wr.Addr, wr.Length, 0)
 	}
@@ -291,8 +292,8 @@ func (qp *queuePair) reaches(peer *queuePair) bool {
 }
 
 // respond is the responder's half of a request.
-func (qp *queuePair) respond(wr *verbs.SendWR, from place) verbs.Status {
-	var to place
+func (qp *queuePair) respond(wr *verbs.SendWR, from dmaRange) verbs.Status {
+	var to dmaRange
 	var ok bool
 	wc := verbs.WC{Opcode: verbs.WCRecvWImm, ByteLen: wr.Length, Imm: wr.Imm}
 	if wr.Opcode == verbs.OpSend {
@@ -319,7 +320,7 @@ func (qp *queuePair) respond(wr *verbs.SendWR, from place) verbs.Status {
 		return qp.reject(verbs.EventQPFatal, verbs.RemoteOperation)
 	}
 	if err := qp.f.move(to, from, int(wr.Length)); err != nil {
-		_ = qp.f.refuse(0, "the copy that stands for DMA failed: %v", err)
+		_ = qp.f.misused(0, "the copy that simulates DMA failed: %v", err)
 		return qp.reject(verbs.EventQPFatal, verbs.RemoteOperation)
 	}
 	if wr.Opcode != verbs.OpWrite {

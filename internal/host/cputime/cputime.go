@@ -1,6 +1,4 @@
-//go:build unix
-
-// Package cputime tells how much CPU this process has used.
+// Package cputime measures the CPU time that this process has used.
 package cputime
 
 import (
@@ -8,7 +6,7 @@ import (
 	"time"
 )
 
-// Used returns the time so far, in user and system mode together.
+// Used returns the CPU time so far, in user and system mode together.
 func Used() time.Duration {
 	var u syscall.Rusage
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &u) // it fails only for a bad argument
