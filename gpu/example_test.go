@@ -2,6 +2,7 @@ package gpu_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 
@@ -40,7 +41,7 @@ func ExampleMemory_Alloc() {
 	defer func() { _ = buffer.Free() }()
 
 	buffer.Span().Bytes()[0] = 7
-	fmt.Println(buffer.Memory(), buffer.Memory().OnDevice(), buffer.Span().Bytes())
+	fmt.Printf("%v %v %v\n", buffer.Memory(), buffer.Memory().OnDevice(), buffer.Span().Bytes())
 	// Output: host false [7 0 0 0]
 }
 
@@ -62,38 +63,52 @@ func ExampleCover() {
 	// Output: 4 blocks of 256 threads
 }
 
-// This uploads samples, scales them with a kernel, and downloads them. It needs a GPU.
+// This runs a kernel and copies its result to the host. On a machine with no GPU it does nothing.
 func ExampleStream() {
-	// The output of nvcc -ptx for: extern "C" __global__ void scale(float *x, int n, float factor)
-	var ptx string
-
+	// This is the PTX of: extern "C" __global__ void store(int *out, int value) { *out = value; }
+	const ptx = `.version 6.3
+.target sm_60
+.address_size 64
+.visible .entry store(.param .u64 out, .param .u32 value) {
+	.reg .b64 %address;
+	.reg .b32 %word;
+	ld.param.u64 %address, [out];
+	ld.param.u32 %word, [value];
+	st.u32 [%address], %word;
+	ret;
+}`
 	check := func(err error) {
 		if err != nil {
 			log.Panic(err)
 		}
 	}
 	device, err := gpu.Open(0)
+	if errors.Is(err, gpu.ErrUnavailable) {
+		return
+	}
 	check(err)
 	module, err := device.LoadPTX(ptx)
 	check(err)
 	defer module.Close()
-	scale, err := module.Kernel("scale")
+	store, err := module.Kernel("store")
 	check(err)
 
-	const n = 1000
-	onHost, err := device.Pinned().Alloc(4 * n)
-	check(err)
-	defer func() { _ = onHost.Free() }()
-	onGPU, err := device.Memory().Alloc(4 * n)
+	onGPU, err := device.Memory().Alloc(4)
 	check(err)
 	defer func() { _ = onGPU.Free() }()
+	onHost, err := device.Pinned().Alloc(4)
+	check(err)
+	defer func() { _ = onHost.Free() }()
 	stream, err := device.NewStream()
 	check(err)
 	defer stream.Close()
 
-	// These three calls only enqueue their work. Sync waits for all of it.
-	check(stream.Copy(onGPU.Span(), onHost.Span()))
-	check(stream.Launch(scale, gpu.Cover(n), gpu.Pointer(onGPU.Span()), gpu.Int32(n), gpu.Float32(0.5)))
+	// Launch and Copy only enqueue their work. Sync waits for both.
+	check(stream.Launch(store, gpu.Grid{}, gpu.Pointer(onGPU.Span()), gpu.Int32(42)))
 	check(stream.Copy(onHost.Span(), onGPU.Span()))
 	check(stream.Sync(context.Background()))
+	if got := onHost.Span().Bytes()[0]; got != 42 {
+		log.Panicf("the kernel stored %d", got)
+	}
+	// Output:
 }

@@ -139,16 +139,3 @@ func (m Memory) newBuffer(verb string, n int, fill func(*Buffer) error) (*Buffer
 	}
 	return nil, fmt.Errorf("%s %s of %s memory: %w", verb, size.String(n), m, err)
 }
-
-// mapHost makes the buffer the owner of a new mapping, and pins it if the buffer is in pinned memory.
-func (b *Buffer) mapHost(data []byte, err error) error {
-	if err != nil {
-		return err
-	}
-	b.host, b.addr = data, hostmem.Addr(data)
-	b.free = func() error { return hostmem.Unmap(data) }
-	if !b.memory.pinned {
-		return nil
-	}
-	return b.pin()
-}

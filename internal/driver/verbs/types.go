@@ -202,7 +202,4 @@ const (
 	EventQPAccess    EventType = 3
 	EventDeviceFatal EventType = 8
 	EventPortActive  EventType = 9
-	EventPortError   EventType = 10
-	EventLIDChange   EventType = 11
-	EventGIDChange   EventType = 18
 )

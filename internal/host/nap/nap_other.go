@@ -1,6 +1,5 @@
 //go:build !linux
 
-// Package nap sleeps for short times.
 package nap
 
 import "time"

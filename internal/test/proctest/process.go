@@ -126,9 +126,7 @@ func (p *Process) Start() *Process {
 // Signal sends the process a signal.
 func (p *Process) Signal(s os.Signal) {
 	p.t.Helper()
-	if err := p.Cmd.Process.Signal(s); err != nil {
-		p.t.Fatalf("send %v: %v", s, err)
-	}
+	testenv.NoError(p.t, p.Cmd.Process.Signal(s))
 }
 
 // Kill ends the process at once, if it is running, and waits for it.

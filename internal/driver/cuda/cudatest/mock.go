@@ -77,12 +77,7 @@ func Install(t testing.TB) *Mock {
 }
 
 // Device opens the installed mock.
-func (m *Mock) Device(t testing.TB) *gpu.Device {
-	t.Helper()
-	d, err := gpu.Open(0)
-	testenv.NoError(t, err)
-	return d
-}
+func (*Mock) Device(testing.TB) *gpu.Device { return testenv.Must(gpu.Open(0)) }
 
 // Version implements cuda.Driver.
 func (*Mock) Version() int { return 13000 }

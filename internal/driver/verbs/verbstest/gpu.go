@@ -142,16 +142,11 @@ func (g *gpuMemory) Unmap(addr uintptr, n int) error {
 
 func (g *gpuMemory) ExportDMABuf(addr uintptr, n int) (int, error) {
 	fd, err := g.Context.ExportDMABuf(addr, n)
-	if err != nil {
-		return fd, err
+	if err == nil {
+		id := testenv.Must(identify(fd))
+		g.f.Do(func() { g.exports[id] = span{addr, n} })
 	}
-	id, err := identify(fd)
-	if err != nil {
-		unix.Close(fd)
-		return -1, err
-	}
-	g.f.Do(func() { g.exports[id] = span{addr, n} })
-	return fd, nil
+	return fd, err
 }
 
 func (g *gpuMemory) Attribute(a cuda.Attribute) int {

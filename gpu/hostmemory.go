@@ -8,9 +8,18 @@ import (
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
-// pin registers the buffer's mapping with CUDA. If that fails, it frees the mapping.
-func (b *Buffer) pin() (err error) {
-	ctx, unmap := b.memory.device.ctx, b.free
+// mapHost makes the buffer the owner of a new mapping. For pinned memory it also registers the mapping
+// with CUDA, and frees the mapping if that fails.
+func (b *Buffer) mapHost(data []byte, err error) error {
+	if err != nil {
+		return err
+	}
+	unmap := func() error { return hostmem.Unmap(data) }
+	b.host, b.addr, b.free = data, hostmem.Addr(data), unmap
+	if !b.memory.pinned {
+		return nil
+	}
+	ctx := b.memory.device.ctx
 	if err := ctx.Pin(b.addr, b.n); err != nil {
 		return errors.Join(err, unmap())
 	}
