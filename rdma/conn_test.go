@@ -234,7 +234,8 @@ func TestIdleWaitSleeps(t *testing.T) {
 			before := cpu()
 			_, err := to.Wait(ctx, make([]rdma.Completion, 1))
 			cancel()
-			if wantError(t, err, context.DeadlineExceeded); i > 0 && cpu()-before < idle/4 {
+			wantError(t, err, context.DeadlineExceeded)
+			if i > 0 && cpu()-before < idle/4 {
 				return
 			}
 		}

@@ -32,7 +32,7 @@ func TestLockedMemoryLimitIsExplained(t *testing.T) {
 		}()
 		wantError(t, <-result, rdma.ErrLockedMemory, "3 MiB", "32 KiB", "ulimit -l")
 	}
-	t.Run("double", func(t *testing.T) {
+	t.Run("mock", func(t *testing.T) {
 		verbstest.Install(t).Cards[0].HostLimit = limit
 		test(t)
 	})

@@ -19,7 +19,7 @@
 //  1. Add its name to path.go, and say in [Path.ZeroCopy] when it is zero-copy.
 //  2. Write a package that exports a [Kind]. locallink is the shortest example, and package sock helps with sockets.
 //  3. Run the conformance suite on it: see linktest.RunEverywhere.
-//  4. Add the Kind to linkPreference in internal/stream/links.go, and its name to the values of the "link" option.
+//  4. Add the Kind to linkPreference in internal/stream/links.go, and its name to config.Link in internal/config/options.go.
 package link
 
 import (
@@ -63,7 +63,7 @@ type Kind struct {
 // fails, Join fails with the same text.
 type Join func(ctx context.Context, request, reply any) error
 
-// Options are the user's settings for one end.
+// Options are the user's settings for one end. Package config has already checked their ranges.
 type Options struct {
 	RequireZeroCopy bool
 	// RequireEncrypted makes tcp use TLS even on loopback. The caller must rule out rdma.

@@ -100,7 +100,7 @@ func (d *diagnosis) whyNoPort(known []string, noLibrary bool) gpudirect.Obstacle
 	}
 	switch lower := strings.ToLower(d.Verbs.Error); {
 	case !hasUverbs("/sys/class/infiniband_verbs"):
-		return one(kernelHas+", but the module ib_uverbs, through which programs use it, is not loaded", "run sudo modprobe ib_uverbs on the host")
+		return one(kernelHas+", but no uverbs device through which a program can use it", "run sudo modprobe ib_uverbs on the host")
 	case !hasUverbs("/dev/infiniband") && d.process.container != "":
 		return one(kernelHas+", but this container has no /dev/infiniband",
 			"give the container the NIC (docker: --device /dev/infiniband --network host; Kubernetes: the resource of an RDMA device plugin, such as rdma/hca_shared_devices_a: 1)")

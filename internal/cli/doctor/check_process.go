@@ -14,6 +14,7 @@ import (
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/internal/packet"
+	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
 // The bits of the capabilities that matter.
@@ -177,13 +178,4 @@ func (d *diagnosis) checkXDP() {
 	}
 }
 
-// shortDuration formats a duration with three significant digits.
-func shortDuration(d time.Duration) string {
-	switch us := float64(d) / 1e3; {
-	case us < 999.5:
-		return fmt.Sprintf("%.3g µs", us)
-	case us < 999.5e3:
-		return fmt.Sprintf("%.3g ms", us/1e3)
-	}
-	return fmt.Sprintf("%.1f s", d.Seconds())
-}
+func shortDuration(d time.Duration) string { return status.FormatTime(float64(d) / 1e3) }

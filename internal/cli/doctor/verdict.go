@@ -69,10 +69,10 @@ func plans(common gpudirect.Obstacles, modes []string, perMode []gpudirect.Obsta
 	for i, o := range perMode {
 		plan := Plan{modes[i], slices.Concat(common, o).Fixes()}
 		switch {
-		case len(plan.Changes) == 0:
+		case len(plan.Changes) == 0: // nothing to suggest
 		case len(o) == 0:
 			return []Plan{plan}
-		case softwareOnly && o.Hardware():
+		case softwareOnly && o.Hardware(): // left out
 		case !slices.ContainsFunc(found, func(p Plan) bool { return slices.Equal(p.Changes, plan.Changes) }):
 			found = append(found, plan)
 		}

@@ -233,7 +233,8 @@ func BenchmarkOnVerbs(b *testing.B) {
 			b.ReportAllocs()
 			b.ResetTimer()
 			for slot := []int{0}; frames < b.N; frames++ {
-				if slot[0] = frames % slots; frames >= slots {
+				slot[0] = frames % slots
+				if frames >= slots {
 					p.ConsumerSide.Await(b, "a slot", room)
 					testenv.NoError(b, p.Receiver.Grant(slot))
 				}

@@ -97,7 +97,8 @@ func FuzzNotifications(f *testing.F) {
 			if lo != start+covered || hi < lo || hi > start+layout.SlotSize || i >= receives {
 				t.Fatalf("notification %d of %d covers %d to %d, for the slot at %d", i, receives, lo, hi, start)
 			}
-			if covered = hi - start; len(whole) > before {
+			covered = hi - start
+			if len(whole) > before {
 				if a := whole[before]; a.Slot != granted[before] || int(a.Descriptor.Length) != covered || uint32(a.Descriptor.Sequence) != uint32(imm) {
 					t.Fatalf("after %d bytes: %+v", covered, a)
 				}

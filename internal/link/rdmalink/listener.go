@@ -25,8 +25,7 @@ type listener struct {
 	nics map[string]*nic // by port, opened on first use
 }
 
-// A nic is one of the producer's ports. No peer can write to its domain, so all consumers share the domain and its
-// registrations.
+// A nic is one of the producer's ports. No peer can write to its domain, so all consumers share its registrations.
 type nic struct {
 	port          *rdma.Port
 	domain        *rdma.Domain

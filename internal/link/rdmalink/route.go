@@ -19,9 +19,6 @@ const maxRoutes = 8
 
 // localPorts returns the usable ports that the options allow, best first.
 func localPorts(memory gpu.Memory, o link.Options) (ports []offeredPort, err error) {
-	if c := o.TrafficClass; c != nil && (*c < 0 || *c > 255) {
-		return nil, fmt.Errorf("the traffic class %d is not from 0 to 255", *c)
-	}
 	all, err := rdma.Ports()
 	if err != nil {
 		return nil, err

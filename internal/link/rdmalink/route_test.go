@@ -40,7 +40,6 @@ func TestBadChoicesFailAtOnce(t *testing.T) {
 	for words, o := range map[string]link.Options{
 		"no GID with index 9; its GIDs, best first, are GID 3": {GIDIndex: new(9)},
 		`no RDMA port "mlx5_9"; this machine has producer0:1`:  {Device: "mlx5_9"},
-		"traffic class 256": {TrafficClass: new(256)},
 	} {
 		t.Run(words, func(t *testing.T) {
 			r := newRig(t)

@@ -116,7 +116,8 @@ func TestConsumersShareTheSourceAndExposeOnlyTheirRings(t *testing.T) {
 	var ends []link.Conn
 	for range 20 {
 		testenv.NoError(t, p.Connect(t, r.Setup))
-		if ends = append(ends, p.Sender, p.Receiver); p.Path.Producer != link.DMABuf {
+		ends = append(ends, p.Sender, p.Receiver)
+		if p.Path.Producer != link.DMABuf {
 			t.Fatalf("path = %v", p.Path)
 		}
 	}

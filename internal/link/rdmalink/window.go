@@ -6,8 +6,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 )
 
-// A packet on the control queue pair holds its kind (1 byte), the number of packets that its sender has received (4), and a
-// body.
+// A control packet holds its kind (1 byte), the number of packets that its sender has received (4 bytes), and a body.
 const (
 	headerSize = 5
 	maxPacket  = headerSize + flow.MaxMessage

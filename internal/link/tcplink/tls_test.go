@@ -88,7 +88,8 @@ func TestCopyUncachedIsCopyAtEveryAlignment(t *testing.T) {
 		for n := range len(src) {
 			got, want := make([]byte, 400), make([]byte, 400)
 			copyUncached(got[offset:], src[len(src)-n:])
-			if copy(want[offset:], src[len(src)-n:]); !bytes.Equal(got, want) {
+			copy(want[offset:], src[len(src)-n:])
+			if !bytes.Equal(got, want) {
 				t.Fatalf("%d bytes at offset %d: %v", n, offset, got)
 			}
 		}
