@@ -74,7 +74,7 @@ func onePerQueue(b *testing.B, w pt.Wire) []*net.UDPConn {
 			b.Fatal(err)
 		}
 		expect(b, r, pt.Sensor, []byte{1})
-		sockets[slices.IndexFunc(queues, func(q *queue) bool { return q.lent > 0 })] = conn
+		sockets[slices.IndexFunc(queues, func(q *queue) bool { return q.inUse > 0 })] = conn
 	}
 	return sockets
 }

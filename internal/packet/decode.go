@@ -20,16 +20,16 @@ var be = binary.BigEndian
 type datagram struct {
 	from, to netip.Addr
 	body     []byte // from the UDP header on, without the link's padding
-	short    bool   // there is less of it than the IP header says
-	id       uint32
-	offset   int  // of a fragment
-	more     bool // more fragments follow
+	short    bool   // the body is shorter than the IP header says
+	id       uint32 // shared by the fragments of one datagram
+	offset   int    // of a fragment
+	more     bool   // more fragments follow
 }
 
 func (d *datagram) isFragment() bool { return d.more || d.offset != 0 }
 
-// network returns the IP packet in a frame, if there is one, and whether the link type is known.
-func network(link layers.LinkType, b []byte) (ip []byte, known bool) {
+// stripLinkHeader returns the IP packet in a frame, or nil if there is none. It also reports whether the link type is supported.
+func stripLinkHeader(link layers.LinkType, b []byte) (ip []byte, known bool) {
 	var typeAt, length int
 	switch link {
 	case layers.LinkTypeEthernet:
@@ -57,8 +57,8 @@ func network(link layers.LinkType, b []byte) (ip []byte, known bool) {
 	return nil, true
 }
 
-// decode reads an IP packet's headers, and reports whether it carries UDP. Checksums are not
-// checked: with offload, those in a capture are often unfinished.
+// decode reads an IP packet's headers, and reports whether it carries UDP. It ignores checksums, because
+// checksum offload often leaves wrong ones in a capture.
 func (d *datagram) decode(b []byte) bool {
 	var start, end int
 	var protocol byte
@@ -89,10 +89,10 @@ func (d *datagram) decode(b []byte) bool {
 	return true
 }
 
-// fill makes a packet of a datagram that is not a fragment. It leaves the time alone.
+// fill sets every field of p except Time, from a datagram that is not a fragment.
 func (p *Packet) fill(d *datagram, flow *Flow) {
 	p.Data, p.From, p.Port, p.Skip = nil, d.from, 0, Short
-	if !flow.hasHosts(d.from, d.to) {
+	if !flow.matchesHosts(d.from, d.to) {
 		p.Skip = Foreign
 	}
 	if len(d.body) < udpHeader {

@@ -23,15 +23,15 @@ const (
 	arenaBytes  = 256 << 10
 )
 
-var pcapMagics = []string{"\xd4\xc3\xb2\xa1", "\xa1\xb2\xc3\xd4", "\x4d\x3c\xb2\xa1", "\xa1\xb2\x3c\x4d"}
+var captureMagics = []string{pcapngMagic, "\xd4\xc3\xb2\xa1", "\xa1\xb2\xc3\xd4", "\x4d\x3c\xb2\xa1", "\xa1\xb2\x3c\x4d"}
 
-// HoldsCapture reports whether OpenFile would find a pcap or pcapng in r, whose start it consumes.
+// HoldsCapture reports whether r is a pcap or pcapng file, which may be gzipped. It consumes the start of r.
 func HoldsCapture(r io.Reader) bool {
 	_, start, _ := unzip(r)
-	return isCapture(start)
+	return slices.Contains(captureMagics, string(start))
 }
 
-// unzip returns a reader of r's contents, which may be gzipped, and their first four bytes.
+// unzip returns a reader that decompresses r if it is gzipped, and the first four bytes that the reader will give.
 func unzip(r io.Reader) (in *bufio.Reader, start []byte, err error) {
 	in = bufio.NewReaderSize(r, 64<<10)
 	if start, err = in.Peek(4); len(start) == 4 && string(start[:2]) == gzipMagic {
@@ -44,46 +44,40 @@ func unzip(r io.Reader) (in *bufio.Reader, start []byte, err error) {
 	return in, start, err
 }
 
-// isCapture reports whether a file that starts with these bytes is an uncompressed pcap or pcapng.
-func isCapture(start []byte) bool {
-	magic := string(start[:min(len(start), 4)])
-	return magic == pcapngMagic || slices.Contains(pcapMagics, magic)
-}
-
 type fileReader struct {
-	input   *budget
-	records gopacket.ZeroCopyPacketDataSource
-	link    layers.LinkType // of a pcap; each packet of a pcapng has its own
-	flow    Flow
-	most    int // packets in a batch
+	input    io.LimitedReader // reset for each record, so that a corrupt length cannot exhaust memory
+	records  gopacket.ZeroCopyPacketDataSource
+	link     layers.LinkType // of a pcap; each packet of a pcapng has its own
+	flow     Flow
+	maxBatch int // packets in a batch
 
-	count     int
-	unknown   int // records of a link type that is not read
+	count     int // records read
+	unknown   int // records of an unsupported link type
 	fragments reassembler
-	arena     []byte
+	arena     []byte // holds the batch's payloads
 	batch     []Packet
 	err       error
 }
 
 // OpenFile reads a pcap or pcapng, which may be gzipped, as fast as it can. Close leaves r open.
-// If r can keep its reader waiting, pass piped, so that no packet waits for the rest of a batch.
+// Set piped if reading r can block. Batches then hold one packet, so that no packet waits for later ones.
 func OpenFile(r io.Reader, flow Flow, piped bool) (Reader, error) {
 	in, start, err := unzip(r)
-	f := &fileReader{input: &budget{in, maxRecord}, flow: flow.bare(), most: batchSize, arena: make([]byte, 0, arenaBytes)}
+	f := &fileReader{input: io.LimitedReader{R: in, N: maxRecord}, flow: flow.withoutZones(), maxBatch: batchSize, arena: make([]byte, 0, arenaBytes)}
 	if piped {
-		f.most = 1
+		f.maxBatch = 1
 	}
 	switch {
 	case len(start) == 0 && errors.Is(err, io.EOF):
 		return nil, errors.New("the capture is empty")
 	case err != nil:
-	case !isCapture(start):
+	case !slices.Contains(captureMagics, string(start)):
 		return nil, fmt.Errorf("this is not a pcap or pcapng capture: it begins with %q", start)
 	case string(start) == pcapngMagic:
-		f.records, err = pcapgo.NewNgReader(f.input, pcapgo.NgReaderOptions{WantMixedLinkType: true})
+		f.records, err = pcapgo.NewNgReader(&f.input, pcapgo.NgReaderOptions{WantMixedLinkType: true})
 	default:
 		var classic *pcapgo.Reader
-		if classic, err = pcapgo.NewReader(f.input); err == nil {
+		if classic, err = pcapgo.NewReader(&f.input); err == nil {
 			f.records, f.link = classic, classic.LinkType()
 		}
 	}
@@ -93,24 +87,9 @@ func OpenFile(r io.Reader, flow Flow, piped bool) (Reader, error) {
 	return f, nil
 }
 
-// A budget keeps a damaged length from making one record take all memory.
-type budget struct {
-	io.Reader
-	left int
-}
-
-func (b *budget) Read(p []byte) (int, error) {
-	if b.left <= 0 {
-		return 0, errors.New("a record is over 16 MiB long")
-	}
-	n, err := b.Reader.Read(p)
-	b.left -= n
-	return n, err
-}
-
 func (f *fileReader) Read() ([]Packet, error) {
 	f.batch, f.arena = f.batch[:0], f.arena[:0]
-	for f.err == nil && len(f.batch) < f.most && len(f.arena)+maxDatagram <= cap(f.arena) {
+	for f.err == nil && len(f.batch) < f.maxBatch && len(f.arena)+maxDatagram <= cap(f.arena) {
 		if f.err = f.next(); f.err != nil {
 			f.fragments.abandoned += len(f.fragments.pending)
 		}
@@ -124,11 +103,13 @@ func (f *fileReader) Read() ([]Packet, error) {
 	return nil, f.err
 }
 
-// next reads a record, and adds it to the batch unless it is a fragment that completes nothing.
+// next reads a record, and adds it to the batch, unless it is a fragment of a datagram that is still incomplete.
 func (f *fileReader) next() error {
-	f.input.left = maxRecord
+	f.input.N = maxRecord
 	frame, info, err := f.records.ZeroCopyReadPacketData()
 	switch {
+	case err != nil && f.input.N <= 0:
+		return fmt.Errorf("read packet %d of the capture: a record is over 16 MiB long", f.count+1)
 	case errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) && info.CaptureLength > 0:
 		return fmt.Errorf("the capture is cut off in the middle of packet %d", f.count+1)
 	case errors.Is(err, io.EOF) && f.count > 0 && f.unknown == f.count:
@@ -142,7 +123,7 @@ func (f *fileReader) next() error {
 	if len(info.AncillaryData) > 0 {
 		f.link, _ = info.AncillaryData[0].(layers.LinkType)
 	}
-	ip, known := network(f.link, frame)
+	ip, known := stripLinkHeader(f.link, frame)
 	if !known {
 		f.unknown++
 	}
@@ -151,27 +132,28 @@ func (f *fileReader) next() error {
 		p.Time = info.Timestamp.UnixNano()
 	}
 	var d datagram
-	cut := info.CaptureLength < info.Length
+	// Truncation by the snap length is an error only if the packet may belong to the flow.
+	truncated := info.CaptureLength < info.Length
 	switch {
 	case !d.decode(ip):
-		cut = cut && info.CaptureLength < 54 // it may have been anything
+		truncated = truncated && info.CaptureLength < 54 // too short to tell
 	case !d.isFragment():
 		p.fill(&d, &f.flow)
-		cut = cut && p.Skip == Short
-	case !f.flow.hasHosts(d.from, d.to):
-		cut = false
-	case cut && d.short:
+		truncated = truncated && p.Skip == Short
+	case !f.flow.matchesHosts(d.from, d.to):
+		truncated = false
+	case truncated && d.short:
 		if d.offset == 0 {
 			p.fill(&d, &f.flow)
 		}
-		cut = p.Skip == Short
+		truncated = p.Skip == Short
 	case f.fragments.add(&d):
 		p.fill(&d, &f.flow)
-		cut = false
+		truncated = false
 	default:
 		return nil
 	}
-	if cut {
+	if truncated {
 		return fmt.Errorf("the capture was cut by its snap length: packet %d has %d of its %d bytes. Record it again with tcpdump -s 0",
 			f.count, info.CaptureLength, info.Length)
 	}
@@ -184,14 +166,14 @@ func (f *fileReader) next() error {
 func (*fileReader) Status() Status { return Status{Source: "file"} }
 func (*fileReader) Close() error   { return nil }
 
-// Paced returns r's packets at the pace of their times, multiplied by speed.
+// Paced returns a reader that delivers r's packets at their recorded pace, multiplied by speed.
 func Paced(r Reader, speed float64) Reader { return &paced{Reader: r, speed: speed} }
 
 type paced struct {
 	Reader
 	speed   float64
 	waiting []Packet
-	due     time.Time // of the last packet of the flow
+	due     time.Time // when the last packet of the flow was due
 	last    int64     // its recorded time
 }
 
@@ -208,7 +190,7 @@ func (p *paced) Read() (_ []Packet, err error) {
 			continue
 		}
 		due := p.due.Add(time.Duration(float64(max(next.Time-p.last, 0)) / p.speed))
-		if p.due.IsZero() || now.Sub(due) > time.Second { // after a long stall, do not race to catch up
+		if p.due.IsZero() || now.Sub(due) > time.Second { // after a long stall, do not send a burst to catch up
 			due = now
 		}
 		if wait := due.Sub(now); wait > 0 {

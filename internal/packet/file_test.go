@@ -16,6 +16,7 @@ import (
 	"github.com/gopacket/gopacket/pcapgo"
 
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 const port = 4098
@@ -65,9 +66,7 @@ func pcapng(t testing.TB, payload []byte) []byte {
 		frame := wrap(pt.IP(t, pt.Sensor, pt.Host, port, payload))
 		err = errors.Join(err, e, w.WritePacket(gopacket.CaptureInfo{Timestamp: pt.Epoch, CaptureLength: len(frame), Length: len(frame), InterfaceIndex: id}, frame))
 	}
-	if err := errors.Join(err, w.WriteInterfaceStats(0, pcapgo.NgInterfaceStatistics{}), w.Flush()); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, errors.Join(err, w.WriteInterfaceStats(0, pcapgo.NgInterfaceStatistics{}), w.Flush()))
 	return file.Bytes()
 }
 
@@ -149,6 +148,8 @@ func TestFileSaysWhatIsWrong(t *testing.T) {
 	good := pt.Capture(t, port, noise(1, 1000), noise(2, 1000))
 	snapped := bytes.Clone(good[:24+16+96])
 	snapped[24+8], snapped[24+9] = 96, 0
+	// A pcapng block of an unknown type, which says that it is 32 MiB long.
+	huge := slices.Concat(pcapng(t, noise(1, 10)), []byte{0xee, 0, 0, 0, 0, 0, 0, 2}, make([]byte, maxRecord+1<<20))
 	for _, c := range []struct {
 		file   []byte
 		before int
@@ -161,6 +162,7 @@ func TestFileSaysWhatIsWrong(t *testing.T) {
 		{good[:24+16], 0, "cut off in the middle of packet 1"},
 		{snapped, 0, "snap length: packet 1 has 96 of its 1042 bytes"},
 		{pt.PCAP(t, layers.LinkTypeIEEE802_11, noise(1, 100)), 0, "link type is 105"},
+		{huge, len(links), "a record is over 16 MiB long"},
 	} {
 		if got, _, err := readAll(c.file, Flow{Port: port}); err == nil || !strings.Contains(err.Error(), c.want) || len(got) != c.before {
 			t.Errorf("want %q after %d packets, got %v after %d", c.want, c.before, err, len(got))

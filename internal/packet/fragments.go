@@ -8,8 +8,8 @@ import (
 const (
 	maxDatagram = 1 << 16
 	maxPending  = 64
-	// An IPv4 id comes round again after 65,536 datagrams. What is left of an old datagram must be
-	// gone by then, or it would be joined to the fragments of a new one.
+	// maxFragmentAge is counted in fragments. IPv4 ids repeat after 65,536 datagrams, and an incomplete datagram must
+	// be abandoned before then, or it would be joined to the fragments of a new one.
 	maxFragmentAge = 4096
 )
 
@@ -18,23 +18,23 @@ type reassembler struct {
 	pending   []*partial // oldest first
 	spare     []*partial
 	clock     int // fragments seen
-	abandoned int // datagrams given up, which the caller has yet to report
+	abandoned int // incomplete datagrams, which the caller has yet to report
 }
 
 type partial struct {
 	from, to netip.Addr
 	id       uint32
-	born     int
-	length   int // 0 until the last fragment has come
-	have     [maxDatagram / 8]bool
-	whole    int // leading entries of have that are set
+	started  int                   // the clock at its first fragment
+	length   int                   // 0 until the last fragment has arrived
+	arrived  [maxDatagram / 8]bool // for each block of 8 bytes
+	prefix   int                   // how many blocks at the start have arrived
 	body     [maxDatagram]byte
 }
 
-// add takes a fragment. If that completes its datagram, it makes d the whole, valid until the next call.
+// add reports whether a fragment completes its datagram. If so, d becomes that datagram, and is valid until the next call.
 func (r *reassembler) add(d *datagram) bool {
 	r.clock++
-	for len(r.pending) > 0 && r.clock-r.pending[0].born > maxFragmentAge {
+	for len(r.pending) > 0 && r.clock-r.pending[0].started > maxFragmentAge {
 		r.abandon()
 	}
 	i := slices.IndexFunc(r.pending, func(p *partial) bool { return p.id == d.id && p.from == d.from && p.to == d.to })
@@ -47,15 +47,15 @@ func (r *reassembler) add(d *datagram) bool {
 	}
 	copy(p.body[d.offset:], d.body)
 	for block := d.offset / 8; block*8 < end; block++ {
-		p.have[block] = true
+		p.arrived[block] = true
 	}
-	for p.whole < len(p.have) && p.have[p.whole] {
-		p.whole++
+	for p.prefix < len(p.arrived) && p.arrived[p.prefix] {
+		p.prefix++
 	}
 	if !d.more {
 		p.length = end
 	}
-	if p.length == 0 || p.whole*8 < p.length {
+	if p.length == 0 || p.prefix*8 < p.length {
 		return false
 	}
 	d.body, d.offset, d.more = p.body[:p.length], 0, false
@@ -72,13 +72,13 @@ func (r *reassembler) begin(d *datagram) int {
 	}
 	p := r.spare[len(r.spare)-1]
 	r.spare = r.spare[:len(r.spare)-1]
-	p.from, p.to, p.id, p.born, p.length, p.whole = d.from, d.to, d.id, r.clock, 0, 0
-	clear(p.have[:])
+	p.from, p.to, p.id, p.started, p.length, p.prefix = d.from, d.to, d.id, r.clock, 0, 0
+	clear(p.arrived[:])
 	r.pending = append(r.pending, p)
 	return len(r.pending) - 1
 }
 
-// abandon gives up the oldest datagram.
+// abandon discards the oldest datagram.
 func (r *reassembler) abandon() {
 	r.abandoned++
 	r.remove(0)

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func open(t testing.TB, w pt.Wire, source string, flow Flow) (r Reader) {
@@ -23,9 +24,7 @@ func open(t testing.TB, w pt.Wire, source string, flow Flow) (r Reader) {
 			r, err = OpenSocket(flow, pt.Device)
 		}
 	})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(func() {
 		if err := r.Close(); err != nil {
 			t.Error(err)
@@ -49,9 +48,7 @@ func expect(t testing.TB, r Reader, from netip.Addr, want ...[]byte) {
 	var got [][]byte
 	for deadline := time.Now().Add(time.Minute); len(got) < len(want) && time.Now().Before(deadline); {
 		batch, err := r.Read()
-		if err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, err)
 		for _, p := range batch {
 			if p.Skip == 0 && p.From == from && p.Port == port {
 				got = append(got, bytes.Clone(p.Data))
@@ -117,9 +114,7 @@ func TestLiveCountsTheKernelsDrops(t *testing.T) {
 		// A busy machine may also lose some on the wire, which the sender's device counts.
 		unaccounted := func() int {
 			link, err := w.Sensor.Netlink.LinkByName(pt.Device)
-			if err != nil {
-				t.Fatal(err)
-			}
+			testenv.NoError(t, err)
 			return sent - got - int(r.Status().Dropped+link.Attrs().Statistics.TxDropped)
 		}
 		for deadline := time.Now().Add(time.Minute); ; {
@@ -161,10 +156,12 @@ func TestXDPTakesTaggedFramesOfItsFlowAlone(t *testing.T) {
 			pt.Ethernet(pt.IP(t, pt.Sensor6, pt.Host6, port+1, []byte("another port")), tags),
 			pt.Ethernet(pt.IP(t, pt.Sensor6, pt.Host6.Next(), port, []byte("another address")), tags),
 			pt.Ethernet(pt.IP(t, pt.Sensor6, pt.Host6, port, []byte{byte(tags)}), tags))
-		for batch := []Packet(nil); len(batch) == 0; {
-			if batch, _ = r.Read(); len(batch) > 1 || len(batch) == 1 && !bytes.Equal(batch[0].Data, []byte{byte(tags)}) {
-				t.Fatalf("with %d tags: %+v", tags, batch)
-			}
+		var batch []Packet
+		for deadline := time.Now().Add(time.Minute); len(batch) == 0 && time.Now().Before(deadline); {
+			batch = testenv.Must(r.Read())
+		}
+		if len(batch) != 1 || !bytes.Equal(batch[0].Data, []byte{byte(tags)}) {
+			t.Fatalf("with %d tags: %+v", tags, batch)
 		}
 	}
 	if s := r.Status(); s.Passed != 0 {
@@ -180,7 +177,7 @@ func TestXDPReadsEveryQueue(t *testing.T) {
 		expect(t, r, pt.Sensor, []byte{i})
 	}
 	for i, q := range r.(*xdp).queues {
-		if q.received.producer.Load() == 0 {
+		if q.rx.producer.Load() == 0 {
 			t.Errorf("queue %d got nothing", i)
 		}
 	}
@@ -192,9 +189,7 @@ func TestXDPReadsEveryQueue(t *testing.T) {
 func TestXDPSaysWhenItIsGeneric(t *testing.T) {
 	w := pt.NewWire(t, 1500, 1)
 	// A veth device refuses a program without jumbo frames if its peer can send them.
-	if err := w.Sensor.Netlink.LinkSetMTU(w.Sensor.Link, 9000); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, w.Sensor.Netlink.LinkSetMTU(w.Sensor.Link, 9000))
 	r := open(t, w, "xdp", Flow{Port: port})
 	w.Sensor.Send(pt.Host, port, noise(1, 1400))
 	expect(t, r, pt.Sensor, noise(1, 1400))
@@ -225,8 +220,6 @@ func TestXDPRefusesClearlyAndCanBeOpenedAgain(t *testing.T) {
 			t.Error("the program is still attached")
 		}
 	}
-	if err := w.Host.Netlink.LinkSetDown(w.Host.Link); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, w.Host.Netlink.LinkSetDown(w.Host.Link))
 	refused(Flow{Port: port}, pt.Device, "is down")
 }

@@ -1,5 +1,8 @@
-// Package packet reads UDP datagrams in batches: from AF_XDP sockets, from a UDP socket, or from a
-// capture file. Package capture makes frames of them.
+// Package packet reads UDP datagrams in batches, for package capture to assemble into frames. There are three readers:
+//
+//   - AF_XDP: xdp_linux.go, with the eBPF program in program_linux.go and each queue's socket in queue_linux.go.
+//   - A UDP socket: socket*.go.
+//   - A pcap or pcapng file: file.go, with IP reassembly in fragments.go. It shares decode.go with AF_XDP.
 package packet
 
 import (
@@ -15,36 +18,36 @@ type Packet struct {
 	Data []byte // the UDP payload
 	Time int64  // of arrival, in Unix nanoseconds
 	From netip.Addr
-	Port uint16 // to which it was sent; 0 if it is not UDP
+	Port uint16 // the destination port; 0 if the packet is not UDP
 	Skip Skip
 }
 
 // A Skip says why a packet has no data.
 type Skip uint8
 
-// The reasons. A live reader sees few such packets, as the kernel sorts them out.
+// The reasons to skip a packet. A live reader sees few such packets, because the kernel filters them out.
 const (
-	Foreign  Skip = iota + 1 // it is not of the flow
+	Foreign  Skip = iota + 1 // it belongs to another flow
 	Short                    // it is shorter than its headers say
-	Fragment                 // some of its IP fragments never came
+	Fragment                 // some of its IP fragments never arrived
 )
 
-// Tick is the longest that a Read waits for packets.
+// Tick is the longest time that a Read waits for packets.
 const Tick = 20 * time.Millisecond
 
-// XDPBytes is the locked memory that the XDP source's buffers may take, over all queues.
+// XDPBytes is the budget of locked memory for the XDP reader's buffers, over all queues.
 const XDPBytes = 256 << 20
 
-// The reorder window: by how many packets one may be overtaken and still be put in its place.
+// The reorder window is how many later packets may arrive before a missing one is given up.
 const (
 	DefaultWindow = 128
 	MaxWindow     = 4096
 )
 
-// A Reader is used by one goroutine.
+// A Reader delivers the packets of one flow. It is not safe for concurrent use.
 type Reader interface {
-	// Read returns the next packets, which are valid until the next call. It returns none if none
-	// came for about a Tick, and io.EOF at the end of a file.
+	// Read returns the next packets, which are valid until the next call. It returns an empty batch after about
+	// a Tick with no packets, and io.EOF at the end of a file.
 	Read() ([]Packet, error)
 	Status() Status
 	Close() error
@@ -54,10 +57,10 @@ type Reader interface {
 type Status struct {
 	Source   string // "xdp", "socket" or "file"
 	Mode     string // of XDP: "driver" or "generic"
-	ZeroCopy bool   // the NIC writes straight into the AF_XDP buffers
+	ZeroCopy bool   // the NIC writes directly into the AF_XDP buffers
 	Queues   int
-	Why      string // what is less than it could be, and the fix
-	Dropped  uint64 // by the kernel, for want of room
+	Why      string // explains a fallback or a limit on performance, and any fix
+	Dropped  uint64 // by the kernel, for lack of buffer space
 	Passed   uint64 // came through the network stack, although XDP is attached
 }
 
@@ -68,7 +71,7 @@ type Flow struct {
 	Sender  netip.Addr
 }
 
-// ParseFlow reads ADDRESS:PORT, in which the address may be left out.
+// ParseFlow parses ADDRESS:PORT or :PORT.
 func ParseFlow(text string) (Flow, error) {
 	if port, ok := strings.CutPrefix(text, ":"); ok {
 		if n, err := strconv.ParseUint(port, 10, 16); err == nil {
@@ -92,12 +95,12 @@ func (f Flow) String() string {
 	return netip.AddrPortFrom(f.Address, f.Port).String()
 }
 
-// bare returns the flow as packets' headers spell it.
-func (f Flow) bare() Flow { return Flow{f.Address.WithZone(""), f.Port, f.Sender.WithZone("")} }
+// withoutZones removes IPv6 zones, which the addresses in packet headers do not have.
+func (f Flow) withoutZones() Flow { return Flow{f.Address.WithZone(""), f.Port, f.Sender.WithZone("")} }
 
-func (f *Flow) hasHosts(from, to netip.Addr) bool {
+func (f *Flow) matchesHosts(from, to netip.Addr) bool {
 	return (!f.Address.IsValid() || f.Address == to) && (!f.Sender.IsValid() || f.Sender == from)
 }
 
-// batchSize is the most packets that a reader takes from one queue at a time.
+// batchSize is the maximum number of packets that a reader takes from one queue at a time.
 const batchSize = 64

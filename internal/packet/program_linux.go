@@ -10,11 +10,11 @@ import (
 
 const xdpPass = 2
 
-// program returns the XDP program for a flow. It sends the flow's packets to the socket of their
-// queue, and passes all else to the network stack: also fragments, packets with IP options or
-// extension headers, and those of a queue that has no socket.
+// program returns the XDP program for a flow. It redirects the flow's packets to the AF_XDP socket of their queue, and
+// passes everything else to the network stack. That includes the flow's fragments, its packets with IP options or
+// extension headers, and its packets on a queue with no socket.
 //
-// Every offset is a constant, so that the verifier asks for no CAP_PERFMON.
+// Every offset is a constant, because the verifier would require CAP_PERFMON for a variable one.
 func program(flow Flow, sockets int) asm.Instructions {
 	const (
 		context, at, end, scratch, value = asm.R1, asm.R2, asm.R3, asm.R4, asm.R5
@@ -23,7 +23,7 @@ func program(flow Flow, sockets int) asm.Instructions {
 	need := func(n int32) asm.Instructions {
 		return asm.Instructions{asm.Mov.Reg(scratch, at), asm.Add.Imm(scratch, n), asm.JGT.Reg(scratch, end, "pass")}
 	}
-	// wire gives what a load of these two bytes yields.
+	// wire returns the value that a native-endian load gives for v in network byte order.
 	wire := func(v uint16) int32 { return int32(binary.NativeEndian.Uint16(be.AppendUint16(nil, v))) }
 	want := func(offset int16, size asm.Size, v int32) asm.Instructions {
 		return asm.Instructions{asm.LoadMem(value, at, offset, size), asm.JNE.Imm(value, v, "pass")}
@@ -42,7 +42,7 @@ func program(flow Flow, sockets int) asm.Instructions {
 
 	code := slices.Concat(
 		asm.Instructions{asm.LoadMem(at, context, mdData, asm.Word), asm.LoadMem(end, context, mdEnd, asm.Word)},
-		need(14+2*4), // the least UDP packet is longer than this
+		need(14+2*4), // Ethernet and two VLAN tags; any UDP packet is longer
 		asm.Instructions{asm.LoadMem(value, at, 12, asm.Half), asm.Add.Imm(at, 14)})
 	for _, tag := range []string{"outer", "inner"} {
 		code = append(code,

@@ -11,10 +11,10 @@ import (
 	"golang.org/x/net/ipv6"
 )
 
-// socketBuffer is what a socket asks for. Linux doubles it, to allow for its own overhead.
+// socketBuffer is the receive buffer size to request. Linux doubles it, to allow for its own overhead.
 const socketBuffer = 32 << 20
 
-// findDevice returns nil for no name.
+// findDevice returns the network interface with that name, or nil if the name is empty.
 func findDevice(name string) (*net.Interface, error) {
 	if name == "" {
 		return nil, nil
@@ -33,11 +33,11 @@ func findDevice(name string) (*net.Interface, error) {
 	return nil, fmt.Errorf("there is no network interface %.40q: choose from %s", name, strings.Join(names, ", "))
 }
 
-// listen binds the flow's port. If its address is a group, it joins that on the named interface, or
-// on the one that the routes give.
+// listen binds the flow's port. If the flow is multicast, it joins the group on the interface joinOn. If that is
+// empty, the routing table chooses the interface.
 func listen(flow Flow, joinOn string) (*net.UDPConn, error) {
 	if flow.Port == 0 {
-		return nil, fmt.Errorf("listen on %v: give the port to which the sensor sends", flow)
+		return nil, fmt.Errorf("listen on %v: give the port that the sensor sends to", flow)
 	}
 	device, err := findDevice(joinOn)
 	if err != nil {

@@ -20,7 +20,7 @@ type mmsghdr struct {
 	length uint32
 }
 
-// A message is what the kernel fills in for one datagram, or for several that GRO has joined.
+// A message holds the buffers that recvmmsg fills, with one datagram or with several that GRO has merged.
 type message struct {
 	iovec   unix.Iovec
 	from    unix.RawSockaddrInet6
@@ -37,42 +37,42 @@ type socket struct {
 	why      string
 	headers  [batchSize]mmsghdr
 	messages [batchSize]message
-	used     int // headers that the kernel has changed
+	used     int // how many headers the kernel has changed, which need resetting
 	batch    []Packet
-	waiter   waiter
+	poller   poller
 	drops    uint32 // the kernel's count, which wraps
 	dropped  uint64
 }
 
-// OpenSocket reads a flow from a UDP socket. A group is joined on the interface joinOn, if one is named.
+// OpenSocket reads a flow from a UDP socket. A multicast group is joined on the interface joinOn, if that is not empty.
 func OpenSocket(flow Flow, joinOn string) (Reader, error) {
-	s, err := openSocket(flow, joinOn)
-	if err != nil {
+	s := new(socket)
+	if err := s.open(flow, joinOn); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-func openSocket(flow Flow, joinOn string) (*socket, error) {
+func (s *socket) open(flow Flow, joinOn string) error {
 	conn, err := listen(flow, joinOn)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	// The socket is taken out of Go's poller, which each packet would wake.
+	// Keep a duplicate descriptor and close conn. That takes the socket out of Go's poller, which every packet would wake.
 	defer conn.Close()
 	raw, err := conn.SyscallConn()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	s := &socket{flow: flow.bare(), used: batchSize}
 	if e := raw.Control(func(fd uintptr) { s.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }); e != nil || err != nil {
-		return nil, fmt.Errorf("listen on %v: %w", flow, cmp.Or(e, err))
+		return fmt.Errorf("listen on %v: %w", flow, cmp.Or(e, err))
 	}
-	s.waiter.add(s.fd)
+	s.flow, s.used = flow.withoutZones(), batchSize
+	s.poller.add(s.fd)
 
-	// Each of these may fail, on an old kernel or for the other address family, and none is needed.
+	// These options are not essential, and may fail on an old kernel or for the other address family.
 	_ = unix.SetsockoptInt(s.fd, unix.SOL_UDP, unix.UDP_GRO, 1)
-	_ = unix.SetsockoptInt(s.fd, unix.SOL_IP, unix.IP_MULTICAST_ALL, 0) // not the groups of other sockets
+	_ = unix.SetsockoptInt(s.fd, unix.SOL_IP, unix.IP_MULTICAST_ALL, 0) // ignore the groups that other sockets have joined
 	_ = unix.SetsockoptInt(s.fd, unix.SOL_IPV6, unix.IPV6_MULTICAST_ALL, 0)
 	if unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer) != nil {
 		_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer)
@@ -80,13 +80,13 @@ func openSocket(flow Flow, joinOn string) (*socket, error) {
 	if got, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF); err == nil && got/2 < socketBuffer {
 		s.why = fmt.Sprintf("the socket's buffer is only %s, so bursts may be lost: sysctl -w net.core.rmem_max=%d", size.String(got/2), socketBuffer)
 	}
-	return s, nil
+	return nil
 }
 
-func (s *socket) Read() ([]Packet, error) { return s.waiter.read(s.take) }
+func (s *socket) Read() ([]Packet, error) { return s.poller.read(s.readNow) }
 
-// take returns what has arrived, and does not wait.
-func (s *socket) take() ([]Packet, error) {
+// readNow returns the packets that have arrived, without waiting.
+func (s *socket) readNow() ([]Packet, error) {
 	for i := range s.used {
 		h, m := &s.headers[i], &s.messages[i]
 		m.iovec.Base = &m.data[0]
@@ -109,11 +109,11 @@ func (s *socket) take() ([]Packet, error) {
 		h, m := &s.headers[i], &s.messages[i]
 		p := Packet{Time: now, From: netip.AddrFrom16(m.from.Addr).Unmap(), Port: s.flow.Port}
 		if m.from.Family == unix.AF_INET {
-			var address [4]byte // where a sockaddr_in has it
+			var address [4]byte // a sockaddr_in has its address where a sockaddr_in6 has Flowinfo
 			binary.NativeEndian.PutUint32(address[:], m.from.Flowinfo)
 			p.From = netip.AddrFrom4(address)
 		}
-		if !s.flow.hasHosts(p.From, s.flow.Address) {
+		if !s.flow.matchesHosts(p.From, s.flow.Address) {
 			p.Skip = Foreign
 		}
 		data, segment := m.data[:h.length], maxDatagram
@@ -150,31 +150,31 @@ func getOption[T any](fd, level, name int, value *T) error {
 	return nil
 }
 
-// gather is how long a reader lets packets collect while they are flowing. To be woken for each one
-// would cost both it and the kernel's receive path more than the packet does.
-const gather = 200 * time.Microsecond
+// coalesceTime is how long a reader sleeps after a partial batch, to let more packets arrive. Waking for every packet
+// would cost the reader and the kernel's receive path more than handling the packet does.
+const coalesceTime = 200 * time.Microsecond
 
-// A waiter sleeps until one of its files has packets.
-type waiter struct {
+// A poller waits until one of its sockets has packets.
+type poller struct {
 	files []unix.PollFd
 	last  int // packets in the last batch
 }
 
-func (w *waiter) add(fd int) {
+func (w *poller) add(fd int) {
 	w.files = append(w.files, unix.PollFd{Fd: int32(fd), Events: unix.POLLIN})
 }
 
-// read returns no packets only if, after a wait, there are none.
-func (w *waiter) read(take func() ([]Packet, error)) ([]Packet, error) {
+// read calls readNow. If that finds no packets, it waits for up to a Tick and tries once more.
+func (w *poller) read(readNow func() ([]Packet, error)) ([]Packet, error) {
 	if w.last > 0 && w.last < batchSize {
-		nap.For(gather)
+		nap.For(coalesceTime)
 	}
-	batch, err := take()
+	batch, err := readNow()
 	if err == nil && len(batch) == 0 {
 		if _, err := unix.Poll(w.files, int(Tick/time.Millisecond)); err != nil && !errors.Is(err, unix.EINTR) {
 			return nil, fmt.Errorf("wait for packets: %w", err)
 		}
-		batch, err = take()
+		batch, err = readNow()
 	}
 	w.last = len(batch)
 	return batch, err

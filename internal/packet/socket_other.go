@@ -26,10 +26,10 @@ func OpenSocket(flow Flow, joinOn string) (Reader, error) {
 	for n := socketBuffer; n > maxDatagram && conn.SetReadBuffer(n) != nil; {
 		n /= 2
 	}
-	return &socket{conn: conn, flow: flow.bare()}, nil
+	return &socket{conn: conn, flow: flow.withoutZones()}, nil
 }
 
-// OpenXDP fails.
+// OpenXDP returns an error, because XDP needs Linux.
 func OpenXDP(Flow, string, string) (Reader, error) {
 	return nil, fmt.Errorf("XDP needs Linux, so use a UDP socket: %w", errors.ErrUnsupported)
 }
@@ -45,7 +45,7 @@ func (s *socket) Read() ([]Packet, error) {
 		return nil, err
 	}
 	p := Packet{Data: s.buffer[:n], Time: time.Now().UnixNano(), From: from.Addr().Unmap().WithZone(""), Port: s.flow.Port}
-	if !s.flow.hasHosts(p.From, s.flow.Address) {
+	if !s.flow.matchesHosts(p.From, s.flow.Address) {
 		p.Data, p.Skip = nil, Foreign
 	}
 	s.batch[0] = p
@@ -53,7 +53,7 @@ func (s *socket) Read() ([]Packet, error) {
 }
 
 func (*socket) Status() Status {
-	return Status{Source: "socket", Why: "off Linux, packets are read one at a time and the kernel's drops are not counted"}
+	return Status{Source: "socket", Why: "on systems other than Linux, packets are read one at a time and the kernel's drops are not counted"}
 }
 
 func (s *socket) Close() error { return s.conn.Close() }

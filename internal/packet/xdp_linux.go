@@ -16,40 +16,39 @@ import (
 )
 
 const (
-	// Which queue the NIC gives the flow is not known, so each gets buffers: queueBytes, or less to
-	// stay within XDPBytes.
+	// The NIC may put the flow on any queue, so every queue gets buffers: queueBytes, or less to stay within XDPBytes.
 	queueBytes, minChunks = 64 << 20, 2048
-	// overhead is what a chunk holds beside the IP packet: the kernel's headroom, Ethernet and two tags.
+	// overhead is the room that a chunk needs besides the IP packet: the kernel's headroom, the Ethernet header and two VLAN tags.
 	overhead = 256 + 14 + 2*4
 )
 
 type xdp struct {
 	flow   Flow
 	status Status
-	link   link.Link // closing it, as the end of the process does, detaches the program
+	link   link.Link // the program is detached when this is closed, which includes process exit
 	queues []*queue
-	// The socket holds the port and the group's membership, and gets what the program passes of the flow.
-	socket  *socket
-	unasked int // reads since the socket was tried
-	waiter  waiter
-	batch   []Packet
-	scratch []byte
+	// The UDP socket reserves the port and joins the group. It also gets the flow's packets that the program passes to the stack.
+	socket      socket
+	socketSkips int // reads since the UDP socket was last read
+	poller      poller
+	batch       []Packet
+	scratch     []byte
 }
 
-// OpenXDP reads a flow from every receive queue of a network interface. A group is joined on that
-// interface, or on joinOn if one is named.
+// OpenXDP reads a flow from every receive queue of a network interface. A multicast group is joined on the
+// interface joinOn, or on the same interface if joinOn is empty.
 func OpenXDP(flow Flow, name, joinOn string) (Reader, error) {
 	device, err := findDevice(name)
 	if err != nil || device == nil {
 		return nil, cmp.Or(err, errors.New("XDP needs the name of a network interface"))
 	}
-	x := &xdp{flow: flow.bare(), status: Status{Source: "xdp"}}
-	if x.socket, err = openSocket(flow, cmp.Or(joinOn, name)); err != nil {
+	x := &xdp{flow: flow.withoutZones(), status: Status{Source: "xdp"}}
+	if err := x.socket.open(flow, cmp.Or(joinOn, name)); err != nil {
 		return nil, err
 	}
-	x.waiter.add(x.socket.fd)
+	x.poller.add(x.socket.fd)
 	if err := x.open(device); err != nil {
-		if missing := missingRights(); missing != "" && (errors.Is(err, unix.EPERM) || errors.Is(err, unix.EACCES)) {
+		if missing := missingCapabilities(); missing != "" && (errors.Is(err, unix.EPERM) || errors.Is(err, unix.EACCES)) {
 			err = fmt.Errorf("%w: this process lacks %s. Run it as root, or after setcap cap_bpf,cap_net_admin,cap_net_raw,cap_ipc_lock+ep PROGRAM; "+
 				"a UDP socket needs none of them", unix.EPERM, missing)
 		}
@@ -67,21 +66,21 @@ func (x *xdp) open(device *net.Interface) error {
 	if device.MTU+overhead > chunk {
 		chunk = 4096
 	}
-	if device.MTU > 3000 { // drivers need part of a page for themselves
+	if device.MTU > 3000 { // a packet may span chunks, because drivers reserve part of each page
 		bindFlags, programFlags = unix.XDP_USE_SG, unix.BPF_F_XDP_HAS_FRAGS
 	}
 	sockets, err := ebpf.NewMap(&ebpf.MapSpec{Name: "penstock", Type: ebpf.XSKMap, KeySize: 4, ValueSize: 4, MaxEntries: uint32(x.status.Queues)})
 	if err != nil {
 		return fmt.Errorf("make the map of sockets: %w", err)
 	}
-	defer sockets.Close() // the program keeps it
+	defer sockets.Close() // the program holds a reference
 	prog, err := ebpf.NewProgram(&ebpf.ProgramSpec{
 		Name: "penstock", Type: ebpf.XDP, AttachType: ebpf.AttachXDP, Flags: programFlags, License: "Apache-2.0", Instructions: program(x.flow, sockets.FD()),
 	})
 	if err != nil {
 		return fmt.Errorf("load the program: %w", err)
 	}
-	defer prog.Close() // the link keeps it
+	defer prog.Close() // the link holds a reference
 	if err := x.attach(prog, device); err != nil {
 		return err
 	}
@@ -102,26 +101,26 @@ func (x *xdp) open(device *net.Interface) error {
 		if err := sockets.Put(uint32(i), uint32(q.fd)); err != nil {
 			return fmt.Errorf("give the program queue %d: %w", i, err)
 		}
-		x.waiter.add(q.fd)
+		x.poller.add(q.fd)
 		x.status.ZeroCopy = x.status.ZeroCopy && q.zeroCopy()
 	}
 	if !x.status.ZeroCopy && x.status.Why == "" {
-		x.status.Why = "the driver gave no zero-copy AF_XDP, so the kernel copies each packet once"
+		x.status.Why = "the driver has no zero-copy AF_XDP, so the kernel copies each packet once"
 	}
 	return nil
 }
 
 func (x *xdp) attach(prog *ebpf.Program, device *net.Interface) (err error) {
-	taken := func(err error) bool { return errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EEXIST) }
+	occupied := func(err error) bool { return errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EEXIST) }
 	options := link.XDPOptions{Program: prog, Interface: device.Index, Flags: link.XDPDriverMode}
 	x.status.Mode = "driver"
-	if x.link, err = link.AttachXDP(options); err != nil && !taken(err) {
+	if x.link, err = link.AttachXDP(options); err != nil && !occupied(err) {
 		x.status.Mode, x.status.Why = "generic", fmt.Sprintf("the driver refused XDP (%v), and generic XDP is no faster than a socket", err)
 		options.Flags = link.XDPGenericMode
 		x.link, err = link.AttachXDP(options)
 	}
 	switch {
-	case taken(err):
+	case occupied(err):
 		return fmt.Errorf("another XDP program is attached, and an interface takes one (ip link show %s names it): stop its owner, or use a UDP socket", device.Name)
 	case err != nil:
 		return fmt.Errorf("attach the program, which needs Linux 5.9: %w", err)
@@ -129,7 +128,7 @@ func (x *xdp) attach(prog *ebpf.Program, device *net.Interface) (err error) {
 	return nil
 }
 
-// countQueues asks as ethtool -l does. A driver that does not say has one.
+// countQueues returns the number of receive queues, as ethtool -l does. It returns 1 if the driver does not report it.
 func countQueues(fd int, name string) int {
 	channels := struct {
 		command                 uint32
@@ -146,8 +145,8 @@ func countQueues(fd int, name string) int {
 	return max(int(channels.rx+channels.combined), 1)
 }
 
-// missingRights names the capabilities that XDP needs and the process lacks.
-func missingRights() string {
+// missingCapabilities names the capabilities that XDP needs and the process lacks.
+func missingCapabilities() string {
 	var sets [2]unix.CapUserData
 	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) != nil {
 		return ""
@@ -156,29 +155,29 @@ func missingRights() string {
 	var limit unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // it cannot fail
 	var missing []string
-	for _, right := range []struct {
-		name string
-		held bool
+	for _, c := range []struct {
+		name    string
+		present bool
 	}{
 		{"CAP_BPF", has(unix.CAP_BPF) || has(unix.CAP_SYS_ADMIN)},
 		{"CAP_NET_ADMIN", has(unix.CAP_NET_ADMIN)},
 		{"CAP_NET_RAW", has(unix.CAP_NET_RAW)},
 		{"CAP_IPC_LOCK", has(unix.CAP_IPC_LOCK) || limit.Cur >= XDPBytes},
 	} {
-		if !right.held {
-			missing = append(missing, right.name)
+		if !c.present {
+			missing = append(missing, c.name)
 		}
 	}
 	return strings.Join(missing, ", ")
 }
 
-func (x *xdp) Read() ([]Packet, error) { return x.waiter.read(x.take) }
+func (x *xdp) Read() ([]Packet, error) { return x.poller.read(x.readNow) }
 
-func (x *xdp) take() ([]Packet, error) {
+func (x *xdp) readNow() ([]Packet, error) {
 	x.batch, x.scratch = x.batch[:0], x.scratch[:0]
 	now := time.Now().UnixNano()
 	for _, q := range x.queues {
-		q.giveBack()
+		q.refill()
 		for range batchSize {
 			frame := q.next(&x.scratch)
 			if frame == nil {
@@ -186,17 +185,18 @@ func (x *xdp) take() ([]Packet, error) {
 			}
 			x.batch = append(x.batch, Packet{Time: now, Skip: Short})
 			var d datagram
-			if ip, _ := network(layers.LinkTypeEthernet, frame); d.decode(ip) {
+			if ip, _ := stripLinkHeader(layers.LinkTypeEthernet, frame); d.decode(ip) {
 				x.batch[len(x.batch)-1].fill(&d, &x.flow)
 			}
 		}
 	}
-	// Trying the socket costs a system call, so a busy reader seldom does, until it has found something there.
-	if x.unasked++; len(x.batch) > 0 && x.unasked < 16 && x.status.Passed == 0 {
+	// Reading the UDP socket costs a system call. A busy reader does so only every 16th time, until a packet has arrived there.
+	x.socketSkips++
+	if len(x.batch) > 0 && x.socketSkips < 16 && x.status.Passed == 0 {
 		return x.batch, nil
 	}
-	passed, err := x.socket.take()
-	x.unasked, x.status.Passed = 0, x.status.Passed+uint64(len(passed))
+	passed, err := x.socket.readNow()
+	x.socketSkips, x.status.Passed = 0, x.status.Passed+uint64(len(passed))
 	x.batch = append(x.batch, passed...)
 	return x.batch, err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/radar"
@@ -40,9 +41,7 @@ func compare(b *testing.B, g pt.Generator, device *gpu.Device) {
 	// Loopback needs no rights. It hands over each burst whole, as the best GRO would.
 	b.Run("loopback", func(b *testing.B) {
 		free, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
-		if err != nil {
-			b.Fatal(err)
-		}
+		testenv.NoError(b, err)
 		sensor, err := net.DialUDP("udp", nil, free.LocalAddr().(*net.UDPAddr))
 		if free.Close(); err != nil {
 			b.Fatal(err)
@@ -94,9 +93,7 @@ func BenchmarkFile(b *testing.B) {
 			p := pipeline.New("bench", pipeline.WithLogger(slog.New(slog.DiscardHandler)))
 			p.From(c.receiver(File(bytes.NewReader(file), ""), Bits(c.bits), Loop(), Frames(uint64(b.N*c.frames())))).
 				To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
-			if err := p.Run(b.Context()); err != nil {
-				b.Fatal(err)
-			}
+			testenv.NoError(b, p.Run(b.Context()))
 			b.SetBytes(int64(len(c.data)))
 			b.ReportMetric(float64(b.N*len(c.packets))/b.Elapsed().Seconds()/1e6, "Mpackets/s")
 		})

@@ -15,111 +15,111 @@ import (
 
 const dcaPort = 4098
 
-// DCA1000 returns a receiver of the frames that TI's DCA1000 sends, in the format of [radar.ReadADC].
-// With the zero Profile and [FrameBytes], they are plain bytes. It does not configure or start the board.
+// DCA1000 returns a receiver for TI's DCA1000 capture card. It only listens, and does not configure or start the card.
+// Frames have the format that [radar.ReadADC] gives. For frames of plain bytes, pass the zero Profile and [FrameBytes].
 //
-// The packets do not mark frames, so a wrong frame size cannot be detected. Samples that are not in the profile's
-// [radar.Encoding] end the run. A frame's capture time is the arrival of its first packet. In a [File] with no
-// address, it reads port 4098.
+// The packets do not mark where frames end, so a wrong frame size cannot be detected. Samples that are not in the
+// profile's [radar.Encoding] are an error. A frame's capture time is the arrival of its first packet. From a [File]
+// with no address, the receiver reads port 4098.
 func DCA1000(from Packets, profile radar.Profile, options ...Option) *Receiver {
 	if !from.live && from.flow.Port == 0 {
 		from.flow.Port = dcaPort
 	}
-	return newReceiver(nameDCA, from, options, func(n *run) protocol {
-		n.patience = 3 * time.Second // the board keeps a packet that is not full for two
-		return &dca{run: n, profile: profile}
+	return newReceiver(nameDCA, from, options, func(r *run) protocol {
+		r.frameTimeout = 3 * time.Second // the card waits two seconds before it sends a partly filled packet
+		return &dca{run: r, profile: profile}
 	})
 }
 
-// Positions and lengths are those of the decoded samples. A payload stays as it came until it is placed.
+// dca is the DCA1000 protocol. Positions and lengths refer to decoded samples, but a payload is decoded only when placed.
 type dca struct {
 	*run
-	profile radar.Profile
-	format  pipeline.Format
-	longest int64 // payload
-	decoder *adcwords.Decoder
-	decoded []byte
+	profile   radar.Profile
+	maxLength int64 // of the packets so far
+	decoder   *adcwords.Decoder
+	decoded   []byte
 }
 
-func (d *dca) prepare(context.Context) (_ *pipeline.Format, err error) {
-	p := d.profile
-	switch given := p != (radar.Profile{}); {
+func (d *dca) prepare(context.Context) (err error) {
+	profile := d.profile
+	switch given := profile != (radar.Profile{}); {
 	case !given && d.frameBytes == 0:
-		err = errors.New("the packets do not say where frames end: give a chirp profile or a frame size")
+		return errors.New("the packets do not say where frames end: give a chirp profile or a frame size")
 	case !given:
-		d.format, p.Encoding = pipeline.Format{Size: d.frameBytes}, radar.TwosComplement // any bytes will do
+		d.format, profile.Encoding = pipeline.Format{Size: d.frameBytes}, radar.TwosComplement // which accepts any bytes
 	case d.frameBytes != 0:
-		err = fmt.Errorf("FrameBytes(%d) does not apply with a chirp profile, which gives the size: give one or the other", d.frameBytes)
+		return fmt.Errorf("FrameBytes(%d) does not apply with a chirp profile, which gives the size: give one or the other", d.frameBytes)
 	default:
-		d.format, err = p.Format()
+		if d.format, err = profile.Format(); err != nil {
+			return err
+		}
 	}
-	if err == nil {
-		d.decoder, err = p.NewDecoder()
+	if d.decoder, err = profile.NewDecoder(); err != nil {
+		return err
 	}
-	if err != nil {
-		return nil, err
-	}
-	d.longest = max(d.longest, int64(dca1000.FullPayload/d.decoder.Expansion()))
-	d.format = d.describe(d.format, pipeline.Realtime, false)
-	return &d.format, nil
+	d.maxLength = max(d.maxLength, int64(dca1000.FullPayload/d.decoder.Expansion()))
+	d.setTimeSource(pipeline.Realtime, false)
+	return nil
 }
 
-func (d *dca) parse(data []byte, h *header) fate {
-	if len(data) <= dca1000.HeaderBytes {
-		if len(data) == 8 && string(data[:2]) == "\x5a\xa5" && string(data[6:]) == "\xaa\xee" {
-			return notData // a reply on the control port
-		}
+func (d *dca) parse(data []byte, p *dataPacket) outcome {
+	if len(data) == 8 && string(data[:2]) == "\x5a\xa5" && string(data[6:]) == "\xaa\xee" {
+		return notData // a reply on the control port
+	} else if len(data) <= dca1000.HeaderBytes {
 		return short
 	}
-	number, at := dca1000.Position(data[:dca1000.HeaderBytes])
-	h.payload = data[dca1000.HeaderBytes:]
-	if unit := d.decoder.Unit(); at%int64(unit) != 0 || len(h.payload)%unit != 0 {
+	counter, bytesBefore := dca1000.Position(data[:dca1000.HeaderBytes])
+	p.payload = data[dca1000.HeaderBytes:]
+	if unit := d.decoder.Unit(); bytesBefore%int64(unit) != 0 || len(p.payload)%unit != 0 {
 		return outOfRange
 	}
 	expansion := int64(d.decoder.Expansion())
-	h.count, h.offset, h.length = int64(number), at/expansion, int64(len(h.payload))/expansion
-	// The number wraps after a day at full rate, and the count of bytes says how often it has.
+	p.counter, p.offset, p.length = int64(counter), bytesBefore/expansion, int64(len(p.payload))/expansion
+	// The 32-bit counter wraps after a day at full rate. The 48-bit byte count shows how many times it has.
 	const wrap = 1 << 32
-	if excess := at/dca1000.FullPayload - h.count; excess > wrap/2 {
-		wraps := (excess + wrap/2) / wrap
-		if h.count += wraps * wrap; max(excess-wraps*wrap, wraps*wrap-excess) > 1<<20 {
+	if excess := bytesBefore/dca1000.FullPayload - p.counter; excess > wrap/2 {
+		wrapped := (excess + wrap/2) / wrap * wrap
+		if max(excess-wrapped, wrapped-excess) > 1<<20 {
 			return outOfRange
 		}
+		p.counter += wrapped
 	}
-	if at < h.count-1 || at > h.count<<16 { // no series of datagrams leads there
+	if bytesBefore < p.counter-1 || bytesBefore > p.counter<<16 { // each earlier datagram held from 1 byte to 64 KiB
 		return outOfRange
 	}
-	return placeable
+	return hasSamples
 }
 
-func (d *dca) step(ref, h *header) (packets, bytes int64, ok bool) {
-	packets, bytes = h.count-ref.count, h.offset-ref.offset
+// distance accepts two packets if the bytes between them could fill the packets between them.
+func (d *dca) distance(ref, p *dataPacket) (packets, bytes int64, ok bool) {
+	packets, bytes = p.counter-ref.counter, p.offset-ref.offset
 	n, span, earlier := packets, bytes, ref
 	if packets < 0 {
-		n, span, earlier = -packets, -bytes, h
+		n, span, earlier = -packets, -bytes, p
 	}
-	return packets, bytes, n == 0 && span == 0 || n > 0 && span >= earlier.length+n-1 && span <= n*max(d.longest, ref.length, h.length)
+	return packets, bytes, n == 0 && span == 0 || n > 0 && span >= earlier.length+n-1 && span <= n*max(d.maxLength, ref.length, p.length)
 }
 
-func (*dca) learn([]held) {}
+func (*dca) calibrate([]dataPacket) {}
+func (*dca) checkFile() error       { return nil }
 
-func (d *dca) begin(h *header) (pipeline.Format, int64, error) {
+func (d *dca) begin(p *dataPacket) (int64, error) {
 	d.decoder.Restart()
-	h.number, h.at = h.count, h.offset
-	if h.number <= int64(d.window) { // the recording has only just begun, so what came before is lost
-		return d.format, min(h.number, 1), nil
+	p.seq, p.pos = p.counter, p.offset
+	if p.seq <= int64(d.window) { // the card has only just started, so any earlier packets are late or lost
+		return min(p.seq, 1), nil
 	}
-	return d.format, h.number, nil
+	return p.seq, nil
 }
 
-func (d *dca) place(h *header) fate {
-	if err := d.decoder.Check(h.payload, h.offset*int64(d.decoder.Expansion())); err != nil {
+func (d *dca) place(p *dataPacket) outcome {
+	if err := d.decoder.Check(p.payload, p.offset*int64(d.decoder.Expansion())); err != nil {
 		d.frames.fail(err)
 		return stopped
 	}
-	d.longest, d.decoded = max(d.longest, h.length), slices.Grow(d.decoded[:0], int(h.length))[:h.length]
-	samples := d.decoder.Decode(d.decoded, h.payload)
-	return d.frames.spread(h, func(dst []byte, from int64) { copy(dst, samples[from:]) }, func(int64) int64 { return h.arrived })
+	d.maxLength, d.decoded = max(d.maxLength, p.length), slices.Grow(d.decoded[:0], int(p.length))[:p.length]
+	samples := d.decoder.Decode(d.decoded, p.payload)
+	return d.frames.placeSamples(p, func(dst []byte, offset int64) { copy(dst, samples[offset:]) }, func(int64) int64 { return p.arrived })
 }
 
 func (d *dca) hint() string {

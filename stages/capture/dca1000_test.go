@@ -8,15 +8,14 @@ import (
 
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
 	"github.com/penstock-go/penstock/internal/test/radartest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/stages/radar"
 )
 
 // testRadar returns the profile of radartest.Cfg, with pairs of its text replaced.
 func testRadar(t *testing.T, edits ...string) radar.Profile {
 	p, err := radar.ParseProfile(strings.NewReader(strings.NewReplacer(edits...).Replace(radartest.Cfg)))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return p
 }
 
@@ -27,7 +26,7 @@ func dcaPackets(data []byte) (packets [][]byte) {
 	return packets
 }
 
-func wantRefusal(t *testing.T, o outcome, frames int, cause string) {
+func wantRefusal(t *testing.T, o result, frames int, cause string) {
 	t.Helper()
 	if o.err == nil || !strings.Contains(o.err.Error(), cause) || len(o.Frames) != frames {
 		t.Errorf("after %d frames: %v; want %q after %d", len(o.Frames), o.err, cause, frames)
@@ -41,7 +40,7 @@ func TestDCA1000RefusesOtherEncodingsUntilStated(t *testing.T) {
 		radar.TwoLanesInFour: radartest.InFourLanes(words, -1), radar.OffsetBinary: radartest.OffsetBinary(words), radar.BigEndian: radartest.BigEndian(words),
 	} {
 		profile, packets := testRadar(t), dcaPackets(data)
-		play := func(packets [][]byte) outcome {
+		play := func(packets [][]byte) result {
 			return runReceiver(t, DCA1000(fromBytes(pt.Capture(t, dcaPort, packets...)), profile))
 		}
 		setting := "--radar-encoding " + string(encoding)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log"
 	"net"
+	"strings"
 	"time"
 
 	"github.com/gopacket/gopacket"
@@ -19,30 +20,65 @@ import (
 	"github.com/penstock-go/penstock/stages/radar"
 )
 
-// A DCA1000 sends three frames of 4,000 bytes in nine packets. Two are swapped, and the fifth is lost.
-// For a live board, put capture.UDP(":4098") or capture.XDP("eth1", ":4098") in the place of capture.File.
-func Example() {
+// A DCA1000 sends three frames of 4,000 bytes in nine packets. Two packets are swapped, which does no harm.
+// The fifth is lost, so its frame is dropped. For a live card, replace capture.File with capture.UDP(":4098")
+// or capture.XDP("eth1", ":4098").
+func ExampleDCA1000() {
 	packets := capture.File(recording(1, 3, 2, 4, 6, 7, 8, 9), "")
-	receiver := capture.DCA1000(packets, radar.Profile{}, capture.FrameBytes(4000), capture.KeepIncomplete())
+	receiver := capture.DCA1000(packets, radar.Profile{}, capture.FrameBytes(4000))
 
 	p := pipeline.New("radar")
 	p.From(receiver).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-		holes, _ := capture.Missing(f.Metadata())
-		fmt.Printf("frame %d: %d bytes, missing %v\n", f.Sequence(), f.Data().Len(), holes)
+		fmt.Printf("frame %d: %d bytes\n", f.Sequence(), f.Data().Len())
 		return nil
 	}))
 	if err := p.Run(context.Background()); err != nil {
 		log.Fatal(err)
 	}
 	fmt.Println(receiver.Report())
+	fmt.Println("dropped:", p.Dropped())
 	// Output:
-	// frame 0: 4000 bytes, missing []
-	// frame 1: 4000 bytes, missing [{1824 3280}]
-	// frame 2: 4000 bytes, missing []
-	// 8 packets received: 8 used; 1 lost; zero-filled frames: 1
+	// frame 0: 4000 bytes
+	// frame 2: 4000 bytes
+	// 8 packets received: 8 used; 1 lost
+	// dropped: map[incomplete:1]
 }
 
-// recording stands in for a file from tcpdump. It holds those packets of a DCA1000's 12,000 bytes.
+// With KeepIncomplete, the frame that lost a packet is sent anyway, and Missing says which bytes are zeros.
+func ExampleMissing() {
+	packets := capture.File(recording(1, 2, 3, 4, 6, 7, 8, 9), "")
+	receiver := capture.DCA1000(packets, radar.Profile{}, capture.FrameBytes(4000), capture.KeepIncomplete())
+
+	p := pipeline.New("radar")
+	p.From(receiver).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+		if f.Flags()&pipeline.Incomplete != 0 {
+			holes, _ := capture.Missing(f.Metadata())
+			fmt.Printf("frame %d lacks %+v\n", f.Sequence(), holes)
+		}
+		return nil
+	}))
+	if err := p.Run(context.Background()); err != nil {
+		log.Fatal(err)
+	}
+	// Output: frame 1 lacks [{Start:1824 End:3280}]
+}
+
+// To receive the camera, pass the session on: capture.RTP(capture.UDP(":5004"), session).
+func ExampleParseSDP() {
+	session, err := capture.ParseSDP(strings.NewReader(`v=0
+m=video 5004 RTP/AVP 96
+c=IN IP4 239.0.0.1/32
+a=rtpmap:96 raw/90000
+a=fmtp:96 sampling=YCbCr-4:2:2; width=1920; height=1080; depth=10; exactframerate=50
+`))
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(session.Destination, session.Layout.Width, session.Layout.Height, session.Layout.Pixels)
+	// Output: 239.0.0.1:5004 1920 1080 uyvp
+}
+
+// recording returns a pcap file, as tcpdump would write it, with the given packets out of the nine that carry 12,000 bytes.
 func recording(numbers ...int) io.Reader {
 	var file bytes.Buffer
 	w := pcapgo.NewWriter(&file)

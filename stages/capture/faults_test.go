@@ -22,7 +22,7 @@ func without(packets [][]byte, from, to int) [][]byte {
 	return slices.Concat(packets[:from], packets[to:])
 }
 
-func sequences(o outcome) (numbers []uint64) {
+func sequences(o result) (numbers []uint64) {
 	for _, f := range o.Frames {
 		numbers = append(numbers, f.Sequence)
 	}

@@ -116,15 +116,15 @@ func TestLiveReceiverWithNoFreeSlotCountsAndRecovers(t *testing.T) {
 		return nil
 	}))
 	w.Sensor.Send(pt.Host, dcaPort, r.packets[:22]...)
-	p.await("the overrun", func() bool { return p.Dropped()[causeOverrun] == 7 })
+	p.await("the overrun", func() bool { return p.Dropped()[pipeline.SourceOverrun] == 7 })
 	close(release)
 	p.await("the slots", func() bool { return handled.Load() == 4 })
 	w.Sensor.Send(pt.Host, dcaPort, r.packets[22:]...)
-	p.await("the last frame", func() bool { return p.frames.Load()+int64(p.Dropped()[causeOverrun]) == 12 })
+	p.await("the last frame", func() bool { return p.frames.Load()+int64(p.Dropped()[pipeline.SourceOverrun]) == 12 })
 	if p.finish(); !slices.Equal(got, []uint64{0, 1, 2, 3, 11}) {
 		t.Errorf("got the frames %v", got)
 	}
-	outcome{Report: receiver.Report()}.counted(t, 10, 0, 0, map[string]uint64{causeOverrun: 14})
+	result{Report: receiver.Report()}.counted(t, 10, 0, 0, map[string]uint64{pipeline.SourceOverrun: 14})
 }
 
 // asPattern tells stages.Verify that the generator's frames are its pattern.
@@ -142,7 +142,7 @@ func TestPacketsBecomeVerifiedFramesOnAGPU(t *testing.T) {
 
 func verifyGenerated(t *testing.T, device *gpu.Device) {
 	w := pt.NewWire(t, 1500, 1)
-	w.ActLikeACard(true)
+	w.ActLikeANIC(true)
 	for _, source := range []string{"socket", "xdp"} {
 		// A busy machine may lose packets on the wire. The frames that come are verified all the same.
 		g := pt.Generator{Sockets: []*net.UDPConn{w.Sensor.Dial(pt.Host, dcaPort)}, Packets: 20 * framePackets, Rate: 100e3, Fill: fillPattern}

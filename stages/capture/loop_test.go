@@ -1,10 +1,13 @@
 package capture
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"testing"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/packet"
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
@@ -28,6 +31,22 @@ func TestALoopingCapturesTimesGoOnCounting(t *testing.T) {
 				t.Errorf("%s: frame %d is %v after the first, want %v", name, i, got, want)
 			}
 		}
+	}
+}
+
+// State that is kept between passes, or a file that changes, can make a later pass yield nothing.
+func TestALoopEndsAfterAPassWithNoFrame(t *testing.T) {
+	r, passes := recordDCA(seeded(1), 4*1456, 3), 0
+	from := Packets{seekable: true, open: func(context.Context, *Packets) (packet.Reader, error) {
+		passes++
+		if passes > 2 {
+			return nil, errors.New("the receiver is still looping")
+		}
+		packets := [][][]byte{r.packets, r.packets[:3]}[passes-1]
+		return packet.OpenFile(bytes.NewReader(pt.Capture(t, dcaPort, packets...)), packet.Flow{}, false)
+	}}
+	if o := runReceiver(t, r.receiver(from, Loop())); o.err != nil || len(o.Frames) != 3 || passes != 2 {
+		t.Errorf("%d frames in %d passes: %v", len(o.Frames), passes, o.err)
 	}
 }
 

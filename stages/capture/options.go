@@ -2,27 +2,25 @@ package capture
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/packet"
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
-// An Option configures a [Receiver]. One whose value is out of range, or that does not apply to the
-// protocol, is an error when the pipeline runs. Options hold no state, so receivers may share them.
+// An Option configures a [Receiver]. If its value is out of range, or it does not apply to the protocol, the
+// pipeline's Run returns an error. Options hold no state, so receivers may share them.
 type Option func(*config)
 
 type config struct {
-	memory         gpu.Memory
-	slots          int
-	frames         uint64 // 0: no limit
-	loop           bool
+	stagekit.SourceOptions
 	keepIncomplete bool
 	window         int
 	frameBytes     int
 
+	// For VITA 49 only.
 	stream     uint32
 	hasStream  bool
 	bits       int
@@ -30,46 +28,43 @@ type config struct {
 	order      binary.ByteOrder
 }
 
-// InMemory sets where the ring lives: in host memory, the default, or in pinned memory, from which a
-// GPU copies at full speed.
-func InMemory(m gpu.Memory) Option { return func(c *config) { c.memory = m } }
+// InMemory sets where the ring is allocated. The default is host memory. A GPU copies faster from pinned memory.
+func InMemory(m gpu.Memory) Option { return func(c *config) { c.Memory = m } }
 
-// Slots sets the depth of the ring. The default, 0, suits the frame size. Up to half of the slots
-// are filled at a time.
-func Slots(n int) Option { return func(c *config) { c.slots = n } }
+// Slots sets the number of slots in the ring. With 0, the default, it depends on the frame size. The receiver fills
+// up to half of the slots at a time.
+func Slots(n int) Option { return func(c *config) { c.Slots = n } }
 
 // Frames ends the receiver after n frames. With 0 there is no limit.
-func Frames(n uint64) Option { return func(c *config) { c.frames = n } }
+func Frames(n uint64) Option { return func(c *config) { c.Frames = n } }
 
 // Loop starts a [File] again at its end. The file must be able to seek.
-func Loop() Option { return func(c *config) { c.loop = true } }
+func Loop() Option { return func(c *config) { c.Loop = true } }
 
-// KeepIncomplete sends a frame that lacks some of its packets, zero-filled and marked
-// [pipeline.Incomplete]: see [Missing]. By default it is dropped as "incomplete", as a frame of which
-// nothing came always is. It also sends samples that a [VITA49] sender marks as not valid, in frames
-// marked [pipeline.Invalid], which are otherwise dropped as "invalid".
+// KeepIncomplete sends frames that lack some of their packets, instead of dropping them as "incomplete". They are
+// flagged [pipeline.Incomplete], their holes are filled with zeros, and [Missing] lists the holes. A frame that lacks all
+// its packets is still dropped. The option also sends the samples that a [VITA49] sender marks as not valid, in frames
+// flagged [pipeline.Invalid], instead of dropping them as "invalid".
 func KeepIncomplete() Option { return func(c *config) { c.keepIncomplete = true } }
 
-// Window sets by how many packets one may be overtaken and still be placed, from 1 to 4,096.
-// The default is 128. Only a frame with holes waits for them.
+// Window sets the reorder window: the receiver waits for a missing packet until this many later ones have arrived.
+// It is from 1 to 4,096, and the default is 128. Complete frames do not wait.
 func Window(packets int) Option { return func(c *config) { c.window = packets } }
 
-// FrameBytes sets the size of the frames of [VITA49], and of [DCA1000] without a profile. With 0
-// it is not set.
+// FrameBytes sets the frame size for [VITA49], or for [DCA1000] without a profile. 0 leaves it unset.
 func FrameBytes(n int) Option { return func(c *config) { c.frameBytes = n } }
 
-// StreamID chooses the stream that [VITA49] takes. The default is that of the first data packet.
+// StreamID selects the stream that [VITA49] reads. The default is the stream of the first data packet.
 func StreamID(id uint32) Option { return func(c *config) { c.stream, c.hasStream = id, true } }
 
-// Bits tells [VITA49] how many bits I and Q each have, from 4 to 16, whatever the context packets say.
-// With 0 they decide.
+// Bits sets the bits in each of I and Q for [VITA49], from 4 to 16. It overrides the context packets, unless n is 0.
 func Bits(n int) Option { return func(c *config) { c.bits = n } }
 
-// SampleRate tells [VITA49] the samples a second, whatever the context packets say. With 0 they decide.
+// SampleRate sets the sample rate for [VITA49]. It overrides the context packets, unless hz is 0.
 func SampleRate(hz float64) Option { return func(c *config) { c.sampleRate = hz } }
 
-// ByteOrder tells [VITA49] that of 16-bit samples. With nil it is big-endian, as the standard says, unless the
-// context packets are those of gr-difi, whose samples are little-endian.
+// ByteOrder sets the byte order of 16-bit samples for [VITA49]. With nil, the default, they are big-endian as in the
+// standard, or little-endian if the context packets show that the sender is GNU Radio's gr-difi.
 func ByteOrder(order binary.ByteOrder) Option { return func(c *config) { c.order = order } }
 
 func (c *config) check(protocol string, from *Packets) error {
@@ -87,8 +82,6 @@ func (c *config) check(protocol string, from *Packets) error {
 		return onlyVITA("ByteOrder", c.order)
 	case protocol == nameRTP && c.frameBytes != 0:
 		return fmt.Errorf("FrameBytes(%d) does not apply to %s, whose session gives the size: leave it out", c.frameBytes, protocol)
-	case c.memory.OnDevice():
-		return fmt.Errorf("cannot place packets in %s memory: use pinned memory, and follow with stages.ToGPU", c.memory)
 	case c.window < 1 || c.window > packet.MaxWindow:
 		return fmt.Errorf("a window of %d packets: give 1 to %d", c.window, packet.MaxWindow)
 	case c.frameBytes < 0 || c.frameBytes > gpuring.MaxSlotSize:
@@ -97,8 +90,8 @@ func (c *config) check(protocol string, from *Packets) error {
 		return fmt.Errorf("%d bits a sample: give %d to %d", c.bits, minBits, maxBits)
 	case !(c.sampleRate >= 0 && c.sampleRate <= maxSampleRate):
 		return fmt.Errorf("a sample rate of %g Hz: give 0 to %g", c.sampleRate, maxSampleRate)
-	case c.loop && from.rewind == nil:
-		return errors.New("cannot loop an input that cannot seek, such as a pipe or a socket: give a file")
+	case c.Loop && !from.seekable:
+		return stagekit.ErrCannotLoop
 	}
-	return nil
+	return c.RequireHostMemory()
 }

@@ -1,13 +1,16 @@
-// Package capture makes frames of the UDP packets of radars, radios and cameras.
+// Package capture assembles the UDP packets of radars, radios and cameras into frames.
 //
 //	p.From(capture.DCA1000(capture.XDP("eth1", ":4098"), profile, capture.InMemory(device.Pinned()))).
 //		Then(stages.ToGPU(0)).
 //		To(stages.Publish(nc, "site.radar0"))
 //
-// [Packets] says where they come from: [XDP], [UDP] or [File]. A protocol makes a [Receiver]
-// of it: [DCA1000], [VITA49] or [RTP]. Each payload is copied once, to its position in a slot of the
-// receiver's ring, so a lost packet shifts nothing. That ring is in host memory: reaching a GPU takes
-// one more copy, by stages.ToGPU.
+// First say where the packets come from, with [XDP], [UDP] or [File]. Then pass that to the function for the sensor's
+// protocol: [DCA1000], [VITA49] or [RTP]. The result is a [Receiver], which is a pipeline source. It copies each payload
+// once, to its position in a frame, so a lost or reordered packet does not shift the others. The frames are in host
+// memory, and stages.ToGPU makes one more copy to reach a GPU.
+//
+// In the source, receiver.go reads the packets, and the protocol's files (dca1000.go, vita*.go, rtp*.go) parse them.
+// sequencer*.go numbers them, and assembler.go fills and sends the frames. protocol.go defines the interface between these.
 package capture
 
 import (
@@ -19,24 +22,23 @@ import (
 
 	"github.com/penstock-go/penstock/internal/host/interrupt"
 	"github.com/penstock-go/penstock/internal/packet"
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
-// Packets says where a [Receiver] gets its packets. Make one with [XDP], [UDP] or [File]. It is a plain
-// value that holds nothing open: its methods return a changed copy, and the receiver opens the socket
-// or attaches the program when the pipeline runs, and lets go when that ends. A mistake in it is an
-// error of that run.
+// Packets says where a [Receiver] gets its packets. Make one with [XDP], [UDP] or [File]. It is a plain value, and its
+// methods return a modified copy. The receiver opens the socket or attaches the XDP program only while the pipeline
+// runs, so any mistake in a Packets is returned by the pipeline's Run.
 //
-// An address is that to which the sensor sends, such as "192.168.33.30:4098", "[ff15::1]:5004" or
-// ":4098". A multicast group is joined.
+// The address is the one that the sensor sends to, such as "192.168.33.30:4098", "[ff15::1]:5004" or ":4098".
+// If it is a multicast group, the receiver joins the group.
 type Packets struct {
-	open func(ctx context.Context, s *Packets) (packet.Reader, error)
-	// rewind is nil unless the source can be opened again from its start.
-	rewind func() error
-	live   bool
-	paced  bool
-	flow   packet.Flow
-	joinOn string
-	err    error
+	open     func(ctx context.Context, s *Packets) (packet.Reader, error)
+	seekable bool // open can be called again, to read from the start
+	live     bool
+	paced    bool
+	flow     packet.Flow
+	joinOn   string
+	err      error
 }
 
 func newPackets(address string, live bool, open func(context.Context, *Packets) (packet.Reader, error)) Packets {
@@ -47,58 +49,55 @@ func newPackets(address string, live bool, open func(context.Context, *Packets) 
 	return s
 }
 
-// XDP takes the packets for an address from every receive queue of a network interface, before the
-// network stack sees them. All other traffic goes on as before.
+// XDP reads the packets for an address from every receive queue of a network interface, bypassing the network stack.
+// Other traffic is not affected.
 //
 // It needs Linux 5.9 (6.6 for jumbo frames), CAP_BPF, CAP_NET_ADMIN, CAP_NET_RAW and CAP_IPC_LOCK.
-// Without the rights, the error matches [os.ErrPermission].
+// If a capability is missing, the error matches [os.ErrPermission].
 func XDP(iface, address string) Packets {
 	return newPackets(address, true, func(_ context.Context, s *Packets) (packet.Reader, error) {
 		return packet.OpenXDP(s.flow, iface, s.joinOn)
 	})
 }
 
-// UDP takes the packets for an address from a socket.
+// UDP reads the packets for an address from a socket.
 func UDP(address string) Packets {
 	return newPackets(address, true, func(_ context.Context, s *Packets) (packet.Reader, error) {
 		return packet.OpenSocket(s.flow, s.joinOn)
 	})
 }
 
-// File takes the packets for an address from a pcap or pcapng capture, which may be gzipped, as fast
-// as the next stages take the frames. With an empty address the protocol finds its own packets.
-// Reading starts at r's present position. Nothing else may use r until the pipeline has run, and
-// the caller then closes it.
+// File reads the packets for an address from a pcap or pcapng capture, which may be gzipped. It reads as fast as the next
+// stages accept frames. If the address is empty, the protocol picks out its own packets. Reading starts at r's current
+// position. Do not use or close r until the pipeline has finished.
 func File(r io.Reader, address string) Packets {
+	start, seekable := stagekit.Position(r)
 	s := newPackets(address, false, func(ctx context.Context, s *Packets) (packet.Reader, error) {
-		return packet.OpenFile(interrupt.Reader(ctx, r), s.flow, s.rewind == nil)
-	})
-	if seeker, ok := r.(io.Seeker); ok {
-		if start, err := seeker.Seek(0, io.SeekCurrent); err == nil {
-			s.rewind = func() error {
-				_, err := seeker.Seek(start, io.SeekStart)
-				return err
+		if seekable {
+			if _, err := r.(io.Seeker).Seek(start, io.SeekStart); err != nil {
+				return nil, fmt.Errorf("go to the start of the capture: %w", err)
 			}
 		}
-	}
+		return packet.OpenFile(interrupt.Reader(ctx, r), s.flow, !seekable)
+	})
+	s.seekable = seekable
 	return s
 }
 
-// RecordedPace makes a [File] give its packets at the pace at which they were recorded. Live packets
-// refuse it.
+// RecordedPace makes a [File] deliver its packets at the pace at which they were recorded. It is an error for a live input.
 func (s Packets) RecordedPace() Packets {
 	s.paced = true
 	return s
 }
 
-// From takes only the packets of one sender, and makes the join of a group source-specific.
+// From selects the packets of one sender. A multicast group is then joined for that source only.
 func (s Packets) From(sender netip.Addr) Packets {
 	s.flow.Sender = sender.Unmap()
 	return s
 }
 
-// JoinOn names the interface on which a group is joined. The default is the one that [XDP] was
-// given, or else the one that the routes give. A [File], or an address that is not a group's, refuses it.
+// JoinOn names the interface on which to join a multicast group. The default is the interface given to [XDP], or
+// for [UDP] the one in the routing table. It is an error for a [File], or for an address that is not multicast.
 func (s Packets) JoinOn(iface string) Packets {
 	s.joinOn = iface
 	return s

@@ -26,7 +26,7 @@ var sensors = map[string]func(rng *rand.Rand, n int) *recording{
 	"vita49": func(rng *rand.Rand, n int) *recording {
 		s := usualRadio
 		s.bits, s.samples, s.count = 4+rng.IntN(13), 20+rng.IntN(60), rng.Int64N(16)
-		s.stamps = choose[uint32](rng, s.stamps, s.stamps, secondsGPS<<2|fractionSamples, fractionCount)
+		s.stamps = choose[uint32](rng, s.stamps, s.stamps, secondsGPS<<2|fractionSamples, fractionFreeRunning)
 		s.jitter = choose[int64](rng, 0, 1_500_000) // a sample and a half
 		return s.record(rng, choose(rng, s.samples, 4*s.samples, 40+rng.IntN(900)), slices.Repeat([]int{s.samples}, n)...)
 	},
@@ -40,8 +40,8 @@ var sensors = map[string]func(rng *rand.Rand, n int) *recording{
 	},
 }
 
-// check compares an outcome with what the packets that arrived allow, byte by byte.
-func (r *recording) check(t *testing.T, o outcome, arrived []bool, keep bool) {
+// check compares a result with what the packets that arrived allow, byte by byte.
+func (r *recording) check(t *testing.T, o result, arrived []bool, keep bool) {
 	t.Helper()
 	if (o.err != nil) != (len(o.Frames) == 0) { // a file that gives no frame is an error
 		t.Fatal(len(o.Frames), o.err)
@@ -89,7 +89,7 @@ func (r *recording) check(t *testing.T, o outcome, arrived []bool, keep bool) {
 	}
 }
 
-func (o outcome) counted(t *testing.T, used, lost, restarts int, discarded map[string]uint64) {
+func (o result) counted(t *testing.T, used, lost, restarts int, discarded map[string]uint64) {
 	t.Helper()
 	maps.DeleteFunc(discarded, func(_ string, n uint64) bool { return n == 0 })
 	if o.Used != uint64(used) || o.Lost != uint64(lost) || o.Restarts != uint64(restarts) || !maps.Equal(o.Discarded, discarded) {

@@ -9,62 +9,61 @@ import (
 
 const nameDCA, nameVITA, nameRTP = "dca1000", "vita49", "rtp"
 
-// A sender tells one sensor's packets from another's.
+// A sender identifies the sensor that a packet came from.
 type sender struct {
 	address netip.Addr
-	port    uint16 // of the destination: a sensor's own may change when it restarts
-	id      uint32 // the VITA stream id, or the RTP SSRC
+	port    uint16 // the destination port, because the source port may change when the sensor restarts
+	id      uint32 // the VITA 49 stream id, or the RTP SSRC
 }
 
-// A header is a parsed packet that has samples.
-type header struct {
-	sender  sender
-	payload []byte
-	arrived int64
-	print   uint32 // tells a repeat from another packet of the same number; never 0
+// A dataPacket is a parsed packet that carries samples.
+type dataPacket struct {
+	sender   sender
+	payload  []byte
+	arrived  int64  // in Unix nanoseconds
+	checksum uint32 // distinguishes a duplicate from a different packet with the same number; never 0
 
-	// Where it lies in the run: its number, and the position of its first byte, from frame 0.
-	number, at int64
+	// Set by the sequencer.
+	seq       int64   // the packet's number in its series, which does not wrap
+	pos       int64   // the position of its first byte, counted from the start of frame 0
+	discardAs outcome // how a pending packet is counted if it is discarded
 
-	// What the packet says, by its protocol's rules.
-	count  int64          // its own number
-	offset int64          // DCA1000 and RTP: its position, in the recording or in the frame
-	length int64          // the bytes that it fills in frames
-	stamp  stamp          // VITA 49 and RTP
-	bits   int            // VITA 49: the depth
-	flags  pipeline.Flags // VITA 49: what its indicators say
-	judged bool           // VITA 49: its timestamp has been doubted once
-	marker bool           // RTP
+	// Set by the protocol.
+	counter     int64          // the packet number on the wire, which may wrap
+	offset      int64          // the position on the wire: in the recording for DCA1000, in the frame for RTP
+	length      int64          // how many bytes the samples take in a frame
+	stamp       timestamp      // VITA 49 and RTP
+	bits        int            // VITA 49: the bits in each of I and Q
+	flags       pipeline.Flags // VITA 49: from the trailer and the context
+	jumpChecked bool           // VITA 49: the packet has been deferred once, and must not be deferred again
+	marker      bool           // RTP: the packet is the last of its field or frame
 }
 
-// A protocol knows one kind of packet. A run is packets that are numbered in one series.
+// A protocol parses and places one kind of packet. See [sequencer] for the meaning of "series".
 type protocol interface {
-	// prepare checks the settings, before each pass. It returns the format, if that is known before the packets.
-	prepare(ctx context.Context) (*pipeline.Format, error)
-	// parse fills in what the packet says and returns placeable, or else says what became of it.
-	parse(data []byte, h *header) fate
-	// step says how many packets and bytes after ref h lies, if the two can be of one run.
-	step(ref, h *header) (packets, bytes int64, ok bool)
-	// learn shows it the first packets of a run, before step is asked about them.
-	learn(packets []held)
-	// begin starts a run whose earliest packet is h. It sets h.number and h.at, and returns the format
-	// and the number of the first packet that is expected.
-	begin(h *header) (format pipeline.Format, first int64, err error)
-	// place writes the samples into frames.
-	place(h *header) fate
-	// hint says what to try when no frame comes of the packets.
+	// prepare checks the settings before each pass over the input. It sets run.format if no packet is needed for that.
+	prepare(ctx context.Context) error
+	// parse fills in p and returns hasSamples. For any other packet it returns the final outcome.
+	parse(data []byte, p *dataPacket) outcome
+	// distance returns how far p lies after ref. It reports false if the two cannot belong to the same series.
+	distance(ref, p *dataPacket) (packets, bytes int64, ok bool)
+	// calibrate takes from the first packets of a series whatever distance needs, such as the sample period.
+	calibrate(packets []dataPacket)
+	// begin starts a series whose earliest packet is p. It sets p.seq, p.pos and run.format, and returns the lowest
+	// seq to expect.
+	begin(p *dataPacket) (firstSeq int64, err error)
+	// place writes the packet's samples into frames.
+	place(p *dataPacket) outcome
+	// checkFile returns any error that shows only when a whole file has been read.
+	checkFile() error
+	// hint suggests a fix when packets arrive but produce no frame.
 	hint() string
 }
 
-// A doubter is a protocol that may keep a run's packets back, until later ones show what they mean. It then puts them back.
-type doubter interface {
-	// keeps reports whether it has taken a copy of h.
-	keeps(h *header) bool
-	// waiting says whether it has any packets, and when the last came.
-	waiting() (since int64, ok bool)
-	// decide gives up at least the first, without waiting for more.
-	decide()
+// A deferrer is a protocol that may buffer packets until later ones show how to interpret them. It then requeues them.
+type deferrer interface {
+	// tryDefer reports whether it has buffered a copy of p.
+	tryDefer(p *dataPacket) bool
+	// expire releases at least one buffered packet, and reports true, unless the last one arrived after the deadline.
+	expire(deadline int64) bool
 }
-
-// A fileChecker is a protocol that can find fault with a file once all of it has been read.
-type fileChecker interface{ checkFile() error }

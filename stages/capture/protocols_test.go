@@ -22,9 +22,7 @@ import (
 func sample(t testing.TB, name string) []byte {
 	t.Helper()
 	b, err := os.ReadFile(testenv.Sample(t, name))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return b
 }
 
@@ -100,14 +98,14 @@ func TestDIFISamples(t *testing.T) {
 
 func TestPlainVITASamples(t *testing.T) {
 	var p vitaPacket
-	var s signal
-	if p.parse(sample(t, "iq/vita49rs_context_packet.vrt")) != placeable || !p.isContext() || !s.update(&p, 0) || s.sampleRate != 8e6 || s.frequency() != 100e6 {
+	var s vitaContext
+	if p.parse(sample(t, "iq/vita49rs_context_packet.vrt")) != hasSamples || !p.isContext() || !s.update(&p, 0) || s.sampleRate != 8e6 || s.frequency() != 100e6 {
 		t.Errorf("context: %+v", s)
 	}
-	if p.parse(sample(t, "iq/vita49rs_spectral_data_packet.vrt")) != placeable || !p.spectrum || p.stream != 1 || len(p.body) != 1280 {
+	if p.parse(sample(t, "iq/vita49rs_spectral_data_packet.vrt")) != hasSamples || !p.spectrum || p.stream != 1 || len(p.body) != 1280 {
 		t.Errorf("data: type %d, stream %d, %d bytes", p.kind, p.stream, len(p.body))
 	}
-	if p.parse(sample(t, "iq/vita49rs_command_packet.vrt")) != placeable || p.isData() || p.isContext() {
+	if p.parse(sample(t, "iq/vita49rs_command_packet.vrt")) != hasSamples || p.isData() || p.isContext() {
 		t.Errorf("command: type %d", p.kind)
 	}
 }
@@ -141,7 +139,7 @@ func TestVITAVariants(t *testing.T) {
 		second  time.Time // the capture time of frame 1
 	}{
 		"GPS":             {secondsGPS<<2 | fractionPicoseconds, hundreds(40), pipeline.TAI, time.Unix(1_800_000_000+gpsEpoch, 999_250_000)},
-		"free-running":    {fractionCount, hundreds(40), pipeline.DeviceClock, time.Unix(0, 999_250_000)},
+		"free-running":    {fractionFreeRunning, hundreds(40), pipeline.DeviceClock, time.Unix(0, 999_250_000)},
 		"no timestamps":   {0, hundreds(40), pipeline.Realtime, pt.Epoch.Add(2 * time.Microsecond)},
 		"varying lengths": {usualRadio.stamps, slices.Repeat([]int{100, 37, 64, 100, 5}, 8), pipeline.Realtime, time.Unix(1_800_000_000, 999_250_000)},
 	} {

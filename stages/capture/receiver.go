@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,44 +12,41 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/penstock-go/penstock/internal/packet"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A Receiver is a [pipeline.Source] of a sensor's frames. Make one with [DCA1000], [VITA49] or
-// [RTP]. It is used by one pipeline at a time, and needs no closing. Its frames are slots of a ring
-// that the pipeline owns.
+// A Receiver is a [pipeline.Source] that assembles a sensor's packets into frames. Make one with [DCA1000], [VITA49]
+// or [RTP]. One pipeline can use it at a time. It needs no closing, because the pipeline owns its ring.
 //
-// A live receiver cannot hold its sensor back: a frame that finds no free slot is dropped as
-// "source_overrun". One that reads a [File] waits instead.
+// A live receiver cannot slow its sensor down, so it drops a frame as "source_overrun" if no slot is free. A receiver
+// that reads a [File] waits for a slot instead. Frames are numbered from 0, and a dropped frame leaves a gap.
 //
-// Frames are numbered from 0, and a dropped one leaves a gap. The format's attribute "time_source" says
-// whether capture times are the "sensor"'s or those of "arrival". Those of a [File] are as they were
-// recorded, and go on counting with [Loop].
+// The format's attribute "time_source" is "sensor" if capture times come from the packets' timestamps, and "arrival"
+// if they are the times at which the packets arrived. A [File] keeps its recorded times, which go on rising with [Loop].
 type Receiver struct {
-	name     string
-	from     Packets
-	config   config
-	protocol func(*run) protocol
+	name        string
+	from        Packets
+	config      config
+	newProtocol func(*run) protocol
 
-	mu     sync.Mutex
+	mu     sync.Mutex // guards the snapshot below, which Report reads
 	counts counts
 	status packet.Status
 }
 
-func newReceiver(name string, from Packets, options []Option, p func(*run) protocol) *Receiver {
-	r := &Receiver{name: name, from: from, protocol: p, config: config{window: packet.DefaultWindow}}
-	for _, o := range options {
-		o(&r.config)
-	}
-	return r
+func newReceiver(name string, from Packets, options []Option, newProtocol func(*run) protocol) *Receiver {
+	return &Receiver{name: name, from: from, newProtocol: newProtocol, config: stagekit.Apply(config{window: packet.DefaultWindow}, options)}
 }
 
-// Name returns the protocol's name: "dca1000", "vita49" or "rtp". Any goroutine may call it.
+// Name returns the protocol's name: "dca1000", "vita49" or "rtp".
 func (r *Receiver) Name() string { return r.name }
 
-// Report accounts for the packets of the present run, as they stood some 20 ms ago, or of the last
-// run, exactly. Any goroutine may call it, and the result is the caller's own.
+// Report returns a copy of the packet counts. During a run they are up to about 20 ms old, and after it they are exact.
+// Any goroutine may call it.
 func (r *Receiver) Report() Report {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -60,120 +58,105 @@ func (r *Receiver) Report() Report {
 	return report
 }
 
-// A run is the state of one call of Produce.
+// A run is the state of one call of Produce, which one goroutine uses. The protocol, sequencer and assembler embed it.
 type run struct {
 	config
 	counts
-	receiver *Receiver
-	from     Packets
-	log      *slog.Logger
-	protocol protocol
-	tracker  tracker
-	frames   assembler
-	patience time.Duration // the silence after which no more is expected of a frame
-	header   header
-	ports    map[uint16]int // some of those to which packets went, in a file
-	warned   map[string]bool
+	receiver     *Receiver
+	from         Packets
+	log          *slog.Logger
+	protocol     protocol
+	sequencer    sequencer
+	frames       assembler
+	format       pipeline.Format // set by the protocol
+	frameTimeout time.Duration   // after this much silence, the last open frame is closed
+	current      dataPacket      // the packet being handled; a local variable would be allocated
+	unusedPorts  map[uint16]bool // up to eight ports to which a file's unused packets went, for the error message
+	warned       map[string]bool
 }
 
-// Produce receives until ctx ends, the file does, or [Frames] have been sent. Only the pipeline calls it.
-// A file that gives no frame is an error, which says what the file holds.
+// Produce receives packets until ctx ends, the file ends, or the [Frames] limit is reached. Only the pipeline calls it.
+// If a file yields no frame, the error describes what the file does hold.
 func (r *Receiver) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err := errors.Join(r.from.check(), r.config.check(r.name, &r.from)); err != nil {
 		return err
 	}
-	n := &run{config: r.config, receiver: r, from: r.from, log: env.Logger(), patience: time.Second, ports: map[uint16]int{}, warned: map[string]bool{}}
-	n.tracker.run, n.frames = n, assembler{run: n, ctx: ctx, env: env}
-	n.protocol = r.protocol(n)
+	state := &run{config: r.config, receiver: r, from: r.from, log: env.Logger(), frameTimeout: time.Second}
+	state.unusedPorts, state.warned = map[uint16]bool{}, map[string]bool{}
+	state.sequencer = sequencer{run: state, restartLog: rate.Sometimes{First: 3, Interval: time.Minute}}
+	state.frames = assembler{run: state, ctx: ctx, env: env}
+	state.protocol = r.newProtocol(state)
 	for {
-		format, err := n.protocol.prepare(ctx)
-		if err != nil {
+		sentBefore := state.frames.sent
+		switch err := state.readInput(ctx); {
+		case err != nil || state.from.live || state.frames.done():
 			return err
-		}
-		if err := n.pass(ctx, format); err != nil || n.from.live || n.frames.done() {
-			return err
-		}
-		if n.frames.sent == 0 {
-			return n.explainEmpty()
-		}
-		if !n.loop {
+		case state.frames.sent == 0:
+			return state.noFrameError()
+		case !state.Loop || state.frames.sent == sentBefore: // looping on a pass that sends nothing would never end
 			return nil
 		}
-		n.frames.times.rewind()
+		state.frames.clock.nextPass()
 	}
 }
 
-// open opens the source, at its start.
-func (n *run) open(ctx context.Context) (packet.Reader, error) {
-	if n.from.rewind != nil {
-		if err := n.from.rewind(); err != nil {
-			return nil, fmt.Errorf("go to the start of the capture: %w", err)
-		}
+// readInput makes one pass over the input.
+func (r *run) readInput(ctx context.Context) (err error) {
+	if err := r.protocol.prepare(ctx); err != nil {
+		return err
 	}
-	return n.from.open(ctx, &n.from)
-}
-
-func (n *run) pass(ctx context.Context, format *pipeline.Format) (err error) {
-	in, err := n.open(ctx)
+	in, err := r.from.open(ctx, &r.from)
 	if err != nil {
 		return err
 	}
 	defer func() {
-		n.publish(in)
+		r.updateReport(in)
 		err = errors.Join(err, in.Close())
 	}()
-	if n.from.paced {
+	if r.from.paced {
 		in = packet.Paced(in, 1)
 	}
-	n.publish(in)
-	if n.from.live {
-		if format != nil { // so that consumers can join before the sensor starts
-			n.frames.setFormat(*format)
+	r.updateReport(in)
+	if r.from.live {
+		if r.format.Size != 0 { // so that consumers can join before the sensor starts
+			r.frames.setFormat(r.format)
 		}
-		n.announce(in.Status())
+		r.logStart(in.Status())
 	}
-	err = n.receive(ctx, in)
-	if !n.from.live && ctx.Err() != nil {
-		n.frames.fail(ctx.Err()) // the rest of a frame is not lost, only unread
+	err = r.receive(ctx, in)
+	if !r.from.live {
+		r.frames.fail(ctx.Err()) // a frame that was only partly read must not count as incomplete
 	}
-	n.tracker.end()
-	if n.frames.err != nil {
-		return n.frames.err
+	r.sequencer.finish()
+	if err == nil && !r.from.live && !r.frames.done() {
+		return r.protocol.checkFile()
 	}
-	if c, ok := n.protocol.(fileChecker); ok && err == nil && !n.from.live && !n.frames.done() {
-		return c.checkFile()
-	}
-	return err
+	return cmp.Or(r.frames.err, err)
 }
 
-// drainFor bounds how long a drain goes on reading what the kernel holds.
-const drainFor = 100 * time.Millisecond
+// drainTimeout limits how long a live receiver reads the packets in the kernel's buffers after its context ends.
+const drainTimeout = 100 * time.Millisecond
 
-func (n *run) receive(ctx context.Context, in packet.Reader) error {
-	var draining time.Time
-	for looked := time.Now(); !n.frames.done(); {
+func (r *run) receive(ctx context.Context, in packet.Reader) error {
+	var drainStart time.Time
+	everyTick := rate.Sometimes{Interval: packet.Tick}
+	for !r.frames.done() {
 		batch, err := in.Read()
 		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
 		}
-		for i := 0; i < len(batch) && !n.frames.done(); i++ {
-			n.take(&batch[i])
+		for i := 0; i < len(batch) && !r.frames.done(); i++ {
+			r.handle(&batch[i])
 		}
-		now := time.Now()
-		if len(batch) == 0 && n.from.live {
-			n.tracker.idle(now.UnixNano())
+		if len(batch) == 0 && r.from.live {
+			r.sequencer.idle(time.Now().UnixNano())
 		}
-		if now.Sub(looked) >= packet.Tick {
-			looked = now
-			n.publish(in)
-		}
+		everyTick.Do(func() { r.updateReport(in) })
 		if ctx.Err() != nil {
-			if draining.IsZero() {
-				draining = now
-			}
-			if !n.from.live || len(batch) == 0 || now.Sub(draining) > drainFor {
+			drainStart = cmp.Or(drainStart, time.Now())
+			if !r.from.live || len(batch) == 0 || time.Since(drainStart) > drainTimeout {
 				return ctx.Err()
 			}
 		}
@@ -181,91 +164,89 @@ func (n *run) receive(ctx context.Context, in packet.Reader) error {
 	return nil
 }
 
-var skipFates = [...]fate{packet.Foreign: foreign, packet.Short: short, packet.Fragment: fragment}
+var skipOutcomes = [...]outcome{packet.Foreign: foreign, packet.Short: short, packet.Fragment: fragment}
 
-func (n *run) take(p *packet.Packet) {
-	n.received++
-	h, f := &n.header, skipFates[p.Skip]
-	if p.Skip == 0 {
-		*h = header{sender: sender{address: p.From, port: p.Port}, arrived: p.Time}
-		f = n.protocol.parse(p.Data, h)
+func (r *run) handle(raw *packet.Packet) {
+	r.Received++
+	p, result := &r.current, skipOutcomes[raw.Skip]
+	if raw.Skip == 0 {
+		*p = dataPacket{sender: sender{address: raw.From, port: raw.Port}, arrived: raw.Time}
+		result = r.protocol.parse(raw.Data, p)
 	}
-	if f == placeable {
-		h.print = fingerprint(p.Data)
-		n.tracker.add(h)
+	if result == hasSamples {
+		p.checksum = checksum(raw.Data)
+		r.sequencer.add(p)
 		return
 	}
-	n.fates[f]++
-	if !n.from.live && p.Port != 0 && (len(n.ports) < 8 || n.ports[p.Port] > 0) {
-		n.ports[p.Port]++
+	r.outcomes[result]++
+	if !r.from.live && raw.Port != 0 && len(r.unusedPorts) < 8 {
+		r.unusedPorts[raw.Port] = true
 	}
 }
 
-// publish brings the report up to date, and says once what is going wrong.
-func (n *run) publish(in packet.Reader) {
-	s, r := in.Status(), n.receiver
-	r.mu.Lock()
-	r.counts, r.status = n.counts, s
-	r.mu.Unlock()
+// updateReport updates the receiver's snapshot, and warns once about each problem that the counts show.
+func (r *run) updateReport(in packet.Reader) {
+	s := in.Status()
+	r.receiver.mu.Lock()
+	r.receiver.counts, r.receiver.status = r.counts, s
+	r.receiver.mu.Unlock()
 	if s.Dropped > 0 {
-		n.warnOnce("the kernel is dropping packets, as this receiver is not keeping up")
+		r.warnOnce("the kernel is dropping packets, as this receiver is not keeping up")
 	}
 	if s.Passed > 0 {
-		n.warnOnce("some packets come through the network stack, not by XDP: they are fragmented, have IP options, or arrive on another interface")
+		r.warnOnce("some packets come through the network stack, not by XDP: they are fragmented, have IP options, or arrive on another interface")
 	}
-	if n.from.live && n.frames.sent == 0 && !n.warned[warnNoFrame] && (n.frames.dropped >= 3 || n.fates[used] == 0 && n.received-uint64(len(n.tracker.held)) >= 32) {
-		n.warnOnce(warnNoFrame, "packets", n.report().String(), "hint", n.protocol.hint())
-	}
-}
-
-const warnNoFrame = "packets are arriving, but no frame has come of them"
-
-func (n *run) warnOnce(text string, args ...any) {
-	if !n.warned[text] {
-		n.warned[text] = true
-		n.log.Warn(text, args...)
+	const noFrame = "packets are arriving, but no frame has come of them"
+	allDiscarded := r.outcomes[used] == 0 && r.Received-uint64(len(r.sequencer.pending)) >= 32
+	if r.from.live && r.frames.sent == 0 && !r.warned[noFrame] && (r.frames.dropped >= 3 || allDiscarded) {
+		r.warnOnce(noFrame, "packets", r.report().String(), "hint", r.protocol.hint())
 	}
 }
 
-func (n *run) announce(s packet.Status) {
-	level, args := slog.LevelInfo, []any{"address", n.from.flow.String(), "source", s.Source}
+func (r *run) warnOnce(text string, args ...any) {
+	if !r.warned[text] {
+		r.warned[text] = true
+		r.log.Warn(text, args...)
+	}
+}
+
+func (r *run) logStart(s packet.Status) {
+	level, args := slog.LevelInfo, []any{"address", r.from.flow.String(), "source", s.Source}
 	if s.Mode != "" {
 		args = append(args, "mode", s.Mode, "zero_copy", s.ZeroCopy, "queues", s.Queues)
 	}
 	if s.Why != "" {
 		level, args = slog.LevelWarn, append(args, "why", s.Why)
 	}
-	if n.frames.err == nil {
-		n.log.Log(context.Background(), level, "waiting for packets", args...)
+	if r.frames.err == nil {
+		r.log.Log(context.Background(), level, "waiting for packets", args...)
 	}
 }
 
-// explainEmpty is the error for a file that gave no frame.
-func (n *run) explainEmpty() error {
+// noFrameError explains why a file yielded no frame.
+func (r *run) noFrameError() error {
 	switch {
-	case n.received == 0:
+	case r.Received == 0:
 		return errors.New("the capture holds no data: it has no packets")
-	case n.frames.dropped > 0:
-		return fmt.Errorf("the capture holds no whole frame of %d bytes (%v): %s, or keep incomplete frames", n.frames.size, n.report(), n.protocol.hint())
+	case r.frames.dropped > 0:
+		return fmt.Errorf("the capture holds no whole frame of %d bytes (%v): %s, or keep incomplete frames", r.frames.size, r.report(), r.protocol.hint())
 	}
-	ports := "none is UDP"
-	if len(n.ports) > 0 {
-		ports = fmt.Sprint("they went to the UDP ports ", slices.Sorted(maps.Keys(n.ports)))
+	where, ports := "", "none is UDP"
+	if r.from.flow.Port != 0 {
+		where = " for " + r.from.flow.String()
 	}
-	where := ""
-	if n.from.flow.Port != 0 {
-		where = " for " + n.from.flow.String()
+	if len(r.unusedPorts) > 0 {
+		ports = fmt.Sprint("they went to the UDP ports ", slices.Sorted(maps.Keys(r.unusedPorts)))
 	}
-	return fmt.Errorf("the capture holds no data%s (%v; %s): %s", where, n.report(), ports, n.protocol.hint())
+	return fmt.Errorf("the capture holds no data%s (%v; %s): %s", where, r.report(), ports, r.protocol.hint())
 }
 
-// describe adds to a format where its capture times come from.
-func (n *run) describe(f pipeline.Format, clock pipeline.Clock, fromSensor bool) pipeline.Format {
+// setTimeSource records in r.format which clock the capture times are on, and where they come from.
+func (r *run) setTimeSource(clock pipeline.Clock, fromSensor bool) {
 	attrs := map[string]string{"time_source": "arrival"}
-	maps.Copy(attrs, f.Attrs)
+	maps.Copy(attrs, r.format.Attrs)
 	if fromSensor {
 		attrs["time_source"] = "sensor"
 	}
-	f.Clock, f.Attrs = clock, attrs
-	return f
+	r.format.Clock, r.format.Attrs = clock, attrs
 }

@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -9,102 +10,99 @@ import (
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// RTP returns a receiver of raw video, as RFC 4175 and ST 2110-20 send it. The frames have the session's
-// layout, which is that of the wire, with the two fields of an interlaced frame woven.
+// RTP returns a receiver for uncompressed video in the format of RFC 4175 and ST 2110-20. Frames keep the pixel layout
+// of the packets, which the session describes. The two fields of an interlaced frame are woven together.
 //
-// The session fills in what from leaves open: the port, a multicast group and the sender.
-// Packets that contradict its size, depth, sampling or interlace end the run with an error.
-// Capture times are the RTP timestamps: TAI if the session says PTP, and else the device's own.
+// If from names no port, multicast group or sender, the session supplies them. Packets that contradict the session's
+// size, depth, sampling or interlace are an error. Capture times are the RTP timestamps, which are on [pipeline.TAI]
+// if the session uses PTP, and on [pipeline.DeviceClock] if not.
 func RTP(from Packets, session Session, options ...Option) *Receiver {
 	to := session.Destination
-	if from.flow.Port == 0 {
-		from.flow.Port = to.Port()
-	}
+	from.flow.Port = cmp.Or(from.flow.Port, to.Port())
 	if !from.flow.Address.IsValid() && from.flow.Port == to.Port() && to.Addr().IsMulticast() {
 		from.flow.Address = to.Addr()
 	}
 	if !from.flow.Sender.IsValid() && from.flow.Address == to.Addr() {
 		from.flow.Sender = session.Sender
 	}
-	return newReceiver(nameRTP, from, options, func(n *run) protocol { return &rtp{run: n, session: session} })
+	return newReceiver(nameRTP, from, options, func(r *run) protocol { return &rtp{run: r, session: session} })
 }
 
 const (
-	rtpHeader, rowHeader = 12, 6
-	ticksPerSecond       = 90000
+	rtpHeaderBytes, rowHeaderBytes = 12, 6
+	ticksPerSecond                 = 90000
 )
 
-// Positions in a frame follow the wire: the rows of the first field, then those of the second.
+// rtp is the RTP protocol. Positions in a frame are in wire order: the rows of the first field, then those of the second.
 type rtp struct {
 	*run
 	session                 Session
-	format                  pipeline.Format
-	groupBytes, groupPixels int64
-	row, size               int64    // bytes
-	rows                    [2]int64 // in each field
+	groupBytes, groupPixels int64 // see pixelGroups
+	rowBytes, size          int64
+	fieldRows               [2]int64
 	check                   sdpCheck
 
-	sender           sender  // of the run
-	packets, bytes   int64   // seen, for their mean length
-	mark             header  // the last packet that began a frame
-	perFrame, period float64 // a frame's packets and ticks, once two such packets have shown them
-	last             uint32  // the timestamp of the newest frame
-	ticks            int64   // the same, unwrapped
+	sender                   sender     // of the current series
+	totalPackets, totalBytes int64      // for the mean length of a packet
+	frameStart               dataPacket // the latest packet that was the first of its frame
+	framePackets, frameTicks float64    // measured between two such packets; 0 until then
+	newestStamp              uint32     // of the newest frame
+	newestTicks              int64      // the same timestamp, unwrapped
 }
 
-func (r *rtp) prepare(context.Context) (_ *pipeline.Format, err error) {
+func (r *rtp) prepare(context.Context) (err error) {
 	if r.format, err = r.session.format(); err != nil {
-		return nil, err
+		return err
 	}
 	l := r.session.Layout
 	r.groupBytes, r.groupPixels = pixelGroups[l.Pixels][0], pixelGroups[l.Pixels][1]
-	r.size, r.row, r.rows = int64(r.format.Size), int64(r.format.Size/l.Height), [2]int64{int64(l.Height)}
+	r.size, r.rowBytes, r.fieldRows = int64(r.format.Size), int64(r.format.Size/l.Height), [2]int64{int64(l.Height)}
 	if r.session.Segmented || l.Scan != "" && l.Scan != video.Progressive {
-		r.frames.fieldRow, r.rows = r.row, [2]int64{int64(l.Height+1) / 2, int64(l.Height) / 2}
+		r.frames.fieldRowBytes, r.fieldRows = r.rowBytes, [2]int64{int64(l.Height+1) / 2, int64(l.Height) / 2}
 	}
 	clock := pipeline.DeviceClock
 	if r.session.PTP {
 		clock = pipeline.TAI
 	}
-	r.format = r.describe(r.format, clock, true)
-	return &r.format, nil
+	r.setTimeSource(clock, true)
+	return nil
 }
 
-// A segment is part of a row.
+// A segment is the part of a row that one row header describes. A packet has all its row headers, and then their pixels.
 type segment struct {
-	at, length  int64
+	pos, length int64
 	line, pixel int64
 	field       uint8
 	more        bool // another row header follows
-	ok          bool // it lies in the picture
+	fits        bool // the segment lies inside the session's picture
 }
 
-func (s segment) end() int64 { return s.at + s.length }
+func (s segment) end() int64 { return s.pos + s.length }
 
 func (s segment) String() string {
 	return fmt.Sprintf("%d bytes from pixel %d of row %d%s", s.length, s.pixel, s.line, [2]string{1: " of the second field"}[s.field])
 }
 
-func (r *rtp) segment(b []byte) (s segment) {
+func (r *rtp) parseRowHeader(b []byte) (s segment) {
 	s.line, s.pixel = int64(be.Uint16(b[2:])&0x7fff), int64(be.Uint16(b[4:])&0x7fff)
 	s.length, s.field, s.more = int64(be.Uint16(b)), b[2]>>7, b[4]>>7 != 0
-	within := s.pixel / r.groupPixels * r.groupBytes
-	s.at = (int64(s.field)*r.rows[0]+s.line)*r.row + within
-	s.ok = s.line < r.rows[s.field] && s.pixel%r.groupPixels == 0 && s.length%r.groupBytes == 0 && within+s.length <= r.row
+	column := s.pixel / r.groupPixels * r.groupBytes
+	s.pos = (int64(s.field)*r.fieldRows[0]+s.line)*r.rowBytes + column
+	s.fits = s.line < r.fieldRows[s.field] && s.pixel%r.groupPixels == 0 && s.length%r.groupBytes == 0 && column+s.length <= r.rowBytes
 	return s
 }
 
-func (r *rtp) parse(data []byte, h *header) fate {
+func (r *rtp) parse(data []byte, p *dataPacket) outcome {
 	switch {
-	case len(data) < rtpHeader:
+	case len(data) < rtpHeaderBytes:
 		return short
 	case data[0]>>6 == 2 && data[1] >= 200 && data[1] <= 207 && int(data[1]&127) != r.session.PayloadType:
 		return notData // RTCP
 	case data[0]>>6 != 2 || int(data[1]&127) != r.session.PayloadType:
 		return foreign
 	}
-	start, end := rtpHeader+4*int(data[0]&15), len(data)
-	if data[0]&0x10 != 0 { // an extension
+	start, end := rtpHeaderBytes+4*int(data[0]&15), len(data)
+	if data[0]&0x10 != 0 { // a header extension
 		if start += 4; start <= end {
 			start += 4 * int(be.Uint16(data[start-2:]))
 		}
@@ -112,64 +110,65 @@ func (r *rtp) parse(data []byte, h *header) fate {
 	if data[0]&0x20 != 0 { // padding
 		end -= int(data[end-1])
 	}
-	if start+2 > end {
+	if start+2 > end { // the payload starts with the high half of the extended sequence number
 		return short
 	}
-	h.sender.id, h.stamp.fraction = be.Uint32(data[8:]), int64(be.Uint32(data[4:]))
-	h.count, h.payload = int64(be.Uint16(data[start:]))<<16|int64(be.Uint16(data[2:])), data[start+2:end]
-	h.marker = data[1]>>7 != 0
-	b, fits := h.payload, true
-	for more := true; more; b = b[rowHeader:] {
-		if len(b) < rowHeader {
+	p.sender.id, p.stamp.fraction, p.marker = be.Uint32(data[8:]), int64(be.Uint32(data[4:])), data[1]>>7 != 0
+	p.counter, p.payload = int64(be.Uint16(data[start:]))<<16|int64(be.Uint16(data[2:])), data[start+2:end]
+	b, fits := p.payload, true
+	for more := true; more; b = b[rowHeaderBytes:] {
+		if len(b) < rowHeaderBytes {
 			return short
 		}
-		s := r.segment(b)
-		if h.length == 0 {
-			h.offset, h.stamp.field = s.at, s.field
+		s := r.parseRowHeader(b)
+		if p.length == 0 {
+			p.offset, p.stamp.field = s.pos, s.field
 		}
-		more, fits = s.more, fits && (s.length == 0 || s.ok && s.field == h.stamp.field)
-		h.length += s.length
+		more, fits = s.more, fits && (s.length == 0 || s.fits && s.field == p.stamp.field)
+		p.length += s.length
 	}
-	if h.length == 0 || h.length > int64(len(b)) {
+	if p.length == 0 || p.length > int64(len(b)) {
 		return short
 	}
-	if r.compare(h); !fits {
+	r.checkPacket(p)
+	if !fits {
 		return outOfRange
 	}
-	return placeable
+	return hasSamples
 }
 
-// step counts the frames between two packets by how many bytes the packets between them must have
-// held. Timestamps cannot say, as the frame rate may be unknown, or may vary.
-func (r *rtp) step(ref, h *header) (packets, bytes int64, ok bool) {
-	ticks := int64(int32(h.stamp.fraction - ref.stamp.fraction))
-	packets = int64(int16(h.count - ref.count))
-	extended := h.count>>16 != ref.count>>16 // some senders never advance the high half
+// distance estimates the number of frames between two packets from the mean length of a packet. The timestamps cannot
+// give that number, because the frame rate may be unknown or may vary.
+func (r *rtp) distance(ref, p *dataPacket) (packets, bytes int64, ok bool) {
+	ticks := int64(int32(p.stamp.fraction - ref.stamp.fraction))
+	packets = int64(int16(p.counter - ref.counter))
+	extended := p.counter>>16 != ref.counter>>16 // some senders never advance the high half
 	if extended {
-		packets = int64(int32(h.count - ref.count))
+		packets = int64(int32(p.counter - ref.counter))
 	}
-	if ticks > 10*ticksPerSecond+max(h.arrived-ref.arrived, 0)/1e9*ticksPerSecond {
+	if ticks > 10*ticksPerSecond+max(p.arrived-ref.arrived, 0)/1e9*ticksPerSecond { // far more time than has really passed
 		return 0, 0, false
 	}
-	mean := float64(h.length+ref.length) / 2
-	if r.perFrame > 0 && h.sender == r.sender {
-		mean = float64(r.size) / r.perFrame
-	} else if r.packets > 0 {
-		mean = float64(r.bytes) / float64(r.packets)
+	meanLength := float64(p.length+ref.length) / 2
+	if r.framePackets > 0 && p.sender == r.sender {
+		meanLength = float64(r.size) / r.framePackets
+	} else if r.totalPackets > 0 {
+		meanLength = float64(r.totalBytes) / float64(r.totalPackets)
 	}
-	// After an outage, the timestamps must bear out the gap. They also say how often 16 bits have wrapped.
-	if far := packets <= 0 || packets > int64(r.window); far && ticks > 0 && ref == &r.tracker.newest && r.period > 0 {
-		expected := float64(ticks) / r.period * r.perFrame
+	// After an outage, the timestamps must confirm the gap. They also show how many times a 16-bit counter has wrapped.
+	if far := packets <= 0 || packets > int64(r.window); far && ticks > 0 && ref == &r.sequencer.newest && r.frameTicks > 0 {
+		expected := float64(ticks) / r.frameTicks * r.framePackets
 		if !extended {
 			packets += 1 << 16 * int64(math.Round((expected-float64(packets))/(1<<16)))
 		}
-		if math.Abs(expected-float64(packets)) > 2*r.perFrame+expected/50 {
+		if math.Abs(expected-float64(packets)) > 2*r.framePackets+expected/50 {
 			return 0, 0, false
 		}
 	}
-	within := h.offset - ref.offset
-	frames := int64(math.Round((float64(packets)*mean - float64(within) - float64(h.length-ref.length)/2) / float64(r.size)))
-	switch fields := int64(h.stamp.field) - int64(ref.stamp.field); {
+	withinFrame := p.offset - ref.offset
+	frames := int64(math.Round((float64(packets)*meanLength - float64(withinFrame) - float64(p.length-ref.length)/2) / float64(r.size)))
+	// Different timestamps mean different frames, unless they are those of a frame's two fields.
+	switch fields := int64(p.stamp.field) - int64(ref.stamp.field); {
 	case ticks == 0:
 		frames = 0
 	case ticks > 0:
@@ -177,82 +176,85 @@ func (r *rtp) step(ref, h *header) (packets, bytes int64, ok bool) {
 	default:
 		frames = min(frames, -1-min(fields, 0))
 	}
-	return packets, frames*r.size + within, ticks == 0 || packets != 0 && ticks > 0 == (packets > 0)
+	return packets, frames*r.size + withinFrame, ticks == 0 || packets != 0 && ticks > 0 == (packets > 0)
 }
 
-func (r *rtp) learn(packets []held) {
-	if r.packets == 0 {
+func (r *rtp) calibrate(packets []dataPacket) {
+	if r.totalPackets == 0 {
 		for i := range packets {
-			r.packets, r.bytes = r.packets+1, r.bytes+packets[i].length
+			r.totalPackets, r.totalBytes = r.totalPackets+1, r.totalBytes+packets[i].length
 		}
 	}
 }
 
-func (r *rtp) begin(h *header) (pipeline.Format, int64, error) {
-	h.number, h.at = 0, h.offset
-	if h.sender != r.sender && r.restarts > 0 { // its packets may be of another length
-		r.packets, r.bytes = 1, h.length
+func (r *rtp) begin(p *dataPacket) (int64, error) {
+	p.seq, p.pos = 0, p.offset
+	if p.sender != r.sender && r.Restarts > 0 { // the new sender's packets may have another length
+		r.totalPackets, r.totalBytes = 1, p.length
 	}
-	r.sender, r.last, r.ticks = h.sender, uint32(h.stamp.fraction), h.stamp.fraction
+	r.sender, r.newestStamp, r.newestTicks = p.sender, uint32(p.stamp.fraction), p.stamp.fraction
 	if r.session.PTP {
-		// The timestamp wraps every 13 hours, so the arrival need be only that close to the truth.
-		near := h.arrived / 1e9 * ticksPerSecond
-		r.ticks = near + int64(int32(r.last-r.session.ClockOffset-uint32(near)))
+		// The arrival time supplies the high bits. The timestamp wraps every 13 hours, so this host's clock can be hours off.
+		arrival := p.arrived / 1e9 * ticksPerSecond
+		r.newestTicks = arrival + int64(int32(r.newestStamp-r.session.ClockOffset-uint32(arrival)))
 	}
-	r.mark, r.perFrame, r.period = header{}, 0, 0
-	return r.format, 0, nil
+	r.frameStart, r.framePackets, r.frameTicks = dataPacket{}, 0, 0
+	return 0, nil
 }
 
-func (r *rtp) place(h *header) fate {
-	r.packets, r.bytes = r.packets+1, r.bytes+h.length
-	if h.at < h.offset {
+func (r *rtp) place(p *dataPacket) outcome {
+	r.totalPackets, r.totalBytes = r.totalPackets+1, r.totalBytes+p.length
+	if p.pos < p.offset { // the packet belongs before frame 0
 		return late
 	}
-	if h.offset == 0 {
-		if frames := (h.at - r.mark.at) / r.size; r.mark.length > 0 && frames != 0 && max(frames, -frames) <= 4 {
-			r.perFrame = float64(h.number-r.mark.number) / float64(frames)
-			r.period = float64(int32(h.stamp.fraction-r.mark.stamp.fraction)) / float64(frames)
+	if p.offset == 0 {
+		if frames := (p.pos - r.frameStart.pos) / r.size; r.frameStart.length > 0 && frames != 0 && max(frames, -frames) <= 4 {
+			r.framePackets = float64(p.seq-r.frameStart.seq) / float64(frames)
+			r.frameTicks = float64(int32(p.stamp.fraction-r.frameStart.stamp.fraction)) / float64(frames)
 		}
-		r.mark = *h
+		r.frameStart = *p
 	}
-	f, fresh, why := r.frames.frame((h.at-h.offset)/r.size, h)
+	f, opened, result := r.frames.frameFor((p.pos-p.offset)/r.size, p)
 	if f == nil {
-		return why
+		return result
 	}
-	f.unended = (fresh || f.unended) && (!h.marker || r.fieldEnd(h.stamp.field) != r.size)
-	if own := &f.stamps[h.stamp.field]; *own < 0 {
-		*own = h.stamp.fraction
-		if fresh || h.stamp.field == 0 {
-			ticks := r.ticks + int64(int32(uint32(*own)-r.last))
+	f.awaitsMarker = (opened || f.awaitsMarker) && (!p.marker || r.fieldEnd(p.stamp.field) != r.size)
+	if stamp := &f.stamps[p.stamp.field]; *stamp < 0 {
+		*stamp = p.stamp.fraction
+		if opened || p.stamp.field == 0 {
+			ticks := r.newestTicks + int64(int32(uint32(*stamp)-r.newestStamp))
 			f.captured = ticks/ticksPerSecond*1e9 + ticks%ticksPerSecond*1e9/ticksPerSecond
-			if ticks > r.ticks {
-				r.last, r.ticks = uint32(*own), ticks
+			if ticks > r.newestTicks {
+				r.newestStamp, r.newestTicks = uint32(*stamp), ticks
 			}
 		}
-	} else if *own != h.stamp.fraction {
+	} else if *stamp != p.stamp.fraction {
 		return outOfRange
 	}
-	headers := rowHeader
-	for h.payload[headers-2]>>7 != 0 {
-		headers += rowHeader
+	// parse has checked that the row headers and their pixels are all there.
+	headerBytes := rowHeaderBytes
+	for p.payload[headerBytes-2]>>7 != 0 {
+		headerBytes += rowHeaderBytes
 	}
-	result, data := outOfRange, h.payload[headers:]
-	for i := 0; i < headers; i += rowHeader {
-		s := r.segment(h.payload[i:])
-		if s.length > 0 && f.filled.add(s.at, s.at+s.length) {
-			if result = overrun; f.data != nil {
-				at, _ := r.frames.locate(s.at)
-				result = used
-				copy(f.data[at:at+s.length], data)
-			}
+	result, pixels := outOfRange, p.payload[headerBytes:]
+	for i := 0; i < headerBytes; i += rowHeaderBytes {
+		s := r.parseRowHeader(p.payload[i:])
+		switch {
+		case s.length == 0 || !f.filled.add(s.pos, s.end()):
+		case f.data == nil:
+			result = overrun
+		default:
+			offset, _ := r.frames.slotOffset(s.pos)
+			copy(f.data[offset:offset+s.length], pixels)
+			result = used
 		}
-		data = data[s.length:]
+		pixels = pixels[s.length:]
 	}
 	return result
 }
 
 func (r *rtp) hint() string {
-	if r.frames.dropped > 0 || r.fates[outOfRange] > 0 {
+	if r.frames.dropped > 0 || r.outcomes[outOfRange] > 0 {
 		return fmt.Sprintf("check that the SDP is this sender's: it says %v", r.session.Layout)
 	}
 	return fmt.Sprintf("no packet is RTP video with the payload type %d", r.session.PayloadType)

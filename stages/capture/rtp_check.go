@@ -2,122 +2,125 @@ package capture
 
 import "fmt"
 
-// wrongPictures is how many must contradict the SDP, with no right one between them. A damaged packet spoils one.
-const wrongPictures = 3
+// maxMismatches pictures that contradict the SDP, with no complete one between them, are an error. One damaged packet
+// can spoil one picture.
+const maxMismatches = 3
 
 // An sdpCheck compares a sender's packets with the session as they arrive, before they are placed. A picture is a
-// field, or a progressive frame. Lost and reordered packets are no evidence: only successive ones are compared.
+// field or a progressive frame. Only consecutive packets are compared, so loss and reordering do not count as mismatches.
 type sdpCheck struct {
-	// The last packet.
-	sender sender
-	count  int64
-	stamp  stamp
-	last   segment
+	// The previous packet.
+	sender  sender
+	counter int64
+	stamp   timestamp
+	last    segment
 
-	// Its picture.
-	filled  coverage
-	marked  bool // a packet that fits had the marker
-	spilled bool // a packet did not fit
-	wrong   bool
+	// The current picture.
+	filled     coverage
+	ended      bool // a packet that fits had the marker
+	overflowed bool // a packet did not fit
+	mismatch   bool
 
-	evidence string
-	strikes  [2]int  // for each field
-	proven   [2]bool // it has been right
-	lost     uint64  // the count before the wrong pictures, whose discarded packets pass for lost ones
+	evidence   string
+	mismatches [2]int  // for each field, since its last complete picture
+	matched    [2]bool // the field has had a complete picture
+	lostBefore uint64  // Report.Lost before the mismatches, whose discarded packets look like lost ones
 }
 
-// compare is given a packet whose row headers are all there.
-func (r *rtp) compare(h *header) {
+// checkPacket requires a packet that has all its row headers.
+func (r *rtp) checkPacket(p *dataPacket) {
 	c := &r.check
-	if t := &r.tracker; t.running && h.sender != t.newest.sender && h.arrived-t.heard < quiet {
-		return
+	if s := &r.sequencer; s.active && p.sender != s.newest.sender && p.arrived-s.lastArrival < silenceTimeout {
+		return // a second sender, which is being ignored
 	}
-	successive := h.sender == c.sender && uint16(h.count-c.count) == 1
-	if h.sender != c.sender {
-		*c = sdpCheck{sender: h.sender, stamp: h.stamp, filled: c.filled[:0], lost: r.lost}
-	} else if h.stamp != c.stamp {
-		if successive {
-			r.checkEnd()
+	consecutive := p.sender == c.sender && uint16(p.counter-c.counter) == 1
+	if p.sender != c.sender {
+		*c = sdpCheck{sender: p.sender, stamp: p.stamp, filled: c.filled[:0], lostBefore: r.Lost}
+	} else if p.stamp != c.stamp {
+		if consecutive {
+			r.checkLastSegment()
 		}
-		r.judge()
-		c.stamp, c.last = h.stamp, segment{}
+		r.endPicture()
+		c.stamp, c.last = p.stamp, segment{}
 	}
 	fits := true
-	for b, more := h.payload, true; more; b = b[rowHeader:] {
-		s := r.segment(b)
-		if more = s.more; s.length == 0 {
-			continue
-		}
+	for b, more := p.payload, true; more; b = b[rowHeaderBytes:] {
+		s := r.parseRowHeader(b)
+		more = s.more
 		switch {
-		case !s.ok && !c.spilled:
-			c.spilled, c.wrong, c.evidence = true, c.wrong || successive, fmt.Sprintf("a packet holds %v", s)
-		case !s.ok:
-			c.wrong = c.wrong || successive
-		case successive && c.last.ok && c.last.end() != s.at && !c.wrong:
-			c.wrong, c.evidence = true, fmt.Sprintf("%v are followed by %v", c.last, s)
+		case s.length == 0:
+			continue
+		case !s.fits:
+			if !c.overflowed {
+				c.evidence = fmt.Sprintf("a packet holds %v", s)
+			}
+			fits, c.overflowed, c.mismatch = false, true, c.mismatch || consecutive
+		default:
+			if consecutive && c.last.fits && c.last.end() != s.pos && !c.mismatch {
+				c.mismatch, c.evidence = true, fmt.Sprintf("%v are followed by %v", c.last, s)
+			}
+			c.filled.add(s.pos, s.end())
 		}
-		if fits = fits && s.ok; s.ok {
-			c.filled.add(s.at, s.end())
-		}
-		c.last, successive = s, true
+		c.last, consecutive = s, true
 	}
-	c.count, c.marked = h.count, c.marked || h.marker && fits
-	if h.marker {
-		r.checkEnd()
+	c.counter, c.ended = p.counter, c.ended || p.marker && fits
+	if p.marker {
+		r.checkLastSegment()
 	}
-	if c.spilled && !c.marked && r.pictureIsFull() { // the stream's is larger, and this one would be sent cropped
-		r.frames.fail(r.mismatch())
+	if c.overflowed && !c.ended && r.pictureIsFull() { // the sender's picture is larger, and this one would be sent cropped
+		r.frames.fail(r.mismatchError())
 	}
 }
 
-// checkEnd is for a picture whose last packet has come.
-func (r *rtp) checkEnd() {
-	if c := &r.check; c.last.ok && c.last.end() != r.fieldEnd(c.stamp.field) && !c.wrong {
-		c.wrong, c.evidence = true, fmt.Sprintf("a picture ends with %v", c.last)
+// checkLastSegment checks that a picture whose last packet has arrived ends where the session says.
+func (r *rtp) checkLastSegment() {
+	if c := &r.check; c.last.fits && c.last.end() != r.fieldEnd(c.stamp.field) && !c.mismatch {
+		c.mismatch, c.evidence = true, fmt.Sprintf("a picture ends with %v", c.last)
 	}
 }
 
 // fieldEnd returns the position after a field's last byte.
-func (r *rtp) fieldEnd(field uint8) int64 { return (r.rows[0] + int64(field)*r.rows[1]) * r.row }
+func (r *rtp) fieldEnd(field uint8) int64 {
+	return (r.fieldRows[0] + int64(field)*r.fieldRows[1]) * r.rowBytes
+}
 
 func (r *rtp) pictureIsFull() bool {
-	c, field := &r.check, r.check.stamp.field
-	end := r.fieldEnd(field)
-	return len(c.filled) == 1 && c.filled[0] == span{end - r.rows[field]*r.row, end}
+	field := r.check.stamp.field
+	return r.check.filled.is(r.fieldEnd(field)-r.fieldRows[field]*r.rowBytes, r.fieldEnd(field))
 }
 
-// judge ends a picture.
-func (r *rtp) judge() {
+func (r *rtp) endPicture() {
 	c, field := &r.check, r.check.stamp.field
 	if r.pictureIsFull() {
-		c.strikes[field], c.proven[field] = 0, true
-	} else if c.wrong {
-		c.strikes[field]++
+		c.mismatches[field], c.matched[field] = 0, true
+	} else if c.mismatch {
+		c.mismatches[field]++
 	}
-	if c.strikes == [2]int{} {
-		c.lost = r.lost
+	if c.mismatches == [2]int{} {
+		c.lostBefore = r.Lost
 	}
-	c.filled, c.marked, c.spilled, c.wrong = c.filled[:0], false, false, false
-	if c.strikes[field] >= wrongPictures {
-		r.frames.fail(r.mismatch())
+	c.filled, c.ended, c.overflowed, c.mismatch = c.filled[:0], false, false, false
+	if c.mismatches[field] >= maxMismatches {
+		r.frames.fail(r.mismatchError())
 	}
 }
 
-// checkFile is for a file that is too short to have shown more.
+// checkFile rejects a file that never matched the session, but is too short to reach maxMismatches.
 func (r *rtp) checkFile() error {
-	r.judge()
-	for field, strikes := range r.check.strikes {
-		if strikes > 0 && !r.check.proven[field] {
-			return r.mismatch()
+	r.endPicture()
+	for field, mismatches := range r.check.mismatches {
+		if mismatches > 0 && !r.check.matched[field] {
+			return r.mismatchError()
 		}
 	}
 	return r.frames.err
 }
 
-// mismatch returns the error that ends the run, and takes back the losses that only seemed to be.
-func (r *rtp) mismatch() error {
-	r.lost = r.check.lost
+// mismatchError returns the error that ends the run. It also removes from the report the losses that the mismatch caused.
+func (r *rtp) mismatchError() error {
+	r.Lost = r.check.lostBefore
 	l := r.session.Layout
 	return fmt.Errorf("the SDP does not match the stream: it says %v, in %d rows of %d bytes (interlaced: %t), but %s: "+
-		"check that the SDP is this sender's, with its width, height, depth, sampling and interlace", l, l.Height, r.row, r.rows[1] > 0, r.check.evidence)
+		"check that the SDP is this sender's, with its width, height, depth, sampling and interlace",
+		l, l.Height, r.rowBytes, r.fieldRows[1] > 0, r.check.evidence)
 }

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages/video"
 )
@@ -20,9 +21,7 @@ func TestST2110IsNarrowRangeUnlessItSaysOtherwise(t *testing.T) {
 		"":                                 {0, 16, 235}, // as ffmpeg sends it
 	} {
 		session, err := ParseSDP(strings.NewReader("m=video 5004 RTP/AVP 96\na=rtpmap:96 raw/90000\na=fmtp:96 sampling=RGB; width=1; height=1; depth=8" + parameters))
-		if err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, err)
 		packet := []byte{0x80, 0x80 | 96, 15: 3, 20: 0, 16, 235}
 		got, err := pipelinetest.Run(t.Context(), RTP(fromBytes(pt.Capture(t, 5004, packet)), session), video.RGB())
 		if data := slices.Concat(got.Payloads()...); err != nil || !bytes.Equal(data, want) {
@@ -33,9 +32,7 @@ func TestST2110IsNarrowRangeUnlessItSaysOtherwise(t *testing.T) {
 
 func layoutOf(t *testing.T, text string) video.Layout {
 	l, err := video.ParseLayout(text)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return l
 }
 

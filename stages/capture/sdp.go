@@ -10,24 +10,25 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// A Session describes a stream of raw video over RTP, as an SDP file does. It is a plain value,
-// which [ParseSDP] or the caller fills in.
+// A Session describes a stream of raw video over RTP, as an SDP file does. Get one from [ParseSDP],
+// or fill it in yourself.
 type Session struct {
-	// Layout has the Pixels UYVY, UYVP, RGB24 or BGR24, and no Stride.
+	// Layout must have the Pixels UYVY, UYVP, RGB24 or BGR24, and no Stride.
 	Layout video.Layout
 	// Segmented says that progressive frames are sent as two fields. Interlaced ones always are.
 	Segmented bool
-	// PayloadType is that of the video's packets, from 0 to 127. Others are foreign.
+	// PayloadType is the RTP payload type of the video, from 0 to 127. Other packets are discarded as "foreign".
 	PayloadType int
-	// Destination is where the packets go. Its address is not valid if the SDP gives none, or a name.
+	// Destination is where the packets go. Its address is not valid if the SDP has no address, or has a host name.
 	Destination netip.AddrPort
 	// Sender is valid if the SDP has a source filter.
 	Sender netip.Addr
-	// PTP says that a timestamp is ClockOffset plus the 90 kHz ticks of TAI, as in ST 2110.
+	// PTP says that timestamps are TAI in 90 kHz ticks, plus ClockOffset, as in ST 2110.
 	PTP bool
 	// ClockOffset is the value of a=mediaclk:direct=. It is 0 in ST 2110.
 	ClockOffset uint32
@@ -35,25 +36,22 @@ type Session struct {
 
 const (
 	maxSDP       = 64 << 10
-	maxDimension = 1<<15 - 1 // what a row header can address
+	maxDimension = 1<<15 - 1 // the largest row or pixel number in a row header
 )
 
-// A section is the session's part of an SDP file, or one medium's: each line's values, by "c" or by
-// the name of the attribute.
+// A section holds the session-level lines of an SDP file, or those of one medium. The key is a line's letter, or for an
+// "a=" line the attribute's name.
 type section map[string][]string
 
 // ParseSDP reads a session description of up to 64 KiB, and returns its first stream of raw video.
-// It does not keep or close r.
+// The text may be UTF-8, or UTF-16 with a byte order mark. ParseSDP does not close r.
 func ParseSDP(r io.Reader) (Session, error) {
-	text, err := io.ReadAll(io.LimitReader(r, maxSDP+1))
+	text, err := stagekit.ReadText(r, maxSDP)
 	if err != nil {
 		return Session{}, err
 	}
-	if len(text) > maxSDP {
-		return Session{}, errors.New("it is over 64 KiB, so it is not an SDP file")
-	}
 	sections := []section{{}}
-	for _, line := range strings.FieldsFunc(strings.TrimPrefix(string(text), "\ufeff"), func(c rune) bool { return c == '\r' || c == '\n' }) {
+	for line := range strings.Lines(string(text)) {
 		key, value, _ := strings.Cut(strings.ToLower(line), "=")
 		if key = strings.TrimSpace(key); key == "m" {
 			sections = append(sections, section{})
@@ -75,13 +73,13 @@ func ParseSDP(r io.Reader) (Session, error) {
 		}
 	}
 	if len(others) > 0 {
-		return Session{}, fmt.Errorf("it describes %.80q, not raw video: only RFC 4175 and ST 2110-20 (raw/90000) are read", strings.Join(others, ", "))
+		return Session{}, fmt.Errorf("it describes %.80q, not raw video: only RFC 4175 and ST 2110-20 (raw/90000) are supported", strings.Join(others, ", "))
 	}
 	return Session{}, errors.New("it describes no raw video: an SDP file for that has an m=video line, then a=rtpmap:N raw/90000")
 }
 
 func parseMedium(session, medium section, payloadType string) (s Session, err error) {
-	// words returns those of the medium's line, or else the session's, with empty ones after them.
+	// words splits the medium's line, or else the session's. Five empty words are added, so that indexing is safe.
 	words := func(key string) []string {
 		return append(strings.Fields(cmp.Or(append(append(medium[key], session[key]...), "")...)), make([]string, 5)...)
 	}
@@ -96,7 +94,7 @@ func parseMedium(session, medium section, payloadType string) (s Session, err er
 	host, _, _ := strings.Cut(words("c")[2], "/")
 	address, _ := netip.ParseAddr(host)
 	s.Destination = netip.AddrPortFrom(address, uint16(port))
-	if filter := words("source-filter"); filter[0] == "incl" && len(filter) == 5+5 { // of one source
+	if filter := words("source-filter"); filter[0] == "incl" && len(filter) == 5+5 { // exactly one source
 		s.Sender, _ = netip.ParseAddr(filter[4])
 	}
 	if offset, direct := strings.CutPrefix(words("mediaclk")[0], "direct="); direct && strings.HasPrefix(words("ts-refclk")[0], "ptp=") {
@@ -107,8 +105,8 @@ func parseMedium(session, medium section, payloadType string) (s Session, err er
 	for _, line := range medium["fmtp"] {
 		if i := strings.IndexAny(line, " \t"); i >= 0 && line[:i] == payloadType {
 			for parameter := range strings.SplitSeq(line[i:], ";") {
-				key, value, valued := strings.Cut(parameter, "=")
-				if !valued {
+				key, value, hasValue := strings.Cut(parameter, "=")
+				if !hasValue {
 					value = "1"
 				}
 				parameters[strings.TrimSpace(key)] = strings.TrimSpace(value)
@@ -134,7 +132,7 @@ func (s *Session) setLayout(p map[string]string) (err error) {
 	}
 	l := &s.Layout
 	if l.Pixels = samplings[p["sampling"]+" "+p["depth"]]; l.Pixels == "" {
-		return fmt.Errorf("sampling %.20q at depth %.8q is not read: send YCbCr-4:2:2 at 8 or 10 bits, or RGB or BGR at 8", p["sampling"], p["depth"])
+		return fmt.Errorf("sampling %.20q at depth %.8q is not supported: send YCbCr-4:2:2 at 8 or 10 bits, or RGB or BGR at 8", p["sampling"], p["depth"])
 	}
 	number := func(what, text string) int {
 		n, e := strconv.ParseUint(text, 10, 31)
@@ -154,7 +152,8 @@ func (s *Session) setLayout(p map[string]string) (err error) {
 		l.Rate = pipeline.Rate{Num: number("frame rate", num), Den: number("frame rate", cmp.Or(den, "1"))}
 	}
 	isSet := func(key string) bool { return p[key] != "" && p[key] != "0" && p[key] != "false" }
-	if l.Scan, s.Segmented = video.Progressive, isSet("segmented"); isSet("interlace") && !s.Segmented {
+	l.Scan, s.Segmented = video.Progressive, isSet("segmented")
+	if isSet("interlace") && !s.Segmented {
 		l.Scan = video.TopFirst
 	}
 	colours, _, _ := strings.Cut(p["colorimetry"], "-")
@@ -170,7 +169,7 @@ func (s *Session) setLayout(p map[string]string) (err error) {
 	return err
 }
 
-// decimalRate takes 29.97 for 30000/1001.
+// decimalRate converts a decimal frame rate to a fraction. It reads 29.97 as 30000/1001.
 func decimalRate(fps float64) pipeline.Rate {
 	switch whole := math.Round(fps); {
 	case whole == fps:
@@ -181,7 +180,7 @@ func decimalRate(fps float64) pipeline.Rate {
 	return pipeline.Rate{Num: int(math.Round(fps * 1000)), Den: 1000}
 }
 
-// pixelGroups gives the bytes and the pixels in the least part of a row that a packet may hold.
+// pixelGroups gives the bytes and the pixels in an RFC 4175 pixel group, the smallest unit that a packet can hold.
 var pixelGroups = map[video.Pixels][2]int64{video.UYVY: {4, 2}, video.UYVP: {5, 2}, video.RGB24: {3, 1}, video.BGR24: {3, 1}}
 
 func (s *Session) format() (pipeline.Format, error) {

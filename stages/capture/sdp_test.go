@@ -29,6 +29,7 @@ a=rtpmap:112 raw/90000
 `
 
 func TestParseSDP(t *testing.T) {
+	utf16SDP := "\xff\xfe" + strings.Join(strings.Split(studioSDP, ""), "\x00") + "\x00"
 	want := Session{
 		Layout: video.Layout{
 			Width: 1920, Height: 1080, Pixels: video.UYVP, Depth: 10, Range: video.Limited, Matrix: video.BT709, Scan: video.TopFirst,
@@ -37,7 +38,7 @@ func TestParseSDP(t *testing.T) {
 		PayloadType: 112, Destination: netip.MustParseAddrPort("239.0.0.1:5004"), Sender: netip.MustParseAddr("192.0.2.2"), PTP: true,
 	}
 	for _, text := range []string{
-		studioSDP, "\ufeff" + strings.ReplaceAll(studioSDP, "\n", "\r\n"), "SDP:\n" + strings.ToUpper(studioSDP), strings.ReplaceAll(studioSDP, "; ", ";"),
+		studioSDP, "\ufeff" + strings.ReplaceAll(studioSDP, "\n", "\r\n"), utf16SDP, "SDP:\n" + strings.ToUpper(studioSDP), strings.ReplaceAll(studioSDP, "; ", ";"),
 		strings.NewReplacer("exactframerate=30000/1001;", "", "a=mediaclk", "a=framerate:29.97\na=mediaclk").Replace(studioSDP),
 	} {
 		if got, err := ParseSDP(strings.NewReader(text)); err != nil || got != want {
@@ -52,7 +53,7 @@ func TestParseSDP(t *testing.T) {
 	}
 	for _, c := range [][3]string{
 		{"raw/", "H264/", "not raw video"}, {"a=rtpmap", "a=x", "no raw video"}, {"width=1920;", "", "gives no width"},
-		{"1920", "wide", "not a whole number"}, {"1920", "40000", "from 1 to 32767"}, {"4:2:2", "4:2:0", "is not read"},
+		{"1920", "wide", "not a whole number"}, {"1920", "40000", "from 1 to 32767"}, {"4:2:2", "4:2:0", "is not supported"},
 		{"1920; height=1080", "32000; height=32000", "1 GiB"}, {"/1001", "/0", "rate"}, {"5004", "70000", "port"}, {"NARROW", "WIDE", "RANGE"},
 		{"Camera 1", strings.Repeat("x", maxSDP), "over 64 KiB"},
 	} {

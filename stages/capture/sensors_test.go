@@ -78,7 +78,7 @@ func (s radio) packet(kind uint32, count, sample, jitter int64, padding int, bod
 	switch s.stamps & 3 {
 	case fractionPicoseconds:
 		fraction = fraction*(1e12/s.rate) + jitter
-	case fractionCount:
+	case fractionFreeRunning:
 		fraction = sample
 	}
 	if s.stamps>>2 != 0 {
@@ -176,16 +176,16 @@ func (c camera) record(rng *rand.Rand, frames int) *recording {
 	return r
 }
 
-// An outcome is all that a receiver made of its packets.
-type outcome struct {
+// A result holds the frames, the report and the error of one run.
+type result struct {
 	*pipelinetest.Recording
 	Report
 	err error
 }
 
-func runReceiver(t testing.TB, r *Receiver) outcome {
+func runReceiver(t testing.TB, r *Receiver) result {
 	t.Helper()
-	o := outcome{Recording: &pipelinetest.Recording{}}
+	o := result{Recording: &pipelinetest.Recording{}}
 	p := pipeline.New("test", pipeline.WithLogger(slog.New(slog.NewTextHandler(io.Discard, nil))))
 	p.From(r).To(o.Recording)
 	o.err = p.Run(t.Context())
@@ -201,7 +201,7 @@ func runReceiver(t testing.TB, r *Receiver) outcome {
 }
 
 // play sends the packets through a capture file. The context, if there is one, comes last.
-func (r *recording) play(t testing.TB, packets [][]byte, options ...Option) outcome {
+func (r *recording) play(t testing.TB, packets [][]byte, options ...Option) result {
 	t.Helper()
 	if r.context != nil {
 		packets = append(packets[:len(packets):len(packets)], r.context)

@@ -7,7 +7,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// The fields of a context packet that bear on the samples, by their bits in CIF0.
+// The fields of a context packet that affect the samples, by their bits in the first context indicator field (CIF0).
 const (
 	fieldIFReference = 1 << 28
 	fieldRF          = 1 << 27
@@ -19,10 +19,10 @@ const (
 	fieldAttributes  = 1 << 7 // CIF7
 )
 
-// contextWords gives the size of the fields of CIF0, from bit 30 down to the payload format.
+// contextWords gives the size in 32-bit words of each field of CIF0, from bit 30 down to the payload format.
 var contextWords = [...]int{1, 2, 2, 2, 2, 2, 1, 1, 1, 2, 2, 1, 1, 2, 1, 2}
 
-// indicators are the states and events in a trailer or a context packet. Each counts only if the bit 12 above it is set.
+// indicators are the state and event bits of a trailer or a context packet. Each has an enable bit 12 places above it.
 type indicators uint32
 
 const (
@@ -32,15 +32,15 @@ const (
 	sampleLoss        indicators = 1 << 12
 )
 
-// value returns an indicator, or otherwise if it is not stated.
-func (w indicators) value(bit indicators, otherwise bool) bool {
+// value returns an indicator, or ifDisabled if its enable bit is clear.
+func (w indicators) value(bit indicators, ifDisabled bool) bool {
 	if w&(bit<<12) == 0 {
-		return otherwise
+		return ifDisabled
 	}
 	return w&bit != 0
 }
 
-// events returns the flags for what has happened to the samples.
+// events returns the frame flags for clipping and sample loss.
 func (w indicators) events() (flags pipeline.Flags) {
 	if w.value(overRange, false) {
 		flags |= pipeline.OverRange
@@ -51,24 +51,24 @@ func (w indicators) events() (flags pipeline.Flags) {
 	return flags
 }
 
-// A signal is what context packets have said of a stream. A zero field is unknown.
-type signal struct {
-	given                     uint32 // the fields that have come
+// A vitaContext accumulates the fields of a stream's context packets. A zero field is unknown.
+type vitaContext struct {
+	known                     uint32 // the CIF0 bits of the fields that have arrived
 	sampleRate                float64
 	rf, rfOffset, ifReference float64
 	adjustment                int64 // to add to the timestamps, in nanoseconds
-	payload                   uint64
+	payloadFormat             uint64
 	grDIFI                    bool // the sender is GNU Radio's gr-difi, at 16 bits
 	inverted, invalid         bool
 	events                    pipeline.Flags // for the next data packet
 }
 
-// gr-difi copies 16-bit samples in its host's byte order, which is little-endian. It also states twice their
-// size as that of their fields, which DIFI forbids, and is known by that.
+// gr-difi sends 16-bit samples in its host's byte order, which is little-endian. It can be recognised by its payload
+// format, which states a field size of twice the item size, although DIFI forbids that.
 const grDIFIPayload, grDIFIOtherOUI = 0xa00007cf << 32, 0x7c386c
 
-// update reads a context packet's fields, but for those to skip. It reports whether the packet holds all that it promises.
-func (s *signal) update(p *vitaPacket, skip uint32) bool {
+// update reads a context packet's fields, except those in skip. If the packet is truncated, it reports false and changes nothing.
+func (c *vitaContext) update(p *vitaPacket, skip uint32) bool {
 	b := p.body
 	if len(b) < 4 {
 		return false
@@ -78,16 +78,16 @@ func (s *signal) update(p *vitaPacket, skip uint32) bool {
 	if at > len(b) {
 		return false
 	}
-	// With CIF7 each field is a list: its value and statistics, of its own size, then a word each for probability and belief.
+	// With CIF7 a field is a list: its value and statistics, each of the field's size, then a word each for probability and belief.
 	copies, extra := 1, 0
 	if present&fieldAttributes != 0 {
 		attributes := be.Uint32(b[at-4:])
 		if attributes>>31 == 0 {
-			return true // there are no present values
+			return true // the lists hold no current values
 		}
 		copies, extra = bits.OnesCount32(attributes>>21), bits.OnesCount32(attributes>>19&3)
 	}
-	updated := *s
+	updated := *c
 	for i, words := range contextWords {
 		field := uint32(1) << (30 - i)
 		if present&field == 0 {
@@ -102,52 +102,52 @@ func (s *signal) update(p *vitaPacket, skip uint32) bool {
 		}
 		at = end
 	}
-	*s = updated
+	*c = updated
 	return true
 }
 
-func (s *signal) set(field uint32, b []byte, oui uint32) {
+func (c *vitaContext) set(field uint32, b []byte, oui uint32) {
 	hertz := func() float64 { return float64(int64(be.Uint64(b))) / (1 << 20) }
-	s.given |= field
+	c.known |= field
 	switch field {
 	case fieldIFReference:
-		s.ifReference = hertz()
+		c.ifReference = hertz()
 	case fieldRF:
-		s.rf = hertz()
+		c.rf = hertz()
 	case fieldRFOffset:
-		s.rfOffset = hertz()
+		c.rfOffset = hertz()
 	case fieldRate:
-		s.sampleRate = max(hertz(), 0)
+		c.sampleRate = max(hertz(), 0)
 	case fieldAdjustment:
-		s.adjustment = int64(be.Uint64(b)) / 1e6 // from femtoseconds
+		c.adjustment = int64(be.Uint64(b)) / 1e6 // from femtoseconds
 	case fieldIndicators:
 		w := indicators(be.Uint32(b))
-		s.inverted, s.invalid, s.events = w.value(spectralInversion, s.inverted), !w.value(validData, !s.invalid), s.events|w.events()
+		c.inverted, c.invalid, c.events = w.value(spectralInversion, c.inverted), !w.value(validData, !c.invalid), c.events|w.events()
 	case fieldPayload:
-		s.payload = be.Uint64(b)
-		s.grDIFI = s.payload == grDIFIPayload && (oui == difiOUI || oui == grDIFIOtherOUI)
+		c.payloadFormat = be.Uint64(b)
+		c.grDIFI = c.payloadFormat == grDIFIPayload && (oui == difiOUI || oui == grDIFIOtherOUI)
 	}
 }
 
-func (s *signal) hasPayload() bool { return s.given&fieldPayload != 0 }
+func (c *vitaContext) hasPayloadFormat() bool { return c.known&fieldPayload != 0 }
 
-// frequency returns what is at 0 Hz in the frames. The RF reference, with its offset, is at the IF reference in the
-// packets, and so at its negative once an inverted spectrum has been turned round.
-func (s *signal) frequency() float64 {
-	switch rf := s.rf + s.rfOffset; {
+// frequency returns the radio frequency that is at 0 Hz in the frames. In the packets, the RF reference plus its offset
+// lies at the IF reference. Correcting an inverted spectrum moves it to the negative of the IF reference.
+func (c *vitaContext) frequency() float64 {
+	switch rf := c.rf + c.rfOffset; {
 	case rf == 0:
 		return 0
-	case s.inverted:
-		return rf + s.ifReference
+	case c.inverted:
+		return rf + c.ifReference
 	default:
-		return rf - s.ifReference
+		return rf - c.ifReference
 	}
 }
 
-// contradicts reports whether something that was known has changed.
-func (s *signal) contradicts(old *signal) bool {
-	return old.sampleRate != 0 && s.sampleRate != old.sampleRate || old.frequency() != 0 && s.frequency() != old.frequency() ||
-		old.hasPayload() && s.payload != old.payload || s.inverted != old.inverted
+// contradicts reports whether a field that affects the format has changed from a known value.
+func (c *vitaContext) contradicts(old *vitaContext) bool {
+	return old.sampleRate != 0 && c.sampleRate != old.sampleRate || old.frequency() != 0 && c.frequency() != old.frequency() ||
+		old.hasPayloadFormat() && c.payloadFormat != old.payloadFormat || c.inverted != old.inverted
 }
 
 const (
@@ -155,12 +155,12 @@ const (
 	maxSampleRate    = 1e13
 )
 
-// depth returns the bits of I and of Q, or else 0 and what keeps the samples from being read.
-func (s *signal) depth() (bits int, obstacle string) {
-	w := uint32(s.payload >> 32)
+// depth returns the bits in each of I and Q. It returns 0 if they are unknown, and also a reason if the format is unsupported.
+func (c *vitaContext) depth() (bits int, problem string) {
+	w := uint32(c.payloadFormat >> 32)
 	bits, field, linkEfficient := int(w&63)+1, int(w>>6&63)+1, w>>31 != 0
 	switch kind, item := w>>29&3, w>>24&31; {
-	case !s.hasPayload():
+	case !c.hasPayloadFormat():
 		return 0, ""
 	case kind == 0:
 		return 0, "real samples"
@@ -170,7 +170,7 @@ func (s *signal) depth() (bits int, obstacle string) {
 		return 0, "floating-point samples"
 	case item >= 16:
 		return 0, "unsigned samples"
-	case uint16(s.payload) != 0:
+	case uint16(c.payloadFormat) != 0:
 		return 0, "a vector size above 1, which interleaves several channels"
 	case w>>23&1 != 0:
 		return 0, "repeated sample components"
@@ -178,14 +178,13 @@ func (s *signal) depth() (bits int, obstacle string) {
 		return 0, "event or channel tags"
 	case bits < minBits || bits > maxBits:
 		return 0, "another depth"
-	case field != bits && !s.grDIFI || !linkEfficient && 32%bits != 0:
+	case field != bits && !c.grDIFI || !linkEfficient && 32%bits != 0:
 		return 0, "padding between the samples"
 	}
 	return bits, ""
 }
 
-func (s *signal) explainUnsupported() string {
-	_, obstacle := s.depth()
+func (c *vitaContext) explainUnsupported(problem string) string {
 	return fmt.Sprintf("the context gives the payload format %08x %08x, with %s: only one channel of complex signed integers of %d to %d bits "+
-		"is read. If the context is wrong, set the depth (--bits)", s.payload>>32, uint32(s.payload), obstacle, minBits, maxBits)
+		"is supported. If the context is wrong, set the depth (--bits)", c.payloadFormat>>32, uint32(c.payloadFormat), problem, minBits, maxBits)
 }

@@ -7,30 +7,34 @@ import (
 
 var be = binary.BigEndian
 
-// The kinds of timestamp: of the whole seconds (TSI), and of the fraction (TSF).
+// What the two parts of a timestamp count: the TSI and TSF fields of the header.
 const (
-	secondsUTC, secondsGPS, secondsOther                = 1, 2, 3
-	fractionSamples, fractionPicoseconds, fractionCount = 1, 2, 3
+	secondsUTC, secondsGPS, secondsOther                      = 1, 2, 3
+	fractionSamples, fractionPicoseconds, fractionFreeRunning = 1, 2, 3
 )
 
-// A stamp is a packet's timestamp. RTP's has only a fraction, of 32 bits, and the field.
-type stamp struct {
-	seconds, fraction     int64
-	secondsIn, fractionIn uint8 // 0 if that part is absent
-	field                 uint8
+// A timestamp is that of a VITA 49 packet. RTP uses only fraction, for its 32-bit timestamp, and field.
+type timestamp struct {
+	seconds, fraction         int64
+	secondsKind, fractionKind uint8 // 0 if that part is absent
+	field                     uint8
+}
+
+func (s *timestamp) sameKind(t *timestamp) bool {
+	return s.secondsKind == t.secondsKind && s.fractionKind == t.fractionKind
 }
 
 const difiOUI = 0x6a621e
 
-// A vitaPacket is the prologue of a VITA 49.2 packet, and what follows it.
+// A vitaPacket is a parsed VITA 49.2 packet of any type.
 type vitaPacket struct {
 	kind     uint8
-	count    uint8
+	counter  uint8
 	stream   uint32
 	oui      uint32
-	class    uint16 // of the packet
+	class    uint16 // the packet class code
 	padding  int    // bits at the end of the body
-	stamp    stamp
+	stamp    timestamp
 	body     []byte // without the trailer
 	trailer  indicators
 	spectrum bool // the data is a spectrum, not samples
@@ -38,17 +42,17 @@ type vitaPacket struct {
 
 func (p *vitaPacket) isData() bool { return p.kind <= 1 && !p.spectrum }
 
-// isContext is false for DIFI's version packets, which newer senders give the same type.
+// isContext excludes DIFI's version packets, to which newer senders give the same packet type.
 func (p *vitaPacket) isContext() bool { return p.kind == 4 && (p.oui != difiOUI || p.class != 4) }
 
-// parse returns placeable for a packet of any type that is well formed.
-func (p *vitaPacket) parse(data []byte) fate {
+// parse returns hasSamples for any well-formed packet, whatever its type.
+func (p *vitaPacket) parse(data []byte) outcome {
 	if len(data) < 4 {
 		return short
 	}
 	word := be.Uint32(data)
-	*p = vitaPacket{kind: uint8(word >> 28), count: uint8(word >> 16 & 15), spectrum: word>>28 <= 1 && word>>24&1 != 0}
-	p.stamp.secondsIn, p.stamp.fractionIn = uint8(word>>22&3), uint8(word>>20&3)
+	*p = vitaPacket{kind: uint8(word >> 28), counter: uint8(word >> 16 & 15), spectrum: word>>28 <= 1 && word>>24&1 != 0}
+	p.stamp.secondsKind, p.stamp.fractionKind = uint8(word>>22&3), uint8(word>>20&3)
 	length := 4 * int(word&0xffff)
 	switch {
 	case p.kind > 7 || length < len(data):
@@ -72,10 +76,10 @@ func (p *vitaPacket) parse(data []byte) fate {
 		w := next()
 		p.oui, p.padding, p.class = w&0xffffff, int(w>>27), uint16(next())
 	}
-	if p.stamp.secondsIn != 0 {
+	if p.stamp.secondsKind != 0 {
 		p.stamp.seconds = int64(next())
 	}
-	if p.stamp.fractionIn != 0 {
+	if p.stamp.fractionKind != 0 {
 		p.stamp.fraction = int64(next())<<32 | int64(next())
 	}
 	trailer := 0
@@ -85,14 +89,15 @@ func (p *vitaPacket) parse(data []byte) fate {
 	if !ok || len(b) < trailer {
 		return short
 	}
-	if p.body = b[:len(b)-trailer]; trailer != 0 {
+	p.body = b[:len(b)-trailer]
+	if trailer != 0 {
 		p.trailer = indicators(be.Uint32(b[len(p.body):]))
 	}
-	return placeable
+	return hasSamples
 }
 
-// unpack fills dst with the values of src from the first on. They are packed from the most significant
-// bit, and come out as int8, or as little-endian int16 if they have over 8 bits.
+// unpack fills dst with the values in src, starting at index first. In src they are packed, most significant bit first.
+// In dst they are int8, or little-endian int16 if they have over 8 bits.
 func unpack(dst, src []byte, first, bits int) {
 	le := binary.LittleEndian
 	switch bits {
@@ -106,11 +111,12 @@ func unpack(dst, src []byte, first, bits int) {
 			le.PutUint64(dst, v&low<<8|v>>8&low)
 		}
 	}
-	at, down := first*bits, uint(64-bits)&63
+	at, shift := first*bits, uint(64-bits)&63
 	for bits < 15 && len(dst) >= 8 && at/8+8 <= len(src) { // four values from one load
 		v := int64(be.Uint64(src[at/8:]) << (at & 7))
-		a, b, c, d := v>>down, v<<(bits&63)>>down, v<<(2*bits&63)>>down, v<<(3*bits&63)>>down
-		if at += 4 * bits; bits > 8 {
+		a, b, c, d := v>>shift, v<<(bits&63)>>shift, v<<(2*bits&63)>>shift, v<<(3*bits&63)>>shift
+		at += 4 * bits
+		if bits > 8 {
 			le.PutUint64(dst, uint64(uint16(a))|uint64(uint16(b))<<16|uint64(uint16(c))<<32|uint64(d)<<48)
 			dst = dst[8:]
 		} else {
@@ -121,15 +127,15 @@ func unpack(dst, src []byte, first, bits int) {
 	for ; len(dst) > 0; at += bits {
 		var window [8]byte
 		copy(window[:], src[at/8:])
-		v := int64(be.Uint64(window[:])<<(at&7)) >> down
-		if dst[0], dst = byte(v), dst[1:]; bits > 8 {
+		v := int64(be.Uint64(window[:])<<(at&7)) >> shift
+		dst[0], dst = byte(v), dst[1:]
+		if bits > 8 {
 			dst[0], dst = byte(v>>8), dst[1:]
 		}
 	}
 }
 
-// conjugate negates each Q among values as unpack gives them, which turns the spectrum round. The least value has
-// no negative, and becomes the greatest.
+// conjugate negates the Q of each unpacked sample, which inverts the spectrum. The most negative value saturates.
 func conjugate(values []byte, bits int) {
 	if bits <= 8 {
 		for i := 1; i < len(values); i += 2 {

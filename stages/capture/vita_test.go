@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	pt "github.com/penstock-go/penstock/internal/packet/packettest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages/radar"
@@ -103,13 +104,9 @@ func radioOf(t *testing.T, packets [][]byte, options ...Option) *Receiver {
 func wantSigMF(t *testing.T, r *Receiver, want string) {
 	t.Helper()
 	name := filepath.Join(t.TempDir(), "out.sigmf-meta")
-	if err := pipelinetest.Into(t.Context(), r, radar.WriteSigMF(name)); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, pipelinetest.Into(t.Context(), r, radar.WriteSigMF(name)))
 	file, err := os.Open(name)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer file.Close()
 	var m struct{ Captures, Annotations []map[string]any }
 	d := json.NewDecoder(file)

@@ -7,120 +7,121 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// elapsed returns the time from a to b: in samples where the stamps count those, and else in seconds.
-func (v *vita) elapsed(a, b *stamp) (float64, bool) {
+// elapsed returns the time from a to b: in samples if the timestamps count samples, and otherwise in seconds.
+func (v *vita) elapsed(a, b *timestamp) (float64, bool) {
 	seconds, fraction := float64(b.seconds-a.seconds), float64(b.fraction-a.fraction)
 	switch {
-	case a.fractionIn != b.fractionIn || a.secondsIn != b.secondsIn || a.fractionIn == 0:
+	case !a.sameKind(b) || a.fractionKind == 0:
 		return 0, false
-	case a.fractionIn == fractionPicoseconds:
+	case a.fractionKind == fractionPicoseconds:
 		return seconds + fraction/1e12, true
-	case a.fractionIn == fractionSamples && seconds != 0: // the count starts again each second
+	case a.fractionKind == fractionSamples && seconds != 0: // the sample count restarts every second
 		return seconds*v.rate + fraction, v.rate != 0
 	}
 	return fraction, true
 }
 
-// offset returns by how many samples h's timestamp is later than that many bytes after ref's.
-func (v *vita) offset(ref, h *header, bytes int64) float64 {
-	elapsed, _ := v.elapsed(&ref.stamp, &h.stamp)
+// timeError returns by how many samples p's timestamp is late, if p lies that many bytes after ref.
+func (v *vita) timeError(ref, p *dataPacket, bytes int64) float64 {
+	elapsed, _ := v.elapsed(&ref.stamp, &p.stamp)
 	return elapsed/v.period - float64(bytes)/float64(sampleBytes(ref.bits))
 }
 
-// onTime reports whether that offset is only jitter, or the drift of a clock.
-func (v *vita) onTime(ref, h *header, bytes int64) bool {
+// onTime reports whether the timeError is within the jitter, plus a clock drift of 0.1%.
+func (v *vita) onTime(ref, p *dataPacket, bytes int64) bool {
 	drift := max(math.Abs(float64(bytes))-float64(ref.length), 0) / float64(sampleBytes(ref.bits)) / 1000
-	return math.Abs(v.offset(ref, h, bytes)) <= v.jitter+drift
+	return math.Abs(v.timeError(ref, p, bytes)) <= v.jitter+drift
 }
 
-// stampAt returns the timestamp of what is that many bytes after ref. Its fraction may be outside its second.
-func (v *vita) stampAt(ref *header, bytes int64) stamp {
+// expectedStamp returns the timestamp of a packet that many bytes after ref. Its fraction may be negative or over a second.
+func (v *vita) expectedStamp(ref *dataPacket, bytes int64) timestamp {
 	s, elapsed := ref.stamp, float64(bytes/sampleBytes(ref.bits))*v.period
-	if s.fractionIn == fractionPicoseconds {
+	if s.fractionKind == fractionPicoseconds {
 		elapsed *= 1e12
 	}
 	s.fraction += int64(math.Round(elapsed))
 	return s
 }
 
-func samplesIn(h *header) float64 { return float64(h.length / sampleBytes(h.bits)) }
+func samplesIn(p *dataPacket) float64 { return float64(p.length / sampleBytes(p.bits)) }
 
-// byCount returns how many packets h is after ref by their counts alone: up to 12 ahead, or 3 behind.
-func byCount(ref, h *header) int64 { return (h.count-ref.count+3)&15 - 3 }
+// counterDistance returns how many packets p lies after ref by their 4-bit counters alone: from -3 to 12.
+func counterDistance(ref, p *dataPacket) int64 { return (p.counter-ref.counter+3)&15 - 3 }
 
-func (v *vita) step(ref, h *header) (packets, bytes int64, ok bool) {
-	if h.bits != ref.bits {
-		return 0, 0, false
-	}
-	turns := (h.count - ref.count) & 15
-	elapsed, timed := v.elapsed(&ref.stamp, &h.stamp)
-	if timed = timed && v.period != 0; !timed || v.coarse {
-		if packets = byCount(ref, h); packets == 0 && h.print != ref.print { // it is no repeat
-			packets = 16
-		}
-		// Coarse timestamps only overrule a count that already shows loss or disorder.
-		bytes = stride(ref, h, packets)
-		if ok = !timed || v.onTime(ref, h, bytes); ok || turns == 1 {
-			return packets, bytes, ok
-		}
-	}
-	size := float64(sampleBytes(h.bits))
-	exact := elapsed / v.period * size
-	if !(math.Abs(exact) < 1<<50) {
-		return 0, 0, false
-	}
-	// Timestamps jitter, so a packet is put a whole number of packets away.
-	estimate := exact / float64(max(ref.length, h.length))
-	packets = turns + 16*int64(math.Round((estimate-float64(turns))/16))
-	if bytes = stride(ref, h, packets); v.coarse {
-		return packets, bytes, v.onTime(ref, h, bytes)
-	}
-	if math.Abs(exact-float64(ref.length)) <= float64(ref.length)/4 && (!v.varied || packets == 1) {
-		return 1, ref.length, true // whatever the count: some senders share it with their context packets
-	}
-	slack := float64(max(ref.length, h.length))/2 + math.Abs(exact)/1000
-	if turns == 1 && packets > 1 { // the sender has paused, unless the time is just that of the packets that would be lost
-		slack = min(float64(ref.length)/2, max(v.jitter, v.leastJitter())*size*(2+float64(packets)/256))
-	}
-	if (v.varied || ref.length != h.length) && max(packets, -packets) > 1 {
-		bytes = int64(math.Round(exact/size) * size)
-		return packets, bytes, (packets > 0) == (bytes > 0)
-	}
-	return packets, bytes, math.Abs(exact-float64(bytes)) <= slack
-}
-
-// stride returns the bytes from ref to h, if the packets between them are as long as the earlier one.
-func stride(ref, h *header, packets int64) int64 {
+// bytesBetween returns how many bytes p lies after ref, if the packets between them are as long as the earlier of the two.
+func bytesBetween(ref, p *dataPacket, packets int64) int64 {
 	if packets < 0 {
-		return packets * h.length
+		return packets * p.length
 	}
 	return packets * ref.length
 }
 
-// breaksOff reports whether h, which is that many packets after ref, does not go on from it in time.
-func (v *vita) breaksOff(ref, h *header, packets int64) bool {
-	bytes := stride(ref, h, packets)
-	_, timed := v.elapsed(&ref.stamp, &h.stamp)
-	switch {
-	case h.flags&pipeline.Discontinuity != 0:
-		return true
-	case !timed || v.period == 0: // only a silence can show it
-		silence := float64(h.arrived - ref.arrived)
-		return silence < -float64(quiet) || v.rate != 0 && silence > float64(quiet)+float64(bytes/sampleBytes(ref.bits))/v.rate*1e9
+// distance takes the low four bits of the distance from the counters, and the rest from the timestamps if they are usable.
+func (v *vita) distance(ref, p *dataPacket) (packets, bytes int64, ok bool) {
+	if p.bits != ref.bits {
+		return 0, 0, false
 	}
-	return (packets == 1 || !v.varied) && !v.onTime(ref, h, bytes)
+	counted := (p.counter - ref.counter) & 15
+	elapsed, timed := v.elapsed(&ref.stamp, &p.stamp)
+	if timed = timed && v.period != 0; !timed || v.coarse {
+		if packets = counterDistance(ref, p); packets == 0 && p.checksum != ref.checksum { // not a duplicate, so the counter wrapped
+			packets = 16
+		}
+		// Coarse timestamps overrule the counter only if the counter already shows loss or reordering.
+		bytes = bytesBetween(ref, p, packets)
+		if ok = !timed || v.onTime(ref, p, bytes); ok || counted == 1 {
+			return packets, bytes, ok
+		}
+	}
+	size := float64(sampleBytes(p.bits))
+	timedBytes := elapsed / v.period * size
+	if !(math.Abs(timedBytes) < 1<<50) {
+		return 0, 0, false
+	}
+	// Timestamps jitter, so the distance is rounded to the nearest number of packets that agrees with the counters.
+	estimate := timedBytes / float64(max(ref.length, p.length))
+	packets = counted + 16*int64(math.Round((estimate-float64(counted))/16))
+	bytes = bytesBetween(ref, p, packets)
+	switch {
+	case v.coarse:
+		return packets, bytes, v.onTime(ref, p, bytes)
+	case math.Abs(timedBytes-float64(ref.length)) <= float64(ref.length)/4 && (!v.mixedLengths || packets == 1):
+		return 1, ref.length, true // the counter is ignored, because some senders share it with their context packets
+	case (v.mixedLengths || ref.length != p.length) && max(packets, -packets) > 1:
+		bytes = int64(math.Round(timedBytes/size) * size)
+		return packets, bytes, (packets > 0) == (bytes > 0)
+	}
+	tolerance := float64(max(ref.length, p.length))/2 + math.Abs(timedBytes)/1000
+	if counted == 1 && packets > 1 { // a pause is likelier than losing a multiple of 16 packets, unless the time fits closely
+		tolerance = min(float64(ref.length)/2, max(v.jitter, v.minJitter())*size*(2+float64(packets)/256))
+	}
+	return packets, bytes, math.Abs(timedBytes-float64(bytes)) <= tolerance
 }
 
-// clock says what the capture times of a run with such stamps count.
-func (v *vita) clock(s *stamp) pipeline.Clock {
+// isDiscontinuous reports whether the samples have a gap before p, which lies that many packets after ref.
+func (v *vita) isDiscontinuous(ref, p *dataPacket, packets int64) bool {
+	bytes := bytesBetween(ref, p, packets)
+	_, timed := v.elapsed(&ref.stamp, &p.stamp)
 	switch {
-	case !v.timed:
+	case p.flags&pipeline.Discontinuity != 0:
+		return true
+	case !timed || v.period == 0: // only the arrival times can show a gap
+		silence, timeout := float64(p.arrived-ref.arrived), float64(silenceTimeout)
+		return silence < -timeout || v.rate != 0 && silence > timeout+float64(bytes/sampleBytes(ref.bits))/v.rate*1e9
+	}
+	return (packets == 1 || !v.mixedLengths) && !v.onTime(ref, p, bytes)
+}
+
+// clock returns the clock of the capture times, for a series with timestamps like s.
+func (v *vita) clock(s *timestamp) pipeline.Clock {
+	switch {
+	case !v.sensorTime:
 		return pipeline.Realtime
-	case s.fractionIn == fractionCount || s.secondsIn == 0:
+	case s.fractionKind == fractionFreeRunning || s.secondsKind == 0:
 		return pipeline.DeviceClock
-	case s.secondsIn == secondsGPS:
+	case s.secondsKind == secondsGPS:
 		return pipeline.TAI
-	case s.secondsIn == secondsOther && !v.difi: // which is POSIX time in DIFI
+	case s.secondsKind == secondsOther && !v.difi: // DIFI defines "other" as POSIX time
 		return pipeline.DeviceClock
 	}
 	return pipeline.Realtime
@@ -129,36 +130,36 @@ func (v *vita) clock(s *stamp) pipeline.Clock {
 // gpsEpoch is 6 January 1980 in seconds of TAI, as PTP counts them.
 const gpsEpoch = 315964800 + 19
 
-// captured returns the time of the sample that many after a packet's first.
-func (v *vita) captured(h *header, samples, adjustment int64) int64 {
-	if !v.timed {
-		return h.arrived
+// captureTime returns the time in nanoseconds of the sample that lies that many samples after p's first.
+func (v *vita) captureTime(p *dataPacket, samples, adjustment int64) int64 {
+	if !v.sensorTime {
+		return p.arrived
 	}
-	stamped := v.timeAt(&h.stamp, samples, adjustment)
-	if v.coarse && !v.varied && v.rate != 0 { // counting is more exact, as long as the timestamps bear it out
-		counted := v.timeAt(&v.origin.stamp, samples+(h.number-v.origin.number)*int64(samplesIn(h)), adjustment)
+	stamped := v.nanoseconds(&p.stamp, samples)
+	if v.coarse && !v.mixedLengths && v.rate != 0 { // counting samples is more exact, as long as the timestamps agree
+		counted := v.nanoseconds(&v.origin.stamp, samples+(p.seq-v.origin.seq)*int64(samplesIn(p)))
 		if math.Abs(float64(counted-stamped)) <= v.jitter/v.rate*1e9 {
-			return counted
+			return counted + adjustment
 		}
 	}
-	return stamped
+	return stamped + adjustment
 }
 
-func (v *vita) timeAt(s *stamp, samples, adjustment int64) int64 {
-	seconds := s.seconds
-	if s.secondsIn == secondsGPS {
+// nanoseconds returns the time that lies that many samples after s.
+func (v *vita) nanoseconds(s *timestamp, samples int64) int64 {
+	seconds, period := s.seconds, v.period
+	if s.secondsKind == secondsGPS {
 		seconds += gpsEpoch
 	}
-	period := v.period
 	if v.rate != 0 {
 		period = 1 / v.rate
 	}
-	switch s.fractionIn {
+	switch s.fractionKind {
 	case fractionPicoseconds:
-		return seconds*1e9 + s.fraction/1000 + adjustment + int64(math.Round(float64(samples)*period*1e9))
-	case fractionCount:
+		return seconds*1e9 + s.fraction/1000 + int64(math.Round(float64(samples)*period*1e9))
+	case fractionFreeRunning:
 		seconds = 0
 	}
-	counted := float64(s.fraction) / cmp.Or(v.period, 1) // some count a faster clock than the samples'
-	return seconds*1e9 + adjustment + int64(math.Round((counted+float64(samples))*period*1e9))
+	counted := float64(s.fraction) / cmp.Or(v.period, 1) // some senders count a clock that is faster than the sample clock
+	return seconds*1e9 + int64(math.Round((counted+float64(samples))*period*1e9))
 }

@@ -45,7 +45,7 @@ func inBursts(n int, apart int64) func(int, int64) int64 {
 	return func(i int, _ int64) int64 { return int64(i/n*n*perPacket) + int64(i%n)*apart }
 }
 
-func wantUnbroken(t *testing.T, o outcome, samples []byte) {
+func wantUnbroken(t *testing.T, o result, samples []byte) {
 	t.Helper()
 	marked := slices.ContainsFunc(o.Frames, func(f pipelinetest.Frame) bool { return f.Flags != 0 })
 	if got := slices.Concat(o.Payloads()...); o.err != nil || !bytes.Equal(got, samples) || marked || o.Lost+o.Restarts+o.Discontinuities > 0 || len(o.Formats) != 1 {
@@ -165,7 +165,7 @@ func TestVITATimestampsThatChangeMakeNoGapOfEachPacket(t *testing.T) {
 	}
 }
 
-func TestVITADoubtEndsWhenTheSenderFallsSilent(t *testing.T) {
+func TestVITADeferredPacketsAreReleasedWhenTheSenderFallsSilent(t *testing.T) {
 	packets, samples := stamped(202, 1e6, lateBy(5000, func(i int) bool { return i >= 200 }))
 	var batch []packet.Packet
 	for _, p := range packets {

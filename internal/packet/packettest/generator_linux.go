@@ -13,20 +13,23 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/penstock-go/penstock/internal/packet/dca1000"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// The generator's packets are a DCA1000's, and go in bursts that fill one system call.
+// The generator sends DCA1000 packets, with one system call for each burst.
 const (
-	Header  = 10
-	Payload = 1456
+	Header  = dca1000.HeaderBytes
+	Payload = dca1000.FullPayload
 	burst   = 40
 )
 
-// ActLikeACard makes the wire carry single packets, as a cable does: veth would hand a sender's burst
-// to a socket in one piece. With gro, the host joins them again, as a NIC's driver can.
-func (w Wire) ActLikeACard(gro bool) {
+// ActLikeANIC makes the wire carry single packets, as a cable does. By default, veth delivers a burst to a socket
+// in one piece. With gro set, the receiving host merges the packets again, as a NIC's driver can.
+func (w Wire) ActLikeANIC(gro bool) {
 	w.Sensor.t.Helper()
-	w.Sensor.check(w.Sensor.Netlink.LinkSetGSOMaxSegs(w.Sensor.Link, 1))
+	testenv.NoError(w.Sensor.t, w.Sensor.Netlink.LinkSetGSOMaxSegs(w.Sensor.Link, 1))
 	w.Sensor.ethtool(unix.ETHTOOL_STSO, 0) // else veth skips GRO
 	if gro {
 		w.Host.ethtool(unix.ETHTOOL_SGRO, 1)
@@ -43,34 +46,34 @@ func (e *End) ethtool(command, value uint32) {
 	copy(request.name[:], Device)
 	e.Do(func() {
 		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-		e.check(err)
+		testenv.NoError(e.t, err)
 		defer unix.Close(fd)
 		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request))); errno != 0 {
-			e.check(errno)
+			testenv.NoError(e.t, errno)
 		}
 	})
 }
 
 // A Generator sends numbered packets, with a thread for each socket. On a veth pair, those threads also
-// run the receiving kernel's part.
+// run the kernel's receive path.
 type Generator struct {
 	Sockets []*net.UDPConn
 	Packets int     // a multiple of 40
 	Rate    float64 // 0: as fast as it can
-	// Fill, if set, writes the payload of packet n, from 0.
+	// Fill, if set, writes the payload of packet n. The first is number 0.
 	Fill func(n int, payload []byte)
 }
 
-// A Trial is what came of one run of a generator.
+// A Trial is the result of one run of a generator.
 type Trial struct {
 	Rate        float64 // packets a second
 	Sender      float64 // CPU nanoseconds a packet in the generator's threads
 	Receiver    float64 // the same in the rest of the process
-	Allocations float64 // a packet
+	Allocations float64 // for each packet
 	LossFree    bool
 }
 
-// Run sends the packets. It then calls received until that has the count of all, or stands still.
+// Run sends the packets. It then polls received until that has counted them all, or has stopped rising.
 func (g Generator) Run(t testing.TB, received func() uint64) Trial {
 	t.Helper()
 	var next, sending atomic.Int64
@@ -91,8 +94,9 @@ func (g Generator) Run(t testing.TB, received func() uint64) Trial {
 	n := float64(g.Packets)
 	rate := n / time.Since(start).Seconds()
 	for seen, still := uint64(0), 0; seen < uint64(g.Packets) && still < 10; time.Sleep(10 * time.Millisecond) {
-		if still++; received() != seen {
-			seen, still = received(), 0
+		still++
+		if now := received(); now != seen {
+			seen, still = now, 0
 		}
 	}
 	return Trial{
@@ -128,8 +132,8 @@ func (g Generator) send(conn *net.UDPConn, next *atomic.Int64, start time.Time) 
 	return err
 }
 
-// Backlog returns the CPU nanoseconds that a packet costs a reader which never has to wait: the median
-// of rounds in which the packets are sent first, and then read. read returns how many it has taken.
+// Backlog returns the CPU nanoseconds that a packet costs a reader that never has to wait. It is the median of several
+// rounds, each of which sends all its packets before reading any. read returns how many packets it has read.
 func (g Generator) Backlog(t testing.TB, read func() int) float64 {
 	t.Helper()
 	runtime.LockOSThread()
@@ -137,9 +141,7 @@ func (g Generator) Backlog(t testing.TB, read func() int) float64 {
 	g.Packets, g.Rate = 8000, 2e5 // slowly, so that veth's own short ring does not overflow
 	var costs []float64
 	for range 11 {
-		if err := g.send(g.Sockets[0], new(atomic.Int64), time.Now()); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, g.send(g.Sockets[0], new(atomic.Int64), time.Now()))
 		n, before := 0, cpuTime(unix.CLOCK_THREAD_CPUTIME_ID)
 		for more := true; more && n < g.Packets; {
 			got := read()
@@ -154,8 +156,8 @@ func (g Generator) Backlog(t testing.TB, read func() int) float64 {
 	return costs[len(costs)/2]
 }
 
-// Search finds the highest loss-free rate, to within 4% of the generator's own, and reports it. try runs
-// a trial at a rate, or at full speed given 0.
+// Search finds the highest loss-free rate, to within 4% of the generator's top rate, and reports it as metrics.
+// try runs a trial at a rate, or at full speed if the rate is 0.
 func Search(b *testing.B, try func(rate float64) Trial) (rate float64) {
 	b.Helper()
 	full := try(0)
@@ -190,7 +192,8 @@ func Compare(b *testing.B, queues int, run func(b *testing.B, w Wire, source str
 	for _, name := range []string{"socket", "socket-gro", "xdp"} {
 		b.Run(name, func(b *testing.B) {
 			w := NewWire(b, 1500, queues)
-			if w.ActLikeACard(name == "socket-gro"); name != "xdp" {
+			w.ActLikeANIC(name == "socket-gro")
+			if name != "xdp" {
 				bestSocket = max(bestSocket, run(b, w, "socket"))
 			} else if rate := run(b, w, name); bestSocket > 0 {
 				b.ReportMetric(rate/bestSocket, "×socket")

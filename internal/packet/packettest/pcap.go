@@ -1,4 +1,5 @@
-// Package packettest makes captures, and veth pairs in private network namespaces. Only tests import it.
+// Package packettest provides test input for packet readers: capture files (pcap.go), veth pairs between private network
+// namespaces (wire_linux.go), and a packet generator for benchmarks (generator_linux.go).
 package packettest
 
 import (
@@ -11,9 +12,11 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 	"github.com/gopacket/gopacket/pcapgo"
+
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// The two ends, in captures and on a Wire.
+// The addresses of the two ends, in captures and on a Wire.
 var (
 	Host               = netip.MustParseAddr("192.0.2.1")
 	Host6              = netip.MustParseAddr("2001:db8::1")
@@ -36,16 +39,12 @@ func IP(t testing.TB, from, to netip.Addr, port uint16, payload []byte) []byte {
 		ip = &layers.IPv6{Version: 6, HopLimit: 64, NextHeader: layers.IPProtocolUDP, SrcIP: from.AsSlice(), DstIP: to.AsSlice()}
 	}
 	udp, buffer := &layers.UDP{SrcPort: 1024, DstPort: layers.UDPPort(port)}, gopacket.NewSerializeBuffer()
-	if err := udp.SetNetworkLayerForChecksum(ip); err != nil {
-		t.Fatal(err)
-	}
-	if err := gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, ip, udp, gopacket.Payload(payload)); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, udp.SetNetworkLayerForChecksum(ip))
+	testenv.NoError(t, gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, ip, udp, gopacket.Payload(payload)))
 	return buffer.Bytes()
 }
 
-// Ethernet frames an IP packet from the sensor to the host, with that many VLAN tags, padded as on a wire.
+// Ethernet wraps an IP packet in a frame from the sensor to the host, with that many VLAN tags, padded to the minimum size.
 func Ethernet(ip []byte, tags int) []byte {
 	frame := append(bytes.Clone(hostMAC), sensorMAC...)
 	for ; tags > 1; tags-- {
@@ -58,7 +57,7 @@ func Ethernet(ip []byte, tags int) []byte {
 	return append(frame, make([]byte, max(60-len(frame), 0))...)
 }
 
-// EtherType returns that of an IP packet.
+// EtherType returns the EtherType field for an IP packet.
 func EtherType(ip []byte) []byte {
 	if ip[0]>>4 == 6 {
 		return []byte{0x86, 0xdd}
@@ -80,17 +79,14 @@ func PCAP(t testing.TB, link layers.LinkType, frames ...[]byte) []byte {
 	t.Helper()
 	var file bytes.Buffer
 	w, at := pcapgo.NewWriter(&file), Epoch
-	err := w.WriteFileHeader(1<<18, link)
-	for i := 0; i < len(frames) && err == nil; i++ {
-		if frames[i] == nil {
+	testenv.NoError(t, w.WriteFileHeader(1<<18, link))
+	for _, frame := range frames {
+		if frame == nil {
 			at = at.Add(2 * time.Second)
 			continue
 		}
-		err = w.WritePacket(gopacket.CaptureInfo{Timestamp: at, CaptureLength: len(frames[i]), Length: len(frames[i])}, frames[i])
+		testenv.NoError(t, w.WritePacket(gopacket.CaptureInfo{Timestamp: at, CaptureLength: len(frame), Length: len(frame)}, frame))
 		at = at.Add(time.Microsecond)
-	}
-	if err != nil {
-		t.Fatal(err)
 	}
 	return file.Bytes()
 }

@@ -1,7 +1,6 @@
 package packettest
 
 import (
-	"cmp"
 	"errors"
 	"net"
 	"net/netip"
@@ -21,7 +20,7 @@ const Device = "wire0"
 // A Wire is a veth pair between two network namespaces, which last as long as the test.
 type Wire struct{ Host, Sensor *End }
 
-// An End is one namespace.
+// An End is one end of a Wire, with its network namespace.
 type End struct {
 	Link    netlink.Link
 	Netlink *netlink.Handle
@@ -43,15 +42,15 @@ func NewWire(t testing.TB, mtu, queues int) Wire {
 	w.Host.configure(Host, Host6)
 	w.Sensor.configure(Sensor, Sensor6)
 	for _, e := range []*End{w.Host, w.Sensor} {
-		// Asking for a link makes the kernel finish bringing it up, which it would otherwise do a moment later.
+		// Querying a link makes the kernel finish bringing it up now, instead of a moment later.
 		_, err := e.Netlink.LinkByName(Device)
-		e.check(err)
+		testenv.NoError(e.t, err)
 	}
 	groups := &net.IPNet{IP: net.IPv4(224, 0, 0, 0), Mask: net.CIDRMask(4, 32)}
-	w.Sensor.check(w.Sensor.Netlink.RouteAdd(&netlink.Route{LinkIndex: w.Sensor.Link.Attrs().Index, Dst: groups}))
-	// With no neighbour to be found first, no packet waits or is overtaken.
+	testenv.NoError(w.Sensor.t, w.Sensor.Netlink.RouteAdd(&netlink.Route{LinkIndex: w.Sensor.Link.Attrs().Index, Dst: groups}))
+	// Static neighbour entries avoid address resolution, which would delay and reorder the first packets.
 	for _, ip := range []netip.Addr{Host, Host6} {
-		w.Sensor.check(w.Sensor.Netlink.NeighAdd(&netlink.Neigh{
+		testenv.NoError(w.Sensor.t, w.Sensor.Netlink.NeighAdd(&netlink.Neigh{
 			LinkIndex: w.Sensor.Link.Attrs().Index, State: netlink.NUD_PERMANENT, IP: ip.AsSlice(), HardwareAddr: hostMAC,
 		}))
 	}
@@ -62,7 +61,7 @@ func newEnd(t testing.TB) *End {
 	t.Helper()
 	e, made := &End{t: t}, make(chan error)
 	go func() {
-		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
+		runtime.LockOSThread() // never unlocked, so that the thread exits with the goroutine
 		var err error
 		if e.ns, err = netns.New(); err == nil {
 			e.Netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE)
@@ -79,22 +78,16 @@ func newEnd(t testing.TB) *End {
 	return e
 }
 
-func (e *End) check(err error) {
-	if e.t.Helper(); err != nil {
-		e.t.Fatal(err)
-	}
-}
-
 func (e *End) configure(addresses ...netip.Addr) {
 	lo, err := e.Netlink.LinkByName("lo")
-	e.check(err)
+	testenv.NoError(e.t, err)
 	e.Link, err = e.Netlink.LinkByName(Device)
-	e.check(err)
+	testenv.NoError(e.t, err)
 	for _, a := range addresses {
 		subnet := &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(a.BitLen()-8, a.BitLen())}
-		e.check(e.Netlink.AddrAdd(e.Link, &netlink.Addr{IPNet: subnet, Flags: unix.IFA_F_NODAD}))
+		testenv.NoError(e.t, e.Netlink.AddrAdd(e.Link, &netlink.Addr{IPNet: subnet, Flags: unix.IFA_F_NODAD}))
 	}
-	e.check(errors.Join(e.Netlink.LinkSetUp(lo), e.Netlink.LinkSetUp(e.Link)))
+	testenv.NoError(e.t, errors.Join(e.Netlink.LinkSetUp(lo), e.Netlink.LinkSetUp(e.Link)))
 }
 
 // Do calls f in the namespace. The sockets that it opens and the processes that it starts stay there.
@@ -106,7 +99,7 @@ func (e *End) Do(f func()) {
 		err = netns.Set(e.ns)
 	}
 	if err != nil {
-		panic(err) // to go on would be to use the host's own network
+		panic(err) // f must never run on the real network
 	}
 	defer func() {
 		if netns.Set(home) == nil {
@@ -121,7 +114,7 @@ func (e *End) Dial(to netip.Addr, port uint16) (conn *net.UDPConn) {
 	e.t.Helper()
 	var err error
 	e.Do(func() { conn, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(to, port))) })
-	e.check(err)
+	testenv.NoError(e.t, err)
 	e.t.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -132,28 +125,27 @@ func (e *End) Send(to netip.Addr, port uint16, payloads ...[]byte) {
 	conn := e.Dial(to, port)
 	for _, p := range payloads {
 		_, err := conn.Write(p)
-		e.check(err)
+		testenv.NoError(e.t, err)
 	}
 }
 
-// Inject puts Ethernet frames on the wire as they are.
+// Inject sends raw Ethernet frames.
 func (e *End) Inject(frames ...[]byte) {
 	e.t.Helper()
 	var fd int
 	var err error
 	e.Do(func() { fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0) })
-	e.check(err)
+	testenv.NoError(e.t, err)
 	defer unix.Close(fd)
 	for _, frame := range frames {
-		err = cmp.Or(err, unix.Sendto(fd, frame, 0, &unix.SockaddrLinklayer{Ifindex: e.Link.Attrs().Index}))
+		testenv.NoError(e.t, unix.Sendto(fd, frame, 0, &unix.SockaddrLinklayer{Ifindex: e.Link.Attrs().Index}))
 	}
-	e.check(err)
 }
 
 // HasXDP reports whether a program is attached to the end's device.
 func (e *End) HasXDP() bool {
 	e.t.Helper()
 	link, err := e.Netlink.LinkByName(Device)
-	e.check(err)
+	testenv.NoError(e.t, err)
 	return link.Attrs().Xdp != nil && link.Attrs().Xdp.Attached
 }

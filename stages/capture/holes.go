@@ -3,7 +3,6 @@ package capture
 import (
 	"cmp"
 	"encoding/binary"
-	"iter"
 	"slices"
 	"sort"
 
@@ -13,17 +12,18 @@ import (
 // A Range is the bytes of a frame from Start up to, but not including, End.
 type Range struct{ Start, End int }
 
+// The metadata of an incomplete frame is one of these tags, and then two little-endian uint32 values for each Range.
 const (
 	exactTag, mergedTag = "holes=\x00\x01", "holes~\x00\x01"
 	maxRanges           = (pipeline.MaxMetadata - len(exactTag)) / 8
 )
 
-// Missing returns the zero-filled ranges of a frame that is marked [pipeline.Incomplete], in order, given
-// its metadata. That has room for seven. If there were more, the closest are joined, so that they
-// still cover every hole, and exact is false. It returns none for any other metadata.
+// Missing takes the metadata of a frame that is flagged [pipeline.Incomplete], and returns the frame's zero-filled
+// ranges in order. For any other metadata it returns none. The metadata has room for seven ranges. If there were
+// more holes, the closest ones are merged, so that the ranges still cover every hole, and exact is false.
 //
-// The ranges are those of the frame that the receiver sent, also after a stage has converted it. They
-// are the caller's own, and outlast the frame.
+// The ranges refer to the frame as the receiver sent it, even if a later stage has converted it.
+// They remain valid after the frame is released.
 func Missing(metadata []byte) (ranges []Range, exact bool) {
 	tag := string(metadata[:min(len(metadata), len(exactTag))])
 	if tag != exactTag && tag != mergedTag || len(metadata)%8 != 0 {
@@ -35,8 +35,8 @@ func Missing(metadata []byte) (ranges []Range, exact bool) {
 	return ranges, tag == exactTag
 }
 
-// appendMissing is the reverse of Missing. It overwrites holes.
-func appendMissing(dst []byte, holes []Range) []byte {
+// appendHoles appends the metadata that Missing reads. It overwrites holes.
+func appendHoles(dst []byte, holes []Range) []byte {
 	slices.SortFunc(holes, func(a, b Range) int { return cmp.Compare(a.Start, b.Start) })
 	kept, tag := holes[:0], exactTag
 	for _, h := range holes {
@@ -62,15 +62,16 @@ func appendMissing(dst []byte, holes []Range) []byte {
 	return dst
 }
 
-// maxSpans bounds the memory and the work that a frame full of holes takes.
+// maxSpans limits the memory and time spent on a frame that is full of holes.
 const maxSpans = 1 << 16
 
 type span struct{ start, end int64 }
 
-// A coverage lists the filled parts of a frame, in order. No two touch.
+// A coverage lists the filled parts of a frame, in order. Adjacent parts are merged.
 type coverage []span
 
-func (c coverage) is(length int64) bool { return len(c) == 1 && c[0] == span{0, length} }
+// is reports whether exactly the bytes from start to end are filled.
+func (c coverage) is(start, end int64) bool { return len(c) == 1 && c[0] == span{start, end} }
 
 func (c coverage) end() int64 {
 	if len(c) == 0 {
@@ -79,46 +80,24 @@ func (c coverage) end() int64 {
 	return c[len(c)-1].end
 }
 
-// find returns the index at which a span would go, and whether there is room for it.
-func (c coverage) find(start, end int64) (int, bool) {
-	i := len(c)
-	if start < c.end() {
-		i = sort.Search(len(c), func(i int) bool { return c[i].end > start })
-	}
-	return i, (i == len(c) || end <= c[i].start) && len(c) < maxSpans
-}
-
-// add marks a span as filled, unless part of it already is.
+// add marks a span as filled. It reports false, and does nothing, if the span overlaps another or the list is full.
 func (c *coverage) add(start, end int64) bool {
-	s := *c
-	i, ok := s.find(start, end)
-	switch left, right := i > 0 && s[i-1].end == start, i < len(s) && s[i].start == end; {
-	case !ok:
-	case left && right:
+	s, i := *c, len(*c)
+	if start < s.end() {
+		i = sort.Search(len(s), func(i int) bool { return s[i].end > start })
+	}
+	switch joinsLeft, joinsRight := i > 0 && s[i-1].end == start, i < len(s) && s[i].start == end; {
+	case i < len(s) && end > s[i].start || len(s) >= maxSpans:
+		return false
+	case joinsLeft && joinsRight:
 		s[i-1].end = s[i].end
 		*c = slices.Delete(s, i, i+1)
-	case left:
+	case joinsLeft:
 		s[i-1].end = end
-	case right:
+	case joinsRight:
 		s[i].start = start
 	default:
 		*c = slices.Insert(s, i, span{start, end})
 	}
-	return ok
-}
-
-// gaps yields the start and end of each part of a frame that is not filled.
-func (c coverage) gaps(length int64) iter.Seq2[int64, int64] {
-	return func(yield func(int64, int64) bool) {
-		at := int64(0)
-		for _, s := range c {
-			if at < s.start && !yield(at, s.start) {
-				return
-			}
-			at = s.end
-		}
-		if at < length {
-			yield(at, length)
-		}
-	}
+	return true
 }
