@@ -13,29 +13,27 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// AlignConfig says which frames [Align] puts together, and how long it waits for them.
+// AlignConfig says which frames [Align] joins, and how long it waits for them.
 type AlignConfig struct {
-	// Tolerance is how far apart, either way, two capture times may be and still match.
+	// Tolerance is the largest difference, in either direction, between two capture times that match.
 	Tolerance time.Duration
-	// Deadline is how long a frame of the first input waits for the others, from its arrival. Time
-	// lost to backpressure does not count. With 0 there is no limit, which suits recordings.
+	// Deadline is how long a frame of the first input waits for its matches, counted from its arrival. Time spent waiting
+	// for an output slot does not count. With 0 there is no limit, which suits recordings.
 	Deadline time.Duration
-	// SharedDeviceClock says that inputs on [pipeline.DeviceClock] all read the same one.
+	// SharedDeviceClock says that the inputs on [pipeline.DeviceClock] all use the same clock, so their times can be compared.
 	SharedDeviceClock bool
 }
 
-// Align returns a processor that joins from two to eight inputs by capture time:
+// Align returns a processor that joins two to eight inputs by capture time. Add it with [pipeline.Pipeline.Join].
 //
-//	p.Join(stages.Align(stages.AlignConfig{Tolerance: 10 * time.Millisecond, Deadline: 100 * time.Millisecond}), camera, radar)
+// The first input is the leader. For each of its frames, Align finds every other input's nearest frame within the
+// tolerance, and copies them all into one output frame in the leader's memory. Read the parts with [Part], and their
+// formats with [PartFormats]. The output has the leader's sequence number, time and trace, and the flags of all its parts.
+// If an input has no match, the output is also flagged [pipeline.Incomplete]. Its metadata is used to locate the parts.
 //
-// The first input leads. For each of its frames, Align sends one that holds a copy of it, and of each
-// other input's nearest frame within the tolerance, in the first input's memory. Read them with [Part]
-// and [PartFormats]. The frame has the leader's sequence number, time and trace, and the flags of all
-// its parts; if one is missing, also [pipeline.Incomplete]. Its metadata locates the parts.
-//
-// A frame may be the nearest for several. One that is never used is counted as "unmatched". Inputs on
-// different clocks are refused. Align opens when every input has a format. It gives up waiting, or
-// drops the oldest frame, rather than hold the last slot of a live input.
+// One frame may match several of the leader's. A frame that matches none is dropped as "unmatched". Align starts when
+// every input has a format, and the inputs must be on the same clock. Rather than hold the last free slot of a live
+// input, it stops waiting for a match, or drops that input's oldest frame.
 func Align(c AlignConfig) pipeline.Processor { return alignStage{c} }
 
 type alignStage struct{ AlignConfig }
@@ -52,7 +50,7 @@ func (c alignStage) check(inputs []pipeline.Input) error {
 	lead := inputs[0]
 	for _, in := range inputs[1:] {
 		if in.Format.Clock != lead.Format.Clock {
-			return fmt.Errorf("%s is timed by the %s clock, but %s by the %s clock: their times cannot be compared, so capture both by one",
+			return fmt.Errorf("%s is timed by the %s clock, but %s by the %s clock: their times cannot be compared, so use one clock for both",
 				lead.From, cmp.Or(lead.Format.Clock, "realtime"), in.From, cmp.Or(in.Format.Clock, "realtime"))
 		}
 	}
@@ -71,95 +69,96 @@ func (c alignStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipelin
 	if err != nil {
 		return nil, err
 	}
-	a := &aligner{AlignConfig: c.AlignConfig, env: env, lanes: make([]alignLane, len(inputs))}
-	if a.gatherer, err = newGatherer(env, inputs[0].Memory); err != nil {
+	a := &aligner{AlignConfig: c.AlignConfig, env: env, queues: make([]alignQueue, len(inputs))}
+	if a.copier, err = newCopier(env, inputs[0].Memory); err != nil {
 		return nil, err
 	}
 	for i, in := range inputs {
-		l := &a.lanes[i]
-		l.slots, l.live = in.Slots, in.Live
+		q := &a.queues[i]
+		q.slots, q.live = in.Slots, in.Live
 		if r := in.Format.Rate; r.Num > 0 {
-			l.near = time.Duration(min(float64(r.Den)/float64(r.Num)/4*float64(time.Second), float64(c.Tolerance), 1e18))
+			q.near = time.Duration(min(float64(r.Den)/float64(r.Num)/4*float64(time.Second), float64(c.Tolerance), 1e18))
 		}
 	}
 	if a.out, err = env.NewOutput(pipeline.OutputConfig{Format: format, Memory: inputs[0].Memory}); err != nil {
 		return nil, err
 	}
-	a.alarm = startAlarm(env, &a.mu, a.advance)
-	env.OnInputEnd(func(ctx context.Context, i int) error { return a.end(ctx, a.lanes[i:i+1]) })
-	env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return a.end(ctx, a.lanes) })
+	a.timer = startTimer(env, func(ctx context.Context) error { return a.update(ctx, nil) })
+	env.OnInputEnd(func(ctx context.Context, i int) error { return a.update(ctx, a.queues[i:i+1]) })
+	env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return a.update(ctx, a.queues) })
 	env.Defer(a.close)
 	return a.add, nil
 }
 
 type aligner struct {
 	AlignConfig
-	gatherer
+	copier
 	env   *pipeline.Env
 	out   *pipeline.Output
-	alarm *time.Timer
+	timer *time.Timer // for the deadline of the oldest leader frame
 
 	mu      sync.Mutex
-	lanes   []alignLane
-	stalled time.Duration // spent waiting for slots, while nothing could arrive
+	queues  []alignQueue
+	stalled time.Duration // total time spent waiting for output slots, during which no input could arrive
 }
 
-// An alignLane holds one input's frames. All but the leader's are in order of time.
-type alignLane struct {
+// An alignQueue queues one input's frames. Except in the leader's queue, capture times never decrease.
+type alignQueue struct {
 	fifo.Queue[alignFrame]
 	slots int
-	near  time.Duration // at the input's rate, no later frame can beat one that is this near
+	near  time.Duration // at the input's frame rate, no later frame can be nearer than a match this near
 	live  bool
 	ended bool
 }
 
-// overrunning reports whether a live source has no slot left for its next frame. With a ring of one
-// there is nothing to be done about that.
-func (l alignLane) overrunning() bool { return l.live && l.slots > 1 && l.Len() >= l.slots }
+// overrunning reports whether a live source has no slot left for its next frame. It is false for a ring
+// of one slot, where that cannot be avoided.
+func (q alignQueue) overrunning() bool { return q.live && q.slots > 1 && q.Len() >= q.slots }
 
 type alignFrame struct {
 	pipeline.Frame
 	at   time.Time
-	due  time.Time // less aligner.stalled
+	due  time.Time // the deadline, minus aligner.stalled
 	used bool
 }
 
 func (a *aligner) add(ctx context.Context, f pipeline.Frame) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	l, held := &a.lanes[f.Input()], alignFrame{Frame: f.Retain(), at: f.Captured()}
+	q, held := &a.queues[f.Input()], alignFrame{Frame: f.Retain(), at: f.Captured()}
 	if f.Input() == 0 {
 		held.due = time.Now().Add(a.Deadline - a.stalled)
-	} else if l.Len() > 0 && held.at.Before(l.At(l.Len()-1).at) {
-		a.dropAll(l, "unmatched") // its clock has stepped back, and these would block the lane
+	} else if q.Len() > 0 && held.at.Before(q.At(q.Len()-1).at) {
+		a.dropAll(q, "unmatched") // the input's clock has stepped back, and these frames would block the queue
 	}
-	l.Push(held)
+	q.Push(held)
 	return a.advance(ctx)
 }
 
-func (a *aligner) end(ctx context.Context, lanes []alignLane) error {
+// update marks some inputs as ended, if there are any, and advances.
+func (a *aligner) update(ctx context.Context, ended []alignQueue) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for i := range lanes {
-		lanes[i].ended = true
+	for i := range ended {
+		ended[i].ended = true
 	}
 	return a.advance(ctx)
 }
 
-// advance sends every leading frame that need wait no longer, and drops what can no longer be used.
+// advance sends each leader frame whose matches are final or whose wait is over. It drops frames that can no longer match.
 func (a *aligner) advance(ctx context.Context) error {
-	lead, others := &a.lanes[0], a.lanes[1:]
+	lead, others := &a.queues[0], a.queues[1:]
 	for lead.Len() > 0 {
-		head, settled := lead.At(0), true
+		head, final := lead.At(0), true
 		for i := range others {
-			settled = a.settle(&others[i], head.at) && settled
+			final = a.seekNearest(&others[i], head.at) && final
 		}
-		if !settled && !slices.ContainsFunc(a.lanes, alignLane.overrunning) {
+		if !final && !slices.ContainsFunc(a.queues, alignQueue.overrunning) {
 			if a.Deadline == 0 {
 				return nil
 			}
 			if wait := time.Until(head.due.Add(a.stalled)); wait > 0 {
-				a.alarm.Reset(wait)
+				a.timer.Reset(wait)
 				return nil
 			}
 		}
@@ -168,30 +167,30 @@ func (a *aligner) advance(ctx context.Context) error {
 		}
 	}
 	for i := range others {
-		if l := &others[i]; lead.ended {
-			a.dropAll(l, "unmatched")
-		} else if l.overrunning() {
-			a.drop(l, "unmatched")
+		if q := &others[i]; lead.ended {
+			a.dropAll(q, "unmatched")
+		} else if q.overrunning() {
+			a.drop(q, "unmatched")
 		}
 	}
 	return nil
 }
 
-// settle brings the lane's nearest frame to the front, and reports whether no nearer one can come.
-// Leading times do not go back, so what is passed over will never be the nearest.
-func (a *aligner) settle(l *alignLane, at time.Time) bool {
-	for l.Len() > 0 {
-		behind := at.Sub(l.At(0).at)
-		if behind > a.Tolerance || behind > 0 && l.Len() > 1 && l.At(1).at.Sub(at) < behind {
-			a.drop(l, "unmatched")
+// seekNearest drops frames until the one nearest to the given time is first, and reports whether no nearer one can arrive.
+// The leader's times do not decrease, so a dropped frame could not have been the nearest to a later one.
+func (a *aligner) seekNearest(q *alignQueue, at time.Time) bool {
+	for q.Len() > 0 {
+		behind := at.Sub(q.At(0).at)
+		if behind > a.Tolerance || behind > 0 && q.Len() > 1 && q.At(1).at.Sub(at) < behind {
+			a.drop(q, "unmatched")
 			continue
 		}
-		return l.ended || behind <= l.near || l.Len() > 1 || l.slots == 1
+		return q.ended || behind <= q.near || q.Len() > 1 || q.slots == 1
 	}
-	return l.ended
+	return q.ended
 }
 
-// send joins the oldest leading frame with the front of each lane.
+// send joins the leader's oldest frame with the first frame of each other queue that matches it.
 func (a *aligner) send(ctx context.Context) error {
 	start := time.Now()
 	d, err := a.out.Claim(ctx)
@@ -199,21 +198,16 @@ func (a *aligner) send(ctx context.Context) error {
 		return err
 	}
 	a.stalled += time.Since(start)
-	head := a.lanes[0].At(0)
+	head := a.queues[0].At(0)
 	d.Inherit(head.Frame)
-	var (
-		space [pipeline.MaxMetadata]byte
-		flags pipeline.Flags
-		end   int
-	)
-	metadata := space[:0]
-	for i := range a.lanes {
-		l := &a.lanes[i]
-		if l.Len() == 0 || l.At(0).at.Sub(head.at) > a.Tolerance {
+	metadata, flags, end := make([]byte, 0, pipeline.MaxMetadata), pipeline.Flags(0), 0
+	for i := range a.queues {
+		q := &a.queues[i]
+		if q.Len() == 0 || q.At(0).at.Sub(head.at) > a.Tolerance {
 			metadata, flags = appendPart(metadata, partMissing, 0), flags|pipeline.Incomplete
 			continue
 		}
-		part, at := l.At(0), size.RoundUp(end, partAlignment)
+		part, at := q.At(0), size.RoundUp(end, partAlignment)
 		d.Link(part.Frame)
 		data := part.Data()
 		end, part.used = at+data.Len(), true
@@ -225,28 +219,28 @@ func (a *aligner) send(ctx context.Context) error {
 	}
 	d.SetFlags(flags)
 	_ = d.SetMetadata(metadata) // maxParts entries fit
-	a.drop(&a.lanes[0], "")
+	a.drop(&a.queues[0], "")
 	return d.Send(end)
 }
 
-// drop releases a lane's oldest frame, and counts it unless it was used.
-func (a *aligner) drop(l *alignLane, cause string) {
-	f := l.Pop()
+// drop releases a queue's oldest frame, and counts it as dropped unless it was sent as a part.
+func (a *aligner) drop(q *alignQueue, cause string) {
+	f := q.Pop()
 	if !f.used {
 		a.env.DropFrame(f.Frame, cause)
 	}
 	f.Release(a.stream)
 }
 
-func (a *aligner) dropAll(l *alignLane, cause string) {
-	for l.Len() > 0 {
-		a.drop(l, cause)
+func (a *aligner) dropAll(q *alignQueue, cause string) {
+	for q.Len() > 0 {
+		a.drop(q, cause)
 	}
 }
 
 func (a *aligner) close() error {
-	for i := range a.lanes {
-		a.dropAll(&a.lanes[i], "abandoned")
+	for i := range a.queues {
+		a.dropAll(&a.queues[i], "abandoned")
 	}
 	return nil
 }

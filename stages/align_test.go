@@ -11,6 +11,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
@@ -45,9 +46,7 @@ func alignAll(t *testing.T, c stages.AlignConfig, after func(pipeline.Frame) str
 		got = append(got, text)
 		return nil
 	}))
-	if err := p.Run(t.Context()); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, p.Run(t.Context()))
 	return strings.Join(got, " "), p.Dropped()
 }
 
@@ -80,7 +79,7 @@ func TestAlignFindsTheNearestFrames(t *testing.T) {
 			used, unmatched := map[[2]int]bool{}, 0
 			for n, at := range times[0] {
 				text := fmt.Sprint(n)
-				for lane, ms := range times[1:] {
+				for input, ms := range times[1:] {
 					best, nearest := -1, tolerance+1
 					for i, other := range ms {
 						if d := max(at-other, other-at); d < nearest {
@@ -90,7 +89,7 @@ func TestAlignFindsTheNearestFrames(t *testing.T) {
 					if best < 0 {
 						text += "+-"
 					} else {
-						text, used[[2]int{lane, best}] = fmt.Sprint(text, "+", best), true
+						text, used[[2]int{input, best}] = fmt.Sprint(text, "+", best), true
 					}
 				}
 				want = append(want, text)

@@ -12,12 +12,12 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// AlignedKind is the [pipeline.Format.Kind] of what [Align] sends.
+// AlignedKind is the [pipeline.Format.Kind] of the frames that [Align] sends.
 const AlignedKind = "aligned"
 
-// An aligned frame is its parts in order, each on a boundary of partAlignment. Its metadata has an
-// entry for each: the length as a uint32, or partMissing, then the nanoseconds from the frame's
-// capture time to the part's, as a float32. So it can cross a stream, and the CPU need not read it.
+// An aligned frame holds its parts in order, each at a multiple of partAlignment. Its metadata has an entry for each part:
+// a uint32 length, or partMissing, and then a float32 of the nanoseconds from the frame's capture time to the part's.
+// Metadata travels with a published frame and stays in host memory, so finding a part never reads GPU memory.
 const (
 	partAlignment = 256
 	partEntry     = 8
@@ -29,8 +29,8 @@ func appendPart(metadata []byte, length uint32, skew time.Duration) []byte {
 	return binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(metadata, length), math.Float32bits(float32(skew)))
 }
 
-// Part returns what one input gave to a frame from [Align], here or across a stream, and when that
-// was captured. It reports false if the input is missing. The data is valid as long as the frame.
+// Part returns one input's data and capture time from a frame that [Align] made, in this process or another. Inputs are
+// numbered from 0. It reports false if that input had no match. The data is valid for as long as the frame is.
 func Part(f pipeline.Frame, input int) (data gpu.Span, captured time.Time, ok bool) {
 	metadata, all, at := f.Metadata(), f.Data(), 0
 	for i := 0; i <= input && len(metadata) >= partEntry; i, metadata = i+1, metadata[partEntry:] {
@@ -47,7 +47,7 @@ func Part(f pipeline.Frame, input int) (data gpu.Span, captured time.Time, ok bo
 	return gpu.Span{}, time.Time{}, false
 }
 
-// PartFormats returns the format of each input of the [Align] whose output has the format f.
+// PartFormats takes the format of [Align]'s output, and returns the format of each of its inputs.
 func PartFormats(f pipeline.Format) ([]pipeline.Format, error) {
 	if f.Kind != AlignedKind {
 		return nil, fmt.Errorf("%s does not come from Align", f)

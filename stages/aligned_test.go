@@ -4,6 +4,7 @@ import (
 	"context"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
@@ -33,8 +34,6 @@ func FuzzParts(f *testing.F) {
 			}
 			return nil
 		}))
-		if err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, err)
 	})
 }

@@ -15,17 +15,16 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// BatchKind is the [pipeline.Format.Kind] of what [Batch] sends. The attribute "batch_of" holds the
-// kind of the frames within, whose other attributes are kept.
+// BatchKind is the [pipeline.Format.Kind] of the frames that [Batch] sends. The format keeps the input's attributes, and
+// its attribute "batch_of" holds the input's kind.
 const BatchKind = "batch"
 
-// Batch returns a processor that copies each n frames into one, in the same memory, with a new
-// outermost dimension. A batch has its first frame's sequence number, time, metadata and trace, and
-// the flags of them all.
+// Batch returns a processor that copies every n frames into one frame, which has a new outermost dimension and is in the
+// same memory. A batch has the sequence number, time, metadata and trace of its first frame, and the flags of all of them.
 //
-// A batch goes out with fewer frames, and so fewer bytes, when its first has waited for wait (with 0,
-// never), when the format changes, and at the end. A frame that is shorter than its format is padded
-// with zeros, and marks the batch [pipeline.Incomplete] and [pipeline.Padded].
+// A batch is sent early, with fewer frames and so fewer bytes, when the format changes or the input ends. If wait is not
+// 0, it is also sent when its first frame has waited that long. A frame that is shorter than its format is padded with
+// zeros, and its batch is flagged [pipeline.Incomplete] and [pipeline.Padded].
 func Batch(n int, wait time.Duration) pipeline.Processor { return batchStage{n, wait} }
 
 type batchStage struct {
@@ -47,7 +46,8 @@ func (s batchStage) format(in pipeline.Format) (pipeline.Format, error) {
 	out.Attrs = map[string]string{}
 	maps.Copy(out.Attrs, in.Attrs)
 	out.Attrs["batch_of"] = in.Kind
-	if out.Rate.Den *= s.n; in.Rate.Den > math.MaxInt/s.n {
+	out.Rate.Den *= s.n
+	if in.Rate.Den > math.MaxInt/s.n {
 		out.Rate = pipeline.Rate{}
 	}
 	dense, step := make([]int, len(in.Shape)), max(in.Type.Size(), 1)
@@ -72,41 +72,32 @@ func (s batchStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipelin
 		return nil, err
 	}
 	b := &batcher{batchStage: s, env: env, in: in}
-	if b.gatherer, err = newGatherer(env, in.Memory); err != nil {
+	if b.copier, err = newCopier(env, in.Memory); err != nil {
 		return nil, err
 	}
 	if b.out, err = env.NewOutput(pipeline.OutputConfig{Format: format, Memory: in.Memory}); err != nil {
 		return nil, err
 	}
-	b.alarm = startAlarm(env, &b.mu, func(context.Context) error {
-		if time.Now().Before(b.due) {
-			return nil // it rang for a batch that has gone
-		}
-		return b.send()
-	})
-	env.OnEnd(func(context.Context, pipeline.End) error {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		return b.send()
-	})
+	b.timer = startTimer(env, func(context.Context) error { return b.flush(true) })
+	env.OnEnd(func(context.Context, pipeline.End) error { return b.flush(false) })
 	env.Defer(b.close)
 	return b.add, nil
 }
 
 type batcher struct {
 	batchStage
-	gatherer
+	copier
 	env   *pipeline.Env
 	in    pipeline.Input
 	out   *pipeline.Output
-	alarm *time.Timer
+	timer *time.Timer
 
 	mu    sync.Mutex
-	count int // frames in the draft, which is valid if there are any
+	count int // frames in the draft; with 0 there is no draft
 	draft pipeline.Draft
 	flags pipeline.Flags
 	due   time.Time
-	zeros *gpu.Buffer // made for the first short frame
+	zeros *gpu.Buffer // the source of padding on a GPU, allocated for the first short frame
 }
 
 func (b *batcher) add(ctx context.Context, f pipeline.Frame) (err error) {
@@ -116,9 +107,10 @@ func (b *batcher) add(ctx context.Context, f pipeline.Frame) (err error) {
 		if b.draft, err = b.out.Claim(ctx); err != nil {
 			return err
 		}
-		if b.flags = 0; b.wait > 0 {
+		b.flags = 0
+		if b.wait > 0 {
 			b.due = time.Now().Add(b.wait)
-			b.alarm.Reset(b.wait)
+			b.timer.Reset(b.wait)
 		}
 	}
 	size, data := b.in.Format.Size, f.Data()
@@ -130,7 +122,7 @@ func (b *batcher) add(ctx context.Context, f pipeline.Frame) (err error) {
 		if b.count == 0 {
 			b.draft.Discard()
 		}
-		return err // the pipeline counts this frame, and close those before it
+		return err // the pipeline counts this frame as dropped, and b.close counts the earlier ones
 	}
 	b.count++
 	b.flags |= f.Flags()
@@ -155,13 +147,23 @@ func (b *batcher) pad(rest gpu.Span) (err error) {
 	return b.copy(rest, b.zeros.Span().Slice(0, rest.Len()))
 }
 
+// flush sends a partial batch. The timer passes onlyIfDue, because it may have fired for a batch that has since been sent.
+func (b *batcher) flush(onlyIfDue bool) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if onlyIfDue && time.Now().Before(b.due) {
+		return nil
+	}
+	return b.send()
+}
+
 func (b *batcher) send() error {
 	n := b.count
 	if n == 0 {
 		return nil
 	}
 	b.count = 0
-	b.alarm.Stop()
+	b.timer.Stop()
 	b.draft.SetFlags(b.flags)
 	return b.draft.Send(n * b.in.Format.Size)
 }
@@ -176,46 +178,42 @@ func (b *batcher) close() error {
 	return nil
 }
 
-// A gatherer copies a stage's inputs into its own slots: on the stage's stream if any of them is on a
-// GPU, and else at once.
-type gatherer struct{ stream *gpu.Stream }
+// A copier copies a stage's input frames into its output slots. If any of them is on a GPU, it enqueues the copies on the
+// stage's CUDA stream. Otherwise it copies synchronously.
+type copier struct{ stream *gpu.Stream }
 
-func (g gatherer) copy(dst, src gpu.Span) error {
-	if g.stream == nil {
+func (c copier) copy(dst, src gpu.Span) error {
+	if c.stream == nil {
 		return gpu.Copy(dst, src)
 	}
-	return g.stream.Copy(dst, src)
+	return c.stream.Copy(dst, src)
 }
 
-func newGatherer(env *pipeline.Env, memory gpu.Memory) (g gatherer, err error) {
+func newCopier(env *pipeline.Env, memory gpu.Memory) (c copier, err error) {
 	onDevice := memory
 	for _, in := range env.Inputs() {
-		if env.NoteCopy(in.Memory, memory); !onDevice.OnDevice() {
+		env.NoteCopy(in.Memory, memory)
+		if !onDevice.OnDevice() {
 			onDevice = in.Memory
 		}
 	}
 	if onDevice.OnDevice() {
-		g.stream, err = env.Stream(onDevice.Device())
+		c.stream, err = env.Stream(onDevice.Device())
 	}
-	return g, err
+	return c, err
 }
 
-// startAlarm returns a stopped timer. Each time that it fires, ring is called beside the stage, with mu held.
-func startAlarm(env *pipeline.Env, mu *sync.Mutex, ring func(context.Context) error) *time.Timer {
+// startTimer returns a stopped timer. Each time that it fires, f runs on a goroutine of the stage, concurrently with the handler.
+func startTimer(env *pipeline.Env, f func(context.Context) error) *time.Timer {
 	timer := time.NewTimer(time.Hour)
 	timer.Stop()
-	locked := func(ctx context.Context) error {
-		mu.Lock()
-		defer mu.Unlock()
-		return ring(ctx)
-	}
 	env.Go(func(ctx context.Context) (err error) {
 		for err == nil {
 			select {
 			case <-ctx.Done():
 				return nil
 			case <-timer.C:
-				err = locked(ctx)
+				err = f(ctx)
 			}
 		}
 		return err

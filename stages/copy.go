@@ -8,29 +8,29 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// ToGPU returns a processor that copies frames into a ring on a GPU. Frames that are already there
-// pass through untouched. The copy is fastest, and overlaps other work, from pinned memory.
-func ToGPU(index int) pipeline.Processor { return mover{index: index} }
+// ToGPU returns a processor that copies frames into a ring on the GPU with that index. Frames that are already there
+// pass through without a copy. Copies from pinned memory are the fastest, and can overlap other work.
+func ToGPU(index int) pipeline.Processor { return copyStage{index: index} }
 
 // ToHost returns a processor that copies frames from a GPU into a ring in pinned memory. Frames that
-// are already on the host pass through untouched.
-func ToHost() pipeline.Processor { return mover{toHost: true} }
+// are already on the host pass through without a copy.
+func ToHost() pipeline.Processor { return copyStage{toHost: true} }
 
-type mover struct {
+type copyStage struct {
 	toHost bool
 	index  int
 }
 
-func (m mover) Name() string {
-	if m.toHost {
+func (s copyStage) Name() string {
+	if s.toHost {
 		return "to-host"
 	}
 	return "to-gpu"
 }
 
-func (m mover) target(from gpu.Memory) (gpu.Memory, error) {
-	if !m.toHost {
-		device, err := gpu.Open(m.index)
+func (s copyStage) target(from gpu.Memory) (gpu.Memory, error) {
+	if !s.toHost {
+		device, err := gpu.Open(s.index)
 		return device.Memory(), err
 	}
 	if from.OnDevice() {
@@ -39,12 +39,12 @@ func (m mover) target(from gpu.Memory) (gpu.Memory, error) {
 	return from, nil
 }
 
-func (m mover) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func (s copyStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.SoleInput(env)
 	if err != nil {
 		return nil, err
 	}
-	to, err := m.target(in.Memory)
+	to, err := s.target(in.Memory)
 	if err != nil {
 		return nil, err
 	}

@@ -1,5 +1,10 @@
-// Package stages holds the general stages of a pipeline: [Publish] and [Subscribe], which carry a
-// stream between processes and hosts, copies to and from a GPU, and a test pattern with its verifier.
+// Package stages provides the pipeline stages that work on frames of any kind.
 //
-// Its children video, radar and capture hold the stages that know what frames mean.
+//   - [Publish] and [Subscribe] carry a stream between processes and hosts.
+//   - [ToGPU] and [ToHost] copy frames to and from a GPU, and [Kernel] runs your own CUDA kernel on them.
+//   - [Filter] selects frames, [Batch] groups them, and [Align] joins several inputs by capture time.
+//   - [WriteRaw] and [WriteNPY] write frames to a file.
+//   - [Pattern] generates test frames, and [Verify] checks them.
+//
+// The subpackages video, radar and capture provide the stages for particular sensors and file formats.
 package stages

@@ -4,18 +4,16 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A raw or .npy file has one layout, and no room to say where it changes or how long each frame is. This file
-// holds the checks that keep such a file from being misread.
+// A raw or .npy file has a single layout, and cannot record a change of layout or the length of each frame. The checks
+// here reject frames that would make such a file misleading.
 
-// iqKind is radar.IQKind, whose package imports this one.
-const iqKind = "iq"
-
-// joinsRows reports whether a format's frames are arbitrary pieces of one long array, as batches and IQ samples
-// are. A file joins them along their first axis, each at its true length.
-func joinsRows(f pipeline.Format) bool { return f.Kind == BatchKind || f.Kind == iqKind }
+// joinsRows reports whether a format's frames are arbitrary pieces of one long array, as batches and IQ samples are.
+// A file concatenates such frames along their first axis, each with its actual length.
+func joinsRows(f pipeline.Format) bool { return f.Kind == BatchKind || f.Kind == stagekit.IQKind }
 
 // rowShape returns the shape of one entry in the file.
 func rowShape(f pipeline.Format) []int {
@@ -25,11 +23,11 @@ func rowShape(f pipeline.Format) []int {
 	return f.Shape
 }
 
-// layoutAttrs are the built-in attributes that say what a frame's values mean. The others may change within a
-// file, as at a retune.
+// layoutAttrs are the built-in attributes that determine how a frame's values are read. Other attributes, such as
+// a radio's frequency, may change within a file.
 var layoutAttrs = []string{"batch_of", "pixels", "width", "height", "depth", "range", "matrix", "sample_rate", "lanes", "q_first"}
 
-// layoutChange describes how frames of the next format would be misread after those of the first, or returns "".
+// layoutChange describes the difference in layout between two formats, or returns "" if they can share a file.
 func layoutChange(first, next pipeline.Format) string {
 	if first.Kind != next.Kind || first.Type != next.Type || !slices.Equal(rowShape(first), rowShape(next)) {
 		return fmt.Sprintf("the format changed from %s to %s", first, next)
@@ -42,8 +40,8 @@ func layoutChange(first, next pipeline.Format) string {
 	return ""
 }
 
-// refusePadding keeps the zeros that [Batch] adds out of a file, where they would pass for data.
-func refusePadding(f pipeline.Frame) error {
+// rejectPadding keeps the zeros that [Batch] adds out of a file, where they would look like data.
+func rejectPadding(f pipeline.Frame) error {
 	if f.Flags()&pipeline.Padded != 0 {
 		return fmt.Errorf("batch %d holds a short frame that was padded with zeros, which the file could not tell from data: write the frames unbatched", f.Sequence())
 	}

@@ -8,8 +8,8 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// Filter returns a processor that passes on, with no copy, the frames for which keep returns true, and
-// counts the others as "filtered". keep sees finished frames, one at a time.
+// Filter returns a processor that forwards, without copying, the frames for which keep returns true. It drops the others
+// as "filtered". keep is called for one frame at a time, after any GPU work on that frame has finished.
 func Filter(keep func(pipeline.Frame) bool) pipeline.Processor { return filterStage(keep) }
 
 type filterStage func(pipeline.Frame) bool
@@ -22,7 +22,7 @@ func (keep filterStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pip
 		return nil, err
 	}
 	if keep == nil {
-		return nil, errors.New("its function is nil")
+		return nil, errors.New("the keep function is nil")
 	}
 	out, err := env.Passthrough(in)
 	return func(_ context.Context, f pipeline.Frame) error {

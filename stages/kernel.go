@@ -12,41 +12,39 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// KernelConfig describes a kernel of your own, which is launched once for each frame as
+// KernelConfig describes your own CUDA kernel, which is launched once for each frame. It must have the signature
 //
 //	extern "C" __global__ void name(Out *out, const In *in, int n, ...)
 //
-// where n is the number of elements to write, and the rest are [KernelPlan.Args]. In CUDA source, an
-// Out or In that is a number must be the type of its frames' elements.
+// where n is the number of output elements, and the remaining parameters are [KernelPlan.Args]. If you give CUDA source,
+// and Out or In is a numeric type, it must match the element type of the output or input frames.
 type KernelConfig struct {
-	// Name is the entry point, and the stage's name.
+	// Name is the kernel's entry point, and also the stage's name.
 	Name string
-	// Give either PTX, which needs only the driver, or CUDA C++ source, which needs libnvrtc: on the
-	// loader's path, or under $CUDA_HOME or /usr/local/cuda.
+	// Set exactly one of PTX and CUDA. PTX needs only the driver. CUDA is C++ source and needs libnvrtc, which must be on
+	// the dynamic loader's path, or under $CUDA_HOME or /usr/local/cuda.
 	PTX, CUDA string
-	// Options go to NVRTC, such as "-DTAPS=5".
+	// Options are passed to NVRTC, such as "-DTAPS=5".
 	Options []string
-	// Plan, if set, fits the kernel to the input's format each time that the stage opens, or refuses it.
+	// Plan is optional. It is called with the input's format each time that the stage opens, and may reject that format.
 	Plan func(in pipeline.Format) (KernelPlan, error)
 }
 
-// A KernelPlan says how a kernel is launched for one format. The zero KernelPlan maps each element to
-// one of the same type.
+// A KernelPlan says how to launch a kernel for one input format. With the zero KernelPlan, the output has the input's format.
 type KernelPlan struct {
-	// Output defaults to the input's format, and its clock is always the input's. If it has as many
-	// elements as the input, a short frame gives a short frame. If not, a short frame is an error.
+	// Output is the output's format, and defaults to the input's. Its clock is always the input's. If it has as many
+	// elements as the input, a short input frame gives a short output frame. Otherwise a short frame is an error.
 	Output pipeline.Format
 	// Grid defaults to at least n threads, in one dimension.
 	Grid gpu.Grid
-	// Args follow n.
+	// Args are the kernel's arguments after n.
 	Args []gpu.Arg
-	// Host, if set, does the kernel's work on frames that are not on a GPU. Else those are refused.
+	// Host is an optional CPU version of the kernel. Without it, an input that is not on a GPU is an error.
 	Host func(out, in []byte) error
 }
 
-// Kernel returns a processor that runs a kernel of your own on the GPU where its frames are, into a
-// ring in the same memory. Source is compiled when the stage opens, so a mistake in it stops the
-// pipeline before the first frame, with the compiler's messages.
+// Kernel returns a processor that runs your own kernel on the GPU that holds the input frames. The output is in the same
+// memory. CUDA source is compiled when the stage opens, so a compile error stops the pipeline before the first frame.
 func Kernel(c KernelConfig) pipeline.Processor { return &kernelStage{config: c} }
 
 type kernelStage struct{ config KernelConfig }
@@ -140,15 +138,11 @@ func (k *kernelStage) load(env *pipeline.Env, in pipeline.Input, plan KernelPlan
 		return nil, err
 	}
 	args := append(make([]gpu.Arg, 3), plan.Args...)
-	element := uintptr(max(in.Format.Type.Size(), 1))
 	return func(dst, src gpu.Span, n int) error {
-		if src.Addr()%element != 0 { // the kernel would fault
-			return fmt.Errorf("the frame is at %#x, and a GPU needs it on a %d-byte boundary: change the ring's stride", src.Addr(), element)
+		if err := stagekit.CheckAligned(src, max(in.Format.Type.Size(), 1)); err != nil {
+			return err
 		}
 		args[0], args[1], args[2] = gpu.Pointer(dst), gpu.Pointer(src), gpu.Int32(int32(n))
-		if plan.Grid == (gpu.Grid{}) {
-			return stream.Launch(entry, gpu.Cover(n), args...)
-		}
-		return stream.Launch(entry, plan.Grid, args...)
+		return stream.Launch(entry, cmp.Or(plan.Grid, gpu.Cover(n)), args...)
 	}, nil
 }

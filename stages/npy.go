@@ -1,11 +1,11 @@
 package stages
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 
 	"github.com/penstock-go/penstock/gpuring"
@@ -13,15 +13,15 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WriteNPY returns a sink that writes frames in host or pinned memory to a new, empty file, as one NumPy array of
-// frames × shape. The caller closes w after the pipeline has run.
+// WriteNPY returns a sink that writes frames as one NumPy array, with the frame number as a new first axis. The frames must
+// be in host or pinned memory, and w must be a new, empty file. Close w after the pipeline has finished.
 //
-// Batches and IQ samples are joined along their first axis, each frame at its true length: ten pictures in
-// batches of eight make an array of ten. Any other frame that is shorter than its shape is an error, and so is a
-// change of layout. Strided frames are packed. Complex integers, which NumPy lacks, get a last dimension of 2.
+// Batches and IQ samples are instead concatenated along their own first axis, so ten pictures in batches of eight make
+// an array of ten pictures. Any other frame that is shorter than its shape is an error, and so is a change of layout.
+// Strided frames are packed. NumPy has no complex integers, so those get an extra last axis of length 2.
 //
-// The header counts a frame only once it is written, so a file that a kill or a full disk cuts short still opens,
-// with its whole frames.
+// The header is updated after each frame is written. If the process is killed or the disk fills up, the file can still
+// be opened, and holds all its complete frames.
 func WriteNPY(w io.WriterAt) pipeline.Sink { return &npyWriter{w: w} }
 
 type npyWriter struct {
@@ -34,7 +34,7 @@ type npyWriter struct {
 	header, packed []byte
 }
 
-// npyHeaderBytes has room for any shape, so that the header is rewritten in place, within one sector.
+// npyHeaderBytes is enough for any shape, so the header can be rewritten in place, within one disk sector.
 const npyHeaderBytes = 256
 
 var npyTypes = map[pipeline.Type]string{
@@ -45,49 +45,50 @@ var npyTypes = map[pipeline.Type]string{
 
 // An npyRow is one entry along the file's first axis.
 type npyRow struct {
-	descr string
-	shape []int // in the file
-	bytes int   // likewise
+	descr string // NumPy's name for the element type
+	dims  string // the rest of the array's shape after the first axis, such as ", 480, 640"
+	bytes int    // when packed
 
-	// In a frame:
-	strides []int // nil if it is packed
-	extent  int   // from its first byte to its last
-	step    int   // to the next row
-	most    int
+	// The row's layout in a frame.
+	strides  []int // nil if it is packed
+	extent   int   // bytes from its first element to the end of its last
+	step     int   // bytes from one row to the next
+	perFrame int   // rows in a full frame
 }
 
 func newNPYRow(f pipeline.Format) (npyRow, error) {
-	r := npyRow{descr: npyTypes[f.Type], shape: rowShape(f), bytes: f.Type.Size(), most: 1}
+	r, shape := npyRow{descr: npyTypes[f.Type], bytes: f.Type.Size(), perFrame: 1}, rowShape(f)
 	if r.descr == "" {
 		return r, fmt.Errorf("NumPy has no type for %s: write raw frames instead", f)
 	}
-	for _, n := range r.shape {
+	for _, n := range shape {
+		r.dims += ", " + strconv.Itoa(n)
 		if r.bytes *= n; r.bytes > gpuring.MaxSlotSize {
 			return r, fmt.Errorf("a frame of %s is over 1 GiB when packed", f)
 		}
 	}
 	r.extent, r.step = r.bytes, r.bytes
 	if f.Strides != nil {
-		r.strides, r.extent, r.step = f.Strides[len(f.Shape)-len(r.shape):], f.Type.Size(), f.Strides[0]
+		r.strides, r.extent, r.step = f.Strides[len(f.Shape)-len(shape):], f.Type.Size(), f.Strides[0]
 		for i, stride := range r.strides {
-			r.extent += (r.shape[i] - 1) * stride
+			r.extent += (shape[i] - 1) * stride
 		}
 	}
 	if joinsRows(f) {
-		r.most = f.Shape[0]
+		r.perFrame = f.Shape[0]
 	}
 	if f.Type == pipeline.ComplexInt8 || f.Type == pipeline.ComplexInt16 {
-		r.shape = append(slices.Clone(r.shape), 2)
+		r.dims += ", 2"
 	}
 	return r, nil
 }
 
-// count returns the rows in a frame of n bytes, or false if it ends within one.
+// count returns the number of rows in a frame of n bytes. It reports false if the frame is too short to be written.
 func (r npyRow) count(n int, joined bool) (rows int, ok bool) {
 	switch {
-	case n >= (r.most-1)*r.step+r.extent:
-		return r.most, true
-	case !joined || r.step < r.extent: // rows that are interleaved cannot be cut short
+	case n >= (r.perFrame-1)*r.step+r.extent:
+		return r.perFrame, true
+	case !joined || r.step < r.extent: // a short frame of interleaved rows has no complete row
 		return 0, false
 	}
 	rows = (n + r.step - 1) / r.step
@@ -116,14 +117,14 @@ func (n *npyWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 }
 
 func (n *npyWriter) handle(_ context.Context, f pipeline.Frame) error {
-	if err := refusePadding(f); err != nil {
+	if err := rejectPadding(f); err != nil {
 		return err
 	}
 	data := f.Data().Bytes()
 	rows, ok := n.row.count(len(data), joinsRows(n.format))
 	if !ok {
 		return fmt.Errorf("frame %d has %d bytes, too few for %s, and a .npy file cannot say that a frame is short: "+
-			"write detections to .jsonl; a .raw file joins any frames' bytes", f.Sequence(), len(data), n.format)
+			"write detections to a .jsonl file, or any frames to a .raw file", f.Sequence(), len(data), n.format)
 	}
 	if n.row.strides != nil {
 		n.packed = n.packed[:0]
@@ -152,13 +153,7 @@ func (n *npyWriter) writeHeader(rows int64) error {
 	h := append(n.header[:0], "\x93NUMPY\x01\x00"...)
 	h = append(h, npyHeaderBytes-10, 0)
 	h = append(append(append(h, "{'descr': '"...), n.row.descr...), "', 'fortran_order': False, 'shape': ("...)
-	h = strconv.AppendInt(h, rows, 10)
-	for _, size := range n.row.shape {
-		h = strconv.AppendInt(append(h, ", "...), int64(size), 10)
-	}
-	if len(n.row.shape) == 0 {
-		h = append(h, ',') // a Python tuple of one
-	}
+	h = append(strconv.AppendInt(h, rows, 10), cmp.Or(n.row.dims, ",")...) // a Python tuple of one needs a comma
 	for h = append(h, "), }"...); len(h) < npyHeaderBytes-1; {
 		h = append(h, ' ')
 	}

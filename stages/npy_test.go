@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
@@ -24,9 +25,7 @@ type npyDisk struct {
 
 func newNPYDisk(t *testing.T) *npyDisk {
 	file, err := os.Create(filepath.Join(t.TempDir(), "out.npy"))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(func() { file.Close() })
 	return &npyDisk{file, 1 << 30, func(string, []byte) {}}
 }

@@ -7,7 +7,6 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -16,21 +15,19 @@ var patternPTX string
 
 const patternKind = "pattern"
 
-// PatternConfig describes a test pattern.
+// PatternConfig describes the frames that [Pattern] generates.
 type PatternConfig struct {
-	FrameBytes int
-	// Frames is how many to make. Zero means no end.
-	Frames uint64
-	// First is the first frame's sequence number.
-	First  uint64
-	Memory gpu.Memory
-	Slots  int
-	// Verifiable makes every byte of every frame follow from its sequence number, for [Verify].
-	// Otherwise each slot is filled once, and only its first 8 bytes are written for each frame.
+	FrameBytes int        // the size of each frame
+	Frames     uint64     // how many frames to send; 0 means no limit
+	First      uint64     // the first frame's sequence number
+	Memory     gpu.Memory // where the ring is allocated; the default is host memory
+	Slots      int        // the number of slots in the ring; with 0 it depends on FrameBytes
+	// Verifiable derives every byte of each frame from its sequence number, so that [Verify] can check it. Otherwise each
+	// slot is filled once, and only its first 8 bytes are rewritten for each frame, which is much faster.
 	Verifiable bool
 }
 
-// Pattern returns a source of test frames, made by a kernel if they are on a GPU.
+// Pattern returns a source of test frames. On a GPU, a kernel generates them.
 func Pattern(c PatternConfig) pipeline.Source { return pattern(c) }
 
 type pattern PatternConfig
@@ -60,16 +57,17 @@ func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err != nil {
 		return err
 	}
-	for i := 0; i < out.Slots() && !p.Verifiable; i++ { // ahead of the first frame, so that none waits for it
+	for i := 0; i < out.Slots() && !p.Verifiable; i++ { // fill the slots now, so that no frame is delayed by it
 		if draft, ok := out.TryClaim(); ok {
 			err := fill(draft.Data(), uint64(i))
-			if draft.Discard(); err != nil {
+			draft.Discard()
+			if err != nil {
 				return err
 			}
 		}
 	}
-	if stage := observe.StageOf(env.Context()); p.Memory.OnDevice() && !p.Verifiable && !stage.Paced && !stage.Live {
-		return p.stampInRuns(ctx, out, k)
+	if p.Memory.OnDevice() && !p.Verifiable && !env.Paced() && !env.Live() {
+		return p.produceInBatches(ctx, out, k)
 	}
 	for i := uint64(0); p.Frames == 0 || i < p.Frames; i++ {
 		draft, err := out.Claim(ctx)
@@ -92,9 +90,9 @@ func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 	return nil
 }
 
-// stampInRuns numbers all the free slots with one launch for each run of neighbours. A launch for
-// each frame would cost more than a link spends on it.
-func (p pattern) stampInRuns(ctx context.Context, out *pipeline.Output, k patternKernel) error {
+// produceInBatches claims several free slots at once, and writes the first 8 bytes of adjacent slots with a single kernel
+// launch. One launch for each frame would take longer than sending the frame over a link.
+func (p pattern) produceInBatches(ctx context.Context, out *pipeline.Output, k patternKernel) error {
 	stamp, err := k.module.Kernel("pattern_stamp")
 	if err != nil {
 		return err
@@ -103,9 +101,9 @@ func (p pattern) stampInRuns(ctx context.Context, out *pipeline.Output, k patter
 	if err != nil {
 		return err
 	}
-	var drafts, rest []pipeline.Draft
+	var drafts, unsent []pipeline.Draft
 	defer func() {
-		for _, d := range rest {
+		for _, d := range unsent {
 			d.Discard()
 		}
 	}()
@@ -116,22 +114,22 @@ func (p pattern) stampInRuns(ctx context.Context, out *pipeline.Output, k patter
 		}
 		drafts = drafts[:0]
 		for ok := true; ok; d, ok = out.TryClaim() {
-			// A quarter of the ring at most, so that the stages work side by side.
+			// Claim at most a quarter of the ring, so that the next stages can work in parallel.
 			if drafts = append(drafts, d); len(drafts) >= out.Slots()/4 || sent+uint64(len(drafts)) == p.Frames {
 				break
 			}
 		}
-		for rest = drafts; len(rest) > 0; {
+		for unsent = drafts; len(unsent) > 0; {
 			n := 1
-			for n < len(rest) && rest[n].Slot() == rest[0].Slot()+n {
+			for n < len(unsent) && unsent[n].Slot() == unsent[0].Slot()+n {
 				n++
 			}
-			if err := k.stream.Launch(stamp, gpu.Cover(n), gpu.Pointer(rest[0].Data()), gpu.Int64(int64(layout.Stride)),
+			if err := k.stream.Launch(stamp, gpu.Cover(n), gpu.Pointer(unsent[0].Data()), gpu.Int64(int64(layout.Stride)),
 				gpu.Int64(int64(n)), gpu.Int64(int64(min(8, p.FrameBytes))), gpu.Int64(int64(p.First+sent))); err != nil {
 				return err
 			}
 			for range n {
-				d, rest = rest[0], rest[1:]
+				d, unsent = unsent[0], unsent[1:]
 				d.SetSequence(p.First + sent)
 				if err := d.Send(p.FrameBytes); err != nil {
 					return err
@@ -176,10 +174,10 @@ func checkPattern(frame []byte, sequence uint64) int {
 }
 
 type patternKernel struct {
-	stream *gpu.Stream
-	module *gpu.Module
-	kernel *gpu.Kernel
-	most   int // threads that fill the GPU
+	stream     *gpu.Stream
+	module     *gpu.Module
+	kernel     *gpu.Kernel
+	maxThreads int // enough to keep the whole GPU busy
 }
 
 func loadPatternKernel(env *pipeline.Env, device *gpu.Device, name string) (k patternKernel, err error) {
@@ -191,8 +189,10 @@ func loadPatternKernel(env *pipeline.Env, device *gpu.Device, name string) (k pa
 	}
 	env.Defer(k.module.Close)
 	k.kernel, err = k.module.Kernel(name)
-	k.most = 2048 * device.Info().Multiprocessors
+	k.maxThreads = 2048 * device.Info().Multiprocessors
 	return k, err
 }
 
-func (k patternKernel) grid(data gpu.Span) gpu.Grid { return gpu.Cover(min(data.Len()/8+1, k.most)) }
+func (k patternKernel) grid(data gpu.Span) gpu.Grid {
+	return gpu.Cover(min(data.Len()/8+1, k.maxThreads))
+}

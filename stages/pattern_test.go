@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -14,9 +15,7 @@ func TestAPlainPatternStampsEachFrame(t *testing.T) {
 		for _, size := range []int{3, 1000} {
 			c := stages.PatternConfig{FrameBytes: size, Frames: 101, First: 7, Slots: 22, Verifiable: true}
 			want, err := pipelinetest.Run(t.Context(), stages.Pattern(c))
-			if err != nil {
-				t.Fatal(err)
-			}
+			testenv.NoError(t, err)
 			c.Memory, c.Verifiable = m, false
 			got, err := pipelinetest.Run(t.Context(), stages.Pattern(c))
 			if err != nil || len(got.Frames) != len(want.Frames) {

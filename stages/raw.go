@@ -10,9 +10,9 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WriteRaw returns a sink that writes each frame's bytes, one after another. It takes any format, in
-// host memory, but a change of layout is an error, as the bytes would not show it. If a write to a file
-// fails, the file is cut back to its whole frames.
+// WriteRaw returns a sink that writes each frame's bytes, one frame after another. It accepts any format in host or pinned
+// memory. A change of layout is an error, because the file could not record it. If a write to a file fails, the file is
+// truncated to its complete frames.
 func WriteRaw(w io.Writer) pipeline.Sink { return &rawWriter{w: w} }
 
 type rawWriter struct {
@@ -30,7 +30,7 @@ func (r *rawWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 	}
 	r.format = in.Format
 	return func(_ context.Context, f pipeline.Frame) error {
-		if err := refusePadding(f); err != nil {
+		if err := rejectPadding(f); err != nil {
 			return err
 		}
 		r.frames++
@@ -38,7 +38,7 @@ func (r *rawWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 	}, stagekit.OnHost(in)
 }
 
-// change also minds the gaps between and after the values, which a raw file keeps.
+// change is layoutChange, but also compares strides and sizes, because a raw file keeps the padding in each frame.
 func (r *rawWriter) change(next pipeline.Format) string {
 	if change := layoutChange(r.format, next); change != "" {
 		return change

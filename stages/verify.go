@@ -10,8 +10,8 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// Verify returns a sink that checks every byte of a verifiable [Pattern], by a kernel if the frames
-// are on a GPU, and that their sequence numbers rise. The first fault fails the pipeline.
+// Verify returns a sink that checks the frames of a [Pattern] with Verifiable set. It checks every byte, with a kernel if
+// the frames are on a GPU, and it checks that the sequence numbers increase. The first mismatch fails the pipeline.
 func Verify() pipeline.Sink { return verifier{} }
 
 type verifier struct{}
@@ -47,6 +47,7 @@ func (verifier) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler
 	}, nil
 }
 
+// corrupt returns an error for a wrong word at that offset, or nil if the offset is negative.
 func corrupt(sequence uint64, offset int) error {
 	if offset < 0 {
 		return nil
@@ -54,17 +55,17 @@ func corrupt(sequence uint64, offset int) error {
 	return fmt.Errorf("frame %d is corrupt in the word at byte %d", sequence, offset)
 }
 
-// A gpuVerifier has many checks under way at once. Each writes its verdict to a word of pinned memory.
+// A gpuVerifier keeps many checks in flight. A check that fails writes the wrong word's offset, plus 1, to pinned memory.
 type gpuVerifier struct {
 	patternKernel
-	verdicts gpu.Span
+	results  gpu.Span
 	launched int
 	pending  fifo.Queue[pendingCheck]
 }
 
 type pendingCheck struct {
 	sequence uint64
-	verdict  gpu.Span
+	result   gpu.Span
 	done     gpu.Event
 }
 
@@ -75,12 +76,12 @@ func newGPUVerifier(env *pipeline.Env, device *gpu.Device) (*gpuVerifier, error)
 	if err != nil {
 		return nil, err
 	}
-	verdicts, err := device.Pinned().Alloc(8 * maxChecks)
+	results, err := device.Pinned().Alloc(8 * maxChecks)
 	if err != nil {
 		return nil, err
 	}
-	env.Defer(verdicts.Free)
-	v := &gpuVerifier{patternKernel: k, verdicts: verdicts.Span()}
+	env.Defer(results.Free)
+	v := &gpuVerifier{patternKernel: k, results: results.Span()}
 	env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return v.collect(ctx, 0) })
 	return v, nil
 }
@@ -90,21 +91,21 @@ func (v *gpuVerifier) check(ctx context.Context, data gpu.Span, sequence uint64)
 		return err
 	}
 	at := 8 * (v.launched % maxChecks)
-	verdict := v.verdicts.Slice(at, at+8)
+	result := v.results.Slice(at, at+8)
 	v.launched++
-	err := v.stream.Launch(v.kernel, v.grid(data), gpu.Pointer(data), gpu.Int64(int64(data.Len())), gpu.Int64(int64(sequence)), gpu.Pointer(verdict))
-	v.pending.Push(pendingCheck{sequence, verdict, v.stream.Record()})
+	err := v.stream.Launch(v.kernel, v.grid(data), gpu.Pointer(data), gpu.Int64(int64(data.Len())), gpu.Int64(int64(sequence)), gpu.Pointer(result))
+	v.pending.Push(pendingCheck{sequence, result, v.stream.Record()})
 	return err
 }
 
-// collect reads the verdicts that are in, and waits for more until at most keep are outstanding.
+// collect reads the results of the checks that have finished, and waits until at most keep checks are in flight.
 func (v *gpuVerifier) collect(ctx context.Context, keep int) error {
 	for v.pending.Len() > keep || v.pending.Len() > 0 && v.pending.At(0).done.Done() {
 		c := v.pending.Pop()
 		if err := c.done.Wait(ctx); err != nil {
 			return err
 		}
-		if err := corrupt(c.sequence, int(binary.LittleEndian.Uint64(c.verdict.Bytes()))-1); err != nil {
+		if err := corrupt(c.sequence, int(binary.LittleEndian.Uint64(c.result.Bytes()))-1); err != nil {
 			return err
 		}
 	}
