@@ -1,5 +1,5 @@
 // Align-sensors pairs each radar frame's detections with the camera frame that was captured nearest
-// to it. Both sensors are simulated; stages.Subscribe would bring real ones from other servers.
+// to it. Both sensors are simulated. Use stages.Subscribe to receive real ones from other servers.
 //
 //	go run ./examples/align-sensors
 //
@@ -21,7 +21,7 @@ import (
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// sensor makes a pattern's frames come as if they were captured once a period from the start.
+// sensor makes a test pattern behave like a live sensor. It delays frame n until start + n×period, and sets that as its capture time.
 func sensor(start time.Time, period time.Duration) pipeline.ProcessorFunc {
 	return func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 		out, err := env.NewOutput(pipeline.OutputConfig{Format: env.Inputs()[0].Format})
@@ -54,7 +54,7 @@ func run(ctx context.Context, w io.Writer, deadline time.Duration) error {
 
 	align := stages.Align(stages.AlignConfig{Tolerance: 20 * time.Millisecond, Deadline: deadline})
 	p.Join(align, detections, pictures).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-		found, _, _ := stages.Part(f, 0) // the first input is never missing
+		found, _, _ := stages.Part(f, 0) // Align always includes the first input
 		fmt.Fprintf(w, "radar frame %2d: %d detections, ", f.Sequence(), len(radar.AppendDetections(nil, found.Bytes())))
 		if picture, captured, ok := stages.Part(f, 1); ok {
 			fmt.Fprintf(w, "a picture of %d bytes at %+d ms\n", picture.Len(), captured.Sub(f.Captured()).Milliseconds())

@@ -23,7 +23,7 @@ int main(int argc, char **argv) {
       uint64_t sum = 0;
       for (uint64_t i = 0; i < frame.size; i++) sum += bytes[i];
       printf("%" PRIu64 " %.2f\n", frame.sequence, frame.size ? (double)sum / frame.size : 0);
-    } else { // launch a kernel here: the release waits for it
+    } else { // launch your kernel here; the slot is reused only after it has finished
       printf("%" PRIu64 " is at %p on GPU %d\n", frame.sequence, frame.data, frame.gpu);
     }
     penstock_release(&frame, NULL, 0);

@@ -1,12 +1,12 @@
 // Camera-workers shares the frames of several cameras among a group of GPU workers. Each frame goes
-// to one worker, which makes it a tensor for a model. More GPUs or servers means more workers.
+// to one worker, which converts it to a tensor for a model. To use more GPUs or servers, start more workers.
 //
 //	penstock serve &
 //	go run ./examples/camera-workers worker -gpu 0 &
 //	go run ./examples/camera-workers worker -gpu 1 &
 //	go run ./examples/camera-workers cameras -workers 2
 //
-// The cameras are test patterns. With no GPU a worker runs on the host. NATS_URL names the server.
+// The cameras are test patterns. With no GPU a worker runs on the host. Set NATS_URL to choose the NATS server.
 package main
 
 import (
@@ -36,7 +36,7 @@ func cameras(ctx context.Context, nc *nats.Conn, workers int, frames uint64) err
 	return p.Run(ctx)
 }
 
-// worker returns how many frames it was given.
+// worker processes its share of the frames until the cameras stop, and returns how many it got.
 func worker(ctx context.Context, nc *nats.Conn, device int) (int64, error) {
 	options := []stages.SubscribeOption{stages.Group("detectors"), stages.Slots(4)}
 	if _, err := gpu.Count(); err == nil {
@@ -51,7 +51,7 @@ func worker(ctx context.Context, nc *nats.Conn, device int) (int64, error) {
 		p.From(stages.Subscribe(nc, stream, options...)).
 			Then(video.Tensor(pipeline.Float16, video.Resize(640, 360), imageNet)).
 			To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error {
-				// A model would read the frame's Data().Addr() here: 3 × 360 × 640 float16.
+				// Run your model here. The frame's Data().Addr() points to 3 × 360 × 640 float16 values.
 				frames.Add(1)
 				return nil
 			}))
@@ -67,8 +67,8 @@ func main() {
 	if len(os.Args) < 2 || os.Args[1] != "cameras" && os.Args[1] != "worker" {
 		log.Fatal("usage: camera-workers cameras|worker [flags]")
 	}
-	_ = flag.CommandLine.Parse(os.Args[2:]) // it exits on a mistake
-	nc, err := stages.Connect("")           // to $NATS_URL
+	_ = flag.CommandLine.Parse(os.Args[2:]) // exits if a flag is wrong
+	nc, err := stages.Connect("")           // "" means $NATS_URL, or else this host
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -79,7 +79,8 @@ func main() {
 		n, err = worker(context.Background(), nc, *device)
 		fmt.Println("this worker made", n, "tensors")
 	}
-	if nc.Close(); err != nil {
+	nc.Close()
+	if err != nil {
 		log.Fatal(err)
 	}
 }

@@ -1,5 +1,5 @@
-// Consumer takes a stream into a GPU ring, or into host memory where there is no GPU, and prints
-// where each frame landed.
+// Consumer receives a stream into a GPU ring, or into host memory if there is no GPU, and prints
+// each frame's address.
 //
 //	go run ./examples/consumer site.cam0
 //
@@ -27,7 +27,7 @@ func main() {
 }
 
 func run(stream string) error {
-	nc, err := stages.Connect("") // to $NATS_URL
+	nc, err := stages.Connect("") // "" means $NATS_URL, or else this host
 	if err != nil {
 		return err
 	}
@@ -40,7 +40,7 @@ func run(stream string) error {
 	subscriber := stages.Subscribe(nc, stream, options...)
 	p := pipeline.New("core")
 	p.From(subscriber).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-		// This is the slot that the link wrote. It stays untouched until the function returns.
+		// The data is the ring slot that the frame arrived in, not a copy. It is valid until this function returns.
 		data := f.Data()
 		fmt.Printf("frame %d: %d bytes at %#x in %v memory\n", f.Sequence(), data.Len(), data.Addr(), data.Memory())
 		return nil

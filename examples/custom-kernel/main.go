@@ -1,8 +1,8 @@
-// Custom-kernel runs a CUDA kernel of its own on video, saves the result, and prints its graph.
+// Custom-kernel runs an edge-detection CUDA kernel on video, saves the result as a PNG, and prints the pipeline's graph.
 //
 //	go run ./examples/custom-kernel edges.png [clip.y4m]
 //
-// With no clip it uses a test pattern, and with no GPU the kernel's Go version.
+// Without a clip it uses a test pattern. Without a GPU it runs a Go version of the kernel.
 package main
 
 import (
@@ -24,7 +24,7 @@ import (
 //go:embed edges.ptx
 var ptx string
 
-// plan fits the kernel to the video that comes, before its first frame.
+// plan checks the input's format before the first frame, and returns the kernel's output format and arguments.
 func plan(in pipeline.Format) (stages.KernelPlan, error) {
 	l, err := video.LayoutOf(in)
 	if err != nil {
@@ -41,7 +41,7 @@ func plan(in pipeline.Format) (stages.KernelPlan, error) {
 	}, err
 }
 
-// edges is edges.cu in Go.
+// edges is the Go version of the kernel in edges.cu.
 func edges(out, in []byte, width int) {
 	for i := range out {
 		sum := 0

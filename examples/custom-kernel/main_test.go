@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/stages/video"
 )
 
@@ -15,18 +16,12 @@ import (
 func TestEdges(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "edges.png")
 	clip := "YUV4MPEG2 W3 H2 C444\nFRAME\n\x10\x10\x20\x11\x90\x20" + strings.Repeat("\x80", 12)
-	if err := run(t.Context(), video.ReadY4M(strings.NewReader(clip)), path); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, run(t.Context(), video.ReadY4M(strings.NewReader(clip)), path))
 	file, err := os.Open(path)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer file.Close()
 	picture, err := png.Decode(file)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	var got []uint32
 	for i := range 6 {
 		r, _, _, _ := picture.At(i%3, i/3).RGBA()

@@ -1,4 +1,4 @@
-// Producer publishes a Y4M clip from a GPU ring, or from host memory where there is no GPU.
+// Producer publishes a Y4M clip from a GPU ring, or from host memory if there is no GPU.
 //
 //	go run ./examples/producer site.cam0 clip.y4m
 //
@@ -31,7 +31,7 @@ func run(stream, path string) error {
 		return err
 	}
 	defer clip.Close()
-	nc, err := stages.Connect("") // to $NATS_URL
+	nc, err := stages.Connect("") // "" means $NATS_URL, or else this host
 	if err != nil {
 		return err
 	}

@@ -18,7 +18,7 @@ def main(source: str, result: str) -> None:
     with penstock.subscribe(source, policy="latest") as frames, penstock.publish(result, kind="motion") as out:
         previous = None
         for frame in frames:
-            picture = np.from_dlpack(frame)  # the slot itself, which is kept for as long as this array is
+            picture = np.from_dlpack(frame)  # no copy: the array holds the slot until it is freed
             if previous is not None:
                 rows, columns = picture.shape[0] // BLOCK, picture.shape[1] // BLOCK
                 change = np.abs(picture.astype(np.float32) - previous)[: rows * BLOCK, : columns * BLOCK]
@@ -27,7 +27,7 @@ def main(source: str, result: str) -> None:
                     blocks,
                     sequence=frame.sequence,
                     captured_ns=frame.captured_ns,
-                    ingested_ns=frame.ingested_ns,  # so that latency goes on counting
+                    ingested_ns=frame.ingested_ns,  # measure latency from the original frame
                     traceparent=frame.traceparent,
                 )
             previous = picture

@@ -1,11 +1,11 @@
-// Radar carries raw radar frames from one server to another, which turns them into detections.
+// Radar sends raw radar frames from an edge server to a core server, which turns them into detections.
 //
 //	penstock serve &
 //	go run ./examples/radar edge &    # or: edge -cfg awr1843.cfg -adc adc_data.bin
 //	go run ./examples/radar core
 //
 // With no recording the edge simulates three targets. The chirp profile travels with the stream, so the
-// core needs no settings. With no GPU it runs on the host. NATS_URL names the server.
+// core needs no settings. With no GPU the core runs on the host. Set NATS_URL to choose the NATS server.
 package main
 
 import (
@@ -73,8 +73,8 @@ func main() {
 	if len(os.Args) < 2 || os.Args[1] != "edge" && os.Args[1] != "core" {
 		log.Fatal("usage: radar edge|core [flags]")
 	}
-	_ = flag.CommandLine.Parse(os.Args[2:]) // it exits on a mistake
-	nc, err := stages.Connect("")           // to $NATS_URL
+	_ = flag.CommandLine.Parse(os.Args[2:]) // exits if a flag is wrong
+	nc, err := stages.Connect("")           // "" means $NATS_URL, or else this host
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -83,7 +83,8 @@ func main() {
 	} else {
 		err = core(context.Background(), nc, os.Stdout)
 	}
-	if nc.Close(); err != nil {
+	nc.Close()
+	if err != nil {
 		log.Fatal(err)
 	}
 }

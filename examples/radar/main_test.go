@@ -13,23 +13,20 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/stages/radar"
 )
 
 func TestTheCoreFindsWhatTheEdgeSimulates(t *testing.T) {
 	s, err := server.NewServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, NoSigs: true, NoLog: true})
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	s.Start()
 	defer s.Shutdown()
 	if !s.ReadyForConnections(time.Minute) {
 		t.Fatal("the NATS server did not start")
 	}
 	nc, err := nats.Connect(s.ClientURL(), nats.Timeout(time.Minute))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer nc.Close()
 
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)

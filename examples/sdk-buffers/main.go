@@ -1,5 +1,5 @@
-// Sdk-buffers makes a ring of the buffers that a camera's SDK owns, so that frames enter a pipeline
-// with no copy. The SDK, in sdk.go, is simulated.
+// Sdk-buffers uses a camera SDK's own buffers as a ring, so that frames enter a pipeline
+// without a copy. The SDK, in sdk.go, is simulated.
 //
 //	go run ./examples/sdk-buffers
 package main
@@ -17,11 +17,11 @@ import (
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// capture returns a source of the camera's next frames. It closes the camera.
+// capture returns a source that sends that many frames from the camera. It takes over closing the camera.
 func capture(cam *camera, frames int) pipeline.SourceFunc {
 	return func(ctx context.Context, env *pipeline.Env) error {
-		// For an address from C, or memory on a GPU, use gpu.Memory.Wrap. The camera is closed only when
-		// the last of its buffers has come back, which may be after this function returns.
+		// For an address from C, or memory on a GPU, use gpu.Memory.Wrap. The ring calls cam.Close
+		// when all its slots have been released, which may be after this function returns.
 		layout := gpuring.Layout{Slots: cam.Buffers, SlotSize: cam.BufferBytes(), Stride: cam.BufferBytes()}
 		ring, err := gpuring.Wrap(gpu.WrapBytes(cam.Memory), layout, cam.Close)
 		if err != nil {
@@ -38,17 +38,17 @@ func capture(cam *camera, frames int) pipeline.SourceFunc {
 			return err
 		}
 
-		// A slot is the camera's from its claim until it is sent, so it is never written while it is read.
-		lent := map[int]pipeline.Draft{}
+		// Give the camera only slots that we have claimed, so that it never overwrites a frame that a later stage is reading.
+		queued := map[int]pipeline.Draft{}
 		defer func() {
 			cam.Stop()
-			for _, d := range lent {
+			for _, d := range queued {
 				d.Discard()
 			}
 		}()
 		for frames > 0 && ctx.Err() == nil {
 			for d, ok := out.TryClaim(); ok; d, ok = out.TryClaim() {
-				lent[d.Slot()] = d
+				queued[d.Slot()] = d
 				cam.Queue(d.Slot())
 			}
 			buffer, exposed, ok := cam.Next()
@@ -56,8 +56,8 @@ func capture(cam *camera, frames int) pipeline.SourceFunc {
 				env.Drop(pipeline.SourceOverrun, 1)
 				continue
 			}
-			d := lent[buffer]
-			delete(lent, buffer)
+			d := queued[buffer]
+			delete(queued, buffer)
 			d.SetCaptured(exposed)
 			if err := d.Send(format.Size); err != nil {
 				return err

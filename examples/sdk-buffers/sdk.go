@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// A camera simulates what camera SDKs and V4L2 offer: buffers that it owns, which the program queues,
-// and gets back filled.
+// A camera simulates a typical camera SDK, or V4L2. It owns the buffers. The program queues empty
+// ones, and gets them back filled.
 type camera struct {
 	Width, Height, Pitch int // of 8-bit grey pictures, whose rows are padded
 	Buffers              int
@@ -44,6 +44,6 @@ func (c *camera) Next() (buffer int, exposed time.Time, ok bool) {
 	return buffer, exposed, true
 }
 
-// Stop ends the writing to buffers, and Close frees them.
+// Stop stops the camera from writing to its buffers, and Close frees them.
 func (c *camera) Stop()  { c.clock.Stop() }
 func (c *camera) Close() { _ = syscall.Munmap(c.Memory) }

@@ -18,7 +18,8 @@ func TestProducerAndConsumerExamples(t *testing.T) {
 	}
 	producer := example("./examples/producer", "site.cam0", writeTemp(t, "in.y4m", tinyHeader+"FRAME\nabcdFRAME\nefgh"))
 	out := example("./examples/consumer", "site.cam0").Exits(0).Stdout()
-	if producer.Exits(0); !strings.Contains(out, "frame 1: 4 bytes at 0x") || !strings.Contains(out, "2 frames by ") {
+	producer.Exits(0)
+	if !strings.Contains(out, "frame 1: 4 bytes at 0x") || !strings.Contains(out, "2 frames by ") {
 		t.Errorf("the consumer printed:\n%s", out)
 	}
 }

@@ -144,9 +144,7 @@ func TestSensorVideoFromFFmpegIsBitForBit(t *testing.T) {
 			consumer.Exits(0)
 			decode := func(path string) []byte {
 				frames, err := exec.Command(ffmpeg, "-v", "error", "-i", path, "-pix_fmt", c.planar, "-f", "rawvideo", "-").Output()
-				if err != nil {
-					t.Fatal(err)
-				}
+				testenv.NoError(t, err)
 				return frames
 			}
 			if r := packetsOf(t, producer); !bytes.Equal(decode(out), decode(clip)) || r.Used != r.Received || r.Lost != 0 {
@@ -203,9 +201,7 @@ func TestSensorMistakes(t *testing.T) {
 	// Named as nothing in particular, and cut to 96 bytes a packet.
 	snapped, file := filepath.Join(dir, "snapped.dat"), pt.Capture(t, 4098, make([]byte, 1466))[:24+16+96]
 	file[24+8], file[24+9] = 96, 0
-	if err := os.WriteFile(snapped, file, 0o666); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, os.WriteFile(snapped, file, 0o666))
 	var zipped bytes.Buffer
 	z := gzip.NewWriter(&zipped)
 	if _, err := z.Write(readAll(t, one)); err != nil || z.Close() != nil {
