@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent.parent
-STAMP = os.environ.get("PENSTOCK_VERSION", "")  # a release's, such as v1.2.3
+STAMP = os.environ.get("PENSTOCK_VERSION", "")  # set for a release, such as v1.2.3
 VERSION = STAMP.removeprefix("v") or "0.dev0"
 
 
@@ -27,7 +27,7 @@ class BuildWithGo(build_ext):
         library = package / "libpenstock.so"
         command = ["go", "build", "-buildmode=c-shared", "-buildvcs=false", flags, "-o", library, "./libpenstock"]
         subprocess.run(command, cwd=ROOT, env={**os.environ, "CGO_ENABLED": "1"}, check=True)
-        library.with_suffix(".h").unlink(missing_ok=True)  # Go's own
+        library.with_suffix(".h").unlink(missing_ok=True)  # the header that cgo generates
 
 
 setup(

@@ -209,7 +209,7 @@ func (b *benchmark) run() (err error) {
 }
 
 // startSender runs the sending end of a benchmark on this host, as a process with this one's path flags. If that
-// fails, it calls failed. Calling finish ends the process in good order, so that it writes its profile.
+// fails, it calls failed. Calling finish ends the process cleanly, so that it writes its profile.
 func (b *benchmark) startSender(url string, failed func(error)) (finish func(), err error) {
 	args := []string{"bench", "--serve", b.peer, "--nats", url, "--with-parent", "--cpu-profile", b.cpuProfile, "--memory", b.memory.String()}
 	for _, o := range config.PathOptions {

@@ -28,10 +28,15 @@ func demoCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: command.Action(func([]string) error {
 			drain, _ := command.Interrupts()
-			if watch {
-				return demoWatch(drain, listen)
+			server, err := natsd.StartPrivate("127.0.0.1", 0, slog.Default())
+			if err != nil {
+				return err
 			}
-			return demo(drain)
+			defer server.Shutdown()
+			if watch {
+				return demoWatch(drain, server.ClientURL(), listen)
+			}
+			return demo(drain, server.ClientURL())
 		}),
 	}
 	cmd.Flags().BoolVar(&watch, "watch", false, "keep a camera and a radar streaming, and show them in a browser")
@@ -39,12 +44,7 @@ func demoCommand() *cobra.Command {
 	return cmd
 }
 
-func demo(ctx context.Context) error {
-	server, err := natsd.StartPrivate("127.0.0.1", 0, slog.Default())
-	if err != nil {
-		return err
-	}
-	defer server.Shutdown()
+func demo(ctx context.Context, url string) error {
 	memory := "host memory (there is no GPU here)"
 	if d, err := gpu.Open(0); err == nil {
 		memory = "the memory of " + d.Info().Name
@@ -52,21 +52,21 @@ func demo(ctx context.Context) error {
 	fmt.Printf("Streaming 1080p-sized frames between two processes, in %s.\n\n", memory)
 
 	pattern := []string{"pattern", "--verify", "--frame-bytes", demoFrameBytes}
-	fast, err := runPair(ctx, server.ClientURL(), "demo.fast", append(pattern, "--duration", "2s"), []string{"--verify"})
+	fast, err := runPair(ctx, url, "demo.fast", append(pattern, "--duration", "2s"), []string{"--verify"})
 	if err != nil {
 		return err
 	}
 	fmt.Printf("Path      %v\n          %s\n", fast.Path, fast.Path.Why)
 	fmt.Printf("Flat out  %s, every byte verified, %s\n", command.DescribeTotals(fast.Frames, fast.Bytes, fast.Seconds), command.DescribeDrops(fast.Dropped))
 
-	paced, err := runPair(ctx, server.ClientURL(), "demo.paced", append(pattern, "--fps", "60", "--frames", "90"), []string{"--verify"})
+	paced, err := runPair(ctx, url, "demo.paced", append(pattern, "--fps", "60", "--frames", "90"), []string{"--verify"})
 	if err != nil {
 		return err
 	}
 	fmt.Printf("At 60/s   %d frames, every byte verified; latency %s\n\n", paced.Frames, command.DescribeLatency(paced.Latency))
 	showPhases(paced)
 	fmt.Println()
-	if err := demoRadar(ctx, server.ClientURL()); err != nil {
+	if err := demoRadar(ctx, url); err != nil {
 		return err
 	}
 	fmt.Print("\nNext, in two terminals:\n" +

@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/penstock-go/penstock/internal/cli/command"
-	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/internal/cli/watch"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
@@ -29,13 +28,8 @@ var demoProcesses = []string{
 }
 
 // demoWatch streams a camera and a radar, and shows them on the page, until ctx ends.
-func demoWatch(ctx context.Context, listen string) error {
-	server, err := natsd.StartPrivate("127.0.0.1", 0, slog.Default())
-	if err != nil {
-		return err
-	}
-	defer server.Shutdown()
-	nc, err := nats.Connect(server.ClientURL(), nats.Timeout(natsclient.HandshakeTimeout))
+func demoWatch(ctx context.Context, url, listen string) error {
+	nc, err := nats.Connect(url, nats.Timeout(natsclient.HandshakeTimeout))
 	if err != nil {
 		return err
 	}
@@ -47,11 +41,11 @@ func demoWatch(ctx context.Context, listen string) error {
 	defer listener.Close()
 
 	fmt.Printf("Streaming a simulated camera and radar between five processes. To join or list the streams, run:\n"+
-		"  penstock consume demo.camera --nats %[1]s\n  penstock ls --nats %[1]s\n\n", server.ClientURL())
+		"  penstock consume demo.camera --nats %[1]s\n  penstock ls --nats %[1]s\n\n", url)
 	group, running := errgroup.WithContext(ctx)
 	for _, line := range demoProcesses {
 		group.Go(func() error {
-			err := runSelf(running, nil, nil, append(strings.Fields(line), "--nats", server.ClientURL(), "--quiet")...)
+			err := runSelf(running, nil, nil, append(strings.Fields(line), "--nats", url, "--quiet")...)
 			select {
 			case <-running.Done():
 				return nil

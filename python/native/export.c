@@ -1,18 +1,18 @@
 // Frame.__dlpack__.
 #include "native.h"
 
-// An export is one allocation: both kinds of tensor, of which one is given out.
+// An export holds both versions of the DLPack tensor in one allocation. The capsule points to one of them.
 struct export {
   dl_legacy legacy;
   dl_versioned versioned;
   int64_t shape[PENSTOCK_MAX_DIMENSIONS], strides[PENSTOCK_MAX_DIMENSIONS];
-  struct lease *lease; // or else
-  void *copy;
+  struct lease *lease; // null if the tensor is a copy
+  void *copy;          // null unless it is
 };
 
-// The deleters never touch Python.
+// The deleters do not call Python, as they may run without the GIL.
 static void delete_export(struct export *e) {
-  if (e->lease) let_go(e->lease);
+  if (e->lease) unref_lease(e->lease);
   free(e->copy);
   free(e);
 }
@@ -94,7 +94,7 @@ PyObject *export_tensor(Frame *self, PyObject *const *args, Py_ssize_t count, Py
   if (!r.copy) {
     e->lease = self->lease;
     atomic_fetch_add(&e->lease->holders, 1);
-    fence_on(e->lease, r.stream == -1 ? PENSTOCK_ANY_STREAM : (uintptr_t)r.stream); // -1 does not say which will read it
+    fence_on(e->lease, r.stream == -1 ? PENSTOCK_ANY_STREAM : (uintptr_t)r.stream); // with -1, any stream may read it
   } else if ((e->copy = aligned_alloc(256, (f->size / 256 + 1) * 256))) {
     memcpy(e->copy, f->data, f->size);
   } else {

@@ -1,7 +1,7 @@
 // The type Frame.
 #include "native.h"
 
-void let_go(struct lease *l) {
+void unref_lease(struct lease *l) {
   if (atomic_fetch_sub(&l->holders, 1) > 1) return;
   if (!lib.forked) lib.release(&l->frame, l->streams, l->stream_count);
   free(l);
@@ -25,13 +25,13 @@ bool still_held(Frame *self) {
 static PyObject *release(Frame *self, PyObject *unused) {
   struct lease *l = self->lease;
   self->lease = NULL;
-  if (l) let_go(l);
+  if (l) unref_lease(l);
   return Py_NewRef(Py_None);
 }
 
 static void dealloc(Frame *self) {
   PyObject *type = (PyObject *)Py_TYPE((PyObject *)self);
-  if (self->lease) let_go(self->lease);
+  if (self->lease) unref_lease(self->lease);
   Py_XDECREF(self->format);
   PyObject_Free(self);
   Py_DECREF(type);
@@ -51,7 +51,7 @@ static PyObject *get_shape(Frame *self, void *unused) {
   return shape;
 }
 
-// Any stream may be given the address.
+// The caller may give the address to any stream, so the release must wait for them all.
 static PyObject *get_address(Frame *self, void *unused) {
   if (!still_held(self)) return NULL;
   fence_on(self->lease, PENSTOCK_ANY_STREAM);
@@ -92,14 +92,14 @@ static PyObject *repr(Frame *self) {
 static PyGetSetDef attributes[] = {
     ATTRIBUTE(sequence, "The number that the source gave the frame."),
     ATTRIBUTE(captured_ns, "When it was captured, in nanoseconds by the format's clock."),
-    ATTRIBUTE(ingested_ns, "When its latency began, by this host's clock: its capture, or when a recording's frame was read."),
+    ATTRIBUTE(ingested_ns, "The time from which latency is measured, by this host's clock: when it was captured, or read from a recording."),
     ATTRIBUTE(traceparent, "Its W3C trace context, or None if it is not traced."),
     ATTRIBUTE(flags, "Its flags. The high 16 bits are the user's."),
     ATTRIBUTE(incomplete, "Whether parts of it are missing."),
     ATTRIBUTE(metadata, "Up to 64 bytes that travel with it."),
     ATTRIBUTE(shape, "The shape of its array."),
     ATTRIBUTE(dtype, "The name of its array's element type."),
-    ATTRIBUTE(nbytes, "The bytes that it fills in its slot."),
+    ATTRIBUTE(nbytes, "Its size in bytes."),
     ATTRIBUTE(address, "The address of its slot, which is valid while the frame is held. After release() it raises BufferError."),
     ATTRIBUTE(gpu, "The index of the GPU that holds it, or None for the host."),
     ATTRIBUTE(format, "What the stream's frames mean."),
@@ -107,14 +107,14 @@ static PyGetSetDef attributes[] = {
 };
 
 static PyMethodDef methods[] = {
-    {"release", (PyCFunction)release, METH_NOARGS, "Let go of the slot now. Arrays made from the frame still keep it."},
+    {"release", (PyCFunction)release, METH_NOARGS, "Release the frame now. The slot stays in use while arrays made from the frame exist."},
     {"__dlpack__", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL | METH_KEYWORDS, "Export the slot as a DLPack capsule."},
     {"__dlpack_device__", (PyCFunction)device, METH_NOARGS, "Return DLPack's device type and index."},
     {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_doc, "One frame, in its slot. Give it to any from_dlpack."},
+    {Py_tp_doc, "One frame, in its slot. Pass it to any array library's from_dlpack."},
     {Py_tp_dealloc, dealloc},
     {Py_tp_repr, repr},
     {Py_tp_getset, attributes},

@@ -15,7 +15,7 @@ const struct element elements[] = {
     {"complex64", DL_COMPLEX, 64}, {"bool", DL_BOOL, 8},      {"complex128", DL_COMPLEX, 128}, {NULL, 0, 0},
 };
 
-static PyObject *raise_own(int result, const char *text) {
+static PyObject *raise_error(int result, const char *text) {
   PyObject *errors = PyImport_ImportModule("penstock._errors");
   if (!errors) return NULL;
   PyObject *error = PyObject_CallMethod(errors, "for_result", "iy", result, text);
@@ -26,12 +26,12 @@ static PyObject *raise_own(int result, const char *text) {
 }
 
 PyObject *raise_result(int result) {
-  return result == INTERRUPTED ? NULL : raise_own(result, result < 0 ? lib.error() : "");
+  return result == INTERRUPTED ? NULL : raise_error(result, result < 0 ? lib.error() : "");
 }
 
 bool usable(void) {
   if (lib.forked)
-    raise_own(PENSTOCK_FAILED, "this process was forked from one that had opened a stream: use multiprocessing's spawn or "
+    raise_error(PENSTOCK_FAILED, "this process was forked from one that had opened a stream: use multiprocessing's spawn or "
                                "forkserver, or fork before the first stream");
   return !lib.forked;
 }
@@ -61,11 +61,11 @@ static bool load(const char *path) {
   if (lib.error) return usable();
   struct library found = {0};
   void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  bool whole = handle;
-#define X(name) whole = whole && (found.name = dlsym(handle, "penstock_" #name));
+  bool complete = handle;
+#define X(name) complete = complete && (found.name = dlsym(handle, "penstock_" #name));
   FUNCTIONS(X)
 #undef X
-  if (!whole) {
+  if (!complete) {
     PyErr_Format(PyExc_ImportError, "cannot load Penstock's library, so install the wheel again: %s", dlerror());
     return false;
   }
@@ -96,7 +96,7 @@ static PyObject *open_stream(PyObject *module, PyObject *args) {
   return result ? raise_result(result) : PyLong_FromUnsignedLongLong(stream);
 }
 
-enum { FAIL_WITHIN_NS = 2000 * 1000 * 1000 }; // for consumers to hear of a failure
+enum { FAIL_WITHIN_NS = 2000 * 1000 * 1000 }; // to spend on telling consumers of a failure
 
 struct ending {
   unsigned long long stream;
@@ -125,8 +125,8 @@ static void end_by_status(int status, void *stream) {
   lib.close((uintptr_t)stream);
 }
 
-// Python never tells the exit status, but glibc does. The library needs no interpreter, and handlers
-// run last first, so this one comes before CUDA's.
+// Python's exit handlers do not get the exit status, but glibc's do. The library works without the interpreter.
+// Handlers run in reverse order of registration, so this one runs before CUDA's.
 static PyObject *end_at_exit(PyObject *module, PyObject *args) {
   unsigned long long stream;
   if (!PyArg_ParseTuple(args, "K", &stream)) return NULL;

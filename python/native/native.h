@@ -22,27 +22,27 @@ extern struct library {
   bool forked;
 } lib;
 
-// usable raises in a forked child.
+// usable returns false, with an exception set, in a forked child.
 bool usable(void);
 
 // raise_result sets the exception for a result other than PENSTOCK_OK, and returns NULL.
 PyObject *raise_result(int result);
 
 // await_call repeats a call that times out, without the GIL, and runs signal handlers between tries.
-// A negative timeout is none. It returns the call's result, or INTERRUPTED with an exception set.
+// A negative timeout means no timeout. It returns the call's result, or INTERRUPTED with an exception set.
 enum { INTERRUPTED = 1000 };
 int await_call(int (*call)(void *argument, int64_t timeout_ns), void *argument, int64_t timeout_ns);
 
 int64_t now_ns(void);
 
-// An element type, by both its names. The list ends with a null name.
+// An element type, with Penstock's name and DLPack's code. The list ends with a null name.
 extern const struct element {
   const char *name;
   uint8_t code, bits;
 } elements[];
 
-// A lease is a received frame, shared by its Frame and its tensors. The last to let go releases the
-// slot, perhaps on a thread that Python does not know, or after Python has finished.
+// A lease is a received frame, shared by its Frame and its tensors. The last call of unref_lease releases
+// the slot. That may happen on a thread that Python does not know, or after Python has finished.
 enum { MAX_STREAMS = 4 };
 struct lease {
   atomic_int holders;
@@ -51,10 +51,10 @@ struct lease {
   size_t stream_count;
   uintptr_t streams[MAX_STREAMS];
 };
-void let_go(struct lease *);
+void unref_lease(struct lease *);
 
-// fence_on makes the slot's release wait for a CUDA stream. Whatever gives out the slot's memory calls
-// it. The stream need not wait for anything: a frame is handed over only when its bytes are in place.
+// fence_on makes the slot's release wait for a CUDA stream. Call it whenever the slot's memory is exposed.
+// The stream itself need not wait: a frame is delivered only when its bytes are in place.
 void fence_on(struct lease *, uintptr_t stream);
 
 typedef struct {
@@ -64,7 +64,7 @@ typedef struct {
   penstock_frame frame;
 } Frame;
 
-// still_held raises if the frame's memory is no longer its own.
+// still_held returns false, with an exception set, if the frame has been released.
 bool still_held(Frame *);
 
 extern PyType_Spec frame_spec, receiver_spec;

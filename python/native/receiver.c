@@ -9,8 +9,8 @@ typedef struct {
   unsigned long long stream;
   int any_stream;
   bool fast;              // the last wait was short
-  PyObject *parse_format; // from JSON
-  PyObject *format;       // the newest
+  PyObject *parse_format; // converts JSON to a Format
+  PyObject *format;       // that of the last frame
   uint64_t format_number;
 } Receiver;
 
@@ -50,17 +50,17 @@ static PyObject *format_of(Receiver *self, const penstock_frame *frame) {
 static PyObject *next_frame(Receiver *self, int64_t timeout_ns) {
   if (!usable() || PyErr_CheckSignals() < 0) return NULL;
   struct attempt a = {self->stream, PENSTOCK_FRAME_INIT, self->fast};
-  int result = lib.receive(a.stream, &a.frame, 0); // with the GIL, which could take milliseconds to get back
+  int result = lib.receive(a.stream, &a.frame, 0); // keep the GIL here: getting it back could take milliseconds
   if (result == PENSTOCK_TIMEOUT && timeout_ns != 0) {
     int64_t began = now_ns();
     result = await_call(call_receive, &a, timeout_ns);
     self->fast = now_ns() - began < 2 * POLL_NS;
   }
-  if (result == PENSTOCK_SLOTS_HELD) { // perhaps only by garbage
+  if (result == PENSTOCK_SLOTS_HELD) { // perhaps only by unreachable objects
     PyGC_Collect();
     result = await_call(call_receive, &a, timeout_ns);
   }
-  if (result == PENSTOCK_END || result == PENSTOCK_INVALID) return NULL; // the latter: it has been closed
+  if (result == PENSTOCK_END || result == PENSTOCK_INVALID) return NULL; // INVALID means that the stream was closed
   if (result) return raise_result(result);
 
   PyObject *format = format_of(self, &a.frame);

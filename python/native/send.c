@@ -1,7 +1,7 @@
 // Sending what a DLPack capsule holds.
 #include "native.h"
 
-// The tensor is only borrowed: the capsule keeps its name, and so deletes it.
+// The tensor is only borrowed: the capsule is not renamed, so its destructor still deletes the tensor.
 static const dl_tensor *borrow(PyObject *capsule) {
   if (PyCapsule_IsValid(capsule, "dltensor")) return &((dl_legacy *)PyCapsule_GetPointer(capsule, "dltensor"))->tensor;
   if (!PyCapsule_IsValid(capsule, "dltensor_versioned")) {
@@ -43,7 +43,7 @@ struct sending {
 
 static int call_send(void *argument, int64_t timeout_ns) {
   struct sending *s = argument;
-  return lib.send(s->stream, &s->frame, 1, timeout_ns); // the legacy stream, as __dlpack__ was told
+  return lib.send(s->stream, &s->frame, 1, timeout_ns); // 1 is the legacy stream, which was also passed to __dlpack__
 }
 
 PyObject *send_capsule(PyObject *module, PyObject *args) {

@@ -39,7 +39,7 @@ def time_limit():
 
 @pytest.fixture(autouse=True)
 def counts_add_up(monkeypatch):
-    """Check the counts of each end that the test closes in good time."""
+    """Check the counts of each end that the test closes before its timeout."""
     reports, close = [], End.close
 
     def close_and_report(end, failure, timeout):

@@ -1,4 +1,4 @@
-"""What the tests share: needs, the Go commands, and the right answers."""
+"""What the tests share: requirements, the Go commands, and expected values."""
 
 import json
 import os
@@ -15,7 +15,7 @@ PATIENCE = 20  # seconds for anything that should be prompt
 
 
 def missing(need, reason):
-    """Skip the test, or fail it if PENSTOCK_REQUIRE names the need."""
+    """Skip the test, or fail it if PENSTOCK_REQUIRE lists what is missing."""
     if need in os.environ.get("PENSTOCK_REQUIRE", "").split(","):
         pytest.fail(f"PENSTOCK_REQUIRE names {need}, but: {reason}")
     pytest.skip(f"needs {need}: {reason}")

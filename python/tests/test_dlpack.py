@@ -13,7 +13,7 @@ import penstock
 
 @pytest.fixture
 def frames(stream):
-    """One slot, so the next frame comes only when this one is let go."""
+    """One slot, so the next frame comes only when this one is released."""
     stream.pattern()
     with penstock.subscribe(stream.name, slots=1) as subscription:
         yield subscription

@@ -10,7 +10,7 @@ BUSY_STREAM = 7
 
 @pytest.fixture(autouse=True)
 def mock_driver(tmp_path, monkeypatch):
-    source = ROOT / "internal" / "cuda" / "testdata" / "libcuda.c"
+    source = ROOT / "internal" / "driver" / "cuda" / "testdata" / "libcuda.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
 

@@ -146,7 +146,7 @@ def test_a_killed_producer_is_an_error(stream):
             sum(1 for _ in frames)
 
 
-def test_a_path_that_cannot_be_had_is_an_error(stream):
+def test_a_path_that_is_unavailable_is_an_error(stream):
     stream.pattern("--link", "tcp")
     with penstock.subscribe(stream.name, require="zero-copy") as frames, pytest.raises(penstock.NoPathError):
         next(frames)

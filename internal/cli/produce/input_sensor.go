@@ -46,7 +46,7 @@ var protocolFlags = map[string][]string{
 }
 
 // chooseProtocol returns the packets' protocol, and refuses the flags that do not apply to it or to the input.
-func (p *producer) chooseProtocol(arg string, live bool) (string, error) {
+func (p *producer) chooseProtocol(arg string) (string, error) {
 	protocol := p.protocol
 	switch {
 	case protocol == "difi":
@@ -59,10 +59,10 @@ func (p *producer) chooseProtocol(arg string, live bool) (string, error) {
 		return "", command.Usagef("%s does not say what its packets hold: add --protocol dca1000, vita49 or rtp", arg)
 	}
 	what, own := "a capture of "+protocol, []string{"port", "recorded-pace"}
-	if live {
+	if p.liveSensor {
 		what, own = "live "+protocol, []string{"xdp", "join-on"}
 	}
-	if live && (p.loop || p.fps != 0) {
+	if p.liveSensor && (p.loop || p.fps != 0) {
 		return "", command.Usagef("--loop and --fps do not apply to a live sensor, which sets its own pace")
 	}
 	return protocol, p.takesOnly(what, slices.Concat(own, protocolFlags[protocol], []string{"protocol", "sender", "incomplete", "window"})...)
@@ -116,7 +116,7 @@ func ParseUDP(arg string) (string, packet.Flow, error) {
 	return address, flow, nil
 }
 
-func (p *producer) packetSource(arg string, live bool) (from capture.Packets, err error) {
+func (p *producer) packetSource(arg string) (from capture.Packets, err error) {
 	address := ":0" // port 0 selects the protocol's default
 	var flow packet.Flow
 	if isUDP(p, arg) {
@@ -129,7 +129,7 @@ func (p *producer) packetSource(arg string, live bool) (from capture.Packets, er
 		return from, command.Usagef("--join-on does not apply to %s, which is not a multicast group", arg)
 	case p.xdp != "":
 		from = capture.XDP(p.xdp, address)
-	case live:
+	case p.liveSensor:
 		from = capture.UDP(address)
 	default:
 		f, err := p.openFile(arg)
@@ -152,22 +152,21 @@ func (p *producer) packetSource(arg string, live bool) (from capture.Packets, er
 }
 
 func openSensor(p *producer, arg string) (pipeline.Source, error) {
-	live := isUDP(p, arg) || isSDP(p, arg)
-	p.liveSensor = live
+	p.liveSensor = isUDP(p, arg) || isSDP(p, arg)
 	if isSDP(p, arg) {
 		if p.sdp != "" {
 			return nil, command.Usagef("--sdp does not apply: the input is an SDP file itself")
 		}
 		p.sdp = arg
 	}
-	protocol, err := p.chooseProtocol(arg, live)
+	protocol, err := p.chooseProtocol(arg)
 	if err != nil {
 		return nil, err
 	}
-	if p.live && !live && !p.piped && p.fps == 0 {
+	if p.live && !p.liveSensor && !p.piped && p.fps == 0 {
 		p.recordedPace = true // a capture's rate comes from its packets' times
 	}
-	from, err := p.packetSource(arg, live)
+	from, err := p.packetSource(arg)
 	if err != nil {
 		return nil, err
 	}

@@ -51,9 +51,7 @@ func (f folder) contents() map[string]string {
 		}
 		return err
 	})
-	if err != nil {
-		f.Fatal(err)
-	}
+	testenv.NoError(f, err)
 	return files
 }
 
@@ -191,22 +189,18 @@ func TestOverwriteReplacesWhatALinkLeadsToAndKeepsItPrivate(t *testing.T) {
 	}
 }
 
-// heldUp starts a consumer whose output is a full pipe, so that it cannot finish until the test reads.
-func heldUp(t *testing.T) (consumer *proctest.Process, output *os.File) {
+// blockedConsumer starts a consumer whose output is a full pipe, so that it cannot finish until the test reads.
+func blockedConsumer(t *testing.T) (consumer *proctest.Process, output *os.File) {
 	url := proctest.NATS(t)
 	output, pipe, err := os.Pipe()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer pipe.Close()
 	t.Cleanup(func() { output.Close() })
 	proctest.Producer(t, url, "s", "pattern", "--memory", "host").Start()
 	consumer = proctest.Consumer(t, url, "s", "-", "--slots", "2", "--memory", "host")
 	consumer.Cmd.Stdout = pipe
 	consumer.Start()
-	if _, err := output.Read(make([]byte, 1)); err != nil {
-		t.Fatal(err)
-	}
+	testenv.Must(output.Read(make([]byte, 1)))
 	return consumer, output
 }
 
@@ -217,14 +211,12 @@ func TestSignalsThatComeTogetherCountAsOne(t *testing.T) {
 		"hang-up": {syscall.SIGHUP},
 	} {
 		t.Run(name, func(t *testing.T) {
-			consumer, output := heldUp(t)
+			consumer, output := blockedConsumer(t)
 			for _, s := range signals {
 				consumer.Signal(s)
 			}
 			var rest bytes.Buffer
-			if _, err := rest.ReadFrom(output); err != nil {
-				t.Fatal(err)
-			}
+			testenv.Must(rest.ReadFrom(output))
 			if r := consumer.Exits(0).Report(); r.Bytes != uint64(1+rest.Len()) || len(r.Dropped) > 0 {
 				t.Errorf("it wrote %d bytes, and reports %+v", 1+rest.Len(), r)
 			}
@@ -234,7 +226,7 @@ func TestSignalsThatComeTogetherCountAsOne(t *testing.T) {
 
 func TestALaterSignalAbandonsAStuckWriteAndStillReports(t *testing.T) {
 	t.Parallel()
-	consumer, _ := heldUp(t)
+	consumer, _ := blockedConsumer(t)
 	proctest.Eventually(t, "the consumer to give up", func() bool {
 		_ = consumer.Cmd.Process.Signal(syscall.SIGTERM) // it may have just exited
 		time.Sleep(100 * time.Millisecond)
@@ -247,7 +239,7 @@ func TestALaterSignalAbandonsAStuckWriteAndStillReports(t *testing.T) {
 
 func TestOneSignalEndsAConsumerWhosePipeIsNotRead(t *testing.T) {
 	t.Parallel()
-	consumer, _ := heldUp(t)
+	consumer, _ := blockedConsumer(t)
 	consumer.Signal(syscall.SIGTERM)
 	if r := consumer.Exits(1, "took no frame for 5s").Report(); r.Path == nil {
 		t.Errorf("it reports %+v", r)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -17,9 +18,7 @@ import (
 func writeTemp(t *testing.T, name, text string) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), name)
-	if err := os.WriteFile(path, []byte(text), 0o666); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, os.WriteFile(path, []byte(text), 0o666))
 	return path
 }
 
@@ -30,9 +29,7 @@ func TestMistakesGetOneMessageAndTheirExitCode(t *testing.T) {
 	url := proctest.NATS(t)
 	// The port stays ours, and its owner is no NATS server.
 	stranger, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer stranger.Close()
 	go func() {
 		for c, err := stranger.Accept(); err == nil; c, err = stranger.Accept() {
@@ -108,7 +105,7 @@ func TestOutputThatFails(t *testing.T) {
 	}
 	producer.Signal(syscall.SIGTERM)
 	if r := producer.Exits(0).ProducerReport(); strings.Contains(fmt.Sprint(r), "evicted") {
-		t.Errorf("a consumer left without a word: %+v", r)
+		t.Errorf("a consumer left without telling the producer: %+v", r)
 	}
 }
 
@@ -117,21 +114,58 @@ func TestSignalDrains(t *testing.T) {
 	url := proctest.NATS(t)
 	// The producer's input stays open and silent, so its read must be cut short.
 	in, feed, err := os.Pipe()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer feed.Close()
 	p := proctest.Producer(t, url, "s", "-")
 	p.Cmd.Stdin = in
 	c := proctest.Consumer(t, url, "s", "-").Start()
 	p.Start()
-	if _, err := feed.WriteString(tinyHeader + "FRAME\nabcd"); err != nil {
-		t.Fatal(err)
-	}
+	testenv.Must(feed.WriteString(tinyHeader + "FRAME\nabcd"))
 	proctest.Eventually(t, "the frame", func() bool { return bytes.HasSuffix([]byte(c.Stdout()), []byte("abcd")) })
 	p.Signal(os.Interrupt)
 	if sent, got := p.Exits(0).ProducerReport(), c.Exits(0).Report(); sent.Frames != 1 || got.Frames != 1 {
 		t.Errorf("sent %d, got %d", sent.Frames, got.Frames)
+	}
+}
+
+func TestPenstockAloneIsEnough(t *testing.T) {
+	t.Parallel()
+	url, out := proctest.NATS(t), filepath.Join(t.TempDir(), "out.raw")
+	penstock := func(args ...string) *proctest.Process {
+		return proctest.Command(t, "penstock", args...).Env("NATS_URL=" + url).Start()
+	}
+	producer := penstock("produce", "s", writeTemp(t, "in.y4m", tinyHeader+"FRAME\nabcd"))
+	penstock("consume", "s", out).Exits(0, "1 frame")
+	producer.Exits(0)
+	if got := readAll(t, out); string(got) != "abcd" {
+		t.Errorf("the output holds %q", got)
+	}
+	penstock("consume", "s", "--traffic-class", "300").Exits(2, "consume: --traffic-class 300: give", "penstock consume --help")
+	for flag, want := range map[string]string{"--policy": "latest", "--memory": "gpu", "--process": "cfar"} {
+		if got := penstock("__complete", "consume", "s", flag, "").Exits(0).Stdout(); !strings.Contains(got, want+"\n") {
+			t.Errorf("%s is completed with %q", flag, got)
+		}
+	}
+}
+
+func TestProducerAndConsumerLinkOnlyWhatTheyUse(t *testing.T) {
+	t.Parallel()
+	tools := []string{"cli/audit", "cli/bench", "cli/doctor", "cli/watch"}
+	dependencies := func(name string) string {
+		list := exec.Command(testenv.Tool(t, "go"), "list", "-deps", "./cmd/"+name)
+		list.Dir = testenv.ModuleRoot(t)
+		return string(testenv.Must(list.Output()))
+	}
+	all := dependencies("penstock")
+	for name, unused := range map[string][]string{
+		"producer": append(tools, "cli/consume"), "consumer": append(tools, "cli/produce", "nats-server/v2/server", "cilium/ebpf"),
+	} {
+		own := dependencies(name)
+		for _, dependency := range unused {
+			if strings.Contains(own, dependency) || !strings.Contains(all, dependency) {
+				t.Errorf("%s links %s, or penstock does not", name, dependency)
+			}
+		}
 	}
 }
 

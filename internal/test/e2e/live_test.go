@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // A camera's frame is larger than a pipe's buffer, so a write of one returns only if it is being read.
@@ -28,9 +29,7 @@ func writeCameraFrame(w io.Writer, n int) error {
 func newPipe(t *testing.T) (r, w *os.File) {
 	t.Helper()
 	r, w, err := os.Pipe()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(func() { r.Close(); w.Close() })
 	return r, w
 }
@@ -43,9 +42,7 @@ func pipedProducer(t *testing.T, url string, flags ...string) (*proctest.Process
 	p.Cmd.Stdin = in
 	p.Start()
 	in.Close()
-	if _, err := camera.WriteString(cameraHeader); err != nil {
-		t.Fatal(err)
-	}
+	testenv.Must(camera.WriteString(cameraHeader))
 	return p, camera
 }
 
@@ -56,9 +53,7 @@ func TestLivePipeIsNeverThrottled(t *testing.T) {
 	p, camera := pipedProducer(t, url, "--live", "--wait", "1", "--grace", "1m")
 	c := proctest.Consumer(t, url, "s", out, "--policy", "lossless", "--slots", "2").Start()
 	for n := range frames {
-		if err := writeCameraFrame(camera, n); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, writeCameraFrame(camera, n))
 		if n == 0 {
 			proctest.Eventually(t, "the first frame", func() bool {
 				info, err := os.Stat(out)
@@ -87,9 +82,7 @@ func TestLivePipeWaitsForNoConsumer(t *testing.T) {
 	t.Parallel()
 	p, camera := pipedProducer(t, proctest.NATS(t), "--live")
 	for n := range 20 {
-		if err := writeCameraFrame(camera, n); err != nil {
-			t.Fatal(err)
-		}
+		testenv.NoError(t, writeCameraFrame(camera, n))
 	}
 	camera.Close()
 	if d := p.Exits(0).ProducerReport().Dropped; d["no_consumer"]+d["source_overrun"] != 20 {
@@ -127,9 +120,7 @@ func TestThrottledPipeIsWarnedOfOnce(t *testing.T) {
 		}
 	}()
 	p.AwaitLog("--live")
-	if _, err := io.Copy(io.Discard, player); err != nil {
-		t.Fatal(err)
-	}
+	testenv.Must(io.Copy(io.Discard, player))
 	if log := p.Exits(0).Log(); strings.Count(log, "--live") != 1 || c.Exits(0).Report().Frames != 40 {
 		t.Errorf("the consumer got %d of 40 frames, and the producer says:\n%s", c.Report().Frames, log)
 	}

@@ -41,9 +41,7 @@ func onHostAndGPU(t *testing.T, test func(*testing.T, desk)) {
 func (d desk) path(name string) string { return filepath.Join(d.dir, name) }
 
 func (d desk) write(name, text string) string {
-	if err := os.WriteFile(d.path(name), []byte(text), 0o666); err != nil {
-		d.t.Fatal(err)
-	}
+	testenv.NoError(d.t, os.WriteFile(d.path(name), []byte(text), 0o666))
 	return d.path(name)
 }
 
@@ -89,9 +87,7 @@ func readNPY(t *testing.T, path, descr string) (shape []int, data []byte) {
 func readPNG(t *testing.T, path string) image.Image {
 	t.Helper()
 	picture, err := png.Decode(bytes.NewReader(readAll(t, path)))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	return picture
 }
 
@@ -114,9 +110,7 @@ func TestColourBarsBecomeRGBOnHostAndGPU(t *testing.T) {
 func TestRawVideoFromAPipe(t *testing.T) {
 	d := newDesk(t, "host")
 	packed, err := exec.Command(testenv.Tool(t, "ffmpeg"), "-v", "error", "-i", clipFile(t, "footage-422"), "-pix_fmt", "uyvy422", "-f", "rawvideo", "-").Output()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	producer := d.producer("-", "--video-layout", "640x360:UYVY422:fps=25")
 	producer.Cmd.Stdin = bytes.NewReader(packed)
 	producer.Start()

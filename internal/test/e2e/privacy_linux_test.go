@@ -41,9 +41,7 @@ func tapWire(t *testing.T, end *pt.End) (captured func() []byte) {
 	end.Do(func() { fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0) })
 	err = errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 64<<20),
 		unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: end.Link.Attrs().Index}))
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(func() { unix.Close(fd) })
 	return func() (all []byte) {
 		for packet := make([]byte, 1<<17); ; {
@@ -189,9 +187,7 @@ func asNobody(t *testing.T, p *proctest.Process) *proctest.Process {
 		testenv.Missing(t, testenv.Root, "only root can be another user")
 	}
 	program, err := os.Open(p.Cmd.Path)
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	t.Cleanup(func() { program.Close() })
 	p.Cmd.Path, p.Cmd.ExtraFiles, p.Cmd.Dir = "/proc/self/fd/3", []*os.File{program}, "/"
 	p.Cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
@@ -258,9 +254,7 @@ func TestThePageIsOnlyForItsOwnUser(t *testing.T) {
 
 	// As with ssh -L, a process of this user's passes the connection on.
 	tunnel, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, err)
 	defer tunnel.Close()
 	go func() {
 		near, err := tunnel.Accept()

@@ -84,14 +84,10 @@ func TestASlotWaitsForTheCallersStreams(t *testing.T) {
 					delay(busy)
 					delay(busy)
 					// Wrapped, the slot is foreign memory, and nothing but the fence orders its reuse.
-					if err := busy.Copy(seen.Slice(i, i+1), testenv.Must(d.Memory().Wrap(f.Array().Addr, 1)).Span()); err != nil {
-						t.Fatal(err)
-					}
+					testenv.NoError(t, busy.Copy(seen.Slice(i, i+1), testenv.Must(d.Memory().Wrap(f.Array().Addr, 1)).Span()))
 					f.Release(streams(idle.Handle(), busy.Handle()))
 				}
-				if err := errors.Join(busy.Sync(t.Context()), p.End("", patience)); err != nil {
-					t.Fatal(err)
-				}
+				testenv.NoError(t, errors.Join(busy.Sync(t.Context()), p.End("", patience)))
 				if got := cudatest.Read(t, seen); string(got) != want {
 					t.Errorf("the slow stream read %q, not %q", got, want)
 				}
@@ -109,9 +105,7 @@ func TestAFaultOnTheCallersStreamFailsTheSubscription(t *testing.T) {
 	p, s := pair(t)
 	sendBytes(t, p, []byte{1})
 	f := testenv.Must(s.Receive(patience))
-	if err := stream.Launch(store, gpu.Grid{}, gpu.Int64(8), gpu.Int64(0)); err != nil {
-		t.Fatal(err)
-	}
+	testenv.NoError(t, stream.Launch(store, gpu.Grid{}, gpu.Int64(8), gpu.Int64(0)))
 	f.Release([]uintptr{stream.Handle()})
 	if _, err := s.Receive(patience); !errors.Is(err, gpu.ErrFault) {
 		t.Errorf("after a fault: %v", err)
@@ -138,9 +132,7 @@ func TestAnArrayOnTheGPUIsPackedAfterItsStreamsWork(t *testing.T) {
 			}
 			cudatest.Write(t, source, data)
 			delay(stream)
-			if err := stream.Copy(late, source); err != nil {
-				t.Fatal(err)
-			}
+			testenv.NoError(t, stream.Copy(late, source))
 			a := Array{Addr: late.Addr() + c.offset, Type: pipeline.Uint16, Rank: 3, Shape: [MaxDimensions]int{3, 4, 5}, Strides: c.strides}
 			send(t, p, a, stream.Handle())
 

@@ -1,4 +1,4 @@
-"""Penstock's streams as DLPack arrays, in the slots that the link wrote.
+"""Receive and publish Penstock streams as DLPack arrays. Receiving a frame does not copy it.
 
 with penstock.subscribe("site.cam0", gpu=0, policy="latest") as frames:
     for frame in frames:

@@ -11,15 +11,15 @@ from typing import Any, Literal, TypedDict
 
 from . import _native
 from ._errors import Error
-from ._failure import Opening, describe_for_producer, uncaught
+from ._failure import FailureDetector, describe_for_producer, uncaught
 
 _LIBRARY = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "libpenstock.so"))
-_UNCLOSED_PATIENCE = 10.0  # seconds for which an end that was never closed may hold up the thread that collects it
-FAIL_WITHIN = 2.0  # seconds for consumers to hear of a failure
+_UNCLOSED_TIMEOUT = 10.0  # seconds that garbage-collecting an unclosed stream may block
+FAIL_WITHIN = 2.0  # seconds to spend on telling the other end of a failure
 
 
 class Options(TypedDict, total=False):
-    """The options of either end, named as the commands' flags are. None is the default."""
+    """The options of either end, named as the commands' flags are. None selects the default."""
 
     nats: str | None
     user: str | None
@@ -46,7 +46,7 @@ class Options(TypedDict, total=False):
 
 
 def nanoseconds(timeout: float | None) -> int:
-    """Return a timeout as the library takes it."""
+    """Convert a timeout in seconds to the C library's form, in which -1 means no timeout."""
     if timeout is None or timeout > 1e9:
         return -1
     if not timeout >= 0:
@@ -55,7 +55,7 @@ def nanoseconds(timeout: float | None) -> int:
 
 
 class End:
-    """A handle of the library's. It is closed once: by its owner, after its owner, or at exit."""
+    """A stream handle of the C library. It is closed once: by close(), when its owner is collected, or at exit."""
 
     def __init__(self, owner: object, name: str, options: Iterable[tuple[str, object]], *, publishing: bool) -> None:
         texts = tuple(
@@ -65,9 +65,9 @@ class End:
         )
         self.handle = _native.open(_LIBRARY, publishing, name, texts)
         self._process = os.getpid()
-        self._lock = threading.RLock()  # a signal handler may close it
+        self._lock = threading.RLock()  # reentrant, as a signal handler may call close()
         self._last_report: str | None = None
-        self._opening = Opening() if publishing else None
+        self._detector = FailureDetector() if publishing else None
         self._owner = weakref.ref(owner)
         self._finalizer = weakref.finalize(owner, self._close_unclosed)
 
@@ -85,20 +85,20 @@ class End:
         if os.getpid() != self._process:
             return
         failure: str | None = describe_for_producer(uncaught())
-        if self._opening is not None:
+        if self._detector is not None:
             exiting = self._owner() is not None
-            failure = self._opening.failure(None if exiting else sys._getframe(1).f_back)  # past weakref.finalize
+            failure = self._detector.failure(None if exiting else sys._getframe(1).f_back)  # skip weakref's frame
             if failure is None or not failure and not self._ended_in_time():
                 _native.end_at_exit(self.handle)
                 return
-        with contextlib.suppress(TimeoutError):  # the other end says that this one was lost
-            self._close(failure or "", nanoseconds(FAIL_WITHIN if failure else _UNCLOSED_PATIENCE))
+        with contextlib.suppress(TimeoutError):  # the other end will report this one as lost
+            self._close(failure or "", nanoseconds(FAIL_WITHIN if failure else _UNCLOSED_TIMEOUT))
 
     def _ended_in_time(self) -> bool:
-        """End the stream cleanly. If the consumers are slow, that goes on in the background."""
+        """End the stream cleanly. Return False if the consumers are slow; the ending continues in the background."""
         try:
-            _native.end(self.handle, b"", nanoseconds(_UNCLOSED_PATIENCE))
-        except (TimeoutError, Error) as error:  # closing raises an Error again
+            _native.end(self.handle, b"", nanoseconds(_UNCLOSED_TIMEOUT))
+        except (TimeoutError, Error) as error:  # _close() will raise the Error again
             return isinstance(error, Error)
         return True
 

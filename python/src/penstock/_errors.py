@@ -8,7 +8,7 @@ class Error(Exception):
 
 
 class FramesMissingError(Error):
-    """The stream has ended, without frames that should have been kept. The report counts them."""
+    """The stream has ended, but frames that should have been kept are missing. The report counts them."""
 
     __module__ = "penstock"
 
@@ -20,19 +20,19 @@ class NoGPUError(Error):
 
 
 class NoPathError(Error):
-    """The link, card or zero-copy path that one end asked for cannot be had."""
+    """The link, NIC or zero-copy path that one end asked for is unavailable."""
 
     __module__ = "penstock"
 
 
 class ProducerLostError(Error):
-    """The producer failed, or went away without ending the stream."""
+    """The producer failed, or vanished without ending the stream."""
 
     __module__ = "penstock"
 
 
 class SlotsHeldError(Error):
-    """Frames or their arrays hold every slot. The subscription goes on once one is let go."""
+    """Frames or their arrays hold every slot. The subscription continues once one is released."""
 
     __module__ = "penstock"
 

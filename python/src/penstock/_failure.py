@@ -1,6 +1,6 @@
-"""Finds out whether the program has failed, for an end that has no with block to tell it.
+"""Detects whether the program has failed, for a stream that is not used in a with block.
 
-A clean end tells consumers that the stream is whole. So where the answer cannot be had, it is a failure.
+A clean end tells consumers that the stream is complete. So when in doubt, this module reports a failure.
 """
 
 import dis
@@ -13,7 +13,8 @@ from types import CodeType, FrameType
 
 _COLLECTED = "its publisher was dropped without close(), perhaps by an exception: use it in a with block"
 
-# Each is a new object, so that a publisher can tell whether one has come since it was opened.
+# The last uncaught exception of any thread. Each gets a new list, so that a publisher can tell by identity whether
+# there has been one since it was opened.
 _thread_failure = [""]
 
 
@@ -25,14 +26,14 @@ def describe(error: BaseException | None) -> str:
 
 
 def describe_for_producer(error: BaseException | None) -> str:
-    """Return the text with which a subscription fails. Ctrl-C, or a closed generator, leaves on purpose."""
+    """Return the text with which a subscription fails. Ctrl-C and a closed generator are not failures."""
     return describe(error) if isinstance(error, Exception | SystemExit) else ""
 
 
 def uncaught() -> BaseException | None:
-    """Return the exception that ended the main thread, if that is now running the exit handlers."""
+    """Return the exception that ended the main thread, if that thread is now running the exit handlers."""
     main = threading.main_thread()
-    if threading.current_thread() is not main or main.is_alive() or hasattr(sys, "ps1"):  # a prompt outlives them
+    if threading.current_thread() is not main or main.is_alive() or hasattr(sys, "ps1"):  # ps1: an interactive session
         return None
     return getattr(sys, "last_exc", None) or getattr(sys, "last_value", None)
 
@@ -45,7 +46,7 @@ def _note_thread_failure(hook: Callable[[threading.ExceptHookArgs], object], arg
 
 
 def _calls(frame: FrameType | None) -> list[tuple[CodeType, int]]:
-    """Return the call stack, outermost first. It holds no frame, and so no variable."""
+    """Return the call stack, outermost first. It keeps no frame object, so it keeps no variable alive."""
     calls = []
     while frame is not None:
         calls.append((frame.f_code, frame.f_lineno))
@@ -53,8 +54,8 @@ def _calls(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     return calls[::-1]
 
 
-class Opening:
-    """The state of the program when a publisher was opened."""
+class FailureDetector:
+    """Records the program's state when a publisher is opened, to compare with when it is collected."""
 
     def __init__(self) -> None:
         if getattr(threading.excepthook, "func", None) is not _note_thread_failure:
@@ -63,22 +64,23 @@ class Opening:
         self._calls = _calls(inspect.currentframe())
 
     def failure(self, dropped_in: FrameType | None) -> str | None:
-        """Return how a publisher that was never closed has failed: "" if it has not, or None if the exit status tells.
+        """Return why an unclosed publisher failed, "" if it did not, or None if the exit status must decide.
 
         Args:
-            dropped_in: What was running when it was collected. That is nothing while Python exits.
+            dropped_in: The stack frame that was running when the publisher was collected, or None if Python is exiting.
         """
         if _thread_failure is not self._thread_failure:
             return _thread_failure[0]
         if dropped_in is None:
             return describe(uncaught()) or None
-        return "" if self._dropped_in_good_order(dropped_in) else _COLLECTED
+        return "" if self._dropped_normally(dropped_in) else _COLLECTED
 
-    def _dropped_in_good_order(self, frame: FrameType) -> bool:
+    def _dropped_normally(self, frame: FrameType) -> bool:
         if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("DELETE_"):
             return sys.exception() is None
         # A function that returns drops its variables while its caller is still at the call. After an
-        # exception the traceback keeps them until the handler has run, but those of a generator go at once.
+        # exception the traceback keeps them until the handler has run. A generator's variables go at once in
+        # either case, so the two cannot be told apart there.
         calls = _calls(frame)
         before, after = self._calls[: len(calls)], self._calls[len(calls) :]
         return calls == before and bool(after) and not after[0][0].co_flags & inspect.CO_GENERATOR

@@ -4,7 +4,7 @@ import enum
 
 
 class Flags(enum.IntFlag):
-    """The bits of Frame.flags that Penstock defines. The high 16 are the user's."""
+    """The bits of Frame.flags that Penstock defines. The high 16 bits are the user's."""
 
     __module__ = "penstock"
 

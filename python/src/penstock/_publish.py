@@ -33,7 +33,7 @@ def _capsule(array: Array) -> object:
     stream = _LEGACY_STREAM if array.__dlpack_device__()[0] in _CUDA_DEVICES else None
     try:
         return array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # from before DLPack 1
+    except TypeError:  # the array library predates DLPack 1
         return array.__dlpack__(stream=stream)
 
 
@@ -44,7 +44,7 @@ def _unsigned(name: str, value: int, limit: int) -> int:
 
 
 def _times(captured_ns: int | None, ingested_ns: int | None) -> tuple[int, int]:
-    """Return them as the library takes them: there two zeros mean now."""
+    """Convert the two times to the C library's form, in which two zeros mean now."""
     if ingested_ns is None:
         return captured_ns or 0, _NOW if captured_ns == 0 else 0
     if not 0 < ingested_ns < 2**63:
@@ -57,7 +57,7 @@ class Publisher:
 
     def __init__(self, name: str, options: Iterable[tuple[str, object]]) -> None:
         self._end = End(self, name, options, publishing=True)
-        self._earlier_error = sys.exception()  # one that is being handled says nothing about this stream
+        self._earlier_error = sys.exception()  # already being handled, so it is not this stream's failure
 
     def send(
         self,
@@ -79,9 +79,9 @@ class Publisher:
         Args:
             array: Any DLPack array, on the host or a CUDA GPU.
             sequence: By default one more than the last, from 0.
-            captured_ns: By default now. A recording's may count from 0.
-            ingested_ns: When its latency began. A relay passes on its frame's. By default it is
-                captured_ns if that is recent, and else now.
+            captured_ns: The capture time; by default now. For a recording it may count from 0.
+            ingested_ns: The time from which latency is measured. A relay should pass on that of the frame it
+                received. By default it is captured_ns if that is recent, and otherwise now.
             traceparent: The W3C trace context to continue.
             flags: The high 16 bits are yours.
             metadata: Up to 64 bytes.
@@ -102,7 +102,7 @@ class Publisher:
 
     @property
     def dropped(self) -> dict[str, int]:
-        """How many frames were offered to nobody, by cause."""
+        """How many frames were dropped before any consumer was offered them, by cause."""
         return dict(self.report()["dropped"])
 
     def report(self) -> dict[str, Any]:
@@ -110,11 +110,11 @@ class Publisher:
         return self._end.report()
 
     def close(self, timeout: float | None = None) -> None:
-        """End the stream, and wait until the consumers have had every frame.
+        """End the stream, and wait until the consumers have received every frame.
 
         It raises FramesMissingError if a lossless consumer failed before the end.
-        After timeout seconds it stops anyway and raises TimeoutError, and they lose their producer.
-        Within an except block, or a finally block after an exception, they fail with its text instead.
+        After timeout seconds it stops anyway and raises TimeoutError, and the consumers lose their producer.
+        Within an except block, or a finally block after an exception, the consumers fail with that exception's text.
         """
         error = sys.exception()
         if error is None or error is self._earlier_error:
@@ -126,7 +126,7 @@ class Publisher:
         if not failure:
             self._end.close("", timeout)
             return
-        with contextlib.suppress(TimeoutError, Error):  # they would hide the first
+        with contextlib.suppress(TimeoutError, Error):  # these would hide the original exception
             self._end.close(failure, FAIL_WITHIN)
 
     def __enter__(self) -> Self:
@@ -150,19 +150,19 @@ def publish(
     grace: float | None = None,
     **options: Unpack[Options],
 ) -> Publisher:
-    """Connect to NATS. The stream appears with its first array.
+    """Connect to NATS. The stream is announced when the first array is sent.
 
     Args:
         stream: Its name, such as "site.boxes".
         wait: Hold the first array until this many consumers have joined. By default 1, or 0 if live.
-        live: The source cannot wait, so drop an array for which there is no slot.
+        live: If true, drop an array that finds no free slot, instead of waiting.
         kind: What the frames mean, for Format.kind.
         attrs: For Format.attrs.
         rate: For Format.rate. It does not pace the stream.
-        clock: What capture times count.
-        listen: The tcp link's HOST[:PORT].
-        advertise: The HOST[:PORT] that consumers dial, if that differs.
-        grace: Seconds after which a silent consumer is given up.
+        clock: The clock that capture times are read from.
+        listen: The HOST[:PORT] on which the tcp link listens.
+        advertise: The HOST[:PORT] that consumers dial, if that differs from listen.
+        grace: Seconds after which a silent consumer is treated as lost.
         options: How to reach NATS, the ring's slots, and the link.
     """
     if isinstance(rate, float) and 0 < rate < 2**31:

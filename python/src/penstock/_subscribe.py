@@ -23,13 +23,13 @@ class Format:
     """Such as "video" or "radar". It is empty for plain data."""
     dtype: str
     shape: tuple[int, ...]
-    """That of a full frame."""
+    """The shape of a full frame."""
     rate: Fraction | None
     """Frames a second."""
     clock: str
-    """What capture times count: "realtime", "tai" or "device"."""
+    """The clock that capture times are read from: "realtime", "tai" or "device"."""
     attrs: Mapping[str, str]
-    """What the kind needs besides, such as a pixel layout."""
+    """Further properties that depend on the kind, such as a pixel layout."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +39,14 @@ class Path:
     link: str
     """One of "local", "rdma" and "tcp"."""
     producer: str
-    """How its ring takes part: "host", "ipc", "dmabuf", "peermem" or "staged"."""
+    """How the link accesses the producer's ring: "host", "ipc", "dmabuf", "peermem" or "staged"."""
     consumer: str
+    """The same for the consumer's ring."""
     zero_copy: bool
     encrypted: bool
-    """Whether the frames cross in TLS, which only the tcp link has."""
+    """Whether the frames are sent over TLS, which only the tcp link can do."""
     why: str
-    """The reason for each better path that was not taken."""
+    """Why each better path was not used."""
 
 
 def _parse_format(text: str) -> Format:
@@ -66,7 +67,7 @@ class Subscription(Receiver):
     def __init__(self, name: str, options: Mapping[str, object], *, any_stream: bool) -> None:
         self._end = End(self, name, options.items(), publishing=False)
         super().__init__(self._end.handle, any_stream, _parse_format)
-        self._earlier_error = sys.exception()  # one that is being handled says nothing about this stream
+        self._earlier_error = sys.exception()  # already being handled, so it is not this stream's failure
 
     def receive(self, timeout: float | None = None) -> Frame:
         """Return the next frame. Raise TimeoutError after timeout seconds, and EOFError at the end.
@@ -126,15 +127,15 @@ def subscribe(
 
     Args:
         stream: Its name, such as "site.cam0".
-        gpu: The index of the GPU for the ring. By default that is on the host.
-        policy: What happens when this consumer is behind. By default "drop" for a live source,
-            and else "lossless".
+        gpu: The index of the GPU for the ring. By default the ring is in host memory.
+        policy: What happens when this consumer falls behind. By default "drop" for a live source,
+            and otherwise "lossless".
         group: Share the frames with the other consumers that give this name.
         follow: Wait for the next producer, instead of ending with this one.
         frames: End after this many.
-        fence: What a slot waits for once its frame and arrays are gone: the work so far on the
-            whole "gpu", or only on each "stream" that was current in a from_dlpack. A frame
-            whose address was read always waits for the whole GPU.
+        fence: Which GPU work must finish before a released slot is reused. "gpu" waits for all work
+            enqueued so far. "stream" waits only for each stream that was current in a from_dlpack
+            of the frame. A frame whose address was read always waits for the whole GPU.
         options: How to reach NATS, the ring's slots, and the link.
     """
     if fence not in ("gpu", "stream"):
