@@ -1,11 +1,5 @@
 package pipeline
 
-import (
-	"maps"
-
-	"github.com/penstock-go/penstock/internal/observe"
-)
-
 // SourceOverrun is the cause, for [Env.Drop], of a frame for which a live source had no free slot.
 const SourceOverrun = "source_overrun"
 
@@ -26,9 +20,7 @@ func (e *Env) Drop(cause string, n int) {
 	s := e.stage
 	s.countDrops(cause, n)
 	if s.source != nil {
-		if kind, lost := observe.LossKind(cause); lost {
-			s.probe.Lose(kind, uint64(n))
-		}
+		s.noteLoss(cause, n)
 	} else if len(s.sources) == 1 {
 		s.sources[0].dropUnseen(cause, uint64(n))
 	}
@@ -67,8 +59,8 @@ func (h *header) chargeDrop(cause string) {
 	}
 }
 
-// refuse drops and releases a frame that the handler will never see.
-func (s *stage) refuse(f Frame, cause string) {
+// dropUnhandled drops and releases a frame that the handler will never see.
+func (s *stage) dropUnhandled(f Frame, cause string) {
 	s.dropFrame(f.header, cause)
 	s.arrive(f)
 	f.Release(nil)
@@ -85,12 +77,6 @@ func (s *stage) countDrops(cause string, n int) {
 	s.pipeline.mu.Lock()
 	defer s.pipeline.mu.Unlock()
 	s.drops[cause] += uint64(n)
-}
-
-func (s *stage) dropped() map[string]uint64 {
-	s.pipeline.mu.Lock()
-	defer s.pipeline.mu.Unlock()
-	return maps.Clone(s.drops)
 }
 
 // Dropped returns how many frames the stages have dropped so far, by cause. What a stream dropped

@@ -44,8 +44,8 @@ type End struct {
 
 func newEnv(s *stage) *Env {
 	e := &Env{stage: s}
-	s.note(func(seen *sighting) { seen.copies = nil })
-	e.background, e.cancel = context.WithCancel(e.context())
+	s.note(func(seen *graphInfo) { seen.copies = nil })
+	e.background, e.cancel = context.WithCancel(s.ctx)
 	for _, p := range s.inputs {
 		e.inputs = append(e.inputs, p.Input)
 	}
@@ -59,6 +59,13 @@ func (e *Env) Inputs() []Input { return slices.Clone(e.inputs) }
 // Context ends when the stage closes or fails, or the pipeline is cancelled. A drain does not end
 // it, so a source can use it to wind down.
 func (e *Env) Context() context.Context { return e.background }
+
+// Node returns the stage's place in the pipeline, from which it can read its own counts and those of other stages.
+// The graph cannot be changed while it runs.
+func (e *Env) Node() *Node { return &e.stage.node }
+
+// Stats returns the stage's own counts so far.
+func (e *Env) Stats() Stats { return e.Node().Stats() }
 
 // Logger returns the pipeline's logger.
 func (e *Env) Logger() *slog.Logger { return e.stage.pipeline.logger }

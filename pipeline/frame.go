@@ -8,7 +8,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // MaxMetadata is the most bytes of metadata that a frame carries.
@@ -35,10 +35,12 @@ type header struct {
 	set      fields
 	metaLen  uint8
 	weight   uint8 // how many frames it stands for, if its source is timed by it
-	observe.Stamps
-	source sourceFrame   // the frame that it is, or inherits from
-	linked []sourceFrame // the others that it was made from; the array stays with the slot
-	meta   [MaxMetadata]byte
+	ingested int64
+	origin   Origin
+	trace    *tracing.Trace // nil for most frames
+	source   sourceFrame    // the frame that it is, or inherits from
+	linked   []sourceFrame  // the others that it was made from; the array stays with the slot
+	meta     [MaxMetadata]byte
 }
 
 // fields lists the parts of a header that have been given a value, and so take no default.
@@ -54,16 +56,16 @@ const (
 // stamp fills in the times that the frame's source has left out. A capture time in the future, or over a
 // minute ago, is from a sensor whose clock is not set or from a recording, whatever the output declares.
 func (h *header) stamp(now int64, hostTimed bool) {
-	h.Sent = now
+	h.origin.Sent = now
 	if h.set&hasCaptured == 0 {
 		h.captured = now
 	}
 	switch age := time.Duration(now - h.captured); {
 	case h.set&hasIngested != 0:
 	case hostTimed && age >= 0 && age < time.Minute:
-		h.Ingested = h.captured
-	case h.Ingested == 0:
-		h.Ingested = now
+		h.ingested = h.captured
+	case h.ingested == 0:
+		h.ingested = now
 	}
 }
 
@@ -93,7 +95,7 @@ func (f Frame) Captured() time.Time { return time.Unix(0, f.live().captured) }
 // Ingested returns the time, by this host's clock, from which the frame's latency, age and trace count.
 // For a live frame that is its capture. For a recording, or a sensor with a clock of its own, it is
 // when the frame was read, or when [Node.Pace] made it due.
-func (f Frame) Ingested() time.Time { return time.Unix(0, f.live().Ingested) }
+func (f Frame) Ingested() time.Time { return time.Unix(0, f.live().ingested) }
 
 // Flags returns the frame's flags.
 func (f Frame) Flags() Flags { return f.live().flags }
@@ -107,7 +109,7 @@ func (f Frame) Metadata() []byte {
 // Trace returns the span under which this process's work on the frame lies: "frame" where its trace
 // began, and else "hold". It is not valid for a frame that is not traced.
 func (f Frame) Trace() trace.SpanContext {
-	if t := f.live().Trace; t != nil {
+	if t := f.live().trace; t != nil {
 		return t.Context()
 	}
 	return trace.SpanContext{}
@@ -119,16 +121,16 @@ func (f Frame) Input() int { return int(f.input) }
 // Retain returns a handle that keeps the slot until its own Release, even after Run has returned.
 func (f Frame) Retain() Frame {
 	f.lease = f.lease.Retain()
-	f.header.Trace.Retain()
+	f.header.trace.Retain()
 	return f
 }
 
 // Release gives up a handle from Retain. If work enqueued on a stream still reads the frame, name
 // the stream; else pass nil. It does not wait. The frame that a handler is given is not its to release.
 func (f Frame) Release(after *gpu.Stream) {
-	var t *observe.Trace
+	var t *tracing.Trace
 	if f.header != nil {
-		t = f.header.Trace // the header is the next claim's as soon as the slot is free
+		t = f.header.trace // the header is the next claim's as soon as the slot is free
 	}
 	f.lease.Release(after)
 	t.Release()
@@ -176,7 +178,7 @@ func (d Draft) SetCaptured(t time.Time) {
 // latency should go on counting.
 func (d Draft) SetIngested(t time.Time) {
 	h := d.header()
-	h.Ingested, h.set = t.UnixNano(), h.set|hasIngested
+	h.ingested, h.set = t.UnixNano(), h.set|hasIngested
 }
 
 // SetFlags replaces the frame's flags.
@@ -196,10 +198,10 @@ func (d Draft) SetMetadata(data []byte) error {
 // is not valid, go untraced. By default the pipeline decides whether a new trace begins.
 func (d Draft) SetTrace(root trace.SpanContext) {
 	h := d.header()
-	h.Trace.Release()
-	h.Trace, h.set = nil, h.set|hasTrace
+	h.trace.Release()
+	h.trace, h.set = nil, h.set|hasTrace
 	if root.IsValid() {
-		h.Trace = d.output.env.stage.continueTrace(root)
+		h.trace = d.output.env.stage.continueTrace(root)
 	}
 }
 
@@ -207,8 +209,8 @@ func (d Draft) SetTrace(root trace.SpanContext) {
 // claimed with a handler's context has already inherited from the handler's frame.
 func (d Draft) Inherit(from Frame) {
 	h, parent := d.header(), from.live()
-	parent.Trace.Retain()
-	h.Trace.Release()
+	parent.trace.Retain()
+	h.trace.Release()
 	linked := append(h.linked[:0], parent.linked...)
 	*h = *parent
 	h.linked = linked
@@ -238,11 +240,11 @@ func (d Draft) Send(n int) error {
 	if o.neverWaits && d.sendLive(h) {
 		return nil
 	}
-	if h.Sent == 0 {
+	if h.origin.Sent == 0 {
 		s.noteSend(h, port.hostTimed)
 	}
 	if s.source != nil {
-		h.Origin, h.Lost, h.source, h.linked = &s.probe, s.probe.Losses(), s.ledger.send(n), h.linked[:0]
+		h.origin.Source, h.origin.Lost, h.source, h.linked = &s.node, s.losses(), s.ledger.send(n), h.linked[:0]
 	}
 	s.emit(Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h})
 	return nil
@@ -251,8 +253,8 @@ func (d Draft) Send(n int) error {
 // Discard gives the slot back unsent.
 func (d Draft) Discard() {
 	h := d.header()
-	h.Trace.Release()
-	h.Trace = nil
+	h.trace.Release()
+	h.trace = nil
 	d.claim.Discard(d.output.env.stream.Load())
 	if own := d.output.ring; d.ring != own {
 		own.scratch.put(d.ring)

@@ -4,8 +4,6 @@ import (
 	"maps"
 	"sync"
 	"sync/atomic"
-
-	"github.com/penstock-go/penstock/internal/observe"
 )
 
 // A sourceFrame identifies a frame that a source sent, for as long as anything made from it lives.
@@ -89,14 +87,13 @@ func (l *ledger) dropUnseen(cause string, n uint64) {
 	l.frames -= int64(n)
 }
 
-func (l *ledger) outcome() observe.Outcome {
+func (l *ledger) read(into *Stats) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	o := observe.Outcome{Dropped: maps.Clone(l.dropped)}
+	into.DroppedLater = maps.Clone(l.dropped)
 	if l.frames > 0 {
-		o.Frames, o.Bytes = uint64(l.frames), uint64(max(l.bytes, 0))
+		into.Frames, into.Bytes = uint64(l.frames), uint64(max(l.bytes, 0))
 	}
-	return o
 }
 
 // An indexSet is a bitmap of fixed size. It forgets an index once it is given one that is at least

@@ -16,11 +16,14 @@ import (
 // live is unaffected.
 func (n *Node) Live() *Node {
 	if n.stage.source == nil {
-		n.stage.pipeline.refuse("%s cannot be made live: call Live on its source", n.stage.name)
+		n.stage.pipeline.invalidate("%s cannot be made live: call Live on its source", n.stage.name)
 	}
-	n.stage.probe.Live = true
+	n.stage.live = true
 	return n
 }
+
+// Live reports whether [Node.Live] was called on the stage, so that a draft may be scratch memory outside its ring.
+func (e *Env) Live() bool { return e.stage.live }
 
 // scratchSlots are the memory into which a live source reads the frames that it has no slot for. Each
 // is a ring of one, made when first needed, so there are as many as the source has had open at once.

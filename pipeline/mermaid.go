@@ -10,8 +10,8 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 )
 
-// A sighting is what a stage was last seen to do. It outlasts the stage, and keeps no memory alive.
-type sighting struct {
+// A graphInfo is what a stage was last seen to do. It outlasts the stage, and keeps no memory alive.
+type graphInfo struct {
 	opened      bool
 	passthrough bool
 	format      Format
@@ -22,10 +22,10 @@ type sighting struct {
 	copies      []string // declared
 }
 
-func (s *stage) note(change func(*sighting)) {
+func (s *stage) note(change func(*graphInfo)) {
 	s.pipeline.mu.Lock()
 	defer s.pipeline.mu.Unlock()
-	change(&s.seen)
+	change(&s.graphInfo)
 }
 
 func (s *stage) noteOutput(o *Output, out Input) {
@@ -39,8 +39,8 @@ func (s *stage) noteOutput(o *Output, out Input) {
 			moved = append(moved, describeCopy(in.Memory, out.Memory))
 		}
 	}
-	s.note(func(seen *sighting) {
-		*seen = sighting{true, o.ring == nil, out.Format, out.Memory, out.Slots, slotSize, moved, seen.copies}
+	s.note(func(seen *graphInfo) {
+		*seen = graphInfo{true, o.ring == nil, out.Format, out.Memory, out.Slots, slotSize, moved, seen.copies}
 	})
 }
 
@@ -49,7 +49,7 @@ func describeCopy(from, to gpu.Memory) string { return fmt.Sprintf("copy: %s →
 // NoteCopy tells [Pipeline.Mermaid] that the stage copies its frames' bytes from one memory to another,
 // or within one. A stage whose output is its input's format in another memory need not say so.
 func (e *Env) NoteCopy(from, to gpu.Memory) {
-	e.stage.note(func(seen *sighting) {
+	e.stage.note(func(seen *graphInfo) {
 		if text := describeCopy(from, to); !slices.Contains(seen.copies, text) {
 			seen.copies = append(seen.copies, text)
 		}
@@ -67,7 +67,7 @@ func (p *Pipeline) Mermaid() string {
 	var nodes, edges strings.Builder
 	var copying []string
 	for i, s := range p.stages {
-		seen, lines, arrow := s.seen, []string{s.name}, "-->"
+		seen, lines, arrow := s.graphInfo, []string{s.name}, "-->"
 		if seen.passthrough {
 			lines = append(lines, "no copy")
 		} else if seen.opened {

@@ -29,6 +29,9 @@ type OutputConfig struct {
 	// Recorded says that the capture times are a recording's, and so that latency does not count from
 	// them: see [Frame.Ingested].
 	Recorded bool
+	// OnTake, if set, is called with each frame just before the next stage handles it, on that stage's goroutine. If
+	// the output feeds several stages, that is the first of them. It must not block.
+	OnTake func(Frame)
 }
 
 // An Input describes the frames that come to a stage.
@@ -65,10 +68,10 @@ func (in Input) Retain() (release func()) {
 // closed, so that memory outlives its registrations.
 type port struct {
 	Input
-	stage *stage
-	taken func(Frame)
-	users atomic.Int32
-	close func()
+	stage  *stage
+	onTake func(Frame)
+	users  atomic.Int32
+	close  func()
 	// hostTimed says that capture times are readings of this host's clock, taken during this run.
 	hostTimed bool
 }
@@ -104,7 +107,7 @@ type Output struct {
 // go on occupying their slots.
 func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
 	format, err := c.Format.Complete()
-	neverWaits := e.stage.probe.Live && !c.Live
+	neverWaits := e.stage.live && !c.Live
 	if err != nil {
 		err = fmt.Errorf("bad format: %w", err)
 	} else if neverWaits && c.Ring != nil {
@@ -124,8 +127,7 @@ func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
 	for _, from := range e.inputs {
 		in.Live = in.Live || from.Live
 	}
-	taken, _ := e.stage.probe.Taken.(func(Frame))
-	return e.open(&Output{ring: ring, recorded: c.Recorded, neverWaits: neverWaits}, &port{Input: in, taken: taken, close: ring.release})
+	return e.open(&Output{ring: ring, recorded: c.Recorded, neverWaits: neverWaits}, &port{Input: in, onTake: c.OnTake, close: ring.release})
 }
 
 // Passthrough is NewOutput for a processor that sends on the frames of one of its inputs, untouched,
@@ -188,7 +190,7 @@ func (o *Output) SetFormat(f Format) error {
 		return errOutputClosed
 	}
 	old := o.port.Load()
-	p := &port{Input: old.Input, taken: old.taken, close: o.ring.retain().release}
+	p := &port{Input: old.Input, onTake: old.onTake, close: o.ring.retain().release}
 	p.Format = f
 	o.setPort(p)
 	o.env.stage.broadcast(&control{kind: controlOpen, port: p})
@@ -233,7 +235,7 @@ func (o *Output) Claim(ctx context.Context) (Draft, error) {
 	}
 	if !due.IsZero() {
 		d.SetCaptured(due)
-		d.header().Ingested = due.UnixNano() // it stays, if the source gives a recording's capture time
+		d.header().ingested = due.UnixNano() // it stays, if the source gives a recording's capture time
 	}
 	if o.env.stage.source == nil {
 		if hc, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && hc.env == o.env && hc.frame.header != nil {

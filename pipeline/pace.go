@@ -11,7 +11,7 @@ const minPace, maxPace = 1e-3, 1e7
 // One that falls behind catches up, by at most a second.
 func (n *Node) Pace(perSecond float64) *Node {
 	if !(perSecond >= minPace && perSecond <= maxPace) {
-		n.stage.pipeline.refuse("%s cannot be paced at %v frames a second: the range is 0.001 to 10 million", n.stage.name, perSecond)
+		n.stage.pipeline.invalidate("%s cannot be paced at %v frames a second: the range is 0.001 to 10 million", n.stage.name, perSecond)
 	}
 	n.stage.pacer, n.stage.paceByFormat = pace.New(perSecond), false
 	return n
@@ -24,6 +24,9 @@ func (n *Node) PaceByFormat() *Node {
 	return n
 }
 
+// Paced reports whether the stage is paced, by [Node.Pace] or [Node.PaceByFormat].
+func (e *Env) Paced() bool { return e.stage.pacer != nil }
+
 func (s *stage) followRate(f Format) {
 	rate := f.Rate.perSecond()
 	if rate > 0 {
@@ -32,10 +35,4 @@ func (s *stage) followRate(f Format) {
 		s.pipeline.logger.Warn("the format states no rate, so frames are sent as fast as they are made: set a rate to pace them", "stage", s.name)
 	}
 	s.pacer.SetRate(rate)
-}
-
-func (s *stage) statedRate() float64 {
-	s.pipeline.mu.Lock()
-	defer s.pipeline.mu.Unlock()
-	return s.seen.format.Rate.perSecond()
 }

@@ -20,6 +20,8 @@ import (
 	"sync"
 
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A Handler is given a stage's frames, one at a time and in order. The frame is released when it
@@ -86,9 +88,10 @@ func (e *StageError) Unwrap() error { return e.Err }
 // A Pipeline is a graph of stages. Build it on one goroutine, then run it once.
 type Pipeline struct {
 	options
-	name    string
-	stages  []*stage
-	invalid error // the first mistake in building the graph
+	name     string
+	stages   []*stage
+	recorder *tracing.Recorder // nil without tracing
+	invalid  error             // the first mistake in building the graph
 
 	mu       sync.Mutex
 	started  bool
@@ -129,7 +132,7 @@ func (p *Pipeline) From(source Source) *Node {
 	s := p.add(source, "source")
 	s.source, s.ledger = source, newLedger()
 	s.sources = []*ledger{s.ledger}
-	return &Node{s}
+	return &s.node
 }
 
 // Join adds a processor with several inputs. [Frame.Input] says which one a frame came by.
@@ -137,9 +140,9 @@ func (p *Pipeline) Join(processor Processor, inputs ...*Node) *Node {
 	s := p.add(processor, "processor", inputs...)
 	s.processor = processor
 	if len(inputs) == 0 {
-		p.refuse("%s joins no inputs", s.name)
+		p.invalidate("%s joins no inputs", s.name)
 	}
-	return &Node{s}
+	return &s.node
 }
 
 // Then adds a processor after n.
@@ -149,7 +152,7 @@ func (n *Node) Then(processor Processor) *Node { return n.stage.pipeline.Join(pr
 func (n *Node) To(sink Sink) *Node {
 	s := n.stage.pipeline.add(sink, "sink", n)
 	s.sink = sink
-	return &Node{s}
+	return &s.node
 }
 
 // Named sets the stage's name in errors and traces. The default is what its Name method returns, if
@@ -163,26 +166,23 @@ func (n *Node) Named(name string) *Node {
 // stage that hands its frames to code outside the pipeline. It does not wait, and may be called from
 // any goroutine.
 func (n *Node) Fail(err error) {
-	p := n.stage.pipeline
-	p.mu.Lock()
-	name := n.stage.name // Run may be renaming it
-	p.mu.Unlock()
-	p.fail(&StageError{name, err})
+	n.stage.pipeline.fail(&StageError{n.Name(), err})
 }
 
 func (p *Pipeline) add(value any, role string, inputs ...*Node) *stage {
 	s := &stage{pipeline: p, name: nameOf(value, role), drops: map[string]uint64{}}
 	s.inputs, s.firstOf = make([]*port, len(inputs)), make([]*ledger, len(inputs))
+	s.node.stage = s
 	s.inbox.init()
 	if value == nil {
-		p.refuse("a %s is nil", role)
+		p.invalidate("a %s is nil", role)
 	}
 	for i, n := range inputs {
 		switch from := n.stage; {
 		case from.pipeline != p:
-			p.refuse("%s cannot feed %s: they belong to different pipelines", from.name, s.name)
+			p.invalidate("%s cannot feed %s: they belong to different pipelines", from.name, s.name)
 		case from.sink != nil:
-			p.refuse("%s cannot feed %s: it is a sink", from.name, s.name)
+			p.invalidate("%s cannot feed %s: it is a sink", from.name, s.name)
 		default:
 			s.connect(from, int32(i))
 		}
@@ -196,6 +196,11 @@ func (s *stage) connect(from *stage, input int32) {
 		s.firstOf[input] = from.ledger
 	}
 	from.next = append(from.next, edge{s, input})
+	for _, n := range append(slices.Clip(from.upstream), &from.node) {
+		if !slices.Contains(s.upstream, n) {
+			s.upstream = append(s.upstream, n)
+		}
+	}
 	for _, l := range from.sources {
 		if !slices.Contains(s.sources, l) {
 			s.sources = append(s.sources, l)
@@ -217,7 +222,7 @@ func nameOf(value any, role string) string {
 	return t.Name()
 }
 
-func (p *Pipeline) refuse(format string, args ...any) {
+func (p *Pipeline) invalidate(format string, args ...any) {
 	if p.invalid == nil {
 		p.invalid = fmt.Errorf("pipeline %s: %s", p.name, fmt.Sprintf(format, args...))
 	}
@@ -225,12 +230,12 @@ func (p *Pipeline) refuse(format string, args ...any) {
 
 func (p *Pipeline) check() error {
 	if len(p.stages) == 0 {
-		p.refuse("it has no source: add one with From")
+		p.invalidate("it has no source: add one with From")
 	}
 	var names []string
 	for _, s := range p.stages {
 		if s.sink == nil && len(s.next) == 0 {
-			p.refuse("nothing takes the frames of %s: add a sink with To", s.name)
+			p.invalidate("nothing takes the frames of %s: add a sink with To", s.name)
 		}
 		for base, n := s.name, 2; slices.Contains(names, s.name); n++ {
 			s.name = fmt.Sprintf("%s#%d", base, n)
@@ -266,10 +271,11 @@ func (p *Pipeline) Run(ctx context.Context) error {
 		return err
 	}
 
-	defer p.observe()()
+	p.startTracing()
+	defer p.recorder.Flush()
 	var wg sync.WaitGroup
 	for _, s := range p.stages {
-		s.ctx, s.stopping, s.probe.Paced = ctx, stopping, s.pacer != nil
+		s.ctx, s.stopping = ctx, stopping
 	}
 	for _, s := range p.stages {
 		wg.Go(s.run)

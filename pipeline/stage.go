@@ -12,7 +12,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/pace"
-	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 type edge struct {
@@ -25,33 +25,37 @@ type edge struct {
 type stage struct {
 	pipeline *Pipeline
 	name     string
+	node     Node
 	next     []edge
+	upstream []*Node
 
 	// One of these is set.
 	source    Source
 	processor Processor
 	sink      Sink
 
-	ctx      context.Context // Run's
-	stopping context.Context // ends on a drain or a failure too
-	inbox    inbox
-	sequence atomic.Uint64
-	stream   atomic.Pointer[gpu.Stream] // its newest
-	sampler  observe.Limiter
-	probe    observe.Stage
-	named    []attribute.KeyValue
-	pacer    *pace.Pacer                // nil unless paced
-	seen     sighting                   // under the pipeline's lock
-	kept     atomic.Pointer[outputRing] // the ring that its next output may reuse
+	ctx           context.Context // Run's
+	stopping      context.Context // ends on a drain or a failure too
+	inbox         inbox
+	sequence      atomic.Uint64
+	stream        atomic.Pointer[gpu.Stream] // its newest
+	sampler       tracing.Limiter
+	timer         stageTimer
+	nameAttribute []attribute.KeyValue
+	pacer         *pace.Pacer                // nil unless paced
+	graphInfo     graphInfo                  // under the pipeline's lock
+	kept          atomic.Pointer[outputRing] // the ring that its next output may reuse
 
+	live         bool // see Node.Live
 	paceByFormat bool
 	warnedNoRate atomic.Bool
 
-	ledger   *ledger                // a source's
-	sources  []*ledger              // those of the sources whose frames reach it
-	firstOf  []*ledger              // by input: that of the source whose first next stage it is, or nil
-	drops    map[string]uint64      // under the pipeline's lock
-	failedOn atomic.Pointer[header] // the frame that its handler failed on, which is counted already
+	ledger   *ledger                      // a source's
+	lost     [len(Losses{})]atomic.Uint32 // a source's
+	sources  []*ledger                    // those of the sources whose frames reach it
+	firstOf  []*ledger                    // by input: that of the source whose first next stage it is, or nil
+	drops    map[string]uint64            // under the pipeline's lock
+	failedOn atomic.Pointer[header]       // the frame that its handler failed on, which is counted already
 
 	// The rest belongs to the stage's goroutine.
 	inputs  []*port // nil until that input has a format
@@ -107,7 +111,7 @@ func (s *stage) run() {
 				s.broadcast(c)
 				c.signal.answer(nil)
 			case c.kind == controlFail:
-				s.die(c.err)
+				s.closeForGood(c.err)
 			case c.kind == controlEnd:
 				open--
 				s.endInput(it.frame.input)
@@ -168,7 +172,7 @@ func (s *stage) reopen(input int32, p *port) error {
 		if !s.report(s.stopping, err) && s.stopping.Err() != nil {
 			err = context.Cause(s.stopping) // so that the stage before does not take it for a failure
 		}
-		s.die(err)
+		s.closeForGood(err)
 	}
 	early := s.early
 	s.early = nil
@@ -206,7 +210,7 @@ func (s *stage) tellEnded(input int32) {
 	}
 	if err := guard(func() error { return f(s.env.background, int(input)) }); err != nil {
 		s.report(s.ctx, err)
-		s.die(err)
+		s.closeForGood(err)
 	}
 }
 
@@ -215,7 +219,7 @@ func (s *stage) dropEarly(match func(Frame) bool) {
 		if !match(f) {
 			return false
 		}
-		s.refuse(f, causeNotJoined)
+		s.dropUnhandled(f, causeNotJoined)
 		return true
 	})
 }
@@ -229,8 +233,8 @@ func (s *stage) close(end *End) {
 	}
 }
 
-// die closes the stage for good, at once, so that the frames that it retained come back.
-func (s *stage) die(err error) {
+// closeForGood closes the stage for good, at once, so that the frames that it retained come back.
+func (s *stage) closeForGood(err error) {
 	if s.dead == nil {
 		s.dead = err
 	}
@@ -245,20 +249,20 @@ func (s *stage) handle(f Frame) {
 			ctx = s.env.background
 		}
 		if err := ctx.Err(); err != nil {
-			s.die(err)
+			s.closeForGood(err)
 		}
 	}
 	switch {
 	case s.dead != nil:
-		s.refuse(f, causeAbandoned)
+		s.dropUnhandled(f, causeAbandoned)
 	case s.env == nil && s.neverOpens():
-		s.refuse(f, causeNotJoined)
+		s.dropUnhandled(f, causeNotJoined)
 	case s.env == nil:
 		s.early = append(s.early, f)
 	default:
 		if err := s.call(f); err != nil {
 			s.report(s.ctx, err)
-			s.die(err)
+			s.closeForGood(err)
 		}
 	}
 }
@@ -284,20 +288,20 @@ func (s *stage) call(f Frame) (err error) {
 	from := s.inputs[f.input]
 	s.arrive(f)
 	if err != nil {
-		return blame(from.From, err)
+		return attributeTo(from.From, err)
 	}
-	if from.taken != nil && from.stage.next[0] == (edge{s, f.input}) {
-		from.taken(f)
+	if from.onTake != nil && from.stage.next[0] == (edge{s, f.input}) {
+		from.onTake(f)
 	}
-	s.context.frame, s.probe.Current = f, &f.header.Stamps
-	if weight := s.probe.Draw(); weight > 0 || f.header.Trace != nil {
+	s.context.frame = f
+	if weight := s.timer.sample(); weight > 0 || f.header.trace != nil {
 		return s.callTimed(f, weight)
 	}
 	return s.handler(s.context, f)
 }
 
-// blame names the stage whose GPU work failed, rather than the one that was waiting for it.
-func blame(stage string, err error) error {
+// attributeTo names the stage whose GPU work failed, rather than the one that was waiting for it.
+func attributeTo(stage string, err error) error {
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}

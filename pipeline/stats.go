@@ -1,27 +1,140 @@
 package pipeline
 
+import (
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/observe/histogram"
+	"github.com/penstock-go/penstock/pipeline/tracing"
+)
+
 // Stats is a snapshot of a stage's counts.
 type Stats struct {
+	// Dropped counts the frames that this stage dropped, by cause.
+	Dropped map[string]uint64
 	// Waiting is how many calls of [Output.Claim] are waiting for a free slot now.
 	Waiting int
 	// Rate is the frames a second that the stage's newest format states, or 0.
 	Rate float64
-	// Frames counts a source's frames that reached the next stage, less those that were dropped afterwards.
-	Frames uint64
+
+	// The rest is set only for a source. Once the pipeline has ended, each frame that the source sent is counted
+	// exactly once, in Frames or in DroppedLater.
+
+	// Frames and Bytes count the frames that reached the next stage, less those that were dropped afterwards.
+	Frames, Bytes uint64
+	// DroppedLater counts the frames that any later stage dropped, by their first cause.
+	DroppedLater map[string]uint64
+	// Lost counts the frames that the source lost before it could send them.
+	Lost Losses
 }
 
-// Stats returns the stage's own counts so far.
-func (e *Env) Stats() Stats {
-	s := e.stage
-	stats := Stats{Waiting: int(s.probe.Waiting.Load()), Rate: s.statedRate()}
+// Stats returns the stage's counts so far. It may be called from any goroutine, also after the run.
+func (n *Node) Stats() Stats {
+	s := n.stage
+	stats := Stats{Waiting: int(s.timer.waiting.Load()), Lost: s.losses()}
 	if s.ledger != nil {
-		stats.Frames = s.ledger.outcome().Frames
+		s.ledger.read(&stats)
 	}
+	s.pipeline.mu.Lock()
+	defer s.pipeline.mu.Unlock()
+	stats.Dropped, stats.Rate = maps.Clone(s.drops), s.graphInfo.format.Rate.perSecond()
 	return stats
 }
 
-// Paced reports whether the stage is paced, by [Node.Pace] or [Node.PaceByFormat].
-func (e *Env) Paced() bool { return e.stage.pacer != nil }
+// Name returns the stage's name, as errors and traces give it.
+func (n *Node) Name() string {
+	n.stage.pipeline.mu.Lock() // Run renames stages that share a name
+	defer n.stage.pipeline.mu.Unlock()
+	return n.stage.name
+}
 
-// Live reports whether [Node.Live] was called on the stage, so that a draft may be scratch memory outside its ring.
-func (e *Env) Live() bool { return e.stage.probe.Live }
+// IsSource reports whether the stage was added with [Pipeline.From].
+func (n *Node) IsSource() bool { return n.stage.source != nil }
+
+// Upstream lists the stages that this stage's frames have come through.
+func (n *Node) Upstream() []*Node { return slices.Clone(n.stage.upstream) }
+
+// Downstream lists the stages that this stage's frames go through, in the order in which they were added.
+func (n *Node) Downstream() (nodes []*Node) {
+	for _, s := range n.stage.pipeline.stages {
+		if slices.Contains(s.upstream, n) {
+			nodes = append(nodes, &s.node)
+		}
+	}
+	return nodes
+}
+
+// A Histogram counts durations, to within one percent. Read it with Count, Max and Quantile(q), where q is from 0 to 1.
+type Histogram = histogram.Histogram
+
+// Times says how long a stage has spent on its frames. For a source, that is the time from Claim to Send.
+type Times struct {
+	// PerFrame holds the time for each frame, less any wait for a slot. At high rates it holds a random sample.
+	PerFrame Histogram
+	// Busy is the total time spent working, and Blocked the total spent waiting for a free slot.
+	Busy, Blocked time.Duration
+	// GPU says that the times were measured on a GPU.
+	GPU bool
+}
+
+// ReadTimes copies the stage's times so far, reusing the memory in into. It may be called from any goroutine.
+func (n *Node) ReadTimes(into *Times) {
+	t := &n.stage.timer
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	into.PerFrame.Set(&t.times.PerFrame)
+	into.Busy, into.Blocked, into.GPU = t.times.Busy, time.Duration(t.blocked.Load()), t.times.GPU
+}
+
+// A stageTimer times a random sample of a stage's frames, because reading the clock for each would slow a fast stream.
+type stageTimer struct {
+	rate      float64       // about how many frames a second are timed
+	mask      atomic.Uint32 // one frame in mask+1 is timed
+	limiter   tracing.Limiter
+	lastTimed atomic.Int64
+	blocked   atomic.Int64 // nanoseconds spent waiting for a free slot
+	waiting   atomic.Int32 // claims that are waiting now
+
+	mu    sync.Mutex
+	times Times
+}
+
+// sample decides whether to time the next frame, without reading a clock. It returns how many frames this one stands
+// for, or 0. If that is not 0, the caller must call adapt.
+func (t *stageTimer) sample() (weight uint32) {
+	mask := t.mask.Load()
+	if mask != 0 && rand.Uint32()&mask != 0 {
+		return 0
+	}
+	return mask + 1
+}
+
+// adapt adjusts the sampling probability to the frame rate. It is called for each frame that is timed.
+func (t *stageTimer) adapt(now int64) {
+	const sparsest, idle = 127, int64(100 * time.Millisecond)
+	switch mask := t.mask.Load(); {
+	case now-t.lastTimed.Swap(now) > idle:
+		t.mask.Store(0)
+	case !t.limiter.Admit(now, t.rate):
+		t.mask.Store(min(2*mask+1, sparsest))
+	case mask != 0:
+		t.mask.Store(mask / 2)
+	}
+}
+
+// add records the time spent on a sampled frame.
+func (t *stageTimer) add(d time.Duration, weight uint32, onGPU bool) {
+	if weight == 0 {
+		return
+	}
+	d = max(d, 0)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.times.PerFrame.Add(d)
+	t.times.Busy += d * time.Duration(weight)
+	t.times.GPU = onGPU
+}

@@ -7,36 +7,18 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/trace"
-	"go.opentelemetry.io/otel/trace/noop"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
-
-// A stepContext is a traced frame's. It starts the stage's span only if the handler asks for it.
-type stepContext struct {
-	*handlerContext
-	step *observe.Step
-}
-
-// withSpan answers to the trace package's private key, and to no other.
-var withSpan = trace.ContextWithSpan(context.Background(), noop.Span{})
-
-func (c *stepContext) Value(key any) any {
-	if withSpan.Value(key) != nil {
-		return c.step.Span()
-	}
-	return c.handlerContext.Value(key)
-}
 
 // A timing is one timed call of a handler. That of a stage with a stream lasts until the GPU has
 // done the call's work, and is then used again.
 type timing struct {
 	stage      *stage
 	weight     uint32 // 0 for a frame that is timed only because it is traced
-	trace      *observe.Trace
-	step       *observe.Step
+	trace      *tracing.Trace
+	step       *tracing.Step
 	start, end int64
 	blocked    time.Duration
 	err        error
@@ -56,17 +38,17 @@ func (s *stage) callTimed(f Frame, weight uint32) error {
 	if onGPU != nil {
 		t, s.context.timing = onGPU, onGPU
 	}
-	t.stage, t.weight, t.trace, t.step, t.start, t.err = s, weight, f.header.Trace, nil, observe.Now(), errPanicked
+	t.stage, t.weight, t.trace, t.step, t.start, t.err = s, weight, f.header.trace, nil, tracing.Now(), errPanicked
 	if t.marked = t.start; weight > 0 {
-		s.probe.Timing(t.start)
+		s.timer.adapt(t.start)
 	}
 	if t.trace != nil {
 		t.step = t.trace.Work(s.name, t.start)
-		ctx = &stepContext{s.context, t.step}
+		ctx = t.step.Context(s.context)
 	}
-	blocked := s.probe.Blocked.Load()
+	blocked := s.timer.blocked.Load()
 	defer func() {
-		t.end, t.blocked = observe.Now(), time.Duration(s.probe.Blocked.Load()-blocked)
+		t.end, t.blocked = tracing.Now(), time.Duration(s.timer.blocked.Load()-blocked)
 		if s.context.timing = nil; onGPU != nil {
 			onGPU.stop()
 		} else {
@@ -82,7 +64,7 @@ var errPanicked = errors.New("the stage panicked")
 // record counts the call. With a time from the GPU, that is the span's length, and it ends at about
 // the moment when the work was seen to be done.
 func (t *timing) record(onGPU time.Duration, seen int64) {
-	t.stage.probe.Timed(max(time.Duration(t.end-t.start)-t.blocked, onGPU), t.weight, seen != 0)
+	t.stage.timer.add(max(time.Duration(t.end-t.start)-t.blocked, onGPU), t.weight, seen != 0)
 	if t.step == nil {
 		return
 	}
@@ -102,7 +84,7 @@ func (t *timing) record(onGPU time.Duration, seen int64) {
 // restart leaves the handler's first wait for a slot, which is before its work, out of the GPU's time.
 func (t *timing) restart() {
 	if !t.restarted && t.timer.Start() == nil {
-		t.restarted, t.marked = true, observe.Now()
+		t.restarted, t.marked = true, tracing.Now()
 	}
 }
 
@@ -117,7 +99,7 @@ func (t *timing) stop() {
 
 // settled leaves a failure of the GPU to the stages that are waiting for its work.
 func (t *timing) settled(err error) {
-	seen := observe.Now()
+	seen := tracing.Now()
 	var elapsed time.Duration
 	if err == nil {
 		elapsed, err = t.timer.Elapsed()

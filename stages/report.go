@@ -5,26 +5,20 @@ import (
 
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream"
+	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
 // A Path says how a subscription's bytes travel.
-type Path struct {
-	// Link is "local", "rdma" or "tcp".
-	Link string `json:"link"`
-	// Producer and Consumer say how each ring takes part: "host", or for a GPU's memory "ipc",
-	// "dmabuf", "peermem" or "staged".
-	Producer string `json:"producer"`
-	Consumer string `json:"consumer"`
-	// ZeroCopy says that no CPU and no staging buffer touches the payload between the two rings.
-	ZeroCopy bool `json:"zero_copy"`
-	// Encrypted says that the frames cross in TLS, which only the tcp link has.
-	Encrypted bool `json:"encrypted"`
-	// Why gives the reason for each better path that was not taken.
-	Why string `json:"why"`
-}
-
-// String gives the path without the reasons: "rdma, dmabuf to staged, not zero-copy".
-func (p Path) String() string { return stream.Path(p).String() }
+//
+//   - Link is "local", "rdma" or "tcp".
+//   - Producer and Consumer say how each end's ring is reached: "host", or for GPU memory "ipc", "dmabuf", "peermem"
+//     or "staged".
+//   - ZeroCopy says that no CPU and no staging buffer touches the payload between the two rings.
+//   - Encrypted says that the frames travel in TLS, which only the tcp link has.
+//   - Why gives the reason for each fallback from a better path.
+//
+// Its String method leaves out the reasons: "rdma, dmabuf to staged, not zero-copy".
+type Path = status.Path
 
 // A Latency summarises times in microseconds, over all frames.
 type Latency struct {
@@ -127,7 +121,7 @@ func consumerReport(s stream.ConsumerSnapshot) ConsumerReport {
 		Dropped: s.Dropped, GroupDropped: s.GroupDropped, Unconfirmed: s.Unconfirmed, Reconnects: s.Reconnects, Latency: latencyOf(s.Latency),
 	}
 	if s.Path != nil {
-		r.Path = new(Path(*s.Path))
+		r.Path = new(*s.Path)
 	}
 	if s.Phases != nil {
 		r.Phases = map[string]Latency{}

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 const (
@@ -35,7 +35,7 @@ func (p *producerClock) skew(now int64) clock.Skew {
 	return p.estimate.Load().Skew(now)
 }
 
-func ping(conn link.Conn) { conn.Send(clock.Ping(make([]byte, 0, clock.MessageSize), observe.Now())) }
+func ping(conn link.Conn) { conn.Send(clock.Ping(make([]byte, 0, clock.MessageSize), tracing.Now())) }
 
 // refresh starts a run of pings, if one is due.
 func (p *producerClock) refresh(conn link.Conn, now time.Duration) {
@@ -69,7 +69,7 @@ func (p *producerClock) takePong(conn link.Conn, message []byte) bool {
 	if !ok {
 		return false
 	}
-	back := observe.Now()
+	back := tracing.Now()
 	if e := p.estimator.Add(left, stamp, back); e != nil {
 		p.estimate.Store(e)
 	}
@@ -84,7 +84,7 @@ func answerPing(conn link.Conn, message []byte) bool {
 	if !clock.IsPing(message) {
 		return false
 	}
-	conn.Send(clock.Pong(make([]byte, 0, clock.MessageSize), message, observe.Now()))
+	conn.Send(clock.Pong(make([]byte, 0, clock.MessageSize), message, tracing.Now()))
 	return true
 }
 

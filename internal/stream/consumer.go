@@ -13,9 +13,10 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A Consumer is a pipeline's source of a stream's frames.
@@ -33,17 +34,17 @@ type Consumer struct {
 
 	mu         sync.Mutex
 	memory     gpu.Memory
-	outcome    func() observe.Outcome // nil until it runs
+	node       *pipeline.Node // nil until it runs
 	current    *subscription
 	past       consumerTotals // of the subscriptions before it
 	state      string
 	policy     flow.Policy
-	path       *Path
+	path       *status.Path
 	reconnects uint64
 
 	taken    latencyStats
 	released releases
-	sampler  observe.Limiter
+	sampler  tracing.Limiter
 }
 
 // The states of a consumer, and of a producer.
@@ -76,7 +77,7 @@ func (c *Consumer) Produce(ctx context.Context, env *pipeline.Env) error {
 	c.stream, stopRedialling = c.stream.Redialling()
 	defer stopRedialling()
 	c.mu.Lock()
-	c.memory, c.outcome = memory, observe.StageOf(env.Context()).Outcome
+	c.memory, c.node = memory, env.Node()
 	c.mu.Unlock()
 	c.monitor.prepare(env, c.stream.Name, c)
 	if !c.config.Preview {

@@ -8,9 +8,10 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A frameClock is time.Now at half the cost, for one goroutine's hot path. Between steps of the wall clock, which it
@@ -65,21 +66,23 @@ func (f *frameTimes) total() time.Duration      { return time.Duration(f.at[stat
 
 // stamp gives a frame that is about to enter the consumer's pipeline its times, and its trace. With
 // a producer that does not trace, the consumer draws the sample: otherwise the sampler is nil.
-func (f *frameTimes) stamp(r *observe.Recorder, sampler *observe.Limiter, d *flow.Descriptor, stamps *observe.Stamps) {
-	stamps.Ingested, stamps.Sent, stamps.Skew = f.at[status.Capture], f.at[status.Queue], f.skew
+func (f *frameTimes) arrival(r *tracing.Recorder, sampler *tracing.Limiter, d *flow.Descriptor) pipeline.Arrival {
+	arrived := f.at[status.Queue]
+	a := pipeline.Arrival{Ingested: time.Unix(0, f.at[status.Capture]), Arrived: time.Unix(0, arrived), Skew: f.skew}
 	if traced(d) {
-		stamps.Trace = f.share(r, d)
-	} else if sampler != nil && r.Sample(sampler, stamps.Sent) {
-		stamps.Trace = f.rebuild(r, "sampled", status.Queue)
+		a.Trace = f.share(r, d)
+	} else if sampler != nil && r.Sample(sampler, arrived) {
+		a.Trace = f.rebuild(r, "sampled", status.Queue)
 	}
-	if stamps.Trace != nil {
-		stamps.Trace.Queue(stamps.Sent, f.attributes.consumer, f.attributes.hold)
+	if a.Trace != nil {
+		a.Trace.Queue(arrived, f.attributes.consumer, f.attributes.hold)
 	}
+	return a
 }
 
 // supersede ends the trace of a frame that a newer one has replaced.
-func (f *frameTimes) supersede(r *observe.Recorder, d *flow.Descriptor, now int64) {
-	var t *observe.Trace
+func (f *frameTimes) supersede(r *tracing.Recorder, d *flow.Descriptor, now int64) {
+	var t *tracing.Trace
 	if r != nil && traced(d) {
 		t = f.share(r, d)
 	} else if r.SampleDrop(now) {
@@ -93,7 +96,7 @@ func (f *frameTimes) supersede(r *observe.Recorder, d *flow.Descriptor, now int6
 }
 
 // share returns the consumer's share in a trace that the producer began, with its transfer.
-func (f *frameTimes) share(r *observe.Recorder, d *flow.Descriptor) *observe.Trace {
+func (f *frameTimes) share(r *tracing.Recorder, d *flow.Descriptor) *tracing.Trace {
 	t := share(r, d, f.skew.Offset, f.attributes.stream)
 	f.addPhase(t, status.Transfer)
 	return t
@@ -101,7 +104,7 @@ func (f *frameTimes) share(r *observe.Recorder, d *flow.Descriptor) *observe.Tra
 
 // rebuild begins a trace after the fact, with the phases before the given one. It returns nil if the
 // provider's sampler says no.
-func (f *frameTimes) rebuild(r *observe.Recorder, reason string, until int) *observe.Trace {
+func (f *frameTimes) rebuild(r *tracing.Recorder, reason string, until int) *tracing.Trace {
 	t := r.Begin(slices.Min(f.at[:until+1]), f.skew.Offset)
 	if t == nil {
 		return nil
@@ -117,8 +120,8 @@ func (f *frameTimes) rebuild(r *observe.Recorder, reason string, until int) *obs
 	return t
 }
 
-func (f *frameTimes) addPhase(t *observe.Trace, i int) {
-	s := &observe.Step{Name: status.PhaseNames[i], Start: min(f.at[i], f.at[i+1]), End: f.at[i+1]}
+func (f *frameTimes) addPhase(t *tracing.Trace, i int) {
+	s := &tracing.Step{Name: status.PhaseNames[i], Start: min(f.at[i], f.at[i+1]), End: f.at[i+1]}
 	switch i {
 	case status.Credit:
 		s.Kind, s.Attributes = trace.SpanKindProducer, f.attributes.credit
@@ -133,6 +136,6 @@ func (f *frameTimes) addPhase(t *observe.Trace, i int) {
 		s.Kind, s.Attributes = trace.SpanKindConsumer, f.attributes.hold
 	}
 	if t.Add(s); i == status.Transfer && f.landed != 0 {
-		t.Add(&observe.Step{Name: "staging-in", Start: max(f.landed, s.Start), End: s.End, Parent: s, Attributes: f.attributes.consumer})
+		t.Add(&tracing.Step{Name: "staging-in", Start: max(f.landed, s.Start), End: s.End, Parent: s, Attributes: f.attributes.consumer})
 	}
 }

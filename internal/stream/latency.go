@@ -144,7 +144,7 @@ func (r *releases) exemplify(f *frameTimes) {
 // they took more than twice the usual time.
 func (c *Consumer) reviewSlow(now int64, usual time.Duration) {
 	var space [slowASecond]frameTimes
-	r, recorder := &c.released, c.monitor.stage.Recorder
+	r, recorder := &c.released, c.monitor.recorder
 	r.Lock()
 	slow := append(space[:0], r.slow...)
 	r.slow = r.slow[:0]

@@ -27,7 +27,7 @@ type ConsumerSnapshot struct {
 	GroupDropped                  map[string]uint64
 	Bytes, Reconnects             uint64
 	Elapsed                       time.Duration
-	Path                          *Path
+	Path                          *status.Path
 	Latency                       Times
 	Phases                        map[string]Times
 }
@@ -48,27 +48,12 @@ type ProducerSnapshot struct {
 	Groups        []GroupSnapshot
 }
 
-// A Path is a link's path, in text that is fit to show.
-type Path status.Path
-
-func pathOf(p link.Path) *Path {
+func pathOf(p link.Path) *status.Path {
 	text := control.Printable
-	return &Path{
+	return &status.Path{
 		Link: text(p.Link, 16), Producer: text(p.Producer, 16), Consumer: text(p.Consumer, 16),
 		ZeroCopy: p.ZeroCopy(), Encrypted: p.Encrypted, Why: text(p.Why, 4096),
 	}
-}
-
-// String gives the path without the reasons: "rdma, dmabuf to staged, not zero-copy".
-func (p Path) String() string {
-	verdict := "not zero-copy"
-	if p.ZeroCopy {
-		verdict = "zero-copy"
-	}
-	if p.Encrypted {
-		verdict += ", encrypted"
-	}
-	return p.Link + ", " + p.Producer + " to " + p.Consumer + ", " + verdict
 }
 
 func byCause(drops flow.Drops) map[string]uint64 {
@@ -99,10 +84,9 @@ func (p *Producer) snapshot(withConsumers bool) ProducerSnapshot {
 	if s == nil {
 		return r
 	}
-	for _, stage := range p.monitor.stage.Before {
-		addCauses(r.Dropped, stage.Dropped())
+	for _, node := range append(p.monitor.node.Upstream(), p.monitor.node) {
+		addCauses(r.Dropped, node.Stats().Dropped)
 	}
-	addCauses(r.Dropped, p.monitor.stage.Dropped())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r.Frames, r.Bytes, r.Elapsed = s.frames, s.bytes, s.last.Sub(s.first)
@@ -146,10 +130,10 @@ func (c *Consumer) snapshot() ConsumerSnapshot {
 		Process: control.Self().String(), Policy: string(c.policy), Group: c.config.Group, State: c.state,
 		Reconnects: c.reconnects, Path: c.path, Counts: Counts{Dropped: map[string]uint64{}},
 	}
-	if c.outcome != nil { // before the stream's own counts, so that no frame is delivered before it is offered
-		outcome := c.outcome()
-		r.Frames, r.Bytes = outcome.Frames, outcome.Bytes
-		maps.Copy(r.Dropped, outcome.Dropped)
+	if c.node != nil { // before the stream's own counts, so that no frame is delivered before it is offered
+		stats := c.node.Stats()
+		r.Frames, r.Bytes = stats.Frames, stats.Bytes
+		maps.Copy(r.Dropped, stats.DroppedLater)
 	}
 	totals := c.past
 	if c.current != nil {

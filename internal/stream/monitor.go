@@ -7,11 +7,11 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/observe/histogram"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A monitor answers for one end of a stream. The frames' way only adds to totals: what is recent is
@@ -20,8 +20,9 @@ type monitor struct {
 	// Set when the end's stage first opens.
 	id         control.ID
 	stream     string
-	stage      *observe.Stage
-	stages     []*observe.Stage // those that the end tells of
+	node       *pipeline.Node
+	recorder   *tracing.Recorder
+	stages     []*pipeline.Node // those that the end tells of
 	attributes []attribute.KeyValue
 	end        monitored
 
@@ -50,14 +51,14 @@ type reading struct {
 	starved                      time.Duration
 	latency                      histogram.Histogram
 	phases                       [status.Phases]histogram.Histogram
-	stages                       []observe.Totals
+	stages                       []pipeline.Times
 }
 
 func (r *reading) setDrops(dropped ...map[string]uint64) {
 	r.dropped, r.lost = 0, 0
 	for _, causes := range dropped {
 		for cause, n := range causes {
-			if r.dropped += n; !observe.Intended(cause) {
+			if r.dropped += n; !tracing.Intended(cause) {
 				r.lost += n
 			}
 		}
@@ -69,8 +70,8 @@ const markEvery = 5 // seconds
 // prepare is called once, before anything else.
 func (m *monitor) prepare(env *pipeline.Env, stream string, end monitored) {
 	m.id, m.stream, m.end, m.attributes = control.NewID(), stream, end, streamAttributes(stream)
-	m.stage = observe.StageOf(env.Context())
-	m.stages = slices.Concat(m.stage.Before, m.stage.After) // a sink has only the first, a source the second
+	m.node, m.recorder = env.Node(), env.Recorder()
+	m.stages = slices.Concat(m.node.Upstream(), m.node.Downstream()) // a sink has only the first, a source the second
 	m.read(&m.second)
 	m.read(&m.older)
 	m.read(&m.newer)
@@ -109,10 +110,10 @@ func (m *monitor) read(r *reading) {
 	m.frames, m.bytes = max(m.frames, r.frames), max(m.bytes, r.bytes)
 	r.frames, r.bytes = m.frames, m.bytes
 	if r.stages == nil {
-		r.stages = make([]observe.Totals, len(m.stages))
+		r.stages = make([]pipeline.Times, len(m.stages))
 	}
 	for i, s := range m.stages {
-		s.Read(&r.stages[i])
+		s.ReadTimes(&r.stages[i])
 	}
 }
 
@@ -162,7 +163,7 @@ func (m *monitor) look(q status.Query) status.End {
 	m.read(now)
 	e := status.End{
 		ID: m.id, Stream: m.stream, Process: control.Self(), Frames: now.frames, Bytes: now.bytes, Rate: now.rateSince(then),
-		Starved: now.starved.Seconds(), Traced: m.stage.Recorder != nil, SpansLost: m.stage.Recorder.Lost(),
+		Starved: now.starved.Seconds(), Traced: m.recorder != nil, SpansLost: m.recorder.Lost(),
 		History: slices.Clone(m.history[len(m.history)-min(max(q.History, 0), len(m.history)):]),
 	}
 	m.end.status(&e, q)
@@ -170,7 +171,7 @@ func (m *monitor) look(q status.Query) status.End {
 	for i, s := range m.stages {
 		a, b := &now.stages[i], &then.stages[i]
 		e.Stages = append(e.Stages, status.Stage{
-			Name: s.Name, Source: s.Source, GPU: a.GPU, Quantiles: m.quantiles(&a.Times, &b.Times), BusySeconds: a.Busy.Seconds(),
+			Name: s.Name(), Source: s.IsSource(), GPU: a.GPU, Quantiles: m.quantiles(&a.PerFrame, &b.PerFrame), BusySeconds: a.Busy.Seconds(),
 			Busy: min((a.Busy-b.Busy).Seconds()/elapsed, 1), Blocked: min((a.Blocked-b.Blocked).Seconds()/elapsed, 1),
 		})
 	}

@@ -6,13 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A Producer is a pipeline's sink that offers its frames as a stream. The pipeline opens it again for each
@@ -21,15 +22,15 @@ type Producer struct {
 	stream  control.Stream
 	config  Config
 	monitor monitor
-	owner   atomic.Pointer[observe.Stage]
+	owner   atomic.Pointer[pipeline.Node]
 	session atomic.Pointer[producerSession] // from the first opening on
 
 	// These belong to the stage's goroutine.
 	clock      frameClock
 	descriptor flow.Descriptor // filled in place, as building a new one for each frame shows in profiles
 	format     *format
-	source     *observe.Stage // whose losses are the stream's
-	losses     observe.Losses // as far as they have been counted
+	source     *pipeline.Node  // whose losses are the stream's
+	losses     pipeline.Losses // as far as they have been counted
 	stopping   <-chan struct{}
 }
 
@@ -64,7 +65,7 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 	if err := p.config.check(p.stream); err != nil {
 		return nil, err
 	}
-	if stage := observe.StageOf(env.Context()); !p.owner.CompareAndSwap(nil, stage) && p.owner.Load() != stage {
+	if node := env.Node(); !p.owner.CompareAndSwap(nil, node) && p.owner.Load() != node {
 		return nil, errors.New("this Publisher is another stage's already: call Publish for each")
 	}
 	in := env.Inputs()[0]
@@ -104,18 +105,13 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 func (p *Producer) newSession(env *pipeline.Env, live bool) *producerSession {
 	p.stream.Log = env.Logger().With("stream", p.stream.Name)
 	p.monitor.prepare(env, p.stream.Name, p)
-	var sources []*observe.Stage
-	for _, stage := range p.monitor.stage.Before {
-		if stage.Source {
-			sources = append(sources, stage)
-		}
-	}
+	sources := slices.DeleteFunc(env.Node().Upstream(), func(n *pipeline.Node) bool { return !n.IsSource() })
 	if len(sources) == 1 {
 		p.source = sources[0]
 	}
 	var stopRedialling func()
 	p.stream, stopRedialling = p.stream.Redialling()
-	s := newProducerSession(p.stream, &p.config, p.monitor.stage.Recorder, live)
+	s := newProducerSession(p.stream, &p.config, env.Recorder(), live)
 	s.cleanup = append(s.cleanup, stopRedialling)
 	p.session.Store(s)
 	return s
@@ -157,37 +153,37 @@ func (p *Producer) start(ctx context.Context, env *pipeline.Env, s *producerSess
 // handle offers a frame. It does not wait for credit: the frame keeps its slot meanwhile, and so it
 // is the stage that owns the ring that waits.
 func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Frame) error {
-	now, stamps := p.clock.now(), p.monitor.stage.Current
+	now, origin, spans := p.clock.now(), f.Origin(), f.Spans()
 	d := &p.descriptor
 	d.Sequence, d.Length, d.Flags, d.Format = f.Sequence(), uint32(f.Data().Len()), uint32(f.Flags()), p.format.number
-	d.Captured, d.Ingested, d.Published = f.Captured().UnixNano(), stamps.Ingested, now.UnixNano()
-	d.Skew, d.SkewError, d.TraceID = stamps.Skew.Offset, stamps.Skew.Error, [16]byte{}
+	d.Captured, d.Ingested, d.Published = f.Captured().UnixNano(), f.Ingested().UnixNano(), now.UnixNano()
+	d.Skew, d.SkewError, d.TraceID = origin.Skew.Offset, origin.Skew.Error, [16]byte{}
 	clear(d.Metadata[:d.MetadataLen])
-	d.InStages = uint32(min(max(d.Published-stamps.Sent, 0)/flow.InStagesUnit, math.MaxUint32))
+	d.InStages = uint32(min(max(d.Published-origin.Sent, 0)/flow.InStagesUnit, math.MaxUint32))
 	d.MetadataLen = byte(copy(d.Metadata[:], f.Metadata()))
-	if t := stamps.Trace; t != nil {
-		t.OnStream(p.monitor.attributes, int(d.Length))
-		root := t.Context()
+	if spans != nil {
+		spans.OnStream(p.monitor.attributes, int(d.Length))
+		root := spans.Context()
 		d.TraceID, d.SpanID, d.TraceFlags = root.TraceID(), root.SpanID(), byte(root.TraceFlags())
 	}
 	if p.source == nil { // after a join, the frames' own source is that of the leading input
-		p.source = stamps.Origin
+		p.source = origin.Source
 	}
 	var lost flow.SourceLosses
-	if stamps.Lost != p.losses && stamps.Origin == p.source {
-		lost = p.lostUpTo(stamps.Lost)
+	if origin.Lost != p.losses && origin.Source == p.source {
+		lost = p.lostUpTo(origin.Lost)
 	}
 	if s.offer(offeredFrame{f.Retain(), p.format}, d, lost, now, p.stopping) {
 		return nil
 	}
-	if stamps.Trace != nil {
-		stamps.Trace.Drop(observe.Now(), causeNoConsumer)
+	if spans != nil {
+		spans.Drop(tracing.Now(), causeNoConsumer)
 	}
 	return ctx.Err()
 }
 
 // lostUpTo returns the source's losses that have not been counted yet.
-func (p *Producer) lostUpTo(totals observe.Losses) (lost flow.SourceLosses) {
+func (p *Producer) lostUpTo(totals pipeline.Losses) (lost flow.SourceLosses) {
 	for i, n := range totals {
 		if more := int32(n - p.losses[i]); more > 0 { // a stage may send an older frame again
 			lost[i], p.losses[i] = uint64(more), n
@@ -199,7 +195,7 @@ func (p *Producer) lostUpTo(totals observe.Losses) (lost flow.SourceLosses) {
 func (p *Producer) end(ctx context.Context, env *pipeline.Env, s *producerSession, failure error) error {
 	var lost flow.SourceLosses
 	if p.source != nil {
-		lost = p.lostUpTo(p.source.Losses())
+		lost = p.lostUpTo(p.source.Stats().Lost)
 	}
 	missing, err := s.end(ctx, lost, failure)
 	if missing > 0 && !s.live {

@@ -12,9 +12,10 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A producerSession is one epoch of a stream. It runs the protocol's producer under its lock, and does the
@@ -23,7 +24,7 @@ type producerSession struct {
 	stream    control.Stream
 	config    *Config
 	log       *slog.Logger
-	recorder  *observe.Recorder // nil without tracing
+	recorder  *tracing.Recorder // nil without tracing
 	fallbacks fallbackLog
 	refusals  refusalLog
 	epoch     control.ID
@@ -64,13 +65,13 @@ type producerSession struct {
 // A peer is what the protocol does not know about a member.
 type peer struct {
 	process    control.Process
-	path       *Path
+	path       *status.Path
 	ring       uint32 // that its newest connection reads
 	reconnects uint64
 	attributes *spanAttributes // nil for a preview
 }
 
-func newProducerSession(stream control.Stream, config *Config, recorder *observe.Recorder, live bool) *producerSession {
+func newProducerSession(stream control.Stream, config *Config, recorder *tracing.Recorder, live bool) *producerSession {
 	s := &producerSession{
 		stream: stream, config: config, log: stream.Log, recorder: recorder, epoch: control.NewID(), started: time.Now(), live: live,
 		tick: make(chan struct{}, 1), conns: map[uint64]*producerConn{}, peers: map[uint64]*peer{}, changed: make(chan struct{}), due: never,

@@ -12,9 +12,9 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A consumer that keeps every frame of a live stream rides out a stall of recordFor, within recordBytes. Where
@@ -126,15 +126,14 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	if err != nil {
 		return err
 	}
-	c.monitor.stage.Taken = r.taken
-	if r.output, err = c.env.NewOutput(pipeline.OutputConfig{Format: first.Format, Ring: ring, Live: offer.Live}); err != nil {
+	if r.output, err = c.env.NewOutput(pipeline.OutputConfig{Format: first.Format, Ring: ring, Live: offer.Live, OnTake: r.taken}); err != nil {
 		return err
 	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if old == nil {
-		s.before = c.outcome()
+		s.before = c.env.Stats()
 	}
 	s.ring, s.format = r, first
 	s.flow.NewRing(layout.Slots, offer.Slots)
@@ -237,7 +236,7 @@ func (r *receiveRing) arrived(now time.Duration, a arrival) bool {
 		return true
 	}
 	if old := r.waiting.Transfer; old != nil {
-		r.slots[old.Slot].times.supersede(s.consumer.monitor.stage.Recorder, &old.Descriptor, observe.Now())
+		r.slots[old.Slot].times.supersede(s.consumer.env.Recorder(), &old.Descriptor, tracing.Now())
 		s.superseded++
 		s.flow.Summary.Superseded++
 		s.flow.Summary.Released++
@@ -265,7 +264,7 @@ func (r *receiveRing) spend(now time.Duration, index int) {
 // send passes a frame into the pipeline, behind its format if that is new. The caller holds r.sending, and not the lock.
 func (r *receiveRing) send(a arrival) error {
 	s, slot := r.sub, &r.slots[a.Slot]
-	draft, d, stage := slot.draft, &a.Descriptor, s.consumer.monitor.stage
+	draft, d, env := slot.draft, &a.Descriptor, s.consumer.env
 	if a.format != r.format {
 		if !a.format.Equal(r.format.Format) {
 			if err := r.output.SetFormat(a.format.Format); err != nil {
@@ -284,9 +283,9 @@ func (r *receiveRing) send(a arrival) error {
 		_ = draft.SetMetadata(d.Metadata[:d.MetadataLen]) // the link has bounded it
 	}
 	if a.lostBefore > 0 && s.policy != flow.Latest { // so that a relay's consumers see the gap too
-		stage.Lose(observe.LostOther, a.lostBefore)
+		env.NoteGap(a.lostBefore)
 	}
-	slot.times.stamp(stage.Recorder, s.sampler, d, stage.Slot(a.Slot))
+	draft.SetArrival(slot.times.arrival(env.Recorder(), s.sampler, d))
 	return draft.Send(int(d.Length))
 }
 

@@ -9,10 +9,10 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 func traced(d *flow.Descriptor) bool { return d.TraceID != [16]byte{} }
@@ -74,7 +74,7 @@ func (b *spanAttributes) addPath(path link.Path, producerGPU, consumerGPU string
 }
 
 // share returns a share, to be released, in the trace of a frame that has one.
-func share(r *observe.Recorder, d *flow.Descriptor, offset int64, stream []attribute.KeyValue) *observe.Trace {
+func share(r *tracing.Recorder, d *flow.Descriptor, offset int64, stream []attribute.KeyValue) *tracing.Trace {
 	t := r.Continue(rootOf(d), offset)
 	t.Number(d.Sequence)
 	t.OnStream(stream, int(d.Length))
@@ -87,14 +87,14 @@ func (c *producerConn) tracePosted(transfer *link.Transfer) {
 	if r == nil || c.attributes == nil {
 		return
 	}
-	add := func(s *observe.Step) {
+	add := func(s *tracing.Step) {
 		t := share(r, &d, d.Skew, c.attributes.stream)
 		t.Add(s)
 		t.Release()
 	}
-	add(&observe.Step{Name: "credit", Start: d.Published, End: d.Posted, Kind: trace.SpanKindProducer, Attributes: c.attributes.credit})
+	add(&tracing.Step{Name: "credit", Start: d.Published, End: d.Posted, Kind: trace.SpanKindProducer, Attributes: c.attributes.credit})
 	transfer.CopiedOut = func() {
-		add(&observe.Step{Name: "staging-out", Start: d.Posted, End: observe.Now(), Attributes: c.attributes.consumer})
+		add(&tracing.Step{Name: "staging-out", Start: d.Posted, End: tracing.Now(), Attributes: c.attributes.consumer})
 	}
 }
 
@@ -108,7 +108,7 @@ func (s *producerSession) traceDrop(d *flow.Descriptor, member uint64, cause flo
 	if who == nil || who.attributes == nil || !traced(d) && !r.SampleDrop(d.Published) {
 		return
 	}
-	var t *observe.Trace
+	var t *tracing.Trace
 	if traced(d) {
 		t = share(r, d, d.Skew, who.attributes.stream)
 	} else {
@@ -118,6 +118,6 @@ func (s *producerSession) traceDrop(d *flow.Descriptor, member uint64, cause flo
 			return
 		}
 	}
-	t.Drop(observe.Now(), cause.String(), who.attributes.consumer...)
+	t.Drop(tracing.Now(), cause.String(), who.attributes.consumer...)
 	t.Release()
 }

@@ -6,10 +6,10 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // describeFormat gives a picture by its size and pixels, as the shape of its planes would mislead.
@@ -37,7 +37,7 @@ func (p *Producer) status(e *status.End, _ status.Query) {
 	for _, c := range now.Consumers {
 		e.Unconfirmed += c.Unconfirmed
 		if c.State == string(flow.Streaming) {
-			path := status.Path(*c.Path)
+			path := *c.Path
 			path.Why = "" // the consumer tells, and a thousand would not fit in a message
 			e.Peers = append(e.Peers, status.Peer{Process: c.Process, Policy: c.Policy, Group: c.Group, Frames: c.Frames, Dropped: c.Dropped, Path: &path})
 		}
@@ -61,7 +61,7 @@ func (p *Producer) status(e *status.End, _ status.Query) {
 }
 
 func (c *Consumer) tick(usual time.Duration) {
-	c.reviewSlow(observe.Now(), usual)
+	c.reviewSlow(tracing.Now(), usual)
 	_ = c.stream.Fault() // to redial; a consumer that has its frames fails only when it next needs NATS
 }
 
@@ -87,9 +87,9 @@ func (c *Consumer) read(r *reading) {
 }
 
 func (c *Consumer) status(e *status.End, q status.Query) {
-	now, counts := observe.Now(), c.snapshot()
+	now, counts := tracing.Now(), c.snapshot()
 	e.Role, e.State, e.Policy, e.Group = status.Consumer, counts.State, counts.Policy, counts.Group
-	e.Dropped, e.GroupDropped, e.Reconnects, e.Path = counts.Dropped, counts.GroupDropped, counts.Reconnects, (*status.Path)(counts.Path)
+	e.Dropped, e.GroupDropped, e.Reconnects, e.Path = counts.Dropped, counts.GroupDropped, counts.Reconnects, counts.Path
 	e.Offered, e.Unconfirmed = counts.Offered, counts.Unconfirmed
 	c.mu.Lock()
 	e.GPU = gpuOf(c.memory)

@@ -6,8 +6,9 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // A subscription is a consumer's identity at one producer, over all its rings and connections. It runs the
@@ -21,7 +22,7 @@ type subscription struct {
 	policy   flow.Policy
 	keepAll  bool             // a missing frame is an error
 	limit    uint64           // on the frames that it takes; 0 for none
-	sampler  *observe.Limiter // nil if the producer decides which frames are traced
+	sampler  *tracing.Limiter // nil if the producer decides which frames are traced
 	clock    producerClock
 	wake     chan struct{} // for the connection's creditLoop
 	changed  chan struct{} // for the session: there may be an ending, or a new ring
@@ -31,10 +32,10 @@ type subscription struct {
 
 	mu         sync.Mutex
 	flow       *flow.Consumer
-	ring       *receiveRing // the session, which alone changes it, reads it without the lock
-	format     *format      // the newest frame's, or the ring's first
-	sent       uint64       // frames that have gone into the pipeline
-	before     observe.Outcome
+	ring       *receiveRing   // the session, which alone changes it, reads it without the lock
+	format     *format        // the newest frame's, or the ring's first
+	sent       uint64         // frames that have gone into the pipeline
+	before     pipeline.Stats // when the subscription began
 	superseded uint64
 	finished   bool
 	armed      time.Duration // when creditLoop will next look by itself
@@ -71,7 +72,7 @@ func (s *subscription) close(uncounted bool) {
 	s.ring.close()
 	c := s.consumer
 	if missing, skipped := s.flow.Counts().Missing, s.flow.Skipped(); missing > skipped && s.policy != flow.Latest {
-		c.monitor.stage.Lose(observe.LostOther, missing-skipped) // those after the last frame, for a relay's consumers
+		c.env.NoteGap(missing - skipped) // those after the last frame, for a relay's consumers
 	}
 	ending, _ := s.flow.Ending()
 	uncounted = uncounted || ending == flow.Running && s.evicted.Load()
@@ -149,7 +150,7 @@ func (s *subscription) finish() {
 	defer s.mu.Unlock()
 	s.summarize(s.consumer.now())
 	if summary := &s.flow.Summary; cancelled { // the frames that are still queued will never be handled
-		summary.Abandoned = s.sent - min(s.consumer.outcome().Frames-s.before.Frames+summary.Filtered, s.sent)
+		summary.Abandoned = s.sent - min(s.consumer.env.Stats().Frames-s.before.Frames+summary.Filtered, s.sent)
 	}
 	if failed {
 		s.flow.Fail()
@@ -162,11 +163,11 @@ func (s *subscription) finish() {
 // summarize refreshes what credits tell the producer about the pipeline. The caller holds the lock.
 func (s *subscription) summarize(now time.Duration) {
 	s.summarized = now
-	summary, outcome := &s.flow.Summary, s.consumer.outcome()
-	summary.Bytes = outcome.Bytes - min(s.before.Bytes, outcome.Bytes)
+	summary, stats := &s.flow.Summary, s.consumer.env.Stats()
+	summary.Bytes = stats.Bytes - min(s.before.Bytes, stats.Bytes)
 	summary.Superseded, summary.Filtered, summary.Abandoned = s.superseded, 0, 0
-	for cause, n := range outcome.Dropped {
-		switch n -= s.before.Dropped[cause]; {
+	for cause, n := range stats.DroppedLater {
+		switch n -= s.before.DroppedLater[cause]; {
 		case cause == flow.Superseded.String():
 			summary.Superseded += n
 		case cause == flow.Abandoned.String():

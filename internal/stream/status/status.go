@@ -124,7 +124,7 @@ type Group struct {
 	Dropped map[string]uint64 `json:"dropped"`
 }
 
-// A Path is stages.Path.
+// A Path says how a subscription's bytes travel. It is public as stages.Path, which documents the fields.
 type Path struct {
 	Link      string `json:"link"`
 	Producer  string `json:"producer"`
@@ -132,6 +132,18 @@ type Path struct {
 	ZeroCopy  bool   `json:"zero_copy"`
 	Encrypted bool   `json:"encrypted"`
 	Why       string `json:"why"`
+}
+
+// String gives the path without the reasons: "rdma, dmabuf to staged, not zero-copy".
+func (p Path) String() string {
+	verdict := "not zero-copy"
+	if p.ZeroCopy {
+		verdict = "zero-copy"
+	}
+	if p.Encrypted {
+		verdict += ", encrypted"
+	}
+	return p.Link + ", " + p.Producer + " to " + p.Consumer + ", " + verdict
 }
 
 // Quantiles summarise times.

@@ -8,7 +8,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/penstock-go/penstock/internal/observe"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 const defaultTraceRate = 250
@@ -36,44 +36,23 @@ func (d Draft) Link(from Frame) {
 	if other.source != h.source || !slices.Equal(h.linked, other.linked) {
 		h.linked = append(h.linked, other.linked...)
 	}
-	if h.Trace != nil && other.Trace != nil && h.Trace != other.Trace {
-		h.Trace.Link(d.output.env.stage.name, other.Trace.Context())
+	if h.trace != nil && other.trace != nil && h.trace != other.trace {
+		h.trace.Link(d.output.env.stage.name, other.trace.Context())
 	}
 }
 
-// observe prepares the stages to be timed, and returns the function that ends the run's tracing.
-func (p *Pipeline) observe() (flush func()) {
-	var recorder *observe.Recorder
+// startTracing prepares the stages to be timed and traced.
+func (p *Pipeline) startTracing() {
 	if p.tracer != nil {
-		recorder = observe.NewRecorder(p.tracer, p.name, p.traceRate)
+		p.recorder = tracing.NewRecorder(p.tracer, p.name, p.traceRate)
 	}
-	for _, s := range p.stages { // each comes after those that feed it
-		probe := &s.probe
-		probe.Name, probe.Source, probe.Recorder, probe.Dropped = s.name, s.source != nil, recorder, s.dropped
-		probe.StatedRate = s.statedRate
-		if probe.Source {
-			probe.Outcome = s.ledger.outcome
-		}
-		if probe.TimedRate = defaultTraceRate; probe.Source && recorder != nil && 2*p.traceRate > defaultTraceRate {
-			probe.TimedRate = 2 * p.traceRate // a frame that is timed has the better trace
-		}
-		s.named = []attribute.KeyValue{attribute.String("penstock.stage", s.name)}
-		for _, e := range s.next {
-			for _, earlier := range append(slices.Clip(probe.Before), probe) {
-				if later := &e.to.probe; !slices.Contains(later.Before, earlier) {
-					later.Before, earlier.After = append(later.Before, earlier), append(earlier.After, later)
-				}
-			}
+	for _, s := range p.stages {
+		s.nameAttribute = []attribute.KeyValue{attribute.String("penstock.stage", s.name)}
+		s.timer.rate = defaultTraceRate
+		if s.source != nil && p.recorder != nil && 2*p.traceRate > defaultTraceRate {
+			s.timer.rate = 2 * p.traceRate // so that most traced frames are timed too, and show the source's work
 		}
 	}
-	return recorder.Flush
-}
-
-// context returns the parent of the Env's context, by which Publish and Subscribe find the stage's times.
-func (e *Env) context() context.Context {
-	probe := &e.stage.probe
-	probe.Slot = func(index int) *observe.Stamps { return &e.output.Load().ring.headers[index].Stamps }
-	return probe.Context(e.stage.ctx)
 }
 
 // claim waits for a slot. The wait is not the stage's own time.
@@ -84,11 +63,11 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 	if o.neverWaits {
 		return o.claimScratch(ctx)
 	}
-	start, probe := time.Now(), &o.env.stage.probe
-	probe.Waiting.Add(1)
+	start, timer := time.Now(), &o.env.stage.timer
+	timer.waiting.Add(1)
 	claim, err := o.ring.Claim(ctx)
-	probe.Waiting.Add(-1)
-	probe.Blocked.Add(int64(time.Since(start)))
+	timer.waiting.Add(-1)
+	timer.blocked.Add(int64(time.Since(start)))
 	if hc, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && hc.env == o.env && hc.timing != nil {
 		hc.timing.restart()
 	}
@@ -100,53 +79,53 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 
 // noteClaim stamps the drafts that a source is timed by.
 func (s *stage) noteClaim(h *header) {
-	h.Stamps, h.weight = observe.Stamps{}, 0
+	h.ingested, h.origin, h.trace, h.weight = 0, Origin{}, nil, 0
 	if s.source == nil {
 		return
 	}
-	if h.weight = uint8(s.probe.Draw()); h.weight > 0 {
-		h.claimed = observe.Now()
-		s.probe.Timing(h.claimed)
+	if h.weight = uint8(s.timer.sample()); h.weight > 0 {
+		h.claimed = tracing.Now()
+		s.timer.adapt(h.claimed)
 	}
 }
 
 // noteSend stamps a frame that was made from no other, and decides whether it is traced.
 func (s *stage) noteSend(h *header, hostTimed bool) {
-	now := observe.Now()
+	now := tracing.Now()
 	h.stamp(now, hostTimed)
 	asOf := now
 	if h.weight > 0 {
-		s.probe.Timed(time.Duration(now-h.claimed), uint32(h.weight), false)
+		s.timer.add(time.Duration(now-h.claimed), uint32(h.weight), false)
 	} else if h.claimed = now; s.source != nil {
 		asOf -= int64(20 * time.Millisecond) // so it gets a trace only if the timed frames leave some over
 	}
-	if h.set&hasTrace != 0 || !s.probe.Recorder.Sample(&s.sampler, asOf) {
+	if h.set&hasTrace != 0 || !s.pipeline.recorder.Sample(&s.sampler, asOf) {
 		return
 	}
 	if h.weight == 0 {
-		s.probe.Timing(now) // the odds are too long
+		s.timer.adapt(now) // the odds are too long
 	}
-	start := h.Ingested
+	start := h.ingested
 	if start == now {
 		start = h.claimed // the span shows the source's work
 	}
-	if h.Trace = s.probe.Recorder.Begin(start, 0); h.Trace != nil {
-		h.Trace.Number(h.sequence)
-		h.Trace.Add(&observe.Step{Name: "capture", Start: start, End: now, Attributes: s.named})
+	if h.trace = s.pipeline.recorder.Begin(start, 0); h.trace != nil {
+		h.trace.Number(h.sequence)
+		h.trace.Add(&tracing.Step{Name: "capture", Start: start, End: now, Attributes: s.nameAttribute})
 	}
 }
 
 // continueTrace returns this process's share of a trace whose frame has just come.
-func (s *stage) continueTrace(root trace.SpanContext) *observe.Trace {
-	t := s.probe.Recorder.Continue(root, 0)
-	t.Queue(observe.Now(), nil, nil)
+func (s *stage) continueTrace(root trace.SpanContext) *tracing.Trace {
+	t := s.pipeline.recorder.Continue(root, 0)
+	t.Queue(tracing.Now(), nil, nil)
 	return t
 }
 
 func (s *stage) traceFrameDrop(h *header, cause string) {
-	if h.Trace != nil {
-		h.Trace.Drop(observe.Now(), cause, s.named...)
-	} else if t := s.traceDrop(h.Sent, h.Skew.Offset, cause); t != nil {
+	if h.trace != nil {
+		h.trace.Drop(tracing.Now(), cause, s.nameAttribute...)
+	} else if t := s.traceDrop(h.origin.Sent, h.origin.Skew.Offset, cause); t != nil {
 		t.Number(h.sequence)
 		t.Release()
 	}
@@ -161,12 +140,12 @@ func (s *stage) traceUnseenDrops(cause string, n int) {
 }
 
 // traceDrop begins a trace for a dropped frame that has none, now and then. Its start may be 0 for now.
-func (s *stage) traceDrop(start, offset int64, cause string) *observe.Trace {
-	r := s.probe.Recorder
+func (s *stage) traceDrop(start, offset int64, cause string) *tracing.Trace {
+	r := s.pipeline.recorder
 	if !r.Rebuilds() {
 		return nil
 	}
-	now := observe.Now()
+	now := tracing.Now()
 	if !r.SampleDrop(now) {
 		return nil
 	}
@@ -176,7 +155,7 @@ func (s *stage) traceDrop(start, offset int64, cause string) *observe.Trace {
 	t := r.Begin(start, offset)
 	if t != nil {
 		t.Annotate(attribute.String("penstock.rebuilt", "dropped"))
-		t.Drop(now, cause, s.named...)
+		t.Drop(now, cause, s.nameAttribute...)
 	}
 	return t
 }

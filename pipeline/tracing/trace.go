@@ -1,4 +1,4 @@
-package observe
+package tracing
 
 import (
 	"context"
@@ -202,26 +202,19 @@ func (t *Trace) Context() trace.SpanContext {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.hold != nil && t.queued == nil {
-		return t.hold.started(nil).SpanContext()
+		return t.hold.start(nil).SpanContext()
 	}
 	return t.parent
 }
 
-// Span starts the step's span ahead of time, for a handler that asks for it.
-func (s *Step) Span() trace.Span {
-	s.trace.mu.Lock()
-	defer s.trace.mu.Unlock()
-	return s.started(nil)
-}
-
-func (s *Step) started(attributes []attribute.KeyValue) trace.Span {
+func (s *Step) start(attributes []attribute.KeyValue) trace.Span {
 	if s.span != nil {
 		s.span.SetAttributes(attributes...)
 		return s.span
 	}
 	t, parent := s.trace, s.trace.parent
 	if s.Parent != nil {
-		parent = s.Parent.started(nil).SpanContext()
+		parent = s.Parent.start(nil).SpanContext()
 	}
 	ctx := trace.ContextWithSpanContext(context.Background(), parent)
 	if t.recorder == nil {
@@ -260,7 +253,7 @@ func (t *Trace) build() {
 		if s.Own.Key != "" {
 			all = append(all, s.Own)
 		}
-		span := s.started(all)
+		span := s.start(all)
 		t.links = slices.DeleteFunc(t.links, func(l link) bool {
 			if l.stage == s.Name {
 				span.AddLink(trace.Link{SpanContext: l.to})

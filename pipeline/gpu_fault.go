@@ -9,7 +9,7 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
-// attribute moves the blame for a kernel's fault from the stage that noticed it, which may be any on
+// attribute moves the attributeTo for a kernel's fault from the stage that noticed it, which may be any on
 // that GPU, to the one whose kernel was running. If several were, it names them all.
 func (p *Pipeline) attribute(failure *StageError) *StageError {
 	if !errors.Is(failure.Err, cuda.ErrKernel) {

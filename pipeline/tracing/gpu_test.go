@@ -1,4 +1,4 @@
-package observe_test
+package tracing_test
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package observe
+package tracing
 
 import (
 	"context"
@@ -10,6 +10,9 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 )
+
+// Now reads this host's clock, in Unix nanoseconds.
+func Now() int64 { return time.Now().UnixNano() }
 
 const (
 	// gather is how long finished traces wait for company, so that few frames pay for a wake-up.

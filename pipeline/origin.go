@@ -1,0 +1,82 @@
+package pipeline
+
+import (
+	"time"
+
+	"github.com/penstock-go/penstock/internal/observe/clock"
+	"github.com/penstock-go/penstock/pipeline/tracing"
+)
+
+// This file has what a stage needs in order to carry frames from one process to another, with their timing, losses and
+// traces. stages.Publish and stages.Subscribe are built on it. An ordinary stage needs none of it.
+
+// A ClockSkew converts one clock's reading to another's: add its Offset. Its Error bounds the result, and is
+// math.MaxUint32 if there is no bound. Both are in nanoseconds.
+type ClockSkew = clock.Skew
+
+// An Origin says where and when a frame entered this pipeline. A frame that inherits from another keeps that one's.
+type Origin struct {
+	// Source sent the frame. It is nil for a frame that a processor made without inheriting from any.
+	Source *Node
+	// Sent is when the source sent the frame, or when it arrived from another process, in Unix nanoseconds.
+	Sent int64
+	// Skew converts this host's clock to that of the host that captured the frame.
+	Skew ClockSkew
+	// Lost holds the source's totals at that moment, so that a later stage can tell where each gap is.
+	Lost Losses
+}
+
+// Origin returns where and when the frame entered this pipeline.
+func (f Frame) Origin() Origin { return f.live().origin }
+
+// Spans returns the frame's trace, to which a stage may add steps. It is nil for a frame that is not traced.
+func (f Frame) Spans() *tracing.Trace { return f.live().trace }
+
+// An Arrival describes a frame that has come from another process. Its times are by this host's clock.
+type Arrival struct {
+	Ingested time.Time      // see [Frame.Ingested]
+	Arrived  time.Time      // see [Origin.Sent]
+	Skew     ClockSkew      // see [Origin.Skew]
+	Trace    *tracing.Trace // nil if the frame is not traced; the draft takes over the reference
+}
+
+// SetArrival says that the frame has come from another process. The pipeline then keeps these times, and starts no
+// trace of its own for the frame.
+func (d Draft) SetArrival(a Arrival) {
+	h := d.header()
+	h.trace.Release()
+	h.ingested, h.origin.Sent, h.origin.Skew, h.trace = a.Ingested.UnixNano(), a.Arrived.UnixNano(), a.Skew, a.Trace
+	h.set |= hasIngested | hasTrace
+}
+
+// Recorder returns the pipeline's recorder of traces. It is nil without [WithTracerProvider].
+func (e *Env) Recorder() *tracing.Recorder { return e.stage.pipeline.recorder }
+
+// Losses counts the frames that a source lost before it could send them. The counts wrap around, so only the
+// difference between two readings has a meaning.
+type Losses [3]uint32
+
+// The indexes of [Losses].
+const (
+	LostOverrun    = iota // dropped as [SourceOverrun]
+	LostIncomplete        // dropped as "incomplete"
+	LostOther             // dropped for any other cause that is not [tracing.Intended], or reported by [Env.NoteGap]
+)
+
+// NoteGap tells the later stages that n frames were lost before they reached this source. Unlike [Env.Drop], it does
+// not count them as drops of this pipeline. Call it before sending the frame that follows the gap.
+func (e *Env) NoteGap(n uint64) { e.stage.lost[LostOther].Add(uint32(n)) }
+
+// noteLoss adds a source's drops to its [Losses], unless they were intended.
+func (s *stage) noteLoss(cause string, n int) {
+	switch {
+	case cause == SourceOverrun:
+		s.lost[LostOverrun].Add(uint32(n))
+	case cause == "incomplete":
+		s.lost[LostIncomplete].Add(uint32(n))
+	case !tracing.Intended(cause):
+		s.lost[LostOther].Add(uint32(n))
+	}
+}
+
+func (s *stage) losses() Losses { return Losses{s.lost[0].Load(), s.lost[1].Load(), s.lost[2].Load()} }
