@@ -9,10 +9,9 @@ const (
 	causeNotJoined = "not_joined" // another input of a join never got a format
 )
 
-// Drop counts n frames that the stage did not pass on, under a short, fixed cause. A source calls it
-// before it sends the frame that follows them, so that consumers learn where the gap is. Other stages
-// should prefer [Env.DropFrame]: without the frame, a drop is charged to a source only if the stage has
-// just one.
+// Drop counts n frames that the stage did not pass on. The cause is a short, fixed word such as "filtered". A source
+// calls it before sending the frame that follows the gap, so that consumers learn where the gap is. Other stages
+// should use [Env.DropFrame], because Drop can tell which source the frames came from only if there is just one.
 func (e *Env) Drop(cause string, n int) {
 	if n < 1 {
 		return
@@ -27,17 +26,17 @@ func (e *Env) Drop(cause string, n int) {
 	s.traceUnseenDrops(cause, n)
 }
 
-// DropFrame is [Env.Drop] for a frame that the stage has not yet released. The drop is charged to the
-// sources of the frames that it was made from, and its trace ends with the cause. It may be called for
-// a retained frame after the stage has closed.
+// DropFrame is [Env.Drop] for a frame that the stage has not yet released. The drop is counted against each source
+// that the frame was made from, and the frame's trace ends with the cause. It may be called for a retained frame
+// after the stage has closed.
 func (e *Env) DropFrame(f Frame, cause string) {
 	if h := f.live(); h != e.stage.failedOn.Load() {
 		e.stage.dropFrame(h, cause)
 	}
 }
 
-// Drop is Discard for a draft that holds the only copy of the frames that it inherits from and is
-// linked to. It counts them as [Env.DropFrame] does.
+// Drop discards a draft that holds the only copy of some frames, such as an unfinished batch. It counts the frame
+// that the draft inherits from, and each linked frame, as [Env.DropFrame] does.
 func (d Draft) Drop(cause string) {
 	h, s := d.header(), d.output.env.stage
 	s.countDrops(cause, 1+len(h.linked))
@@ -66,7 +65,7 @@ func (s *stage) dropUnhandled(f Frame, cause string) {
 	f.Release(nil)
 }
 
-// arrive enters a frame in its source's ledger, if this stage is the source's first.
+// arrive counts a frame in its source's ledger, if this is the first stage after that source.
 func (s *stage) arrive(f Frame) {
 	if l := s.firstOf[f.input]; l != nil {
 		l.arrive(f.header.source)
@@ -79,8 +78,8 @@ func (s *stage) countDrops(cause string, n int) {
 	s.drops[cause] += uint64(n)
 }
 
-// Dropped returns how many frames the stages have dropped so far, by cause. What a stream dropped
-// for a consumer is in the reports of its two ends instead. It may be called from any goroutine.
+// Dropped returns how many frames the stages have dropped so far, by cause. It does not include frames that a stream
+// dropped between its ends, which are in the reports of Publish and Subscribe. It may be called from any goroutine.
 func (p *Pipeline) Dropped() map[string]uint64 {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -7,29 +7,33 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
 
-// A probed source is a counter that keeps its view of the run.
-type probed struct {
+// A watched source is a counter that keeps its view of the run.
+type watched struct {
 	counter
-	probe *observe.Stage
+	node *pipeline.Node
 }
 
-func counting(limit int) *probed { return &probed{counter: counter{limit: limit, slots: 4}} }
+func counting(limit int) *watched { return &watched{counter: counter{limit: limit, slots: 4}} }
 
-func (s *probed) Produce(ctx context.Context, env *pipeline.Env) error {
-	s.probe = observe.StageOf(env.Context())
+func (s *watched) Produce(ctx context.Context, env *pipeline.Env) error {
+	s.node = env.Node()
 	return s.counter.Produce(ctx, env)
 }
 
-func (s *probed) expect(t *testing.T, want string) {
+func (s *watched) expect(t *testing.T, want string) {
 	t.Helper()
-	if got := fmt.Sprint(s.probe.Outcome()); got != want {
-		t.Errorf("the frames, bytes and drops of %s are %s, want %s", s.probe.Name, got, want)
+	if got := outcome(s.node); got != want {
+		t.Errorf("the frames, bytes and drops of %s are %s, want %s", s.node.Name(), got, want)
 	}
+}
+
+func outcome(source *pipeline.Node) string {
+	s := source.Stats()
+	return fmt.Sprintf("{%d %d %v}", s.Frames, s.Bytes, s.DroppedLater)
 }
 
 func sinkWith(handle func(*pipeline.Env, pipeline.Frame) error) pipeline.Sink {
@@ -65,8 +69,8 @@ func TestFanOutDropsASourceFrameOnce(t *testing.T) {
 	source.expect(t, "{200 200 map[odd:400]}")
 	other.expect(t, "{10 10 map[]}")
 	var own []uint64
-	for _, s := range source.probe.After {
-		own = append(own, s.Dropped()["odd"])
+	for _, s := range source.node.Downstream() {
+		own = append(own, s.Stats().Dropped["odd"])
 	}
 	if slices.Sort(own); !slices.Equal(own, []uint64{0, 200, 300}) || p.Dropped()["odd"] != 500 {
 		t.Errorf("the stages dropped %v, and the pipeline %v", own, p.Dropped())
@@ -162,27 +166,27 @@ func TestFailedFrameIsAbandonedOnce(t *testing.T) {
 }
 
 func TestLossesTravelWithTheFrames(t *testing.T) {
-	var probe *observe.Stage
-	var seen []observe.Losses
+	var node *pipeline.Node
+	var seen []pipeline.Losses
 	p := pipeline.New("p")
 	p.From(pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
-		probe = observe.StageOf(env.Context())
+		node = env.Node()
 		out, err := env.NewOutput(sized(1, 8))
 		for i, cause := range []string{"filtered", pipeline.SourceOverrun, "incomplete", "invalid"} {
 			if env.Drop(cause, i+1); err == nil {
 				err = sendFilled(ctx, out)
 			}
 		}
-		probe.Lose(observe.LostIncomplete, 1<<32+1)
+		env.NoteGap(1<<32 + 1)
 		return err
-	})).Then(copier).To(sinkWith(func(env *pipeline.Env, _ pipeline.Frame) error {
-		if stamps := observe.StageOf(env.Context()).Current; stamps.Origin == probe {
-			seen = append(seen, stamps.Lost)
+	})).Then(copier).To(sinkWith(func(_ *pipeline.Env, f pipeline.Frame) error {
+		if origin := f.Origin(); origin.Source == node {
+			seen = append(seen, origin.Lost)
 		}
 		return nil
 	}))
 	run(t, p)
-	if got := fmt.Sprint(seen, probe.Losses(), probe.Outcome()); got != "[[0 0 0] [2 0 0] [2 3 0] [2 3 4]] [2 4 4] {4 4 map[]}" {
+	if got := fmt.Sprint(seen, node.Stats().Lost, " ", outcome(node)); got != "[[0 0 0] [2 0 0] [2 3 0] [2 3 4]] [2 3 5] {4 4 map[]}" {
 		t.Error(got)
 	}
 }

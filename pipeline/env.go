@@ -12,11 +12,11 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 )
 
-// An Env is a stage's view of its pipeline, from when it opens until it closes. A stage that is
-// opened again gets a new one. Its methods are safe for concurrent use.
+// An Env is a stage's access to its pipeline, from when the stage opens until it closes. A stage that is reopened for
+// a new format gets a new Env. Its methods are safe for concurrent use.
 //
-// A stage closes in this order: the OnEnd functions run, the goroutines from Go are stopped, the
-// stream's work is awaited, and the deferred functions run.
+// A stage closes in this order: the [Env.OnEnd] functions run, the goroutines from [Env.Go] are stopped, the work on
+// its CUDA stream is awaited, and the [Env.Defer] functions run.
 type Env struct {
 	stage  *stage
 	inputs []Input
@@ -38,13 +38,13 @@ type Env struct {
 type End struct {
 	// Reopening says that a format has changed, and that the stage will be opened again.
 	Reopening bool
-	// Err is the failure of another stage that is ending the pipeline, if one has failed.
+	// Err is the failure that is ending the pipeline, if another stage has failed.
 	Err error
 }
 
 func newEnv(s *stage) *Env {
 	e := &Env{stage: s}
-	s.note(func(seen *graphInfo) { seen.copies = nil })
+	s.updateGraphInfo(func(info *graphInfo) { info.copies = nil })
 	e.background, e.cancel = context.WithCancel(s.ctx)
 	for _, p := range s.inputs {
 		e.inputs = append(e.inputs, p.Input)
@@ -56,8 +56,8 @@ func newEnv(s *stage) *Env {
 // Their formats are shared with other stages, and must not be changed.
 func (e *Env) Inputs() []Input { return slices.Clone(e.inputs) }
 
-// Context ends when the stage closes or fails, or the pipeline is cancelled. A drain does not end
-// it, so a source can use it to wind down.
+// Context ends when the stage closes or fails, or the pipeline is cancelled. [Pipeline.Drain] does not end it, so a
+// source can use it while it shuts down.
 func (e *Env) Context() context.Context { return e.background }
 
 // Node returns the stage's place in the pipeline, from which it can read its own counts and those of other stages.
@@ -73,8 +73,8 @@ func (e *Env) Logger() *slog.Logger { return e.stage.pipeline.logger }
 // Err returns the failure that is ending the pipeline, or nil. It may be called after the stage has closed.
 func (e *Env) Err() error { return e.stage.pipeline.err() }
 
-// FailAtEnd lets the pipeline run on, and has [Pipeline.Run] return err if nothing else fails and its
-// context does not end. Other stages do not see it. Of several such errors, the first is kept.
+// FailAtEnd lets the pipeline keep running, but makes [Pipeline.Run] return err in the end, unless a stage fails or
+// Run's context ends. Other stages do not see the error. Only the first such error is kept.
 func (e *Env) FailAtEnd(err error) {
 	p := e.stage.pipeline
 	p.mu.Lock()
@@ -84,9 +84,8 @@ func (e *Env) FailAtEnd(err error) {
 	}
 }
 
-// Stream returns the stage's CUDA stream, which the first call makes on the device. From then on,
-// what the stage sends is ordered after the work on the stream, and so is the release of its inputs.
-// The pipeline closes it.
+// Stream returns the stage's CUDA stream, which the first call creates on the device. From then on, sending a frame
+// and releasing an input are both ordered after the work on that stream. The pipeline closes the stream.
 func (e *Env) Stream(device *gpu.Device) (*gpu.Stream, error) {
 	if device == nil {
 		return nil, errors.New("a stream needs a GPU, and host memory has none")
@@ -105,32 +104,32 @@ func (e *Env) Stream(device *gpu.Device) (*gpu.Stream, error) {
 	return s, err
 }
 
-// OnEnd has f called after the stage's last frame, while it can still send: the place to flush. It
-// is not called if the stage has failed or the pipeline has been cancelled.
+// OnEnd registers f to be called after the stage's last frame, while the stage can still send. Use it to flush. It is
+// not called if the stage has failed or the pipeline has been cancelled.
 func (e *Env) OnEnd(f func(context.Context, End) error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.onEnd = append(e.onEnd, f)
 }
 
-// OnInputEnd has f called, between frames, for each input that has ended: the place for a join to
-// stop waiting for it. A stage that is opened again is told again. A second call replaces the first.
+// OnInputEnd registers f to be called, between frames, for each input that has ended, so that a join can stop waiting
+// for that input. A reopened stage is told again. A second call replaces the first.
 func (e *Env) OnInputEnd(f func(ctx context.Context, input int) error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.inputEnd = f
 }
 
-// Defer has f called when the stage closes, for whatever reason, a failed opening too: the place to
-// free things, and to release retained frames. Like deferred calls, they run last first.
+// Defer registers f to be called when the stage closes for any reason, even if it failed to open. Use it to free
+// resources and release retained frames. Like Go's deferred calls, the functions run in reverse order.
 func (e *Env) Defer(f func() error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.deferred = append(e.deferred, f)
 }
 
-// Go runs f beside the stage. Its context ends when the stage closes. An error fails the stage, and
-// ends the context of a handler that is running.
+// Go runs f on a new goroutine, with a context that ends when the stage closes. If f returns an error, the stage
+// fails, and the context of a running handler ends.
 func (e *Env) Go(f func(context.Context) error) {
 	e.goroutines.Go(func() {
 		err := guard(func() error { return f(e.background) })
@@ -141,8 +140,8 @@ func (e *Env) Go(f func(context.Context) error) {
 	})
 }
 
-// close ends this opening of the stage. With a nil end, the OnEnd functions are skipped. It returns
-// the first error, which it has already reported.
+// close closes the stage. With a nil end, it skips the OnEnd functions. It returns the first error, which it has
+// already reported to the pipeline.
 func (e *Env) close(end *End) (first error) {
 	s := e.stage
 	note := func(err error) {

@@ -52,7 +52,7 @@ func (t Type) Size() int {
 	return 0
 }
 
-// A Clock says what a stream's capture times count.
+// A Clock says which clock a stream's capture times come from.
 type Clock string
 
 // The clocks.
@@ -75,8 +75,8 @@ func (r Rate) perSecond() float64 {
 	return float64(r.Num) / float64(r.Den)
 }
 
-// A Format describes the frames of one output. It reaches the next stages, and remote consumers,
-// before the first frame. They share its slices and map, so nobody changes those afterwards.
+// A Format describes the frames of one output. It reaches the next stages, and remote consumers, before the first
+// frame. They all share its slices and map, so do not change those afterwards.
 type Format struct {
 	// Kind says what the frames mean, such as "video". It is empty for plain data.
 	Kind string `json:"kind,omitempty"`
@@ -90,7 +90,7 @@ type Format struct {
 	Size  int   `json:"size"`
 	Rate  Rate  `json:"rate,omitzero"`
 	Clock Clock `json:"clock,omitempty"`
-	// Attrs holds what the Kind needs besides, such as a pixel layout: up to 16 MiB of text.
+	// Attrs holds any other details that the Kind needs, such as a pixel layout: up to 16 MiB of text.
 	Attrs map[string]string `json:"attrs,omitempty"`
 }
 
@@ -162,5 +162,5 @@ func (f Format) Equal(g Format) bool {
 // control codes, as a peer's may, is quoted.
 func (f Format) String() string {
 	shape := strings.ReplaceAll(fmt.Sprint(f.Shape), " ", "×")
-	return strings.TrimSpace(quoteIfOdd(f.Kind) + " " + quoteIfOdd(string(f.Type)) + shape)
+	return strings.TrimSpace(quoteIfUnprintable(f.Kind) + " " + quoteIfUnprintable(string(f.Type)) + shape)
 }

@@ -20,30 +20,30 @@ type Flags uint32
 // Penstock's flags.
 const (
 	Incomplete    Flags = 1 << iota // parts of the frame are missing
-	Discontinuity                   // its samples do not follow on from those of the frame before
+	Discontinuity                   // its samples do not continue those of the previous frame
 	Invalid                         // the sensor says that its samples are not valid
 	OverRange                       // the sensor says that some of its samples were clipped
 	Padded                          // it is a batch in which a short frame was filled up with zeros
 )
 
-// A header is what travels with a slot. Its draft's holder writes it; after Send it is constant.
+// A header is the data that travels with a slot. The holder of the draft writes it, and after Send it is read-only.
 type header struct {
 	sequence uint64
 	captured int64
-	claimed  int64 // set only with a weight
+	claimed  int64 // when the slot was claimed, if the frame is timed
 	flags    Flags
 	set      fields
 	metaLen  uint8
-	weight   uint8 // how many frames it stands for, if its source is timed by it
+	weight   uint8 // how many frames it stands for in its source's times; 0 if it is not timed
 	ingested int64
 	origin   Origin
 	trace    *tracing.Trace // nil for most frames
-	source   sourceFrame    // the frame that it is, or inherits from
-	linked   []sourceFrame  // the others that it was made from; the array stays with the slot
+	source   sourceFrame    // the source frame that it is, or inherits from
+	linked   []sourceFrame  // the other source frames that it was made from; the array stays with the slot
 	meta     [MaxMetadata]byte
 }
 
-// fields lists the parts of a header that have been given a value, and so take no default.
+// fields marks the header fields that have been set, so that Send does not fill in their defaults.
 type fields uint8
 
 const (
@@ -53,8 +53,8 @@ const (
 	hasTrace
 )
 
-// stamp fills in the times that the frame's source has left out. A capture time in the future, or over a
-// minute ago, is from a sensor whose clock is not set or from a recording, whatever the output declares.
+// stamp fills in the times that the source did not set. A capture time in the future, or over a minute ago, must come
+// from a recording or a sensor whose clock is not set, so latency never counts from it.
 func (h *header) stamp(now int64, hostTimed bool) {
 	h.origin.Sent = now
 	if h.set&hasCaptured == 0 {
@@ -77,6 +77,7 @@ type Frame struct {
 	input  int32
 }
 
+// live returns the header, and panics if the frame has been released.
 func (f Frame) live() *header {
 	f.lease.Slot()
 	return f.header
@@ -92,9 +93,9 @@ func (f Frame) Sequence() uint64 { return f.live().sequence }
 // frames have the recording's own times, which count from 1970 if it has no date.
 func (f Frame) Captured() time.Time { return time.Unix(0, f.live().captured) }
 
-// Ingested returns the time, by this host's clock, from which the frame's latency, age and trace count.
-// For a live frame that is its capture. For a recording, or a sensor with a clock of its own, it is
-// when the frame was read, or when [Node.Pace] made it due.
+// Ingested returns the time, by this host's clock, from which the frame's latency, age and trace are measured. For a
+// live frame that is the capture time. For a recording, or a sensor with its own clock, it is when the frame was
+// read, or when it was due under [Node.Pace].
 func (f Frame) Ingested() time.Time { return time.Unix(0, f.live().ingested) }
 
 // Flags returns the frame's flags.
@@ -106,8 +107,8 @@ func (f Frame) Metadata() []byte {
 	return h.meta[:h.metaLen:h.metaLen]
 }
 
-// Trace returns the span under which this process's work on the frame lies: "frame" where its trace
-// began, and else "hold". It is not valid for a frame that is not traced.
+// Trace returns the parent span of this process's work on the frame: "frame" in the process that began the trace, and
+// "hold" in any other. The result is not valid if the frame is not traced.
 func (f Frame) Trace() trace.SpanContext {
 	if t := f.live().trace; t != nil {
 		return t.Context()
@@ -115,7 +116,7 @@ func (f Frame) Trace() trace.SpanContext {
 	return trace.SpanContext{}
 }
 
-// Input returns the index, in [Env.Inputs], of the input by which the frame came.
+// Input returns the index, in [Env.Inputs], of the input that the frame arrived on.
 func (f Frame) Input() int { return int(f.input) }
 
 // Retain returns a handle that keeps the slot until its own Release, even after Run has returned.
@@ -125,19 +126,19 @@ func (f Frame) Retain() Frame {
 	return f
 }
 
-// Release gives up a handle from Retain. If work enqueued on a stream still reads the frame, name
-// the stream; else pass nil. It does not wait. The frame that a handler is given is not its to release.
+// Release gives up a handle from Retain, without waiting. If work enqueued on a CUDA stream still reads the frame,
+// pass that stream, and otherwise nil. A handler must not release the frame that it was called with.
 func (f Frame) Release(after *gpu.Stream) {
 	var t *tracing.Trace
 	if f.header != nil {
-		t = f.header.trace // the header is the next claim's as soon as the slot is free
+		t = f.header.trace // read first, because the next claim reuses the header once the slot is free
 	}
 	f.lease.Release(after)
 	t.Release()
 }
 
-// A Draft is a slot being filled. Send or Discard spends it; any use after that panics with
-// [gpuring.ErrStale]. It may be passed between goroutines, but not used by two at once.
+// A Draft is a slot that is being filled. After Send or Discard, any use of it panics with [gpuring.ErrStale]. It may
+// be passed between goroutines, but not used by two at once.
 type Draft struct {
 	claim  gpuring.Claim
 	output *Output
@@ -149,11 +150,11 @@ func (d Draft) header() *header {
 	return &d.ring.headers[index]
 }
 
-// Slot returns the slot's number in the output's ring. It means nothing after [Node.Live].
+// Slot returns the slot's index in the output's ring. It has no meaning if [Env.Live] is true.
 func (d Draft) Slot() int { return d.claim.Slot() }
 
-// Data returns the slot, which still holds whatever was last written to it, in any format. It is as
-// long as the output's [Format.Size], or the whole slot of a caller's ring.
+// Data returns the slot's memory, which still holds whatever was last written to it. Its length is the output's
+// [Format.Size], or the whole slot if the stage supplied its own ring.
 func (d Draft) Data() gpu.Span {
 	slot := d.claim.Data()
 	if d.ring.request == nil {
@@ -194,8 +195,8 @@ func (d Draft) SetMetadata(data []byte) error {
 	return nil
 }
 
-// SetTrace makes the frame continue a trace that began in another process, or, given a root that
-// is not valid, go untraced. By default the pipeline decides whether a new trace begins.
+// SetTrace makes the frame continue a trace that began in another process. If root is not valid, the frame is not
+// traced. By default the pipeline decides whether to begin a new trace.
 func (d Draft) SetTrace(root trace.SpanContext) {
 	h := d.header()
 	h.trace.Release()
@@ -217,9 +218,9 @@ func (d Draft) Inherit(from Frame) {
 	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
 }
 
-// Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage
-// has a stream, the frame counts as written when the work enqueued on it so far has finished.
-// The draft is spent, even after an error.
+// Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage has a CUDA
+// stream, the frame counts as written once the work enqueued so far has finished. The draft cannot be used again,
+// even after an error.
 func (d Draft) Send(n int) error {
 	h, o := d.header(), d.output
 	port := o.port.Load()

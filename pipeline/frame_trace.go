@@ -13,21 +13,21 @@ import (
 
 const defaultTraceRate = 250
 
-// WithTracerProvider turns tracing on. A traced frame is one trace, across processes too, and a
-// handler finds its stage's span in its context. The spans are made after the frame's release, on
-// another goroutine; when Run returns, the provider has those of every frame released so far.
+// WithTracerProvider turns tracing on. Each traced frame is one trace, even across processes, and a handler finds its
+// stage's span in its context. Spans are built on another goroutine after the frame's release. When Run returns, the
+// provider has the spans of every frame released so far.
 func WithTracerProvider(provider trace.TracerProvider) Option {
 	return func(o *options) { o.tracer = provider.Tracer("github.com/penstock-go/penstock") }
 }
 
-// WithTraceRate sets how many frames a second, from each source, are offered to the provider's
-// sampler. The default is 250, and a few of the other frames follow if they are dropped or slow.
-// [math.Inf] offers them all.
+// WithTraceRate sets how many frames a second, from each source, are offered to the provider's sampler. The default
+// is 250. A few of the other frames are offered afterwards if they were dropped or slow. [math.Inf] offers every
+// frame.
 func WithTraceRate(perSecond float64) Option { return func(o *options) { o.traceRate = perSecond } }
 
-// Link says that the draft is made from a frame other than the one that it inherits from. If the draft's
-// frame is dropped, so is that one. If both are traced, the stage's span in the draft's trace points to
-// the other. Call it after Inherit.
+// Link says that the draft is also made from another frame, as a batch is. Dropping the draft's frame then counts as
+// dropping that one too. If both are traced, the stage's span in the draft's trace links to the other trace. Call it
+// after Inherit.
 func (d Draft) Link(from Frame) {
 	h, other := d.header(), from.live()
 	if other.source != h.source {
@@ -55,7 +55,7 @@ func (p *Pipeline) startTracing() {
 	}
 }
 
-// claim waits for a slot. The wait is not the stage's own time.
+// claim waits for a slot. The wait counts as the stage's blocked time, and not as its work.
 func (o *Output) claim(ctx context.Context) (Draft, error) {
 	if claim, ok := o.ring.TryClaim(); ok {
 		return o.draft(o.ring, claim), nil
@@ -77,7 +77,7 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 	return o.draft(o.ring, claim), nil
 }
 
-// noteClaim stamps the drafts that a source is timed by.
+// noteClaim resets a new draft's times, and starts timing it if it is a source's and is sampled.
 func (s *stage) noteClaim(h *header) {
 	h.ingested, h.origin, h.trace, h.weight = 0, Origin{}, nil, 0
 	if s.source == nil {
@@ -89,33 +89,36 @@ func (s *stage) noteClaim(h *header) {
 	}
 }
 
-// noteSend stamps a frame that was made from no other, and decides whether it is traced.
+// noteSend sets the times of a frame that inherits from no other, and decides whether to trace it.
 func (s *stage) noteSend(h *header, hostTimed bool) {
 	now := tracing.Now()
 	h.stamp(now, hostTimed)
 	asOf := now
 	if h.weight > 0 {
 		s.timer.add(time.Duration(now-h.claimed), uint32(h.weight), false)
-	} else if h.claimed = now; s.source != nil {
-		asOf -= int64(20 * time.Millisecond) // so it gets a trace only if the timed frames leave some over
+	} else {
+		h.claimed = now
+	}
+	if h.weight == 0 && s.source != nil {
+		asOf -= int64(20 * time.Millisecond) // so that timed frames get the trace budget first
 	}
 	if h.set&hasTrace != 0 || !s.pipeline.recorder.Sample(&s.sampler, asOf) {
 		return
 	}
 	if h.weight == 0 {
-		s.timer.adapt(now) // the odds are too long
+		s.timer.adapt(now) // sampling is too sparse, so raise its rate
 	}
 	start := h.ingested
 	if start == now {
 		start = h.claimed // the span shows the source's work
 	}
 	if h.trace = s.pipeline.recorder.Begin(start, 0); h.trace != nil {
-		h.trace.Number(h.sequence)
+		h.trace.SetSequence(h.sequence)
 		h.trace.Add(&tracing.Step{Name: "capture", Start: start, End: now, Attributes: s.nameAttribute})
 	}
 }
 
-// continueTrace returns this process's share of a trace whose frame has just come.
+// continueTrace returns this process's part of the trace of a frame that has just arrived.
 func (s *stage) continueTrace(root trace.SpanContext) *tracing.Trace {
 	t := s.pipeline.recorder.Continue(root, 0)
 	t.Queue(tracing.Now(), nil, nil)
@@ -126,12 +129,12 @@ func (s *stage) traceFrameDrop(h *header, cause string) {
 	if h.trace != nil {
 		h.trace.Drop(tracing.Now(), cause, s.nameAttribute...)
 	} else if t := s.traceDrop(h.origin.Sent, h.origin.Skew.Offset, cause); t != nil {
-		t.Number(h.sequence)
+		t.SetSequence(h.sequence)
 		t.Release()
 	}
 }
 
-// traceUnseenDrops makes one trace for n frames of which the stage has no handle.
+// traceUnseenDrops makes one trace for n dropped frames that the stage did not identify.
 func (s *stage) traceUnseenDrops(cause string, n int) {
 	if t := s.traceDrop(0, 0, cause); t != nil {
 		t.Annotate(attribute.Int("penstock.drop.frames", n))
@@ -139,7 +142,8 @@ func (s *stage) traceUnseenDrops(cause string, n int) {
 	}
 }
 
-// traceDrop begins a trace for a dropped frame that has none, now and then. Its start may be 0 for now.
+// traceDrop begins a trace for an untraced frame that was dropped. It returns nil if the rate limit or the sampler
+// refuses. A start of 0 means now.
 func (s *stage) traceDrop(start, offset int64, cause string) *tracing.Trace {
 	r := s.pipeline.recorder
 	if !r.Rebuilds() {

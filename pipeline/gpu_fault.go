@@ -9,9 +9,9 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
-// attribute moves the attributeTo for a kernel's fault from the stage that noticed it, which may be any on
-// that GPU, to the one whose kernel was running. If several were, it names them all.
-func (p *Pipeline) attribute(failure *StageError) *StageError {
+// attributeFault names the stage whose kernel faulted. CUDA reports a fault to whichever stage calls it next, so this
+// looks for the stages that had a kernel running, and names them all.
+func (p *Pipeline) attributeFault(failure *StageError) *StageError {
 	if !errors.Is(failure.Err, cuda.ErrKernel) {
 		return failure
 	}

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 )
 
-// An item is a frame, or else a control; then only the frame's input is set.
+// An item is either a frame or a control message. For a control message, only frame.input is set.
 type item struct {
 	frame   Frame
 	control *control
@@ -20,7 +20,7 @@ const (
 	controlFail                     // one of the stage's goroutines has failed
 )
 
-// A control travels in line with the frames.
+// A control is a message that travels in order with the frames.
 type control struct {
 	kind   controlKind
 	port   *port
@@ -28,7 +28,7 @@ type control struct {
 	err    error
 }
 
-// A signal gathers the answers of the stages that were sent a control.
+// A signal collects the answers of all the stages that were sent a control message.
 type signal struct {
 	awaited atomic.Int32
 	err     atomic.Pointer[error]
@@ -52,8 +52,8 @@ func (s *signal) answer(err error) {
 	s.done <- err
 }
 
-// An inbox is a stage's queue. It needs no bound, as every frame in it holds a slot of a ring. The
-// stage takes all that has gathered at once, so a busy one pays for one lock a batch.
+// An inbox is a stage's queue. It needs no bound, because every frame in it holds a slot of a ring. The stage takes
+// all the queued items at once, so a busy stage locks once for each batch.
 type inbox struct {
 	mu       sync.Mutex
 	items    []item
@@ -74,7 +74,7 @@ func (b *inbox) put(it item) {
 	}
 }
 
-// take waits for items, and trades them for the batch that the caller has finished with.
+// take waits for items and returns them all. It reuses the memory of spent, which is the caller's previous batch.
 func (b *inbox) take(spent []item) []item {
 	b.mu.Lock()
 	if len(b.items) == 0 {

@@ -6,23 +6,22 @@ import (
 	"sync/atomic"
 )
 
-// A sourceFrame identifies a frame that a source sent, for as long as anything made from it lives.
-// Its sequence number would not do, as a source may repeat one.
+// A sourceFrame identifies a frame that a source sent. The sequence number cannot, because a source may repeat one.
 type sourceFrame struct {
 	ledger *ledger // nil for a frame that a processor made from nothing
 	index  uint64  // how many frames the source had sent before
 	bytes  int64
 }
 
-// A ledger records what becomes of one source's frames. A frame is counted when it reaches the first
-// of the next stages, and is moved to a cause when any stage drops it. On another branch, the drop may
-// come first.
+// A ledger records what happens to one source's frames. A frame counts as delivered when it reaches the first stage
+// after the source, and is moved to a drop cause if any stage drops it. A stage on another branch may drop it before
+// it has been counted.
 type ledger struct {
 	sent atomic.Uint64
-	_    [64]byte // the source writes sent, and the next stage the rest
+	_    [64]byte // padding: the source writes sent, and the next stage writes the rest
 
 	mu            sync.Mutex
-	frames, bytes int64               // below 0 for a moment, if a drop overtakes its frame's count
+	frames, bytes int64               // briefly negative if a drop is counted before its frame
 	next          uint64              // one more than the highest index that has arrived
 	droppedEarly  map[uint64]struct{} // the indexes that were dropped before they arrived
 	dropped       map[string]uint64
@@ -36,7 +35,7 @@ func newLedger() *ledger {
 
 func (l *ledger) send(bytes int) sourceFrame { return sourceFrame{l, l.sent.Add(1) - 1, int64(bytes)} }
 
-// arrive is called once for each frame, when the first next stage takes it up or has dropped it.
+// arrive is called once for each frame, when the first stage after the source handles or drops it.
 func (l *ledger) arrive(f sourceFrame) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -72,7 +71,7 @@ func (f sourceFrame) drop(cause string) {
 	l.bytes -= f.bytes
 }
 
-// dropUnseen charges frames that a stage did not identify. They count as being of the mean size.
+// dropUnseen counts drops of frames that the stage did not identify. It assumes that they have the mean size.
 func (l *ledger) dropUnseen(cause string, n uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -96,8 +95,8 @@ func (l *ledger) read(into *Stats) {
 	}
 }
 
-// An indexSet is a bitmap of fixed size. It forgets an index once it is given one that is at least
-// 262,144 higher, which is 64 times the deepest ring.
+// An indexSet is a fixed-size bitmap. It forgets an index once it is given one that is at least 262,144 higher, which
+// is 64 times the depth of the deepest ring.
 type indexSet struct{ blocks *[4096]indexBlock }
 
 type indexBlock struct{ number, bits uint64 }

@@ -8,12 +8,12 @@ import (
 	"github.com/penstock-go/penstock/gpuring"
 )
 
-// Live makes a source act as a sensor that cannot wait: a reader of a camera's pipe, say. Its output is
-// live (see [OutputConfig.Live]), and its Claim never waits for the later stages. With no slot free, the
-// draft is scratch memory, and Send counts it as [SourceOverrun], leaving a gap in the sequence numbers.
+// Live makes a source behave like a sensor that cannot wait, which suits a source that reads a camera's pipe. Its
+// output is live (see [OutputConfig.Live]), and Claim never waits for the later stages. If no slot is free, the draft
+// is scratch memory, and Send drops it as [SourceOverrun], leaving a gap in the sequence numbers.
 //
-// A file sets no pace of its own, so add [Node.Pace] or [Node.PaceByFormat]. A source that is already
-// live is unaffected.
+// A file has no pace of its own, so also call [Node.Pace] or [Node.PaceByFormat]. A source that is already live is
+// not affected.
 func (n *Node) Live() *Node {
 	if n.stage.source == nil {
 		n.stage.pipeline.invalidate("%s cannot be made live: call Live on its source", n.stage.name)
@@ -25,8 +25,8 @@ func (n *Node) Live() *Node {
 // Live reports whether [Node.Live] was called on the stage, so that a draft may be scratch memory outside its ring.
 func (e *Env) Live() bool { return e.stage.live }
 
-// scratchSlots are the memory into which a live source reads the frames that it has no slot for. Each
-// is a ring of one, made when first needed, so there are as many as the source has had open at once.
+// scratchSlots is the memory into which a live source reads the frames that it has no slot for. Each is a one-slot
+// ring, allocated when first needed.
 type scratchSlots struct {
 	mu     sync.Mutex
 	free   []*outputRing
@@ -82,8 +82,8 @@ func (o *Output) claimScratch(ctx context.Context) (Draft, error) {
 	return o.draft(slot, claim), nil
 }
 
-// sendLive drops a draft that is scratch memory, and reports whether it did. A discontinuity that the
-// frame was to announce passes to the next one.
+// sendLive drops the draft if it is scratch memory, and reports whether it did. A dropped frame's Discontinuity flag
+// moves to the next frame that is sent.
 func (d Draft) sendLive(h *header) (dropped bool) {
 	o := d.output
 	if d.ring == o.ring {

@@ -10,7 +10,7 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 )
 
-// A graphInfo is what a stage was last seen to do. It outlasts the stage, and keeps no memory alive.
+// A graphInfo describes a stage's newest output, for Mermaid. It outlives the stage, so it refers to no ring.
 type graphInfo struct {
 	opened      bool
 	passthrough bool
@@ -18,11 +18,11 @@ type graphInfo struct {
 	memory      gpu.Memory
 	slots       int
 	slotSize    int
-	moved       []string // inferred from the output
-	copies      []string // declared
+	moved       []string // copies that the output's memory implies
+	copies      []string // copies declared with Env.NoteCopy
 }
 
-func (s *stage) note(change func(*graphInfo)) {
+func (s *stage) updateGraphInfo(change func(*graphInfo)) {
 	s.pipeline.mu.Lock()
 	defer s.pipeline.mu.Unlock()
 	change(&s.graphInfo)
@@ -39,8 +39,8 @@ func (s *stage) noteOutput(o *Output, out Input) {
 			moved = append(moved, describeCopy(in.Memory, out.Memory))
 		}
 	}
-	s.note(func(seen *graphInfo) {
-		*seen = graphInfo{true, o.ring == nil, out.Format, out.Memory, out.Slots, slotSize, moved, seen.copies}
+	s.updateGraphInfo(func(info *graphInfo) {
+		*info = graphInfo{true, o.ring == nil, out.Format, out.Memory, out.Slots, slotSize, moved, info.copies}
 	})
 }
 
@@ -49,40 +49,40 @@ func describeCopy(from, to gpu.Memory) string { return fmt.Sprintf("copy: %s →
 // NoteCopy tells [Pipeline.Mermaid] that the stage copies its frames' bytes from one memory to another,
 // or within one. A stage whose output is its input's format in another memory need not say so.
 func (e *Env) NoteCopy(from, to gpu.Memory) {
-	e.stage.note(func(seen *graphInfo) {
-		if text := describeCopy(from, to); !slices.Contains(seen.copies, text) {
-			seen.copies = append(seen.copies, text)
+	e.stage.updateGraphInfo(func(info *graphInfo) {
+		if text := describeCopy(from, to); !slices.Contains(info.copies, text) {
+			info.copies = append(info.copies, text)
 		}
 	})
 }
 
-// Mermaid returns the pipeline as a Mermaid flowchart. Each edge gives its frames' format and memory,
-// and is thick where that is a GPU's. Each stage gives the ring that it owns, and is marked if it copies.
+// Mermaid returns the pipeline as a Mermaid flowchart. Each edge shows its frames' format and memory, and is thick
+// for GPU memory. Each stage shows the ring that it owns, and is highlighted if it copies.
 //
-// Stages choose these things when they open, so before Run there are only names and edges. Call it
-// afterwards, or from any goroutine while the pipeline runs.
+// Stages choose their formats and rings when they open, so before Run the chart has only names and edges. Call it
+// after Run, or from any goroutine while the pipeline runs.
 func (p *Pipeline) Mermaid() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var nodes, edges strings.Builder
 	var copying []string
 	for i, s := range p.stages {
-		seen, lines, arrow := s.graphInfo, []string{s.name}, "-->"
-		if seen.passthrough {
+		info, lines, arrow := s.graphInfo, []string{s.name}, "-->"
+		if info.passthrough {
 			lines = append(lines, "no copy")
-		} else if seen.opened {
-			lines = append(lines, fmt.Sprintf("ring: %d × %s", seen.slots, size.String(seen.slotSize)))
+		} else if info.opened {
+			lines = append(lines, fmt.Sprintf("ring: %d × %s", info.slots, size.String(info.slotSize)))
 		}
-		copies := slices.Compact(slices.Sorted(slices.Values(slices.Concat(seen.moved, seen.copies))))
+		copies := slices.Compact(slices.Sorted(slices.Values(slices.Concat(info.moved, info.copies))))
 		if len(copies) > 0 {
 			copying = append(copying, fmt.Sprint("s", i))
 		}
 		fmt.Fprintf(&nodes, "  s%d[%s]\n", i, mermaidLabel(append(lines, copies...)...))
-		if seen.memory.OnDevice() {
+		if info.memory.OnDevice() {
 			arrow = "==>"
 		}
-		if seen.opened {
-			arrow += "|" + mermaidLabel(seen.format.String(), "in "+seen.memory.String()) + "|"
+		if info.opened {
+			arrow += "|" + mermaidLabel(info.format.String(), "in "+info.memory.String()) + "|"
 		}
 		for _, e := range s.next {
 			fmt.Fprintf(&edges, "  s%d %s s%d\n", i, arrow, slices.Index(p.stages, e.to))

@@ -26,8 +26,8 @@ type OutputConfig struct {
 	// Live says that the frames come from something that cannot wait, such as a sensor. A
 	// processor's output is live if one of its inputs is.
 	Live bool
-	// Recorded says that the capture times are a recording's, and so that latency does not count from
-	// them: see [Frame.Ingested].
+	// Recorded says that the capture times come from a recording, so that latency is not measured from them: see
+	// [Frame.Ingested].
 	Recorded bool
 	// OnTake, if set, is called with each frame just before the next stage handles it, on that stage's goroutine. If
 	// the output feeds several stages, that is the first of them. It must not block.
@@ -39,11 +39,11 @@ type Input struct {
 	From   string // the stage that sends them
 	Format Format
 	Memory gpu.Memory
-	// Buffer holds every slot, so that it can be registered once. It is valid while the stage is open,
-	// and is not the stage's to free. It stays the same across a change of format that keeps the ring.
+	// Buffer holds all the slots, so that a stage can register the memory once. It is valid while the stage is open,
+	// and the stage must not free it. It stays the same when a format change keeps the ring.
 	Buffer *gpu.Buffer
 	Slots  int
-	// SlotSize is the most that a frame of any format could hold in this ring.
+	// SlotSize is the largest frame that the ring could hold, in any format.
 	SlotSize int
 	Live     bool
 
@@ -64,8 +64,8 @@ func (in Input) Retain() (release func()) {
 	return sync.OnceFunc(in.port.release)
 }
 
-// A port is one format of an output, as the next stages see it. It lasts until the last of them has
-// closed, so that memory outlives its registrations.
+// A port is an output in one format, as the next stages see it. It lasts until they have all closed, so that the
+// memory outlives any registration of it.
 type port struct {
 	Input
 	stage  *stage
@@ -91,20 +91,19 @@ type Output struct {
 	closed   atomic.Bool
 	changing sync.Mutex // held to replace or release the port
 
-	neverWaits    bool        // by [Node.Live]
-	discontinuity atomic.Bool // an overrun frame had that flag
+	neverWaits    bool        // see Node.Live
+	discontinuity atomic.Bool // a dropped frame had the Discontinuity flag, so the next one gets it
 
 	flushing sync.Mutex
 	flush    *signal
 }
 
-// NewOutput makes the stage's output, and returns once the stages after it are open. Calling it
-// again changes the format: those stages finish the frames that they have, close, and open anew.
-// Every draft of the old output must have been spent.
+// NewOutput creates the stage's output, and returns once the stages after it are open. Calling it again changes the
+// format: those stages finish the frames that they have, close, and reopen. Every draft of the old output must have
+// been sent or discarded.
 //
-// The stage's previous ring is used again, also after a processor has reopened, if Memory and Slots
-// are the same and the format fits its slots. Retained frames of the old format then stay valid, and
-// go on occupying their slots.
+// The stage's previous ring is reused if Memory and Slots are the same and the format fits its slots, even after a
+// processor has reopened. Retained frames of the old format then stay valid, and still occupy their slots.
 func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
 	format, err := c.Format.Complete()
 	neverWaits := e.stage.live && !c.Live
@@ -169,10 +168,9 @@ func (o *Output) setPort(p *port) {
 	o.port.Swap(p).release()
 }
 
-// SetFormat changes the format of the frames that are sent from now on, and keeps the ring, whose
-// slots it must fit. Open drafts stay valid. It does not wait: the later stages reopen when the change
-// reaches them, and one that cannot fails the pipeline. Do not call it during a Send, whose frame
-// could then have either format.
+// SetFormat changes the format of the frames sent from now on. It keeps the ring, so the format must fit the slots,
+// and open drafts stay valid. It does not wait: each later stage reopens when the change reaches it, and fails the
+// pipeline if it cannot. Do not call it during a Send, whose frame could then have either format.
 func (o *Output) SetFormat(f Format) error {
 	if o.ring == nil {
 		return errors.New("a passthrough has the format of its input: use NewOutput to send another")
@@ -235,7 +233,7 @@ func (o *Output) Claim(ctx context.Context) (Draft, error) {
 	}
 	if !due.IsZero() {
 		d.SetCaptured(due)
-		d.header().ingested = due.UnixNano() // it stays, if the source gives a recording's capture time
+		d.header().ingested = due.UnixNano() // kept even if the source then sets a recording's capture time
 	}
 	if o.env.stage.source == nil {
 		if hc, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && hc.env == o.env && hc.frame.header != nil {
@@ -282,8 +280,8 @@ func (o *Output) Forward(f Frame) error {
 	return nil
 }
 
-// Flush waits until the handlers of all later stages have returned for the frames sent so far. It
-// does not wait at a join that has yet to open, which keeps its frames until it does.
+// Flush waits until the handlers of all later stages have returned for the frames sent so far. It does not wait for a
+// join that has not opened yet, which queues its frames until it opens.
 func (o *Output) Flush(ctx context.Context) error {
 	o.flushing.Lock()
 	defer o.flushing.Unlock()
@@ -296,7 +294,7 @@ func (o *Output) Flush(ctx context.Context) error {
 	case <-o.flush.done:
 		return nil
 	case <-ctx.Done():
-		o.flush = nil // it is still on its way
+		o.flush = nil // the control message is still in use
 		return ctx.Err()
 	}
 }

@@ -5,10 +5,10 @@ import "github.com/penstock-go/penstock/internal/host/pace"
 // The range of a paced stage, in frames a second.
 const minPace, maxPace = 1e-3, 1e7
 
-// Pace makes the stage send at a steady rate, from 0.001 to 10 million frames a second: its Claim and
-// Forward wait for each frame's turn. A paced source acts like a camera, as its frames count as
-// captured when they were due. A recording's keep their own capture times, and count as ingested then.
-// One that falls behind catches up, by at most a second.
+// Pace makes the stage send at a steady rate, from 0.001 to 10 million frames a second: Claim and Forward wait until
+// the next frame is due. A paced source behaves like a camera, because each frame's capture time is the time when it
+// was due. A recording's frames keep their own capture times, and count as ingested when due. A stage that falls
+// behind catches up by at most one second.
 func (n *Node) Pace(perSecond float64) *Node {
 	if !(perSecond >= minPace && perSecond <= maxPace) {
 		n.stage.pipeline.invalidate("%s cannot be paced at %v frames a second: the range is 0.001 to 10 million", n.stage.name, perSecond)

@@ -1,12 +1,15 @@
-// Package pipeline runs graphs of stages that pass frames in ring buffers.
+// Package pipeline runs graphs of stages that pass frames to each other in ring buffers.
 //
 //	p := pipeline.New("edge")
 //	p.From(camera).Then(stages.ToGPU(0)).To(stages.Publish(nc, "site.cam0"))
 //	err := p.Run(ctx)
 //
-// Each stage has a goroutine. A stage that makes frames owns a ring, and waits when all its slots
-// are in use: that is the backpressure. GPU stages enqueue work on a stream of their own and return;
-// events order the next stage and the slot's release.
+// A stage is a [Source], a [Processor] or a [Sink], and runs on its own goroutine. A stage that makes frames owns a
+// ring of slots. It claims a slot as a [Draft], fills it and sends it, and the next stages receive it as a read-only
+// [Frame]. When all its slots are in use the stage waits, and that is the only backpressure.
+//
+// A GPU stage enqueues its work on its own CUDA stream and returns. CUDA events then order the next stage and the
+// release of the slot.
 package pipeline
 
 import (
@@ -24,40 +27,40 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A Handler is given a stage's frames, one at a time and in order. The frame is released when it
-// returns: call [Frame.Retain] to keep it. An error ends the pipeline, and the frame counts as
-// "abandoned". The context stands for this call and this frame: give another goroutine [Env.Context] instead.
+// A Handler receives a stage's frames, one at a time and in order. The frame is released when the handler returns, so
+// call [Frame.Retain] to keep it. An error ends the pipeline, and the frame counts as "abandoned". The context is
+// valid only for this call: give other goroutines [Env.Context] instead.
 type Handler func(context.Context, Frame) error
 
-// A Source makes frames. Produce calls [Env.NewOutput], sends frames, and returns nil at the end of
-// its data. It must return soon after ctx ends; [context.Cause] is then [ErrDrain] if the frames
-// sent so far are still going to be handled.
+// A Source makes frames. Produce calls [Env.NewOutput], sends frames, and returns nil at the end of its data. It must
+// return soon after ctx ends. If [context.Cause] is then [ErrDrain], the frames that it has sent will still be
+// handled.
 type Source interface {
 	Produce(ctx context.Context, env *Env) error
 }
 
-// A Processor turns frames into frames. OpenProcessor is called when the formats of its inputs are
-// known, and again after one changes; it calls [Env.NewOutput] or [Env.Passthrough]. Its ctx is
-// only for the call.
+// A Processor turns frames into frames. OpenProcessor is called once the formats of all its inputs are known, and
+// again whenever one changes. It must call [Env.NewOutput] or [Env.Passthrough]. Its ctx is valid only for the call.
 //
-// The handler of a processor with a stream (see [Env.Stream]) may be called while a GPU is still
-// writing the frame; work on that stream is ordered after the writing.
+// If the processor has a CUDA stream (see [Env.Stream]), its handler may be called while the GPU is still writing the
+// frame. Work enqueued on that stream runs after the writing has finished.
 type Processor interface {
 	OpenProcessor(ctx context.Context, env *Env) (Handler, error)
 }
 
-// A Sink takes frames. It is opened like a [Processor]. Its handler sees only finished work.
+// A Sink consumes frames. It is opened like a [Processor]. Its handler is called only after all GPU work on the frame
+// has finished.
 type Sink interface {
 	OpenSink(ctx context.Context, env *Env) (Handler, error)
 }
 
-// SourceFunc makes a [Source] of a function.
+// SourceFunc adapts a function to a [Source].
 type SourceFunc func(context.Context, *Env) error
 
 // Produce calls f.
 func (f SourceFunc) Produce(ctx context.Context, env *Env) error { return f(ctx, env) }
 
-// ProcessorFunc makes a [Processor] of its OpenProcessor function.
+// ProcessorFunc adapts an OpenProcessor function to a [Processor].
 type ProcessorFunc func(context.Context, *Env) (Handler, error)
 
 // OpenProcessor calls f.
@@ -65,13 +68,13 @@ func (f ProcessorFunc) OpenProcessor(ctx context.Context, env *Env) (Handler, er
 	return f(ctx, env)
 }
 
-// SinkFunc makes a [Sink] of a handler that takes any format.
+// SinkFunc adapts a handler that accepts any format to a [Sink].
 type SinkFunc func(context.Context, Frame) error
 
 // OpenSink returns f.
 func (f SinkFunc) OpenSink(context.Context, *Env) (Handler, error) { return Handler(f), nil }
 
-// ErrDrain is the cause with which a source's context ends when the pipeline stops in good order.
+// ErrDrain is the cause with which a source's context ends when the pipeline stops gracefully.
 var ErrDrain = errors.New("the pipeline is draining")
 
 // A StageError is the failure, or the panic, that ended a pipeline.
@@ -80,7 +83,7 @@ type StageError struct {
 	Err   error
 }
 
-// Error escapes any control codes, as the text may repeat what a peer or a file said.
+// Error escapes control codes, because the text may quote a peer or a file.
 func (e *StageError) Error() string { return escapeControls(e.Stage + ": " + e.Err.Error()) }
 
 func (e *StageError) Unwrap() error { return e.Err }
@@ -91,15 +94,14 @@ type Pipeline struct {
 	name     string
 	stages   []*stage
 	recorder *tracing.Recorder // nil without tracing
-	invalid  error             // the first mistake in building the graph
+	invalid  error             // the first error in building the graph
 
-	mu       sync.Mutex
-	started  bool
-	draining bool
-	stop     context.CancelCauseFunc // ends the context of sources and of stages that are opening
-	failure  error
-	// failureAtEnd is from [Env.FailAtEnd].
-	failureAtEnd error
+	mu           sync.Mutex
+	started      bool
+	draining     bool
+	stop         context.CancelCauseFunc // ends the context of sources and of stages that are opening
+	failure      error
+	failureAtEnd error // see Env.FailAtEnd
 }
 
 // An Option configures a pipeline.
@@ -162,9 +164,8 @@ func (n *Node) Named(name string) *Node {
 	return n
 }
 
-// Fail ends the pipeline as if the stage had failed with err, unless another already has. It is for a
-// stage that hands its frames to code outside the pipeline. It does not wait, and may be called from
-// any goroutine.
+// Fail ends the pipeline as if the stage had failed with err, unless another stage has failed first. It is for a
+// stage that hands its frames to code outside the pipeline. It does not wait, and may be called from any goroutine.
 func (n *Node) Fail(err error) {
 	n.stage.pipeline.fail(&StageError{n.Name(), err})
 }
@@ -222,6 +223,7 @@ func nameOf(value any, role string) string {
 	return t.Name()
 }
 
+// invalidate records the first error in building the graph, for Run to return.
 func (p *Pipeline) invalidate(format string, args ...any) {
 	if p.invalid == nil {
 		p.invalid = fmt.Errorf("pipeline %s: %s", p.name, fmt.Sprintf(format, args...))
@@ -294,7 +296,7 @@ func (p *Pipeline) Drain() {
 	p.drain()
 }
 
-// drain is called with the lock held, perhaps before Run.
+// drain needs the lock. It may be called before Run.
 func (p *Pipeline) drain() {
 	p.draining = true
 	if p.stop != nil {
@@ -306,7 +308,7 @@ func (p *Pipeline) fail(err *StageError) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.failure == nil {
-		p.failure = p.attribute(err)
+		p.failure = p.attributeFault(err)
 	}
 	p.drain()
 }

@@ -8,13 +8,13 @@ import (
 	"github.com/penstock-go/penstock/gpuring"
 )
 
-// An outputRing is a ring with the headers of its slots. It may serve several formats in turn, and
-// closes when the last of its users has released it: the ports, and a stage that keeps it for reuse.
+// An outputRing is a ring with the headers of its slots. It may serve several formats in turn. It is
+// reference-counted: each port holds a reference, and so does a stage that keeps the ring for reuse.
 type outputRing struct {
 	*gpuring.Ring
 	headers []header
 	users   atomic.Int32
-	request *ringRequest // nil for a caller's ring
+	request *ringRequest // nil if the stage supplied the ring
 	scratch scratchSlots
 }
 

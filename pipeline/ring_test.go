@@ -9,10 +9,10 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/observe"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -123,9 +123,7 @@ func TestSetFormatTravelsInLine(t *testing.T) {
 	p := pipeline.New("p")
 	p.From(pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
 		defer close(sent)
-		probe := observe.StageOf(env.Context())
-		probe.Taken = func(pipeline.Frame) { taken++ }
-		out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 2}, Ring: ring})
+		out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 2}, Ring: ring, OnTake: func(pipeline.Frame) { taken++ }})
 		if err != nil {
 			return err
 		}
@@ -135,14 +133,13 @@ func TestSetFormatTravelsInLine(t *testing.T) {
 		first, _ := out.Claim(ctx)
 		second, _ := out.Claim(ctx)
 		err = errors.Join(first.Send(2), out.SetFormat(pipeline.Format{Size: 8}))
-		*probe.Slot(second.Slot()) = observe.Stamps{Sent: 1, Ingested: 77}
+		second.SetArrival(pipeline.Arrival{Arrived: time.Unix(0, 1), Ingested: time.Unix(0, 77)})
 		return errors.Join(err, second.Send(8))
 	})).To(sinkOpener(func(env *pipeline.Env) (pipeline.Handler, error) {
 		events = append(events, fmt.Sprint("open ", env.Inputs()[0].Format.Size))
 		return func(_ context.Context, f pipeline.Frame) error {
 			<-sent // so SetFormat cannot have waited for this stage
-			origin := observe.StageOf(env.Context()).Current.Origin
-			events = append(events, fmt.Sprint(origin.Name, " ", f.Data().Len(), f.Ingested().UnixNano() == 77))
+			events = append(events, fmt.Sprint(f.Origin().Source.Name(), " ", f.Data().Len(), f.Ingested().UnixNano() == 77))
 			return nil
 		}, nil
 	}))

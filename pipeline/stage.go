@@ -20,8 +20,8 @@ type edge struct {
 	input int32
 }
 
-// A stage is one goroutine of a running pipeline. It ends when all its inputs have, whatever has
-// gone wrong: a failed stage goes on releasing frames, so that nothing before it waits for ever.
+// A stage is one goroutine of a running pipeline. It ends only when all its inputs have ended. A failed stage keeps
+// releasing the frames that it receives, so that no stage before it waits for ever.
 type stage struct {
 	pipeline *Pipeline
 	name     string
@@ -35,10 +35,10 @@ type stage struct {
 	sink      Sink
 
 	ctx           context.Context // Run's
-	stopping      context.Context // ends on a drain or a failure too
+	stopping      context.Context // also ends on a drain or a failure
 	inbox         inbox
 	sequence      atomic.Uint64
-	stream        atomic.Pointer[gpu.Stream] // its newest
+	stream        atomic.Pointer[gpu.Stream] // the newest
 	sampler       tracing.Limiter
 	timer         stageTimer
 	nameAttribute []attribute.KeyValue
@@ -52,15 +52,15 @@ type stage struct {
 
 	ledger   *ledger                      // a source's
 	lost     [len(Losses{})]atomic.Uint32 // a source's
-	sources  []*ledger                    // those of the sources whose frames reach it
-	firstOf  []*ledger                    // by input: that of the source whose first next stage it is, or nil
+	sources  []*ledger                    // of the sources whose frames reach this stage
+	firstOf  []*ledger                    // by input: the source's ledger if this is the first stage after it, or nil
 	drops    map[string]uint64            // under the pipeline's lock
-	failedOn atomic.Pointer[header]       // the frame that its handler failed on, which is counted already
+	failedOn atomic.Pointer[header]       // the frame that the handler failed on, already counted as dropped
 
 	// The rest belongs to the stage's goroutine.
 	inputs  []*port // nil until that input has a format
-	early   []Frame // came before every input had one
-	ended   []int32 // the inputs that have
+	early   []Frame // frames that arrived before every input had a format
+	ended   []int32 // the inputs that have ended
 	env     *Env    // nil while closed
 	handler Handler
 	context *handlerContext
@@ -193,7 +193,7 @@ func (s *stage) endInput(input int32) {
 	}
 }
 
-// neverOpens reports whether an input has ended with no format. The others must then not wait for slots.
+// neverOpens reports whether an input has ended without a format. The stage must then drop the other inputs' frames.
 func (s *stage) neverOpens() bool {
 	return slices.ContainsFunc(s.ended, func(input int32) bool { return s.inputs[input] == nil })
 }
@@ -233,7 +233,7 @@ func (s *stage) close(end *End) {
 	}
 }
 
-// closeForGood closes the stage for good, at once, so that the frames that it retained come back.
+// closeForGood closes the stage at once, so that it releases the frames that it has retained. It will not reopen.
 func (s *stage) closeForGood(err error) {
 	if s.dead == nil {
 		s.dead = err
@@ -269,7 +269,7 @@ func (s *stage) handle(f Frame) {
 
 // call runs the handler, and releases the frame.
 func (s *stage) call(f Frame) (err error) {
-	defer recoverTo(&err) // also from the release, if the handler has done that itself
+	defer recoverTo(&err) // catches the second release, if the handler has released the frame itself
 	defer func() {
 		s.context.frame = Frame{}
 		if err != nil {
@@ -300,7 +300,7 @@ func (s *stage) call(f Frame) (err error) {
 	return s.handler(s.context, f)
 }
 
-// attributeTo names the stage whose GPU work failed, rather than the one that was waiting for it.
+// attributeTo names the stage whose GPU work failed, and not the one that was waiting for that work.
 func attributeTo(stage string, err error) error {
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 		return err
@@ -308,8 +308,8 @@ func attributeTo(stage string, err error) error {
 	return &StageError{stage, err}
 }
 
-// report records a failure, and says whether it was one. An error that merely tells of the end of
-// the context in which the stage was working is none.
+// report records err as the pipeline's failure, and returns true. It returns false if err is nil, or says only that
+// the stage's context has ended.
 func (s *stage) report(ctx context.Context, err error) bool {
 	if err == nil {
 		return false

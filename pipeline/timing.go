@@ -12,8 +12,8 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A timing is one timed call of a handler. That of a stage with a stream lasts until the GPU has
-// done the call's work, and is then used again.
+// A timing measures one call of a handler. For a stage with a CUDA stream, it lasts until the GPU has finished that
+// call's work, and is then reused.
 type timing struct {
 	stage      *stage
 	weight     uint32 // 0 for a frame that is timed only because it is traced
@@ -30,7 +30,7 @@ type timing struct {
 	settle    func(error) // t.settled, bound once
 }
 
-// callTimed runs the handler for a frame that is traced, or was drawn to be timed.
+// callTimed runs the handler for a frame that is traced, or was sampled for timing.
 func (s *stage) callTimed(f Frame, weight uint32) error {
 	var onHost timing
 	t, ctx := &onHost, context.Context(s.context)
@@ -39,17 +39,19 @@ func (s *stage) callTimed(f Frame, weight uint32) error {
 		t, s.context.timing = onGPU, onGPU
 	}
 	t.stage, t.weight, t.trace, t.step, t.start, t.err = s, weight, f.header.trace, nil, tracing.Now(), errPanicked
-	if t.marked = t.start; weight > 0 {
+	t.marked = t.start
+	if weight > 0 {
 		s.timer.adapt(t.start)
 	}
 	if t.trace != nil {
-		t.step = t.trace.Work(s.name, t.start)
+		t.step = t.trace.StartStage(s.name, t.start)
 		ctx = t.step.Context(s.context)
 	}
 	blocked := s.timer.blocked.Load()
 	defer func() {
 		t.end, t.blocked = tracing.Now(), time.Duration(s.timer.blocked.Load()-blocked)
-		if s.context.timing = nil; onGPU != nil {
+		s.context.timing = nil
+		if onGPU != nil {
 			onGPU.stop()
 		} else {
 			t.record(0, 0)
@@ -61,8 +63,8 @@ func (s *stage) callTimed(f Frame, weight uint32) error {
 
 var errPanicked = errors.New("the stage panicked")
 
-// record counts the call. With a time from the GPU, that is the span's length, and it ends at about
-// the moment when the work was seen to be done.
+// record adds the call to the stage's times, and finishes its span. For GPU work, seen is when the work was seen to
+// be done: the span ends about then, and its length is the GPU's time. For host work, both arguments are 0.
 func (t *timing) record(onGPU time.Duration, seen int64) {
 	t.stage.timer.add(max(time.Duration(t.end-t.start)-t.blocked, onGPU), t.weight, seen != 0)
 	if t.step == nil {
@@ -81,7 +83,7 @@ func (t *timing) record(onGPU time.Duration, seen int64) {
 	t.step.Finish(start, end, t.err, attributes...)
 }
 
-// restart leaves the handler's first wait for a slot, which is before its work, out of the GPU's time.
+// restart restarts the GPU timer after the handler's first wait for a slot, so that the wait is not counted as work.
 func (t *timing) restart() {
 	if !t.restarted && t.timer.Start() == nil {
 		t.restarted, t.marked = true, tracing.Now()
@@ -97,7 +99,8 @@ func (t *timing) stop() {
 	}
 }
 
-// settled leaves a failure of the GPU to the stages that are waiting for its work.
+// settled is called when the GPU has finished the call's work. It does not report a GPU failure, because the stages
+// that wait for that work do.
 func (t *timing) settled(err error) {
 	seen := tracing.Now()
 	var elapsed time.Duration
@@ -113,11 +116,10 @@ func (t *timing) settled(err error) {
 	t.timers.put(t)
 }
 
-// timers holds the timings of one opening of a stage with a stream.
+// timers is a pool of timings for a stage with a CUDA stream. It lasts until the stage closes.
 type timers struct {
-	device attribute.KeyValue
+	device attribute.KeyValue // set with the first timing
 	busy   sync.WaitGroup
-	made   int // only for the stage's goroutine
 
 	mu   sync.Mutex
 	free []*timing
@@ -142,13 +144,14 @@ func (ts *timers) start(env *Env) *timing {
 		}
 		t = &timing{timers: ts, timer: timer}
 		t.settle = t.settled
-		if ts.made++; ts.made == 1 {
+		if !ts.device.Valid() {
 			ts.device = attribute.String("penstock.gpu.uuid", stream.Device().Info().UUID)
 			env.Defer(ts.close)
 		}
 	}
 	ts.busy.Add(1)
-	if t.restarted = false; t.timer.Start() != nil {
+	t.restarted = false
+	if t.timer.Start() != nil {
 		ts.put(t)
 		return nil
 	}

@@ -40,11 +40,11 @@ func latencyOf(t stream.Times) Latency {
 	return l
 }
 
-// A ConsumerReport accounts for one consumer's frames, as either end sees them. Once it has ended,
+// A ConsumerReport accounts for one consumer's frames, as either end sees them. Once the consumer has ended,
 //
 //	Offered = Frames + Dropped + Unconfirmed
 //
-// and until then the difference is under way.
+// Until then, the difference is the frames in flight.
 type ConsumerReport struct {
 	// Consumer is the consumer's host and process, as "host/pid".
 	Consumer string `json:"consumer"`
@@ -64,15 +64,15 @@ type ConsumerReport struct {
 	Dropped map[string]uint64 `json:"dropped"`
 	// GroupDropped counts, at a member of a group, the frames since its joining that no member could take.
 	GroupDropped map[string]uint64 `json:"group_dropped,omitzero"`
-	// Unconfirmed counts the frames whose fate the other end never told: those that an evicted consumer had
-	// not released, or that were on their way from a producer that was lost.
+	// Unconfirmed counts the frames that the other end never confirmed: those that an evicted consumer had not
+	// released, or that were in flight when the producer was lost.
 	Unconfirmed uint64 `json:"unconfirmed"`
 	Reconnects  uint64 `json:"reconnects"`
 
 	// Path is the newest connection's, and nil before the first.
 	Path *Path `json:"path"`
-	// Latency runs from [pipeline.Frame.Ingested], which for a live frame is its capture, until the
-	// stage after Subscribe takes the frame up.
+	// Latency runs from [pipeline.Frame.Ingested], which for a live frame is its capture time, until the stage after
+	// Subscribe starts to handle the frame.
 	Latency Latency `json:"latency_us"`
 	// Phases splits Latency, at the consumer only: "capture" is the time until the source sent the
 	// frame, "producer" from then until Publish, "credit" the wait for a slot, "transfer" the time on
@@ -80,7 +80,7 @@ type ConsumerReport struct {
 	Phases map[string]Latency `json:"phases_us,omitempty"`
 }
 
-// UnderWay returns how many of the frames offered are in no other count yet.
+// UnderWay returns how many of the offered frames are still in flight.
 func (r ConsumerReport) UnderWay() uint64 {
 	counted := r.Frames + r.Unconfirmed
 	for _, n := range r.Dropped {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/stream"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -14,27 +15,30 @@ import (
 var (
 	// ErrProducerLost says that the producer failed, or went away without saying that the stream was over.
 	ErrProducerLost = stream.ErrProducerLost
-	// ErrNoPeer says that an end was alone for longer than its [Timeout].
+	// ErrNoPeer says that an end had no peer for longer than its [Timeout].
 	ErrNoPeer = stream.ErrNoPeer
 	// ErrNoPath says that a stream cannot have the link, the NIC, or the zero-copy or encrypted path that one
 	// of its ends asked for.
 	ErrNoPath = stream.ErrNoPath
-	// ErrFramesMissing says that the pipeline ran to its end, and its outputs are complete but for frames that
-	// should have been kept. It comes from a consumer that is [Lossless] or has [KeepAll], and from a producer
-	// that is not live and lost frames with a lossless consumer that failed.
+	// ErrFramesMissing says that the pipeline ran to its end, but some frames that should have been kept are missing.
+	// A consumer returns it if it is [Lossless] or has [KeepAll]. A producer that is not live returns it if a
+	// lossless consumer failed before it had every frame.
 	ErrFramesMissing = stream.ErrFramesMissing
 )
+
+// A Status is what one end of a stream reports about itself: its counts, recent rates, phases and stages. It is what
+// `penstock ls --json` shows for that end, with histograms added.
+type Status = status.End
 
 // A Publisher is the sink from [Publish].
 type Publisher struct{ producer *stream.Producer }
 
-// Publish returns a sink that offers its frames to the consumers of a stream, straight from the slots
-// that it is handed. A stream's name is tokens of letters, digits, "-" and "_", joined by dots, and it
-// has one producer at a time.
+// Publish returns a sink that publishes its frames as a stream, sending them straight from their slots. A stream's
+// name is one or more tokens of letters, digits, "-" and "_", joined by dots. It has one producer at a time.
 //
-// The connection should reconnect for ever, as one from [Connect] does. Frames flow while NATS is away, but
-// consumers cannot join. If the connection is closed before the pipeline has returned, the stage fails. A Publisher
-// serves one stage, and runs once.
+// The NATS connection should reconnect for ever, as one from [Connect] does. Frames keep flowing while NATS is down,
+// but consumers cannot join. If the connection is closed before the pipeline has returned, the stage fails. A
+// Publisher serves one stage, and runs once.
 func Publish(nc *nats.Conn, name string, options ...PublishOption) *Publisher {
 	var s settings
 	for _, o := range options {
@@ -54,14 +58,17 @@ func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.H
 // Report returns the stream's counts so far. It may be called at any time, from any goroutine.
 func (p *Publisher) Report() ProducerReport { return producerReport(p.producer.Snapshot()) }
 
+// Status returns the producer's status, or false if it has not started. It may be called from any goroutine.
+func (p *Publisher) Status() (Status, bool) { return p.producer.Status() }
+
 // A Subscriber is the source from [Subscribe].
 type Subscriber struct{ consumer *stream.Consumer }
 
-// Subscribe returns a source of a stream's frames. It hands on the very slots that the link wrote,
-// each whole, in order, and untouched until it is released. It waits for a producer if there is none
-// yet, and ends when that one does.
+// Subscribe returns a source of a stream's frames. It passes on the slots that the link wrote into, with no copy.
+// Each frame is whole, in order, and unchanged until it is released. The source waits for a producer if there is none
+// yet, and ends when that producer ends.
 //
-// It serves one stage, and runs once. Close nc only after the pipeline has returned.
+// A Subscriber serves one stage, and runs once. Close nc only after the pipeline has returned.
 func Subscribe(nc *nats.Conn, name string, options ...SubscribeOption) *Subscriber {
 	var s settings
 	for _, o := range options {
@@ -81,3 +88,6 @@ func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
 // Report returns the subscription's counts so far, over all the producers that it has had. It may be
 // called at any time, from any goroutine.
 func (s *Subscriber) Report() ConsumerReport { return consumerReport(s.consumer.Snapshot()) }
+
+// Status returns the consumer's status, or false if it has not started. It may be called from any goroutine.
+func (s *Subscriber) Status() (Status, bool) { return s.consumer.Status() }

@@ -224,6 +224,7 @@ func TestFramesDoNotAllocate(t *testing.T) {
 	}
 	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
 	runtime.MemProfileRate = 1
+	checkProfileWorks(t)
 	onEveryRoute(t, func(t *testing.T, s site, r route) {
 		const warm, frames = 10_000, 20_000
 		subscriber, _ := s.subscribe("s", r.options(stages.Slots(256)), pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))

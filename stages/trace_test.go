@@ -3,7 +3,6 @@ package stages_test
 import (
 	"context"
 	"runtime"
-	"strings"
 	"testing"
 	"time"
 
@@ -16,17 +15,18 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
-// Tracing is on, but its sample is spent at once. The copy is timed by events all the same.
+// Tracing is on, but no frame is sampled. The copy is still timed by CUDA events.
 func TestUntracedFramesDoNotAllocate(t *testing.T) {
 	if testenv.Race {
 		t.Skip("the race detector makes pools drop what they hold")
 	}
 	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
 	runtime.MemProfileRate = 1
+	checkProfileWorks(t)
 	cudatest.Install(t)
 	s := newSite(t)
 	start := func(build func(*pipeline.Pipeline)) {
-		s.start(build, pipeline.WithTracerProvider(sdktrace.NewTracerProvider()), pipeline.WithTraceRate(1e-6))
+		s.start(build, pipeline.WithTracerProvider(sdktrace.NewTracerProvider(sdktrace.WithSampler(sdktrace.NeverSample()))), pipeline.WithTraceRate(1e-6))
 	}
 	subscriber := proctest.Subscribe(t, s.nc, "s", stages.Slots(64))
 	start(func(p *pipeline.Pipeline) {
@@ -42,11 +42,11 @@ func TestUntracedFramesDoNotAllocate(t *testing.T) {
 	before, first := after(10_000)
 	began := time.Now()
 	now, last := after(first + 100_000)
+	seconds := time.Since(began).Seconds() + 1
 	for function, n := range now {
-		allowed := float64(last-first) / 500 // one frame in 128 is timed, so even those allocate nothing
-		if strings.Contains(function, "/observe.") || strings.Contains(function, "frameTimes") {
-			allowed += 1000 * (time.Since(began).Seconds() + 1) // the slowest of each second get traces
-		}
+		// One frame in 128 is timed, so even those must not allocate. The slowest frames of each second are
+		// offered to the sampler, which allocates.
+		allowed := float64(last-first)/500 + 100*seconds
 		if n -= before[function]; float64(n) > allowed {
 			t.Errorf("%s allocated %d times in %d frames", function, n, last-first)
 		}

@@ -18,7 +18,7 @@ func (s *producerSession) checkName(ctx context.Context) error {
 	var other control.Offer
 	err := s.stream.Request(ctx, 500*time.Millisecond, control.VerbDescribe, &control.Header{}, &other)
 	if err == nil {
-		return s.taken(other.Producer)
+		return s.nameTaken(other.Producer)
 	}
 	if errors.Is(err, control.ErrUnanswered) {
 		return nil
@@ -26,12 +26,13 @@ func (s *producerSession) checkName(ctx context.Context) error {
 	return err
 }
 
-func (s *producerSession) taken(by control.Process) error {
+func (s *producerSession) nameTaken(by control.Process) error {
 	return fmt.Errorf("the stream %s already has a producer, %v: stop that one, or choose another name", s.stream.Name, by)
 }
 
-// announceLoop announces the stream, to settle its name with a producer that started at the same moment, or on
-// the other side of a break in NATS. It also fails the session if NATS can never serve it again.
+// announceLoop announces the stream regularly, so that two producers with the same name find each other even if they
+// started together, or while NATS was partitioned. It also fails the session if its NATS connection has failed for
+// good.
 func (s *producerSession) announceLoop() {
 	ticker := time.NewTicker(announceEvery)
 	defer ticker.Stop()
@@ -63,7 +64,7 @@ func (s *producerSession) onAnnounce(m *nats.Msg) {
 	}
 	switch mine := s.announcement(); {
 	case mine.Yields(&other):
-		s.fail(s.taken(other.Producer))
+		s.fail(s.nameTaken(other.Producer))
 	case other.Yields(mine):
 		_ = s.stream.Publish(control.VerbAnnounce, mine)
 	default:

@@ -12,10 +12,10 @@ import (
 )
 
 const (
-	pingEvery = 200 * time.Millisecond // but only as often as the heartbeat looks
-	// pingRun is how many pings follow one another: the first wakes both ends, and so is slow.
-	pingRun      = 3
-	firstPingRun = 16
+	pingEvery = 200 * time.Millisecond // checked by creditLoop, so no more often than the heartbeat
+	// pingBurst is how many pings are sent in a row. The first is slow, because it has to wake both ends.
+	pingBurst      = 3
+	firstPingBurst = 16
 )
 
 // A producerClock is what a consumer knows of its producer's clock.
@@ -23,11 +23,11 @@ type producerClock struct {
 	shared    bool // they are on one host
 	estimate  atomic.Pointer[clock.Estimate]
 	estimator clock.Estimator // only for a link's Message
-	left      atomic.Int32    // pings of this run
+	left      atomic.Int32    // pings left in this burst
 	pinged    time.Duration   // only for the connection's creditLoop
 }
 
-// skew leads from this host's clock to the producer's.
+// skew converts this host's clock to the producer's.
 func (p *producerClock) skew(now int64) clock.Skew {
 	if p.shared {
 		return clock.Skew{}
@@ -37,22 +37,22 @@ func (p *producerClock) skew(now int64) clock.Skew {
 
 func ping(conn link.Conn) { conn.Send(clock.Ping(make([]byte, 0, clock.MessageSize), tracing.Now())) }
 
-// refresh starts a run of pings, if one is due.
+// refresh starts a burst of pings, if one is due.
 func (p *producerClock) refresh(conn link.Conn, now time.Duration) {
 	if !p.shared && now-p.pinged >= pingEvery {
 		p.pinged = now
-		p.left.Store(pingRun)
+		p.left.Store(pingBurst)
 		ping(conn)
 	}
 }
 
-// learn gets an estimate before the first frame, unless that takes more than a second.
-func (p *producerClock) learn(ctx context.Context, conn link.Conn) {
+// calibrate gets a first estimate before any frame arrives. It gives up after a second.
+func (p *producerClock) calibrate(ctx context.Context, conn link.Conn) {
 	const step, again, enough = time.Millisecond, 25, 25
 	if p.shared || p.estimate.Load() != nil {
 		return
 	}
-	p.left.Store(firstPingRun)
+	p.left.Store(firstPingBurst)
 	for i, began := 0, time.Now(); ctx.Err() == nil && time.Since(began) < time.Second; i++ {
 		if p.estimate.Load() == nil && i%again == 0 {
 			ping(conn)

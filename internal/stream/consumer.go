@@ -19,7 +19,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A Consumer is a pipeline's source of a stream's frames.
+// A Consumer is a pipeline source that receives a stream's frames.
 type Consumer struct {
 	stream  control.Stream
 	config  Config
@@ -36,14 +36,14 @@ type Consumer struct {
 	memory     gpu.Memory
 	node       *pipeline.Node // nil until it runs
 	current    *subscription
-	past       consumerTotals // of the subscriptions before it
+	finished   consumerTotals // of the earlier subscriptions
 	state      string
 	policy     flow.Policy
 	path       *status.Path
 	reconnects uint64
 
 	taken    latencyStats
-	released releases
+	released releaseStats
 	sampler  tracing.Limiter
 }
 
@@ -59,7 +59,7 @@ func NewConsumer(stream control.Stream, config Config) *Consumer {
 	return &Consumer{stream: stream, config: config, state: stateWaiting, policy: config.Policy, started: time.Now()}
 }
 
-// now is the steady clock of all the consumer's machines.
+// now is the monotonic clock for all of the consumer's state machines.
 func (c *Consumer) now() time.Duration { return time.Since(c.started) }
 
 // Produce implements [pipeline.Source].
@@ -89,7 +89,7 @@ func (c *Consumer) Produce(ctx context.Context, env *pipeline.Env) error {
 	}
 	defer c.setState(stateEnded)
 	err = (&consumerSession{consumer: c}).run(ctx)
-	if missing := c.past.err(c.config.Group != ""); missing != nil && (err != nil || env.Err() != nil) {
+	if missing := c.finished.err(c.config.Group != ""); missing != nil && (err != nil || env.Err() != nil) {
 		c.log.Warn(missing.Error()) // Run returns the failure
 	} else {
 		env.FailAtEnd(missing)
@@ -97,7 +97,8 @@ func (c *Consumer) Produce(ctx context.Context, env *pipeline.Env) error {
 	return err
 }
 
-// prepare finds out, before any producer is there, what this end could never do.
+// prepare checks the settings and opens the memory. It fails early, before any producer is found, if this end could
+// never have the path that it asks for.
 func (c *Consumer) prepare() (memory gpu.Memory, err error) {
 	config := &c.config
 	if err := config.check(c.stream); err != nil {
@@ -111,13 +112,13 @@ func (c *Consumer) prepare() (memory gpu.Memory, err error) {
 	if config.Link == link.TCP && !config.Options.RequireZeroCopy || !config.strict() && !config.namesNIC() {
 		return memory, nil
 	}
-	// A link that this memory could not be sent over could not fill it either.
+	// Try the links as a producer would: a link that cannot send from this memory cannot receive into it either.
 	sample, err := memory.Alloc(link.ProbeSize)
 	if err != nil {
 		return memory, err
 	}
 	o := config.Options
-	o.OnFallback = func(string) {} // the real ring will tell
+	o.OnFallback = func(string) {} // the real ring reports these later
 	listeners, _, err := config.listen(link.Source{Buffer: sample, Slots: 1, SlotSize: sample.Len()}, o)
 	return memory, errors.Join(err, closeAll(listeners), sample.Free())
 }
@@ -141,7 +142,7 @@ type consumerTotals struct {
 	uncounted bool // there was also a gap of unknown size
 }
 
-// err says which frames are missing, if any are. A member of a group cannot know where.
+// err says which frames are missing, if any are. A member of a group cannot know where the gaps are.
 func (t *consumerTotals) err(inGroup bool) error {
 	if t.missing == 0 {
 		if t.uncounted {

@@ -38,7 +38,7 @@ func (c *consumerConn) Message(message []byte) {
 func (c *consumerConn) takePacket(p *control.Packet) error {
 	if p.Kind != control.KindFormat {
 		select {
-		case <-c.answers: // to a request that was given up
+		case <-c.answers: // discard the answer to an abandoned request
 		default:
 		}
 		c.answers <- p
@@ -71,8 +71,8 @@ func (c *consumerConn) Arrived(transfers []link.Transfer) {
 	}
 }
 
-// deliver sends the frames whose formats have come into the pipeline, and keeps the rest. A frame that is still
-// waiting when the link breaks was never received. The caller holds the ring's sending lock.
+// deliver sends frames into the pipeline, up to the first whose format has not arrived, and keeps the rest. If the
+// link breaks first, those count as never received. The caller holds the ring's sending lock.
 func (c *consumerConn) deliver(transfers []link.Transfer) (err error) {
 	if len(c.early) > 0 {
 		transfers = append(c.early, transfers...)

@@ -25,22 +25,22 @@ type consumerConn struct {
 	inBand     *control.InBand
 	attributes *spanAttributes
 
-	ctx      context.Context // its cause is why the connection is of no more use
+	ctx      context.Context // its cause says why the connection failed
 	fail     context.CancelCauseFunc
 	workers  sync.WaitGroup
 	answers  chan *control.Packet
-	answered chan struct{} // NATS has the answer to END
-	silent   chan struct{} // the producer is suspect
+	answered chan struct{} // closed when NATS has the acknowledgement of END
+	silent   chan struct{} // signalled when the producer has been silent for a while
 
 	requests uint32 // only for the session
 	granting []int  // only for whoever sends credits
 
-	// Under the ring's sending lock. Formats and frames travel side by side, and a frame waits for its format.
+	// Under the ring's sending lock. A frame may arrive before its format, and then waits in early.
 	formats  fifo.Queue[*format]
 	early    []link.Transfer
 	accepted []arrival
 
-	// NATS can block whoever publishes, so a goroutine of its own is left the newest credit.
+	// The newest credit, for publishLoop. Publishing on NATS can block, so creditLoop does not do it.
 	mailbox struct {
 		sync.Mutex
 		credit []byte
@@ -80,7 +80,7 @@ func (c *consumerConn) start(ctx context.Context, offer *control.Offer, resume b
 	s.mu.Unlock()
 
 	c.receiver.Start(c)
-	s.clock.learn(ctx, c.receiver)
+	s.clock.calibrate(ctx, c.receiver)
 	if ready.Credit, _, _, err = c.credit(); err != nil {
 		return linkUnanswered{err}
 	}
@@ -89,7 +89,7 @@ func (c *consumerConn) start(ctx context.Context, offer *control.Offer, resume b
 	if err := c.request(ctx, control.KindReady, ready, &control.Header{}); err != nil {
 		return err
 	}
-	s.evicted.Store(false) // if it was, the producer has now counted what it missed
+	s.evicted.Store(false) // if it was evicted, the producer has now counted the frames that it missed
 	c.workers.Go(func() { c.fail(c.creditLoop()) })
 	c.workers.Go(c.publishLoop)
 	if config.Follow {
@@ -126,7 +126,8 @@ type linkUnanswered struct{ error }
 
 func (e linkUnanswered) Unwrap() []error { return []error{e.error, control.ErrUnanswered} }
 
-// close fences the link. If that fails, the ring is not used again.
+// close closes the link, after which the producer can no longer write into the ring. If it fails, the ring must not
+// be used again.
 func (c *consumerConn) close() error {
 	c.fail(errClosed)
 	c.workers.Wait()
@@ -147,8 +148,8 @@ func (c *consumerConn) creditLoop() error {
 		}
 		s.mu.Lock()
 		now := s.consumer.now()
-		s.armed = s.flow.Due()
-		wait, lag, silence := s.armed-now, s.flow.Lagging(now), now-s.flow.Heard()
+		s.nextWake = s.flow.Due()
+		wait, lag, silence := s.nextWake-now, s.flow.Lagging(now), now-s.flow.Heard()
 		s.mu.Unlock()
 		s.clock.refresh(c.receiver, now)
 		s.notePause(now - awake)
@@ -157,7 +158,7 @@ func (c *consumerConn) creditLoop() error {
 			lagging = lag
 			s.consumer.log.Debug("credits go on the link while NATS lags", "lagging", lag)
 		}
-		if silence > s.grace/2 { // half, so that there is time to come back another way
+		if silence > s.grace/2 { // half, to leave time to reconnect before the producer evicts it
 			return fmt.Errorf("the link was silent for %v", silence.Round(100*time.Millisecond))
 		} else if silence > flow.Stalled {
 			signal(c.silent)
@@ -173,8 +174,8 @@ func (c *consumerConn) creditLoop() error {
 	}
 }
 
-// credit grants the free slots, if that is due, and returns the message that must follow. The link
-// is ready for each slot before the producer can hear of it.
+// credit grants the free slots, if that is due, and returns the credit message to send. The link is made ready to
+// receive into each slot before the producer hears of that slot.
 func (c *consumerConn) credit() (message []byte, byNATS, byLink bool, err error) {
 	s := c.sub
 	s.mu.Lock()
@@ -192,7 +193,7 @@ func (c *consumerConn) credit() (message []byte, byNATS, byLink bool, err error)
 		s.summarize(now)
 	}
 	message, byNATS, byLink = s.flow.Credit(now)
-	if c.path.Link == link.Local { // a frame takes less time than the way round by NATS, which may be on another host
+	if c.path.Link == link.Local { // a local frame is faster than a round trip to NATS, which may be on another host
 		byLink, byNATS = byLink || byNATS, byNATS && flow.AnswersEnd(message)
 	}
 	return message, byNATS, byLink, nil
@@ -212,7 +213,7 @@ func (c *consumerConn) sendCredit() error {
 	return err
 }
 
-// publishLoop publishes credits. After the answer to END it makes sure that NATS has that.
+// publishLoop publishes credits on NATS. It returns once the server has confirmed the acknowledgement of END.
 func (c *consumerConn) publishLoop() {
 	stream := c.sub.consumer.stream
 	var credit []byte

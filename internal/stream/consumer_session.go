@@ -18,11 +18,12 @@ const (
 	joinTimeout     = 5 * time.Second
 	// endAckTimeout bounds each of the waits at the end of a stream.
 	endAckTimeout = 250 * time.Millisecond
-	// leaveTimeout is how long a cancelled consumer tries to say goodbye, which saves the producer the grace period.
+	// leaveTimeout is how long a cancelled consumer tries to tell the producer, which then need not wait for the
+	// grace period.
 	leaveTimeout = time.Second
 )
 
-// A consumerSession carries out the steps of a flow.Session, on the stage's goroutine. Every decision is the machine's.
+// A consumerSession does the I/O for a flow.Session, on the stage's goroutine. That state machine decides every step.
 type consumerSession struct {
 	consumer *Consumer
 	machine  *flow.Session
@@ -30,13 +31,14 @@ type consumerSession struct {
 	offer    *control.Offer  // the newest
 	sub      *subscription
 	conn     *consumerConn // the one that frames come on
-	dialed   *consumerConn // the one that is to take its place
-	why      reasons       // for which the links so far could not be had
+	dialed   *consumerConn // the one that will replace conn
+	why      reasons       // why the links tried so far could not be used
 
 	saidWaiting bool
 }
 
-// run returns when the consumer has ended, with every connection fenced. ctx ends when it should leave.
+// run returns when the consumer has ended and every connection is closed. The consumer leaves the stream when ctx
+// ends.
 func (s *consumerSession) run(ctx context.Context) (err error) {
 	c := s.consumer
 	config := flow.SessionConfig{Stream: c.stream.Name, Follow: c.config.Follow, Timeout: c.config.Timeout}
@@ -52,7 +54,7 @@ func (s *consumerSession) run(ctx context.Context) (err error) {
 	defer s.prepare(ctx, flow.Step{Do: flow.Stop})
 	for {
 		s.prepare(ctx, step)
-		if limit := c.config.Limit; limit > 0 && c.past.sent >= limit { // closing a ring may have sent the last frame
+		if limit := c.config.Limit; limit > 0 && c.finished.sent >= limit { // closing a ring may have sent the last frame
 			return step.Err
 		}
 		moving := step.OnLink && step.Do != flow.Ready && step.Do != flow.Receive
@@ -71,16 +73,16 @@ func (s *consumerSession) run(ctx context.Context) (err error) {
 			return step.Err
 		}
 		if err != nil {
-			if moving { // as when a stage cannot take the new format: the producer must not wait for this consumer
+			if moving { // for example, a stage refused the new format: leave, so that the producer does not wait
 				s.sub.leave(ctx.Err() == nil)
-				_, _ = s.receive(ctx) // how that goes changes nothing
+				_, _ = s.receive(ctx) // err is returned whatever happens here
 			}
 			return err
 		}
 	}
 }
 
-// prepare does what comes before a step's action.
+// prepare closes whatever the next step no longer needs, and waits for the step's back-off.
 func (s *consumerSession) prepare(ctx context.Context, step flow.Step) {
 	c := s.consumer
 	if step.Do != flow.Ready {
@@ -104,13 +106,13 @@ func (s *consumerSession) prepare(ctx context.Context, step flow.Step) {
 	}
 	if step.After > 0 {
 		select {
-		case <-time.After(step.After + rand.N(step.After/2)): // so that consumers do not ask in step
+		case <-time.After(step.After + rand.N(step.After/2)): // with jitter, so that consumers do not retry together
 		case <-ctx.Done():
 		}
 	}
 }
 
-// close fences a connection, if there is one.
+// close closes a connection, if there is one. If that fails, the producer might still write into the ring.
 func (s *consumerSession) close(conn **consumerConn) {
 	if *conn != nil && (*conn).close() != nil {
 		s.machine.RingUnfenced()
@@ -139,7 +141,7 @@ func (s *consumerSession) failed(ctx context.Context, failure flow.Failure, err 
 	return machine.Failed(now, failure, err), nil
 }
 
-// requestFailed tells the machine why a request came to nothing. An error that is not the producer's doing is final.
+// requestFailed tells the state machine why a request failed. A local error ends the session instead.
 func (s *consumerSession) requestFailed(ctx context.Context, err error) (flow.Step, error) {
 	refusal, refused := errors.AsType[*control.Refusal](err)
 	switch {
@@ -176,13 +178,13 @@ func (s *consumerSession) describe(ctx context.Context, step flow.Step) (flow.St
 }
 
 func (s *consumerSession) fetchOffer(ctx context.Context, step flow.Step) (*control.Offer, error) {
-	if step.OnLink { // its heartbeats stand in for a time-out
+	if step.OnLink { // no timeout is needed, because the connection fails if its heartbeats stop
 		var offer control.Offer
 		return &offer, s.conn.request(ctx, control.KindDescribe, &control.Describe{Rejoining: true}, &offer)
 	}
 	c, timeout := s.consumer, min(describeTimeout, cmp.Or(step.Within, never))
 	offer, err := c.askForOffer(ctx, timeout, &control.Describe{Rejoining: s.sub != nil})
-	if err == nil && s.sub != nil && offer.Epoch != s.sub.epoch { // to a new producer, it is a newcomer
+	if err == nil && s.sub != nil && offer.Epoch != s.sub.epoch { // a new producer, which has never seen this consumer
 		offer, err = c.askForOffer(ctx, timeout, &control.Describe{})
 	}
 	if err == nil && (s.sub == nil || offer.Epoch != s.sub.epoch || offer.Ring != s.sub.ring.number) {
@@ -204,7 +206,7 @@ func (s *consumerSession) openRing(ctx context.Context, step flow.Step) (flow.St
 	if s.sub == nil {
 		s.sub = newSubscription(s.consumer, step.Subscription, s.offer)
 	}
-	shared, _ := s.reaches(locallink.Kind)
+	shared, _ := s.canTry(locallink.Kind)
 	if err := s.sub.openRing(s.offer, shared); err != nil {
 		return flow.Step{}, err
 	}
@@ -215,9 +217,10 @@ func (s *consumerSession) openRing(ctx context.Context, step flow.Step) (flow.St
 func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step, error) {
 	c := s.consumer
 	s.conn, s.dialed = s.dialed, nil
-	// Leaving does not cut this short: a producer that has said yes would wait out the grace period.
+	// Finish this even if the consumer is leaving, or a producer that had admitted it would wait for the grace period.
 	if err := s.conn.start(s.leaveCtx, s.offer, step.Resume); err != nil {
-		if s.close(&s.conn); s.sub.received() > 0 {
+		s.close(&s.conn)
+		if s.sub.received() > 0 {
 			s.machine.SawFrames(c.now())
 		}
 		return s.requestFailed(ctx, err)
@@ -241,7 +244,7 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 // receive waits while frames flow.
 func (s *consumerSession) receive(ctx context.Context) (flow.Step, error) {
 	conn := s.conn
-	// Before a move, the stages finish the old ring's frames. That may take for ever, and END may come meanwhile.
+	// Before moving to a new ring, the stages must finish the old ring's frames. END may arrive during that wait.
 	var flushed chan struct{}
 	stopFlushing := func() {}
 	defer func() { stopFlushing() }()
@@ -282,23 +285,23 @@ func (s *consumerSession) receive(ctx context.Context) (flow.Step, error) {
 	}
 }
 
-// finish answers END. A lossless consumer first lets its stages handle every frame, however long that takes, as
-// the producer's success depends on it: unless it is leaving on purpose, and owes no group those frames. That wait
-// fails if the link breaks.
+// finish acknowledges END. A lossless consumer first waits, without a timeout, until its stages have handled every
+// frame, because the producer's success depends on that. The exception is a consumer outside any group that is
+// leaving on purpose. The wait fails if the link breaks.
 func (s *consumerSession) finish(ending flow.Ending, leaving bool) error {
 	ctx, cancel := context.WithCancel(s.consumer.env.Context())
 	defer cancel()
-	patient := s.sub.policy == flow.Lossless && ending == flow.Finished && (!leaving || s.consumer.config.Group != "" || s.consumer.env.Err() != nil)
-	if patient {
+	mustFlush := s.sub.policy == flow.Lossless && ending == flow.Finished && (!leaving || s.consumer.config.Group != "" || s.consumer.env.Err() != nil)
+	if mustFlush {
 		defer context.AfterFunc(s.conn.ctx, cancel)()
 	} else {
 		defer time.AfterFunc(endAckTimeout, cancel).Stop() // only so that the producer's report has the last frames' latency
 	}
-	if s.sub.ring.flush(ctx) != nil && patient && s.conn.ctx.Err() != nil {
+	if s.sub.ring.flush(ctx) != nil && mustFlush && s.conn.ctx.Err() != nil {
 		return context.Cause(s.conn.ctx)
 	}
 	s.sub.finish()
-	// Until one way is known to have worked: else the producer would wait out the grace period.
+	// Wait until the acknowledgement is known to have gone out, or the producer would wait for the grace period.
 	select {
 	case <-s.conn.answered:
 	case <-s.conn.ctx.Done(): // the producer has heard, and has closed the link

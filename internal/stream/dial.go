@@ -18,8 +18,8 @@ const dialTimeout = 3 * link.SetupTimeout
 
 var errSlowDial = fmt.Errorf("joining was not finished within %v", dialTimeout)
 
-// reaches reports whether a link is worth trying, and else, if that is a fallback, why not.
-func (s *consumerSession) reaches(kind link.Kind) (ok bool, why string) {
+// canTry reports whether a link is worth trying. If skipping it is a fallback, why gives the reason.
+func (s *consumerSession) canTry(kind link.Kind) (ok bool, why string) {
 	config, offer := &s.consumer.config, s.offer
 	switch {
 	case !config.allows(kind):
@@ -49,7 +49,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 		}
 		return s.failed(ctx, failure, s.why.err(c.config.strict() || s.offer.Strict))
 	}
-	if ok, why := s.reaches(kind); !ok {
+	if ok, why := s.canTry(kind); !ok {
 		return unusable(flow.LinkUnusable, why)
 	}
 
@@ -81,8 +81,8 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	return s.done(ctx)
 }
 
-// ringHasChanged reports whether the producer has just left the ring that a dial was for. Its listeners are then
-// gone, which says nothing about the link.
+// ringHasChanged reports whether the producer has just replaced the ring that a dial was for. The dial then failed
+// because the ring's listeners are gone, and the link itself may be fine.
 func (s *consumerSession) ringHasChanged(ctx context.Context, step flow.Step) bool {
 	offer, err := s.fetchOffer(ctx, step)
 	if refusal, refused := errors.AsType[*control.Refusal](err); refused {
@@ -98,14 +98,14 @@ type joiner struct {
 	link    string
 
 	connection  control.ID // in the newest join
-	asked       time.Time  // for it
+	asked       time.Time  // when the newest join was sent
 	interrupted error      // a join failed for a reason other than the link
 }
 
 func (j *joiner) expired() bool { return !j.asked.IsZero() && time.Since(j.asked) >= link.SetupTimeout }
 
-// join implements link.Join. After a failure that was not the link's it asks no more, or the link would settle
-// for a worse way than the one that was cut short.
+// join implements link.Join. After a failure that was not caused by the link, it sends no more joins. Otherwise the
+// link would fall back to a worse mode for no good reason.
 func (j *joiner) join(ctx context.Context, request, reply any) error {
 	if j.interrupted != nil {
 		return j.interrupted
@@ -134,7 +134,7 @@ func (j *joiner) join(ctx context.Context, request, reply any) error {
 		return json.Unmarshal(accept.Reply, reply)
 	}
 	if ctx.Err() != nil {
-		return context.Cause(ctx) // the link gives up, and dial judges why
+		return context.Cause(ctx) // dial works out the cause
 	}
 	if refusal, ok := errors.AsType[*control.Refusal](err); !ok || refusal.Code != control.NoLink {
 		j.interrupted = err

@@ -14,8 +14,8 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A frameClock is time.Now at half the cost, for one goroutine's hot path. Between steps of the wall clock, which it
-// sees within 10 ms, the monotonic clock alone gives both readings.
+// A frameClock is time.Now at half the cost, for one goroutine's hot path. It reads only the monotonic clock, and
+// adds that to a wall-clock reading that it refreshes every 10 ms.
 type frameClock struct{ anchor time.Time }
 
 func (c *frameClock) now() time.Time {
@@ -26,12 +26,12 @@ func (c *frameClock) now() time.Time {
 	return c.anchor
 }
 
-// frameTimes times one frame's way to one consumer.
+// frameTimes holds the time of each phase of one frame, from its capture to its release by one consumer.
 type frameTimes struct {
 	// at holds when each phase began, and then when the last ended, by this host's clock.
 	at         [status.Phases + 1]int64
-	landed     int64         // in a staging buffer, or 0
-	taken      time.Duration // by the consumer's steady clock; 0 until then
+	landed     int64         // when it reached a staging buffer, or 0
+	taken      time.Duration // when the next stage took it, by Consumer.now; 0 until then
 	skew       clock.Skew    // to the clock of the host that captured it
 	sequence   uint64
 	size       uint32
@@ -40,7 +40,7 @@ type frameTimes struct {
 	span       trace.SpanID
 }
 
-// begin fills in the producer's part. The skew leads to the producer's clock.
+// begin fills in the producer's phases. The skew converts this host's clock to the producer's.
 func (f *frameTimes) begin(d *flow.Descriptor, skew clock.Skew) {
 	f.skew = skew.Then(clock.Skew{Offset: d.Skew, Error: d.SkewError})
 	ingested, published := d.Ingested-skew.Offset, d.Published-skew.Offset
@@ -51,7 +51,7 @@ func (f *frameTimes) begin(d *flow.Descriptor, skew clock.Skew) {
 	f.at[status.Capture], f.at[status.Stages], f.at[status.Credit], f.at[status.Transfer] = ingested, sent, published, d.Posted-skew.Offset
 }
 
-// arrive starts to time a frame that has just come. The skew leads to the producer's clock.
+// arrive starts to time a frame that has just arrived. The skew converts this host's clock to the producer's.
 func (f *frameTimes) arrive(d *flow.Descriptor, skew clock.Skew, attributes *spanAttributes, now, landed int64) {
 	if skew.Error != clock.Unknown {
 		skew.Offset = max(skew.Offset, d.Posted-now) // it cannot have come before it left
@@ -64,13 +64,13 @@ func (f *frameTimes) arrive(d *flow.Descriptor, skew clock.Skew, attributes *spa
 func (f *frameTimes) phase(i int) time.Duration { return time.Duration(f.at[i+1] - f.at[i]) }
 func (f *frameTimes) total() time.Duration      { return time.Duration(f.at[status.Phases] - f.at[0]) }
 
-// stamp gives a frame that is about to enter the consumer's pipeline its times, and its trace. With
-// a producer that does not trace, the consumer draws the sample: otherwise the sampler is nil.
+// arrival returns the times and the trace with which a frame enters the consumer's pipeline. The sampler is nil
+// unless the producer does not trace, in which case the consumer chooses which frames to trace.
 func (f *frameTimes) arrival(r *tracing.Recorder, sampler *tracing.Limiter, d *flow.Descriptor) pipeline.Arrival {
 	arrived := f.at[status.Queue]
 	a := pipeline.Arrival{Ingested: time.Unix(0, f.at[status.Capture]), Arrived: time.Unix(0, arrived), Skew: f.skew}
 	if traced(d) {
-		a.Trace = f.share(r, d)
+		a.Trace = f.continueTrace(r, d)
 	} else if sampler != nil && r.Sample(sampler, arrived) {
 		a.Trace = f.rebuild(r, "sampled", status.Queue)
 	}
@@ -84,7 +84,7 @@ func (f *frameTimes) arrival(r *tracing.Recorder, sampler *tracing.Limiter, d *f
 func (f *frameTimes) supersede(r *tracing.Recorder, d *flow.Descriptor, now int64) {
 	var t *tracing.Trace
 	if r != nil && traced(d) {
-		t = f.share(r, d)
+		t = f.continueTrace(r, d)
 	} else if r.SampleDrop(now) {
 		t = f.rebuild(r, "dropped", status.Queue)
 	}
@@ -95,22 +95,22 @@ func (f *frameTimes) supersede(r *tracing.Recorder, d *flow.Descriptor, now int6
 	}
 }
 
-// share returns the consumer's share in a trace that the producer began, with its transfer.
-func (f *frameTimes) share(r *tracing.Recorder, d *flow.Descriptor) *tracing.Trace {
-	t := share(r, d, f.skew.Offset, f.attributes.stream)
+// continueTrace returns the consumer's part of a trace that the producer began, starting with the transfer.
+func (f *frameTimes) continueTrace(r *tracing.Recorder, d *flow.Descriptor) *tracing.Trace {
+	t := continueTrace(r, d, f.skew.Offset, f.attributes.stream)
 	f.addPhase(t, status.Transfer)
 	return t
 }
 
-// rebuild begins a trace after the fact, with the phases before the given one. It returns nil if the
-// provider's sampler says no.
+// rebuild builds a trace after the fact, from the phases before until. It returns nil if the provider's sampler
+// refuses.
 func (f *frameTimes) rebuild(r *tracing.Recorder, reason string, until int) *tracing.Trace {
 	t := r.Begin(slices.Min(f.at[:until+1]), f.skew.Offset)
 	if t == nil {
 		return nil
 	}
-	t.Number(f.sequence)
-	t.OnStream(f.attributes.stream, int(f.size))
+	t.SetSequence(f.sequence)
+	t.SetStream(f.attributes.stream, int(f.size))
 	t.Annotate(attribute.String("penstock.rebuilt", reason))
 	for i := range until {
 		f.addPhase(t, i)
@@ -128,14 +128,15 @@ func (f *frameTimes) addPhase(t *tracing.Trace, i int) {
 	case status.Transfer:
 		s.Kind, s.Attributes = trace.SpanKindClient, f.attributes.transfer
 		if f.skew.Error != clock.Unknown {
-			s.Own = attribute.Float64("penstock.clock_error_us", float64(f.skew.Error)/1e3)
+			s.Extra = attribute.Float64("penstock.clock_error_us", float64(f.skew.Error)/1e3)
 		}
 	case status.Queue:
 		s.Attributes = f.attributes.consumer
 	case status.Hold:
 		s.Kind, s.Attributes = trace.SpanKindConsumer, f.attributes.hold
 	}
-	if t.Add(s); i == status.Transfer && f.landed != 0 {
+	t.Add(s)
+	if i == status.Transfer && f.landed != 0 {
 		t.Add(&tracing.Step{Name: "staging-in", Start: max(f.landed, s.Start), End: s.End, Parent: s, Attributes: f.attributes.consumer})
 	}
 }

@@ -13,7 +13,7 @@ import (
 
 // Times summarises how long frames took.
 type Times struct {
-	Count         uint64 // 0 in what a producer has heard
+	Count         uint64 // 0 at the producer, which is told only the quantiles
 	P50, P99, Max time.Duration
 	ClockError    uint32 // in nanoseconds, or clock.Unknown
 }
@@ -25,7 +25,7 @@ func timesOf(h *histogram.Histogram, clockError uint32) Times {
 // Micros gives a time in microseconds, to one decimal.
 func Micros(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
 
-// latencyStats times the frames that the next stage has taken up.
+// latencyStats holds the times of the frames that have reached the stage after Subscribe.
 type latencyStats struct {
 	clock frameClock // only for that stage's goroutine
 
@@ -36,7 +36,7 @@ type latencyStats struct {
 	phases      [status.Hold]histogram.Histogram
 }
 
-// add times a frame as the next stage takes it up. The steady time is the consumer's.
+// add records a frame that the next stage has just taken. The steady time is from Consumer.now.
 func (t *latencyStats) add(f *frameTimes, at time.Time, steady time.Duration) {
 	f.at[status.Hold], f.taken = at.UnixNano(), max(steady, 1)
 	t.Lock()
@@ -73,17 +73,17 @@ func (c *Consumer) phaseTimes() (phases [status.Phases]Times) {
 }
 
 const (
-	slowASecond = 8  // frames that may get a trace for being slow
-	slowListed  = 10 // the slowest of the last slowFor
-	slowFor     = time.Minute
+	slowPerSecond = 8  // frames that may get a trace for being slow
+	slowListed    = 10 // how many of the slowest frames of the last slowFor are listed
+	slowFor       = time.Minute
 )
 
-// releases times the frames whose slots have come back. Its methods are called with its lock held.
-type releases struct {
+// releaseStats holds the times of the frames that have been released. Its methods are called with its lock held.
+type releaseStats struct {
 	sync.Mutex
 	hold      histogram.Histogram
 	slow      []frameTimes  // the slowest of this second
-	floor     time.Duration // the quickest of those, once there are enough
+	floor     time.Duration // the quickest frame in slow
 	slowest   []frameTimes
 	exemplars [status.Phases + 1][len(status.Bounds) + 1]exemplar // the last is latency's
 
@@ -98,8 +98,8 @@ type exemplar struct {
 	span  [8]byte
 }
 
-// freed is told of each slot that comes free, and so of the end of the frame that was in it.
-func (r *releases) freed(now time.Duration, f *frameTimes) {
+// freed is called for each slot that becomes free, with the times of the frame that was in it.
+func (r *releaseStats) freed(now time.Duration, f *frameTimes) {
 	if r.starvedSince != 0 {
 		r.starved, r.starvedSince = r.starved+max(now-r.starvedSince, 0), 0
 	}
@@ -108,11 +108,12 @@ func (r *releases) freed(now time.Duration, f *frameTimes) {
 	}
 	held := max(now-f.taken, 0)
 	f.at[status.Phases], f.taken = f.at[status.Hold]+int64(held), 0
-	if r.hold.Add(held); f.trace.IsValid() {
-		r.exemplify(f)
+	r.hold.Add(held)
+	if f.trace.IsValid() {
+		r.addExemplars(f)
 	}
-	if len(r.slow) < slowASecond || f.total() > r.floor {
-		r.slow = keepSlowest(r.slow, f, slowASecond)
+	if len(r.slow) < slowPerSecond || f.total() > r.floor {
+		r.slow = keepSlowest(r.slow, f, slowPerSecond)
 		r.floor = r.slow[len(r.slow)-1].total()
 	}
 }
@@ -129,7 +130,7 @@ func keepSlowest(list []frameTimes, f *frameTimes, n int) []frameTimes {
 	return slices.Insert(list[:min(len(list), n-1)], i, *f)
 }
 
-func (r *releases) exemplify(f *frameTimes) {
+func (r *releaseStats) addExemplars(f *frameTimes) {
 	for i := range r.exemplars {
 		d := time.Duration(f.at[status.Hold] - f.at[0])
 		if i < status.Phases {
@@ -140,10 +141,10 @@ func (r *releases) exemplify(f *frameTimes) {
 	}
 }
 
-// reviewSlow ends a second. Its slowest frame gets a trace if it has none, and so do the next few if
-// they took more than twice the usual time.
+// reviewSlow is called once a second. It gives that second's slowest frame a trace, if it has none, and also the next
+// few if they took more than twice the usual time.
 func (c *Consumer) reviewSlow(now int64, usual time.Duration) {
-	var space [slowASecond]frameTimes
+	var space [slowPerSecond]frameTimes
 	r, recorder := &c.released, c.monitor.recorder
 	r.Lock()
 	slow := append(space[:0], r.slow...)
@@ -167,7 +168,7 @@ func (c *Consumer) reviewSlow(now int64, usual time.Duration) {
 	r.slowest = slices.DeleteFunc(r.slowest, func(f frameTimes) bool { return time.Duration(now-f.at[status.Phases]).Abs() > slowFor })
 	for i := range slow {
 		if slow[i].trace.IsValid() {
-			r.exemplify(&slow[i])
+			r.addExemplars(&slow[i])
 		}
 	}
 	if len(slow) > 0 { // one a second, or one stall would fill the list
@@ -175,7 +176,7 @@ func (c *Consumer) reviewSlow(now int64, usual time.Duration) {
 	}
 }
 
-func (r *releases) listSlowest(now int64) (frames []status.Frame) {
+func (r *releaseStats) listSlowest(now int64) (frames []status.Frame) {
 	for _, f := range r.slowest {
 		frame := status.Frame{Sequence: f.sequence, Age: time.Duration(now - f.at[status.Phases]).Seconds(), Total: Micros(f.total())}
 		for i := range frame.Phases {

@@ -13,7 +13,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/tcplink"
 )
 
-// linkPreference lists the links, best first.
+// linkPreference lists the links, best first. A new link is registered here.
 var linkPreference = []link.Kind{locallink.Kind, rdmalink.Kind, tcplink.Kind}
 
 func (c *Config) allows(kind link.Kind) bool { return c.Link == "" || c.Link == kind.Name }
@@ -25,14 +25,15 @@ func (c *Config) lacksEncryption(kind link.Kind) bool {
 	return c.Options.RequireEncrypted && kind.Name == link.RDMA
 }
 
-// namesNIC reports whether the user chose a NIC, and so must hear at once if it cannot be used.
+// namesNIC reports whether the user chose a NIC. If that NIC cannot be used, that is an error and not a fallback.
 func (c *Config) namesNIC() bool { return c.Options.Device != "" || c.Options.GIDIndex != nil }
 
+// strict reports whether the user has ruled some paths out, so that finding none is ErrNoPath.
 func (c *Config) strict() bool {
 	return c.Link != "" || c.Options.RequireZeroCopy || c.Options.RequireEncrypted
 }
 
-// reasons gathers why each link that was tried cannot be had.
+// reasons collects why each link that was tried cannot be used.
 type reasons []string
 
 func (r *reasons) add(kind string, why any) { *r = append(*r, fmt.Sprintf("no %s: %v", kind, why)) }
@@ -46,7 +47,7 @@ func (r reasons) err(strict bool) error {
 	return fmt.Errorf("no link works: %v", r)
 }
 
-// listen opens every link that the config allows, and gives the reason for each of the rest.
+// listen opens every link that the config allows. It also returns, by name, why each of the others is not available.
 func (c *Config) listen(source link.Source, o link.Options) (map[string]link.Listener, map[string]string, error) {
 	listeners, missing := map[string]link.Listener{}, map[string]string{}
 	var why reasons
@@ -98,7 +99,7 @@ func (l *fallbackLog) note(reason string) {
 	if l.seen[reason] {
 		return
 	}
-	if l.seen == nil || len(l.seen) >= 256 { // some reasons quote peers, so they are not few
+	if l.seen == nil || len(l.seen) >= 256 { // bounded, because some reasons quote peers
 		l.seen = map[string]bool{}
 	}
 	l.seen[reason] = true

@@ -3,6 +3,7 @@ package stream
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -14,33 +15,34 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A monitor answers for one end of a stream. The frames' way only adds to totals: what is recent is
-// the difference between two readings of them.
+// A monitor reports the status of one end of a stream. The hot path only adds to totals. The monitor reads those once
+// a second, and gets recent rates and quantiles from the difference between two readings.
 type monitor struct {
 	// Set when the end's stage first opens.
 	id         control.ID
 	stream     string
 	node       *pipeline.Node
 	recorder   *tracing.Recorder
-	stages     []*pipeline.Node // those that the end tells of
+	stages     []*pipeline.Node // the stages before Publish, or after Subscribe
 	attributes []attribute.KeyValue
 	end        monitored
+	prepared   atomic.Bool
 
 	mu            sync.Mutex // taken before the end's own
 	now, second   reading
-	older, newer  reading // the recent past runs from the older
+	older, newer  reading // taken windowSeconds apart; recent figures are measured from older
 	history       []status.Point
 	seconds       int64
-	frames, bytes uint64 // the most that any reading has had
+	frames, bytes uint64 // the highest of any reading
 	scratch       histogram.Histogram
 }
 
 // monitored is a Producer or a Consumer.
 type monitored interface {
 	read(*reading)
-	// status gives what a reading does not hold.
+	// status fills in the fields that do not come from a reading.
 	status(*status.End, status.Query)
-	// tick is called once a second, and at the end, with a frame's usual time from capture to release.
+	// tick is called once a second, and at the end, with the median time from capture to release.
 	tick(usual time.Duration)
 }
 
@@ -58,14 +60,15 @@ func (r *reading) setDrops(dropped ...map[string]uint64) {
 	r.dropped, r.lost = 0, 0
 	for _, causes := range dropped {
 		for cause, n := range causes {
-			if r.dropped += n; !tracing.Intended(cause) {
+			r.dropped += n
+			if !tracing.Intended(cause) {
 				r.lost += n
 			}
 		}
 	}
 }
 
-const markEvery = 5 // seconds
+const windowSeconds = 5
 
 // prepare is called once, before anything else.
 func (m *monitor) prepare(env *pipeline.Env, stream string, end monitored) {
@@ -75,12 +78,21 @@ func (m *monitor) prepare(env *pipeline.Env, stream string, end monitored) {
 	m.read(&m.second)
 	m.read(&m.older)
 	m.read(&m.newer)
-	status.Register(env.Context(), m.id, m.look)
+	status.Register(env.Context(), m.id, m.status)
+	m.prepared.Store(true)
+}
+
+// Status returns the end's status with its histograms, or false if its stage has not opened yet.
+func (m *monitor) Status() (status.End, bool) {
+	if !m.prepared.Load() {
+		return status.End{}, false
+	}
+	return m.status(status.Query{Histograms: true}), true
 }
 
 // start answers queries, and keeps the history, until stop is called.
 func (m *monitor) start(stream control.Stream) (stop func(), err error) {
-	stopAnswering, err := status.Answer(stream, m.look)
+	stopAnswering, err := status.Answer(stream, m.status)
 	if err != nil {
 		return nil, err
 	}
@@ -106,7 +118,7 @@ func (m *monitor) start(stream control.Stream) (stop func(), err error) {
 func (m *monitor) read(r *reading) {
 	r.at = time.Now()
 	m.end.read(r)
-	// A frame that has been counted may yet be dropped by a later stage, but a counter must not fall.
+	// A later stage may drop a frame that has been counted, but a metric's counter must never decrease.
 	m.frames, m.bytes = max(m.frames, r.frames), max(m.bytes, r.bytes)
 	r.frames, r.bytes = m.frames, m.bytes
 	if r.stages == nil {
@@ -145,10 +157,11 @@ func (m *monitor) endSecond() (usual time.Duration) {
 		P50: float32(latency.P50), P99: float32(latency.P99),
 	})
 	typical := m.quantiles(&m.now.latency, &m.older.latency).P50 + m.quantiles(&m.now.phases[status.Hold], &m.older.phases[status.Hold]).P50
-	// The time before the first frame is no part of a rate.
-	if idle := m.now.frames == 0; idle || m.seconds%markEvery == 0 {
+	// Restart the window until the first frame, so that the wait for it does not lower the rates.
+	if idle := m.now.frames == 0; idle || m.seconds%windowSeconds == 0 {
 		m.older, m.newer = m.newer, m.older
-		if m.read(&m.newer); idle {
+		m.read(&m.newer)
+		if idle {
 			m.read(&m.older)
 		}
 	}
@@ -156,7 +169,7 @@ func (m *monitor) endSecond() (usual time.Duration) {
 	return time.Duration(typical * 1e3)
 }
 
-func (m *monitor) look(q status.Query) status.End {
+func (m *monitor) status(q status.Query) status.End {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	now, then := &m.now, &m.older

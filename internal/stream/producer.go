@@ -16,21 +16,21 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A Producer is a pipeline's sink that offers its frames as a stream. The pipeline opens it again for each
-// format, and the stream goes on.
+// A Producer is a pipeline sink that publishes its frames as a stream. The pipeline reopens it for each new format,
+// while the stream continues.
 type Producer struct {
 	stream  control.Stream
 	config  Config
 	monitor monitor
 	owner   atomic.Pointer[pipeline.Node]
-	session atomic.Pointer[producerSession] // from the first opening on
+	session atomic.Pointer[producerSession] // set when the stage first opens
 
 	// These belong to the stage's goroutine.
 	clock      frameClock
 	descriptor flow.Descriptor // filled in place, as building a new one for each frame shows in profiles
 	format     *format
-	source     *pipeline.Node  // whose losses are the stream's
-	losses     pipeline.Losses // as far as they have been counted
+	source     *pipeline.Node  // the source whose losses the stream reports
+	losses     pipeline.Losses // how many of those have been reported
 	stopping   <-chan struct{}
 }
 
@@ -66,7 +66,7 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 		return nil, err
 	}
 	if node := env.Node(); !p.owner.CompareAndSwap(nil, node) && p.owner.Load() != node {
-		return nil, errors.New("this Publisher is another stage's already: call Publish for each")
+		return nil, errors.New("this Publisher is already used by another stage: call Publish for each")
 	}
 	in := env.Inputs()[0]
 	p.stopping = ctx.Done()
@@ -91,7 +91,7 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 	if first {
 		err = p.start(ctx, env, s)
 	} else {
-		err = s.use(env, p.format)
+		err = s.setInput(env, p.format)
 	}
 	env.OnEnd(func(ctx context.Context, end pipeline.End) error {
 		if reopening = end.Reopening; reopening {
@@ -117,12 +117,12 @@ func (p *Producer) newSession(env *pipeline.Env, live bool) *producerSession {
 	return s
 }
 
-// start claims the stream's name, and returns when the consumers that it waits for have joined.
+// start claims the stream's name, and returns when enough consumers have joined.
 func (p *Producer) start(ctx context.Context, env *pipeline.Env, s *producerSession) error {
 	if err := s.checkName(ctx); err != nil {
 		return err
 	}
-	if err := s.use(env, p.format); err != nil {
+	if err := s.setInput(env, p.format); err != nil {
 		return err
 	}
 	if err := s.listen(); err != nil {
@@ -145,13 +145,13 @@ func (p *Producer) start(ctx context.Context, env *pipeline.Env, s *producerSess
 	}
 	err = s.awaitConsumers(ctx, n)
 	if errors.Is(err, pipeline.ErrDrain) {
-		return nil // no frame will come, but those who have joined are owed END
+		return nil // no frame will come, but the consumers that have joined must still get END
 	}
 	return err
 }
 
-// handle offers a frame. It does not wait for credit: the frame keeps its slot meanwhile, and so it
-// is the stage that owns the ring that waits.
+// handle offers a frame to the consumers. It does not wait for credit. The frame keeps its slot until it is sent, so
+// the stage that owns the ring is the one that waits.
 func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Frame) error {
 	now, origin, spans := p.clock.now(), f.Origin(), f.Spans()
 	d := &p.descriptor
@@ -162,11 +162,11 @@ func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Fr
 	d.InStages = uint32(min(max(d.Published-origin.Sent, 0)/flow.InStagesUnit, math.MaxUint32))
 	d.MetadataLen = byte(copy(d.Metadata[:], f.Metadata()))
 	if spans != nil {
-		spans.OnStream(p.monitor.attributes, int(d.Length))
+		spans.SetStream(p.monitor.attributes, int(d.Length))
 		root := spans.Context()
 		d.TraceID, d.SpanID, d.TraceFlags = root.TraceID(), root.SpanID(), byte(root.TraceFlags())
 	}
-	if p.source == nil { // after a join, the frames' own source is that of the leading input
+	if p.source == nil { // after a join of several sources, follow the one that the first frame inherits from
 		p.source = origin.Source
 	}
 	var lost flow.SourceLosses

@@ -20,7 +20,7 @@ const (
 	maxRequests = 4   // that one connection may have waiting for an answer
 )
 
-// A producerConn is the producer's end of one link to one consumer, from its join until it is fenced.
+// A producerConn is the producer's end of one connection to a consumer, from the join until the link is closed.
 type producerConn struct {
 	session  *producerSession
 	ring     *sourceRing
@@ -37,13 +37,13 @@ type producerConn struct {
 	sender link.Sender
 	inBand *control.InBand
 
-	// Under the session's lock. All but the status are constant once it is admitted.
+	// Under the session's lock. Only status changes after the consumer is admitted.
 	admitted   bool
 	status     []byte
 	attributes *spanAttributes // nil for a preview
 	counter    bytecount.Flow
 
-	format  uint32 // the consumer's newest; from its admission on, only for writeLoop
+	format  uint32 // the newest format that the consumer has; after admission, only for writeLoop
 	sending []byte // only for tickLoop
 }
 
@@ -72,10 +72,11 @@ func (c *producerConn) open(r *control.Ready) {
 	}
 }
 
-// run is the connection's goroutine. Accepting can take a while, so it is not done on the requester's.
+// run is the connection's goroutine. It accepts the link too, because that can be slow, and must not block the
+// handler of the join.
 func (c *producerConn) run(from requester) {
 	s := c.session
-	defer c.forget()
+	defer c.cleanUp()
 	layout := gpuring.Layout{Slots: c.join.Slots, SlotSize: c.join.SlotBytes, Stride: c.join.Stride}
 	sender, reply, err := c.ring.listeners[c.join.Link].Accept(c.join.Request, layout)
 	if err != nil {
@@ -83,7 +84,7 @@ func (c *producerConn) run(from requester) {
 		c.failOnFault(err)
 		return
 	}
-	// Closing is what ends a write that is blocked, so it cannot wait for this goroutine.
+	// Only Close can end a blocked write, so it must run on another goroutine.
 	closed := make(chan struct{})
 	context.AfterFunc(c.ctx, func() {
 		sender.Close()
@@ -105,7 +106,7 @@ func (c *producerConn) run(from requester) {
 			s.refusals.note(c.consumer, err)
 		}
 		c.failOnFault(err)
-		return // the consumer hears why from the link, and tries the next way
+		return // the link tells the consumer why, and the consumer falls back
 	}
 	sender.Start(c)
 	if err := c.writeLoop(); err != nil {
@@ -113,8 +114,8 @@ func (c *producerConn) run(from requester) {
 	}
 }
 
-// forget is called once the link is closed.
-func (c *producerConn) forget() {
+// cleanUp is called once the link is closed.
+func (c *producerConn) cleanUp() {
 	s := c.session
 	c.cancel()
 	c.expiry.Stop()
@@ -133,11 +134,11 @@ func (c *producerConn) forget() {
 	s.notify()
 }
 
-// writeLoop gives the link what the protocol has for it, until the connection ends.
+// writeLoop writes the frames that the protocol has queued for this connection, until the connection ends.
 func (c *producerConn) writeLoop() error {
 	s := c.session
 	var batch []link.Transfer
-	var formats []*format // that the batch needs
+	var formats []*format // the new formats in the batch
 	add := func(f offeredFrame, slot int, d *flow.Descriptor) {
 		if d.Format != c.format {
 			c.format, formats = d.Format, append(formats, f.format)
@@ -167,7 +168,8 @@ func (c *producerConn) writeLoop() error {
 		for i := range batch {
 			d := &batch[i].Descriptor
 			bytes += int(d.Length)
-			if d.Posted = now; traced(d) {
+			d.Posted = now
+			if traced(d) {
 				c.tracePosted(&batch[i])
 			}
 		}
@@ -239,8 +241,8 @@ func (c *producerConn) serve(p *control.Packet) error {
 	return nil
 }
 
-// failOnFault ends the session if the link's error says that the ring's GPU has failed: no link
-// can read the ring any more. A ring in host memory can still be sent another way.
+// failOnFault fails the session if the ring's GPU has faulted, because no link can read the ring any more. A ring in
+// host memory can still be sent by another link.
 func (c *producerConn) failOnFault(err error) {
 	if errors.Is(err, gpu.ErrFault) && c.ring.memory().OnDevice() {
 		c.session.fail(err)

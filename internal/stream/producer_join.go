@@ -8,8 +8,9 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"sync"
-	"time"
+	"sync/atomic"
+
+	"golang.org/x/time/rate"
 
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
@@ -20,14 +21,15 @@ const maxHalfOpen = 256
 
 var errNewRing = errors.New("the stream's producer is moving to a new ring")
 
-// A requester is whoever has sent a set-up message, over NATS or on a connection.
+// A requester is the sender of a set-up message, over NATS or on a connection.
 type requester struct {
 	name   string
 	onLink bool
 	reply  func(control.Message)
 }
 
-// decode reads a request for this epoch. It reports false, having answered if that is due, for any other.
+// decode reads a request, and reports whether it is for this session. It refuses a malformed request, and ignores one
+// for another epoch.
 func (s *producerSession) decode(data []byte, from requester, into control.Message, header *control.Header) bool {
 	if err := control.Decode(data, into); err != nil {
 		s.refuse(from, control.Denied, err)
@@ -97,19 +99,19 @@ func (s *producerSession) formatNumbered(n uint32) *format {
 	return nil
 }
 
-// onJoin starts a half-open connection, in place of any other that its consumer has.
+// onJoin starts a half-open connection, and cancels any other half-open one of the same consumer.
 func (s *producerSession) onJoin(data []byte, from requester) {
 	var join control.Join
 	if !s.decode(data, from, &join, &join.Header) {
 		return
 	}
 	from.name = join.Consumer.String()
-	if code, err := s.begin(&join, from); err != nil {
+	if code, err := s.startConn(&join, from); err != nil {
 		s.refuse(from, code, err)
 	}
 }
 
-func (s *producerSession) begin(join *control.Join, from requester) (code string, err error) {
+func (s *producerSession) startConn(join *control.Join, from requester) (code string, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch size := s.ring.source.SlotSize; {
@@ -145,7 +147,7 @@ func (s *producerSession) onReady(c *producerConn, data []byte, from requester) 
 	switch err := s.admit(c, &r); {
 	case err == nil:
 		from.reply(&control.Header{Epoch: s.epoch})
-	case c.ctx.Err() != nil: // the consumer hears that from the link
+	case c.ctx.Err() != nil: // the consumer sees the link close
 	case errors.Is(err, flow.ErrEnding):
 		s.refuse(from, control.Ending, err)
 	case errors.Is(err, flow.ErrEvicted):
@@ -172,16 +174,16 @@ func (s *producerSession) admit(c *producerConn, r *control.Ready) (err error) {
 			return context.Canceled
 		}
 		if err = s.flow.Admit(s.now(), c.id, request); err == nil {
-			s.welcome(c, r)
-		} else if !errors.Is(err, flow.ErrFencing) || !s.sleep(c.ctx.Done()) {
+			s.recordAdmission(c, r)
+		} else if !errors.Is(err, flow.ErrFencing) || !s.waitForChange(c.ctx.Done()) {
 			return err
 		}
 	}
 	return nil
 }
 
-// welcome records a connection that the protocol has admitted. The caller holds the lock.
-func (s *producerSession) welcome(c *producerConn, r *control.Ready) {
+// recordAdmission records a connection that the protocol has admitted. The caller holds the lock.
+func (s *producerSession) recordAdmission(c *producerConn, r *control.Ready) {
 	r.Path.Link = c.join.Link
 	c.open(r)
 	s.halfOpen--
@@ -217,25 +219,21 @@ func (s *producerSession) prunePeers() {
 	}
 }
 
-// A refusalLog logs the peers that were turned away: ten lines a second, so that a stranger cannot fill a disk.
+// A refusalLog logs the peers that were refused. It is rate-limited, so that a stranger cannot fill the disk.
 type refusalLog struct {
-	log *slog.Logger
+	log      *slog.Logger
+	limiter  *rate.Limiter
+	unlogged atomic.Int64
+}
 
-	mu              sync.Mutex
-	second          int64
-	passed, skipped int
+func newRefusalLog(log *slog.Logger) *refusalLog {
+	return &refusalLog{log: log, limiter: rate.NewLimiter(10, 10)}
 }
 
 func (l *refusalLog) note(peer string, reason error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if second := time.Now().Unix(); second != l.second {
-		l.second, l.passed = second, 0
-	}
-	if l.passed++; l.passed > 10 {
-		l.skipped++
+	if !l.limiter.Allow() {
+		l.unlogged.Add(1)
 		return
 	}
-	l.log.Warn("refused a peer", "peer", peer, "reason", control.Printable(reason.Error(), 2048), "unlogged", l.skipped)
-	l.skipped = 0
+	l.log.Warn("refused a peer", "peer", peer, "reason", control.Printable(reason.Error(), 2048), "unlogged", l.unlogged.Swap(0))
 }

@@ -10,19 +10,19 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A sourceRing is the ring that a producer's frames come from, with the listeners that can read it. It lasts
-// until the stream has moved on and its last connection is fenced, so a frozen consumer holds nobody up.
+// A sourceRing is the ring that a producer's frames come from, with the listeners that can read it. After the stream
+// moves to a new ring, the old one lasts until its last connection closes, so a frozen consumer delays nobody else.
 type sourceRing struct {
 	source    link.Source
 	listeners map[string]link.Listener
 	offers    map[string]json.RawMessage
-	missing   map[string]string // why each other link cannot be had
+	missing   map[string]string // why each of the other links is not available
 	users     atomic.Int32      // the session, and the connections
-	free      func()            // lets the buffer go, which must outlive its registrations
+	free      func()            // releases the buffer, which must outlive its registrations
 
 	// Under the session's lock.
 	number   uint32
-	first    *format // that of its first frame
+	first    *format // the format of its first frame
 	retiring bool    // it takes no more joins
 	staged   bool    // a connection copies through pinned memory
 }
@@ -41,8 +41,9 @@ func (r *sourceRing) release() error {
 	return closeAll(r.listeners)
 }
 
-// use takes up the format and the ring of a newly opened stage. A format that fits the present ring costs nothing more.
-func (s *producerSession) use(env *pipeline.Env, f *format) error {
+// setInput switches to the format and the ring of a newly opened stage. If the ring is the same, consumers stay
+// connected.
+func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 	in := env.Inputs()[0]
 	s.mu.Lock()
 	s.env = env
@@ -53,7 +54,7 @@ func (s *producerSession) use(env *pipeline.Env, f *format) error {
 		s.noteStaging()
 		return nil
 	}
-	// A lossless consumer may need a frame again, and only a connection to its own ring could send it.
+	// Drain first: a lossless consumer may need a frame resent, which only a connection to the old ring can do.
 	err := s.await(env.Context(), s.flow.Drained)
 	if old != nil {
 		old.retiring = true

@@ -18,15 +18,15 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A producerSession is one epoch of a stream. It runs the protocol's producer under its lock, and does the
-// I/O that this asks for outside it.
+// A producerSession is one run of a stream's producer, identified by its epoch. It drives a flow.Producer under its
+// lock, and does the resulting I/O outside the lock.
 type producerSession struct {
 	stream    control.Stream
 	config    *Config
 	log       *slog.Logger
 	recorder  *tracing.Recorder // nil without tracing
 	fallbacks fallbackLog
-	refusals  refusalLog
+	refusals  *refusalLog
 	epoch     control.ID
 	started   time.Time
 	live      bool
@@ -40,33 +40,33 @@ type producerSession struct {
 
 	// These belong to the stage's goroutine.
 	cleanup     []func()
-	natsAddress string // by which NATS was last reached
+	natsAddress string // the local address of the last NATS connection
 
-	mu        sync.Mutex
-	flow      *flow.Producer[offeredFrame]
-	env       *pipeline.Env // the stage's newest
-	ring      *sourceRing
-	format    *format
-	described *format // the last that went out in an offer, so that its attributes can be fetched
-	conns     map[uint64]*producerConn
-	peers     map[uint64]*peer // by member
-	halfOpen  int
-	due       time.Duration   // when flow wants its next Tick
-	outbox    []*producerConn // those with a status to send
-	changed   chan struct{}   // closed, and replaced, when there is news for a waiter
-	alone     time.Duration   // when the last consumer went
-	ending    bool
-	closed    bool
+	mu         sync.Mutex
+	flow       *flow.Producer[offeredFrame]
+	env        *pipeline.Env // the stage's newest
+	ring       *sourceRing
+	format     *format
+	described  *format // the last format sent in an offer, kept so that consumers can fetch its attributes
+	conns      map[uint64]*producerConn
+	peers      map[uint64]*peer // by member
+	halfOpen   int
+	due        time.Duration   // when flow wants its next Tick
+	outbox     []*producerConn // those with a status to send
+	changed    chan struct{}   // closed and replaced to wake waitForChange
+	aloneSince time.Duration   // when the last consumer left
+	ending     bool
+	closed     bool
 
 	frames, bytes uint64
 	first, last   time.Time
 }
 
-// A peer is what the protocol does not know about a member.
+// A peer holds the details of a consumer that package flow does not need.
 type peer struct {
 	process    control.Process
 	path       *status.Path
-	ring       uint32 // that its newest connection reads
+	ring       uint32 // the ring that its newest connection reads
 	reconnects uint64
 	attributes *spanAttributes // nil for a preview
 }
@@ -76,7 +76,7 @@ func newProducerSession(stream control.Stream, config *Config, recorder *tracing
 		stream: stream, config: config, log: stream.Log, recorder: recorder, epoch: control.NewID(), started: time.Now(), live: live,
 		tick: make(chan struct{}, 1), conns: map[uint64]*producerConn{}, peers: map[uint64]*peer{}, changed: make(chan struct{}), due: never,
 	}
-	s.fallbacks.log, s.refusals.log = s.log, s.log
+	s.fallbacks.log, s.refusals = s.log, newRefusalLog(s.log)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.failed, s.fail = context.WithCancelCause(context.Background())
 	s.flow = flow.NewProducer[offeredFrame](flowHost{s}, config.grace())
@@ -125,7 +125,7 @@ func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.So
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.config.PauseWhenAlone && !s.flow.Subscribed() {
-		if !s.sleep(stopping) {
+		if !s.waitForChange(stopping) {
 			break
 		}
 	}
@@ -195,18 +195,18 @@ func (s *producerSession) awaitConsumers(ctx context.Context, n int) error {
 	return s.await(ctx, func() bool { return s.flow.Consumers() >= n })
 }
 
-// await returns when the condition is true. The caller holds the lock, which is let go meanwhile.
+// await returns when the condition is true. The caller holds the lock, which is released while waiting.
 func (s *producerSession) await(ctx context.Context, condition func() bool) error {
 	for !condition() {
-		if !s.sleep(ctx.Done()) {
+		if !s.waitForChange(ctx.Done()) {
 			return cmp.Or(context.Cause(s.failed), context.Cause(ctx))
 		}
 	}
 	return nil
 }
 
-// sleep waits, without the lock, until something changes. It reports false if done closes or the session fails.
-func (s *producerSession) sleep(done <-chan struct{}) bool {
+// waitForChange releases the lock until the next notify. It reports false if done closes or the session fails.
+func (s *producerSession) waitForChange(done <-chan struct{}) bool {
 	changed := s.changed
 	s.mu.Unlock()
 	defer s.mu.Lock()
@@ -238,8 +238,8 @@ func (s *producerSession) tickLoop() {
 		}
 		wake := s.due
 		if d := s.config.Timeout; d > 0 && s.flow.Consumers() == 0 && !s.ending {
-			if now < s.alone+d {
-				wake = min(wake, s.alone+d)
+			if now < s.aloneSince+d {
+				wake = min(wake, s.aloneSince+d)
 			} else {
 				s.fail(fmt.Errorf("%w: %s had no consumer for %v", ErrNoPeer, s.stream.Name, d))
 			}
@@ -249,7 +249,7 @@ func (s *producerSession) tickLoop() {
 			c.sending, c.status = c.status, c.sending[:0]
 		}
 		select {
-		case <-s.tick: // for what has just been seen to
+		case <-s.tick: // this pass has already handled that wake-up
 		default:
 		}
 		s.mu.Unlock()
@@ -268,7 +268,7 @@ func (s *producerSession) tickLoop() {
 	}
 }
 
-// flowHost is the session as the protocol sees it. Its methods are called with the lock held.
+// flowHost implements flow.Host for a session. Its methods are called with the session's lock held.
 type flowHost struct{ session *producerSession }
 
 func (h flowHost) Wake(id uint64)       { signal(h.session.conns[id].wake) }
@@ -282,7 +282,7 @@ func (h flowHost) Send(id uint64, message []byte) {
 	if len(c.status) == 0 {
 		s.outbox = append(s.outbox, c)
 	}
-	c.status = append(c.status[:0], message...) // each says all that the one before did
+	c.status = append(c.status[:0], message...) // a newer status replaces an unsent one
 	signal(s.tick)
 }
 
@@ -314,6 +314,6 @@ func (h flowHost) Gone(a flow.Account) {
 		s.log.Warn("consumer evicted: it was silent for the grace period", "consumer", who,
 			"grace", s.config.grace(), "frames", a.Delivered, "unconfirmed", a.Unconfirmed)
 	}
-	s.alone = s.now()
+	s.aloneSince = s.now()
 	signal(s.tick)
 }

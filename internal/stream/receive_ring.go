@@ -17,32 +17,32 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A consumer that keeps every frame of a live stream rides out a stall of recordFor, within recordBytes. Where
-// the format states no rate, it gets a quarter of that memory.
+// A consumer that records a live stream gets a ring that covers a stall of recordFor, but of at most recordBytes.
+// If the format states no rate, the ring has a quarter of recordBytes.
 const (
 	recordFor   = 5 * time.Second
 	recordBytes = 1 << 30
 )
 
-// A receiveRing is a subscription's ring. It claims each slot as it comes free, lends it to the protocol,
-// and sends it into the pipeline when a frame has landed in it.
+// A receiveRing is the ring that a subscription receives into. It claims each slot as it becomes free, offers it to
+// the protocol, and sends it into the pipeline once a frame has arrived in it.
 type receiveRing struct {
 	link.Ring
 	sub    *subscription
-	number uint32 // the producer's ring, for which it was made
+	number uint32 // the number of the producer's ring that it was made for
 	output *pipeline.Output
-	users  atomic.Int32 // of its memory: the pipeline, and a connection, which may have registered it
+	users  atomic.Int32 // references to its memory: the pipeline's, and each connection's
 
 	stopClaiming, stopNewest func() // each waits for its goroutine
 	newest                   chan struct{}
 
-	// sending keeps the frames in order, though they are sent outside the subscription's lock. It is taken first.
+	// sending keeps frames in order while they are sent outside the subscription's lock. Take it before that lock.
 	sending sync.Mutex
 	format  *format       // the output's
-	waiting arrival       // the frame that the latest policy holds back, if it has a Transfer
-	held    link.Transfer // that one's
+	waiting arrival       // the frame that the latest policy is holding back; none if its Transfer is nil
+	held    link.Transfer // the storage for waiting.Transfer
 
-	// Under the subscription's lock. From its arrival until it is free again, a slot is its frame's.
+	// Under the subscription's lock, except that a slot's entry belongs to its frame from arrival until release.
 	slots   []ringSlot
 	claimed int
 }
@@ -57,7 +57,7 @@ type ringSlot struct {
 type arrival struct {
 	*link.Transfer
 	format     *format
-	lostBefore uint64 // frames, since the one before it
+	lostBefore uint64 // how many frames were lost since the previous one
 }
 
 type slotState byte
@@ -82,11 +82,11 @@ func (s *subscription) ringLayout(offer *control.Offer) (gpuring.Layout, error) 
 	return gpuring.NewLayout(min(max(slots, layout.Slots), gpuring.MaxSlots), offer.SlotBytes)
 }
 
-// allocate gives the ring its memory, and returns it as the pipeline takes it.
+// allocate allocates the ring's memory, and wraps it for the pipeline.
 func (r *receiveRing) allocate(memory gpu.Memory, shared bool) (ring *gpuring.Ring, err error) {
 	bytes := link.RingBytes(r.Layout)
 	if shared {
-		r.Buffer, _ = memory.AllocShared(bytes) // without it, the local link says so
+		r.Buffer, _ = memory.AllocShared(bytes) // if this fails, the local link reports why it cannot be used
 	}
 	if r.Buffer == nil {
 		if r.Buffer, err = memory.Alloc(bytes); err != nil {
@@ -106,7 +106,8 @@ func (r *receiveRing) release() {
 	}
 }
 
-// openRing replaces the ring, opens the stages after it, and starts to claim its slots. No frame is arriving.
+// openRing replaces the ring, reopens the later stages, and starts to claim slots. The caller ensures that no frame
+// is arriving.
 func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	c, old := s.consumer, s.ring
 	first := &format{Format: offer.Format, number: offer.FormatNumber}
@@ -137,8 +138,8 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	}
 	s.ring, s.format = r, first
 	s.flow.NewRing(layout.Slots, offer.Slots)
-	s.flow.Summary.Released = s.flow.Received() // the stages have handled the old ring's frames, as they have opened anew
-	r.lend(nil)
+	s.flow.Summary.Released = s.flow.Received() // the stages have reopened, so they have handled the old ring's frames
+	r.offerSlots(nil)
 	r.stopClaiming, r.stopNewest = background(c.env.Context(), r.claimLoop), func() {}
 	if s.policy == flow.Latest {
 		r.stopNewest = background(c.env.Context(), r.sendNewestLoop)
@@ -154,14 +155,14 @@ func background(ctx context.Context, f func(context.Context)) (stop func()) {
 	return func() { cancel(); running.Wait() }
 }
 
-// close gives the ring up for good, if there is one. The frames in it stay as they are. It may be called again.
+// close stops using the ring, which may be nil. Frames that stages still hold stay valid. It may be called again.
 func (r *receiveRing) close() {
 	if r == nil {
 		return
 	}
 	r.stopClaiming()
 	r.stopNewest()
-	_ = r.sendWaiting() // it fails only if the stages after it have
+	_ = r.sendWaiting() // it fails only if a later stage has failed
 	s := r.sub
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -182,8 +183,9 @@ func (r *receiveRing) wanted() bool {
 	return r.sub.limit == 0 || r.sub.sent+uint64(r.claimed) < r.sub.limit
 }
 
-// lend gives the protocol a draft, if there is one, and every other slot that is free. The caller holds the lock.
-func (r *receiveRing) lend(first *pipeline.Draft) {
+// offerSlots gives the protocol the draft first, if that is not nil, and every other free slot. The caller holds the
+// subscription's lock.
+func (r *receiveRing) offerSlots(first *pipeline.Draft) {
 	s, released := r.sub, &r.sub.consumer.released
 	now := s.consumer.now()
 	released.Lock()
@@ -222,7 +224,7 @@ func (r *receiveRing) claimLoop(ctx context.Context) {
 			return
 		}
 		s.mu.Lock()
-		r.lend(&d)
+		r.offerSlots(&d)
 		s.wakeIfDue()
 	}
 	s.mu.Unlock()
@@ -232,7 +234,7 @@ func (r *receiveRing) claimLoop(ctx context.Context) {
 func (r *receiveRing) arrived(now time.Duration, a arrival) bool {
 	s := r.sub
 	if s.policy != flow.Latest {
-		r.spend(now, a.Slot)
+		r.countSent(now, a.Slot)
 		return true
 	}
 	if old := r.waiting.Transfer; old != nil {
@@ -247,21 +249,24 @@ func (r *receiveRing) arrived(now time.Duration, a arrival) bool {
 	return false
 }
 
-// spend counts a frame that is about to be sent. The caller holds the lock.
-func (r *receiveRing) spend(now time.Duration, index int) {
+// countSent counts a frame that is about to be sent into the pipeline. The caller holds the subscription's lock.
+func (r *receiveRing) countSent(now time.Duration, index int) {
 	s := r.sub
 	r.slots[index].state = slotSent
-	if r.claimed--; r.claimed == 0 {
+	r.claimed--
+	if r.claimed == 0 {
 		s.consumer.released.Lock()
 		s.consumer.released.starvedSince = now
 		s.consumer.released.Unlock()
 	}
-	if s.sent++; s.sent == s.limit {
+	s.sent++
+	if s.sent == s.limit {
 		s.flow.Leave()
 	}
 }
 
-// send passes a frame into the pipeline, behind its format if that is new. The caller holds r.sending, and not the lock.
+// send passes a frame into the pipeline, changing the format first if necessary. The caller holds r.sending, but not
+// the subscription's lock.
 func (r *receiveRing) send(a arrival) error {
 	s, slot := r.sub, &r.slots[a.Slot]
 	draft, d, env := slot.draft, &a.Descriptor, s.consumer.env
@@ -289,7 +294,7 @@ func (r *receiveRing) send(a arrival) error {
 	return draft.Send(int(d.Length))
 }
 
-// taken times a frame as the next stage takes it up.
+// taken records a frame's latency when the next stage starts to handle it.
 func (r *receiveRing) taken(f pipeline.Frame) {
 	c := r.sub.consumer
 	at := c.taken.clock.now()
@@ -307,7 +312,7 @@ func (r *receiveRing) sendWaiting() error {
 	}
 	r.waiting = arrival{}
 	s.mu.Lock()
-	r.spend(s.consumer.now(), a.Slot)
+	r.countSent(s.consumer.now(), a.Slot)
 	s.wakeIfDue()
 	s.mu.Unlock()
 	return r.send(a)
@@ -330,6 +335,6 @@ func (r *receiveRing) sendNewestLoop(ctx context.Context) {
 // flush sends the last frame, and waits until the pipeline has handled them all. No more will arrive.
 func (r *receiveRing) flush(ctx context.Context) error {
 	r.stopNewest()
-	_ = r.sendWaiting() // it fails only if the stages after it have
+	_ = r.sendWaiting() // it fails only if a later stage has failed
 	return r.output.Flush(ctx)
 }

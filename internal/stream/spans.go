@@ -17,7 +17,7 @@ import (
 
 func traced(d *flow.Descriptor) bool { return d.TraceID != [16]byte{} }
 
-// rootOf returns the span under which a frame's way over a stream lies.
+// rootOf returns the parent of the spans that a stream adds to a frame's trace.
 func rootOf(d *flow.Descriptor) trace.SpanContext {
 	return trace.NewSpanContext(trace.SpanContextConfig{
 		TraceID: d.TraceID, SpanID: d.SpanID, TraceFlags: trace.TraceFlags(d.TraceFlags), Remote: true,
@@ -50,7 +50,7 @@ type spanAttributes struct {
 
 func newSpanAttributes(stream string, consumer control.Process, group string, policy flow.Policy) *spanAttributes {
 	b := &spanAttributes{stream: streamAttributes(stream)}
-	// The stream again, as a frame that is published twice has the first one's on all its spans.
+	// Repeat the stream's attributes, because a frame that is published twice has the first stream's on all its spans.
 	b.consumer = append(slices.Clip(b.stream), attribute.String("penstock.consumer.process", consumer.String()), attribute.String("penstock.policy", string(policy)))
 	if group != "" {
 		b.consumer = append(b.consumer, attribute.String("messaging.consumer.group.name", group))
@@ -59,7 +59,7 @@ func newSpanAttributes(stream string, consumer control.Process, group string, po
 	return b
 }
 
-// addPath completes a consumer's attributes with the way that its frames take.
+// addPath adds the link, memory modes, NICs and GPUs to the attributes of the transfer span.
 func (b *spanAttributes) addPath(path link.Path, producerGPU, consumerGPU string) {
 	b.transfer = append(operation("receive", b.consumer...), attribute.Bool("penstock.zero_copy", path.ZeroCopy()))
 	for _, a := range [][2]string{
@@ -73,11 +73,11 @@ func (b *spanAttributes) addPath(path link.Path, producerGPU, consumerGPU string
 	}
 }
 
-// share returns a share, to be released, in the trace of a frame that has one.
-func share(r *tracing.Recorder, d *flow.Descriptor, offset int64, stream []attribute.KeyValue) *tracing.Trace {
+// continueTrace returns this process's part of a traced frame's trace. The caller must release it.
+func continueTrace(r *tracing.Recorder, d *flow.Descriptor, offset int64, stream []attribute.KeyValue) *tracing.Trace {
 	t := r.Continue(rootOf(d), offset)
-	t.Number(d.Sequence)
-	t.OnStream(stream, int(d.Length))
+	t.SetSequence(d.Sequence)
+	t.SetStream(stream, int(d.Length))
 	return t
 }
 
@@ -88,7 +88,7 @@ func (c *producerConn) tracePosted(transfer *link.Transfer) {
 		return
 	}
 	add := func(s *tracing.Step) {
-		t := share(r, &d, d.Skew, c.attributes.stream)
+		t := continueTrace(r, &d, d.Skew, c.attributes.stream)
 		t.Add(s)
 		t.Release()
 	}
@@ -110,7 +110,7 @@ func (s *producerSession) traceDrop(d *flow.Descriptor, member uint64, cause flo
 	}
 	var t *tracing.Trace
 	if traced(d) {
-		t = share(r, d, d.Skew, who.attributes.stream)
+		t = continueTrace(r, d, d.Skew, who.attributes.stream)
 	} else {
 		times := frameTimes{sequence: d.Sequence, size: d.Length, attributes: who.attributes}
 		times.begin(d, clock.Skew{})

@@ -11,11 +11,11 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A subscription is a consumer's identity at one producer, over all its rings and connections. It runs the
-// protocol's consumer under its lock.
+// A subscription is a consumer's identity at one producer, which lasts across reconnections and new rings. It drives
+// a flow.Consumer under its lock.
 type subscription struct {
 	consumer *Consumer
-	number   int // the session's for it
+	number   int // flow.Session's number for it
 	member   control.ID
 	epoch    control.ID
 	grace    time.Duration
@@ -28,17 +28,17 @@ type subscription struct {
 	changed  chan struct{} // for the session: there may be an ending, or a new ring
 
 	connectedTo uint32      // the producer's ring; only for the session
-	evicted     atomic.Bool // it must have been, as this process did not run for the grace period
+	evicted     atomic.Bool // this process was paused for the grace period, so the producer must have evicted it
 
 	mu         sync.Mutex
 	flow       *flow.Consumer
-	ring       *receiveRing   // the session, which alone changes it, reads it without the lock
+	ring       *receiveRing   // only the session changes it, so the session may read it without the lock
 	format     *format        // the newest frame's, or the ring's first
 	sent       uint64         // frames that have gone into the pipeline
 	before     pipeline.Stats // when the subscription began
 	superseded uint64
 	finished   bool
-	armed      time.Duration // when creditLoop will next look by itself
+	nextWake   time.Duration // when creditLoop's timer fires
 	summarized time.Duration
 }
 
@@ -61,28 +61,28 @@ func newSubscription(c *Consumer, number int, offer *control.Offer) *subscriptio
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if config.Limit > 0 {
-		s.limit = config.Limit - c.past.sent
+		s.limit = config.Limit - c.finished.sent
 	}
 	c.current, c.policy = s, s.policy
 	return s
 }
 
-// close gives up the ring, and leaves the counts to the consumer. Every connection has been closed.
+// close releases the ring, and adds the counts to the consumer's. The caller has closed every connection.
 func (s *subscription) close(uncounted bool) {
 	s.ring.close()
 	c := s.consumer
 	if missing, skipped := s.flow.Counts().Missing, s.flow.Skipped(); missing > skipped && s.policy != flow.Latest {
-		c.env.NoteGap(missing - skipped) // those after the last frame, for a relay's consumers
+		c.env.NoteGap(missing - skipped) // the frames missing after the last one, so that a relay's consumers count them
 	}
 	ending, _ := s.flow.Ending()
 	uncounted = uncounted || ending == flow.Running && s.evicted.Load()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s.addTo(&c.past, true)
-	c.past.uncounted, c.current = c.past.uncounted || uncounted && s.keepAll, nil
+	s.addTo(&c.finished, true)
+	c.finished.uncounted, c.current = c.finished.uncounted || uncounted && s.keepAll, nil
 }
 
-// addTo adds the subscription's counts to the totals. Once it is over, what has not been explained never will be.
+// addTo adds the subscription's counts to the totals. If it is over, frames still in flight count as unconfirmed.
 func (s *subscription) addTo(totals *consumerTotals, over bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -104,7 +104,7 @@ func (s *subscription) addTo(totals *consumerTotals, over bool) {
 }
 
 func (s *subscription) notePause(d time.Duration) {
-	if d >= s.grace-flow.Heartbeat { // the producer counts from the heartbeat before
+	if d >= s.grace-flow.Heartbeat { // the producer's timeout runs from the last heartbeat before the pause
 		s.evicted.Store(true)
 	}
 }
@@ -129,7 +129,7 @@ func (s *subscription) progress() (ending flow.Ending, reason string, mustMove b
 	return ending, reason, s.flow.MustMove()
 }
 
-// leave asks for END, and tells the producer whether that is on purpose.
+// leave asks the producer for END, and tells it whether this consumer has failed.
 func (s *subscription) leave(failed bool) {
 	failed = failed || s.consumer.env.Err() != nil
 	s.mu.Lock()
@@ -142,7 +142,7 @@ func (s *subscription) leave(failed bool) {
 	s.wakeIfDue()
 }
 
-// finish makes every further credit the answer to END, with the final counts.
+// finish turns every further credit into the acknowledgement of END, which carries the final counts.
 func (s *subscription) finish() {
 	env := s.consumer.env
 	failed, cancelled := env.Err() != nil, env.Context().Err() != nil
@@ -172,7 +172,7 @@ func (s *subscription) summarize(now time.Duration) {
 			summary.Superseded += n
 		case cause == flow.Abandoned.String():
 			summary.Abandoned += n
-		default: // a stage chose to
+		default: // a stage dropped them on purpose
 			summary.Filtered += n
 		}
 	}
@@ -181,10 +181,11 @@ func (s *subscription) summarize(now time.Duration) {
 	summary.P50, summary.P99, summary.Max, summary.ClockError = t.P50, t.P99, t.Max, t.ClockError
 }
 
-// wakeIfDue wakes whoever has something to do sooner than they mean to look. The caller holds the lock.
+// wakeIfDue wakes creditLoop if a credit is due before its timer fires, and the session if the stream has ended or
+// moved to a new ring. The caller holds the lock.
 func (s *subscription) wakeIfDue() {
-	if due := s.flow.Due(); due < s.armed {
-		s.armed = due
+	if due := s.flow.Due(); due < s.nextWake {
+		s.nextWake = due
 		signal(s.wake)
 	}
 	if ending, _ := s.flow.Ending(); ending != flow.Running || s.flow.MustMove() {

@@ -36,7 +36,7 @@ type Source struct {
 	Frames []Frame
 	Memory gpu.Memory // where its ring is; by default on the host
 	Slots  int        // the ring's depth; the default suits the frame size
-	Live   bool       // what the next stages are told; it waits for them all the same
+	Live   bool       // only tells the next stages so; the source still waits for free slots
 
 	returned chan struct{} // closed when every slot is back
 }
@@ -81,7 +81,7 @@ func (in *Source) Produce(ctx context.Context, env *pipeline.Env) error {
 	return nil
 }
 
-// open makes the ring itself, to learn when its last slot has come back.
+// open creates the ring itself, so that it can tell when every slot has been released.
 func (in *Source) open(env *pipeline.Env) (*pipeline.Output, error) {
 	in.returned = nil
 	format := in.Format
@@ -185,7 +185,7 @@ func record(ctx context.Context, p *pipeline.Pipeline, last *pipeline.Node, sour
 	return r, err
 }
 
-// leakGrace allows for a GPU's last releases, which come from another goroutine.
+// leakGrace allows time for the last releases of GPU frames, which happen on another goroutine.
 const leakGrace = 5 * time.Second
 
 func run(ctx context.Context, p *pipeline.Pipeline, sources ...pipeline.Source) error {

@@ -1,7 +1,7 @@
 package tracing_test
 
 import (
-	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -13,65 +13,59 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
-// Each delay is tried on a stream that keeps up, and on one that runs flat out, where the longest
-// phases are waits that the delay causes. The lab's test delays the wire.
-func TestAnInjectedDelayIsFoundAndNamed(t *testing.T) {
+// A slow machine can only make a phase longer, so this checks lower bounds alone. Package status tests the verdict
+// that follows from such times, and the lab's test delays the wire.
+func TestAnInjectedDelayIsMeasuredInItsPhase(t *testing.T) {
 	const delay = 40 * time.Millisecond
-	for _, c := range []struct{ at, phase, stage, says string }{
-		{"source", "capture", "", "capture, in the source"},
-		{"producer", "producer", "before", "the producer's stage “before”"},
-		{"consumer", "hold", "after", "the consumer's stage “after”"},
-		{"release", "hold", "", "the release"},
+	for _, c := range []struct{ at, phase, stage string }{
+		{"source", "capture", "source"},
+		{"producer", "producer", "before"},
+		{"consumer", "hold", "after"},
+		{"release", "hold", ""},
 	} {
-		for _, paced := range []bool{true, false} {
+		t.Run(c.at, func(t *testing.T) {
+			t.Parallel()
 			r := newRig(t)
-			pass := func(at string) pipeline.Processor {
-				return stages.Filter(func(pipeline.Frame) bool {
-					if at == c.at {
-						time.Sleep(delay)
-					}
-					return true
-				})
-			}
-			r.start(func(p *pipeline.Pipeline) {
-				node := p.From(source(0, gpu.Host, func(_ int, d pipeline.Draft) {
-					if c.at == "source" {
-						d.SetCaptured(time.Now())
-						time.Sleep(delay)
-					}
-				}))
-				if paced {
-					node.Pace(10)
+			sleepAt := func(at string) bool {
+				if at == c.at {
+					time.Sleep(delay)
 				}
-				node.Then(pass("producer")).Named("before").To(proctest.Publish(t, r.nc, "s"))
+				return true
+			}
+			pass := func(at string) pipeline.Processor {
+				return stages.Filter(func(pipeline.Frame) bool { return sleepAt(at) })
+			}
+			publisher, subscriber := proctest.Publish(t, r.nc, "s"), proctest.Subscribe(t, r.nc, "s", stages.Slots(4))
+			r.start(func(p *pipeline.Pipeline) {
+				p.From(source(0, gpu.Host, func(_ int, d pipeline.Draft) {
+					d.SetCaptured(time.Now())
+					sleepAt("source")
+				})).Pace(10).Then(pass("producer")).Named("before").To(publisher)
 			})
 			r.start(func(p *pipeline.Pipeline) {
-				p.From(proctest.Subscribe(t, r.nc, "s", stages.Slots(4))).Then(pass("consumer")).Named("after").To(sink(func(f pipeline.Frame) {
+				p.From(subscriber).Then(pass("consumer")).Named("after").To(sink(func(f pipeline.Frame) {
 					if c.at == "release" {
 						kept := f.Retain()
 						time.AfterFunc(delay, func() { kept.Release(nil) })
 					}
 				}))
 			})
-			t.Run(fmt.Sprintf("%s, paced %v", c.at, paced), func(t *testing.T) {
-				t.Parallel()
-				var s status.Stream
-				defer func() { t.Log(s.Bottleneck.Sentence) }()
-				proctest.Eventually(t, "the delay to be named", func() bool {
-					time.Sleep(100 * time.Millisecond)
-					if s = r.ask("s"); len(s.Consumers) == 0 || s.Consumers[0].Frames < 20 {
-						return false
-					}
-					for name, q := range s.Consumers[0].Phases {
-						if grew := q.P50 > 0.9*float64(delay.Microseconds()); grew != (name == c.phase) && (paced || name == c.phase) {
-							return false
-						}
-					}
-					b := s.Bottleneck
-					return b.Phase == c.phase && b.Stage == c.stage && strings.Contains(b.Sentence, c.says) && b.Trouble == (!paced && c.at != "source")
-				})
+			var producer, consumer stages.Status
+			proctest.Eventually(t, "some recent frames", func() bool {
+				time.Sleep(50 * time.Millisecond)
+				producer, _ = publisher.Status()
+				consumer, _ = subscriber.Status()
+				return producer.Frames >= 8 && consumer.Frames >= 8 && consumer.Phases["hold"].P50 > 0
 			})
-		}
+			least := 0.98 * float64(delay.Microseconds()) // histograms are exact to 1%
+			if got := consumer.Phases[c.phase].P50; got < least {
+				t.Errorf("the %s phase takes %.0f µs: %v", c.phase, got, consumer.Phases)
+			}
+			all := append(producer.Stages, consumer.Stages...)
+			if c.stage != "" && !slices.ContainsFunc(all, func(s status.Stage) bool { return s.Name == c.stage && s.P50 >= least }) {
+				t.Errorf("the stage %s does not show the delay: %+v", c.stage, all)
+			}
+		})
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -18,6 +19,16 @@ func TestAGPUStagesSpanIsItsKernelsTime(t *testing.T) {
 		for _, spin := range []time.Duration{100 * time.Microsecond, time.Millisecond, 10 * time.Millisecond} {
 			launch := func(s *gpu.Stream) error { return s.Launch(kernel, gpu.Grid{}, gpu.Int64(int64(spin))) }
 			r := newRig(t)
+			var freed time.Time // just before the slot that the last frame waits for is released
+			holdSlots := sink(func(f pipeline.Frame) {
+				switch n := f.Sequence(); {
+				case n < 12:
+					time.Sleep(15 * time.Millisecond)
+				case n == 12:
+					time.Sleep(300 * time.Millisecond)
+					freed = time.Now()
+				}
+			})
 			r.start(func(p *pipeline.Pipeline) {
 				p.From(source(15, device.Memory(), nil)).Then(pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 					stream, err := env.Stream(device)
@@ -34,11 +45,15 @@ func TestAGPUStagesSpanIsItsKernelsTime(t *testing.T) {
 						}
 						return err
 					}, err
-				})).Named("spin").To(sink(func(pipeline.Frame) { time.Sleep(15 * time.Millisecond) }))
+				})).Named("spin").To(holdSlots)
 			}, r.traced())
 			var spans, events []time.Duration
-			blocked := 0.0
-			for _, root := range r.wait() {
+			blocked, roots := 0.0, r.wait()
+			// The last kernel cannot have started before its slot was free, however slow this machine is.
+			if last, limit := roots[14].find("spin"), time.Since(freed); last.get("penstock.blocked_us").AsFloat64() > 0 && last.length() > limit {
+				t.Errorf("the wait for a slot is in the span: it lasts %v, but its slot was free for only %v", last.length(), limit)
+			}
+			for _, root := range roots {
 				s := root.find("spin")
 				if spans = append(spans, s.length()); s.length() < spin*9/10 || s.get("penstock.gpu.time_us").AsFloat64() != float64(s.length())/1e3 {
 					t.Fatalf("a kernel of %v has a span of %v, with %v", spin, s.length(), s.Attributes())
@@ -49,30 +64,24 @@ func TestAGPUStagesSpanIsItsKernelsTime(t *testing.T) {
 			slices.Sort(spans)
 			slices.Sort(events)
 			t.Logf("%s: a kernel of %v has a median span of %v, and %v between CUDA events by itself", device.Info().Name, spin, spans[7], events[7])
-			if blocked == 0 || spans[4] > events[7]+10*time.Millisecond {
-				t.Errorf("the waits for a slot, of %.0f µs in all, are in the spans: %v", blocked, spans)
+			if blocked == 0 {
+				t.Error("no span records a wait for a slot")
 			}
 		}
 	})
 }
 
 func timeAlone(t *testing.T, d *gpu.Device, launch func(*gpu.Stream) error) time.Duration {
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
 	stream := cudatest.Stream(t, d)
 	timer, err := stream.NewTimer()
-	must(err)
+	testenv.NoError(t, err)
 	defer timer.Close()
-	must(timer.Start())
-	must(launch(stream))
+	testenv.NoError(t, timer.Start())
+	testenv.NoError(t, launch(stream))
 	done, err := timer.Stop()
-	must(err)
-	must(done.Wait(t.Context()))
+	testenv.NoError(t, err)
+	testenv.NoError(t, done.Wait(t.Context()))
 	elapsed, err := timer.Elapsed()
-	must(err)
+	testenv.NoError(t, err)
 	return elapsed
 }

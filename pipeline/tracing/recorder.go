@@ -15,10 +15,11 @@ import (
 func Now() int64 { return time.Now().UnixNano() }
 
 const (
-	// gather is how long finished traces wait for company, so that few frames pay for a wake-up.
-	gather    = 20 * time.Millisecond
-	maxQueued = 1 << 14
-	// dropRate is how many frames a second, beyond the sample, get a trace for being dropped.
+	// batchDelay is how long finished traces are collected before their spans are built, so that few frames pay for a
+	// wake-up.
+	batchDelay = 20 * time.Millisecond
+	maxQueued  = 1 << 14
+	// dropRate is how many untraced frames a second get a trace because they were dropped.
 	dropRate = 10
 )
 
@@ -51,8 +52,8 @@ func NewRecorder(tracer trace.Tracer, pipeline string, rate float64) *Recorder {
 // Sample reports whether a source with the given limiter may begin a trace now.
 func (r *Recorder) Sample(l *Limiter, now int64) bool { return r != nil && l.Admit(now, r.rate) }
 
-// Rebuilds reports whether frames outside the sample get a trace when something happens to them.
-// They do not where the provider's sampler has been offered every frame, and has said no.
+// Rebuilds reports whether an untraced frame may get a trace afterwards, for being dropped or slow. It may not if the
+// provider's sampler was offered every frame, because the sampler has then already refused this one.
 func (r *Recorder) Rebuilds() bool { return r != nil && r.rate > 0 && !math.IsInf(r.rate, 1) }
 
 // SampleDrop reports whether a dropped frame that has no trace may get one now.
@@ -66,8 +67,8 @@ func (r *Recorder) Lost() uint64 {
 	return r.lost.Load()
 }
 
-// Begin starts a trace, whose times are shifted by offset. It returns nil if the provider's sampler
-// says no. This is the one span that starts on a frame's way, as its id must travel with the frame.
+// Begin starts a trace, whose times are all shifted by offset. It returns nil if the provider's sampler refuses. The
+// root is the only span that starts on the hot path, because its id must travel with the frame.
 func (r *Recorder) Begin(start, offset int64) *Trace {
 	_, root := r.tracer.Start(context.Background(), "frame", trace.WithTimestamp(time.Unix(0, start+offset)))
 	if !root.SpanContext().IsSampled() {
@@ -79,8 +80,8 @@ func (r *Recorder) Begin(start, offset int64) *Trace {
 	return t
 }
 
-// Continue returns this process's share of a trace that began elsewhere. With a nil Recorder it only
-// carries the context along.
+// Continue returns this process's part of a trace that began elsewhere. With a nil Recorder, the trace only carries
+// the span context along.
 func (r *Recorder) Continue(parent trace.SpanContext, offset int64) *Trace {
 	t := &Trace{recorder: r, parent: parent, offset: offset}
 	t.steps = t.inline[:0]
@@ -96,7 +97,7 @@ func (r *Recorder) submit(t *Trace) {
 		return
 	}
 	if r.queue = append(r.queue, t); len(r.queue) == 1 {
-		r.timer.Reset(gather)
+		r.timer.Reset(batchDelay)
 	}
 }
 

@@ -1,3 +1,9 @@
+// Package tracing records a frame's trace cheaply, and turns it into OpenTelemetry spans later, off the hot path. It
+// is for stages that carry frames between processes, as stages.Publish and stages.Subscribe do. An ordinary stage
+// needs only the span in its handler's context.
+//
+// A [Trace] collects the [Step] values of one frame. When its last reference is released, the pipeline's [Recorder]
+// builds the spans on another goroutine. All times are Unix nanoseconds by this host's clock, as from [Now].
 package tracing
 
 import (
@@ -12,8 +18,8 @@ import (
 	"go.opentelemetry.io/otel/trace"
 )
 
-// A Trace gathers the times of one traced frame, and of those made from it, in one process. Its
-// spans are built after the last Release. It is safe for concurrent use.
+// A Trace collects the steps that one frame, and the frames made from it, take in one process. It is
+// reference-counted, and its spans are built after the last Release. It is safe for concurrent use.
 type Trace struct {
 	recorder *Recorder
 	parent   trace.SpanContext
@@ -26,7 +32,7 @@ type Trace struct {
 	sequence uint64
 	stream   []attribute.KeyValue
 	size     int
-	own      []attribute.KeyValue // the root's
+	own      []attribute.KeyValue // the root span's attributes
 	steps    []*Step
 	inline   [6]*Step
 	links    []link
@@ -35,14 +41,15 @@ type Trace struct {
 	latest   int64 // when the root ends
 }
 
-// A Step is a span to be.
+// A Step holds what is needed to build one span.
 type Step struct {
 	Name       string
 	Start, End int64
 	Kind       trace.SpanKind
-	// Attributes may be shared with other steps. If they begin like the trace's stream's, they replace those.
+	// Attributes may be shared with other steps. If the first has the same key as the first given to
+	// [Trace.SetStream], they replace the stream's attributes.
 	Attributes []attribute.KeyValue
-	Own        attribute.KeyValue // one more, if it has a key
+	Extra      attribute.KeyValue // one attribute that is not shared; ignored if it has no key
 	Failure    string
 	// Parent is nil for a step under the trace's root.
 	Parent *Step
@@ -56,24 +63,24 @@ type link struct {
 	to    trace.SpanContext
 }
 
-// maxSteps bounds a trace in which a stage makes very many frames of one.
+// maxSteps bounds the trace of a frame from which a stage makes very many frames.
 const maxSteps = 1000
 
-// Retain adds a holder to a trace, which may be nil.
+// Retain adds a reference. The trace may be nil.
 func (t *Trace) Retain() {
 	if t != nil {
 		t.refs.Add(1)
 	}
 }
 
-// Release takes one away.
+// Release drops a reference. The trace may be nil.
 func (t *Trace) Release() {
 	if t != nil {
 		t.ReleaseAt(0)
 	}
 }
 
-// ReleaseAt is Release for a frame that was let go at the given time, or with 0, now.
+// ReleaseAt is Release for a frame that was released at the given time. A time of 0 means now.
 func (t *Trace) ReleaseAt(end int64) {
 	if t.refs.Add(-1) > 0 || t.recorder == nil {
 		return
@@ -82,22 +89,24 @@ func (t *Trace) ReleaseAt(end int64) {
 		end = Now()
 	}
 	t.mu.Lock()
-	if t.latest = max(t.latest, end); t.hold != nil {
+	t.latest = max(t.latest, end)
+	if t.hold != nil {
 		t.hold.End = end
 	}
 	t.mu.Unlock()
 	t.recorder.submit(t)
 }
 
-// Number gives every span the frame's sequence number.
-func (t *Trace) Number(sequence uint64) {
+// SetSequence gives every span the frame's sequence number.
+func (t *Trace) SetSequence(sequence uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.numbered, t.sequence = true, sequence
 }
 
-// OnStream gives every span the attributes of the first stream that the frame is on, and its size there.
-func (t *Trace) OnStream(stream []attribute.KeyValue, size int) {
+// SetStream gives every span the attributes of a stream, and the frame's size on it. Only the first call has any
+// effect.
+func (t *Trace) SetStream(stream []attribute.KeyValue, size int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.stream == nil {
@@ -112,7 +121,7 @@ func (t *Trace) Annotate(attributes ...attribute.KeyValue) {
 	t.own = append(t.own, attributes...)
 }
 
-// Add adds a step, which is the trace's from then on.
+// Add adds a step, which belongs to the trace from then on.
 func (t *Trace) Add(s *Step) *Step {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -120,7 +129,8 @@ func (t *Trace) Add(s *Step) *Step {
 }
 
 func (t *Trace) add(s *Step) *Step {
-	if s.trace = t; len(t.steps) < maxSteps {
+	s.trace = t
+	if len(t.steps) < maxSteps {
 		t.steps = append(t.steps, s)
 	} else if t.recorder != nil {
 		t.recorder.lost.Add(1)
@@ -128,8 +138,8 @@ func (t *Trace) add(s *Step) *Step {
 	return s
 }
 
-// Queue says that the frame came from another process at the given time, and waits for a stage.
-// The attributes are for "queue" and "hold".
+// Queue starts the "queue" step of a frame that arrived from another process at the given time. The first stage to
+// handle the frame ends it, and starts "hold". The attributes are for those two steps.
 func (t *Trace) Queue(since int64, queue, hold []attribute.KeyValue) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -137,33 +147,23 @@ func (t *Trace) Queue(since int64, queue, hold []attribute.KeyValue) {
 	t.hold = &Step{Name: "hold", Kind: trace.SpanKindConsumer, Attributes: hold}
 }
 
-// Take ends "queue" and starts "hold", if the frame is waiting.
-func (t *Trace) Take(now int64) {
+// StartStage adds the step of a stage that starts to handle the frame. It is a child of "hold", if there is one.
+func (t *Trace) StartStage(stage string, now int64) *Step {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.take(now)
-}
-
-func (t *Trace) take(now int64) {
 	if t.queued != nil {
 		t.queued.End, t.hold.Start, t.queued = now, now, nil
 		t.add(t.hold)
 	}
-}
-
-// Work adds the step of a stage that starts on the frame now. It lies under "hold", if there is one.
-func (t *Trace) Work(stage string, now int64) *Step {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.take(now)
 	return t.add(&Step{Name: stage, Start: now, End: now, Parent: t.hold})
 }
 
-// Finish gives a step from Work its times.
+// Finish gives a step from StartStage its times.
 func (s *Step) Finish(start, end int64, failure error, attributes ...attribute.KeyValue) {
 	s.trace.mu.Lock()
 	defer s.trace.mu.Unlock()
-	if s.Start, s.End, s.Attributes = start, end, attributes; failure != nil {
+	s.Start, s.End, s.Attributes = start, end, attributes
+	if failure != nil {
 		s.Failure = failure.Error()
 	}
 }
@@ -177,12 +177,12 @@ func (t *Trace) Link(stage string, to trace.SpanContext) {
 	}
 }
 
-// Intended reports whether a cause of drops is one that was asked for, and so no failure.
+// Intended reports whether a drop cause is one that the user asked for, and so is not a failure.
 func Intended(cause string) bool {
 	return cause == "filtered" || cause == "superseded" || cause == "no_consumer" || cause == "unmatched"
 }
 
-// Drop ends the frame's way, or one branch of it, with a span that gives the cause.
+// Drop ends the trace, or one branch of it, with a span that gives the cause.
 func (t *Trace) Drop(now int64, cause string, attributes ...attribute.KeyValue) {
 	s := &Step{Name: "drop", Start: now, End: now, Attributes: append(slices.Clip(attributes), attribute.String("penstock.drop.cause", cause))}
 	if !Intended(cause) {
@@ -197,7 +197,7 @@ func (t *Trace) Drop(now int64, cause string, attributes ...attribute.KeyValue) 
 	t.add(s)
 }
 
-// Context returns the span under which this process's work on the frame lies.
+// Context returns the parent span of this process's work on the frame.
 func (t *Trace) Context() trace.SpanContext {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -250,8 +250,8 @@ func (t *Trace) build() {
 		if len(t.stream) > 0 && (len(s.Attributes) == 0 || s.Attributes[0].Key != t.stream[0].Key) {
 			all = append(all, t.stream...)
 		}
-		if s.Own.Key != "" {
-			all = append(all, s.Own)
+		if s.Extra.Key != "" {
+			all = append(all, s.Extra)
 		}
 		span := s.start(all)
 		t.links = slices.DeleteFunc(t.links, func(l link) bool {

@@ -1,7 +1,8 @@
-// Package bytecount counts the payload that this process's streams move, where `penstock audit` can read it.
+// Package bytecount counts the payload bytes that this process's streams move, in a table that `penstock audit` can
+// read from outside.
 //
-// The counts lie in the program's initialised data, behind a mark. So they are found without symbols,
-// in a stripped program or a shared library, and counting is one atomic addition.
+// The table is in the program's initialised data, after a marker. So audit finds it without symbols, even in a
+// stripped program or a shared library, and counting costs one atomic addition.
 package bytecount
 
 import (
@@ -21,7 +22,7 @@ const (
 // Size is the length of the table in memory.
 const Size = markSize + 8*cells
 
-// Another build's audit reads this layout, so a new one takes a new mark.
+// The audit command of another build reads this layout, so a new layout needs a new marker.
 var table = struct {
 	mark  [markSize]byte
 	bytes [cells]atomic.Uint64

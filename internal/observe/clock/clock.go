@@ -1,8 +1,8 @@
 // Package clock estimates how far a peer's wall clock is ahead of this host's, from round trips.
 //
-// A ping leaves at one local time, is stamped by the peer, and is back at another. The offset then
-// lies between stamp-back and stamp-left, however unequal the two directions are. Every estimate is
-// the middle of such an interval, and its error is half the width: a bound, not a guess.
+// A ping leaves at the local time "left", is stamped by the peer at "stamp", and returns at "back". The offset then
+// lies between stamp-back and stamp-left, however unequal the two directions are. Each estimate is the middle of such
+// an interval, and its error is half the width, so the error is a true bound.
 package clock
 
 import (
@@ -45,7 +45,7 @@ func (e *Estimate) Skew(now int64) Skew {
 
 const (
 	maxDrift = 1000e-6 // a crystal's error, and what ntpd may add to it
-	wander   = 20e-6   // how far the drift may stray from its mean over the samples
+	wander   = 20e-6 // how far the drift may differ from its mean over the samples
 	keep     = 128
 	spacing  = 100 * time.Millisecond // of samples closer than this, only the best is kept
 )
@@ -56,7 +56,7 @@ type sample struct{ left, stamp, back int64 }
 // An Estimator turns round trips into estimates. It is not safe for concurrent use.
 type Estimator struct {
 	samples []sample
-	began   int64 // the first of the round trips that the newest sample stands for
+	began   int64 // when the first round trip that was merged into the newest sample left
 }
 
 // Add takes a round trip, and returns the new estimate, or nil if the times make no sense.
@@ -84,8 +84,8 @@ func (e *Estimator) Add(left, stamp, back int64) *Estimate {
 	return estimate
 }
 
-// fit returns what the samples together say of the time of the last, or nil if they disagree. One
-// alone always fits.
+// fit returns the estimate at the time of the last sample, or nil if the samples contradict each other. A single
+// sample always fits.
 func fit(samples []sample) *Estimate {
 	last := samples[len(samples)-1]
 	base := last.stamp - last.back

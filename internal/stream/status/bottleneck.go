@@ -28,28 +28,29 @@ func FormatTime(us float64) string {
 	return fmt.Sprintf("%.1f s", us/1e6)
 }
 
-// A suspect is somewhere that frames are worked on or kept, as opposed to queued behind others.
-type suspect struct {
+// A candidate is a possible bottleneck: a place where frames are worked on or held, and not just queued behind
+// others.
+type candidate struct {
 	phase       int
 	stage, what string
 	time, busy  float64
 }
 
 const (
-	saturated = 0.8 // a stage that is this busy has frames queueing for it
-	pressed   = 0.2 // the share of time without a free slot that counts as backpressure
+	saturated     = 0.8 // a stage that is this busy has frames queueing for it
+	backpressured = 0.2 // the share of time without a free slot that counts as backpressure
 )
 
-// Bottleneck looks for the cause, not the symptom: behind a slow stage, the longest phases are the
-// waits for credit and in the queue. The producer is nil if it has not answered.
+// Bottleneck finds what limits a consumer's frames. That is often not the longest phase: behind a slow stage, frames
+// wait longest for credit and in the queue. The producer is nil if it has not answered.
 func Bottleneck(producer, consumer *End) Finding {
 	host := control.Printable(consumer.Process.Host, 64)
 	stuck := consumer.SlotsUsed == consumer.Slots && consumer.Idle > max(2, 3*consumer.Phases[PhaseNames[Hold]].P99/1e6)
 	if consumer.Latency == nil || stuck || consumer.State != "streaming" {
 		return stalled(producer, consumer, host)
 	}
-	suspects, source := suspectsOf(cmp.Or(producer, &End{}), consumer, host)
-	worst := slices.MaxFunc(suspects, func(a, b suspect) int {
+	candidates, source := candidatesOf(cmp.Or(producer, &End{}), consumer, host)
+	worst := slices.MaxFunc(candidates, func(a, b candidate) int {
 		if max(a.busy, b.busy) >= saturated {
 			return cmp.Compare(a.busy, b.busy)
 		}
@@ -58,7 +59,7 @@ func Bottleneck(producer, consumer *End) Finding {
 
 	lost, credit := consumer.Rate.Lost, consumer.Phases[PhaseNames[Credit]].P50
 	f := Finding{Phase: PhaseNames[worst.phase], Stage: worst.stage}
-	f.Trouble = lost > 0 || worst.busy >= saturated || consumer.Rate.Starved > pressed && consumer.Policy == "lossless"
+	f.Trouble = lost > 0 || worst.busy >= saturated || consumer.Rate.Starved > backpressured && consumer.Policy == "lossless"
 	switch {
 	case f.Trouble:
 		f.Sentence = fmt.Sprintf("The bottleneck is %s, at %s a frame", worst.what, FormatTime(worst.time))
@@ -90,22 +91,23 @@ func Bottleneck(producer, consumer *End) Finding {
 	return f
 }
 
-func suspectsOf(p, c *End, host string) (suspects []suspect, source Stage) {
+func candidatesOf(p, c *End, host string) (candidates []candidate, source Stage) {
 	from := cmp.Or(control.Printable(p.Process.Host, 64), "the producer")
 	median := func(phase int) float64 { return c.Phases[PhaseNames[phase]].P50 }
 	add := func(phase int, time float64, what string) {
-		suspects = append(suspects, suspect{phase: phase, what: what, time: time})
+		candidates = append(candidates, candidate{phase: phase, what: what, time: time})
 	}
 	// addStages returns the stages' time together, and whether one often waits for a free slot.
 	addStages := func(e *End, phase int, host string) (sum float64, blocked bool) {
 		for _, s := range e.Stages {
-			if blocked = blocked || s.Blocked > pressed && s.Name != "subscribe"; s.Source {
+			blocked = blocked || s.Blocked > backpressured && s.Name != "subscribe"
+			if s.Source {
 				source = s
 				continue
 			}
 			sum += s.P50
 			what := fmt.Sprintf("the %s's stage “%s” on %s", e.Role, control.Printable(s.Name, 100), host)
-			suspects = append(suspects, suspect{phase, s.Name, what, s.P50, s.Busy})
+			candidates = append(candidates, candidate{phase, s.Name, what, s.P50, s.Busy})
 		}
 		return sum, blocked
 	}
@@ -131,17 +133,17 @@ func suspectsOf(p, c *End, host string) (suspects []suspect, source Stage) {
 		kept = median(Hold)
 	}
 	add(Hold, kept, "the release on "+host+", where slots are kept after the stages have returned")
-	if c.Rate.Starved <= pressed && !blocked {
-		if longest := slices.MaxFunc(suspects, func(a, b suspect) int { return cmp.Compare(a.time, b.time) }); median(Queue) > 2*longest.time {
+	if c.Rate.Starved <= backpressured && !blocked {
+		if longest := slices.MaxFunc(candidates, func(a, b candidate) int { return cmp.Compare(a.time, b.time) }); median(Queue) > 2*longest.time {
 			add(Queue, median(Queue), "the wait for the first stage on "+host)
 		}
-		// A slot's round takes the last three phases, and a deeper ring at the producer queues for several.
+		// A slot is reused after the last three phases. With a deeper ring at the producer, a frame waits for several reuses.
 		rounds := max(float64(p.Slots)/float64(max(c.Slots, 1)), 1)
 		if median(Credit) > 4*rounds*(median(Transfer)+median(Queue)+median(Hold)) {
 			add(Credit, median(Credit), "the wait for credit from "+host+", which has free slots")
 		}
 	}
-	return suspects, source
+	return candidates, source
 }
 
 func stalled(producer, consumer *End, host string) Finding {
@@ -160,7 +162,7 @@ func stalled(producer, consumer *End, host string) Finding {
 	return Finding{Sentence: "No frames have come from the source lately."}
 }
 
-// A Stream is one stream's answers, with what they show.
+// A Stream holds the status of all of a stream's ends, and its bottleneck.
 type Stream struct {
 	Name      string        `json:"stream"`
 	Producer  *End          `json:"producer"`
@@ -171,13 +173,13 @@ type Stream struct {
 	Worst control.ID `json:"worst,omitempty"`
 }
 
-// A ConsumerEnd is a consumer's answer, with what it shows.
+// A ConsumerEnd is a consumer's status, with its bottleneck.
 type ConsumerEnd struct {
 	End
 	Bottleneck Finding `json:"bottleneck"`
 }
 
-// Assess sorts a stream's answers out.
+// Assess groups the answers of a stream's ends, and finds each consumer's bottleneck.
 func Assess(name string, ends []End) Stream {
 	s := Stream{Name: name, Consumers: []ConsumerEnd{}}
 	for i, e := range ends {
@@ -224,7 +226,7 @@ func (s *Stream) Silent() []Peer {
 // rank puts first a consumer that holds the whole stream back, then any in trouble, then the slowest.
 func (c *ConsumerEnd) rank() []float64 {
 	rank := make([]float64, 3)
-	if c.Policy == "lossless" && c.Rate.Starved > pressed {
+	if c.Policy == "lossless" && c.Rate.Starved > backpressured {
 		rank[0] = c.Rate.Starved
 	}
 	if c.Bottleneck.Trouble {

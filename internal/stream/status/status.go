@@ -1,7 +1,8 @@
-// Package status is what the ends of a stream tell about themselves over NATS, and how to ask them.
+// Package status defines the status that each end of a stream reports over NATS (status.go), how to ask for it
+// (query.go), and how to find a stream's bottleneck from it (bottleneck.go).
 //
-// A [Query] goes to penstock.v1.status.STREAM. The producer and every consumer answer with an [End],
-// on penstock.v1.report.STREAM.ID. Streams are found by their producers' announcements.
+// A [Query] goes to penstock.v1.status.STREAM. The producer and every consumer answer with an [End], on
+// penstock.v1.report.STREAM.ID. Streams are found by their producers' announcements.
 package status
 
 import (
@@ -11,8 +12,8 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
-// The verbs. Answers have one of their own, so that whoever may watch a stream need not be allowed
-// to read its set-up, which holds keys.
+// The verbs in the subjects. Answers have their own, so that a user can be allowed to watch a stream without being
+// allowed to read its set-up messages, which hold keys.
 const (
 	VerbStatus = "status"
 	VerbReport = "report"
@@ -24,7 +25,7 @@ const (
 	Consumer = "consumer"
 )
 
-// The phases of a frame's way, in order. Each starts where the one before ends.
+// The phases of a frame's life, in order. Each starts where the one before ends.
 const (
 	Capture  = iota // from the capture time until the source sent it
 	Stages          // through the producer's stages
@@ -43,7 +44,7 @@ type Query struct {
 	control.Header
 	// History asks for that many of the newest Points, up to MaxHistory.
 	History int `json:"history,omitempty"`
-	// Histograms asks for them.
+	// Histograms asks for the histograms of latency and of each phase.
 	Histograms bool `json:"histograms,omitempty"`
 }
 
@@ -68,7 +69,7 @@ type End struct {
 	Frames  uint64            `json:"frames"`
 	Bytes   uint64            `json:"bytes"`
 	Dropped map[string]uint64 `json:"dropped"`
-	// Unconfirmed is, at a producer, that of all the consumers that it remembers.
+	// Unconfirmed is, at a producer, the sum over all the consumers that it remembers.
 	Unconfirmed uint64  `json:"unconfirmed"`
 	Rate        Rate    `json:"rate"`
 	Stages      []Stage `json:"stages,omitempty"` // before Publish, or after Subscribe
@@ -87,8 +88,8 @@ type End struct {
 	GroupDropped map[string]uint64    `json:"group_dropped,omitempty"` // what no member could take, since this one joined
 	Path         *Path                `json:"path,omitempty"`
 	Reconnects   uint64               `json:"reconnects"`
-	Starved      float64              `json:"starved_seconds"` // with no slot to grant
-	Idle         float64              `json:"idle_seconds"`    // since it last took a frame up
+	Starved      float64              `json:"starved_seconds"` // the total time with no free slot to grant
+	Idle         float64              `json:"idle_seconds"`    // the time since the last frame
 	Latency      *Quantiles           `json:"latency_us,omitempty"`
 	Phases       map[string]Quantiles `json:"phases_us,omitempty"`
 	Clock        *Clock               `json:"clock,omitempty"` // nil while unknown
@@ -103,7 +104,7 @@ type Rate struct {
 	Frames  float64 `json:"frames"`
 	Bytes   float64 `json:"bytes"`
 	Dropped float64 `json:"dropped"`
-	Lost    float64 `json:"lost"` // the drops that nobody asked for
+	Lost    float64 `json:"lost"` // the drops that were not intended
 	Starved float64 `json:"starved"`
 }
 
@@ -173,7 +174,7 @@ type Clock struct {
 	Drift  float64 `json:"drift_ppm"`
 }
 
-// A Frame is one of the slowest.
+// A Frame gives the times of one of the slowest recent frames.
 type Frame struct {
 	Sequence uint64          `json:"sequence,string"`
 	Age      float64         `json:"age_seconds"`

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestAClusterOnTheDocumentedPermissions(t *testing.T) {
@@ -82,7 +83,7 @@ func TestEveryDocumentedPermissionIsNeeded(t *testing.T) {
 					less := role{"publish": may["publish"], "subscribe": may["subscribe"]}
 					less[action] = append(slices.Delete(slices.Clone(subjects), i, i+1), "nothing") // an empty list allows all
 					permissions, err := json.Marshal(less)
-					r.must(err)
+					testenv.NoError(r, err)
 					r.url = r.serve(fmt.Sprintf("authorization {users: [{user: any, password: any}, {user: less, password: less, permissions: %s}]}", permissions)).ClientURL()
 					as := func(role string) []string {
 						user := either(role == name, "less", "any")

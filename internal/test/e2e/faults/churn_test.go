@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // level starts a producer, notes what it holds once a consumer has come and gone, and returns the check
@@ -72,7 +73,7 @@ func TestKilledConsumersLeaveNothingBehind(t *testing.T) {
 			return len(e.Peers) == 1 && e.Frames-first-e.Peers[0].Frames == uint64(slots+2)
 		}) // and its own two
 		c.reading.Unlock()
-		r.must(<-filled)
+		testenv.NoError(r, <-filled)
 		c.Signal(syscall.SIGTERM)
 		c.Exits(0)
 		check()

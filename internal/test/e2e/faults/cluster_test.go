@@ -36,11 +36,11 @@ type role map[string][]string
 // documented returns the permissions in docs/guides/security.md, as they are written and as NATS reads them.
 func (r *rig) documented() (block string, roles map[string]role) {
 	page, err := os.ReadFile(filepath.Join(testenv.ModuleRoot(r), "docs", "guides", "security.md"))
-	r.must(err)
+	testenv.NoError(r, err)
 	_, block, _ = strings.Cut(string(page), "```conf\n")
 	block, _, _ = strings.Cut(block, "```")
 	parsed, err := conf.Parse(block)
-	r.must(err)
+	testenv.NoError(r, err)
 	roles = map[string]role{}
 	for _, name := range []string{producerRole, consumerRole, observerRole} {
 		roles[name] = role{}
@@ -55,22 +55,22 @@ func (r *rig) documented() (block string, roles map[string]role) {
 
 func (r *rig) file(name string, data []byte) string {
 	path := filepath.Join(r.TempDir(), name)
-	r.must(os.WriteFile(path, data, 0o600))
+	testenv.NoError(r, os.WriteFile(path, data, 0o600))
 	return path
 }
 
 // certificate makes one that is its own authority, and suits servers, routes and clients alike.
 func (r *rig) certificate() (certFile, keyFile string) {
 	public, private, err := ed25519.GenerateKey(nil)
-	r.must(err)
+	testenv.NoError(r, err)
 	template := &x509.Certificate{
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageDigitalSignature,
 	}
 	cert, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
-	r.must(err)
+	testenv.NoError(r, err)
 	key, err := x509.MarshalPKCS8PrivateKey(private)
-	r.must(err)
+	testenv.NoError(r, err)
 	return r.file("cert.pem", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert})),
 		r.file("key.pem", pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}))
 }
@@ -84,11 +84,11 @@ type access struct {
 
 func (r *rig) newKey(kind nkeys.PrefixByte) (pair nkeys.KeyPair, public string, seed []byte) {
 	pair, err := nkeys.CreatePair(kind)
-	r.must(err)
+	testenv.NoError(r, err)
 	public, err = pair.PublicKey()
-	r.must(err)
+	testenv.NoError(r, err)
 	seed, err = pair.Seed()
-	r.must(err)
+	testenv.NoError(r, err)
 	return pair, public, seed
 }
 
@@ -111,7 +111,7 @@ func (r *rig) byNkeys() access {
 func (r *rig) byCredentials() access {
 	sign := func(claims jwt.Claims, by nkeys.KeyPair) string {
 		token, err := claims.Encode(by)
-		r.must(err)
+		testenv.NoError(r, err)
 		return token
 	}
 	operator, operatorID, _ := r.newKey(nkeys.PrefixByteOperator)
@@ -124,7 +124,7 @@ func (r *rig) byCredentials() access {
 		user := jwt.NewUserClaims(public)
 		user.Pub.Allow, user.Sub.Allow = may["publish"], may["subscribe"]
 		credentials, err := jwt.FormatUserConfig(sign(user, account), seed)
-		r.must(err)
+		testenv.NoError(r, err)
 		a.flags[name], a.secrets = []string{"--creds=" + r.file("user.creds", credentials)}, append(a.secrets, string(seed))
 	}
 	return a
@@ -133,10 +133,10 @@ func (r *rig) byCredentials() access {
 func (r *rig) serve(config string) *server.Server {
 	r.Helper()
 	options, err := server.ProcessConfigFile(r.file("nats.conf", []byte("listen: \"127.0.0.1:-1\"\n"+config)))
-	r.must(err)
+	testenv.NoError(r, err)
 	options.AuthTimeout = 60 // for a busy machine
 	s, err := natsd.Start(options)
-	r.must(err)
+	testenv.NoError(r, err)
 	r.Cleanup(s.Shutdown)
 	return s
 }

@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/stages"
 )
 
@@ -69,14 +70,14 @@ func (r *rig) source(size int, args ...string) *source {
 func (r *rig) feed(p *proctest.Process, size int) *source {
 	r.Helper()
 	out, in, err := os.Pipe()
-	r.must(err)
+	testenv.NoError(r, err)
 	defer out.Close()
 	p.Cmd.Stdin = out
 	s := &source{Process: p, r: r, in: in, size: size, stop: func() {}}
 	r.Cleanup(func() { in.Close(); s.stop() }) // after the process has been killed
 	p.Start()
 	_, err = in.WriteString(y4mHeader(size))
-	r.must(err)
+	testenv.NoError(r, err)
 	return s
 }
 
@@ -93,11 +94,11 @@ func (s *source) write() error {
 // send writes n frames.
 func (s *source) send(n int) {
 	s.r.Helper()
-	s.r.must(s.in.SetWriteDeadline(time.Now().Add(proctest.Patience)))
+	testenv.NoError(s.r, s.in.SetWriteDeadline(time.Now().Add(proctest.Patience)))
 	for range n {
-		s.r.must(s.write())
+		testenv.NoError(s.r, s.write())
 	}
-	s.r.must(s.in.SetWriteDeadline(time.Time{}))
+	testenv.NoError(s.r, s.in.SetWriteDeadline(time.Time{}))
 }
 
 // change gives the next frames a new format, with some more rows. With none it has only a new tag, so it
@@ -184,7 +185,7 @@ func (r *rig) sink(args ...string) *sink {
 func (r *rig) tap(p *proctest.Process) *sink {
 	r.Helper()
 	out, in, err := os.Pipe()
-	r.must(err)
+	testenv.NoError(r, err)
 	defer in.Close()
 	p.Cmd.Stdout = in
 	c := &sink{Process: p.Start(), r: r, done: make(chan struct{})}

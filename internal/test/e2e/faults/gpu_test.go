@@ -39,6 +39,6 @@ func TestFaultsWithRingsOnTheGPU(t *testing.T) {
 
 func TestStagedCopiesAreFencedAtAReset(t *testing.T) {
 	r := on(t, "tcp")
-	r.onGPU, r.fake = true, true
+	r.onGPU, r.mockGPU = true, true
 	resetMidFrame(r)
 }

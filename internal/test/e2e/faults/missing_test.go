@@ -12,6 +12,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // The ways in which a frame could go missing without a word, or be counted wrongly.
@@ -83,10 +84,10 @@ func TestARecorderOfALiveStreamRidesOutAStallOrSaysWhereItDidNot(t *testing.T) {
 			s.end()
 			own := c.Exits(code, either(code == 0, "none dropped", "15 before frame 140")).Report()
 			file, err := os.Open(out)
-			r.must(err)
+			testenv.NoError(r, err)
 			defer file.Close()
 			var written uint64
-			if r.must(readFrames(file, func(uint64) error { written++; return nil })); written != own.Frames || written != uint64(min(frames, 125)+1) {
+			if testenv.NoError(r, readFrames(file, func(uint64) error { written++; return nil })); written != own.Frames || written != uint64(min(frames, 125)+1) {
 				t.Errorf("the file has %d frames, and the report is %+v", written, own)
 			}
 		})
@@ -186,7 +187,7 @@ func TestTheOnlyConsumerOfAFileEndsEarly(t *testing.T) {
 			p := r.pattern("--frames=2000", "--frame-bytes=64", noEviction)
 			consumer := r.newConsumer(append(c.args, "--slots=8")...)
 			disk, err := os.OpenFile("/dev/full", os.O_WRONLY, 0)
-			r.must(err)
+			testenv.NoError(r, err)
 			defer disk.Close()
 			consumer.Cmd.Stdout = disk
 			own, sent := consumer.Start().Exits(c.consumer).Report(), p.Exits(c.producer).ProducerReport()

@@ -11,6 +11,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestFramesFlowWhileNATSIsAway(t *testing.T) {
@@ -73,7 +74,7 @@ func TestNATSDiesAsSoonAsAJoinIsAccepted(t *testing.T) {
 				_ = far.Publish(m.Reply, answer.Data)
 			}
 		})
-		r.must(err)
+		testenv.NoError(r, err)
 		r.url = url
 		c := r.tap(r.newConsumer("-", "--slots=2"))
 		c.more(20)

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -55,6 +56,6 @@ func TestANewFormatWaitsForASlowLosslessConsumer(t *testing.T) {
 				return err
 			})
 		}
-		r.must(all.Wait())
+		testenv.NoError(r, all.Wait())
 	})
 }

@@ -65,12 +65,12 @@ func TestMain(m *testing.M) {
 // A rig is one stream on one link, with a NATS server of its own.
 type rig struct {
 	*testing.T
-	link   string
-	url    string
-	server *proctest.Process
-	nc     *nats.Conn
-	onGPU  bool // the rings are
-	fake   bool // and it is a test double
+	link    string
+	url     string
+	server  *proctest.Process
+	nc      *nats.Conn
+	onGPU   bool // the rings are in GPU memory
+	mockGPU bool // the GPU is a mock
 	// resizing makes the consumers recorders, as no output of the command takes frames of a new size.
 	resizing bool
 }
@@ -118,13 +118,6 @@ func (r *rig) startNATS() {
 	r.url = strings.TrimSpace(r.server.Stdout())
 }
 
-func (r *rig) must(err error) {
-	r.Helper()
-	if err != nil {
-		r.Fatal(err)
-	}
-}
-
 func (r *rig) eventually(what string, condition func() bool) {
 	r.Helper()
 	proctest.Eventually(r.T, what, condition)
@@ -136,12 +129,12 @@ func (r *rig) control() control.Stream { return control.Stream{Conn: r.nc, Name:
 func (r *rig) overhear(subject string) (next func() *nats.Msg) {
 	r.Helper()
 	sub, err := r.nc.SubscribeSync(subject)
-	r.must(err)
-	r.must(r.nc.Flush())
+	testenv.NoError(r, err)
+	testenv.NoError(r, r.nc.Flush())
 	return func() *nats.Msg {
 		r.Helper()
 		m, err := sub.NextMsg(proctest.Patience)
-		r.must(err)
+		testenv.NoError(r, err)
 		return m
 	}
 }
@@ -149,7 +142,7 @@ func (r *rig) overhear(subject string) (next func() *nats.Msg) {
 // end prepares a producer or a consumer. A test's own flags come last, and so win.
 func (r *rig) end(name string, defaults, args []string) *proctest.Process {
 	args = slices.Concat([]string{stream, either(r.onGPU, "--memory=gpu", "--memory=host")}, defaults, args)
-	if r.fake {
+	if r.mockGPU {
 		name, args = proctest.MockGPU, append([]string{name}, args...)
 	}
 	return proctest.Command(r.T, name, args...).End(r.url)
@@ -162,7 +155,7 @@ func (r *rig) newProducer(input string, args ...string) *proctest.Process {
 func (r *rig) newConsumer(args ...string) *proctest.Process {
 	if r.resizing {
 		self, err := os.Executable()
-		r.must(err)
+		testenv.NoError(r, err)
 		return r.end(self, []string{"--link=" + r.link}, args).Env(recorderVariable + "=1")
 	}
 	return r.end("consumer", []string{"--link=" + r.link}, args)
@@ -250,11 +243,9 @@ func (r *rig) awaitLine(p *proctest.Process, texts ...string) {
 	r.eventually(fmt.Sprintf("a log line with %q", texts), func() bool { return logged(p, texts...) })
 }
 
-// timed logs how long something took. Only a full run, on a quiet machine, holds it to its limit.
-func (r *rig) timed(what string, since time.Time, limit time.Duration) {
+// logTime logs how long something took, for the manual's figures. It sets no limit, because a busy machine could
+// exceed any. Package flow tests the protocol's timeouts on a simulated clock.
+func (r *rig) logTime(what string, since time.Time) {
 	r.Helper()
-	took := time.Since(since).Round(time.Millisecond)
-	if r.Logf("%s took %v", what, took); full && took > limit {
-		r.Errorf("that is more than %v", limit)
-	}
+	r.Logf("%s took %v", what, time.Since(since).Round(time.Millisecond))
 }

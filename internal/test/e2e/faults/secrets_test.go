@@ -20,6 +20,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func TestSecretsAreInNoLogTraceOrReport(t *testing.T) {
@@ -49,8 +50,8 @@ func TestSecretsAreInNoLogTraceOrReport(t *testing.T) {
 					told["NATS, outside a join"] += string(m.Data)
 				}
 			})
-			r.must(err)
-			r.must(r.nc.Flush())
+			testenv.NoError(r, err)
+			testenv.NoError(r, r.nc.Flush())
 
 			tracing := []string{"OTEL_EXPORTER_OTLP_ENDPOINT=" + collector.URL, "OTEL_TRACES_SAMPLER=always_on"}
 			s := r.feed(r.newProducer("-", "--slots=8").Env(tracing...), small)
@@ -63,7 +64,7 @@ func TestSecretsAreInNoLogTraceOrReport(t *testing.T) {
 			doomed.Kill()
 			s.AwaitLog("evicted")
 			c.hasAll(s.end())
-			r.must(r.nc.Flush())
+			testenv.NoError(r, r.nc.Flush())
 
 			mu.Lock()
 			defer mu.Unlock()

@@ -13,6 +13,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // A probe that a frozen process leaves unfinished says nothing about the link.
@@ -84,11 +85,11 @@ func (r *rig) frozenAtAccept() (s *source, c *sink, started time.Time) {
 	s = r.source(small, noEviction)
 	r.awaitConsumers(0)
 	var offer control.Offer
-	r.must(r.control().Request(r.Context(), proctest.Patience, control.VerbDescribe, &control.Header{}, &offer))
+	testenv.NoError(r, r.control().Request(r.Context(), proctest.Patience, control.VerbDescribe, &control.Header{}, &offer))
 
 	r.freeze(s.Process)
 	stopDeputy, err := r.control().Listen(control.VerbDescribe, func(m *nats.Msg) { r.control().Reply(m, &offer) })
-	r.must(err)
+	testenv.NoError(r, err)
 	join := r.overhear(r.control().Subject(control.VerbJoin))
 	c, started = r.tap(r.newConsumer("-")), time.Now()
 	accept := r.overhear(join().Reply)
@@ -113,7 +114,7 @@ func (r *rig) endsOnTheBestPath(s *source, c *sink) {
 func TestALinkThatAlwaysStallsIsGivenUp(t *testing.T) {
 	r := on(t, "tcp")
 	box, err := net.Listen("tcp", ownLoopback()+":0")
-	r.must(err)
+	testenv.NoError(r, err)
 	defer box.Close()
 	go func() {
 		for {

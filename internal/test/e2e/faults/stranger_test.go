@@ -23,6 +23,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/tcplink"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // A stranger does a consumer's part by hand, so that it can get it wrong.
@@ -40,11 +41,11 @@ func withStranger(t *testing.T, test func(*stranger)) {
 		c := r.sink("--slots=8")
 		x.s.flow(c)
 		c.more(5)
-		r.must(x.request(control.VerbDescribe, &control.Header{}, &x.offer))
+		testenv.NoError(r, x.request(control.VerbDescribe, &control.Header{}, &x.offer))
 		layout, err := gpuring.NewLayout(2, small)
-		r.must(err)
+		testenv.NoError(r, err)
 		buffer, err := gpu.Host.AllocShared(link.RingBytes(layout))
-		r.must(err)
+		testenv.NoError(r, err)
 		defer func() { _ = buffer.Free() }()
 		x.ring = link.Ring{Buffer: buffer, Layout: layout}
 
@@ -78,12 +79,12 @@ func (x *stranger) dial(name string, change func(request map[string]any) error) 
 	receiver, _, err := kind.Dial(x.Context(), x.offer.Links[x.link], func(_ context.Context, request, reply any) error {
 		var fields map[string]any
 		text, err := json.Marshal(request)
-		x.must(errors.Join(err, json.Unmarshal(text, &fields)))
+		testenv.NoError(x, errors.Join(err, json.Unmarshal(text, &fields)))
 		if err := change(fields); err != nil {
 			return err
 		}
 		text, err = json.Marshal(fields)
-		x.must(err)
+		testenv.NoError(x, err)
 		var accept control.Accept
 		if err := x.request(control.VerbJoin, x.newJoin(name, text), &accept); err != nil {
 			return err
@@ -106,9 +107,9 @@ func (x *stranger) refused(try func(), texts ...string) {
 // knock opens one of the link's sockets, and returns it with the name by which the producer knows it.
 func (x *stranger) knock(hello string) (net.Conn, string) {
 	var offer struct{ Address, Socket string }
-	x.must(json.Unmarshal(x.offer.Links[x.link], &offer))
+	testenv.NoError(x, json.Unmarshal(x.offer.Links[x.link], &offer))
 	socket, err := net.Dial(either(x.link == link.TCP, "tcp", "unix"), offer.Address+offer.Socket)
-	x.must(err)
+	testenv.NoError(x, err)
 	x.Cleanup(func() { socket.Close() })
 	_, _ = io.WriteString(socket, hello) // it may have been closed already
 	return socket, either(x.link == link.TCP, "peer=127.0.0.1:", fmt.Sprintf("process %d ", os.Getpid()))
@@ -116,7 +117,7 @@ func (x *stranger) knock(hello string) (net.Conn, string) {
 
 func (x *stranger) awaitClose(socket net.Conn) {
 	x.Helper()
-	x.must(socket.SetDeadline(time.Now().Add(proctest.Patience)))
+	testenv.NoError(x, socket.SetDeadline(time.Now().Add(proctest.Patience)))
 	if n, err := io.Copy(io.Discard, socket); n > 1 || errors.Is(err, os.ErrDeadlineExceeded) { // tcp says in a byte whether it needs TLS
 		x.Fatalf("a stranger was sent %d bytes, and then: %v", n, err)
 	}
@@ -126,12 +127,13 @@ func TestAWrongTokenOrAnOldKeyIsRefused(t *testing.T) {
 	withStranger(t, func(x *stranger) {
 		var old map[string]any
 		receiver, err := x.dial("earlier", func(request map[string]any) error { old = request; return nil })
-		x.must(err)
-		x.must(receiver.Close())
+		testenv.NoError(x, err)
+		testenv.NoError(x, receiver.Close())
 		if x.link == link.RDMA {
 			began := time.Now()
 			_, err := x.dial("forgetful", func(request map[string]any) error { request["ring"] = old["ring"]; return nil })
-			if x.timed("the refusal", began, time.Second); err == nil || !strings.Contains(err.Error(), "remote access") {
+			x.logTime("the refusal", began)
+			if err == nil || !strings.Contains(err.Error(), "remote access") {
 				x.Errorf("a join with an old key: %v", err)
 			}
 			x.awaitLine(x.s.Process, "refused a peer", "forgetful/7", "remote access")
@@ -142,7 +144,7 @@ func TestAWrongTokenOrAnOldKeyIsRefused(t *testing.T) {
 			began := time.Now()
 			socket, name := x.knock("penstock2" + either(x.link == link.TCP, "p", "") + "\x00" + token)
 			x.awaitClose(socket)
-			x.timed("the refusal", began, time.Second)
+			x.logTime("the refusal", began)
 			x.awaitLine(x.s.Process, "refused a peer", name, "token is wrong, used or expired")
 			x.neverSays(x.s.Process, token)
 		}
@@ -176,20 +178,20 @@ func TestAbsurdMessagesAreRefused(t *testing.T) {
 			for _, verb := range []string{control.VerbDescribe, control.VerbJoin} {
 				inbox, subject := x.control().Subject("reply")+".stranger", x.control().Subject(verb)
 				replies, err := x.nc.SubscribeSync(inbox)
-				x.must(err)
-				x.refused(func() { x.must(x.nc.PublishRequest(subject, inbox, message)) }, subject, want)
+				testenv.NoError(x, err)
+				x.refused(func() { testenv.NoError(x, x.nc.PublishRequest(subject, inbox, message)) }, subject, want)
 				reply, err := replies.NextMsg(proctest.Patience)
-				if x.must(errors.Join(err, replies.Unsubscribe())); !strings.Contains(string(reply.Data), `"denied"`) {
+				if testenv.NoError(x, errors.Join(err, replies.Unsubscribe())); !strings.Contains(string(reply.Data), `"denied"`) {
 					x.Errorf("the answer to %s is %s", verb, reply.Data)
 				}
 			}
 		}
 
 		credit := x.control().Subject(control.VerbCredit)
-		x.refused(func() { x.must(x.nc.Publish(credit, make([]byte, 1e6))) }, credit, "1000000 bytes are not a message")
+		x.refused(func() { testenv.NoError(x, x.nc.Publish(credit, make([]byte, 1e6))) }, credit, "1000000 bytes are not a message")
 		lines, began := strings.Count(x.s.Log(), "\n"), time.Now()
 		for range either(onVerbs, 2000, 50000) {
-			x.must(x.nc.Publish(credit, noise[:500]))
+			testenv.NoError(x, x.nc.Publish(credit, noise[:500]))
 		}
 		x.awaitConsumers(1)
 		if n := strings.Count(x.s.Log(), "\n") - lines; float64(n) > 12*(time.Since(began).Seconds()+2) {
@@ -206,7 +208,7 @@ func TestSilentSocketsAreClosedAndKeepNobodyOut(t *testing.T) {
 		began := time.Now()
 		socket, name := x.knock("")
 		x.awaitClose(socket)
-		x.timed("the refusal", began, 3*time.Second)
+		x.logTime("the refusal", began)
 		x.awaitLine(x.s.Process, "refused a peer", name, "no hello within 2s")
 		socket, _ = x.knock("GET / HTTP/1.1\r\n\r\n")
 		x.awaitClose(socket)
@@ -232,10 +234,10 @@ func TestHalfOpenJoinsAreLimitedAndExpire(t *testing.T) {
 		for range either(onVerbs && !full, 8, 300) {
 			request["token_sha256"] = fmt.Sprintf("%064d", accepted)
 			text, err := json.Marshal(request)
-			x.must(err)
+			testenv.NoError(x, err)
 			err = x.request(control.VerbJoin, x.newJoin("mute", text), &control.Accept{})
 			if refusal, ok := errors.AsType[*control.Refusal](err); !ok || refusal.Code != control.Busy {
-				x.must(err)
+				testenv.NoError(x, err)
 				accepted++
 			}
 		}

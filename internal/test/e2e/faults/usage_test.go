@@ -14,6 +14,7 @@ import (
 	"syscall"
 
 	"github.com/penstock-go/penstock/internal/test/proctest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 func proc(p *proctest.Process, name string) string {
@@ -39,16 +40,16 @@ type holdings struct {
 func (r *rig) holdings(p *proctest.Process) (h holdings) {
 	r.Helper()
 	descriptors, err := os.ReadDir(proc(p, "fd"))
-	r.must(err)
+	testenv.NoError(r, err)
 	h.Descriptors, h.SharedMappings = len(descriptors), len(r.sharedFiles(p))
 	if !onVerbs {
 		return h
 	}
 	for kind, count := range map[string]*int{"qp": &h.QueuePairs, "cq": &h.Completions, "mr": &h.Registrations} {
 		text, err := exec.Command("rdma", "-j", "resource", "show", kind).Output()
-		r.must(err)
+		testenv.NoError(r, err)
 		var resources []struct{ PID int }
-		r.must(json.Unmarshal(text, &resources))
+		testenv.NoError(r, json.Unmarshal(text, &resources))
 		for _, resource := range resources { // the kernel notes the thread that made it
 			if _, err := os.Stat(proc(p, fmt.Sprint("task/", resource.PID))); err == nil {
 				*count++
@@ -64,7 +65,7 @@ var sharedLine = regexp.MustCompile(`\d+ +/memfd:`)
 func (r *rig) sharedFiles(p *proctest.Process) []string {
 	r.Helper()
 	mappings, err := os.ReadFile(proc(p, "maps"))
-	r.must(err)
+	testenv.NoError(r, err)
 	return sharedLine.FindAllString(string(mappings), -1)
 }
 
@@ -74,7 +75,7 @@ var residentLine = regexp.MustCompile(`(?m)^Rss(?:Anon|Shmem):\s+(\d+) kB`)
 func (r *rig) memory(p *proctest.Process) (mib float64) {
 	r.Helper()
 	text, err := os.ReadFile(proc(p, "status"))
-	r.must(err)
+	testenv.NoError(r, err)
 	for _, line := range residentLine.FindAllSubmatch(text, -1) {
 		kib, _ := strconv.Atoi(string(line[1]))
 		mib += float64(kib) / 1024
@@ -105,7 +106,7 @@ func (r *rig) goroutines(p *proctest.Process) (ofConnections []string, all int) 
 			continue
 		}
 		all++
-		if strings.Contains(stack, "(*connection)") || strings.Contains(stack, "/internal/link/") && !strings.Contains(stack, "(*Gate).serve(") {
+		if strings.Contains(stack, "/internal/stream.(*producerConn)") || strings.Contains(stack, "/internal/link/") && !strings.Contains(stack, "(*Gate).serve(") {
 			ofConnections = append(ofConnections, stack)
 		}
 	}

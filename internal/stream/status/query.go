@@ -12,23 +12,21 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"golang.org/x/time/rate"
 
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 const (
-	maxAnswersASecond = 50
-	maxEnds           = 2048 // answers to one query
+	maxAnswersPerSecond = 50
+	maxEnds             = 2048 // answers to one query
 )
 
-// Answer has an end answer the stream's queries until stop is called.
-func Answer(stream control.Stream, look func(Query) End) (stop func(), err error) {
-	var second, answers int64
+// Answer answers the stream's status queries with the result of read, until stop is called.
+func Answer(stream control.Stream, read func(Query) End) (stop func(), err error) {
+	limiter := rate.NewLimiter(maxAnswersPerSecond, maxAnswersPerSecond)
 	return stream.Listen(VerbStatus, func(m *nats.Msg) {
-		if now := time.Now().Unix(); now != second {
-			second, answers = now, 0
-		}
-		if answers++; answers > maxAnswersASecond {
+		if !limiter.Allow() {
 			return
 		}
 		// A query of another version gets the plain answer, from which the asker learns this end's version.
@@ -36,7 +34,7 @@ func Answer(stream control.Stream, look func(Query) End) (stop func(), err error
 		if version, err := control.VersionOf(m.Data); err != nil || version == control.Version && control.Decode(m.Data, &q) != nil {
 			return
 		}
-		end := look(q)
+		end := read(q)
 		end.shrink(stream.MaxPayload())
 		stream.ReplyOn(VerbReport, m, &end)
 	})
@@ -75,10 +73,9 @@ type Unreadable []string
 
 func (u Unreadable) Error() string { return strings.Join(u, "; ") }
 
-// Ask returns the answers of a stream's ends, the producer's first. It waits until the producer and
-// as many consumers as that has have answered, or else for as long as patience. With an [Unreadable]
-// it also returns the other ends' answers.
-func Ask(ctx context.Context, stream control.Stream, q Query, patience time.Duration) ([]End, error) {
+// Ask returns the status of a stream's ends, the producer's first. It waits until the producer and all its consumers
+// have answered, or for the timeout. If the error is an [Unreadable], it also returns the other ends' answers.
+func Ask(ctx context.Context, stream control.Stream, q Query, timeout time.Duration) ([]End, error) {
 	inbox := stream.Subject(VerbReport) + "." + rand.Text()
 	sub, err := stream.Conn.SubscribeSync(inbox)
 	if err != nil {
@@ -96,19 +93,15 @@ func Ask(ctx context.Context, stream control.Stream, q Query, patience time.Dura
 	if err := send(q, control.Version); err != nil {
 		return nil, fmt.Errorf("ask for the status of %s: %w", stream.Name, err)
 	}
-	// Ends of versions 1 and 2 ignore a query that is not of their own version.
-	askOlder := time.AfterFunc(patience/2, func() {
-		for version := 1; version <= 2 && version < control.Version; version++ {
-			_ = send(Query{}, version) // as if nobody had answered
-		}
-	})
+	// An end of version 1 ignores a query of any other version. Ask again in that version, to report the mismatch.
+	askOlder := time.AfterFunc(timeout/2, func() { _ = send(Query{}, 1) })
 	defer askOlder.Stop()
 
-	waiting, cancel := context.WithTimeout(ctx, patience)
+	waiting, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var ends []End
 	var unreadable Unreadable
-	seen := map[control.ID]bool{} // an end may answer the older queries too
+	seen := map[control.ID]bool{} // an end may answer both queries
 	for expected, streaming := maxEnds, 0; streaming < expected && len(ends)+len(unreadable) < maxEnds; {
 		m, err := sub.NextMsgWithContext(waiting)
 		if err != nil {
@@ -144,8 +137,8 @@ func Ask(ctx context.Context, stream control.Stream, q Query, patience time.Dura
 	return ends, nil
 }
 
-// decodeEnd returns an error for an answer of Penstock's that holds no status, and a zero End for any other
-// message, such as JetStream's acknowledgement.
+// decodeEnd returns an error for a Penstock message that holds no status. For any other message, such as an
+// acknowledgement from JetStream, it returns a zero End.
 func decodeEnd(data []byte) (End, error) {
 	version, err := control.VersionOf(data)
 	if err != nil {
@@ -187,7 +180,7 @@ func Discover(nc *nats.Conn, found func(stream string)) (stop func(), err error)
 	return stop, err
 }
 
-// denied returns the error if NATS has last refused the connection this subject, or any subscription.
+// denied returns the connection's last error, if that is a refusal of this subject or of any more subscriptions.
 func denied(nc *nats.Conn, subject string) error {
 	switch err := nc.LastError(); {
 	case errors.Is(err, nats.ErrPermissionViolation) && strings.Contains(err.Error(), `"`+subject+`"`):

@@ -14,7 +14,7 @@ import (
 
 const causeNoConsumer = "no_consumer"
 
-// Counts is a snapshot of a ledger. Offered = Frames + Dropped + Unconfirmed, but for frames that are under way.
+// Counts is a snapshot of a ledger. Once no frames are in flight, Offered = Frames + Dropped + Unconfirmed.
 type Counts struct {
 	Offered, Frames, Unconfirmed uint64
 	Dropped                      map[string]uint64
@@ -79,6 +79,12 @@ func countsOf(c flow.Counts) Counts {
 // Snapshot may be called at any time, from any goroutine.
 func (p *Producer) Snapshot() ProducerSnapshot { return p.snapshot(true) }
 
+// Status returns what the producer answers to a status query, or false if it has not started.
+func (p *Producer) Status() (status.End, bool) { return p.monitor.Status() }
+
+// Status returns what the consumer answers to a status query, or false if it has not started.
+func (c *Consumer) Status() (status.End, bool) { return c.monitor.Status() }
+
 func (p *Producer) snapshot(withConsumers bool) ProducerSnapshot {
 	r, s := ProducerSnapshot{Dropped: map[string]uint64{}}, p.session.Load()
 	if s == nil {
@@ -130,12 +136,12 @@ func (c *Consumer) snapshot() ConsumerSnapshot {
 		Process: control.Self().String(), Policy: string(c.policy), Group: c.config.Group, State: c.state,
 		Reconnects: c.reconnects, Path: c.path, Counts: Counts{Dropped: map[string]uint64{}},
 	}
-	if c.node != nil { // before the stream's own counts, so that no frame is delivered before it is offered
+	if c.node != nil { // read first, so that Frames never exceeds Offered
 		stats := c.node.Stats()
 		r.Frames, r.Bytes = stats.Frames, stats.Bytes
 		maps.Copy(r.Dropped, stats.DroppedLater)
 	}
-	totals := c.past
+	totals := c.finished
 	if c.current != nil {
 		c.current.addTo(&totals, false)
 	}

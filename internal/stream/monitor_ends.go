@@ -12,7 +12,7 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// describeFormat gives a picture by its size and pixels, as the shape of its planes would mislead.
+// describeFormat describes video by its size and pixel format, because the shape of its planes would mislead.
 func describeFormat(f pipeline.Format) string {
 	text := f.String()
 	if a := f.Attrs; f.Kind == "video" && a["pixels"] != "" {
@@ -21,7 +21,7 @@ func describeFormat(f pipeline.Format) string {
 	return control.Printable(text, 200)
 }
 
-// The methods in this file make both ends monitored.
+// The rest of this file implements the monitored interface, for Producer and for Consumer.
 
 func (p *Producer) tick(time.Duration) {}
 
@@ -38,7 +38,7 @@ func (p *Producer) status(e *status.End, _ status.Query) {
 		e.Unconfirmed += c.Unconfirmed
 		if c.State == string(flow.Streaming) {
 			path := *c.Path
-			path.Why = "" // the consumer tells, and a thousand would not fit in a message
+			path.Why = "" // each consumer reports its own, and a thousand would not fit in one message
 			e.Peers = append(e.Peers, status.Peer{Process: c.Process, Policy: c.Policy, Group: c.Group, Frames: c.Frames, Dropped: c.Dropped, Path: &path})
 		}
 	}
@@ -62,7 +62,7 @@ func (p *Producer) status(e *status.End, _ status.Query) {
 
 func (c *Consumer) tick(usual time.Duration) {
 	c.reviewSlow(tracing.Now(), usual)
-	_ = c.stream.Fault() // to redial; a consumer that has its frames fails only when it next needs NATS
+	_ = c.stream.Fault() // redials if necessary; a consumer fails only when it next needs NATS
 }
 
 func (c *Consumer) read(r *reading) {
@@ -71,7 +71,8 @@ func (c *Consumer) read(r *reading) {
 	r.setDrops(now.Dropped, now.GroupDropped)
 
 	c.released.Lock()
-	if r.starved = c.released.starved; c.released.starvedSince != 0 {
+	r.starved = c.released.starved
+	if c.released.starvedSince != 0 {
 		r.starved += max(c.now()-c.released.starvedSince, 0)
 	}
 	r.phases[status.Hold].Set(&c.released.hold)

@@ -1,0 +1,12 @@
+package stages_test
+
+import (
+	"testing"
+
+	"go.uber.org/goleak"
+)
+
+// Each GPU has one watcher, which lasts as long as the process.
+func TestMain(m *testing.M) {
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/penstock-go/penstock/gpu.(*watcher).run"))
+}
