@@ -14,7 +14,12 @@ import (
 var kernelsPTX string
 
 // newPlan is a variable so that tests can replace cuFFT with a mock.
-var newPlan = cufft.NewPlan
+var newPlan = newCuFFTPlan
+
+func newCuFFTPlan(stream *gpu.Stream, data gpu.Span, shape cufft.Shape) (cufft.Plan, error) {
+	d := stream.Device()
+	return cufft.NewPlan(cufft.Target{Driver: d.Info().Driver, Context: d.Handle(), Stream: stream.Handle(), Data: data.Addr()}, shape)
+}
 
 // A gpuSetup acquires a stage's GPU resources, and frees them when the stage closes. After a failure its methods do
 // nothing, so the caller checks err once, at the end.

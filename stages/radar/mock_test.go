@@ -23,7 +23,7 @@ func installMock(t *testing.T) *gpu.Device {
 		module := testenv.Must(stream.Device().LoadPTX(".version .entry mock_fft("))
 		return &mockPlan{module, testenv.Must(module.Kernel("mock_fft")), stream, data, s}, nil
 	}
-	t.Cleanup(func() { newPlan = cufft.NewPlan })
+	t.Cleanup(func() { newPlan = newCuFFTPlan })
 	return mock.Device(t)
 }
 

@@ -43,8 +43,8 @@ type plan struct {
 	handle int32
 }
 
-// PlanFor plans a transform. If cuFFT cannot be loaded, the error says how to install it.
-func PlanFor(t Target, s Shape) (Plan, error) {
+// NewPlan plans a transform. If cuFFT cannot be loaded, the error says how to install it.
+func NewPlan(t Target, s Shape) (Plan, error) {
 	if s.Batch < 1 || s.Rows < 1 || s.Columns < 1 {
 		return nil, fmt.Errorf("plan %d transforms of %d×%d: every size must be positive", s.Batch, s.Rows, s.Columns)
 	}

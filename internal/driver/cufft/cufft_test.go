@@ -44,7 +44,7 @@ func TestEachCallMayComeFromANewThread(t *testing.T) {
 	var plan Plan
 	onNewThreads(t,
 		func() (err error) {
-			plan, err = PlanFor(Target{d.Info().Driver, d.Handle(), stream.Handle(), data.Addr()}, shape)
+			plan, err = NewPlan(Target{d.Info().Driver, d.Handle(), stream.Handle(), data.Addr()}, shape)
 			return err
 		},
 		func() error { return plan.Forward() },

@@ -24,7 +24,7 @@ func TestCallsOfAMockLibrary(t *testing.T) {
 	target := Target{Driver: 13000, Context: 101, Stream: 1000, Data: 0x7f0000001000}
 	wantError := func(s Shape, text string) {
 		t.Helper()
-		if _, err := PlanFor(target, s); !strings.Contains(fmt.Sprint(err), text) {
+		if _, err := NewPlan(target, s); !strings.Contains(fmt.Sprint(err), text) {
 			t.Errorf("got %v, want %q", err, text)
 		}
 	}
@@ -36,10 +36,10 @@ func TestCallsOfAMockLibrary(t *testing.T) {
 
 	var plan Plan
 	onNewThreads(t,
-		func() (err error) { plan, err = PlanFor(target, Shape{3, 4, 5}); return err },
+		func() (err error) { plan, err = NewPlan(target, Shape{3, 4, 5}); return err },
 		func() error { return plan.Forward() },
 		func() error { return plan.Close() },
-		func() (err error) { plan, err = PlanFor(target, Shape{6, 1, 7}); return err },
+		func() (err error) { plan, err = NewPlan(target, Shape{6, 1, 7}); return err },
 	)
 	const want = `101: plan rank 2, 4 to 5, type 0x29, batch 3
 101: stream 9 1000

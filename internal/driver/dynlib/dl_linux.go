@@ -11,6 +11,7 @@ package dynlib
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 
 // dlerror's message belongs to the thread, so it is copied before the goroutine can move to another.
 static void *dl_open(const char *file, char *why, size_t n) {
@@ -43,6 +44,9 @@ import (
 )
 
 const supported = true
+
+// privileged reports whether the program gained privileges when it started, from file capabilities, setuid or setgid.
+func privileged() bool { return C.getauxval(C.AT_SECURE) != 0 }
 
 func dlopen(file string) (unsafe.Pointer, error) {
 	cFile := C.CString(file)

@@ -9,6 +9,7 @@ import (
 
 const supported = false
 
+func privileged() bool                             { return false }
 func dlopen(string) (unsafe.Pointer, error)        { return nil, errors.ErrUnsupported }
 func dlsym(unsafe.Pointer, string, string) uintptr { return 0 }
 func dlclose(unsafe.Pointer)                       {}

@@ -5,6 +5,7 @@ package dynlib_test
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -145,6 +146,36 @@ func TestAFailedSearchSaysWhatItTriedAndCanBeRepeated(t *testing.T) {
 	t.Setenv("PENSTOCK_SAMPLE", "/absent/libsample.so")
 	_, err := load(search())
 	wantError(t, err, "PENSTOCK_SAMPLE is /absent/libsample.so, which cannot be loaded as Sample", "No such file")
+}
+
+// The kernel marks a setgid program as privileged, just as it marks one with file capabilities.
+func TestAPrivilegedProgramIgnoresTheEnvironment(t *testing.T) {
+	if os.Getenv("PENSTOCK_TEST_LOAD") != "" {
+		_, err := load(search())
+		fmt.Printf("loaded: %v, setgid: %v\n", err == nil, os.Getegid() != os.Getgid())
+		return
+	}
+	dir := t.TempDir()
+	program := dir + "/program"
+	testenv.NoError(t, exec.Command("cp", testenv.Must(os.Executable()), program).Run())
+	if err := os.Chown(program, -1, 54321); err != nil {
+		testenv.Missing(t, testenv.Root, err)
+	}
+	file := build(t, dir+"/lib", 1)
+	for _, setting := range []string{"PENSTOCK_SAMPLE=" + file, "CUDA_HOME=" + dir, "CONDA_PREFIX=" + dir} {
+		for _, mode := range []os.FileMode{0o755, 0o755 | os.ModeSetgid} {
+			testenv.NoError(t, os.Chmod(program, mode))
+			child := exec.Command(program, "-test.run="+t.Name())
+			child.Env = []string{"PENSTOCK_TEST_LOAD=1", setting}
+			out, setgid := string(testenv.Must(child.CombinedOutput())), mode&os.ModeSetgid != 0
+			if setgid && strings.Contains(out, "setgid: false") {
+				t.Skip("this file system or container ignores the setgid bit")
+			}
+			if !strings.Contains(out, fmt.Sprintf("loaded: %v", !setgid)) {
+				t.Errorf("with %s and mode %v: %s", setting, mode, out)
+			}
+		}
+	}
 }
 
 func TestAMissingDependencyIsNamed(t *testing.T) {

@@ -23,19 +23,28 @@ type Search struct {
 	Check func(file string) error
 }
 
+// getenv ignores the environment in a program that has more privileges than its user, as the system's loader does.
+// Otherwise any user could run their own library with the capabilities that setcap gave the program.
+func getenv(name string) string {
+	if privileged() {
+		return ""
+	}
+	return os.Getenv(name)
+}
+
 // CUDAHomes lists the folders in which a CUDA toolkit is most likely to be, best first.
 func CUDAHomes() []string {
-	homes := []string{os.Getenv("CUDA_HOME"), os.Getenv("CUDA_PATH"), "/usr/local/cuda"}
+	homes := []string{getenv("CUDA_HOME"), getenv("CUDA_PATH"), "/usr/local/cuda"}
 	return slices.DeleteFunc(homes, func(home string) bool { return home == "" })
 }
 
 // prefixes lists, as glob patterns, the installations that are searched after the system's library path.
 func prefixes() []string {
-	list := append(CUDAHomes(), "/usr/local/cuda-*", "/opt/cuda", os.Getenv("CONDA_PREFIX"), os.Getenv("VIRTUAL_ENV"))
-	if python, err := exec.LookPath("python3"); err == nil {
+	list := append(CUDAHomes(), "/usr/local/cuda-*", "/opt/cuda", getenv("CONDA_PREFIX"), getenv("VIRTUAL_ENV"))
+	if python, err := exec.LookPath("python3"); err == nil && !privileged() {
 		list = append(list, filepath.Dir(filepath.Dir(python)))
 	}
-	if home, err := os.UserHomeDir(); err == nil {
+	if home := getenv("HOME"); home != "" {
 		list = append(list, filepath.Join(home, ".local")) // pip install --user
 	}
 	return slices.DeleteFunc(append(list, "/usr/local"), func(prefix string) bool { return prefix == "" })
@@ -44,7 +53,7 @@ func prefixes() []string {
 // candidates lists the files to try, in order. Bare names come first: dlopen looks for those on the
 // system's library path, which includes LD_LIBRARY_PATH.
 func (s Search) candidates() []string {
-	if file := os.Getenv(s.Variable); file != "" {
+	if file := getenv(s.Variable); file != "" {
 		return []string{file}
 	}
 	list := slices.Clone(s.Files)
@@ -64,7 +73,7 @@ func (s Search) candidates() []string {
 
 // explain returns the error for a search in which every candidate failed.
 func (s Search) explain(failures []error) error {
-	if file := os.Getenv(s.Variable); file != "" {
+	if file := getenv(s.Variable); file != "" {
 		return fmt.Errorf("%s is %s, which cannot be loaded as %s: %w", s.Variable, file, s.Name, failures[0])
 	}
 	places := "the library path"
