@@ -330,7 +330,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 }
 
 func TestVerbsCallsThatReachTheNIC(t *testing.T) {
-	wide, narrow := verbstest.NewCard("wide", "192.0.2.1"), verbstest.NewCard("narrow", "192.0.2.2")
+	wide, narrow := verbstest.NewNIC("wide", "192.0.2.1"), verbstest.NewNIC("narrow", "192.0.2.2")
 	narrow.Ports[0].Attr.MTU, wide.MaxInline = 1024, 60
 	fabric := verbstest.Install(t, wide, narrow)
 	config := rdma.ConnConfig{MaxCopy: 200, TrafficClass: 106, Timeout: 400 * time.Millisecond}
@@ -351,14 +351,14 @@ func TestVerbsCallsThatReachTheNIC(t *testing.T) {
 }
 
 func TestAsynchronousEventsFailTheirConnections(t *testing.T) {
-	fabric := verbstest.Install(t, verbstest.NewCard("mock0", "192.0.2.1"))
+	fabric := verbstest.Install(t, verbstest.NewNIC("mock0", "192.0.2.1"))
 	a, b := pair(t, open(t, ""), rdma.ConnConfig{}, 64)
 	for _, e := range []verbs.Event{{Type: verbs.EventPortActive, Port: 1}, {Type: verbs.EventQPFatal, QP: a.Endpoint().QPN}} {
-		fabric.Raise(fabric.Cards[0], e)
+		fabric.Raise(fabric.NICs[0], e)
 	}
 	a.wantFailure(t, nil, "aborted the connection")
 	testenv.NoError(t, b.Expect(1))
-	fabric.Raise(fabric.Cards[0], verbs.Event{Type: verbs.EventDeviceFatal})
+	fabric.Raise(fabric.NICs[0], verbs.Event{Type: verbs.EventDeviceFatal})
 	b.wantFailure(t, nil, "NIC mock0 failed")
 }
 

@@ -34,7 +34,7 @@ func (*exampleT) Errorf(format string, args ...any) { log.Fatalf(format, args...
 // useMockNIC replaces libibverbs with one mock NIC until restore is called.
 func useMockNIC() (restore func()) {
 	t := new(exampleT)
-	verbstest.Install(t, verbstest.NewCard("mlx5_0", "192.0.2.1"))
+	verbstest.Install(t, verbstest.NewNIC("mlx5_0", "192.0.2.1"))
 	return t.cleanup
 }
 
@@ -67,7 +67,7 @@ func everywhere(t *testing.T, test func(*testing.T, *rdma.Port)) {
 		test(t, open(t, ""))
 	})
 	t.Run("mock-infiniband", func(t *testing.T) {
-		verbstest.Install(t, verbstest.NewInfiniBandCard("mock0", 7))
+		verbstest.Install(t, verbstest.NewInfiniBandNIC("mock0", 7))
 		test(t, open(t, ""))
 	})
 	t.Run("verbs", func(t *testing.T) { test(t, open(t, "")) })

@@ -33,7 +33,7 @@ func TestLockedMemoryLimitIsExplained(t *testing.T) {
 		wantError(t, <-result, rdma.ErrLockedMemory, "3 MiB", "32 KiB", "ulimit -l")
 	}
 	t.Run("mock", func(t *testing.T) {
-		verbstest.Install(t).Cards[0].HostLimit = limit
+		verbstest.Install(t).NICs[0].HostLimit = limit
 		test(t)
 	})
 	t.Run("verbs", test)

@@ -24,8 +24,8 @@ func TestPortDescribesItself(t *testing.T) {
 }
 
 func TestOpenChoosesAndExplains(t *testing.T) {
-	down, soft, dual := verbstest.NewCard("down"), verbstest.NewCard("soft"), verbstest.NewCard("dual")
-	bare, unmanaged, iwarp := verbstest.NewCard("bare"), verbstest.NewInfiniBandCard("unmanaged", 0), verbstest.NewCard("iwarp")
+	down, soft, dual := verbstest.NewNIC("down"), verbstest.NewNIC("soft"), verbstest.NewNIC("dual")
+	bare, unmanaged, iwarp := verbstest.NewNIC("bare"), verbstest.NewInfiniBandNIC("unmanaged", 0), verbstest.NewNIC("iwarp")
 	down.Ports[0].Attr.State, unmanaged.Ports[0].Attr.State = verbs.PortDown, verbs.PortInit
 	soft.Attr.Emulated, iwarp.Attr.IWarp, bare.Ports[0].GIDs = true, true, nil
 	dual.Ports = append(down.Ports, dual.Ports...)
@@ -42,13 +42,13 @@ func TestOpenChoosesAndExplains(t *testing.T) {
 		_, err := rdma.Open(name)
 		wantError(t, err, nil, words)
 	}
-	fabric.Do(func() { fabric.Cards = fabric.Cards[:1] })
+	fabric.Do(func() { fabric.NICs = fabric.NICs[:1] })
 	_, err := rdma.Ports()
 	wantError(t, err, rdma.ErrUnavailable, "iWARP")
 }
 
 func withGIDs(t *testing.T, table ...verbs.GID) rdma.PortInfo {
-	nic := verbstest.NewCard("mock0")
+	nic := verbstest.NewNIC("mock0")
 	nic.Ports[0].GIDs = table
 	verbstest.Install(t, nic)
 	return testenv.Must(rdma.Ports())[0]
@@ -62,11 +62,11 @@ func TestRoutableGIDIsChosenOverLinkLocal(t *testing.T) {
 		want  int
 		why   string
 	}{
-		"usual":           {verbstest.NewCard("x", "2001:db8::1", "192.0.2.1").Ports[0].GIDs, 5, "RoCE v2 over IPv4, which can be routed"},
-		"IPv6 only":       {verbstest.NewCard("x", "fd00::1").Ports[0].GIDs, 3, "RoCE v2 over IPv6, which can be routed"},
+		"usual":           {verbstest.NewNIC("x", "2001:db8::1", "192.0.2.1").Ports[0].GIDs, 5, "RoCE v2 over IPv4, which can be routed"},
+		"IPv6 only":       {verbstest.NewNIC("x", "fd00::1").Ports[0].GIDs, 3, "RoCE v2 over IPv6, which can be routed"},
 		"holes":           {[]verbs.GID{gid(1, v2, "fe80::1"), gid(2, v2, "::"), gid(6, v1, "192.0.2.1"), gid(11, v2, "192.0.2.1")}, 11, ""},
-		"IPv4 link-local": {verbstest.NewCard("x", "169.254.0.1", "2001:db8::1").Ports[0].GIDs, 5, ""},
-		"no address":      {verbstest.NewCard("x").Ports[0].GIDs, 1, "RoCE v2 with a link-local address, which no router forwards"},
+		"IPv4 link-local": {verbstest.NewNIC("x", "169.254.0.1", "2001:db8::1").Ports[0].GIDs, 5, ""},
+		"no address":      {verbstest.NewNIC("x").Ports[0].GIDs, 1, "RoCE v2 with a link-local address, which no router forwards"},
 		"v1 only":         {[]verbs.GID{gid(0, v1, "fe80::1"), gid(1, v1, "192.0.2.1")}, 1, "RoCE v1, which stays on its Ethernet segment"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -78,7 +78,7 @@ func TestRoutableGIDIsChosenOverLinkLocal(t *testing.T) {
 }
 
 func TestGIDByIndex(t *testing.T) {
-	info := withGIDs(t, verbstest.NewCard("x", "192.0.2.1", "198.51.100.1", "2001:db8::1").Ports[0].GIDs...)
+	info := withGIDs(t, verbstest.NewNIC("x", "192.0.2.1", "198.51.100.1", "2001:db8::1").Ports[0].GIDs...)
 	if got := testenv.Must(info.GID(2)); got.Type != rdma.RoCEv1 {
 		t.Errorf("index 2 is %v", got)
 	}

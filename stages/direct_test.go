@@ -14,7 +14,7 @@ import (
 
 func TestCheckDirectOnGPU(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, _ *gpu.Device) {
-		blocked, old, good := verbstest.NewCard("blocked", "192.0.2.1"), verbstest.NewCard("old", "192.0.2.2"), verbstest.NewCard("good", "192.0.2.3")
+		blocked, old, good := verbstest.NewNIC("blocked", "192.0.2.1"), verbstest.NewNIC("old", "192.0.2.2"), verbstest.NewNIC("good", "192.0.2.3")
 		blocked.NoPeerMem, blocked.Faults, old.NoDMABuf = true, map[verbstest.Method]verbstest.Fault{verbstest.DMABuf: verbstest.Silent}, true
 		device := verbstest.Install(t, blocked, good, old).AttachGPU(t, verbstest.GPUOptions{Withhold: true})
 		for nic, want := range map[string]string{"": "good:1 dmabuf", "old": "old:1 peermem", "good:1": "good:1 dmabuf"} {

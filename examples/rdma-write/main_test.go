@@ -15,7 +15,7 @@ func TestWithDeviceMemory(t *testing.T) {
 			cudatest.Install(t)
 			fabric := verbstest.Install(t)
 			fabric.AttachGPU(t, verbstest.GPUOptions{Withhold: true})
-			fabric.Cards[0].NoDMABuf, fabric.Cards[0].NoPeerMem = mode != "dmabuf", mode != "peermem"
+			fabric.NICs[0].NoDMABuf, fabric.NICs[0].NoPeerMem = mode != "dmabuf", mode != "peermem"
 			main()
 			if c := fabric.Counts(); c.Requests != 1 || c.Flushes != 1 {
 				t.Errorf("counts %+v", c)

@@ -122,7 +122,7 @@ func serveWatch(ctx context.Context, nc *nats.Conn, listener net.Listener, page 
 	}
 	defer w.Close()
 	if metrics != "" {
-		t, err := command.StartTelemetry(telemetry.Config{Service: "penstock-watch", Log: page.Log, Listen: metrics, Ends: w.Ends, Others: true})
+		t, err := command.StartTelemetry(telemetry.Config{Service: "penstock-watch", Log: page.Log, Listen: metrics, Ends: w.Ends, Remote: true})
 		if err != nil {
 			return err
 		}

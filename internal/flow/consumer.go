@@ -233,8 +233,8 @@ func (c *Consumer) Message(now time.Duration, message []byte) error {
 	return nil
 }
 
-// Heard returns when the producer was last heard from, moved forward by any time for which this process was paused.
-func (c *Consumer) Heard() time.Duration { return c.lastHeard }
+// LastHeard returns when the producer was last heard from, moved forward by any time for which this process was paused.
+func (c *Consumer) LastHeard() time.Duration { return c.lastHeard }
 
 // Received returns how many frames have arrived.
 func (c *Consumer) Received() uint64 { return c.received }

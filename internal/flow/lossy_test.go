@@ -62,5 +62,5 @@ func TestAPausedConsumerDiscountsItsPause(t *testing.T) {
 	}
 	s.now += 3 * DefaultGrace
 	c.Credit(s.now)
-	s.want("silence", s.now-c.Heard(), "1.25s")
+	s.want("silence", s.now-c.LastHeard(), "1.25s")
 }

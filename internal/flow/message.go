@@ -71,8 +71,8 @@ func (c *credit) decode(b []byte) error {
 	return nil
 }
 
-// AnswersEnd reports whether a credit from [Consumer.Credit] acknowledges END.
-func AnswersEnd(credit []byte) bool { return credit[1]&flagDone != 0 }
+// AcksEnd reports whether a credit from [Consumer.Credit] acknowledges END.
+func AcksEnd(credit []byte) bool { return credit[1]&flagDone != 0 }
 
 // checkGrants checks that the grants fit a ring with the given number of slots.
 func (c *credit) checkGrants(slots int) error {

@@ -158,8 +158,8 @@ func (p *Producer[F]) Groups() (accounts []GroupAccount) {
 	return accounts
 }
 
-// Unwanted returns the number of frames that no subscription counted, previews aside.
-func (p *Producer[F]) Unwanted() uint64 { return p.unwanted }
+// DroppedNoConsumer returns the number of frames that no subscription counted, previews aside.
+func (p *Producer[F]) DroppedNoConsumer() uint64 { return p.unwanted }
 
 // Missing returns the number of frames that lossless subscriptions lost because a consumer failed, was evicted, or left its
 // group with frames unprocessed.

@@ -142,7 +142,7 @@ func TestFramesLostWithAConsumerAreMissingUnlessItLeftOnPurpose(t *testing.T) {
 			consumer.confirm()
 		}
 		s.offer(2)
-		s.want(c.name+": missing, and unwanted", []uint64{s.p.Missing(), s.p.Unwanted()}, c.want)
+		s.want(c.name+": missing, and unwanted", []uint64{s.p.Missing(), s.p.DroppedNoConsumer()}, c.want)
 	}
 }
 

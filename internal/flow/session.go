@@ -54,11 +54,11 @@ type Step struct {
 	OnLink bool
 	After  time.Duration // how long to wait first
 
-	Within  time.Duration // Describe: the time left until the timeout, or 0 for no limit
-	Link    int           // Dial: the link's index in order of preference
-	Patient bool          // Dial: if the set-up times out, the same link will be retried
-	Resume  bool          // Ready: as in a Request
-	Err     error         // Stop: nil for a clean end
+	Within     time.Duration // Describe: the time left until the timeout, or 0 for no limit
+	Link       int           // Dial: the link's index in order of preference
+	RetrySetup bool          // Dial: if the set-up times out, the same link will be retried
+	Resume     bool          // Ready: as in a Request
+	Err        error         // Stop: nil for a clean end
 
 	Waiting   bool  // the consumer is waiting for a producer, not just reconnecting
 	Warn      error // an error to log as a warning, or nil
@@ -76,8 +76,8 @@ const (
 	SetupExpired                // one end was too slow to finish joining
 	LinkBroken                  // while receiving
 	TryAgain                    // the producer is busy, or its offer has changed
-	TooLate                     // ErrEnding
-	Forgotten                   // ErrEvicted
+	StreamEnding                // ErrEnding
+	WasEvicted                  // ErrEvicted
 	Refused                     // retrying will not help
 )
 
@@ -198,7 +198,7 @@ func (s *Session) Offered(now time.Duration, o Offer) Step {
 }
 
 func (s *Session) dial(now time.Duration, link int) Step {
-	return s.issue(now, Step{Do: Dial, Link: link, Patient: s.expiredSetups < maxSetupRetries, OnLink: s.step.OnLink})
+	return s.issue(now, Step{Do: Dial, Link: link, RetrySetup: s.expiredSetups < maxSetupRetries, OnLink: s.step.OnLink})
 }
 
 // Done reports that OpenRing, Dial or Ready has succeeded.
@@ -271,7 +271,7 @@ func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 			s.attempt = 0
 		}
 	case SetupExpired:
-		if s.step.Patient {
+		if s.step.RetrySetup {
 			s.expiredSetups++
 			s.unfenced = s.unfenced || s.config.Unfenced[s.step.Link] // a late probe write could overwrite the next one
 			next.OnLink = s.step.OnLink
@@ -287,10 +287,10 @@ func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 		}
 	case TryAgain:
 		next.OnLink = s.step.OnLink && s.step.Do != Ready
-	case TooLate:
+	case StreamEnding:
 		s.endedEpoch = s.offer.Epoch
 		return s.startOver(now, Step{})
-	case Forgotten, Refused:
+	case WasEvicted, Refused:
 		return s.refused(now, failure, err)
 	case Unanswered, NoProducer: // leaving cancels a request, but the old connection can still carry the leave flag
 		next.OnLink = s.leaving && s.step.OnLink && s.step.Do != Ready

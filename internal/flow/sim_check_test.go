@@ -82,8 +82,8 @@ func (p *simProducer) check() {
 			wanted |= g.offered
 		}
 	}
-	if n := count(p.released &^ wanted); n != p.flow.Unwanted() {
-		w.fail("frames are in no count: %d went to nobody, and the producer counts %d", n, p.flow.Unwanted())
+	if n := count(p.released &^ wanted); n != p.flow.DroppedNoConsumer() {
+		w.fail("frames are in no count: %d went to nobody, and the producer counts %d", n, p.flow.DroppedNoConsumer())
 	}
 	for _, s := range p.members {
 		m := s.member

@@ -218,9 +218,9 @@ func (c *simConsumer) ready() {
 			answer := func() Step { l.started = true; s.arm(); return c.done() }
 			switch {
 			case errors.Is(err, ErrEnding):
-				answer = c.failure(TooLate, err)
+				answer = c.failure(StreamEnding, err)
 			case errors.Is(err, ErrEvicted):
-				answer = c.failure(Forgotten, err)
+				answer = c.failure(WasEvicted, err)
 			}
 			l.answer(func() { result(answer) })
 		})

@@ -52,7 +52,7 @@ func (s *simSubscription) link() *simLink {
 
 func (s *simSubscription) arm() {
 	if s.link() != nil {
-		s.timer.set(s.c.w, min(s.flow.Due(), s.flow.Heard()+simGrace/2))
+		s.timer.set(s.c.w, min(s.flow.Due(), s.flow.LastHeard()+simGrace/2))
 	}
 }
 
@@ -68,7 +68,7 @@ func (s *simSubscription) tick() {
 			w.fail("a busy loop: subscription %d is due again at once", s.id)
 		}
 	}
-	if w.now >= s.flow.Heard()+simGrace/2 {
+	if w.now >= s.flow.LastHeard()+simGrace/2 {
 		l.fail()
 	}
 	s.arm()

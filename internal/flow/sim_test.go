@@ -59,7 +59,7 @@ func TestSimulation(t *testing.T) {
 		"no_credit", "link_busy", "link_down", "unsent", "superseded", "source_overrun", "incomplete", "source_lost", "filtered", "abandoned",
 		transition{Describe, Unanswered}, transition{Describe, NoProducer},
 		transition{Dial, Unanswered}, transition{Dial, NoProducer}, transition{Dial, LinkUnusable}, transition{Dial, SetupExpired}, transition{Dial, TryAgain},
-		transition{Ready, Unanswered}, transition{Ready, TooLate}, transition{Ready, Forgotten}, transition{Receive, LinkBroken},
+		transition{Ready, Unanswered}, transition{Ready, StreamEnding}, transition{Ready, WasEvicted}, transition{Receive, LinkBroken},
 		stopped{}, stopped{producerLost: true}, stopped{timedOut: true}, stopped{noLink: true}} {
 		if reached[what] == 0 {
 			t.Errorf("no schedule reached %+v", what)

@@ -34,7 +34,8 @@ import (
 )
 
 // SetupTimeout is how long a connection may stay half-open, from Accept until the consumer is ready.
-const SetupTimeout = 10 * time.Second
+// It is a variable so that tests can shorten it, before any stream starts.
+var SetupTimeout = 10 * time.Second
 
 // ProbeSize is the size of Ring.Probe.
 const ProbeSize = 4096
@@ -42,9 +43,9 @@ const ProbeSize = 4096
 // ErrNotZeroCopy is wrapped when RequireZeroCopy rules out every mode that a link has.
 var ErrNotZeroCopy = errors.New("the path would not be zero-copy")
 
-// ErrTurnedAway is wrapped when the producer closed a connection during set-up. The producer does that when a consumer is too
+// ErrRejected is wrapped when the producer closed a connection during set-up. The producer does that when a consumer is too
 // slow, so joining again may succeed.
-var ErrTurnedAway = errors.New("the producer did not take the connection")
+var ErrRejected = errors.New("the producer did not take the connection")
 
 // A Kind is one implementation of the link interface.
 type Kind struct {
@@ -82,7 +83,7 @@ type Options struct {
 	// OnFallback is called with the reason and the fix for each mode or port that failed or was ruled out. It is never nil.
 	OnFallback func(reason string)
 	// Refused, if set, is called for each socket that a Listener rejects.
-	Refused func(peer string, reason error)
+	OnRefusal func(peer string, reason error)
 }
 
 // A Source is the producer's ring. Its buffer holds the data of every Transfer, and outlives the Listener.

@@ -30,8 +30,8 @@ type Path struct {
 	// Encrypted is true if a tcp link uses TLS.
 	Encrypted bool `json:"encrypted"`
 	// The NIC ports of an rdma link, as "NAME:PORT".
-	ProducerCard string `json:"producer_card,omitempty"`
-	ConsumerCard string `json:"consumer_card,omitempty"`
+	ProducerNIC string `json:"producer_card,omitempty"`
+	ConsumerNIC string `json:"consumer_card,omitempty"`
 	// Why gives details for the user, such as the NICs in use, or the reason why an end is staged.
 	Why string `json:"why"`
 }

@@ -149,7 +149,7 @@ func (c *consumerConn) creditLoop() error {
 		s.mu.Lock()
 		now := s.consumer.now()
 		s.nextWake = s.flow.Due()
-		wait, lag, silence := s.nextWake-now, s.flow.Lagging(now), now-s.flow.Heard()
+		wait, lag, silence := s.nextWake-now, s.flow.Lagging(now), now-s.flow.LastHeard()
 		s.mu.Unlock()
 		s.clock.refresh(c.receiver, now)
 		s.notePause(now - awake)
@@ -194,7 +194,7 @@ func (c *consumerConn) credit() (message []byte, byNATS, byLink bool, err error)
 	}
 	message, byNATS, byLink = s.flow.Credit(now)
 	if c.path.Link == link.Local { // a local frame is faster than a round trip to NATS, which may be on another host
-		byLink, byNATS = byLink || byNATS, byNATS && flow.AnswersEnd(message)
+		byLink, byNATS = byLink || byNATS, byNATS && flow.AcksEnd(message)
 	}
 	return message, byNATS, byLink, nil
 }
@@ -226,7 +226,7 @@ func (c *consumerConn) publishLoop() {
 		c.mailbox.Lock()
 		credit = append(credit[:0], c.mailbox.credit...)
 		c.mailbox.Unlock()
-		if !flow.AnswersEnd(credit) {
+		if !flow.AcksEnd(credit) {
 			stream.SendCredit(credit, 0)
 		} else if stream.SendCredit(credit, endAckTimeout) {
 			close(c.answered)

@@ -145,7 +145,7 @@ func (s *consumerSession) failed(ctx context.Context, failure flow.Failure, err 
 func (s *consumerSession) requestFailed(ctx context.Context, err error) (flow.Step, error) {
 	refusal, refused := errors.AsType[*control.Refusal](err)
 	switch {
-	case errors.Is(err, control.ErrNobody):
+	case errors.Is(err, control.ErrNoProducer):
 		return s.failed(ctx, flow.NoProducer, err)
 	case errors.Is(err, control.ErrUnanswered) || ctx.Err() != nil:
 		return s.failed(ctx, flow.Unanswered, err)
@@ -155,9 +155,9 @@ func (s *consumerSession) requestFailed(ctx context.Context, err error) (flow.St
 		return s.failed(ctx, flow.TryAgain, err)
 	case refusal.Code == control.Ending:
 		s.consumer.log.Info("waiting for the next producer", "reason", "the stream was already ending")
-		return s.failed(ctx, flow.TooLate, err)
+		return s.failed(ctx, flow.StreamEnding, err)
 	case refusal.Code == control.Evicted:
-		return s.failed(ctx, flow.Forgotten, err)
+		return s.failed(ctx, flow.WasEvicted, err)
 	}
 	return s.failed(ctx, flow.Refused, err)
 }
@@ -199,7 +199,7 @@ func (c *Consumer) askForOffer(ctx context.Context, timeout time.Duration, reque
 	if c.config.Follow { // the question may have gone to a frozen producer, just before its successor began
 		again = describeTimeout / 4
 	}
-	return &offer, c.stream.Repeat(ctx, timeout, again, control.VerbDescribe, request, &offer)
+	return &offer, c.stream.RequestWithRetry(ctx, timeout, again, control.VerbDescribe, request, &offer)
 }
 
 func (s *consumerSession) openRing(ctx context.Context, step flow.Step) (flow.Step, error) {

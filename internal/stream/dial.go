@@ -13,10 +13,7 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
-// dialTimeout is for all of one link's joins: it may try several routes and modes.
-const dialTimeout = 3 * link.SetupTimeout
-
-var errSlowDial = fmt.Errorf("joining was not finished within %v", dialTimeout)
+var errSlowDial = errors.New("joining was not finished in time")
 
 // canTry reports whether a link is worth trying. If skipping it is a fallback, why gives the reason.
 func (s *consumerSession) canTry(kind link.Kind) (ok bool, why string) {
@@ -55,7 +52,8 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 
 	o, j := c.config.Options, &joiner{session: s, step: step, link: kind.Name}
 	o.OnFallback = c.fallbacks.note
-	dialing, cancel := context.WithTimeoutCause(ctx, dialTimeout, errSlowDial)
+	timeout := 3 * link.SetupTimeout // for all of this link's joins, as it may try several routes and modes
+	dialing, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("%w (%v)", errSlowDial, timeout))
 	defer cancel()
 	receiver, path, err := kind.Dial(dialing, s.offer.Links[kind.Name], j.join, s.sub.ring.Ring, o)
 	switch {
@@ -66,7 +64,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 		return s.requestFailed(ctx, err)
 	case j.interrupted != nil:
 		return s.requestFailed(ctx, j.interrupted)
-	case errors.Is(err, link.ErrTurnedAway) || errors.Is(err, errSlowDial) || j.expired():
+	case errors.Is(err, link.ErrRejected) || errors.Is(err, errSlowDial) || j.expired():
 		return unusable(flow.SetupExpired, control.Printable(err.Error(), 2048))
 	case s.ringHasChanged(ctx, step):
 		return s.failed(ctx, flow.TryAgain, err)
@@ -110,8 +108,8 @@ func (j *joiner) join(ctx context.Context, request, reply any) error {
 	if j.interrupted != nil {
 		return j.interrupted
 	}
-	if j.step.Patient && j.expired() {
-		return link.ErrTurnedAway
+	if j.step.RetrySetup && j.expired() {
+		return link.ErrRejected
 	}
 	text, err := json.Marshal(request)
 	if err != nil {

@@ -103,5 +103,5 @@ func (l *fallbackLog) note(reason string) {
 		l.seen = map[string]bool{}
 	}
 	l.seen[reason] = true
-	l.log.Warn("stepping down", "reason", reason)
+	l.log.Warn("falling back", "reason", reason)
 }

@@ -78,7 +78,6 @@ func (m *monitor) prepare(env *pipeline.Env, stream string, end monitored) {
 	m.read(&m.second)
 	m.read(&m.older)
 	m.read(&m.newer)
-	status.Register(env.Context(), m.id, m.status)
 	m.prepared.Store(true)
 }
 

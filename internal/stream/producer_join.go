@@ -57,7 +57,7 @@ func (s *producerSession) onDescribe(data []byte, from requester) {
 			return
 		}
 		if !from.onLink {
-			offer.Format, offer.AttrsBytes = s.stream.Detach(f.Format, f.encodedAttrs())
+			offer.Format, offer.AttrsBytes = s.stream.DetachAttrs(f.Format, f.encodedAttrs())
 		}
 		from.reply(offer)
 	default:

@@ -84,7 +84,7 @@ func (s *producerSession) openRing(in pipeline.Input) (r *sourceRing, err error)
 	if address := s.stream.LocalIP(); address != "" {
 		s.natsAddress = address
 	}
-	o.OnFallback, o.Refused, o.NATSAddress = s.fallbacks.note, s.refusals.note, s.natsAddress
+	o.OnFallback, o.OnRefusal, o.NATSAddress = s.fallbacks.note, s.refusals.note, s.natsAddress
 	r = &sourceRing{source: sourceOf(in), offers: map[string]json.RawMessage{}}
 	if r.listeners, r.missing, err = s.config.listen(r.source, o); err != nil {
 		return nil, err

@@ -96,7 +96,7 @@ func (p *Producer) snapshot(withConsumers bool) ProducerSnapshot {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r.Frames, r.Bytes, r.Elapsed = s.frames, s.bytes, s.last.Sub(s.first)
-	if n := s.flow.Unwanted(); n > 0 {
+	if n := s.flow.DroppedNoConsumer(); n > 0 {
 		r.Dropped[causeNoConsumer] += n
 	}
 	if !withConsumers {

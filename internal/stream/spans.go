@@ -64,8 +64,8 @@ func (b *spanAttributes) addPath(path link.Path, producerGPU, consumerGPU string
 	b.transfer = append(operation("receive", b.consumer...), attribute.Bool("penstock.zero_copy", path.ZeroCopy()))
 	for _, a := range [][2]string{
 		{"penstock.link", path.Link},
-		{"penstock.producer.memory", path.Producer}, {"penstock.producer.card", path.ProducerCard}, {"penstock.producer.gpu", producerGPU},
-		{"penstock.consumer.memory", path.Consumer}, {"penstock.consumer.card", path.ConsumerCard}, {"penstock.consumer.gpu", consumerGPU},
+		{"penstock.producer.memory", path.Producer}, {"penstock.producer.card", path.ProducerNIC}, {"penstock.producer.gpu", producerGPU},
+		{"penstock.consumer.memory", path.Consumer}, {"penstock.consumer.card", path.ConsumerNIC}, {"penstock.consumer.gpu", consumerGPU},
 	} {
 		if a[1] != "" {
 			b.transfer = append(b.transfer, attribute.String(a[0], control.Printable(a[1], 64)))

@@ -75,7 +75,7 @@ func TestStagingCopiesAreSpansAndThePathIsTold(t *testing.T) {
 		t.Run(link, func(t *testing.T) {
 			cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 				if link == "rdma" {
-					card := verbstest.NewCard("mlx5_0", "192.0.2.1")
+					card := verbstest.NewNIC("mlx5_0", "192.0.2.1")
 					card.NoDMABuf, card.NoPeerMem = true, true
 					d = verbstest.Install(t, card).AttachGPU(t, verbstest.GPUOptions{})
 				}

@@ -130,7 +130,7 @@ func (c *consumer) consume(stream, output string) (err error) {
 		node.To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })).Named("discard")
 	}
 
-	err = c.Run(graph, func() command.Progress {
+	err = c.Run(graph, subscriber, func() command.Progress {
 		r := subscriber.Report()
 		detail := "waiting for a producer"
 		if r.Path != nil && r.State != "waiting" {

@@ -55,6 +55,7 @@ func (d *diagnosis) checkNICs() {
 
 func (d *diagnosis) checkLibrary() (o gpudirect.Obstacles) {
 	reason, _, _ := strings.Cut(strings.TrimPrefix(d.Verbs.LibraryError, "RDMA is unavailable: "), "; ")
+	reason, _, _ = strings.Cut(reason, ": install ") // the fixes below give that advice
 	switch {
 	case d.Verbs.Crash != "" && len(d.Verbs.Ports) == 0:
 		o = gpudirect.Obstacles{{Found: "listing the NICs with libibverbs.so.1 failed: " + d.Verbs.Crash, Fix: "reinstall rdma-core or OFED, and keep only one of the two (check LD_LIBRARY_PATH)"}}

@@ -135,7 +135,7 @@ func TestHealthyServerIsAllOKAndPairsEachGPU(t *testing.T) {
 // noNICError returns the error that package rdma gives when libibverbs lists no device.
 func noNICError(t *testing.T) string {
 	fabric := verbstest.Install(t)
-	fabric.Do(func() { fabric.Cards = nil })
+	fabric.Do(func() { fabric.NICs = nil })
 	_, err := rdma.Ports()
 	return errorText(err)
 }

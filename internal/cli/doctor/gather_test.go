@@ -32,20 +32,20 @@ func TestTrialsFindTheModeThatWorksOnGPU(t *testing.T) {
 	type faults = map[verbstest.Method]verbstest.Fault
 	const dmabuf, peermem = "try.gpu0.mock0:1.dmabuf", "try.gpu0.mock0:1.peermem"
 	for name, c := range map[string]struct {
-		nic verbstest.Card
+		nic verbstest.NIC
 		expectation
 	}{
-		"all is well": {verbstest.Card{}, expectation{byDMABuf, nil, map[string]string{dmabuf: "ok", peermem: "ok", "mock0:1.dmabuf": "ok driver supports dma-buf"}}},
-		"no dma-buf":  {verbstest.Card{NoDMABuf: true}, expectation{byPeerMem, nil, map[string]string{dmabuf: "warn rdma-core 34", "mock0:1.dmabuf": "warn"}}},
+		"all is well": {verbstest.NIC{}, expectation{byDMABuf, nil, map[string]string{dmabuf: "ok", peermem: "ok", "mock0:1.dmabuf": "ok driver supports dma-buf"}}},
+		"no dma-buf":  {verbstest.NIC{NoDMABuf: true}, expectation{byPeerMem, nil, map[string]string{dmabuf: "warn rdma-core 34", "mock0:1.dmabuf": "warn"}}},
 		"writes land nowhere, or fail": {
-			verbstest.Card{Faults: faults{verbstest.DMABuf: verbstest.Silent, verbstest.PeerMem: verbstest.Loud}},
+			verbstest.NIC{Faults: faults{verbstest.DMABuf: verbstest.Silent, verbstest.PeerMem: verbstest.Loud}},
 			expectation{staged, [][]string{{"ACS"}}, map[string]string{dmabuf: "fail its bytes did not arrive", peermem: "fail status 11"}},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cudatest.Both(t, func(t *testing.T, _ *gpu.Device) {
-				fabric := verbstest.Install(t, verbstest.NewCard("mock0", "192.0.2.1"))
-				fabric.Cards[0].NoDMABuf, fabric.Cards[0].Faults = c.nic.NoDMABuf, c.nic.Faults
+				fabric := verbstest.Install(t, verbstest.NewNIC("mock0", "192.0.2.1"))
+				fabric.NICs[0].NoDMABuf, fabric.NICs[0].Faults = c.nic.NoDMABuf, c.nic.Faults
 				fabric.AttachGPU(t, verbstest.GPUOptions{Withhold: true})
 				c.check(t, Diagnose(Gather(t.Context(), tree(t, nil), Choice{GPU: new(0)}, Ask)))
 			})
@@ -55,7 +55,7 @@ func TestTrialsFindTheModeThatWorksOnGPU(t *testing.T) {
 
 func TestAFartherNICIsTriedIfTheFirstIsNotDirect(t *testing.T) {
 	cudatest.Install(t)
-	first, second := verbstest.NewCard("first", "192.0.2.1"), verbstest.NewCard("second", "192.0.2.2")
+	first, second := verbstest.NewNIC("first", "192.0.2.1"), verbstest.NewNIC("second", "192.0.2.2")
 	first.NoDMABuf, first.NoPeerMem = true, true
 	verbstest.Install(t, first, second).AttachGPU(t, verbstest.GPUOptions{})
 	r := Diagnose(Gather(t.Context(), tree(t, nil), Choice{}, Ask))
@@ -93,7 +93,7 @@ func TestSavedFactsGiveTheSameReportAndHoldNoSecrets(t *testing.T) {
 
 func TestACrashCostsOneTrial(t *testing.T) {
 	cudatest.Install(t)
-	verbstest.Install(t, verbstest.NewCard("mock0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
+	verbstest.Install(t, verbstest.NewNIC("mock0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
 	ask := func(ctx context.Context, q Question, answer func(Answer)) error {
 		if len(q.Trials) > 0 && q.Trials[0].Mode == "dmabuf" {
 			return errors.New("it crashed (signal: segmentation fault)")

@@ -22,27 +22,27 @@ func newEnd(t *testing.T, url, nic string, device *gpu.Device) *End {
 func TestPeerTestOnGPU(t *testing.T) {
 	const send, receive = "peer.rdma.send", "peer.rdma.receive"
 	for name, c := range map[string]struct {
-		change func(far *verbstest.Card)
+		change func(far *verbstest.NIC)
 		expectation
 	}{
-		"direct": {func(*verbstest.Card) {}, expectation{byDMABuf, nil, map[string]string{
+		"direct": {func(*verbstest.NIC) {}, expectation{byDMABuf, nil, map[string]string{
 			send: "ok B/s|every byte verified|dmabuf to dmabuf", receive: "ok from", "peer.rdma.echo": "ok half the round trip", "peer": "warn is this host",
 		}}},
-		"the other host stages": {func(far *verbstest.Card) { far.NoDMABuf, far.NoPeerMem = true, true }, expectation{
+		"the other host stages": {func(far *verbstest.NIC) { far.NoDMABuf, far.NoPeerMem = true, true }, expectation{
 			"rdma, dmabuf to staged, not zero-copy", [][]string{{"penstock doctor lists on"}}, map[string]string{send: "warn dmabuf to staged", receive: "warn staged to dmabuf"},
 		}},
-		"no route": {func(far *verbstest.Card) { far.Ports[0].Network = 1 }, expectation{tcpOnLoopback, [][]string{{"UDP port 4791"}}, map[string]string{
+		"no route": {func(far *verbstest.NIC) { far.Ports[0].Network = 1 }, expectation{tcpOnLoopback, [][]string{{"UDP port 4791"}}, map[string]string{
 			send: "fail on the other host|did not answer", receive: "fail here|did not answer", "peer.tcp.send": "ok", "peer.tcp.receive": "ok", "peer.tcp.echo": "ok",
 		}}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cudatest.Both(t, func(t *testing.T, _ *gpu.Device) {
-				near, far := verbstest.NewCard("near", "192.0.2.1"), verbstest.NewCard("far", "192.0.2.2")
+				near, far := verbstest.NewNIC("near", "192.0.2.1"), verbstest.NewNIC("far", "192.0.2.2")
 				c.change(far)
 				fabric, url := verbstest.Install(t, near, far), proctest.NATS(t)
 				device := fabric.AttachGPU(t, verbstest.GPUOptions{})
 				if far.Ports[0].Network == 0 {
-					fabric.Patience = proctest.Patience
+					fabric.RetryTimeout = proctest.Patience
 				}
 				server, served := newEnd(t, url, "far", device), make(chan error, 1)
 				go func() { served <- server.Serve(t.Context(), true, 0) }()

@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -48,8 +49,12 @@ type Endpoint struct {
 	timeout               time.Duration
 	reportFile, graphFile *outfile.Document // nil if not asked for
 
+	end     atomic.Pointer[streamEnd] // set by Run, and read by the metrics server
 	closers []func() error
 }
+
+// A streamEnd is a Publisher or a Subscriber.
+type streamEnd interface{ Status() (stages.Status, bool) }
 
 // AddFlags adds the flags that both commands have.
 func (e *Endpoint) AddFlags(f *command.Flags) {
@@ -119,10 +124,17 @@ type Server interface {
 
 // Connect starts tracing and metrics, connects to NATS, and returns an empty pipeline. A consumer's server is nil.
 func (e *Endpoint) Connect(role string, server Server) (*nats.Conn, *pipeline.Pipeline, error) {
-	log, registry := e.Console.Logger, &status.Registry{}
+	log := e.Console.Logger
 	c := telemetry.Config{
 		Service: "penstock-" + role, Log: log, Listen: e.metrics,
-		Ends: func() []status.End { return registry.Ends(status.Query{Histograms: true}) },
+		Ends: func() []status.End {
+			if end := e.end.Load(); end != nil {
+				if s, started := (*end).Status(); started {
+					return []status.End{s}
+				}
+			}
+			return nil
+		},
 	}
 	if e.GPU != nil {
 		c.GPU = e.GPU.Info().UUID
@@ -132,7 +144,6 @@ func (e *Endpoint) Connect(role string, server Server) (*nats.Conn, *pipeline.Pi
 		return nil, nil, err
 	}
 	e.OnClose(func() error { t.Stop(); return nil })
-	e.Abort = registry.Context(e.Abort)
 
 	client := natsclient.Config{Name: "penstock " + role + " " + e.stream, Log: log, ReceiveOnly: server == nil}
 	if server != nil {
@@ -151,7 +162,8 @@ func (e *Endpoint) Connect(role string, server Server) (*nats.Conn, *pipeline.Pi
 }
 
 // Run runs the pipeline until it ends, --duration has passed, or a signal comes. Meanwhile it shows the progress.
-func (e *Endpoint) Run(p *pipeline.Pipeline, progress func() command.Progress) error {
+func (e *Endpoint) Run(p *pipeline.Pipeline, end streamEnd, progress func() command.Progress) error {
+	e.end.Store(&end)
 	ctx, cancel := context.WithCancel(e.Drain)
 	defer cancel()
 	context.AfterFunc(ctx, p.Drain)

@@ -58,7 +58,7 @@ func (p metricProducer) Produce(context.Context) ([]metricdata.ScopeMetrics, err
 			attribute.String("host", control.Printable(e.Process.Host, 64)),
 		}
 		lost += e.SpansLost
-		if p.Others {
+		if p.Remote {
 			labels = append(labels, attribute.Int("pid", e.Process.PID), attribute.String("end", fmt.Sprintf("%016x", uint64(e.ID))))
 		}
 		b.addEnd(&e, slices.Clip(labels))
@@ -66,7 +66,7 @@ func (p metricProducer) Produce(context.Context) ([]metricdata.ScopeMetrics, err
 	if p.spans != nil {
 		b.count(lostSpans, float64(lost+p.spans.lost.Load()))
 	}
-	if !p.Others {
+	if !p.Remote {
 		p.hardware.addTo(b)
 	}
 	return []metricdata.ScopeMetrics{{Scope: instrumentation.Scope{Name: "github.com/penstock-go/penstock"}, Metrics: b.metrics}}, nil

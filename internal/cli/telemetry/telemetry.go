@@ -45,8 +45,8 @@ type Config struct {
 	GPU     string // the UUID of the GPU that the command uses, or empty
 	// Ends returns the status, with histograms, of the producers and consumers to export metrics for.
 	Ends func() []status.End
-	// Others says that the Ends belong to other processes. Spans and hardware metrics are then not exported.
-	Others bool
+	// Remote says that the Ends belong to other processes. Spans and hardware metrics are then not exported.
+	Remote bool
 }
 
 // Telemetry is a command's running exporters.
@@ -119,7 +119,7 @@ func protocolFor(signal string) (string, error) {
 
 // startExporters takes each signal's result from protocolFor.
 func (t *Telemetry) startExporters(traces, metrics string, res *resource.Resource) (err error) {
-	if traces != "" && !t.Others {
+	if traces != "" && !t.Remote {
 		if err := t.startTraces(traces, res); err != nil {
 			return err
 		}

@@ -71,7 +71,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &listener{sock.NewListener(l, sock.NoUpgrade, o.Refused), socket, source, o}, nil
+	return &listener{sock.NewListener(l, sock.NoUpgrade, o.OnRefusal), socket, source, o}, nil
 }
 
 func (l *listener) Offer() any { return offer{l.socket} }
@@ -149,7 +149,7 @@ func (r *receiver) share(ctx context.Context, ring link.Ring, nonce string) erro
 	r.queue = newSharedQueue(data)
 	rights := unix.UnixRights(int(ring.Buffer.File().Fd()), int(file.Fd()))
 	if _, _, err := r.Sockets[1].(*net.UnixConn).WriteMsgUnix([]byte{0}, rights, nil); err != nil {
-		return fmt.Errorf("%w: %w", link.ErrTurnedAway, err)
+		return fmt.Errorf("%w: %w", link.ErrRejected, err)
 	}
 	if err := r.AwaitEstablished(ctx); err != nil {
 		return err

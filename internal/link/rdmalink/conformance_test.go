@@ -23,7 +23,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 type rig struct {
 	*verbstest.Fabric
 	linktest.Setup
-	producer, consumer *verbstest.Card
+	producer, consumer *verbstest.NIC
 	// The reasons that each end has given for falling back.
 	producerLog, consumerLog reasons
 }
@@ -64,9 +64,9 @@ func wantWords(t *testing.T, text string, words ...string) {
 }
 
 // newRig has host memory at both ends.
-func newRig(t *testing.T, more ...*verbstest.Card) *rig {
-	r := &rig{producer: verbstest.NewCard("producer0", "192.0.2.1"), consumer: verbstest.NewCard("consumer0", "192.0.2.2")}
-	r.Fabric = verbstest.Install(t, append([]*verbstest.Card{r.producer, r.consumer}, more...)...)
+func newRig(t *testing.T, more ...*verbstest.NIC) *rig {
+	r := &rig{producer: verbstest.NewNIC("producer0", "192.0.2.1"), consumer: verbstest.NewNIC("consumer0", "192.0.2.2")}
+	r.Fabric = verbstest.Install(t, append([]*verbstest.NIC{r.producer, r.consumer}, more...)...)
 	r.Setup = linktest.Setup{
 		Kind:     Kind,
 		Producer: link.Options{Device: "producer0", OnFallback: r.producerLog.add},
@@ -83,7 +83,7 @@ func newRig(t *testing.T, more ...*verbstest.Card) *rig {
 
 // withModes gives each end the memory, and its NIC the abilities, that lead to a mode.
 func (r *rig) withModes(device *gpu.Device, producer, consumer string) *rig {
-	arrange := func(nic *verbstest.Card, mode string) gpu.Memory {
+	arrange := func(nic *verbstest.NIC, mode string) gpu.Memory {
 		nic.NoDMABuf, nic.NoPeerMem = mode != link.DMABuf, mode == link.Staged
 		if mode == link.Host {
 			return gpu.Host
@@ -96,7 +96,7 @@ func (r *rig) withModes(device *gpu.Device, producer, consumer string) *rig {
 }
 
 // newGPURig has a mock GPU's memory at both ends, and NICs that can do everything.
-func newGPURig(t *testing.T, more ...*verbstest.Card) (*rig, *cudatest.Mock) {
+func newGPURig(t *testing.T, more ...*verbstest.NIC) (*rig, *cudatest.Mock) {
 	mock, r := cudatest.Install(t), newRig(t, more...)
 	device := r.AttachGPU(t, verbstest.GPUOptions{})
 	t.Cleanup(func() {
@@ -148,7 +148,7 @@ func TestConformance(t *testing.T) {
 	}
 	t.Run("infiniband-with-short-messages", func(t *testing.T) {
 		r := newRig(t)
-		r.producer.Ports, r.consumer.Ports = verbstest.NewInfiniBandCard("", 1).Ports, verbstest.NewInfiniBandCard("", 2).Ports
+		r.producer.Ports, r.consumer.Ports = verbstest.NewInfiniBandNIC("", 1).Ports, verbstest.NewInfiniBandNIC("", 2).Ports
 		r.consumer.Ports[0].Attr.MaxMessage, r.producer.MaxInline = 64<<10, 0
 		linktest.Run(t, r.Setup)
 	})

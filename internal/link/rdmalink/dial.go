@@ -178,5 +178,5 @@ func describePath(route route, r *receiver, answer reply) link.Path {
 	if r.mode == link.Staged {
 		why += ". The consumer is staged: " + r.why
 	}
-	return link.Path{Link: link.RDMA, Producer: answer.Mode, Consumer: r.mode, ProducerCard: route.remote.Name, ConsumerCard: route.local.Name, Why: why}
+	return link.Path{Link: link.RDMA, Producer: answer.Mode, Consumer: r.mode, ProducerNIC: route.remote.Name, ConsumerNIC: route.local.Name, Why: why}
 }

@@ -23,7 +23,7 @@ import (
 func TestDoctorPredictsWhatTheLinkChooses(t *testing.T) {
 	type machine struct {
 		gpu       *cudatest.Mock
-		far, near *verbstest.Card
+		far, near *verbstest.NIC
 		choice    doctor.Choice
 		zeroCopy  bool // the stream requires it
 	}
@@ -54,8 +54,8 @@ func TestDoctorPredictsWhatTheLinkChooses(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			at, soft := rdmalink.TwoSockets(t), verbstest.NewCard("soft", "192.0.2.1")
-			m := &machine{gpu: cudatest.Install(t), far: verbstest.NewCard("far", "192.0.2.2"), near: verbstest.NewCard("near", "192.0.2.3")}
+			at, soft := rdmalink.TwoSockets(t), verbstest.NewNIC("soft", "192.0.2.1")
+			m := &machine{gpu: cudatest.Install(t), far: verbstest.NewNIC("far", "192.0.2.2"), near: verbstest.NewNIC("near", "192.0.2.3")}
 			soft.Attr.Emulated, soft.NoDMABuf, soft.NoPeerMem = true, true, true
 			m.far.Attr.PCIAddress, m.near.Attr.PCIAddress = at[pci.SYS], at[pci.PIX]
 			c.change(m)
@@ -73,7 +73,7 @@ func TestDoctorPredictsWhatTheLinkChooses(t *testing.T) {
 			}
 			o := link.Options{Device: m.choice.Device, GIDIndex: m.choice.GIDIndex, RequireZeroCopy: m.zeroCopy}
 			path := linktest.Connected(t, linktest.Setup{Kind: rdmalink.Kind, From: memory, To: memory, Producer: o, Consumer: o}, 2, 64).Path
-			got, want := fmt.Sprint([]string{path.ProducerCard, path.Producer, path.ConsumerCard, path.Consumer}), fmt.Sprint([]string{c.port, c.mode, c.port, c.mode})
+			got, want := fmt.Sprint([]string{path.ProducerNIC, path.Producer, path.ConsumerNIC, path.Consumer}), fmt.Sprint([]string{c.port, c.mode, c.port, c.mode})
 			if got != want {
 				t.Errorf("the link chose %s, want %s", got, want)
 			}

@@ -50,7 +50,7 @@ func FuzzDial(f *testing.F) {
 	f.Add(`{"ports":[{"name":"\u001b[2J"}]}`, `{"nonce":""}`)
 	f.Fuzz(func(t *testing.T, offer, reply string) {
 		r := newRig(t)
-		r.Patience = 0
+		r.RetryTimeout = 0
 		p := linktest.NewPair(t, r.Setup, 2, 64)
 		joins := 0
 		join := func(_ context.Context, _, into any) error {

@@ -14,7 +14,7 @@ import (
 func TestLinkLocalGIDIsNotChosenAcrossARouter(t *testing.T) {
 	const v1, v2 = verbs.GIDRoCEv1, verbs.GIDRoCEv2
 	gid := verbstest.GID
-	table := func(addrs ...string) []verbs.GID { return verbstest.NewCard(addrs[0], addrs...).Ports[0].GIDs }
+	table := func(addrs ...string) []verbs.GID { return verbstest.NewNIC(addrs[0], addrs...).Ports[0].GIDs }
 	for name, c := range map[string]struct {
 		producer, consumer []verbs.GID
 		why                string
@@ -105,7 +105,7 @@ func TestPCIDistance(t *testing.T) {
 
 func TestNearestReachableNICIsUsed(t *testing.T) {
 	at := twoSockets(t)
-	soft, near, nearest := verbstest.NewCard("soft", "192.0.2.3"), verbstest.NewCard("near", "192.0.2.4"), verbstest.NewCard("nearest", "192.0.2.5")
+	soft, near, nearest := verbstest.NewNIC("soft", "192.0.2.3"), verbstest.NewNIC("near", "192.0.2.4"), verbstest.NewNIC("nearest", "192.0.2.5")
 	r, _ := newGPURig(t, soft, near, nearest)
 	soft.Attr.Emulated = true
 	r.consumer.Attr.PCIAddress, near.Attr.PCIAddress, nearest.Attr.PCIAddress = at[pci.SYS], at[pci.PHB], at[pci.PIX]
@@ -121,13 +121,13 @@ func TestNearestReachableNICIsUsed(t *testing.T) {
 // Each of the producer's ports is cabled to one peer, and its first is not ours.
 func TestProducersPortMatchesTheSubnet(t *testing.T) {
 	at := twoSockets(t)
-	other := verbstest.NewCard("other", "198.51.100.1")
+	other := verbstest.NewNIC("other", "198.51.100.1")
 	r, _ := newGPURig(t, other)
 	other.Attr.PCIAddress, other.Ports[0].Network = at[pci.PIX], 1
-	r.Do(func() { r.Cards = []*verbstest.Card{other, r.producer} })
+	r.Do(func() { r.NICs = []*verbstest.NIC{other, r.producer} })
 	r.Producer.Device = ""
 	p := linktest.NewPair(t, r.Setup, 2, 64)
-	r.Do(func() { r.Cards = append(r.Cards, r.consumer) })
+	r.Do(func() { r.NICs = append(r.NICs, r.consumer) })
 	testenv.NoError(t, p.Connect(t, r.Setup))
 	wantWords(t, p.Path.Why, "producer0:1 to consumer0:1")
 	round(t, p, 0)

@@ -23,7 +23,7 @@ func TestFullBurstCausesNoReceiverNotReadyRetry(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, _ := newGPURig(t)
-			r.withModes(r.From.Device(), link.Host, c.mode).Patience = 0
+			r.withModes(r.From.Device(), link.Host, c.mode).RetryTimeout = 0
 			p := linktest.Connected(t, r.Setup, c.slots, c.size)
 			resume := make(chan struct{})
 			defer close(resume)

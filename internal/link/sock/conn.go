@@ -259,7 +259,7 @@ func (c *Conn) AwaitEstablished(ctx context.Context) error {
 	return WithContext(ctx, c.Sockets[0], func() error {
 		var length [2]byte
 		if _, err := io.ReadFull(c.Sockets[0], length[:]); err != nil {
-			return fmt.Errorf("%w: %w", link.ErrTurnedAway, err)
+			return fmt.Errorf("%w: %w", link.ErrRejected, err)
 		}
 		text := make([]byte, min(binary.LittleEndian.Uint16(length[:]), flow.MaxMessage))
 		if _, err := io.ReadFull(c.Sockets[0], text); err != nil || len(text) == 0 {

@@ -183,7 +183,7 @@ func Dial(ctx context.Context, network, address string, upgrade Upgrade, token T
 			upgraded, err := sayHello(ctx, socket, upgrade, append([]byte{byte(i)}, token...))
 			if err != nil {
 				socket.Close()
-				return fmt.Errorf("%w: %w", link.ErrTurnedAway, err)
+				return fmt.Errorf("%w: %w", link.ErrRejected, err)
 			}
 			c.adopt(i, upgraded)
 			return nil

@@ -74,7 +74,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	sockets := sock.NewListener(l, upgrade(ruleOf(o), tls.Server, identity.config), o.Refused)
+	sockets := sock.NewListener(l, upgrade(ruleOf(o), tls.Server, identity.config), o.OnRefusal)
 	return &listener{sockets, offerFor(l.Addr().(*net.TCPAddr), o), source, o, identity.public}, nil
 }
 

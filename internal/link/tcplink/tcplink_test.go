@@ -37,7 +37,7 @@ func TestConformance(t *testing.T) {
 func TestUnknownClientsAreRefusedAndNamed(t *testing.T) {
 	refusals := make(chan string, 8)
 	s := linktest.Setup{Kind: Kind}
-	s.Producer.Refused = func(peer string, reason error) { refusals <- peer + ": " + reason.Error() }
+	s.Producer.OnRefusal = func(peer string, reason error) { refusals <- peer + ": " + reason.Error() }
 	p := linktest.NewPair(t, s, 2, 64)
 	for hello, want := range map[string]string{
 		"": "sent no hello",

@@ -45,7 +45,7 @@ func (e *Estimate) Skew(now int64) Skew {
 
 const (
 	maxDrift = 1000e-6 // a crystal's error, and what ntpd may add to it
-	wander   = 20e-6 // how far the drift may differ from its mean over the samples
+	wander   = 20e-6   // how far the drift may differ from its mean over the samples
 	keep     = 128
 	spacing  = 100 * time.Millisecond // of samples closer than this, only the best is kept
 )

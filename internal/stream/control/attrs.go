@@ -33,9 +33,9 @@ type AttrsPage struct {
 	Data []byte `json:"data"`
 }
 
-// Detach prepares a format for an offer over NATS. If attrs, the JSON of its attributes, is too large, Detach removes them and
+// DetachAttrs prepares a format for an offer over NATS. If attrs, the JSON of its attributes, is too large, Detach removes them and
 // returns their size.
-func (s Stream) Detach(f pipeline.Format, attrs []byte) (sent pipeline.Format, attrsBytes int) {
+func (s Stream) DetachAttrs(f pipeline.Format, attrs []byte) (sent pipeline.Format, attrsBytes int) {
 	if len(attrs) <= min(maxInlineAttrs, s.MaxPayload()/4) {
 		return f, 0
 	}
@@ -60,7 +60,7 @@ func (s Stream) FetchAttrs(ctx context.Context, o *Offer) error {
 	var attrs []byte
 	for len(attrs) < o.AttrsBytes {
 		var page AttrsPage
-		if err := s.Repeat(ctx, pageTimeout, time.Second, VerbDescribe, &Describe{Header: Header{Epoch: o.Epoch}, FormatNumber: o.FormatNumber, AttrsFrom: len(attrs)}, &page); err != nil {
+		if err := s.RequestWithRetry(ctx, pageTimeout, time.Second, VerbDescribe, &Describe{Header: Header{Epoch: o.Epoch}, FormatNumber: o.FormatNumber, AttrsFrom: len(attrs)}, &page); err != nil {
 			return err
 		}
 		if len(page.Data) == 0 {

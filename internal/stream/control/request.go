@@ -14,16 +14,16 @@ import (
 // The errors of a request that gets no reply.
 var (
 	ErrUnanswered = errors.New("no answer over NATS")
-	ErrNobody     = fmt.Errorf("%w: the stream has no producer", ErrUnanswered)
+	ErrNoProducer = fmt.Errorf("%w: the stream has no producer", ErrUnanswered)
 )
 
 // Request sends a request to the stream's producer, and decodes the reply. A refusal is returned as a *Refusal.
 func (s Stream) Request(ctx context.Context, timeout time.Duration, verb string, request, reply Message) error {
-	return s.Repeat(ctx, timeout, timeout, verb, request, reply)
+	return s.RequestWithRetry(ctx, timeout, timeout, verb, request, reply)
 }
 
-// Repeat is like Request, but resends the request at each interval. It uses the first reply that arrives.
-func (s Stream) Repeat(ctx context.Context, timeout, interval time.Duration, verb string, request, reply Message) error {
+// RequestWithRetry is like Request, but resends the request at each interval. It uses the first reply that arrives.
+func (s Stream) RequestWithRetry(ctx context.Context, timeout, interval time.Duration, verb string, request, reply Message) error {
 	data, err := encode(request)
 	if err != nil {
 		return err
@@ -47,7 +47,7 @@ func (s Stream) Repeat(ctx context.Context, timeout, interval time.Duration, ver
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case errors.Is(err, nats.ErrNoResponders):
-		return ErrNobody
+		return ErrNoProducer
 	case errors.Is(err, nats.ErrMaxPayload):
 		return s.tooLarge("the "+verb+" request", len(data))
 	case err != nil:

@@ -6,9 +6,6 @@
 package status
 
 import (
-	"context"
-	"sync"
-
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -212,40 +209,4 @@ type Exemplar struct {
 	Age     float64 `json:"age_seconds"`
 	Trace   string  `json:"trace_id"`
 	Span    string  `json:"span_id"`
-}
-
-// A Registry gathers the ends of the pipelines that run in its context, so that a command can read
-// its own without NATS. They stay in it after they have ended.
-type Registry struct {
-	mu   sync.Mutex
-	ends map[control.ID]func(Query) End
-}
-
-type registryKey struct{}
-
-// Context returns the context in which to run a pipeline.
-func (r *Registry) Context(parent context.Context) context.Context {
-	return context.WithValue(parent, registryKey{}, r)
-}
-
-// Register adds an end to the context's registry, if it has one.
-func Register(ctx context.Context, id control.ID, look func(Query) End) {
-	if r, ok := ctx.Value(registryKey{}).(*Registry); ok {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		if r.ends == nil {
-			r.ends = map[control.ID]func(Query) End{}
-		}
-		r.ends[id] = look
-	}
-}
-
-// Ends asks each end.
-func (r *Registry) Ends(q Query) (ends []End) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, look := range r.ends {
-		ends = append(ends, look(q))
-	}
-	return ends
 }

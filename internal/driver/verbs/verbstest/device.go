@@ -12,7 +12,7 @@ import (
 
 type device struct {
 	object
-	nic        *Card
+	nic        *NIC
 	events     fifo.Queue[verbs.Event]
 	eventAdded sync.Cond
 	readers    int

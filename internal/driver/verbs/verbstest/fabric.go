@@ -22,9 +22,9 @@ import (
 // A Fabric is the installed driver: some NICs, and the network. Once a NIC is open, change
 // fields of the fabric, its NICs and their ports only inside [Fabric.Do].
 type Fabric struct {
-	Cards []*Card
-	// Patience is how long a request is retried while it finds no peer or no posted receive.
-	Patience time.Duration
+	NICs []*NIC
+	// RetryTimeout is how long a request is retried while it finds no peer or no posted receive.
+	RetryTimeout time.Duration
 	// HoldWrites blocks RDMA writes, and the requests queued behind them.
 	HoldWrites bool
 
@@ -57,8 +57,8 @@ type Live struct {
 	Exposed int
 }
 
-// A Card is one NIC.
-type Card struct {
+// A NIC is one NIC.
+type NIC struct {
 	Name      string
 	Attr      verbs.DeviceAttr // its Ports field is ignored
 	Ports     []*Port
@@ -106,9 +106,9 @@ type Port struct {
 	Cut              bool // no traffic passes, though the port stays active
 }
 
-// NewCard returns a RoCE NIC with one active port, whose GID table is laid out as Linux would:
+// NewNIC returns a RoCE NIC with one active port, whose GID table is laid out as Linux would:
 // v1 and v2 for a link-local address, then for each of addrs.
-func NewCard(name string, addrs ...string) *Card {
+func NewNIC(name string, addrs ...string) *NIC {
 	port := &Port{Attr: verbs.PortAttr{State: verbs.PortActive, Ethernet: true, MTU: 4096, MaxMessage: 1 << 30}}
 	local := [16]byte{0xfe, 0x80}
 	copy(local[8:], name[max(0, len(name)-8):])
@@ -117,12 +117,12 @@ func NewCard(name string, addrs ...string) *Card {
 			port.GIDs = append(port.GIDs, GID(len(port.GIDs), kind, addr))
 		}
 	}
-	return &Card{Name: name, Ports: []*Port{port}, MaxInline: 220, Attr: verbs.DeviceAttr{MaxQPWR: 32768, MaxCQE: 1 << 22, NUMANode: -1}}
+	return &NIC{Name: name, Ports: []*Port{port}, MaxInline: 220, Attr: verbs.DeviceAttr{MaxQPWR: 32768, MaxCQE: 1 << 22, NUMANode: -1}}
 }
 
-// NewInfiniBandCard returns an InfiniBand NIC with one active port.
-func NewInfiniBandCard(name string, lid uint16) *Card {
-	nic := NewCard(name)
+// NewInfiniBandNIC returns an InfiniBand NIC with one active port.
+func NewInfiniBandNIC(name string, lid uint16) *NIC {
+	nic := NewNIC(name)
 	port := nic.Ports[0]
 	port.Attr.Ethernet, port.Attr.LID = false, lid
 	port.GIDs = []verbs.GID{{Type: verbs.GIDInfiniBand, Raw: [16]byte{0xfe, 0x80, 14: byte(lid >> 8), 15: byte(lid)}}}
@@ -136,11 +136,11 @@ func GID(index int, kind verbs.GIDType, addr string) verbs.GID {
 
 // Install replaces libibverbs with mock NICs until the test ends. Such tests cannot be parallel.
 // Given none, it makes one RoCE NIC.
-func Install(t testing.TB, nics ...*Card) *Fabric {
+func Install(t testing.TB, nics ...*NIC) *Fabric {
 	if len(nics) == 0 {
-		nics = []*Card{NewCard("double0", "192.0.2.1")}
+		nics = []*NIC{NewNIC("mock0", "192.0.2.1")}
 	}
-	f := &Fabric{Cards: nics, Patience: 50 * time.Millisecond, qps: map[uint32]*queuePair{}, regions: map[uint32]*region{}, serial: 100, gpu: new(gpuMemory)}
+	f := &Fabric{NICs: nics, RetryTimeout: 50 * time.Millisecond, qps: map[uint32]*queuePair{}, regions: map[uint32]*region{}, serial: 100, gpu: new(gpuMemory)}
 	restore := verbs.Install(f)
 	t.Cleanup(func() {
 		restore()
@@ -193,7 +193,7 @@ func (f *Fabric) Paths() (paths []verbs.QPAttr) {
 }
 
 // Raise delivers an asynchronous event to every context on the NIC.
-func (f *Fabric) Raise(nic *Card, event verbs.Event) {
+func (f *Fabric) Raise(nic *NIC, event verbs.Event) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, d := range f.contexts {
@@ -219,7 +219,7 @@ func (f *Fabric) newID() uint32 {
 func (f *Fabric) Devices() (names []string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, nic := range f.Cards {
+	for _, nic := range f.NICs {
 		names = append(names, nic.Name)
 	}
 	return names, nil
@@ -229,11 +229,11 @@ func (f *Fabric) Devices() (names []string, err error) {
 func (f *Fabric) Open(name string) (verbs.Device, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	i := slices.IndexFunc(f.Cards, func(c *Card) bool { return c.Name == name })
+	i := slices.IndexFunc(f.NICs, func(c *NIC) bool { return c.Name == name })
 	if i < 0 {
 		return nil, syscall.ENODEV
 	}
-	d := &device{nic: f.Cards[i]}
+	d := &device{nic: f.NICs[i]}
 	d.open(f, "device", &f.counts.Devices)
 	d.eventAdded.L = &f.mu
 	f.contexts = append(f.contexts, d)

@@ -237,7 +237,7 @@ func (qp *queuePair) run() {
 				f.counts.RNR++
 			}
 		}
-		if retry && time.Since(since) < f.Patience {
+		if retry && time.Since(since) < f.RetryTimeout {
 			f.mu.Unlock()
 			time.Sleep(time.Millisecond)
 			continue

@@ -36,7 +36,7 @@ func (r *loopback) closeAtEnd(c interface{ Close() error }) {
 
 func newLoopback(t *testing.T, cqSize int) *loopback {
 	r := &loopback{Fabric: Install(t), t: t}
-	r.device = testenv.Must(r.Open("double0"))
+	r.device = testenv.Must(r.Open("mock0"))
 	r.closeAtEnd(r.device)
 	r.pd = testenv.Must(r.device.AllocPD())
 	r.closeAtEnd(r.pd)
@@ -50,7 +50,7 @@ func newLoopback(t *testing.T, cqSize int) *loopback {
 	r.lkey, r.rkey = mr.Keys()
 	r.a, r.b = r.newQP(), r.newQP()
 	for qp, peer := range map[verbs.QP]verbs.QP{r.a: r.b, r.b: r.a} {
-		attr := verbs.QPAttr{Port: 1, MTU: 4096, DestQPN: peer.Num(), Global: true, GIDIndex: 3, DestGID: r.Cards[0].Ports[0].GIDs[3].Raw, Timeout: 14}
+		attr := verbs.QPAttr{Port: 1, MTU: 4096, DestQPN: peer.Num(), Global: true, GIDIndex: 3, DestGID: r.NICs[0].Ports[0].GIDs[3].Raw, Timeout: 14}
 		for attr.State = verbs.StateRTR; attr.State <= verbs.StateRTS; attr.State++ {
 			testenv.NoError(r.t, qp.Modify(&attr))
 		}
@@ -89,7 +89,7 @@ func TestRequestsFailAsOnANIC(t *testing.T) {
 		"source out of bounds":   {func(_ *loopback, wr *verbs.SendWR) { wr.Addr += 4089 }, verbs.LocalProtection},
 		"offset instead of iova": {func(_ *loopback, wr *verbs.SendWR) { wr.RemoteAddr = 8 }, verbs.RemoteAccess},
 		"no receive":             {func(_ *loopback, wr *verbs.SendWR) { wr.Opcode = verbs.OpWriteImm }, verbs.RNRRetryExceeded},
-		"too long":               {func(r *loopback, _ *verbs.SendWR) { r.Cards[0].Ports[0].Attr.MaxMessage = 7 }, verbs.LocalLength},
+		"too long":               {func(r *loopback, _ *verbs.SendWR) { r.NICs[0].Ports[0].Attr.MaxMessage = 7 }, verbs.LocalLength},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newLoopback(t, 8)

@@ -8,10 +8,10 @@
 package faults
 
 import (
-	"errors"
 	"flag"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -52,11 +52,12 @@ func TestMain(m *testing.M) {
 	if os.Getenv(recorderVariable) != "" {
 		os.Exit(record())
 	}
-	// Flags override these. The tests mostly sleep, so many can run at once. The race detector sees
-	// only those whose pipelines are in this program.
-	err := errors.Join(flag.Set("test.parallel", either(onVerbs, "4", "24")),
-		flag.Set("test.run", either(testenv.Race, "NewFormat|NewRing|ThatStop|ThatWakes", "")))
-	if err != nil {
+	if os.Getenv(commandVariable) != "" {
+		runCommand()
+		return
+	}
+	// A flag overrides this. The tests mostly sleep, so many can run at once.
+	if err := flag.Set("test.parallel", either(onVerbs, "4", either(testenv.Race, "12", "24"))); err != nil {
 		panic(err)
 	}
 	proctest.Main(m)
@@ -73,6 +74,8 @@ type rig struct {
 	mockGPU bool // the GPU is a mock
 	// resizing makes the consumers recorders, as no output of the command takes frames of a new size.
 	resizing bool
+	// setupTimeout, if set, replaces link.SetupTimeout in the ends.
+	setupTimeout time.Duration
 }
 
 func newRig(t *testing.T, link string) *rig {
@@ -142,8 +145,11 @@ func (r *rig) overhear(subject string) (next func() *nats.Msg) {
 // end prepares a producer or a consumer. A test's own flags come last, and so win.
 func (r *rig) end(name string, defaults, args []string) *proctest.Process {
 	args = slices.Concat([]string{stream, either(r.onGPU, "--memory=gpu", "--memory=host")}, defaults, args)
-	if r.mockGPU {
+	switch {
+	case r.mockGPU:
 		name, args = proctest.MockGPU, append([]string{name}, args...)
+	case (testenv.Race || r.setupTimeout != 0) && !filepath.IsAbs(name):
+		return r.ownCommand(name, args...).End(r.url)
 	}
 	return proctest.Command(r.T, name, args...).End(r.url)
 }

@@ -33,10 +33,12 @@ func TestAConsumerThatFreezesInAProbeJoinsAgain(t *testing.T) {
 	t.Run("awaiting the write", func(t *testing.T) { onEachLink(t, freezeConsumerInProbe) })
 }
 
-// longStall outlasts all the joins that a consumer allows a link, and stall at least one of them.
-const longStall = 3*link.SetupTimeout + time.Second
-
-var stall = either(full, longStall, link.SetupTimeout+time.Second)
+var (
+	setupTimeout = either(full || onVerbs, link.SetupTimeout, 3*time.Second)
+	// longStall outlasts all the joins that a consumer allows a link, and stall outlasts at least one of them.
+	longStall = 3*setupTimeout + time.Second
+	stall     = either(full, longStall, setupTimeout+time.Second)
+)
 
 func freezeProducerInProbe(r *rig) {
 	s, c, started := r.frozenAtAccept()
@@ -62,8 +64,13 @@ func freezeConsumerBeforeProbe(r *rig) {
 
 func freezeConsumerInProbe(r *rig) {
 	s, c, _ := r.frozenAtAccept()
+	before := r.sockets(c.Process)
 	thaw(c.Process)
-	time.Sleep(time.Second) // it connects; if it is too slow for that, this is the case above
+	// Wait for its socket, which the kernel accepts for the frozen producer. There is none on rdma, or if a stalled
+	// machine has let the join time out: the test is then the same as the one above.
+	for limit := time.Now().Add(2 * time.Second); r.sockets(c.Process) == before && time.Now().Before(limit); {
+		time.Sleep(10 * time.Millisecond)
+	}
 	r.freeze(c.Process)
 	r.outwait(s, c, stall)
 }
@@ -82,6 +89,7 @@ func (r *rig) outwait(s *source, c *sink, frozen time.Duration) {
 // frozenAtAccept returns both ends frozen, just after the producer has accepted the consumer's join, and
 // when the consumer started. The two take turns to run to get there.
 func (r *rig) frozenAtAccept() (s *source, c *sink, started time.Time) {
+	r.setupTimeout = setupTimeout
 	s = r.source(small, noEviction)
 	r.awaitConsumers(0)
 	var offer control.Offer

@@ -35,8 +35,11 @@ type stranger struct {
 }
 
 // withStranger runs a test beside a stream, which must lose nothing.
-func withStranger(t *testing.T, test func(*stranger)) {
+func withStranger(t *testing.T, test func(*stranger)) { withStrangerAndTimeout(t, 0, test) }
+
+func withStrangerAndTimeout(t *testing.T, setupTimeout time.Duration, test func(*stranger)) {
 	onEachLink(t, func(r *rig) {
+		r.setupTimeout = setupTimeout
 		x := &stranger{rig: r, s: r.source(small, "--slots=16", noEviction)}
 		c := r.sink("--slots=8")
 		x.s.flow(c)
@@ -223,29 +226,45 @@ func TestSilentSocketsAreClosedAndKeepNobodyOut(t *testing.T) {
 	})
 }
 
-func TestHalfOpenJoinsAreLimitedAndExpire(t *testing.T) {
-	withStranger(t, func(x *stranger) {
-		x.consumer("--frames=1").Exits(0)
-		var request map[string]any
-		_, _ = x.dial("", func(r map[string]any) error { request = r; return errors.New("only its request is wanted") })
-		x.awaitConsumers(1)
-		before, accepted := x.holdings(x.s.Process), 0
-		began := time.Now()
-		for range either(onVerbs && !full, 8, 300) {
-			request["token_sha256"] = fmt.Sprintf("%064d", accepted)
-			text, err := json.Marshal(request)
+// halfOpen sends n joins that it never finishes, and returns how many the producer accepted.
+func (x *stranger) halfOpen(request map[string]any, n int) (accepted int) {
+	for range n {
+		request["token_sha256"] = fmt.Sprintf("%064d", accepted)
+		err := x.request(control.VerbJoin, x.newJoin("mute", testenv.Must(json.Marshal(request))), &control.Accept{})
+		if refusal, ok := errors.AsType[*control.Refusal](err); !ok || refusal.Code != control.Busy {
 			testenv.NoError(x, err)
-			err = x.request(control.VerbJoin, x.newJoin("mute", text), &control.Accept{})
-			if refusal, ok := errors.AsType[*control.Refusal](err); !ok || refusal.Code != control.Busy {
-				testenv.NoError(x, err)
-				accepted++
-			}
+			accepted++
 		}
-		if accepted > 256 && time.Since(began) < link.SetupTimeout {
-			x.Errorf("%d joins are half open", accepted)
+	}
+	return accepted
+}
+
+// linkRequest returns what the link would put in a join, without sending one.
+func (x *stranger) linkRequest() (request map[string]any) {
+	_, _ = x.dial("", func(r map[string]any) error { request = r; return errors.New("only its request is wanted") })
+	return request
+}
+
+func TestHalfOpenJoinsAreLimited(t *testing.T) {
+	if onVerbs && !full {
+		t.Skip("making 256 queue pairs is slow on Soft-RoCE")
+	}
+	withStrangerAndTimeout(t, time.Hour, func(x *stranger) {
+		if accepted := x.halfOpen(x.linkRequest(), 300); accepted != 256 {
+			x.Errorf("%d joins are half open, want 256", accepted)
 		}
+	})
+}
+
+func TestHalfOpenJoinsExpire(t *testing.T) {
+	withStrangerAndTimeout(t, setupTimeout, func(x *stranger) {
+		x.consumer("--frames=1").Exits(0)
+		request := x.linkRequest()
+		x.awaitConsumers(1)
+		before := x.holdings(x.s.Process)
+		x.halfOpen(request, either(onVerbs && !full, 8, 300))
 		x.consumer("--frames=1").Exits(0) // it asks until there is room
-		x.awaitLine(x.s.Process, "refused a peer", "mute/7", "within 10s")
+		x.awaitLine(x.s.Process, "refused a peer", "mute/7", "within "+setupTimeout.String())
 		x.eventually("the joins to expire", func() bool { return x.holdings(x.s.Process).within(before) })
 	})
 }

@@ -59,6 +59,16 @@ func (r *rig) holdings(p *proctest.Process) (h holdings) {
 	return h
 }
 
+// sockets counts a process's open sockets.
+func (r *rig) sockets(p *proctest.Process) (n int) {
+	for _, fd := range testenv.Must(filepath.Glob(proc(p, "fd/*"))) {
+		if target, _ := os.Readlink(fd); strings.HasPrefix(target, "socket:") { // it may have been closed meanwhile
+			n++
+		}
+	}
+	return n
+}
+
 var sharedLine = regexp.MustCompile(`\d+ +/memfd:`)
 
 // sharedFiles names each mapping of shared memory by its inode.

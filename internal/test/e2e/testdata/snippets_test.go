@@ -118,7 +118,7 @@ func TestJoin(t *testing.T) {
 
 func TestCheckDirect(t *testing.T) {
 	cudatest.Install(t)
-	ctx, device = t.Context(), verbstest.Install(t, verbstest.NewCard("mlx5_0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
+	ctx, device = t.Context(), verbstest.Install(t, verbstest.NewNIC("mlx5_0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
 	testenv.NoError(t, gpudirect0())
 	if fmt.Sprint(snippetVars) != "[{mlx5_0:1 dmabuf} <nil>]" {
 		t.Errorf("its variables are %v", snippetVars)
