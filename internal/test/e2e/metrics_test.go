@@ -70,7 +70,7 @@ func TestPrometheusAcceptsTheMetricsRulesAndDashboard(t *testing.T) {
 	proctest.Eventually(t, "the exemplar's trace", func() bool { return strings.Contains(fmt.Sprint(r.Spans()), id) })
 
 	promtool(t, "", "check", "rules", "alerts.yaml")
-	promtool(t, "", "test", "rules", filepath.Join(testenv.ModuleRoot(t), "internal", "e2e", "testdata", "alerts_test.yaml"))
+	promtool(t, "", "test", "rules", filepath.Join(testenv.ModuleRoot(t), "internal", "test", "e2e", "testdata", "alerts_test.yaml"))
 	type target struct{ Expr string }
 	dashboard := proctest.ReadJSON[struct{ Panels []struct{ Targets []target } }](t, filepath.Join(testenv.ModuleRoot(t), "deploy", "grafana.json"))
 	var queries []map[string]string

@@ -191,7 +191,7 @@ func TestAbsurdMessagesAreRefused(t *testing.T) {
 		}
 
 		credit := x.control().Subject(control.VerbCredit)
-		x.refused(func() { testenv.NoError(x, x.nc.Publish(credit, make([]byte, 1e6))) }, credit, "1000000 bytes are not a message")
+		x.refused(func() { testenv.NoError(x, x.nc.Publish(credit, make([]byte, 1e6))) }, credit, "a message of 1000000 bytes")
 		lines, began := strings.Count(x.s.Log(), "\n"), time.Now()
 		for range either(onVerbs, 2000, 50000) {
 			testenv.NoError(x, x.nc.Publish(credit, noise[:500]))

@@ -1,5 +1,5 @@
 # Two healthy hours, and then everything goes wrong.
-rule_files: [../../../deploy/alerts.yaml]
+rule_files: [../../../../deploy/alerts.yaml]
 evaluation_interval: 1m
 tests:
   - interval: 30s
