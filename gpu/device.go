@@ -134,7 +134,7 @@ func open(driver cuda.Driver, index int) (*Device, error) {
 	if driver.Version() < 11030 {
 		d.info.GPUDirect = !d.info.Integrated
 	}
-	d.watcher.wake = make(chan struct{}, 1)
+	d.watcher.wake, d.watcher.sleepers.New = make(chan struct{}, 1), newSleeper
 	d.copier = sync.OnceValues(d.NewStream)
 	return d, nil
 }

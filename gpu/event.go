@@ -137,11 +137,11 @@ func (e Event) Wait(ctx context.Context) error {
 			return e.err()
 		}
 	}
-	sleeper := w.sleeper()
+	sleeper := w.sleepers.Get().(*sleeper)
 	e.Notify(sleeper.wake)
 	select {
 	case err := <-sleeper.done:
-		w.recycle(sleeper)
+		w.sleepers.Put(sleeper)
 		return err
 	case <-ctx.Done():
 		return ctx.Err() // the callback will still run, so the sleeper cannot be reused

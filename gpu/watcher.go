@@ -15,14 +15,14 @@ import (
 // CUDA offers two other ways to wait. Blocking calls take a thread each. Host functions stall their
 // stream, and are skipped after a fault, which would leave their waiters hanging.
 type watcher struct {
-	hasNew  atomic.Bool // a callback has been added since the last polling round
-	wake    chan struct{}
-	waiters atomic.Int32 // goroutines in Event.Wait
+	hasNew   atomic.Bool // a callback has been added since the last polling round
+	wake     chan struct{}
+	waiters  atomic.Int32 // goroutines in Event.Wait
+	sleepers sync.Pool    // of *sleeper, so that Wait allocates nothing
 
-	mu       sync.Mutex
-	added    []*Stream
-	running  bool
-	sleepers []*sleeper // unused ones, kept so that Wait allocates nothing
+	mu      sync.Mutex
+	added   []*Stream
+	running bool
 }
 
 const (
@@ -43,23 +43,9 @@ type sleeper struct {
 	wake func(error)
 }
 
-func (w *watcher) sleeper() *sleeper {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if n := len(w.sleepers); n > 0 {
-		s := w.sleepers[n-1]
-		w.sleepers = w.sleepers[:n-1]
-		return s
-	}
-	s := &sleeper{done: make(chan error, 1)}
-	s.wake = func(err error) { s.done <- err }
-	return s
-}
-
-func (w *watcher) recycle(s *sleeper) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.sleepers = append(w.sleepers, s)
+func newSleeper() any {
+	done := make(chan error, 1)
+	return &sleeper{done, func(err error) { done <- err }}
 }
 
 // watch tells the watcher that the stream has a new callback. first means that it had none before.

@@ -54,16 +54,19 @@ func (s *childSet[T]) remove(child T) {
 	delete(s.children, child)
 }
 
+func (s *childSet[T]) list() []T {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.children))
+}
+
 // closeAll closes all the children, and makes later calls of add fail.
 func (s *childSet[T]) closeAll() (err error) {
 	s.parent.Lock()
 	s.closed = true
 	s.parent.Unlock()
 
-	s.mu.Lock()
-	children := slices.Collect(maps.Keys(s.children))
-	s.mu.Unlock()
-	for _, child := range children {
+	for _, child := range s.list() {
 		err = errors.Join(err, child.Close())
 	}
 	return err

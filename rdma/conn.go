@@ -13,6 +13,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
 // ConnConfig configures one end of a connection. The zero value is valid.
@@ -70,7 +71,7 @@ type Conn struct {
 	qp       verbs.QP
 
 	// cells is one registered buffer for copied data. It has a cell for each send queue entry, then one for each receive.
-	cells    verbs.Pages
+	cells    []byte
 	cellsMR  verbs.MR
 	cellsKey uint32
 
@@ -128,7 +129,6 @@ func (d *Domain) NewConn(config ConnConfig) (*Conn, error) {
 		c.send.entries = make([]sendEntry, config.SendDepth)
 		c.wait.init(config, info.Emulated)
 		c.closeOnce = sync.OnceValue(c.close)
-		d.port.watch(c, true)
 		return c, nil
 	})
 }
@@ -158,10 +158,10 @@ func (c *ConnConfig) applyDefaults(port PortInfo) error {
 func (c *Conn) create() (err error) {
 	port, config := c.domain.port, &c.config
 	if bytes := config.SendDepth*config.MaxCopy + config.RecvDepth*config.MaxReceive; bytes > 0 {
-		if c.cells, err = verbs.AllocPages(bytes); err != nil {
+		if c.cells, err = hostmem.Map(bytes); err != nil {
 			return wrap("allocate "+size.String(bytes)+" for messages", err)
 		}
-		if c.cellsMR, err = c.domain.pd.RegMR(c.cells.Addr(), bytes, verbs.LocalWrite); err != nil {
+		if c.cellsMR, err = c.domain.pd.RegMR(hostmem.Addr(c.cells), bytes, verbs.LocalWrite); err != nil {
 			return wrapPinning(c.domain.describeRegistration(bytes, "message buffers"), err)
 		}
 		c.cellsKey, _ = c.cellsMR.Keys()
@@ -302,7 +302,6 @@ func (c *Conn) close() error {
 		defer mu.Unlock()
 	}
 	c.wait.unwatch()
-	c.domain.port.watch(c, false)
 
 	// Drain the completions, to find an unreported failure. The loop is bounded because the peer may keep filling the queue.
 	var discard [pollBatch]Completion
@@ -335,7 +334,7 @@ func (c *Conn) destroy() error {
 		}
 	}
 	if c.cells != nil {
-		return c.cells.Free()
+		return hostmem.Unmap(c.cells)
 	}
 	return nil
 }

@@ -353,13 +353,23 @@ func TestVerbsCallsThatReachTheNIC(t *testing.T) {
 func TestAsynchronousEventsFailTheirConnections(t *testing.T) {
 	fabric := verbstest.Install(t, verbstest.NewNIC("mock0", "192.0.2.1"))
 	a, b := pair(t, open(t, ""), rdma.ConnConfig{}, 64)
-	for _, e := range []verbs.Event{{Type: verbs.EventPortActive, Port: 1}, {Type: verbs.EventQPFatal, QP: a.Endpoint().QPN}} {
+	const portActive = 9 // IBV_EVENT_PORT_ACTIVE, which ends no connection
+	for _, e := range []verbs.Event{
+		{Type: portActive, About: uintptr(b.Endpoint().QPN)},
+		{Type: verbs.EventCQError, About: uintptr(b.Endpoint().QPN)}, // no completion queue has this ID
+		{Type: verbs.EventQPFatal, About: uintptr(a.Endpoint().QPN)},
+	} {
 		fabric.Raise(fabric.NICs[0], e)
 	}
 	a.wantFailure(t, nil, "aborted the connection")
 	testenv.NoError(t, b.Expect(1))
 	fabric.Raise(fabric.NICs[0], verbs.Event{Type: verbs.EventDeviceFatal})
 	b.wantFailure(t, nil, "NIC mock0 failed")
+
+	c, _ := pair(t, open(t, ""), rdma.ConnConfig{}, 64)
+	cq := uintptr(c.Endpoint().QPN) - 1 // the mock numbers its objects in order
+	fabric.Raise(fabric.NICs[0], verbs.Event{Type: verbs.EventCQError, About: cq})
+	c.wantFailure(t, nil, "completion queue overran")
 }
 
 func TestEveryStatusHasWords(t *testing.T) {

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
@@ -83,11 +85,12 @@ func wrap(op string, err error) error {
 
 // wrapPinning is wrap for a call that pins host memory. It explains an error that the locked-memory limit may have caused.
 func wrapPinning(op string, err error) error {
-	limit, limited := verbs.LockedMemoryLimit()
+	var limit unix.Rlimit
+	limited := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur < 1<<62
 	if limited && (errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM)) {
 		return fmt.Errorf("rdma: %s: %w: together with the memory that is already registered, this is %w of %s; "+
 			"raise it (ulimit -l unlimited; systemd: LimitMEMLOCK=infinity; docker: --ulimit memlock=-1)",
-			op, err, ErrLockedMemory, size.String(int(limit)))
+			op, err, ErrLockedMemory, size.String(int(limit.Cur)))
 	}
 	return wrap(op, err)
 }

@@ -62,7 +62,7 @@ type Region struct {
 	size       int
 	lkey, rkey uint32
 	use        Use
-	pages      verbs.Pages          // set if the region owns its memory
+	pages      []byte               // set if the region owns its memory
 	kept       atomic.Pointer[byte] // keeps the caller's memory alive, because the garbage collector cannot see the NIC using it
 	closed     atomic.Bool
 	closeOnce  func() error
@@ -77,15 +77,13 @@ type Remote struct {
 
 // Alloc allocates and registers zeroed host memory. [Region.Bytes] returns the memory, and [Region.Close] frees it.
 func (d *Domain) Alloc(size int, use Use) (*Region, error) {
-	pages, err := verbs.AllocPages(size)
+	pages, err := hostmem.Map(size)
 	if err != nil {
 		return nil, wrap("allocate "+bytesize.String(size), err)
 	}
-	r, err := d.register(pages.Addr(), size, use, pages, func(access verbs.Access) (verbs.MR, error) {
-		return d.pd.RegMR(pages.Addr(), size, access)
-	})
+	r, err := d.register(hostmem.Addr(pages), size, use, pages, d.pd.RegMR)
 	if err != nil {
-		return nil, errors.Join(wrapPinning(d.describeRegistration(size, "host memory"), err), pages.Free())
+		return nil, errors.Join(wrapPinning(d.describeRegistration(size, "host memory"), err), hostmem.Unmap(pages))
 	}
 	return r, nil
 }
@@ -93,9 +91,7 @@ func (d *Domain) Alloc(size int, use Use) (*Region, error) {
 // Register registers host memory, which must stay mapped until the region is closed. For a Go slice, get the address from
 // gpu.WrapBytes, which moves the slice off the stack. The region then keeps the slice alive.
 func (d *Domain) Register(addr uintptr, size int, use Use) (*Region, error) {
-	r, err := d.register(addr, size, use, nil, func(access verbs.Access) (verbs.MR, error) {
-		return d.pd.RegMR(addr, size, access)
-	})
+	r, err := d.register(addr, size, use, nil, d.pd.RegMR)
 	if errors.Is(err, syscall.EFAULT) {
 		err = fmt.Errorf("%w: the range is not all mapped host memory (GPU memory needs RegisterDMABuf or RegisterPeer)", err)
 	}
@@ -108,9 +104,7 @@ func (d *Domain) Register(addr uintptr, size int, use Use) (*Region, error) {
 // RegisterPeer registers GPU memory by its device address. It needs a peer-memory kernel module, such as nvidia-peermem. Try
 // [Domain.RegisterDMABuf] first.
 func (d *Domain) RegisterPeer(addr uintptr, size int, use Use) (*Region, error) {
-	r, err := d.register(addr, size, use, nil, func(access verbs.Access) (verbs.MR, error) {
-		return d.pd.RegMR(addr, size, access)
-	})
+	r, err := d.register(addr, size, use, nil, d.pd.RegMR)
 	if errors.Is(err, syscall.EFAULT) {
 		err = fmt.Errorf("%w: no peer-memory module accepted the address; run modprobe nvidia-peermem, which needs MLNX_OFED or DOCA", err)
 	}
@@ -130,7 +124,7 @@ func (d *Domain) RegisterDMABuf(file *os.File, offset int, addr uintptr, size in
 	if err != nil {
 		return nil, wrap(op, err)
 	}
-	r, err := d.register(addr, size, use, nil, func(access verbs.Access) (mr verbs.MR, err error) {
+	r, err := d.register(addr, size, use, nil, func(addr uintptr, size int, access verbs.Access) (mr verbs.MR, err error) {
 		if closed := raw.Control(func(fd uintptr) {
 			mr, err = d.pd.RegDMABuf(int(fd), uint64(offset), size, uint64(addr), access)
 		}); closed != nil {
@@ -152,7 +146,7 @@ func (d *Domain) describeRegistration(size int, what string) string {
 	return fmt.Sprintf("register %s of %s with %s", bytesize.String(size), what, d.port.Name())
 }
 
-func (d *Domain) register(addr uintptr, size int, use Use, own verbs.Pages, call func(verbs.Access) (verbs.MR, error)) (*Region, error) {
+func (d *Domain) register(addr uintptr, size int, use Use, own []byte, call func(uintptr, int, verbs.Access) (verbs.MR, error)) (*Region, error) {
 	if addr == 0 || size <= 0 || use != Source && use != Target {
 		return nil, fmt.Errorf("invalid address %#x, size %d or use %d", addr, size, use)
 	}
@@ -163,9 +157,9 @@ func (d *Domain) register(addr uintptr, size int, use Use, own verbs.Pages, call
 		}
 		// Relaxed ordering is much faster on some PCIe root complexes. It is safe, as a completion still covers all earlier
 		// writes.
-		mr, err := call(access | verbs.RelaxedOrdering)
+		mr, err := call(addr, size, access|verbs.RelaxedOrdering)
 		if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EOPNOTSUPP) {
-			mr, err = call(access)
+			mr, err = call(addr, size, access)
 		}
 		if err != nil {
 			return nil, err
@@ -206,5 +200,5 @@ func (r *Region) close() error {
 	if r.pages == nil {
 		return nil
 	}
-	return r.pages.Free()
+	return hostmem.Unmap(r.pages)
 }

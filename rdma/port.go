@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -110,7 +111,7 @@ var portStates = map[verbs.PortState]string{
 
 func describe(device verbs.Device, nic verbs.DeviceAttr, name string, number int) (PortInfo, verbs.PortAttr, error) {
 	info := PortInfo{
-		Device: name, Number: number, State: "unknown", LinkLayer: "InfiniBand",
+		Device: name, Number: number, LinkLayer: "InfiniBand",
 		MaxDepth: min(nic.MaxQPWR, nic.MaxCQE), PCIAddress: nic.PCIAddress, NUMANode: nic.NUMANode, Emulated: nic.Emulated,
 	}
 	attr, err := device.Port(number)
@@ -121,9 +122,7 @@ func describe(device verbs.Device, nic verbs.DeviceAttr, name string, number int
 	if err != nil {
 		return info, attr, fmt.Errorf("rdma: read the GIDs of %s: %w", info.Name(), err)
 	}
-	if state, ok := portStates[attr.State]; ok {
-		info.State = state
-	}
+	info.State = cmp.Or(portStates[attr.State], "unknown")
 	info.MTU, info.MaxMessage, info.GIDs = attr.MTU, attr.MaxMessage, rankGIDs(table)
 	if attr.Ethernet {
 		info.LinkLayer = "Ethernet"
@@ -144,9 +143,6 @@ type Port struct {
 	domains   childSet[*Domain]
 	closeOnce func() error
 	stopped   chan struct{} // closed when readEvents has returned
-
-	mu    sync.Mutex
-	conns map[*Conn]struct{} // the connections that an event may affect
 }
 
 // Open opens a port. The name is "NIC:NUMBER", such as "mlx5_0:1", or "NIC" for that NIC's first usable port. An empty name
@@ -172,10 +168,7 @@ func Open(name string) (*Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Port{
-		device: device, nic: nic, nicName: info.Device, number: info.Number,
-		stopped: make(chan struct{}), conns: map[*Conn]struct{}{},
-	}
+	p := &Port{device: device, nic: nic, nicName: info.Device, number: info.Number, stopped: make(chan struct{})}
 	p.closeOnce = sync.OnceValue(p.close)
 	go p.readEvents()
 	return p, nil
@@ -226,4 +219,38 @@ func (p *Port) close() error {
 	p.device.StopEvents()
 	<-p.stopped
 	return errors.Join(err, wrap("close "+p.Name(), p.device.Close()))
+}
+
+// connEvents lists the asynchronous events that end one connection.
+var connEvents = map[verbs.EventType]error{
+	verbs.EventCQError:   errors.New("rdma: the completion queue overran or failed"),
+	verbs.EventQPFatal:   errors.New("rdma: the NIC aborted the connection; see the kernel's log"),
+	verbs.EventQPRequest: errors.New("rdma: the peer sent an invalid request: the MTUs differ, or a message was too long"),
+	verbs.EventQPAccess:  errors.New("rdma: the peer wrote with a wrong key, or outside a target region"),
+}
+
+// readEvents fails the connections that an asynchronous event affects. It is the only reader of the device's events.
+func (p *Port) readEvents() {
+	defer close(p.stopped)
+	for {
+		event, err := p.device.NextEvent()
+		if err != nil {
+			return
+		}
+		cause, fatal := connEvents[event.Type], event.Type == verbs.EventDeviceFatal
+		if fatal {
+			cause = fmt.Errorf("rdma: NIC %s failed; see the kernel's log", p.nicName)
+		}
+		for _, d := range p.domains.list() {
+			for _, c := range d.conns.list() {
+				id := uintptr(c.local.QPN)
+				if event.Type == verbs.EventCQError {
+					id = c.cq.ID()
+				}
+				if fatal || cause != nil && event.About == id {
+					c.fail(cause)
+				}
+			}
+		}
+	}
 }

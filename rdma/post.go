@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
 )
 
 // A Write copies bytes into the peer's memory. Its source is either a registered region or a small slice.
@@ -27,8 +28,6 @@ type Write struct {
 
 // A work request's ID holds its number, and in the low bit its queue, because a failed completion has no opcode.
 const receiveBit = 1
-
-var errNotConnected = errors.New("rdma: the connection cannot send before Connect")
 
 // Write posts all of the writes as one batch, or none of them. When the last is in the peer's memory, Wait reports one
 // completion of kind [Written] with the given id. Write never blocks: if the queue has no room, it returns [ErrFull].
@@ -138,7 +137,7 @@ func (c *Conn) canSend() error {
 		return err
 	}
 	if !c.send.connected {
-		return errNotConnected
+		return errors.New("rdma: the connection cannot send before Connect")
 	}
 	return nil
 }
@@ -152,7 +151,7 @@ func (c *Conn) copyIn(wr *verbs.SendWR, data []byte) {
 	number := c.send.posted.Load() + uint64(len(c.send.batch))
 	offset := int(number%uint64(c.config.SendDepth)) * c.config.MaxCopy
 	copy(c.cells[offset:], data)
-	wr.Addr, wr.Length, wr.LKey = uint64(c.cells.Addr())+uint64(offset), uint32(len(data)), c.cellsKey
+	wr.Addr, wr.Length, wr.LKey = uint64(hostmem.Addr(c.cells))+uint64(offset), uint32(len(data)), c.cellsKey
 	if len(data) <= c.send.inline {
 		wr.Flags |= verbs.Inline
 	}
@@ -195,7 +194,7 @@ func (c *Conn) Expect(n int) error {
 	for range n {
 		wr := verbs.RecvWR{ID: q.posted<<1 | receiveBit}
 		if c.config.MaxReceive > 0 {
-			wr.Addr = uint64(c.cells.Addr()) + uint64(c.receiveCell(q.posted))
+			wr.Addr = uint64(hostmem.Addr(c.cells)) + uint64(c.receiveCell(q.posted))
 			wr.Length, wr.LKey = uint32(c.config.MaxReceive), c.cellsKey
 		}
 		q.batch = append(q.batch, wr)

@@ -49,7 +49,7 @@ func CheckDirect(ctx context.Context, device *gpu.Device, nic string) (DirectPat
 			if !gpudirect.IsDirect(mode) {
 				return ErrNoPath
 			}
-			return gpudirect.Try(ctx, device.Memory(), mode, p.Name(), rdma.GID{})
+			return gpudirect.Try(ctx, device.Memory(), mode, p.Name(), nil)
 		}, func(reason string) { why = append(why, reason) })
 		if ctx.Err() != nil {
 			return DirectPath{}, context.Cause(ctx)

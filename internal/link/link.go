@@ -82,7 +82,7 @@ type Options struct {
 
 	// OnFallback is called with the reason and the fix for each mode or port that failed or was ruled out. It is never nil.
 	OnFallback func(reason string)
-	// Refused, if set, is called for each socket that a Listener rejects.
+	// OnRefusal, if set, is called for each socket that a Listener rejects.
 	OnRefusal func(peer string, reason error)
 }
 

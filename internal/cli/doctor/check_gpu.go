@@ -14,6 +14,7 @@ import (
 const (
 	fixDriver    = "install NVIDIA's driver with its open kernel modules (from NVIDIA's CUDA repository: sudo apt-get install nvidia-open; before Turing: cuda-drivers), and reboot"
 	fixReinstall = "reinstall NVIDIA's driver, so that its libraries and its kernel module have the same version, and reboot"
+	fixBusyGPU   = "end the process that has filled the GPU's memory or holds the GPU in exclusive mode (nvidia-smi lists it)"
 	fixCgo       = "use a Linux build of penstock with cgo (CGO_ENABLED=1)"
 )
 
@@ -28,10 +29,9 @@ func (d *diagnosis) checkGPUs() {
 	}
 	cuda := d.pairings[0].gpu.Driver
 	versions := fmt.Sprintf("CUDA %d.%d, Linux %s", cuda/1000, cuda%1000/10, d.host.Kernel)
-	switch {
-	case d.host.Flavour != "":
+	if d.host.Flavour != "" {
 		d.ok("gpu.driver", "driver %s with the %s kernel module, %s", d.host.Driver, d.host.Flavour, versions)
-	default:
+	} else {
 		d.add("gpu.driver", Unknown, fmt.Sprintf("driver %s, %s; /proc/driver/nvidia/version does not say whether the kernel module is open or proprietary", cmp.Or(d.host.Driver, "of unknown version"), versions),
 			"on the host, run modinfo -F license nvidia, which prints Dual MIT/GPL for the open module")
 	}
@@ -40,16 +40,12 @@ func (d *diagnosis) checkGPUs() {
 	}
 	for _, g := range d.CUDA.GPUs {
 		if g.Error != "" && d.Choice.allowsGPU(g) {
-			d.addObstacles(fmt.Sprintf("gpu%d.open", g.Index), Warn, openObstacles(g))
+			d.add(fmt.Sprintf("gpu%d.open", g.Index), Warn, g.Error, fixBusyGPU)
 		}
 	}
 	for _, r := range d.pairings {
 		d.checkGPU(r)
 	}
-}
-
-func openObstacles(g GPU) gpudirect.Obstacles {
-	return gpudirect.Obstacles{{Found: g.Error, Fix: "end the process that has filled the GPU's memory or holds the GPU in exclusive mode (nvidia-smi lists it)"}}
 }
 
 func (d *diagnosis) checkNoGPU() {
@@ -65,7 +61,7 @@ func (d *diagnosis) checkNoGPU() {
 	case len(d.CUDA.GPUs) > 0:
 		for _, g := range d.CUDA.GPUs {
 			if d.Choice.allowsGPU(g) {
-				o = openObstacles(g)[0]
+				o = gpudirect.Obstacle{Found: g.Error, Fix: fixBusyGPU}
 			}
 		}
 	case len(onBus) == 0 && d.host.Driver == "":

@@ -70,7 +70,7 @@ type CUDA struct {
 	Error string `json:",omitempty"`
 	Crash string `json:",omitempty"` // how the child process failed, if it did
 	GPUs  []GPU
-	// Driver is the version that NVML reports. NVMLError says why that or a GPU's NVMLInfo is missing.
+	// Driver is the version that NVML reports. NVMLError says why that or what NVML gives about a GPU is missing.
 	Driver    string `json:",omitempty"`
 	NVMLError string `json:",omitempty"`
 }
@@ -80,11 +80,7 @@ type GPU struct {
 	gpu.Info
 	Error       string `json:",omitempty"` // why the GPU cannot be opened
 	ExportError string `json:",omitempty"` // why exporting a dma-buf failed, although the driver claims to support that
-	NVMLInfo
-}
-
-// NVMLInfo is what NVML adds about a GPU.
-type NVMLInfo struct {
+	// NVML gives these.
 	BAR1           nvml.Usage `json:",omitzero"`
 	Link           nvml.Link  `json:",omitzero"`
 	Virtualization string     `json:",omitempty"`

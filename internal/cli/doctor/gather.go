@@ -56,19 +56,10 @@ func gatherCUDA(ctx context.Context, ask Asker) (c CUDA) {
 	if err := ask(ctx, Question{CUDA: true}, func(a Answer) { c = *a.CUDA }); err != nil {
 		return CUDA{Crash: err.Error()}
 	}
-	var uuids []string
-	for _, g := range c.GPUs {
-		uuids = append(uuids, g.UUID)
-	}
-	if uuids == nil {
+	if c.GPUs == nil {
 		return c
 	}
-	if err := ask(ctx, Question{NVML: uuids}, func(a Answer) {
-		c.Driver, c.NVMLError = a.CUDA.Driver, a.CUDA.NVMLError
-		for i, g := range a.CUDA.GPUs {
-			c.GPUs[i].NVMLInfo = g.NVMLInfo
-		}
-	}); err != nil {
+	if err := ask(ctx, Question{NVML: new(c)}, func(a Answer) { c = *a.CUDA }); err != nil {
 		c.NVMLError = "querying libnvidia-ml.so.1 failed: " + err.Error()
 	}
 	return c

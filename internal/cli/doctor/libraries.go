@@ -22,7 +22,7 @@ import (
 type Question struct {
 	CUDA  bool
 	Verbs bool
-	NVML  []string // the UUIDs of the GPUs to ask about
+	NVML  *CUDA // the answer to CUDA, for NVML to add to
 	// Trials are run in order. GID is the GID index to use, or nil for the best.
 	Trials []Trial
 	GID    *int
@@ -46,7 +46,7 @@ func Ask(ctx context.Context, q Question, answer func(Answer)) error {
 	case q.Verbs:
 		answer(Answer{Verbs: askVerbs()})
 	case q.NVML != nil:
-		answer(Answer{CUDA: askNVML(q.NVML)})
+		answer(Answer{CUDA: askNVML(*q.NVML)})
 	}
 	for _, t := range q.Trials {
 		t.Fault = gpudirect.FaultOf(runTrial(ctx, t, q.GID))
@@ -92,28 +92,27 @@ func tryExport(device *gpu.Device) error {
 	return errors.Join(err, buffer.Free())
 }
 
-// askNVML fills in only NVML's fields, for the GPUs in the order given. A value that NVML lacks stays zero.
-func askNVML(uuids []string) *CUDA {
-	c := &CUDA{GPUs: make([]GPU, len(uuids))}
+// askNVML adds NVML's fields. A value that NVML lacks stays zero.
+func askNVML(c CUDA) *CUDA {
 	var err error
 	if c.Driver, err = nvml.DriverVersion(); err != nil {
 		c.NVMLError = err.Error()
-		return c
+		return &c
 	}
-	for i, uuid := range uuids {
-		device, err := nvml.Open(uuid)
+	for i := range c.GPUs {
+		g := &c.GPUs[i]
+		device, err := nvml.Open(g.UUID)
 		if err != nil {
 			c.NVMLError = err.Error()
 			continue
 		}
-		m := &c.GPUs[i].NVMLInfo
-		m.BAR1, _ = device.BAR1()
-		m.Virtualization, _ = device.Virtualization()
+		g.BAR1, _ = device.BAR1()
+		g.Virtualization, _ = device.Virtualization()
 		if link, err := device.Link(); err == nil {
-			m.Link = link
+			g.Link = link
 		}
 	}
-	return c
+	return &c
 }
 
 func askVerbs() *Verbs {
@@ -183,18 +182,7 @@ func runTrial(ctx context.Context, t Trial, gidIndex *int) error {
 			memory = device.Pinned()
 		}
 	}
-	var gid rdma.GID
-	if gidIndex != nil {
-		ports, err := rdma.Ports()
-		i := slices.IndexFunc(ports, func(p rdma.PortInfo) bool { return p.Name() == t.Port })
-		if i < 0 {
-			return errors.Join(fmt.Errorf("port %s has disappeared", t.Port), err)
-		}
-		if gid, err = ports[i].GID(*gidIndex); err != nil {
-			return err
-		}
-	}
 	ctx, cancel := context.WithTimeoutCause(ctx, link.SetupTimeout, fmt.Errorf("%w within %v", gpudirect.ErrProbe, link.SetupTimeout))
 	defer cancel()
-	return gpudirect.Try(ctx, memory, t.Mode, t.Port, gid)
+	return gpudirect.Try(ctx, memory, t.Mode, t.Port, gidIndex)
 }

@@ -1,10 +1,15 @@
 // Package cuda calls the CUDA driver API, which it loads at run time. Package gpu is built on it.
 //
-// cuda.go defines the interfaces, which package cudatest implements as a mock. library.go chooses
-// between the mock and libcuda. driver_linux.go and context_linux.go call libcuda, and errors.go classifies its errors.
+// cuda.go defines the interfaces, which package cudatest implements as a mock, and chooses between the mock
+// and libcuda. driver_linux.go and context_linux.go call libcuda, and errors.go classifies its errors.
 package cuda
 
-import "time"
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/driver/dynlib"
+)
 
 // Driver handles.
 type (
@@ -120,4 +125,29 @@ type AllStreams interface {
 	RecordAll(Event) error
 	// SyncAll blocks its thread until all work enqueued so far has finished.
 	SyncAll() error
+}
+
+var search = dynlib.Search{
+	Name: "the CUDA driver", Files: []string{"libcuda.so.1"}, SystemOnly: true,
+	Install: "the NVIDIA driver, or give the container a GPU",
+}
+
+// lib holds the driver's functions. Declare each by its versioned name, such as cuMemAlloc_v2: the
+// bare name of such a function is an obsolete ABI.
+var lib dynlib.Library
+
+var installed atomic.Pointer[Driver]
+
+// Load returns the driver, or an error that says why there is none.
+func Load() (Driver, error) {
+	if d := installed.Load(); d != nil {
+		return *d, nil
+	}
+	return load()
+}
+
+// Install makes Load return a mock until restore is called.
+func Install(d Driver) (restore func()) {
+	previous := installed.Swap(&d)
+	return func() { installed.Store(previous) }
 }

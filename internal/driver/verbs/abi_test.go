@@ -99,7 +99,6 @@ func TestABI(t *testing.T) {
 		"WC_REM_OP_ERR": RemoteOperation, "WC_RETRY_EXC_ERR": RetryExceeded, "WC_RNR_RETRY_EXC_ERR": RNRRetryExceeded,
 		"EVENT_CQ_ERR": EventCQError, "EVENT_QP_FATAL": EventQPFatal, "EVENT_QP_REQ_ERR": EventQPRequest,
 		"EVENT_QP_ACCESS_ERR": EventQPAccess, "EVENT_DEVICE_FATAL": EventDeviceFatal,
-		"EVENT_PORT_ACTIVE": EventPortActive,
 	} {
 		assert("IBV_%s == %d", name, value)
 	}

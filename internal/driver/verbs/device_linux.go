@@ -98,14 +98,10 @@ func (library) Open(name string) (Device, error) {
 	if d.context == nil {
 		return nil, errnoOf(errno)
 	}
-	d.events, err = newWaiter(int(d.context.async_fd), func() error {
-		return check(C.pv_take_async_event(d.context, &d.event.kind, &d.event.about))
-	})
-	if err != nil {
+	if d.events, err = newWaiter(int(d.context.async_fd), d.takeEvent); err != nil {
 		C.pv_close_device(d.context)
 		return nil, err
 	}
-	d.event = new(rawEvent)
 	return d, nil
 }
 
@@ -124,13 +120,7 @@ type device struct {
 	sysfs   sysfsDevice
 	iwarp   bool
 	events  *waiter
-	event   *rawEvent
-}
-
-// rawEvent is allocated separately from device, because cgo may only pass memory that holds no Go pointers.
-type rawEvent struct {
-	kind  C.int
-	about C.uintptr_t
+	event   Event // the last that takeEvent took
 }
 
 func (d *device) Attr() (DeviceAttr, error) {
@@ -143,14 +133,9 @@ func (d *device) Attr() (DeviceAttr, error) {
 	return attr, nil
 }
 
-func (d *device) queryPort(port int) (a C.struct_pv_port_attr, err error) {
-	err = check(C.pv_query_port(d.context, C.uint8_t(port), &a))
-	return a, err
-}
-
 func (d *device) Port(port int) (PortAttr, error) {
-	a, err := d.queryPort(port)
-	if err != nil {
+	var a C.struct_pv_port_attr
+	if err := check(C.pv_query_port(d.context, C.uint8_t(port), &a)); err != nil {
 		return PortAttr{}, err
 	}
 	return PortAttr{
@@ -164,8 +149,8 @@ func (d *device) Port(port int) (PortAttr, error) {
 }
 
 func (d *device) GIDs(port int) ([]GID, error) {
-	a, err := d.queryPort(port)
-	if err != nil {
+	var a C.struct_pv_port_attr
+	if err := check(C.pv_query_port(d.context, C.uint8_t(port), &a)); err != nil {
 		return nil, err
 	}
 	// One call returns the entries in use of all ports, and fails if they do not fit. In that case, or
@@ -186,20 +171,17 @@ func (d *device) GIDs(port int) ([]GID, error) {
 	return gids, nil
 }
 
+func (d *device) takeEvent() error {
+	var kind C.int
+	var about C.uintptr_t
+	err := check(C.pv_take_async_event(d.context, &kind, &about))
+	d.event = Event{EventType(kind), uintptr(about)}
+	return err
+}
+
 func (d *device) NextEvent() (Event, error) {
-	if err := d.events.wait(); err != nil {
-		return Event{}, err
-	}
-	event := Event{Type: EventType(d.event.kind)}
-	switch event.Type {
-	case EventCQError:
-		event.CQ = uintptr(d.event.about)
-	case EventQPFatal, EventQPRequest, EventQPAccess:
-		event.QP = uint32(d.event.about)
-	default:
-		event.Port = int(d.event.about)
-	}
-	return event, nil
+	err := d.events.wait()
+	return d.event, err
 }
 
 func (d *device) StopEvents() { d.events.interrupt() }

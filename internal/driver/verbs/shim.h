@@ -42,7 +42,7 @@ int pv_query_device(struct pv_context *context, struct pv_device_attr *attr);
 int pv_query_port(struct pv_context *context, uint8_t port, struct pv_port_attr *attr);
 // Returns the number of entries, or a negative errno.
 long pv_query_gid_table(struct pv_context *context, struct pv_gid_entry *entries, size_t n);
-// Takes and acknowledges one event. about is the queue pair's number, the queue's address or the port.
+// Takes and acknowledges one event. about is the queue pair's number or the completion queue's address, if the event has one.
 int pv_take_async_event(struct pv_context *context, int *type, uintptr_t *about);
 
 struct pv_pd *pv_alloc_pd(struct pv_context *context);

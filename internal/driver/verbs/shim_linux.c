@@ -74,11 +74,6 @@ int pv_take_async_event(struct pv_context *context, int *type, uintptr_t *about)
 		*about = (uintptr_t)event.element;
 	else if (*type >= PV_EVENT_QP_FATAL && *type <= PV_EVENT_QP_ACCESS_ERR)
 		*about = ((struct pv_qp *)event.element)->qp_num; // the queue pair cannot be destroyed until the event is acknowledged
-	else {
-		int port;
-		__builtin_memcpy(&port, &event.element, sizeof port);
-		*about = port;
-	}
 	lib.ibv_ack_async_event(&event);
 	return 0;
 }

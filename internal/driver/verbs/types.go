@@ -183,12 +183,10 @@ const (
 	RNRRetryExceeded     Status = 13
 )
 
-// Event is an asynchronous event. Its type says which of the other fields is set.
+// Event is an asynchronous event.
 type Event struct {
-	Type EventType
-	Port int
-	QP   uint32
-	CQ   uintptr
+	Type  EventType
+	About uintptr // for EventCQError, the queue's ID; for a queue pair's event, its number
 }
 
 // EventType is enum ibv_event_type.
@@ -201,5 +199,4 @@ const (
 	EventQPRequest   EventType = 2
 	EventQPAccess    EventType = 3
 	EventDeviceFatal EventType = 8
-	EventPortActive  EventType = 9
 )

@@ -58,7 +58,7 @@ type MR interface {
 
 // A CQ is a completion queue. One goroutine at a time calls Poll, Arm and Sleep.
 type CQ interface {
-	// ID returns the value that [Event.CQ] has for this queue.
+	// ID returns the value that [Event.About] has for this queue.
 	ID() uintptr
 	Poll(into []WC) (int, error)
 	// Arm requests one notification, for the next completion.

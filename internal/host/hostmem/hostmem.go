@@ -23,8 +23,3 @@ func Addr(b []byte) uintptr {
 func At(addr uintptr, n int) []byte {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), n)
 }
-
-// Words returns b's memory as 64-bit words. b must be 8-byte aligned.
-func Words(b []byte) []uint64 {
-	return unsafe.Slice((*uint64)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/8)
-}

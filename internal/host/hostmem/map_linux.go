@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -81,26 +81,44 @@ func mapResident(fd, n, flags int) ([]byte, error) {
 
 // checkAvailable rejects a size that Linux would overcommit, and then kill the process for using.
 func checkAvailable(n int) error {
-	if info, err := os.ReadFile("/proc/meminfo"); err == nil {
-		if kib, ok := numberAfter(string(info), "MemAvailable:"); ok && n>>10 > kib {
-			return fmt.Errorf("only %s of memory is available", size.String(kib<<10))
-		}
+	if kib, ok := numberAfter("/proc/meminfo", "MemAvailable:"); ok && n>>10 > kib {
+		return fmt.Errorf("only %s of memory is available", size.String(kib<<10))
 	}
-	if text, err := os.ReadFile("/sys/fs/cgroup/memory.max"); err == nil {
-		if limit, ok := numberAfter(string(text), ""); ok && n > limit {
-			return fmt.Errorf("this container is limited to %s of memory", size.String(limit))
-		}
+	if limit, ok := numberAfter("/sys/fs/cgroup/memory.max", ""); ok && n > limit {
+		return fmt.Errorf("this container is limited to %s of memory", size.String(limit))
 	}
 	return nil
 }
 
-// numberAfter parses the first word after name in text.
-func numberAfter(text, name string) (int, bool) {
-	_, rest, _ := strings.Cut(text, name)
-	words := strings.Fields(rest)
-	if len(words) == 0 {
-		return 0, false
-	}
-	n, err := strconv.Atoi(words[0])
+// numberAfter parses the first word after name in a file.
+func numberAfter(path, name string) (n int, ok bool) {
+	text, _ := os.ReadFile(path) // a file that cannot be read has no number
+	_, rest, _ := strings.Cut(string(text), name)
+	_, err := fmt.Sscan(rest, &n)
 	return n, err == nil
+}
+
+const (
+	preferredPolicy = 1 // MPOL_PREFERRED: falls back to other nodes if this one is full
+	moveFlag        = 2 // MPOL_MF_MOVE
+	maxNodes        = 1024
+)
+
+// MoveTo moves the pages that lie wholly in b to a NUMA node. It skips pages that are pinned or that
+// another process has mapped.
+func MoveTo(b []byte, node int) error {
+	page := uintptr(os.Getpagesize())
+	start, end := (Addr(b)+page-1)&^(page-1), (Addr(b)+uintptr(len(b)))&^(page-1)
+	if node < 0 || node >= maxNodes {
+		return unix.EINVAL
+	}
+	if end <= start {
+		return nil
+	}
+	var mask [maxNodes / 64]uint64
+	mask[node/64] = 1 << (node % 64)
+	if _, _, errno := unix.Syscall6(unix.SYS_MBIND, start, end-start, preferredPolicy, uintptr(unsafe.Pointer(&mask)), maxNodes+1, moveFlag); errno != 0 {
+		return errno
+	}
+	return nil
 }

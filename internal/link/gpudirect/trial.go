@@ -47,8 +47,8 @@ func OpenDomain(name string) (*rdma.Port, *rdma.Domain, error) {
 }
 
 // Try runs a trial of a mode. It registers a buffer, and connects the port to itself. It then writes random bytes into the
-// buffer and other bytes out of it, and checks both. If gid is zero, it uses the port's best GID.
-func Try(ctx context.Context, memory gpu.Memory, mode, port string, gid rdma.GID) (err error) {
+// buffer and other bytes out of it, and checks both. If gidIndex is nil, it uses the port's best GID.
+func Try(ctx context.Context, memory gpu.Memory, mode, port string, gidIndex *int) (err error) {
 	buffer, err := memory.Alloc(TrialBytes)
 	if err != nil {
 		return err
@@ -64,6 +64,14 @@ func Try(ctx context.Context, memory gpu.Memory, mode, port string, gid rdma.GID
 		}
 		err = cmp.Or(err, closeErr)
 	}()
+	var gid rdma.GID
+	info, err := p.Info()
+	if err == nil && gidIndex != nil {
+		gid, err = info.GID(*gidIndex)
+	}
+	if err != nil {
+		return err
+	}
 	region, err := Register(domain, buffer, mode, rdma.Target)
 	if err != nil {
 		return err

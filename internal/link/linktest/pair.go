@@ -43,22 +43,18 @@ type Pair struct {
 // NewPair allocates both rings, and listens.
 func NewPair(t testing.TB, s Setup, slots, slotSize int) *Pair {
 	t.Helper()
-	layout, err := gpuring.NewLayout(slots, slotSize)
-	testenv.NoError(t, err)
-	source, err := s.From.Alloc(link.RingBytes(layout))
-	testenv.NoError(t, err)
+	layout := testenv.Must(gpuring.NewLayout(slots, slotSize))
+	source := testenv.Must(s.From.Alloc(link.RingBytes(layout)))
 	t.Cleanup(func() { testenv.NoError(t, source.Free()) })
 	alloc := s.To.Alloc
 	if s.Kind.Name == link.Local {
 		alloc = s.To.AllocShared
 	}
-	ring, err := alloc(link.RingBytes(layout))
-	testenv.NoError(t, err)
+	ring := testenv.Must(alloc(link.RingBytes(layout)))
 	t.Cleanup(func() { testenv.NoError(t, ring.Free()) })
 
 	p := &Pair{Source: link.Ring{Buffer: source, Layout: layout}, Ring: link.Ring{Buffer: ring, Layout: layout}}
-	p.Listener, err = s.Kind.Listen(link.Source{Buffer: source, Slots: slots, SlotSize: slotSize}, logged(t, s.Producer))
-	testenv.NoError(t, err)
+	p.Listener = testenv.Must(s.Kind.Listen(link.Source{Buffer: source, Slots: slots, SlotSize: slotSize}, logged(t, s.Producer)))
 	t.Cleanup(func() { testenv.NoError(t, p.Listener.Close()) })
 	return p
 }
@@ -85,16 +81,16 @@ func (p *Pair) Connect(t testing.TB, s Setup) error {
 	}
 	join := func(_ context.Context, request, reply any) error {
 		abandon()
-		accepted, answer, err := p.Listener.Accept(marshal(t, request), p.Ring.Layout)
+		accepted, answer, err := p.Listener.Accept(marshal(request), p.Ring.Layout)
 		if err != nil {
 			return errors.New(err.Error()) // only the text crosses NATS
 		}
 		done := make(chan error, 1)
 		go func() { done <- accepted.Establish(ctx) }()
 		sender, established = accepted, done
-		return json.Unmarshal(marshal(t, answer), reply)
+		return json.Unmarshal(marshal(answer), reply)
 	}
-	receiver, path, err := s.Kind.Dial(ctx, marshal(t, p.Listener.Offer()), join, p.Ring, logged(t, s.Consumer))
+	receiver, path, err := s.Kind.Dial(ctx, marshal(p.Listener.Offer()), join, p.Ring, logged(t, s.Consumer))
 	if err != nil {
 		abandon()
 		return err
@@ -118,11 +114,7 @@ func Connected(t testing.TB, s Setup, slots, slotSize int) *Pair {
 	return p
 }
 
-func marshal(t testing.TB, v any) json.RawMessage {
-	b, err := json.Marshal(v)
-	testenv.NoError(t, err)
-	return b
-}
+func marshal(v any) json.RawMessage { return testenv.Must(json.Marshal(v)) }
 
 // Seen holds the events that one end has received.
 type Seen struct {

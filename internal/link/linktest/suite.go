@@ -316,13 +316,13 @@ func testHalfOpen(t *testing.T, s Setup) {
 	var sender link.Sender
 	join := func(_ context.Context, request, _ any) (err error) {
 		if sender == nil {
-			sender, _, err = p.Listener.Accept(marshal(t, request), p.Ring.Layout)
+			sender, _, err = p.Listener.Accept(marshal(request), p.Ring.Layout)
 			testenv.NoError(t, err)
 		}
 		cancel()
 		return ctx.Err()
 	}
-	if _, _, err := s.Kind.Dial(ctx, marshal(t, p.Listener.Offer()), join, p.Ring, logged(t, s.Consumer)); err == nil {
+	if _, _, err := s.Kind.Dial(ctx, marshal(p.Listener.Offer()), join, p.Ring, logged(t, s.Consumer)); err == nil {
 		t.Fatal("Dial succeeded without a reply")
 	}
 	established := make(chan error, 1)

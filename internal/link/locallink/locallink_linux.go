@@ -18,6 +18,7 @@ import (
 	"net"
 	"strings"
 	"sync/atomic"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -177,8 +178,7 @@ const queueHeader = 256
 func queueSize(l gpuring.Layout) int { return queueHeader + l.Slots*flow.DescriptorSize }
 
 func newSharedQueue(data []byte) sharedQueue {
-	words := hostmem.Words(data[:queueHeader])
-	return sharedQueue{&words[0], &words[16], data[queueHeader:]}
+	return sharedQueue{(*uint64)(unsafe.Pointer(&data[0])), (*uint64)(unsafe.Pointer(&data[queueHeader/2])), data[queueHeader:]}
 }
 
 func (q sharedQueue) descriptor(transfer uint64) []byte {

@@ -180,7 +180,16 @@ func Dial(ctx context.Context, network, address string, upgrade Upgrade, token T
 			if err != nil {
 				return err
 			}
-			upgraded, err := sayHello(ctx, socket, upgrade, append([]byte{byte(i)}, token...))
+			var upgraded net.Conn
+			err = WithContext(ctx, socket, func() (err error) {
+				if _, err = io.WriteString(socket, magic); err == nil {
+					upgraded, err = upgrade(socket)
+				}
+				if err == nil {
+					_, err = upgraded.Write(append([]byte{byte(i)}, token...))
+				}
+				return err
+			})
 			if err != nil {
 				socket.Close()
 				return fmt.Errorf("%w: %w", link.ErrRejected, err)
@@ -194,19 +203,6 @@ func Dial(ctx context.Context, network, address string, upgrade Upgrade, token T
 		return nil, err
 	}
 	return c, nil
-}
-
-func sayHello(ctx context.Context, socket net.Conn, upgrade Upgrade, hello []byte) (upgraded net.Conn, err error) {
-	err = WithContext(ctx, socket, func() (err error) {
-		if _, err = io.WriteString(socket, magic); err == nil {
-			upgraded, err = upgrade(socket)
-		}
-		if err == nil {
-			_, err = upgraded.Write(hello)
-		}
-		return err
-	})
-	return upgraded, err
 }
 
 // WithContext runs f, which does I/O on the socket, and interrupts it if ctx ends. The socket is unusable after that.

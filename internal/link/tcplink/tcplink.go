@@ -7,6 +7,7 @@
 package tcplink
 
 import (
+	"cmp"
 	"context"
 	"crypto/ed25519"
 	"crypto/tls"
@@ -68,7 +69,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	config := net.ListenConfig{KeepAlive: -1} // the protocol has its identity heartbeat
+	config := net.ListenConfig{KeepAlive: -1} // the protocol has its own heartbeat
 	config.SetMultipathTCP(false)
 	l, err := config.Listen(context.Background(), "tcp", listenAddress(o))
 	if err != nil {
@@ -113,10 +114,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	if err := json.Unmarshal(text, &offered); err != nil || offered.Address == "" {
 		return nil, link.Path{}, errors.New("the producer's tcp offer has no address")
 	}
-	want := o.Connections
-	if want == 0 {
-		want = defaultConnections(ring.Layout.SlotSize)
-	}
+	want := cmp.Or(o.Connections, defaultConnections(ring.Layout.SlotSize))
 	var r reply
 	token := sock.NewToken()
 	if err := join(ctx, request{token.Hash(), want}, &r); err != nil {

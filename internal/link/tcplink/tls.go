@@ -126,13 +126,11 @@ func (s *tlsSocket) readUncached(staging []byte) error {
 
 // writeBatched encrypts the buffers, and writes their records in few system calls.
 func (s *tlsSocket) writeBatched(buffers [][]byte) (err error) {
-	s.raw.cork()
-	for _, b := range buffers {
-		if _, err = s.Write(b); err != nil {
-			break
-		}
+	err = s.raw.cork(true)
+	for i := 0; i < len(buffers) && err == nil; i++ {
+		_, err = s.Write(buffers[i])
 	}
-	return errors.Join(err, s.raw.uncork())
+	return errors.Join(err, s.raw.cork(false))
 }
 
 // A batchedSocket is the socket under a TLS connection. While it is corked, it collects writes into batches.
@@ -157,16 +155,11 @@ func (s *batchedSocket) Write(b []byte) (int, error) {
 	return len(b), s.flush()
 }
 
-func (s *batchedSocket) cork() {
+// cork starts or stops batching, and writes what has been collected so far.
+func (s *batchedSocket) cork(on bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.corked = true
-}
-
-func (s *batchedSocket) uncork() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.corked = false
+	s.corked = on
 	return s.flush()
 }
 

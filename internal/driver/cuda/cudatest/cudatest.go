@@ -43,18 +43,14 @@ func Read(t testing.TB, src gpu.Span) []byte {
 
 // Alloc returns n bytes that are freed when the test ends.
 func Alloc(t testing.TB, m gpu.Memory, n int) gpu.Span {
-	t.Helper()
-	b, err := m.Alloc(n)
-	testenv.NoError(t, err)
+	b := testenv.Must(m.Alloc(n))
 	t.Cleanup(func() { _ = b.Free() })
 	return b.Span()
 }
 
 // Stream returns a stream that is closed when the test ends.
 func Stream(t testing.TB, d *gpu.Device) *gpu.Stream {
-	t.Helper()
-	s, err := d.NewStream()
-	testenv.NoError(t, err)
+	s := testenv.Must(d.NewStream())
 	t.Cleanup(func() { _ = s.Close() })
 	return s
 }

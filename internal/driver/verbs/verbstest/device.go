@@ -127,7 +127,7 @@ func (cq *completionQueue) add(c completion) {
 	case cq.entries.Len() == cq.size:
 		cq.overrun = true
 		_ = cq.f.misused(0, "a completion queue of %d entries overran", cq.size)
-		cq.device.raise(verbs.Event{Type: verbs.EventCQError, CQ: cq.id})
+		cq.device.raise(verbs.Event{Type: verbs.EventCQError, About: cq.id})
 	default:
 		cq.entries.Push(c)
 		if cq.armed {

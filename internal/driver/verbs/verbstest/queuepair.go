@@ -331,7 +331,7 @@ func (qp *queuePair) respond(wr *verbs.SendWR, from dmaRange) verbs.Status {
 
 // reject fails the responder, which learns why only by an event, and returns the requester's status.
 func (qp *queuePair) reject(event verbs.EventType, status verbs.Status) verbs.Status {
-	qp.pd.device.raise(verbs.Event{Type: event, QP: qp.num})
+	qp.pd.device.raise(verbs.Event{Type: event, About: uintptr(qp.num)})
 	qp.fail()
 	return status
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/driver/verbs"
+	"github.com/penstock-go/penstock/internal/host/hostmem"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
@@ -42,11 +43,11 @@ func newLoopback(t *testing.T, cqSize int) *loopback {
 	r.closeAtEnd(r.pd)
 	r.cq = testenv.Must(r.device.CreateCQ(cqSize))
 	r.closeAtEnd(r.cq)
-	page := testenv.Must(verbs.AllocPages(4096))
-	t.Cleanup(func() { _ = page.Free() })
-	mr := testenv.Must(r.pd.RegMR(page.Addr(), 4096, verbs.LocalWrite|verbs.RemoteWrite))
+	page := testenv.Must(hostmem.Map(4096))
+	t.Cleanup(func() { _ = hostmem.Unmap(page) })
+	mr := testenv.Must(r.pd.RegMR(hostmem.Addr(page), 4096, verbs.LocalWrite|verbs.RemoteWrite))
 	r.closeAtEnd(mr)
-	r.page = uint64(page.Addr())
+	r.page = uint64(hostmem.Addr(page))
 	r.lkey, r.rkey = mr.Keys()
 	r.a, r.b = r.newQP(), r.newQP()
 	for qp, peer := range map[verbs.QP]verbs.QP{r.a: r.b, r.b: r.a} {
