@@ -10,6 +10,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -34,13 +35,9 @@ type AlignConfig struct {
 // One frame may match several of the leader's. A frame that matches none is dropped as "unmatched". Align starts when
 // every input has a format, and the inputs must be on the same clock. Rather than hold the last free slot of a live
 // input, it stops waiting for a match, or drops that input's oldest frame.
-func Align(c AlignConfig) pipeline.Processor { return alignStage{c} }
+func Align(c AlignConfig) pipeline.Processor { return stagekit.Processor("align", c.open) }
 
-type alignStage struct{ AlignConfig }
-
-func (alignStage) Name() string { return "align" }
-
-func (c alignStage) check(inputs []pipeline.Input) error {
+func (c AlignConfig) check(inputs []pipeline.Input) error {
 	if len(inputs) < 2 || len(inputs) > maxParts {
 		return fmt.Errorf("it joins from 2 to %d inputs, not %d: add it with Pipeline.Join", maxParts, len(inputs))
 	}
@@ -60,7 +57,7 @@ func (c alignStage) check(inputs []pipeline.Input) error {
 	return nil
 }
 
-func (c alignStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func (c AlignConfig) open(env *pipeline.Env) (pipeline.Handler, error) {
 	inputs := env.Inputs()
 	if err := c.check(inputs); err != nil {
 		return nil, err
@@ -69,7 +66,7 @@ func (c alignStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipelin
 	if err != nil {
 		return nil, err
 	}
-	a := &aligner{AlignConfig: c.AlignConfig, env: env, queues: make([]alignQueue, len(inputs))}
+	a := &aligner{AlignConfig: c, env: env, queues: make([]alignQueue, len(inputs))}
 	if a.copier, err = newCopier(env, inputs[0].Memory); err != nil {
 		return nil, err
 	}

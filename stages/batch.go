@@ -25,14 +25,14 @@ const BatchKind = "batch"
 // A batch is sent early, with fewer frames and so fewer bytes, when the format changes or the input ends. If wait is not
 // 0, it is also sent when its first frame has waited that long. A frame that is shorter than its format is padded with
 // zeros, and its batch is flagged [pipeline.Incomplete] and [pipeline.Padded].
-func Batch(n int, wait time.Duration) pipeline.Processor { return batchStage{n, wait} }
+func Batch(n int, wait time.Duration) pipeline.Processor {
+	return stagekit.Processor("batch", batchStage{n, wait}.open)
+}
 
 type batchStage struct {
 	n    int
 	wait time.Duration
 }
-
-func (batchStage) Name() string { return "batch" }
 
 func (s batchStage) format(in pipeline.Format) (pipeline.Format, error) {
 	if s.n < 1 || s.n > gpuring.MaxSlotSize/in.Size {
@@ -62,7 +62,7 @@ func (s batchStage) format(in pipeline.Format) (pipeline.Format, error) {
 	return out, nil
 }
 
-func (s batchStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func (s batchStage) open(env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.SoleInput(env)
 	if err != nil {
 		return nil, err
@@ -71,7 +71,7 @@ func (s batchStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipelin
 	if err != nil {
 		return nil, err
 	}
-	b := &batcher{batchStage: s, env: env, in: in}
+	b := &batcher{batchStage: s, in: in}
 	if b.copier, err = newCopier(env, in.Memory); err != nil {
 		return nil, err
 	}
@@ -87,7 +87,6 @@ func (s batchStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipelin
 type batcher struct {
 	batchStage
 	copier
-	env   *pipeline.Env
 	in    pipeline.Input
 	out   *pipeline.Output
 	timer *time.Timer
@@ -207,16 +206,6 @@ func newCopier(env *pipeline.Env, memory gpu.Memory) (c copier, err error) {
 func startTimer(env *pipeline.Env, f func(context.Context) error) *time.Timer {
 	timer := time.NewTimer(time.Hour)
 	timer.Stop()
-	env.Go(func(ctx context.Context) (err error) {
-		for err == nil {
-			select {
-			case <-ctx.Done():
-				return nil
-			case <-timer.C:
-				err = f(ctx)
-			}
-		}
-		return err
-	})
+	stagekit.OnTick(env, timer.C, f)
 	return timer
 }

@@ -10,63 +10,47 @@ import (
 
 // ToGPU returns a processor that copies frames into a ring on the GPU with that index. Frames that are already there
 // pass through without a copy. Copies from pinned memory are the fastest, and can overlap other work.
-func ToGPU(index int) pipeline.Processor { return copyStage{index: index} }
+func ToGPU(index int) pipeline.Processor {
+	return copyTo("to-gpu", func(gpu.Memory) (gpu.Memory, error) {
+		device, err := gpu.Open(index)
+		return device.Memory(), err
+	})
+}
 
 // ToHost returns a processor that copies frames from a GPU into a ring in pinned memory. Frames that
 // are already on the host pass through without a copy.
-func ToHost() pipeline.Processor { return copyStage{toHost: true} }
-
-type copyStage struct {
-	toHost bool
-	index  int
+func ToHost() pipeline.Processor {
+	return copyTo("to-host", func(from gpu.Memory) (gpu.Memory, error) {
+		if from.OnDevice() {
+			return from.Device().Pinned(), nil
+		}
+		return from, nil
+	})
 }
 
-func (s copyStage) Name() string {
-	if s.toHost {
-		return "to-host"
-	}
-	return "to-gpu"
-}
-
-func (s copyStage) target(from gpu.Memory) (gpu.Memory, error) {
-	if !s.toHost {
-		device, err := gpu.Open(s.index)
-		return device.Memory(), err
-	}
-	if from.OnDevice() {
-		return from.Device().Pinned(), nil
-	}
-	return from, nil
-}
-
-func (s copyStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := stagekit.SoleInput(env)
-	if err != nil {
-		return nil, err
-	}
-	to, err := s.target(in.Memory)
-	if err != nil {
-		return nil, err
-	}
-	if to == in.Memory {
-		out, err := env.Passthrough(in)
-		return func(_ context.Context, f pipeline.Frame) error { return out.Forward(f) }, err
-	}
-	stream, err := env.Stream(to.Device())
-	if err != nil {
-		return nil, err
-	}
-	out, err := env.NewOutput(pipeline.OutputConfig{Format: in.Format, Memory: to, Slots: in.Slots})
-	return func(ctx context.Context, f pipeline.Frame) error {
-		draft, err := out.Claim(ctx)
+// copyTo returns a processor that copies frames to the memory that target chooses, given the input's.
+func copyTo(name string, target func(from gpu.Memory) (gpu.Memory, error)) pipeline.Processor {
+	return stagekit.Processor(name, func(env *pipeline.Env) (pipeline.Handler, error) {
+		in, err := stagekit.SoleInput(env)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		data := f.Data()
-		if err := stream.Copy(draft.Data(), data); err != nil {
-			draft.Discard()
-			return err
+		to, err := target(in.Memory)
+		if err != nil {
+			return nil, err
 		}
-		return draft.Send(data.Len())
-	}, err
+		if to == in.Memory {
+			out, err := env.Passthrough(in)
+			return func(_ context.Context, f pipeline.Frame) error { return out.Forward(f) }, err
+		}
+		stream, err := env.Stream(to.Device())
+		if err != nil {
+			return nil, err
+		}
+		out, err := env.NewOutput(pipeline.OutputConfig{Format: in.Format, Memory: to, Slots: in.Slots})
+		return func(ctx context.Context, f pipeline.Frame) error {
+			data := f.Data()
+			return stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) { return data.Len(), stream.Copy(d.Data(), data) })
+		}, err
+	})
 }

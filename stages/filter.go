@@ -10,26 +10,22 @@ import (
 
 // Filter returns a processor that forwards, without copying, the frames for which keep returns true. It drops the others
 // as "filtered". keep is called for one frame at a time, after any GPU work on that frame has finished.
-func Filter(keep func(pipeline.Frame) bool) pipeline.Processor { return filterStage(keep) }
-
-type filterStage func(pipeline.Frame) bool
-
-func (filterStage) Name() string { return "filter" }
-
-func (keep filterStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := stagekit.SoleInput(env)
-	if err != nil {
-		return nil, err
-	}
-	if keep == nil {
-		return nil, errors.New("the keep function is nil")
-	}
-	out, err := env.Passthrough(in)
-	return func(_ context.Context, f pipeline.Frame) error {
-		if keep(f) {
-			return out.Forward(f)
+func Filter(keep func(pipeline.Frame) bool) pipeline.Processor {
+	return stagekit.Processor("filter", func(env *pipeline.Env) (pipeline.Handler, error) {
+		in, err := stagekit.SoleInput(env)
+		if err != nil {
+			return nil, err
 		}
-		env.DropFrame(f, "filtered")
-		return nil
-	}, err
+		if keep == nil {
+			return nil, errors.New("the keep function is nil")
+		}
+		out, err := env.Passthrough(in)
+		return func(_ context.Context, f pipeline.Frame) error {
+			if keep(f) {
+				return out.Forward(f)
+			}
+			env.DropFrame(f, "filtered")
+			return nil
+		}, err
+	})
 }

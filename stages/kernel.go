@@ -45,24 +45,22 @@ type KernelPlan struct {
 
 // Kernel returns a processor that runs your own kernel on the GPU that holds the input frames. The output is in the same
 // memory. CUDA source is compiled when the stage opens, so a compile error stops the pipeline before the first frame.
-func Kernel(c KernelConfig) pipeline.Processor { return &kernelStage{config: c} }
+func Kernel(c KernelConfig) pipeline.Processor {
+	return stagekit.Processor(cmp.Or(c.Name, "kernel"), c.open)
+}
 
-type kernelStage struct{ config KernelConfig }
-
-func (k *kernelStage) Name() string { return cmp.Or(k.config.Name, "kernel") }
-
-func (k *kernelStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func (c KernelConfig) open(env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.SoleInput(env)
 	if err != nil {
 		return nil, err
 	}
-	plan, err := k.plan(in)
+	plan, err := c.plan(in)
 	if err != nil {
 		return nil, err
 	}
 	run := func(dst, src gpu.Span, _ int) error { return plan.Host(dst.Bytes(), src.Bytes()) }
 	if in.Memory.OnDevice() {
-		run, err = k.load(env, in, plan)
+		run, err = c.load(env, in, plan)
 	} else if plan.Host == nil {
 		err = in.Mismatch("frames on a GPU (put stages.ToGPU before it, or give its plan a Host function)")
 	}
@@ -80,22 +78,16 @@ func (k *kernelStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 			}
 			n = src.Len() / inElement
 		}
-		d, err := out.Claim(ctx)
-		if err != nil {
-			return err
-		}
-		if n > 0 {
-			if err := run(d.Data().Slice(0, n*outElement), src, n); err != nil {
-				d.Discard()
-				return err
+		return stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) {
+			if n == 0 {
+				return 0, nil
 			}
-		}
-		return d.Send(n * outElement)
+			return n * outElement, run(d.Data().Slice(0, n*outElement), src, n)
+		})
 	}, err
 }
 
-func (k *kernelStage) plan(in pipeline.Input) (plan KernelPlan, err error) {
-	c := k.config
+func (c KernelConfig) plan(in pipeline.Input) (plan KernelPlan, err error) {
 	if c.Name == "" || (c.PTX == "") == (c.CUDA == "") {
 		return plan, errors.New("a kernel needs a Name, and either PTX or CUDA")
 	}
@@ -115,8 +107,8 @@ func (k *kernelStage) plan(in pipeline.Input) (plan KernelPlan, err error) {
 }
 
 // load returns the function that launches the kernel on the stage's stream.
-func (k *kernelStage) load(env *pipeline.Env, in pipeline.Input, plan KernelPlan) (func(dst, src gpu.Span, n int) error, error) {
-	c, device := k.config, in.Memory.Device()
+func (c KernelConfig) load(env *pipeline.Env, in pipeline.Input, plan KernelPlan) (func(dst, src gpu.Span, n int) error, error) {
+	device := in.Memory.Device()
 	if c.CUDA != "" {
 		var err error
 		target := nvrtc.Target{Compute: device.Info().Compute, Driver: device.Info().Driver}
@@ -124,25 +116,14 @@ func (k *kernelStage) load(env *pipeline.Env, in pipeline.Input, plan KernelPlan
 			return nil, err
 		}
 	}
-	module, err := device.LoadPTX(c.PTX)
-	if err != nil {
-		return nil, err
-	}
-	env.Defer(module.Close)
-	entry, err := module.Kernel(c.Name)
-	if err != nil {
-		return nil, err
-	}
-	stream, err := env.Stream(device)
-	if err != nil {
-		return nil, err
-	}
+	g := stagekit.NewGPU(env, device, c.PTX)
+	entry := g.Kernel(c.Name)
 	args := append(make([]gpu.Arg, 3), plan.Args...)
 	return func(dst, src gpu.Span, n int) error {
 		if err := stagekit.CheckAligned(src, max(in.Format.Type.Size(), 1)); err != nil {
 			return err
 		}
 		args[0], args[1], args[2] = gpu.Pointer(dst), gpu.Pointer(src), gpu.Int32(int32(n))
-		return stream.Launch(entry, cmp.Or(plan.Grid, gpu.Cover(n)), args...)
-	}, nil
+		return g.Stream.Launch(entry, cmp.Or(plan.Grid, gpu.Cover(n)), args...)
+	}, g.Err
 }

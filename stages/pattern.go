@@ -1,12 +1,14 @@
 package stages
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"encoding/binary"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -28,25 +30,22 @@ type PatternConfig struct {
 }
 
 // Pattern returns a source of test frames. On a GPU, a kernel generates them.
-func Pattern(c PatternConfig) pipeline.Source { return pattern(c) }
+func Pattern(c PatternConfig) pipeline.Source { return stagekit.Source(patternKind, c.produce) }
 
-type pattern PatternConfig
-
-func (pattern) Name() string { return patternKind }
-
-func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
+func (p PatternConfig) produce(ctx context.Context, env *pipeline.Env) error {
 	fill := func(data gpu.Span, sequence uint64) error {
 		fillPattern(data.Bytes(), sequence)
 		return nil
 	}
-	var k patternKernel
+	var g *stagekit.GPU
 	if p.Memory.OnDevice() {
-		var err error
-		if k, err = loadPatternKernel(env, p.Memory.Device(), "pattern_fill"); err != nil {
-			return err
+		g = stagekit.NewGPU(env, p.Memory.Device(), patternPTX)
+		kernel, grid := g.Kernel("pattern_fill"), patternGrid(g.Device)
+		if g.Err != nil {
+			return g.Err
 		}
 		fill = func(data gpu.Span, sequence uint64) error {
-			return k.stream.Launch(k.kernel, k.grid(data), gpu.Pointer(data), gpu.Int64(int64(data.Len())), gpu.Int64(int64(sequence)))
+			return g.Stream.Launch(kernel, grid(data), gpu.Pointer(data), gpu.Int64(int64(data.Len())), gpu.Int64(int64(sequence)))
 		}
 	}
 	format := pipeline.Format{Kind: patternKind, Size: p.FrameBytes}
@@ -67,38 +66,27 @@ func (p pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 		}
 	}
 	if p.Memory.OnDevice() && !p.Verifiable && !env.Paced() && !env.Live() {
-		return p.produceInBatches(ctx, out, k)
+		return p.produceInBatches(ctx, out, g)
 	}
-	for i := uint64(0); p.Frames == 0 || i < p.Frames; i++ {
-		draft, err := out.Claim(ctx)
-		if err != nil {
-			return err
-		}
-		data := draft.Data()
-		if !p.Verifiable {
-			data = data.Slice(0, min(8, p.FrameBytes))
-		}
-		if err := fill(data, p.First+i); err != nil {
-			draft.Discard()
-			return err
-		}
-		draft.SetSequence(p.First + i)
-		if err := draft.Send(p.FrameBytes); err != nil {
-			return err
-		}
+	for i := uint64(0); err == nil && (p.Frames == 0 || i < p.Frames); i++ {
+		err = stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) {
+			data := d.Data()
+			if !p.Verifiable {
+				data = data.Slice(0, min(8, p.FrameBytes))
+			}
+			d.SetSequence(p.First + i)
+			return p.FrameBytes, fill(data, p.First+i)
+		})
 	}
-	return nil
+	return err
 }
 
 // produceInBatches claims several free slots at once, and writes the first 8 bytes of adjacent slots with a single kernel
 // launch. One launch for each frame would take longer than sending the frame over a link.
-func (p pattern) produceInBatches(ctx context.Context, out *pipeline.Output, k patternKernel) error {
-	stamp, err := k.module.Kernel("pattern_stamp")
-	if err != nil {
-		return err
-	}
+func (p PatternConfig) produceInBatches(ctx context.Context, out *pipeline.Output, g *stagekit.GPU) error {
+	stamp := g.Kernel("pattern_stamp")
 	layout, err := gpuring.NewLayout(out.Slots(), p.FrameBytes)
-	if err != nil {
+	if err = cmp.Or(g.Err, err); err != nil {
 		return err
 	}
 	var drafts, unsent []pipeline.Draft
@@ -124,7 +112,7 @@ func (p pattern) produceInBatches(ctx context.Context, out *pipeline.Output, k p
 			for n < len(unsent) && unsent[n].Slot() == unsent[0].Slot()+n {
 				n++
 			}
-			if err := k.stream.Launch(stamp, gpu.Cover(n), gpu.Pointer(unsent[0].Data()), gpu.Int64(int64(layout.Stride)),
+			if err := g.Stream.Launch(stamp, gpu.Cover(n), gpu.Pointer(unsent[0].Data()), gpu.Int64(int64(layout.Stride)),
 				gpu.Int64(int64(n)), gpu.Int64(int64(min(8, p.FrameBytes))), gpu.Int64(int64(p.First+sent))); err != nil {
 				return err
 			}
@@ -173,26 +161,8 @@ func checkPattern(frame []byte, sequence uint64) int {
 	return -1
 }
 
-type patternKernel struct {
-	stream     *gpu.Stream
-	module     *gpu.Module
-	kernel     *gpu.Kernel
-	maxThreads int // enough to keep the whole GPU busy
-}
-
-func loadPatternKernel(env *pipeline.Env, device *gpu.Device, name string) (k patternKernel, err error) {
-	if k.stream, err = env.Stream(device); err != nil {
-		return k, err
-	}
-	if k.module, err = device.LoadPTX(patternPTX); err != nil {
-		return k, err
-	}
-	env.Defer(k.module.Close)
-	k.kernel, err = k.module.Kernel(name)
-	k.maxThreads = 2048 * device.Info().Multiprocessors
-	return k, err
-}
-
-func (k patternKernel) grid(data gpu.Span) gpu.Grid {
-	return gpu.Cover(min(data.Len()/8+1, k.maxThreads))
+// patternGrid returns a function that gives the grid for filling or checking a frame.
+func patternGrid(device *gpu.Device) func(frame gpu.Span) gpu.Grid {
+	maxThreads := 2048 * device.Info().Multiprocessors // enough to keep the whole GPU busy
+	return func(frame gpu.Span) gpu.Grid { return gpu.Cover(min(frame.Len()/8+1, maxThreads)) }
 }

@@ -7,18 +7,15 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/base/fifo"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
 // Verify returns a sink that checks the frames of a [Pattern] with Verifiable set. It checks every byte, with a kernel if
 // the frames are on a GPU, and it checks that the sequence numbers increase. The first mismatch fails the pipeline.
-func Verify() pipeline.Sink { return verifier{} }
+func Verify() pipeline.Sink { return stagekit.Sink("verify", openVerifier) }
 
-type verifier struct{}
-
-func (verifier) Name() string { return "verify" }
-
-func (verifier) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func openVerifier(env *pipeline.Env) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
 	if in.Format.Kind != patternKind || in.Format.Attrs["verifiable"] != "true" {
 		return nil, in.Mismatch("a verifiable pattern (from `producer STREAM pattern --verify`)")
@@ -27,10 +24,12 @@ func (verifier) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler
 		return corrupt(sequence, checkPattern(data.Bytes(), sequence))
 	}
 	if in.Memory.OnDevice() {
-		v, err := newGPUVerifier(env, in.Memory.Device())
-		if err != nil {
-			return nil, err
+		g := stagekit.NewGPU(env, in.Memory.Device(), patternPTX)
+		v := &gpuVerifier{stream: g.Stream, kernel: g.Kernel("pattern_check"), grid: patternGrid(g.Device), results: g.Alloc(g.Device.Pinned(), 8*maxChecks)}
+		if g.Err != nil {
+			return nil, g.Err
 		}
+		env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return v.collect(ctx, 0) })
 		check = v.check
 	}
 	var next uint64
@@ -57,7 +56,9 @@ func corrupt(sequence uint64, offset int) error {
 
 // A gpuVerifier keeps many checks in flight. A check that fails writes the wrong word's offset, plus 1, to pinned memory.
 type gpuVerifier struct {
-	patternKernel
+	stream   *gpu.Stream
+	kernel   *gpu.Kernel
+	grid     func(gpu.Span) gpu.Grid
 	results  gpu.Span
 	launched int
 	pending  fifo.Queue[pendingCheck]
@@ -70,21 +71,6 @@ type pendingCheck struct {
 }
 
 const maxChecks = 256
-
-func newGPUVerifier(env *pipeline.Env, device *gpu.Device) (*gpuVerifier, error) {
-	k, err := loadPatternKernel(env, device, "pattern_check")
-	if err != nil {
-		return nil, err
-	}
-	results, err := device.Pinned().Alloc(8 * maxChecks)
-	if err != nil {
-		return nil, err
-	}
-	env.Defer(results.Free)
-	v := &gpuVerifier{patternKernel: k, results: results.Span()}
-	env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return v.collect(ctx, 0) })
-	return v, nil
-}
 
 func (v *gpuVerifier) check(ctx context.Context, data gpu.Span, sequence uint64) error {
 	if err := v.collect(ctx, maxChecks-1); err != nil {

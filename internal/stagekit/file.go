@@ -43,18 +43,23 @@ func truncateLast(w io.Writer, n int, err error) error {
 	return err
 }
 
-// EverySecond calls f once a second, on another goroutine, until the stage closes. An error from f fails the stage.
-func EverySecond(env *pipeline.Env, f func() error) {
+// OnTick calls f for each tick, on another goroutine, until the stage closes. An error from f fails the stage.
+func OnTick(env *pipeline.Env, ticks <-chan time.Time, f func(context.Context) error) {
 	env.Go(func(ctx context.Context) (err error) {
-		for tick := time.Tick(time.Second); err == nil; err = f() {
+		for ; err == nil; err = f(ctx) {
 			select {
 			case <-ctx.Done():
 				return nil
-			case <-tick:
+			case <-ticks:
 			}
 		}
 		return err
 	})
+}
+
+// EverySecond is [OnTick] with a tick once a second.
+func EverySecond(env *pipeline.Env, f func() error) {
+	OnTick(env, time.Tick(time.Second), func(context.Context) error { return f() })
 }
 
 // OnFinalClose calls f when the stage closes, unless it is to be reopened for a new format. It also runs after a failure.

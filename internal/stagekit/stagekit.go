@@ -1,13 +1,19 @@
 // Package stagekit holds code that the built-in stages share. It uses only the public API of package pipeline.
 //
 //   - source.go has the options that every source takes, and timeline.go the capture times of a recording.
-//   - input.go checks a stage's input, and transform.go makes the handler of a one-frame-in, one-frame-out processor.
+//   - stage.go makes stages and handlers from functions, and input.go checks a stage's input.
+//   - gpu.go sets up a stage's kernels and GPU buffers, and workers.go divides CPU work among goroutines.
 //   - file.go and snapshot.go write output files that stay readable after a failure.
 //   - text.go reads a user's text files, and attrs.go encodes and decodes the attributes of a stream format.
+//   - dca1000.go reads the packet header that both radar and capture need.
 package stagekit
 
 // IQKind is the value of radar.IQKind. It is defined here so that package stages can use it without importing radar.
 const IQKind = "iq"
+
+// TimestampJitter returns the error to allow for in a sensor's timestamps, which may be rounded to a sample or to a
+// microsecond. It is in samples.
+func TimestampJitter(sampleRate float64) float64 { return max(1.5, 2e-6*sampleRate) }
 
 // Apply returns config after applying functional options to it.
 func Apply[Config any, Option ~func(*Config)](config Config, options []Option) Config {

@@ -7,8 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/packet/dca1000"
-	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages/radar"
 )
@@ -36,7 +35,7 @@ type dca struct {
 	*run
 	profile   radar.Profile
 	maxLength int64 // of the packets so far
-	decoder   *adcwords.Decoder
+	decoder   *radar.Decoder
 	decoded   []byte
 }
 
@@ -57,7 +56,7 @@ func (d *dca) prepare(context.Context) (err error) {
 	if d.decoder, err = profile.NewDecoder(); err != nil {
 		return err
 	}
-	d.maxLength = max(d.maxLength, int64(dca1000.FullPayload/d.decoder.Expansion()))
+	d.maxLength = max(d.maxLength, int64(stagekit.DCAFullPayload/d.decoder.Expansion()))
 	d.setTimeSource(pipeline.Realtime, false)
 	return nil
 }
@@ -65,11 +64,11 @@ func (d *dca) prepare(context.Context) (err error) {
 func (d *dca) parse(data []byte, p *dataPacket) outcome {
 	if len(data) == 8 && string(data[:2]) == "\x5a\xa5" && string(data[6:]) == "\xaa\xee" {
 		return notData // a reply on the control port
-	} else if len(data) <= dca1000.HeaderBytes {
+	} else if len(data) <= stagekit.DCAHeaderBytes {
 		return short
 	}
-	counter, bytesBefore := dca1000.Position(data[:dca1000.HeaderBytes])
-	p.payload = data[dca1000.HeaderBytes:]
+	counter, bytesBefore := stagekit.DCAPosition(data[:stagekit.DCAHeaderBytes])
+	p.payload = data[stagekit.DCAHeaderBytes:]
 	if unit := d.decoder.Unit(); bytesBefore%int64(unit) != 0 || len(p.payload)%unit != 0 {
 		return outOfRange
 	}
@@ -77,7 +76,7 @@ func (d *dca) parse(data []byte, p *dataPacket) outcome {
 	p.counter, p.offset, p.length = int64(counter), bytesBefore/expansion, int64(len(p.payload))/expansion
 	// The 32-bit counter wraps after a day at full rate. The 48-bit byte count shows how many times it has.
 	const wrap = 1 << 32
-	if excess := bytesBefore/dca1000.FullPayload - p.counter; excess > wrap/2 {
+	if excess := bytesBefore/stagekit.DCAFullPayload - p.counter; excess > wrap/2 {
 		wrapped := (excess + wrap/2) / wrap * wrap
 		if max(excess-wrapped, wrapped-excess) > 1<<20 {
 			return outOfRange

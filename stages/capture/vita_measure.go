@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 // A timing describes the timestamps of some packets.
@@ -18,9 +20,6 @@ type timing struct {
 
 // minSteps is how many steps from one packet to the next a reliable timing needs.
 const minSteps = 8
-
-// minJitter allows for timestamps that are rounded to a sample or to a microsecond. It is in samples.
-func (v *vita) minJitter() float64 { return max(1.5, 2e-6*v.rate) }
 
 // statedPeriod returns the period of a sample in the units of elapsed, or 0 if that needs the rate and the rate is unknown.
 func (v *vita) statedPeriod(s *timestamp) float64 {
@@ -39,7 +38,7 @@ func (v *vita) calibrate(packets []dataPacket) {
 	v.rate = cmp.Or(v.sampleRate, v.contexts[last.sender].sampleRate)
 	stated := v.statedPeriod(&last.stamp)
 	t := v.measure(packets, stated)
-	v.measured, v.period, v.jitter = t, t.periodOr(stated), max(v.jitter, v.minJitter())
+	v.measured, v.period, v.jitter = t, t.periodOr(stated), max(v.jitter, stagekit.TimestampJitter(v.rate))
 	if t.frozen || t.wrongRate && t.period < stated { // timestamps that advance too slowly may be the send times of a burst
 		v.period = 0
 	}
@@ -99,7 +98,7 @@ func (v *vita) measure(packets []dataPacket, stated float64) timing {
 			return t
 		}
 	}
-	t, tolerance := timing{period: periods[n/2]}, max(0.01, v.minJitter()/samples)
+	t, tolerance := timing{period: periods[n/2]}, max(0.01, stagekit.TimestampJitter(v.rate)/samples)
 	t.wrongRate = stated != 0 && n >= minSteps && (periods[n/4] > stated*(1+tolerance) || periods[n*3/4] < stated*(1-tolerance))
 	// The jitter ignores errors that may be real gaps: those over a quarter of a packet, and the two largest of the rest.
 	var errors []float64
@@ -110,7 +109,7 @@ func (v *vita) measure(packets []dataPacket, stated float64) timing {
 	}
 	if len(errors) >= minSteps {
 		slices.Sort(errors)
-		t.jitter = max(4*errors[len(errors)-3], v.minJitter())
+		t.jitter = max(4*errors[len(errors)-3], stagekit.TimestampJitter(v.rate))
 	}
 	return t
 }
@@ -164,7 +163,7 @@ func (v *vita) measureUneven(steps []timeStep, stated, typical, resolution, pack
 		}
 	}
 	spread := max(1.25*maxLag, resolution/period)
-	t.jitter, t.coarse = spread+v.minJitter(), spread > packetSamples/2
+	t.jitter, t.coarse = spread+stagekit.TimestampJitter(v.rate), spread > packetSamples/2
 	return t, true
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -93,7 +94,7 @@ func (v *vita) distance(ref, p *dataPacket) (packets, bytes int64, ok bool) {
 	}
 	tolerance := float64(max(ref.length, p.length))/2 + math.Abs(timedBytes)/1000
 	if counted == 1 && packets > 1 { // a pause is likelier than losing a multiple of 16 packets, unless the time fits closely
-		tolerance = min(float64(ref.length)/2, max(v.jitter, v.minJitter())*size*(2+float64(packets)/256))
+		tolerance = min(float64(ref.length)/2, max(v.jitter, stagekit.TimestampJitter(v.rate))*size*(2+float64(packets)/256))
 	}
 	return packets, bytes, math.Abs(timedBytes-float64(bytes)) <= tolerance
 }

@@ -9,15 +9,15 @@ import (
 	"io"
 	"slices"
 
-	"github.com/penstock-go/penstock/internal/packet/dca1000"
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 // Some recordings keep the DCA1000's packet headers. A header holds the packet's number, which starts at 1, and its
 // position, which is the number of sample bytes sent before it.
 const (
-	studioHeader  = 14                  // mmWave Studio's: number (4 bytes), length (4), position (6)
-	wireHeader    = dca1000.HeaderBytes // number and position; every packet but the last is full
-	fullPacket    = dca1000.FullPayload
+	studioHeader  = 14                      // mmWave Studio's: number (4 bytes), length (4), position (6)
+	wireHeader    = stagekit.DCAHeaderBytes // number and position; every packet but the last is full
+	fullPacket    = stagekit.DCAFullPayload
 	maxPacket     = 1472
 	sniffBytes    = 2*studioHeader + maxPacket
 	reorderWindow = 64                            // packets
@@ -26,7 +26,7 @@ const (
 
 // parsePacket returns the position and length of a packet's samples, and whether the header is plausible.
 func parsePacket(header []byte) (at int64, length int, ok bool) {
-	n, at := dca1000.Position(header)
+	n, at := stagekit.DCAPosition(header)
 	number, length := int64(n), fullPacket
 	if len(header) == studioHeader {
 		length = int(binary.LittleEndian.Uint32(header[4:]))

@@ -24,18 +24,24 @@ import (
 //
 // Capture times are [Profile.FramePeriod] apart. They start at the Unix epoch for a file, and on arrival for a pipe.
 func ReadADC(r io.Reader, p Profile, options ...SourceOption) pipeline.Source {
-	return &adcReader{r, p, stagekit.Apply(sourceConfig{source: "ReadADC"}, options)}
+	c := stagekit.Apply(sourceConfig{source: "ReadADC"}, options)
+	return stagekit.Source("read-adc", func(ctx context.Context, env *pipeline.Env) error {
+		return (&adcReader{sourceConfig: c, profile: p, env: env}).run(ctx, r)
+	})
 }
 
+// An adcReader is the state of one run.
 type adcReader struct {
-	input   io.Reader
-	profile Profile
 	sourceConfig
+	profile        Profile
+	env            *pipeline.Env
+	out            *pipeline.Output
+	times          stagekit.Timeline
+	isFile         bool
+	sent, sequence uint64
 }
 
-func (*adcReader) Name() string { return "read-adc" }
-
-func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
+func (r *adcReader) run(ctx context.Context, source io.Reader) error {
 	format, err := r.profile.Format()
 	if err != nil {
 		return err
@@ -44,13 +50,13 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 	if err != nil {
 		return err
 	}
-	file := newSeekableInput(r.input)
+	file := newSeekableInput(source)
 	if r.Loop && file == nil {
 		return stagekit.ErrCannotLoop
 	}
-	input := interrupt.Reader(ctx, r.input)
+	input := interrupt.Reader(ctx, source)
 	in := bufio.NewReaderSize(input, 4096) // small, so that most of a frame is read directly into its slot
-	header, err := r.detectHeaders(in)
+	header, err := detectHeaders(in)
 	if err != nil {
 		return err
 	}
@@ -61,21 +67,20 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 		in.Reset(input)
 	}
 	if header != 0 {
-		env.Logger().Info("the recording still holds packet headers, which will be removed", "header_bytes", header)
+		r.env.Logger().Info("the recording still holds packet headers, which will be removed", "header_bytes", header)
 	}
-	out, err := r.newOutput(env, format)
-	if err != nil {
+	if r.out, err = r.newOutput(r.env, format); err != nil {
 		return err
 	}
-	run := adcRun{adcReader: r, env: env, out: out, times: stagekit.NewTimeline(r.input), isFile: file != nil}
-	run.times.SetRate(format.Rate)
+	r.times, r.isFile = stagekit.NewTimeline(source), file != nil
+	r.times.SetRate(format.Rate)
 	for plain := (&plainReader{in: in, decoder: decoder}); ; in.Reset(input) {
-		before := run.sent
+		before := r.sent
 		var frames frameReader = plain
 		if header != 0 {
 			frames = newPacketReader(in, header, decoder)
 		}
-		if err := run.readOnce(ctx, frames); err != nil || !r.Loop || run.sent == before || r.LimitReached(run.sent) {
+		if err := r.readOnce(ctx, frames); err != nil || !r.Loop || r.sent == before || r.LimitReached(r.sent) {
 			return err
 		}
 		if err := file.seek(0); err != nil {
@@ -85,7 +90,7 @@ func (r *adcReader) Produce(ctx context.Context, env *pipeline.Env) error {
 }
 
 // detectHeaders returns the size of the input's packet headers, or 0 if it has none.
-func (r *adcReader) detectHeaders(in *bufio.Reader) (int, error) {
+func detectHeaders(in *bufio.Reader) (int, error) {
 	start, err := in.Peek(sniffBytes)
 	switch {
 	case err != nil && !errors.Is(err, io.EOF):
@@ -193,17 +198,7 @@ func (p *plainReader) fill(frame []byte) (int, bool, error) {
 	return n, false, err
 }
 
-// An adcRun is the state of one run.
-type adcRun struct {
-	*adcReader
-	env            *pipeline.Env
-	out            *pipeline.Output
-	times          stagekit.Timeline
-	isFile         bool
-	sent, sequence uint64
-}
-
-func (r *adcRun) readOnce(ctx context.Context, frames frameReader) error {
+func (r *adcReader) readOnce(ctx context.Context, frames frameReader) error {
 	size := r.profile.FrameBytes()
 	for n := 0; !r.LimitReached(r.sent); n++ {
 		lost, err := frames.next(size)
@@ -248,7 +243,7 @@ func (r *adcRun) readOnce(ctx context.Context, frames frameReader) error {
 	return nil
 }
 
-func (r *adcRun) drop(n int) {
+func (r *adcReader) drop(n int) {
 	if n > 0 {
 		r.env.Drop("incomplete", n)
 		r.times.Skip(uint64(n))

@@ -58,15 +58,13 @@ func Cells(guard, training int) CFAROption {
 // the frame is empty if there are none. Only the strongest 1,024 are kept; with more, the frame is marked
 // [pipeline.Incomplete].
 func CFAR(falseAlarms float64, options ...CFAROption) pipeline.Processor {
-	return stagekit.Apply(cfar{falseAlarms: falseAlarms, guard: 2, training: 4}, options)
+	return stagekit.Processor("cfar", stagekit.Apply(cfar{falseAlarms: falseAlarms, guard: 2, training: 4}, options).open)
 }
 
 type cfar struct {
 	falseAlarms     float64
 	guard, training int
 }
-
-func (cfar) Name() string { return "cfar" }
 
 // A hit is a cell that is over its threshold. It must match struct Hit in kernels.cu.
 type hit struct {
@@ -79,7 +77,7 @@ const hitBytes = 12
 // A search appends the hits in a map to hits, in any order.
 type search func(ctx context.Context, hits []hit, src gpu.Span) ([]hit, error)
 
-func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func (c cfar) open(env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.InputOfKind(env, MapKind, "range-Doppler maps (put range-doppler before it)")
 	if err != nil {
 		return nil, err
@@ -94,7 +92,7 @@ func (c cfar) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Hand
 	}
 	find := search(s.onHost)
 	if in.Memory.OnDevice() {
-		if find, err = s.onDevice(newGPUSetup(env, in.Memory.Device())); err != nil {
+		if find, err = s.onDevice(stagekit.NewGPU(env, in.Memory.Device(), kernelsPTX)); err != nil {
 			return nil, err
 		}
 	}
@@ -256,23 +254,23 @@ func (s *stencil) noise(data []byte, y, x int) float32 {
 
 // onDevice returns a search whose kernel writes its hits directly to pinned memory. The search waits for the kernel,
 // because the number of hits sets the length of the output frame.
-func (s *stencil) onDevice(g *gpuSetup) (search, error) {
-	kernel, factor, counter := g.kernel("radar_cfar"), g.table(s.factor), g.table([]float32{0})
+func (s *stencil) onDevice(g *stagekit.GPU) (search, error) {
+	kernel, factor, counter := g.Kernel("radar_cfar"), g.Table(s.factor), g.Table([]float32{0})
 	maxPeaks := (s.rows + 1) / 2 * ((s.columns + 1) / 2) // peaks are never adjacent
-	list := g.alloc(g.device.Pinned(), maxPeaks*hitBytes+4)
+	list := g.Alloc(g.Device.Pinned(), maxPeaks*hitBytes+4)
 	var base uint32
 	return func(ctx context.Context, hits []hit, src gpu.Span) ([]hit, error) {
 		total := list.Slice(maxPeaks*hitBytes, list.Len())
 		err := stagekit.CheckAligned(src, 4)
 		if err == nil {
-			err = g.stream.Launch(kernel, gpu.Cover(s.rows*s.columns), gpu.Pointer(list), gpu.Pointer(counter), gpu.Pointer(src), gpu.Pointer(factor),
+			err = g.Stream.Launch(kernel, gpu.Cover(s.rows*s.columns), gpu.Pointer(list), gpu.Pointer(counter), gpu.Pointer(src), gpu.Pointer(factor),
 				gpu.Int32(int32(base)), arg(s.rows), arg(s.columns), arg(s.guardY), arg(s.reachY), arg(s.guardX), arg(s.reachX))
 		}
 		if err == nil {
-			err = g.stream.Copy(total, counter)
+			err = g.Stream.Copy(total, counter)
 		}
 		if err == nil {
-			err = g.stream.Sync(ctx)
+			err = g.Stream.Sync(ctx)
 		}
 		if err != nil {
 			return hits, err
@@ -283,5 +281,5 @@ func (s *stencil) onDevice(g *gpuSetup) (search, error) {
 			hits = append(hits, hit{int32(binary.LittleEndian.Uint32(h)), getFloat(h, 1), getFloat(h, 2)})
 		}
 		return hits, nil
-	}, g.err
+	}, g.Err
 }

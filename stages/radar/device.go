@@ -7,7 +7,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cufft"
-	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 //go:embed kernels.ptx
@@ -21,63 +21,13 @@ func newCuFFTPlan(stream *gpu.Stream, data gpu.Span, shape cufft.Shape) (cufft.P
 	return cufft.NewPlan(cufft.Target{Driver: d.Info().Driver, Context: d.Handle(), Stream: stream.Handle(), Data: data.Addr()}, shape)
 }
 
-// A gpuSetup acquires a stage's GPU resources, and frees them when the stage closes. After a failure its methods do
-// nothing, so the caller checks err once, at the end.
-type gpuSetup struct {
-	env    *pipeline.Env
-	device *gpu.Device
-	stream *gpu.Stream
-	module *gpu.Module
-	err    error
-}
-
-func newGPUSetup(env *pipeline.Env, device *gpu.Device) *gpuSetup {
-	r := &gpuSetup{env: env, device: device}
-	if r.stream, r.err = env.Stream(device); r.err != nil {
-		return r
-	}
-	if r.module, r.err = device.LoadPTX(kernelsPTX); r.err == nil {
-		env.Defer(r.module.Close)
-	}
-	return r
-}
-
-func (r *gpuSetup) kernel(name string) (k *gpu.Kernel) {
-	if r.err == nil {
-		k, r.err = r.module.Kernel(name)
-	}
-	return k
-}
-
-func (r *gpuSetup) alloc(m gpu.Memory, n int) gpu.Span {
-	var b *gpu.Buffer
-	if r.err == nil {
-		b, r.err = m.Alloc(n)
-	}
-	if r.err != nil {
-		return gpu.Span{}
-	}
-	r.env.Defer(b.Free)
-	return b.Span()
-}
-
-// table copies values to a new buffer in GPU memory.
-func (r *gpuSetup) table(values []float32) gpu.Span {
-	data, _ := binary.Append(nil, binary.LittleEndian, values) // cannot fail for float32
-	s := r.alloc(r.device.Memory(), len(data))
-	if r.err == nil {
-		r.err = gpu.Copy(s, gpu.WrapBytes(data).Span())
-	}
-	return s
-}
-
-// transform allocates a GPU buffer of the given shape, and makes an in-place FFT plan for it.
-func (r *gpuSetup) transform(shape cufft.Shape) (data gpu.Span, plan cufft.Plan) {
-	if data = r.alloc(r.device.Memory(), shape.Bytes()); r.err != nil {
+// allocFFT allocates a GPU buffer of the given shape, and makes an in-place FFT plan for it.
+func allocFFT(g *stagekit.GPU, shape cufft.Shape) (data gpu.Span, plan cufft.Plan) {
+	if data = g.Alloc(g.Device.Memory(), shape.Bytes()); g.Err != nil {
 		return data, nil
 	}
-	if plan, r.err = newPlan(r.stream, data, shape); r.err == nil {
-		r.env.Defer(plan.Close)
+	if plan, g.Err = newPlan(g.Stream, data, shape); g.Err == nil {
+		g.Owner.Defer(plan.Close)
 	}
 	return data, plan
 }

@@ -100,6 +100,14 @@ func IQOf(f pipeline.Format) (IQ, error) {
 	return q, nil
 }
 
+// iqInput returns the input of a stage that takes an IQ stream, and its description.
+func iqInput(env *pipeline.Env) (in pipeline.Input, q IQ, err error) {
+	if in, err = stagekit.InputOfKind(env, IQKind, "an IQ stream, as from SigMF or VITA 49"); err == nil {
+		q, err = IQOf(in.Format)
+	}
+	return in, q, err
+}
+
 func (q *IQ) attrs() stagekit.Attrs {
 	return stagekit.Attrs{"pairs": &q.Pairs, "channels": &q.Channels, "sample_rate": &q.SampleRate, "frequency_hz": &q.Frequency}
 }

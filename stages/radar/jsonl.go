@@ -21,13 +21,11 @@ import (
 //
 // An incomplete frame has "incomplete":true. If the clock is not the host's, "clock" and "captured_ns" replace
 // "captured".
-func WriteJSONL(w io.Writer) pipeline.Sink { return jsonlWriter{w} }
+func WriteJSONL(w io.Writer) pipeline.Sink {
+	return stagekit.Sink("write-jsonl", func(env *pipeline.Env) (pipeline.Handler, error) { return openJSONL(env, w) })
+}
 
-type jsonlWriter struct{ w io.Writer }
-
-func (jsonlWriter) Name() string { return "write-jsonl" }
-
-func (j jsonlWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func openJSONL(env *pipeline.Env, w io.Writer) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
 	if f := in.Format; f.Kind != DetectionsKind || f.Type != pipeline.Float32 || f.Strides != nil || !slices.Equal(f.Shape[1:], []int{detectionValues}) {
 		return nil, in.Mismatch("detections (put range-doppler and cfar before it)")
@@ -63,7 +61,7 @@ func (j jsonlWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Ha
 			line = append(appendNumber(line, `,"doppler_bin":`, float64(d.DopplerBin), 0), '}')
 		}
 		line = append(line, "]}\n"...)
-		if err := stagekit.WriteWhole(j.w, line); err != nil {
+		if err := stagekit.WriteWhole(w, line); err != nil {
 			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
 		}
 		return nil

@@ -71,38 +71,23 @@ func Pattern(s Scene, options ...SourceOption) pipeline.Source {
 	if p := &s.Profile; p.OrderUnknown {
 		p.Lanes, p.OrderUnknown = cmp.Or(p.Lanes, 1), false
 	}
-	return &pattern{s, stagekit.Apply(sourceConfig{source: "Pattern"}, options)}
-}
-
-type pattern struct {
-	scene Scene
-	sourceConfig
-}
-
-func (*pattern) Name() string { return "radar-pattern" }
-
-func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
-	format, err := p.scene.Profile.Format()
-	if err != nil {
-		return err
-	}
-	sim, err := newSimulator(p.scene)
-	if err != nil {
-		return err
-	}
-	out, err := p.newOutput(env, format)
-	if err != nil {
-		return err
-	}
-	for sequence := uint64(0); !p.LimitReached(sequence); sequence++ {
-		d, err := out.Claim(ctx)
+	c := stagekit.Apply(sourceConfig{source: "Pattern"}, options)
+	return stagekit.Source("radar-pattern", func(ctx context.Context, env *pipeline.Env) error {
+		format, err := s.Profile.Format()
 		if err != nil {
 			return err
 		}
-		sim.fill(d.Data().Bytes(), sequence)
-		if err := d.Send(format.Size); err != nil {
+		sim, err := newSimulator(s)
+		if err != nil {
 			return err
 		}
-	}
-	return nil
+		out, err := c.newOutput(env, format)
+		for sequence := uint64(0); err == nil && !c.LimitReached(sequence); sequence++ {
+			err = stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) {
+				sim.fill(d.Data().Bytes(), sequence)
+				return format.Size, nil
+			})
+		}
+		return err
+	})
 }

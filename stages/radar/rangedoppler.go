@@ -1,9 +1,8 @@
 package radar
 
 import (
-	"context"
 	"fmt"
-	"slices"
+	"runtime"
 
 	"gonum.org/v1/gonum/dsp/fourier"
 
@@ -21,14 +20,12 @@ import (
 // The maps are in the same memory as the input. On a GPU the stage needs cuFFT, which it loads when it opens. GPU and
 // CPU results agree to within 1e-5 of the map's peak.
 func RangeDoppler(options ...TransformOption) pipeline.Processor {
-	return rangeDoppler{stagekit.Apply(transformConfig{window: Hann}, options)}
+	return stagekit.Processor("range-doppler", rangeDoppler(stagekit.Apply(transformConfig{window: Hann}, options)).open)
 }
 
-type rangeDoppler struct{ transformConfig }
+type rangeDoppler transformConfig
 
-func (rangeDoppler) Name() string { return "range-doppler" }
-
-func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func (r rangeDoppler) open(env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.InputOfKind(env, ADCKind, "raw radar frames with a chirp profile")
 	if err != nil {
 		return nil, err
@@ -47,9 +44,9 @@ func (r rangeDoppler) OpenProcessor(_ context.Context, env *pipeline.Env) (pipel
 	dopplerWindow, _ := r.window.weights(p.Loops) // the first call has checked the name
 	var compute stagekit.Step
 	if in.Memory.OnDevice() {
-		compute, err = r.onDevice(newGPUSetup(env, in.Memory.Device()), p, slices.Concat(rangeWindow, dopplerWindow))
+		compute, err = r.onDevice(stagekit.NewGPU(env, in.Memory.Device(), kernelsPTX), p, rangeWindow, dopplerWindow)
 	} else {
-		compute = r.onHost(env, p, rangeWindow, dopplerWindow)
+		compute = r.onHost(p, rangeWindow, dopplerWindow)
 	}
 	if err != nil {
 		return nil, err
@@ -87,18 +84,18 @@ const (
 	maxGridYZ  = 65535
 )
 
-func (r rangeDoppler) onDevice(g *gpuSetup, p Profile, weights []float32) (stagekit.Step, error) {
+func (r rangeDoppler) onDevice(g *stagekit.GPU, p Profile, rangeWindow, dopplerWindow []float32) (stagekit.Step, error) {
 	o := p.order()
 	if o.antennas > maxGridYZ {
 		return nil, fmt.Errorf("%d chirps a loop times %d receivers: on a GPU the limit is %d", p.Chirps, p.Receivers, maxGridYZ)
 	}
 	shape := cufft.Shape{Batch: antennasPerPass(o.antennas, p.Loops*p.Samples), Rows: p.Loops, Columns: p.Samples}
-	average, unpack, power := g.kernel("radar_mean"), g.kernel("radar_unpack"), g.kernel("radar_power")
-	window := g.table(weights)
-	cube, plan := g.transform(shape)
+	average, unpack, power := g.Kernel("radar_mean"), g.Kernel("radar_unpack"), g.Kernel("radar_power")
+	window := g.Table(rangeWindow, dopplerWindow)
+	cube, plan := allocFFT(g, shape)
 	var mean gpu.Span
 	if r.clutter {
-		mean = g.alloc(g.device.Memory(), 8*o.antennas*p.Samples)
+		mean = g.Alloc(g.Device.Memory(), 8*o.antennas*p.Samples)
 	}
 	frame := []gpu.Arg{arg(o.samples), arg(o.antennas), arg(o.loops), arg(o.lanes), arg(o.second), boolArg(o.qFirst), arg(o.shift)}
 	threads := min(256, (p.Samples+31)&^31)
@@ -109,26 +106,26 @@ func (r rangeDoppler) onDevice(g *gpuSetup, p Profile, weights []float32) (stage
 	return func(dst, src gpu.Span) error {
 		err := stagekit.CheckAligned(src, 2)
 		if err == nil && r.clutter {
-			err = g.stream.Launch(average, grid(o.antennas, 1), append(append(args, gpu.Pointer(mean), gpu.Pointer(src)), frame...)...)
+			err = g.Stream.Launch(average, grid(o.antennas, 1), append(append(args, gpu.Pointer(mean), gpu.Pointer(src)), frame...)...)
 		}
 		for first := 0; err == nil && first < o.antennas; first += shape.Batch {
-			err = g.stream.Launch(unpack, grid((p.Loops+unpackRows-1)/unpackRows, shape.Batch),
+			err = g.Stream.Launch(unpack, grid((p.Loops+unpackRows-1)/unpackRows, shape.Batch),
 				append(append(args, gpu.Pointer(cube), gpu.Pointer(src), gpu.Pointer(window), gpu.Pointer(mean), arg(first)), frame...)...)
 			if err == nil {
 				err = plan.Forward()
 			}
 			if err == nil {
-				err = g.stream.Launch(power, gpu.Cover(p.Loops*p.RangeBins()), gpu.Pointer(dst), gpu.Pointer(cube),
+				err = g.Stream.Launch(power, gpu.Cover(p.Loops*p.RangeBins()), gpu.Pointer(dst), gpu.Pointer(cube),
 					arg(p.Samples), arg(p.Loops), arg(p.RangeBins()), arg(shape.Batch), boolArg(first > 0))
 			}
 		}
 		return err
-	}, g.err
+	}, g.Err
 }
 
 // onHost runs the range FFT on every row, and then the Doppler FFT on every column. It removes clutter between the two.
 // That is equivalent to removing it first, because the FFT is linear.
-func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, rangeWindow, dopplerWindow []float32) stagekit.Step {
+func (r rangeDoppler) onHost(p Profile, rangeWindow, dopplerWindow []float32) stagekit.Step {
 	type scratch struct {
 		rowFFT, columnFFT *fourier.CmplxFFT
 		row, column       []complex128
@@ -136,8 +133,8 @@ func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, rangeWindow, dopplerW
 	}
 	o, bins := p.order(), p.RangeBins()
 	cube := make([]complex64, bins*o.antennas*p.Loops) // indexed by range bin, antenna, loop
-	pool := newWorkerPool(env, len(cube))
-	workers := make([]scratch, pool.size())
+	workers := make([]scratch, max(1, min(runtime.GOMAXPROCS(0), len(cube)>>14, 16)))
+	pool := stagekit.NewWorkers(len(workers))
 	for i := range workers {
 		workers[i] = scratch{fourier.NewCmplxFFT(p.Samples), fourier.NewCmplxFFT(p.Loops),
 			make([]complex128, p.Samples), make([]complex128, p.Loops), make([]float64, p.Loops)}
@@ -176,8 +173,8 @@ func (r rangeDoppler) onHost(env *pipeline.Env, p Profile, rangeWindow, dopplerW
 	}
 	return func(dst, src gpu.Span) error {
 		frame, result = src.Bytes(), dst.Bytes()
-		pool.run(o.antennas*p.Loops, row)
-		pool.run(bins, column)
+		pool.Run(o.antennas*p.Loops, row)
+		pool.Run(bins, column)
 		return nil
 	}
 }

@@ -20,11 +20,8 @@ type inputStream struct {
 	sensorTimed bool // capture times are precise enough to count lost samples from
 }
 
-func newInputStream(in pipeline.Input) (*inputStream, error) {
-	if in.Format.Kind != IQKind {
-		return nil, in.Mismatch("an IQ stream, as from SigMF or VITA 49")
-	}
-	q, err := IQOf(in.Format)
+func newInputStream(env *pipeline.Env) (*inputStream, error) {
+	in, q, err := iqInput(env)
 	if err = cmp.Or(err, stagekit.OnHost(in)); err != nil {
 		return nil, err
 	}
@@ -146,7 +143,7 @@ func (c *fileIndex) missingBefore(s *inputStream, f pipeline.Frame) (samples int
 	if s.sensorTimed && last.sensorTimed && s.clock == last.clock && s.SampleRate > 0 {
 		// Timestamps jitter, so prefer the count from sequence numbers if the timestamps agree with it.
 		timed := f.Captured().Sub(c.end).Seconds() * s.SampleRate
-		if jitter := max(1.5, 2e-6*s.SampleRate); !known || math.Abs(timed-missing) > jitter {
+		if jitter := stagekit.TimestampJitter(s.SampleRate); !known || math.Abs(timed-missing) > jitter {
 			missing, known = max(math.Round(timed), 0), timed >= -jitter
 		}
 	}

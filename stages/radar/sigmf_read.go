@@ -28,39 +28,31 @@ const defaultIQBytes = 64 << 10
 // Capture times come from core:datetime, core:global_index and the sample rate. With no date they start at the Unix
 // epoch. The first frame after a gap is marked [pipeline.Discontinuity].
 func ReadSigMF(path string, options ...SourceOption) pipeline.Source {
-	return &sigmfReader{path, stagekit.Apply(sourceConfig{source: "ReadSigMF"}, options)}
-}
-
-type sigmfReader struct {
-	path string
-	sourceConfig
-}
-
-func (*sigmfReader) Name() string { return "read-sigmf" }
-
-func (r *sigmfReader) Produce(ctx context.Context, env *pipeline.Env) error {
-	d, err := openSigMF(r.path)
-	if err != nil {
-		return err
-	}
-	defer d.Close()
-	run := sigmfRun{sigmfReader: r, dataset: d}
-	if err := run.prepare(env.Logger()); err != nil {
-		return fmt.Errorf("%s: %w", r.path, err)
-	}
-	if run.out, err = r.newOutput(env, run.format); err != nil {
-		return err
-	}
-	for {
-		if err := run.readOnce(ctx); err != nil || !r.Loop || r.LimitReached(run.sent) {
+	c := stagekit.Apply(sourceConfig{source: "ReadSigMF"}, options)
+	return stagekit.Source("read-sigmf", func(ctx context.Context, env *pipeline.Env) error {
+		d, err := openSigMF(path)
+		if err != nil {
 			return err
 		}
-	}
+		defer d.Close()
+		r := sigmfRun{sourceConfig: c, dataset: d}
+		if err := r.prepare(env.Logger()); err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+		if r.out, err = r.newOutput(env, r.format); err != nil {
+			return err
+		}
+		for {
+			if err := r.readOnce(ctx); err != nil || !r.Loop || r.LimitReached(r.sent) {
+				return err
+			}
+		}
+	})
 }
 
 // A sigmfRun is the state of one run.
 type sigmfRun struct {
-	*sigmfReader
+	sourceConfig
 	*dataset
 	parts  []span // the captures that hold samples, with their counts
 	times  captureTimes
@@ -143,7 +135,7 @@ func (r *sigmfRun) readOnce(ctx context.Context) error {
 				return nil
 			}
 			n := min(p.count-done, size)
-			if err := r.send(ctx, in, i, done, int(n)); err != nil {
+			if err := stagekit.Send(ctx, r.out, func(d pipeline.Draft) (int, error) { return r.fill(d, in, i, done, int(n)) }); err != nil {
 				return err
 			}
 			done += n
@@ -164,24 +156,16 @@ func (r *sigmfRun) readOnce(ctx context.Context) error {
 	return nil
 }
 
-// send reads and sends one frame, which starts done samples into r.parts[part].
-func (r *sigmfRun) send(ctx context.Context, in io.Reader, part int, done int64, samples int) error {
+// fill reads one frame, which starts done samples into r.parts[part], and returns its length.
+func (r *sigmfRun) fill(d pipeline.Draft, in io.Reader, part int, done int64, samples int) (int, error) {
 	at := position{r.parts[part].start + done, r.parts[part].frequency}
-	d, err := r.out.Claim(ctx)
-	if err != nil {
-		return err
-	}
-	var meta [positionBytes]byte
 	data := d.Data().Bytes()[:samples*r.stride()]
-	if _, err = io.ReadFull(in, data); err == nil {
-		err = d.SetMetadata(at.appendTo(meta[:0]))
-	}
-	if err != nil {
-		d.Discard()
-		return fmt.Errorf("read %s from sample %d: %w", r.name, at.sample, err)
+	if _, err := io.ReadFull(in, data); err != nil {
+		return 0, fmt.Errorf("read %s from sample %d: %w", r.name, at.sample, err)
 	}
 	r.swapBytes(data)
 	r.times.stamp(d, part, done)
 	r.sent++
-	return d.Send(len(data))
+	var meta [positionBytes]byte
+	return len(data), d.SetMetadata(at.appendTo(meta[:0]))
 }

@@ -53,7 +53,7 @@ func (*sigmfWriter) Name() string { return "write-sigmf" }
 func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	stagekit.OnFinalClose(env, w.finish)
 	w.env = env
-	s, err := newInputStream(env.Inputs()[0])
+	s, err := newInputStream(env)
 	if err != nil {
 		return nil, err
 	}

@@ -1,7 +1,7 @@
 package radar
 
 import (
-	"context"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -33,29 +33,16 @@ const (
 // The spectra are in the same memory as the input. On a GPU the stage needs cuFFT, which it loads when it opens. GPU
 // and CPU results agree to within 1e-5 of the peak.
 func Spectrum(bins int, options ...TransformOption) pipeline.Processor {
-	return spectrum{bins, stagekit.Apply(transformConfig{window: Hann}, options)}
+	s := stagekit.Apply(transformConfig{window: Hann}, options)
+	return stagekit.Processor("spectrum", func(env *pipeline.Env) (pipeline.Handler, error) { return s.openSpectrum(env, bins) })
 }
 
-type spectrum struct {
-	bins int
-	transformConfig
-}
-
-func (spectrum) Name() string { return "spectrum" }
-
-func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	in, err := stagekit.InputOfKind(env, IQKind, "an IQ stream, as from SigMF or VITA 49")
+func (s transformConfig) openSpectrum(env *pipeline.Env, bins int) (pipeline.Handler, error) {
+	in, q, err := iqInput(env)
 	if err != nil {
 		return nil, err
 	}
-	q, err := IQOf(in.Format)
-	if err != nil {
-		return nil, err
-	}
-	w := &welch{IQ: q, bins: s.bins, parts: 1}
-	if w.bins == 0 {
-		w.bins = min(defaultBins, q.Samples)
-	}
+	w := &welch{IQ: q, bins: cmp.Or(bins, min(defaultBins, q.Samples)), parts: 1}
 	w.hop = max(w.bins/2, 1)
 	switch {
 	case s.clutter:
@@ -75,7 +62,7 @@ func (s spectrum) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.
 	}
 	var compute stagekit.Step
 	if in.Memory.OnDevice() {
-		compute, err = w.onDevice(newGPUSetup(env, in.Memory.Device()))
+		compute, err = w.onDevice(stagekit.NewGPU(env, in.Memory.Device(), kernelsPTX))
 	} else {
 		compute = w.onHost()
 	}
@@ -184,15 +171,15 @@ func (w *welch) onHost() stagekit.Step {
 	}
 }
 
-func (w *welch) onDevice(g *gpuSetup) (stagekit.Step, error) {
+func (w *welch) onDevice(g *stagekit.GPU) (stagekit.Step, error) {
 	room := w.segments(w.Samples)
-	split, power, window := g.kernel("iq_segments"), g.kernel("iq_power"), g.table(w.window)
-	points, plan := g.transform(cufft.Shape{Batch: w.Channels * room, Rows: 1, Columns: w.bins})
+	split, power, window := g.Kernel("iq_segments"), g.Kernel("iq_power"), g.Table(w.window)
+	points, plan := allocFFT(g, cufft.Shape{Batch: w.Channels * room, Rows: 1, Columns: w.bins})
 	return func(dst, src gpu.Span) error {
 		segments, length, scale := w.planSegments(src)
 		err := stagekit.CheckAligned(src, elementTypes[w.code].Size())
 		if err == nil {
-			err = g.stream.Launch(split, gpu.Cover(w.Channels*room*w.bins), gpu.Pointer(points), gpu.Pointer(src), gpu.Pointer(window),
+			err = g.Stream.Launch(split, gpu.Cover(w.Channels*room*w.bins), gpu.Pointer(points), gpu.Pointer(src), gpu.Pointer(window),
 				arg(w.code), arg(w.parts), arg(w.Channels), arg(w.bins), arg(w.hop), arg(room), arg(segments), arg(length))
 		}
 		if err == nil {
@@ -201,7 +188,7 @@ func (w *welch) onDevice(g *gpuSetup) (stagekit.Step, error) {
 		if err != nil {
 			return err
 		}
-		return g.stream.Launch(power, gpu.Grid{Blocks: [3]int{(w.bins + 31) / 32, w.Channels}, Threads: [3]int{32, 16}},
+		return g.Stream.Launch(power, gpu.Grid{Blocks: [3]int{(w.bins + 31) / 32, w.Channels}, Threads: [3]int{32, 16}},
 			gpu.Pointer(dst), gpu.Pointer(points), arg(w.Channels), arg(w.bins), arg(room), arg(segments), gpu.Float32(float32(scale)))
-	}, g.err
+	}, g.Err
 }

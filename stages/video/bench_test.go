@@ -42,6 +42,15 @@ func seconds(b *testing.B, stream *gpu.Stream, n int, enqueue func(i int) error)
 	return time.Since(start).Seconds() / float64(n)
 }
 
+// A benchOwner is a stagekit.Owner that frees its resources at the end of a benchmark.
+type benchOwner struct {
+	b      *testing.B
+	stream *gpu.Stream
+}
+
+func (o benchOwner) Stream(*gpu.Device) (*gpu.Stream, error) { return o.stream, nil }
+func (o benchOwner) Defer(free func() error)                 { o.b.Cleanup(func() { testenv.NoError(o.b, free()) }) }
+
 // BenchmarkGPUConvert sets the bytes that the kernel reads and writes against those of a GPU-to-GPU
 // copy of 1 GiB, the fastest that the memory goes. 4K to a float16 tensor of the same size must reach 60%.
 func BenchmarkGPUConvert(b *testing.B) {
@@ -59,9 +68,7 @@ func BenchmarkGPUConvert(b *testing.B) {
 		b.Run(fmt.Sprintf("%s/%s/%dx%d", name, element, w, h), func(b *testing.B) {
 			p, format, err := stageFor(element, Resize(w, h)).(*rgbStage).plan(testenv.Must(ParseLayout("3840x2160:" + name)))
 			testenv.NoError(b, err)
-			launch := testenv.Must(p.loadKernel(stream, func(release func() error) {
-				b.Cleanup(func() { testenv.NoError(b, release()) })
-			}))
+			launch := testenv.Must(p.loadKernel(benchOwner{b, stream}, device))
 			each := seconds(b, stream, b.N, func(i int) error { return launch(slot(dst, format.Size, i), slot(src, p.size, i)) })
 			rate := float64(p.size+format.Size) / each
 			b.ReportMetric(each*1e9, "ns/op")

@@ -2,7 +2,6 @@ package video
 
 import (
 	_ "embed"
-	"encoding/binary"
 	"slices"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -72,40 +71,25 @@ func (p *plan) tile() tiling {
 	}
 }
 
-// loadKernel returns a function that enqueues the conversion on a stream. The function's dst must be aligned to 16
-// bytes, and it is not safe for concurrent use. Each GPU resource's release function is passed to onClose.
-func (p *plan) loadKernel(stream *gpu.Stream, onClose func(release func() error)) (stagekit.Step, error) {
-	module, err := stream.Device().LoadPTX(rgbPTX)
-	if err != nil {
-		return nil, err
-	}
-	onClose(module.Close)
+// loadKernel returns a function that enqueues the conversion on the owner's stream. The function's dst must be aligned
+// to 16 bytes, and it is not safe for concurrent use.
+func (p *plan) loadKernel(owner stagekit.Owner, device *gpu.Device) (stagekit.Step, error) {
 	t, name := p.tile(), "video_resize_"+[...]string{"byte", "word", "big10", "v210"}[p.coding]
 	grid := gpu.Grid{Blocks: [3]int{ceilDiv(p.width, t.width), ceilDiv(p.height, tileRows)}, Threads: [3]int{blockThreads}, SharedBytes: t.bytes()}
 	if in := p.parts[0]; in.width == p.width && in.height == p.height && p.width%runPixels == 0 && p.subX < 2 {
 		const across, down = 32, blockThreads / 32
 		name, grid = "video_convert", gpu.Grid{Blocks: [3]int{ceilDiv(p.width, across*runPixels), ceilDiv(p.height, down)}, Threads: [3]int{across, down}}
 	}
-	kernel, err := module.Kernel(name)
-	if err != nil {
-		return nil, err
-	}
-	// Append cannot fail, as taps and spans have a fixed size.
-	tables, _ := binary.Append(nil, binary.LittleEndian, slices.Concat(p.columns[0].taps, p.columns[1].taps, p.rows[0].taps, p.rows[1].taps))
-	tables, _ = binary.Append(tables, binary.LittleEndian, t.spans)
-	buffer, err := stream.Device().Memory().Alloc(len(tables))
-	if err != nil {
-		return nil, err
-	}
-	onClose(buffer.Free)
-	args := append([]gpu.Arg{{}, {}, gpu.Pointer(buffer.Span())}, p.args(t)...) // struct Plan in rgb.cu
+	g := stagekit.NewGPU(owner, device, rgbPTX)
+	kernel, tables := g.Kernel(name), g.Table(p.columns[0].taps, p.columns[1].taps, p.rows[0].taps, p.rows[1].taps, t.spans)
+	args := append([]gpu.Arg{{}, {}, gpu.Pointer(tables)}, p.args(t)...) // struct Plan in rgb.cu
 	return func(dst, src gpu.Span) error {
 		if err := stagekit.CheckAligned(src, p.coding.wordBytes()); err != nil {
 			return err
 		}
 		args[0], args[1] = gpu.Pointer(src), gpu.Pointer(dst)
-		return stream.Launch(kernel, grid, args...)
-	}, gpu.Copy(buffer.Span(), gpu.WrapBytes(tables).Span())
+		return g.Stream.Launch(kernel, grid, args...)
+	}, g.Err
 }
 
 // args returns the fields of struct Plan in rgb.cu that follow its three pointers.

@@ -4,17 +4,18 @@ import (
 	"encoding/binary"
 	"math"
 	"runtime"
-	"sync"
 
 	"github.com/x448/float16"
+
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 // A converter runs a plan on the CPU, with one band of rows for each core. It is not safe for concurrent use.
 type converter struct {
 	*plan
 	weights  [2][]float32 // for luma and for chroma: the weights of all column taps, concatenated
-	bands    []func()
-	running  sync.WaitGroup
+	workers  *stagekit.Workers
+	row      func(worker, y int)
 	dst, src []byte
 }
 
@@ -31,31 +32,21 @@ func newConverter(p *plan) *converter {
 		}
 	}
 	in := p.parts[0]
-	n := max(1, min(runtime.GOMAXPROCS(0), p.height, max(in.width*in.height, p.width*p.height)/bandPixels))
-	for i := range n {
-		b := band{converter: c, samples: make([]uint16, in.width), vertical: make([]float32, in.width)}
-		for i := range b.resampled {
-			b.resampled[i] = make([]float32, p.width)
+	bands := make([]band, max(1, min(runtime.GOMAXPROCS(0), p.height, max(in.width*in.height, p.width*p.height)/bandPixels)))
+	for i := range bands {
+		bands[i] = band{converter: c, samples: make([]uint16, in.width), vertical: make([]float32, in.width)}
+		for k := range bands[i].resampled {
+			bands[i].resampled[k] = make([]float32, p.width)
 		}
-		c.bands = append(c.bands, func() {
-			defer c.running.Done()
-			for y := p.height * i / n; y < p.height*(i+1)/n; y++ {
-				b.convertRow(y)
-			}
-		})
 	}
+	c.workers, c.row = stagekit.NewWorkers(len(bands)), func(worker, y int) { bands[worker].convertRow(y) }
 	return c
 }
 
 // convert converts one frame. src must hold a whole frame, and dst must have room for the result.
 func (c *converter) convert(dst, src []byte) {
 	c.dst, c.src = dst, src
-	c.running.Add(len(c.bands))
-	for _, run := range c.bands[1:] {
-		go run()
-	}
-	c.bands[0]()
-	c.running.Wait()
+	c.workers.Run(c.height, c.row)
 }
 
 // A band holds the scratch rows of one goroutine.

@@ -13,27 +13,21 @@ import (
 // ramp, with an inverted band that moves down two rows each frame. The source runs as fast as later stages take its
 // frames. It never ends, unless it is given [Frames].
 func Pattern(l Layout, options ...SourceOption) pipeline.Source {
-	return &pattern{l, stagekit.Apply(sourceConfig{}, options)}
+	c := stagekit.Apply(sourceConfig{}, options)
+	return stagekit.Source("video-pattern", func(ctx context.Context, env *pipeline.Env) error { return c.producePattern(ctx, env, l) })
 }
 
-type pattern struct {
-	layout Layout
-	sourceConfig
-}
-
-func (*pattern) Name() string { return "video-pattern" }
-
-func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
-	format, err := p.layout.Format()
+func (s sourceConfig) producePattern(ctx context.Context, env *pipeline.Env, l Layout) error {
+	format, err := l.Format()
 	if err != nil {
 		return err
 	}
-	l, _ := p.layout.complete() // Format has validated it
+	l, _ = l.complete() // Format has validated it
 	// The normal and the inverted picture are drawn once. Each frame is made by copying rows from them.
 	g, copySpan := l.geometry(), gpu.Copy
 	var pictures [2]gpu.Span
 	for i := range pictures {
-		buffer, err := p.Memory.Alloc(g.size)
+		buffer, err := s.Memory.Alloc(g.size)
 		if err != nil {
 			return err
 		}
@@ -43,45 +37,34 @@ func (p *pattern) Produce(ctx context.Context, env *pipeline.Env) error {
 			return err
 		}
 	}
-	if p.Memory.OnDevice() {
-		stream, err := env.Stream(p.Memory.Device())
+	if s.Memory.OnDevice() {
+		stream, err := env.Stream(s.Memory.Device())
 		if err != nil {
 			return err
 		}
 		copySpan = stream.Copy
 	}
-	out, err := env.NewOutput(p.OutputConfig(format, false))
-	if err != nil {
-		return err
-	}
-	for n := uint64(0); !p.LimitReached(n); n++ {
-		d, err := out.Claim(ctx)
-		if err != nil {
-			return err
-		}
+	out, err := env.NewOutput(s.OutputConfig(format, false))
+	for n := uint64(0); err == nil && !s.LimitReached(n); n++ {
 		top := 2 * int(n%uint64(ceilShift(l.Height, 1)))
 		bottom := min(top+2*max(l.Height/32, 1), l.Height)
-		err = copySpan(d.Data(), pictures[0])
-		for i, c := range g.parts[:g.components] {
-			if err != nil || i > 0 && c.offset == g.parts[i-1].offset {
-				continue
+		err = stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) {
+			err := copySpan(d.Data(), pictures[0])
+			for i, c := range g.parts[:g.components] {
+				if err != nil || i > 0 && c.offset == g.parts[i-1].offset {
+					continue
+				}
+				var shift uint
+				if c.height != l.Height {
+					shift = g.subY
+				}
+				lo, hi := c.offset+top>>shift*c.stride, c.offset+ceilShift(bottom, shift)*c.stride
+				err = copySpan(d.Data().Slice(lo, hi), pictures[1].Slice(lo, hi))
 			}
-			var shift uint
-			if c.height != l.Height {
-				shift = g.subY
-			}
-			lo, hi := c.offset+top>>shift*c.stride, c.offset+ceilShift(bottom, shift)*c.stride
-			err = copySpan(d.Data().Slice(lo, hi), pictures[1].Slice(lo, hi))
-		}
-		if err != nil {
-			d.Discard()
-			return err
-		}
-		if err := d.Send(g.size); err != nil {
-			return err
-		}
+			return g.size, err
+		})
 	}
-	return nil
+	return err
 }
 
 // bars are white, yellow, cyan, green, magenta, red, blue and black, at 75%.

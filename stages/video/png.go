@@ -1,7 +1,6 @@
 package video
 
 import (
-	"context"
 	"image"
 	"image/png"
 	"io"
@@ -15,22 +14,18 @@ import (
 //
 // The file is replaced atomically after the first frame, once a second, and at the end. You can watch it during a run,
 // and it stays valid if the process is killed. Only the first frame waits for the encoder.
-func WritePNG(path string) pipeline.Sink { return pngWriter(path) }
-
-type pngWriter string
-
-func (pngWriter) Name() string { return "write-png" }
-
-func (path pngWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	l, err := hostLayout(env)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := (Layout{Width: l.Width, Height: l.Height, Pixels: RGB24}).complete(); err != nil {
-		return nil, err
-	}
-	latest := &latestFrame{converter: newConverter(newPlan(l, l.Width, l.Height, toPacked))}
-	return stagekit.WriteSnapshots(env, string(path), latest.size, latest), nil
+func WritePNG(path string) pipeline.Sink {
+	return stagekit.Sink("write-png", func(env *pipeline.Env) (pipeline.Handler, error) {
+		l, err := hostLayout(env)
+		if err != nil {
+			return nil, err
+		}
+		if _, err := (Layout{Width: l.Width, Height: l.Height, Pixels: RGB24}).complete(); err != nil {
+			return nil, err
+		}
+		latest := &latestFrame{converter: newConverter(newPlan(l, l.Width, l.Height, toPacked))}
+		return stagekit.WriteSnapshots(env, path, latest.size, latest), nil
+	})
 }
 
 // A latestFrame is the stagekit.Image of WritePNG. It has two buffers, so frames can arrive while one is encoded.

@@ -23,12 +23,12 @@ import (
 // Capture times follow the header's frame rate. They start at the Unix epoch for a file, and at the arrival of the
 // first frame for a pipe. With no rate, a frame's capture time is when it was read.
 func ReadY4M(r io.Reader, options ...SourceOption) pipeline.Source {
-	return &reader{input: r, sourceConfig: stagekit.Apply(sourceConfig{}, options)}
+	return stagekit.Source("read-y4m", reader{input: r, sourceConfig: stagekit.Apply(sourceConfig{}, options)}.produce)
 }
 
 // ReadRaw is like [ReadY4M], for an input that holds only frames of the given layout, with no headers.
 func ReadRaw(r io.Reader, l Layout, options ...SourceOption) pipeline.Source {
-	return &reader{input: r, raw: &l, sourceConfig: stagekit.Apply(sourceConfig{}, options)}
+	return stagekit.Source("read-raw-video", reader{input: r, raw: &l, sourceConfig: stagekit.Apply(sourceConfig{}, options)}.produce)
 }
 
 type reader struct {
@@ -46,15 +46,8 @@ type reader struct {
 	sent   uint64
 }
 
-func (r *reader) Name() string {
-	if r.raw != nil {
-		return "read-raw-video"
-	}
-	return "read-y4m"
-}
-
-func (r *reader) Produce(ctx context.Context, env *pipeline.Env) error {
-	r = new(*r) // a copy, so that the source can run again
+// produce works on a copy of the reader, so that the source can run again.
+func (r reader) produce(ctx context.Context, env *pipeline.Env) error {
 	if err := r.RequireHostMemory(); err != nil {
 		return err
 	}
@@ -177,26 +170,22 @@ func (r *reader) openY4M(line []byte) error {
 
 // send reads frame n of the input into a slot and sends it. line is the frame's FRAME line, or nil for raw video.
 func (r *reader) send(ctx context.Context, n int, line []byte) error {
-	d, err := r.out.Claim(ctx)
-	if err != nil {
-		return err
-	}
-	if len(line) > len(y4mFrame) && d.SetMetadata(line) != nil {
-		_ = d.SetMetadata([]byte(y4mLongFrame)) // short enough not to fail
-	}
-	slot := d.Data().Bytes()
-	got, err := io.ReadFull(r.in, slot)
-	if err == nil {
-		r.sent++
-		r.times.Stamp(d)
-		return d.Send(got)
-	}
-	d.Discard()
-	switch {
-	case !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF):
-		return fmt.Errorf("read frame %d: %w", n, err)
-	case r.raw != nil:
-		return fmt.Errorf("the input ends %d bytes into frame %d, which needs %d: it is cut off, or is not %s", got, n, len(slot), r.layout)
-	}
-	return fmt.Errorf("the input is cut off %d bytes into frame %d, which needs %d, after %d whole frames", got, n, len(slot), n)
+	return stagekit.Send(ctx, r.out, func(d pipeline.Draft) (int, error) {
+		if len(line) > len(y4mFrame) && d.SetMetadata(line) != nil {
+			_ = d.SetMetadata([]byte(y4mLongFrame)) // short enough not to fail
+		}
+		slot := d.Data().Bytes()
+		got, err := io.ReadFull(r.in, slot)
+		switch {
+		case err == nil:
+			r.sent++
+			r.times.Stamp(d)
+			return got, nil
+		case !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF):
+			return 0, fmt.Errorf("read frame %d: %w", n, err)
+		case r.raw != nil:
+			return 0, fmt.Errorf("the input ends %d bytes into frame %d, which needs %d: it is cut off, or is not %s", got, n, len(slot), r.layout)
+		}
+		return 0, fmt.Errorf("the input is cut off %d bytes into frame %d, which needs %d, after %d whole frames", got, n, len(slot), n)
+	})
 }

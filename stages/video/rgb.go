@@ -156,9 +156,5 @@ func (p *plan) open(env *pipeline.Env, memory gpu.Memory) (stagekit.Step, error)
 		c := newConverter(p)
 		return func(dst, src gpu.Span) error { c.convert(dst.Bytes(), src.Bytes()); return nil }, nil
 	}
-	stream, err := env.Stream(memory.Device())
-	if err != nil {
-		return nil, err
-	}
-	return p.loadKernel(stream, env.Defer)
+	return p.loadKernel(env, memory.Device())
 }

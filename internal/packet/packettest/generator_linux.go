@@ -14,14 +14,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/penstock-go/penstock/internal/packet/dca1000"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
 // The generator sends DCA1000 packets, with one system call for each burst.
 const (
-	Header  = dca1000.HeaderBytes
-	Payload = dca1000.FullPayload
+	Header  = 10
+	Payload = 1456
 	burst   = 40
 )
 

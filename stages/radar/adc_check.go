@@ -1,4 +1,4 @@
-package adcwords
+package radar
 
 import (
 	"encoding/binary"
@@ -34,7 +34,7 @@ func (d *Decoder) Check(stored []byte, at int64) error {
 	if c == nil {
 		return nil
 	}
-	window := min(windowBytes, d.config.FrameBytes*d.Expansion())
+	window := min(windowBytes, d.profile.FrameBytes()*d.Expansion())
 	c.bytes += len(stored)
 	for groups := stored[min(int(-at&7), len(stored)):]; len(groups) >= 8 && c.words < math.MaxInt32-4; groups = groups[8:] {
 		c.add(binary.LittleEndian.Uint64(groups))
@@ -43,8 +43,8 @@ func (d *Decoder) Check(stored []byte, at int64) error {
 		return nil
 	}
 	d.stats = nil
-	err := d.config.diagnose(c)
-	if err != nil && d.config.Encoding == "" { // unusual but valid samples can fail any of the checks
+	err := d.profile.diagnose(c)
+	if err != nil && d.profile.Encoding == "" { // unusual but valid samples can fail any of the checks
 		return fmt.Errorf("%w. If the samples are right as they are, give --radar-encoding %s", err, TwosComplement)
 	}
 	return err
@@ -135,7 +135,7 @@ func (c *wordStats) exceedsBits(n int) bool {
 }
 
 // decode replaces the histogram with that of the decoded words.
-func (c *wordStats) decode(encoding string, n int) {
+func (c *wordStats) decode(encoding Encoding, n int) {
 	stored := slices.Clone(c.histogram[:])
 	clear(c.histogram[:])
 	for w, count := range stored {
@@ -150,51 +150,51 @@ func (c *wordStats) decode(encoding string, n int) {
 }
 
 // howToSet returns advice on stating an encoding, for users of both the command and the Go API.
-func howToSet(encoding string) string {
+func howToSet(encoding Encoding) string {
 	return fmt.Sprintf("give --radar-encoding %s (in Go, set Profile.Encoding)", encoding)
 }
 
 const lanesHint = "and the capture card's lanes, which for a TSW1400 with an xWR16xx or 68xx is --radar-lanes 1"
 
-func (c Config) diagnose(words *wordStats) error {
-	if err := c.diagnoseLanes(words); err != nil {
+func (p Profile) diagnose(words *wordStats) error {
+	if err := p.diagnoseLanes(words); err != nil {
 		return err
 	}
-	if c.Encoding == TwoLanesInFour {
+	if p.Encoding == TwoLanesInFour {
 		words.histogram[0], words.histogram[0xffff] = 0, 0 // these come mostly from the idle lanes
 	}
-	words.decode(c.Encoding, c.Bits)
-	for n := 12; n < c.Bits; n += 2 {
+	words.decode(p.Encoding, p.Bits)
+	for n := 12; n < p.Bits; n += 2 {
 		if words.holdsOnlyBits(n) {
-			return fmt.Errorf("the profile says %d bits a sample, but the words hold %d, so negative samples would read as large ones: correct its adcCfg line", c.Bits, n)
+			return fmt.Errorf("the profile says %d bits a sample, but the words hold %d, so negative samples would read as large ones: correct its adcCfg line", p.Bits, n)
 		}
 	}
-	tooWide := words.exceedsBits(c.Bits)
-	offset, swapped := words.isOffsetBinary(16), (tooWide || c.Bits == 16) && words.isByteSwapped()
-	switch lowOffset := words.isOffsetBinary(c.Bits); {
-	case (offset || lowOffset || swapped) && c.Encoding != "":
-		return fmt.Errorf("the samples are not %s, as that reading puts them far from zero: leave the encoding out", c.Encoding)
+	tooWide := words.exceedsBits(p.Bits)
+	offset, swapped := words.isOffsetBinary(16), (tooWide || p.Bits == 16) && words.isByteSwapped()
+	switch lowOffset := words.isOffsetBinary(p.Bits); {
+	case (offset || lowOffset || swapped) && p.Encoding != "":
+		return fmt.Errorf("the samples are not %s, as that reading puts them far from zero: leave the encoding out", p.Encoding)
 	case offset:
 		return fmt.Errorf("the samples lie around 32768, so they are offset binary, as a TSW1400 records: %s, %s", howToSet(OffsetBinary), lanesHint)
 	case lowOffset && !tooWide:
-		return fmt.Errorf("the samples lie around %d, so they are offset binary of %d bits: %s, %s", 1<<(c.Bits-1), c.Bits, howToSet(OffsetBinary), lanesHint)
+		return fmt.Errorf("the samples lie around %d, so they are offset binary of %d bits: %s, %s", 1<<(p.Bits-1), p.Bits, howToSet(OffsetBinary), lanesHint)
 	case swapped:
 		return fmt.Errorf("the samples have their high byte first: %s", howToSet(BigEndian))
 	case tooWide:
-		return fmt.Errorf("the profile says %d bits a sample, but the words hold more: correct its adcCfg line", c.Bits)
+		return fmt.Errorf("the profile says %d bits a sample, but the words hold more: correct its adcCfg line", p.Bits)
 	}
 	return nil
 }
 
-func (c Config) diagnoseLanes(words *wordStats) error {
+func (p Profile) diagnoseLanes(words *wordStats) error {
 	idle := words.idleLanes()
 	lastTwo, minusOnes := idle == [4]bool{2: true, 3: true}, words.countRange(0xffff, 0xffff) > words.words/4
 	switch {
-	case c.Encoding == TwoLanesInFour && !lastTwo:
-		return fmt.Errorf("the samples are not %s, as the last two words of every four are not the idle ones: leave the encoding out", c.Encoding)
-	case c.Encoding == TwoLanesInFour:
+	case p.Encoding == TwoLanesInFour && !lastTwo:
+		return fmt.Errorf("the samples are not %s, as the last two words of every four are not the idle ones: leave the encoding out", p.Encoding)
+	case p.Encoding == TwoLanesInFour:
 		return nil
-	case c.Lanes == 4 && (!lastTwo || !minusOnes || c.Receivers <= 2): // with four lanes, an idle one is a receiver that is off or silent
+	case p.Lanes == 4 && (!lastTwo || !minusOnes || p.Receivers <= 2): // with four lanes, an idle one is a receiver that is off or silent
 		return nil
 	case lastTwo:
 		return fmt.Errorf("half of the words are -1 or 0, the last two of every four, so the DCA1000 recorded a two-lane radar in four lanes: %s, "+
