@@ -59,11 +59,3 @@ type protocol interface {
 	// hint suggests a fix when packets arrive but produce no frame.
 	hint() string
 }
-
-// A deferrer is a protocol that may buffer packets until later ones show how to interpret them. It then requeues them.
-type deferrer interface {
-	// tryDefer reports whether it has buffered a copy of p.
-	tryDefer(p *dataPacket) bool
-	// expire releases at least one buffered packet, and reports true, unless the last one arrived after the deadline.
-	expire(deadline int64) bool
-}

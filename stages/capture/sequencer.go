@@ -26,7 +26,7 @@ func checksum(data []byte) uint32 { return crc32.Checksum(data[:min(len(data), 6
 // form a series of their own, the sequencer follows them. This is like the probation of a new source in RFC 3550.
 type sequencer struct {
 	*run
-	deferrer   deferrer // nil for most protocols
+	deferrer   *vita // buffers the packets after a jump in their timestamps; nil for other protocols
 	restartLog rate.Sometimes
 
 	// The current series.

@@ -9,6 +9,7 @@ import (
 // show which: after a late reading, the timestamps come back on time. So packets wait in vita.deferred from the jump
 // onwards. While they are there, their pos counts from the sequencer's newest packet.
 
+// tryDefer reports whether it has buffered a copy of p, which it will later requeue.
 func (v *vita) tryDefer(p *dataPacket) bool {
 	s := &v.sequencer
 	if len(v.deferred) == 0 && !v.jumps(p) {
@@ -41,6 +42,7 @@ func (v *vita) tryDefer(p *dataPacket) bool {
 	return true
 }
 
+// expire releases at least one buffered packet, and reports true, unless the last one arrived after the deadline.
 func (v *vita) expire(deadline int64) bool {
 	if n := len(v.deferred); n == 0 || v.deferred[n-1].arrived > deadline {
 		return false

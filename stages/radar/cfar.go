@@ -111,14 +111,12 @@ func (c cfar) open(env *pipeline.Env) (pipeline.Handler, error) {
 		if hits, err = find(ctx, hits[:0], f.Data()); err != nil {
 			return fmt.Errorf("frame %d: %w", f.Sequence(), err)
 		}
-		d, err := out.Claim(ctx)
-		if err != nil {
-			return err
-		}
-		if len(hits) > maxDetections {
-			d.SetFlags(f.Flags() | pipeline.Incomplete)
-		}
-		return d.Send(putDetections(d.Data().Bytes(), hits, p))
+		return stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) {
+			if len(hits) > maxDetections {
+				d.SetFlags(f.Flags() | pipeline.Incomplete)
+			}
+			return putDetections(d.Data().Bytes(), hits, p), nil
+		})
 	}, nil
 }
 

@@ -146,16 +146,14 @@ func (w *waterfall) Add(f pipeline.Frame) {
 	w.frames++
 }
 
-func (w *waterfall) Snapshot() func(io.Writer) error { return w.chart().encodePNG }
-
-func (w *waterfall) chart() chart {
+func (w *waterfall) Snapshot() func(io.Writer) error {
 	rows := (w.frames + w.perRow - 1) / w.perRow
 	c := chart{title: fmt.Sprintf("Spectrum, %d frames", w.frames), rows: int(rows), columns: w.columns}
 	c.power = append(c.power, w.power[:c.rows*c.columns]...)
 	c.x = axis{"Frequency (cycles a sample)", (float64(-(w.bins / 2)) - 0.5) / float64(w.bins), (float64(w.bins-w.bins/2) - 0.5) / float64(w.bins)}
 	c.y = axis{"Frame", 0, float64(rows * w.perRow)}
 	if w.rate == 0 {
-		return c
+		return c.encodePNG
 	}
 	c.y = axis{"Time (s)", 0, c.y.hi * float64(w.frameSamples) / w.rate}
 	unit, name := frequencyUnit(w.rate / 2)
@@ -163,7 +161,7 @@ func (w *waterfall) chart() chart {
 	if unit, of := frequencyUnit(w.centre); w.centre != 0 {
 		c.x.label = fmt.Sprintf("Frequency from %.10g %s (%s)", w.centre/unit, of, name)
 	}
-	return c
+	return c.encodePNG
 }
 
 func frequencyUnit(v float64) (unit float64, name string) {

@@ -20,12 +20,10 @@ import (
 // The maps are in the same memory as the input. On a GPU the stage needs cuFFT, which it loads when it opens. GPU and
 // CPU results agree to within 1e-5 of the map's peak.
 func RangeDoppler(options ...TransformOption) pipeline.Processor {
-	return stagekit.Processor("range-doppler", rangeDoppler(stagekit.Apply(transformConfig{window: Hann}, options)).open)
+	return stagekit.Processor("range-doppler", stagekit.Apply(transformConfig{window: Hann}, options).openRangeDoppler)
 }
 
-type rangeDoppler transformConfig
-
-func (r rangeDoppler) open(env *pipeline.Env) (pipeline.Handler, error) {
+func (c transformConfig) openRangeDoppler(env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.InputOfKind(env, ADCKind, "raw radar frames with a chirp profile")
 	if err != nil {
 		return nil, err
@@ -34,25 +32,25 @@ func (r rangeDoppler) open(env *pipeline.Env) (pipeline.Handler, error) {
 	if err != nil {
 		return nil, err
 	}
-	if r.clutter && p.Loops == 1 {
+	if c.clutter && p.Loops == 1 {
 		return nil, in.Mismatch("at least two loops a frame to remove clutter")
 	}
-	rangeWindow, err := r.window.weights(p.Samples)
+	rangeWindow, err := c.window.weights(p.Samples)
 	if err != nil {
 		return nil, err
 	}
-	dopplerWindow, _ := r.window.weights(p.Loops) // the first call has checked the name
+	dopplerWindow, _ := c.window.weights(p.Loops) // the first call has checked the name
 	var compute stagekit.Step
 	if in.Memory.OnDevice() {
-		compute, err = r.onDevice(stagekit.NewGPU(env, in.Memory.Device(), kernelsPTX), p, rangeWindow, dopplerWindow)
+		compute, err = c.mapsOnDevice(stagekit.NewGPU(env, in.Memory.Device(), kernelsPTX), p, rangeWindow, dopplerWindow)
 	} else {
-		compute = r.onHost(p, rangeWindow, dopplerWindow)
+		compute = c.mapsOnHost(p, rangeWindow, dopplerWindow)
 	}
 	if err != nil {
 		return nil, err
 	}
 	attrs := p.attrs()
-	attrs["window"], attrs["range_bin_m"], attrs["doppler_bin_mps"] = new(string(r.window)), new(p.RangeResolution()), new(p.SpeedResolution())
+	attrs["window"], attrs["range_bin_m"], attrs["doppler_bin_mps"] = new(string(c.window)), new(p.RangeResolution()), new(p.SpeedResolution())
 	format := pipeline.Format{Kind: MapKind, Type: pipeline.Float32, Shape: []int{p.Loops, p.RangeBins()}, Attrs: attrs.Encode()}
 	return handlerFor(env, format, p.FrameBytes(), compute)
 }
@@ -84,7 +82,7 @@ const (
 	maxGridYZ  = 65535
 )
 
-func (r rangeDoppler) onDevice(g *stagekit.GPU, p Profile, rangeWindow, dopplerWindow []float32) (stagekit.Step, error) {
+func (c transformConfig) mapsOnDevice(g *stagekit.GPU, p Profile, rangeWindow, dopplerWindow []float32) (stagekit.Step, error) {
 	o := p.order()
 	if o.antennas > maxGridYZ {
 		return nil, fmt.Errorf("%d chirps a loop times %d receivers: on a GPU the limit is %d", p.Chirps, p.Receivers, maxGridYZ)
@@ -94,7 +92,7 @@ func (r rangeDoppler) onDevice(g *stagekit.GPU, p Profile, rangeWindow, dopplerW
 	window := g.Table(rangeWindow, dopplerWindow)
 	cube, plan := allocFFT(g, shape)
 	var mean gpu.Span
-	if r.clutter {
+	if c.clutter {
 		mean = g.Alloc(g.Device.Memory(), 8*o.antennas*p.Samples)
 	}
 	frame := []gpu.Arg{arg(o.samples), arg(o.antennas), arg(o.loops), arg(o.lanes), arg(o.second), boolArg(o.qFirst), arg(o.shift)}
@@ -105,7 +103,7 @@ func (r rangeDoppler) onDevice(g *stagekit.GPU, p Profile, rangeWindow, dopplerW
 	args := make([]gpu.Arg, 0, 12)
 	return func(dst, src gpu.Span) error {
 		err := stagekit.CheckAligned(src, 2)
-		if err == nil && r.clutter {
+		if err == nil && c.clutter {
 			err = g.Stream.Launch(average, grid(o.antennas, 1), append(append(args, gpu.Pointer(mean), gpu.Pointer(src)), frame...)...)
 		}
 		for first := 0; err == nil && first < o.antennas; first += shape.Batch {
@@ -123,9 +121,9 @@ func (r rangeDoppler) onDevice(g *stagekit.GPU, p Profile, rangeWindow, dopplerW
 	}, g.Err
 }
 
-// onHost runs the range FFT on every row, and then the Doppler FFT on every column. It removes clutter between the two.
+// mapsOnHost runs the range FFT on every row, and then the Doppler FFT on every column. It removes clutter between the two.
 // That is equivalent to removing it first, because the FFT is linear.
-func (r rangeDoppler) onHost(p Profile, rangeWindow, dopplerWindow []float32) stagekit.Step {
+func (c transformConfig) mapsOnHost(p Profile, rangeWindow, dopplerWindow []float32) stagekit.Step {
 	type scratch struct {
 		rowFFT, columnFFT *fourier.CmplxFFT
 		row, column       []complex128
@@ -156,7 +154,7 @@ func (r rangeDoppler) onHost(p Profile, rangeWindow, dopplerWindow []float32) st
 		for antenna := range o.antennas {
 			values := cube[(bin*o.antennas+antenna)*p.Loops:][:p.Loops]
 			var mean complex128
-			if r.clutter {
+			if c.clutter {
 				for _, v := range values {
 					mean += complex128(v)
 				}

@@ -33,11 +33,11 @@ const (
 // The spectra are in the same memory as the input. On a GPU the stage needs cuFFT, which it loads when it opens. GPU
 // and CPU results agree to within 1e-5 of the peak.
 func Spectrum(bins int, options ...TransformOption) pipeline.Processor {
-	s := stagekit.Apply(transformConfig{window: Hann}, options)
-	return stagekit.Processor("spectrum", func(env *pipeline.Env) (pipeline.Handler, error) { return s.openSpectrum(env, bins) })
+	c := stagekit.Apply(transformConfig{window: Hann}, options)
+	return stagekit.Processor("spectrum", func(env *pipeline.Env) (pipeline.Handler, error) { return c.openSpectrum(env, bins) })
 }
 
-func (s transformConfig) openSpectrum(env *pipeline.Env, bins int) (pipeline.Handler, error) {
+func (c transformConfig) openSpectrum(env *pipeline.Env, bins int) (pipeline.Handler, error) {
 	in, q, err := iqInput(env)
 	if err != nil {
 		return nil, err
@@ -45,14 +45,14 @@ func (s transformConfig) openSpectrum(env *pipeline.Env, bins int) (pipeline.Han
 	w := &welch{IQ: q, bins: cmp.Or(bins, min(defaultBins, q.Samples)), parts: 1}
 	w.hop = max(w.bins/2, 1)
 	switch {
-	case s.clutter:
+	case c.clutter:
 		return nil, errors.New("clutter removal is for range-doppler only")
 	case w.bins < 1 || w.bins > maxBins:
 		return nil, fmt.Errorf("%d bins: give 1 to %d", w.bins, maxBins)
 	case q.Channels*w.segments(q.Samples)*w.bins > maxPoints:
 		return nil, fmt.Errorf("a frame of %s makes over %d points to transform: use smaller frames, or fewer bins", in.Format, maxPoints)
 	}
-	if w.window, err = s.window.weights(w.bins); err != nil {
+	if w.window, err = c.window.weights(w.bins); err != nil {
 		return nil, err
 	}
 	element, isComplex := q.element()
@@ -70,7 +70,7 @@ func (s transformConfig) openSpectrum(env *pipeline.Env, bins int) (pipeline.Han
 		return nil, err
 	}
 	format := pipeline.Format{Kind: SpectrumKind, Type: pipeline.Float32, Shape: []int{q.Channels, w.bins}, Attrs: spectrumAttrs(&q).Encode()}
-	format.Attrs["window"] = string(s.window)
+	format.Attrs["window"] = string(c.window)
 	return handlerFor(env, format, 0, compute) // a frame may hold any number of samples
 }
 

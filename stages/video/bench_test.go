@@ -66,7 +66,11 @@ func BenchmarkGPUConvert(b *testing.B) {
 
 	run := func(name string, element pipeline.Type, w, h int) {
 		b.Run(fmt.Sprintf("%s/%s/%dx%d", name, element, w, h), func(b *testing.B) {
-			p, format, err := stageFor(element, Resize(w, h)).(*rgbStage).plan(testenv.Must(ParseLayout("3840x2160:" + name)))
+			s := rgbStage{element: element, width: w, height: h}
+			if element == pipeline.Uint8 {
+				s.element = "" // packed RGB
+			}
+			p, format, err := s.plan(testenv.Must(ParseLayout("3840x2160:" + name)))
 			testenv.NoError(b, err)
 			launch := testenv.Must(p.loadKernel(benchOwner{b, stream}, device))
 			each := seconds(b, stream, b.N, func(i int) error { return launch(slot(dst, format.Size, i), slot(src, p.size, i)) })

@@ -101,7 +101,6 @@ func (r *reader) readRaw(ctx context.Context) error {
 
 func (r *reader) readY4M(ctx context.Context) error {
 	line, err := r.line()
-	line = stagekit.DecodeText(line) // an editor may have added a byte order mark
 	switch {
 	case errors.Is(err, io.EOF) && len(line) == 0:
 		return errors.New("the input is empty: a Y4M stream begins with " + y4mMagic)
@@ -144,10 +143,11 @@ func (r *reader) atEnd() bool {
 	return errors.Is(err, io.EOF)
 }
 
-// line returns the next line without its line ending. The result is valid until the next read.
+// line returns the next line without its line ending, or the byte order mark that may start each of several
+// concatenated files. The result is valid until the next read.
 func (r *reader) line() ([]byte, error) {
 	line, err := r.in.ReadSlice('\n')
-	return bytes.TrimRight(line, "\r\n"), err
+	return bytes.TrimPrefix(bytes.TrimRight(line, "\r\n"), []byte("\ufeff")), err
 }
 
 // startsWith reports whether the first word of a line is word, in any case.

@@ -2,7 +2,6 @@ package video
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -44,17 +43,16 @@ func AssumeRange(r Range) ConvertOption { return func(s *rgbStage) { s.colorRang
 // Chroma is interpolated according to its [Siting]. The transfer curve and the primaries are not changed, alpha is
 // dropped, and an interlaced frame is treated as one picture.
 func RGB(options ...ConvertOption) pipeline.Processor {
-	return new(stagekit.Apply(rgbStage{name: "rgb"}, options))
+	return stagekit.Processor("rgb", new(stagekit.Apply(rgbStage{}, options)).open)
 }
 
 // Tensor is like [RGB], but produces a planar tensor for a neural network. Its shape is 3 × height × width, and element
 // is [pipeline.Float16] or [pipeline.Float32]. Values are from 0 to 1, unless [Normalize] is given.
 func Tensor(element pipeline.Type, options ...ConvertOption) pipeline.Processor {
-	return new(stagekit.Apply(rgbStage{name: "tensor", element: cmp.Or(element, pipeline.Uint8)}, options))
+	return stagekit.Processor("tensor", new(stagekit.Apply(rgbStage{element: cmp.Or(element, pipeline.Uint8)}, options)).open)
 }
 
 type rgbStage struct {
-	name          string
 	element       pipeline.Type // empty for packed RGB
 	width, height int
 	mean, std     [3]float64
@@ -62,8 +60,6 @@ type rgbStage struct {
 	matrix        Matrix
 	colorRange    Range
 }
-
-func (s *rgbStage) Name() string { return s.name }
 
 // size returns the width and height of the output.
 func (s *rgbStage) size(l Layout) (w, h int, err error) {
@@ -129,7 +125,7 @@ func (s *rgbStage) plan(l Layout) (_ *plan, f pipeline.Format, err error) {
 	return p, f, nil
 }
 
-func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+func (s *rgbStage) open(env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.InputOfKind(env, Kind, "video")
 	if err != nil {
 		return nil, err
@@ -142,19 +138,13 @@ func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline
 	if err != nil {
 		return nil, err
 	}
-	convert, err := p.open(env, in.Memory)
-	if err != nil {
+	var convert stagekit.Step
+	if !in.Memory.OnDevice() {
+		c := newConverter(p)
+		convert = func(dst, src gpu.Span) error { c.convert(dst.Bytes(), src.Bytes()); return nil }
+	} else if convert, err = p.loadKernel(env, in.Memory.Device()); err != nil {
 		return nil, err
 	}
 	format.Clock = in.Format.Clock
 	return stagekit.Transform(env, pipeline.OutputConfig{Format: format, Memory: in.Memory}, p.size, convert)
-}
-
-// open returns a function that runs the conversion on frames in the given memory.
-func (p *plan) open(env *pipeline.Env, memory gpu.Memory) (stagekit.Step, error) {
-	if !memory.OnDevice() {
-		c := newConverter(p)
-		return func(dst, src gpu.Span) error { c.convert(dst.Bytes(), src.Bytes()); return nil }, nil
-	}
-	return p.loadKernel(env, memory.Device())
 }

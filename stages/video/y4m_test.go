@@ -118,6 +118,14 @@ func TestAHandEditedFileReadsLikeACleanOne(t *testing.T) {
 	}
 }
 
+func TestConcatenatedFilesMayEachHaveAByteOrderMark(t *testing.T) {
+	const file = "\ufeffYUV4MPEG2 W2 H1 Cmono\nFRAME\nab"
+	got, err := pipelinetest.Run(t.Context(), ReadY4M(strings.NewReader(file+file)))
+	if err != nil || fmt.Sprintf("%s", got.Payloads()) != "[ab ab]" {
+		t.Errorf("got %q, %v", got.Payloads(), err)
+	}
+}
+
 func TestBadInputFailsAfterItsWholeFrames(t *testing.T) {
 	const good = "YUV4MPEG2 W2 H1 Cmono\nFRAME\nab"
 	for _, c := range []struct {
