@@ -1,5 +1,11 @@
 package pipeline
 
+import (
+	"go.opentelemetry.io/otel/attribute"
+
+	"github.com/penstock-go/penstock/pipeline/tracing"
+)
+
 // SourceOverrun is the cause, for [Env.Drop], of a frame for which a live source had no free slot.
 const SourceOverrun = "source_overrun"
 
@@ -21,9 +27,12 @@ func (e *Env) Drop(cause string, n int) {
 	if s.source != nil {
 		s.noteLoss(cause, n)
 	} else if len(s.sources) == 1 {
-		s.sources[0].dropUnseen(cause, uint64(n))
+		s.sources[0].stage.ledger.dropUnseen(cause, uint64(n))
 	}
-	s.traceUnseenDrops(cause, n)
+	if t := s.traceDrop(0, 0, cause); t != nil { // one trace stands for all n
+		t.Annotate(attribute.Int("penstock.drop.frames", n))
+		t.Release()
+	}
 }
 
 // DropFrame is [Env.Drop] for a frame that the stage has not yet released. The drop is counted against each source
@@ -31,44 +40,44 @@ func (e *Env) Drop(cause string, n int) {
 // after the stage has closed.
 func (e *Env) DropFrame(f Frame, cause string) {
 	if h := f.live(); h != e.stage.failedOn.Load() {
-		e.stage.dropFrame(h, cause)
+		e.stage.dropFrame(h, cause, 1)
 	}
 }
 
 // Drop discards a draft that holds the only copy of some frames, such as an unfinished batch. It counts the frame
 // that the draft inherits from, and each linked frame, as [Env.DropFrame] does.
 func (d Draft) Drop(cause string) {
-	h, s := d.header(), d.output.env.stage
-	s.countDrops(cause, 1+len(h.linked))
-	h.chargeDrop(cause)
-	s.traceFrameDrop(h, cause)
+	h := d.header()
+	d.output.env.stage.dropFrame(h, cause, 1+len(h.linked))
 	d.Discard()
 }
 
-func (s *stage) dropFrame(h *header, cause string) {
-	s.countDrops(cause, 1)
-	h.chargeDrop(cause)
-	s.traceFrameDrop(h, cause)
-}
-
-func (h *header) chargeDrop(cause string) {
+// dropFrame counts n drops for the stage, charges the frame to its sources, and ends its trace.
+func (s *stage) dropFrame(h *header, cause string, n int) {
+	s.countDrops(cause, n)
 	h.source.drop(cause)
 	for _, f := range h.linked {
 		f.drop(cause)
+	}
+	if h.trace != nil {
+		h.trace.Drop(tracing.Now(), cause, s.nameAttribute...)
+	} else if t := s.traceDrop(h.origin.Sent, h.origin.Skew.Offset, cause); t != nil {
+		t.SetSequence(h.sequence)
+		t.Release()
 	}
 }
 
 // dropUnhandled drops and releases a frame that the handler will never see.
 func (s *stage) dropUnhandled(f Frame, cause string) {
-	s.dropFrame(f.header, cause)
+	s.dropFrame(f.header, cause, 1)
 	s.arrive(f)
 	f.Release(nil)
 }
 
 // arrive counts a frame in its source's ledger, if this is the first stage after that source.
 func (s *stage) arrive(f Frame) {
-	if l := s.firstOf[f.input]; l != nil {
-		l.arrive(f.header.source)
+	if from := s.firstOf[f.input]; from != nil && from.ledger != nil {
+		from.ledger.arrive(f.header.source)
 	}
 }
 

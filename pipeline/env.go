@@ -71,7 +71,12 @@ func (e *Env) Stats() Stats { return e.Node().Stats() }
 func (e *Env) Logger() *slog.Logger { return e.stage.pipeline.logger }
 
 // Err returns the failure that is ending the pipeline, or nil. It may be called after the stage has closed.
-func (e *Env) Err() error { return e.stage.pipeline.err() }
+func (e *Env) Err() error {
+	p := e.stage.pipeline
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.failure
+}
 
 // FailAtEnd lets the pipeline keep running, but makes [Pipeline.Run] return err in the end, unless a stage fails or
 // Run's context ends. Other stages do not see the error. Only the first such error is kept.
@@ -154,7 +159,7 @@ func (e *Env) close(end *End) (first error) {
 	e.mu.Unlock()
 	for _, f := range onEnd {
 		if end != nil && first == nil && e.background.Err() == nil {
-			end.Err = s.pipeline.err()
+			end.Err = e.Err()
 			note(guard(func() error { return f(e.background, *end) }))
 		}
 	}

@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/penstock-go/penstock/gpuring"
 )
@@ -163,4 +165,14 @@ func (f Format) Equal(g Format) bool {
 func (f Format) String() string {
 	shape := strings.ReplaceAll(fmt.Sprint(f.Shape), " ", "×")
 	return strings.TrimSpace(quoteIfUnprintable(f.Kind) + " " + quoteIfUnprintable(string(f.Type)) + shape)
+}
+
+func unprintable(r rune) bool { return !strconv.IsGraphic(r) || r == utf8.RuneError }
+
+// quoteIfUnprintable quotes a word that a terminal would not show as it is.
+func quoteIfUnprintable(word string) string {
+	if strings.ContainsFunc(word, unprintable) {
+		return strconv.Quote(word)
+	}
+	return word
 }

@@ -202,7 +202,8 @@ func (d Draft) SetTrace(root trace.SpanContext) {
 	h.trace.Release()
 	h.trace, h.set = nil, h.set|hasTrace
 	if root.IsValid() {
-		h.trace = d.output.env.stage.continueTrace(root)
+		h.trace = d.output.env.Recorder().Continue(root, 0)
+		h.trace.Queue(tracing.Now(), nil, nil)
 	}
 }
 

@@ -17,13 +17,13 @@ const defaultTraceRate = 250
 // stage's span in its context. Spans are built on another goroutine after the frame's release. When Run returns, the
 // provider has the spans of every frame released so far.
 func WithTracerProvider(provider trace.TracerProvider) Option {
-	return func(o *options) { o.tracer = provider.Tracer("github.com/penstock-go/penstock") }
+	return func(p *Pipeline) { p.tracer = provider.Tracer("github.com/penstock-go/penstock") }
 }
 
 // WithTraceRate sets how many frames a second, from each source, are offered to the provider's sampler. The default
 // is 250. A few of the other frames are offered afterwards if they were dropped or slow. [math.Inf] offers every
 // frame.
-func WithTraceRate(perSecond float64) Option { return func(o *options) { o.traceRate = perSecond } }
+func WithTraceRate(perSecond float64) Option { return func(p *Pipeline) { p.traceRate = perSecond } }
 
 // Link says that the draft is also made from another frame, as a batch is. Dropping the draft's frame then counts as
 // dropping that one too. If both are traced, the stage's span in the draft's trace links to the other trace. Call it
@@ -115,30 +115,6 @@ func (s *stage) noteSend(h *header, hostTimed bool) {
 	if h.trace = s.pipeline.recorder.Begin(start, 0); h.trace != nil {
 		h.trace.SetSequence(h.sequence)
 		h.trace.Add(&tracing.Step{Name: "capture", Start: start, End: now, Attributes: s.nameAttribute})
-	}
-}
-
-// continueTrace returns this process's part of the trace of a frame that has just arrived.
-func (s *stage) continueTrace(root trace.SpanContext) *tracing.Trace {
-	t := s.pipeline.recorder.Continue(root, 0)
-	t.Queue(tracing.Now(), nil, nil)
-	return t
-}
-
-func (s *stage) traceFrameDrop(h *header, cause string) {
-	if h.trace != nil {
-		h.trace.Drop(tracing.Now(), cause, s.nameAttribute...)
-	} else if t := s.traceDrop(h.origin.Sent, h.origin.Skew.Offset, cause); t != nil {
-		t.SetSequence(h.sequence)
-		t.Release()
-	}
-}
-
-// traceUnseenDrops makes one trace for n dropped frames that the stage did not identify.
-func (s *stage) traceUnseenDrops(cause string, n int) {
-	if t := s.traceDrop(0, 0, cause); t != nil {
-		t.Annotate(attribute.Int("penstock.drop.frames", n))
-		t.Release()
 	}
 }
 

@@ -58,10 +58,8 @@ type inbox struct {
 	mu       sync.Mutex
 	items    []item
 	sleeping bool
-	wake     chan struct{}
+	wake     chan struct{} // of capacity 1
 }
-
-func (b *inbox) init() { b.wake = make(chan struct{}, 1) }
 
 func (b *inbox) put(it item) {
 	b.mu.Lock()

@@ -21,16 +21,16 @@ type ledger struct {
 	_    [64]byte // padding: the source writes sent, and the next stage writes the rest
 
 	mu            sync.Mutex
-	frames, bytes int64               // briefly negative if a drop is counted before its frame
-	next          uint64              // one more than the highest index that has arrived
-	droppedEarly  map[uint64]struct{} // the indexes that were dropped before they arrived
+	frames, bytes int64           // briefly negative if a drop is counted before its frame
+	next          uint64          // one more than the highest index that has arrived
+	droppedEarly  map[uint64]bool // the indexes that were dropped before they arrived
 	dropped       map[string]uint64
 	droppedTotal  uint64
 	droppedSet    indexSet
 }
 
 func newLedger() *ledger {
-	return &ledger{droppedEarly: map[uint64]struct{}{}, dropped: map[string]uint64{}}
+	return &ledger{droppedEarly: map[uint64]bool{}, dropped: map[string]uint64{}}
 }
 
 func (l *ledger) send(bytes int) sourceFrame { return sourceFrame{l, l.sent.Add(1) - 1, int64(bytes)} }
@@ -40,11 +40,9 @@ func (l *ledger) arrive(f sourceFrame) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.next = max(l.next, f.index+1)
-	if len(l.droppedEarly) > 0 {
-		if _, ok := l.droppedEarly[f.index]; ok {
-			delete(l.droppedEarly, f.index)
-			return
-		}
+	if len(l.droppedEarly) > 0 && l.droppedEarly[f.index] {
+		delete(l.droppedEarly, f.index)
+		return
 	}
 	l.frames++
 	l.bytes += f.bytes
@@ -64,7 +62,7 @@ func (f sourceFrame) drop(cause string) {
 	l.dropped[cause]++
 	l.droppedTotal++
 	if f.index >= l.next {
-		l.droppedEarly[f.index] = struct{}{}
+		l.droppedEarly[f.index] = true
 		return
 	}
 	l.frames--

@@ -1,8 +1,6 @@
 package pipeline
 
 import (
-	"time"
-
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
@@ -32,21 +30,14 @@ func (f Frame) Origin() Origin { return f.live().origin }
 // Spans returns the frame's trace, to which a stage may add steps. It is nil for a frame that is not traced.
 func (f Frame) Spans() *tracing.Trace { return f.live().trace }
 
-// An Arrival describes a frame that has come from another process. Its times are by this host's clock.
-type Arrival struct {
-	Ingested time.Time      // see [Frame.Ingested]
-	Arrived  time.Time      // see [Origin.Sent]
-	Skew     ClockSkew      // see [Origin.Skew]
-	Trace    *tracing.Trace // nil if the frame is not traced; the draft takes over the reference
-}
-
-// SetArrival says that the frame has come from another process. The pipeline then keeps these times, and starts no
-// trace of its own for the frame.
-func (d Draft) SetArrival(a Arrival) {
+// SetArrival says that the frame came from another process, at a time in Unix nanoseconds by this host's clock. That
+// time becomes [Origin.Sent], and the default for the capture and ingest times. The draft takes over the reference to
+// spans, which is nil if the frame is not traced. The pipeline starts no trace of its own for the frame.
+func (d Draft) SetArrival(at int64, skew ClockSkew, spans *tracing.Trace) {
 	h := d.header()
 	h.trace.Release()
-	h.ingested, h.origin.Sent, h.origin.Skew, h.trace = a.Ingested.UnixNano(), a.Arrived.UnixNano(), a.Skew, a.Trace
-	h.set |= hasIngested | hasTrace
+	h.origin.Skew, h.trace, h.set = skew, spans, h.set|hasTrace
+	h.stamp(at, false)
 }
 
 // Recorder returns the pipeline's recorder of traces. It is nil without [WithTracerProvider].

@@ -68,7 +68,6 @@ func (in Input) Retain() (release func()) {
 // memory outlives any registration of it.
 type port struct {
 	Input
-	stage  *stage
 	onTake func(Frame)
 	users  atomic.Int32
 	close  func()
@@ -159,7 +158,7 @@ func (e *Env) open(o *Output, p *port) (*Output, error) {
 // setPort gives the port one user for the output, and one for each of the next stages.
 func (o *Output) setPort(p *port) {
 	s := o.env.stage
-	p.stage, p.From, p.port, p.hostTimed = s, s.name, p, p.Format.Clock == Realtime && !o.recorded
+	p.From, p.port, p.hostTimed = s.name, p, p.Format.Clock == Realtime && !o.recorded
 	p.users.Store(int32(1 + len(s.next)))
 	s.noteOutput(o, p.Input)
 	if s.paceByFormat {

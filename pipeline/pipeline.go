@@ -20,6 +20,8 @@ import (
 	"log/slog"
 	"reflect"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 
 	"go.opentelemetry.io/otel/trace"
@@ -88,39 +90,47 @@ func (e *StageError) Error() string { return escapeControls(e.Stage + ": " + e.E
 
 func (e *StageError) Unwrap() error { return e.Err }
 
+// escapeControls writes unprintable characters as Go escapes. It keeps the newlines and tabs of a stack trace.
+func escapeControls(text string) string {
+	var escaped strings.Builder
+	for _, r := range text {
+		if unprintable(r) && r != '\n' && r != '\t' {
+			escaped.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
+		} else {
+			escaped.WriteRune(r)
+		}
+	}
+	return escaped.String()
+}
+
 // A Pipeline is a graph of stages. Build it on one goroutine, then run it once.
 type Pipeline struct {
-	options
-	name     string
-	stages   []*stage
-	recorder *tracing.Recorder // nil without tracing
-	invalid  error             // the first error in building the graph
+	name      string
+	logger    *slog.Logger
+	tracer    trace.Tracer // nil without tracing
+	traceRate float64
+	stages    []*stage
+	recorder  *tracing.Recorder // nil without tracing
+	invalid   error             // the first error in building the graph
 
 	mu           sync.Mutex
-	started      bool
 	draining     bool
-	stop         context.CancelCauseFunc // ends the context of sources and of stages that are opening
+	stop         context.CancelCauseFunc // ends the context of sources and of stages that are opening; nil before Run
 	failure      error
 	failureAtEnd error // see Env.FailAtEnd
 }
 
 // An Option configures a pipeline.
-type Option func(*options)
-
-type options struct {
-	logger    *slog.Logger
-	tracer    trace.Tracer // nil: no tracing
-	traceRate float64
-}
+type Option func(*Pipeline)
 
 // WithLogger sets where stages log. The default is [slog.Default], so that no fallback is silent.
-func WithLogger(l *slog.Logger) Option { return func(o *options) { o.logger = l } }
+func WithLogger(l *slog.Logger) Option { return func(p *Pipeline) { p.logger = l } }
 
 // New returns an empty pipeline.
 func New(name string, with ...Option) *Pipeline {
-	p := &Pipeline{name: name, options: options{logger: slog.Default(), traceRate: defaultTraceRate}}
+	p := &Pipeline{name: name, logger: slog.Default(), traceRate: defaultTraceRate}
 	for _, o := range with {
-		o(&p.options)
+		o(p)
 	}
 	return p
 }
@@ -133,7 +143,6 @@ type Node struct{ stage *stage }
 func (p *Pipeline) From(source Source) *Node {
 	s := p.add(source, "source")
 	s.source, s.ledger = source, newLedger()
-	s.sources = []*ledger{s.ledger}
 	return &s.node
 }
 
@@ -172,9 +181,9 @@ func (n *Node) Fail(err error) {
 
 func (p *Pipeline) add(value any, role string, inputs ...*Node) *stage {
 	s := &stage{pipeline: p, name: nameOf(value, role), drops: map[string]uint64{}}
-	s.inputs, s.firstOf = make([]*port, len(inputs)), make([]*ledger, len(inputs))
+	s.inputs, s.firstOf = make([]*port, len(inputs)), make([]*stage, len(inputs))
 	s.node.stage = s
-	s.inbox.init()
+	s.inbox.wake = make(chan struct{}, 1)
 	if value == nil {
 		p.invalidate("a %s is nil", role)
 	}
@@ -194,7 +203,7 @@ func (p *Pipeline) add(value any, role string, inputs ...*Node) *stage {
 
 func (s *stage) connect(from *stage, input int32) {
 	if len(from.next) == 0 {
-		s.firstOf[input] = from.ledger
+		s.firstOf[input] = from
 	}
 	from.next = append(from.next, edge{s, input})
 	for _, n := range append(slices.Clip(from.upstream), &from.node) {
@@ -202,11 +211,7 @@ func (s *stage) connect(from *stage, input int32) {
 			s.upstream = append(s.upstream, n)
 		}
 	}
-	for _, l := range from.sources {
-		if !slices.Contains(s.sources, l) {
-			s.sources = append(s.sources, l)
-		}
-	}
+	s.sources = slices.DeleteFunc(slices.Clone(s.upstream), func(n *Node) bool { return !n.IsSource() })
 }
 
 func nameOf(value any, role string) string {
@@ -230,7 +235,17 @@ func (p *Pipeline) invalidate(format string, args ...any) {
 	}
 }
 
-func (p *Pipeline) check() error {
+// start checks the graph, and gives each stage a unique name. Other goroutines may be reading the names.
+func (p *Pipeline) start(stop context.CancelCauseFunc) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.stop != nil {
+		return fmt.Errorf("pipeline %s: it has already been run: build another", p.name)
+	}
+	p.stop = stop
+	if p.draining {
+		stop(ErrDrain)
+	}
 	if len(p.stages) == 0 {
 		p.invalidate("it has no source: add one with From")
 	}
@@ -254,25 +269,9 @@ func (p *Pipeline) check() error {
 func (p *Pipeline) Run(ctx context.Context) error {
 	stopping, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	p.mu.Lock()
-	again := p.started
-	if !again {
-		p.started, p.stop = true, stop
-	}
-	if p.draining {
-		stop(ErrDrain)
-	}
-	p.mu.Unlock()
-	if again {
-		return fmt.Errorf("pipeline %s: it has already been run: build another", p.name)
-	}
-	p.mu.Lock() // check renames stages, which Mermaid may be reading
-	err := p.check()
-	p.mu.Unlock()
-	if err != nil {
+	if err := p.start(stop); err != nil {
 		return err
 	}
-
 	p.startTracing()
 	defer p.recorder.Flush()
 	var wg sync.WaitGroup
@@ -311,10 +310,4 @@ func (p *Pipeline) fail(err *StageError) {
 		p.failure = p.attributeFault(err)
 	}
 	p.drain()
-}
-
-func (p *Pipeline) err() error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.failure
 }

@@ -133,7 +133,8 @@ func TestSetFormatTravelsInLine(t *testing.T) {
 		first, _ := out.Claim(ctx)
 		second, _ := out.Claim(ctx)
 		err = errors.Join(first.Send(2), out.SetFormat(pipeline.Format{Size: 8}))
-		second.SetArrival(pipeline.Arrival{Arrived: time.Unix(0, 1), Ingested: time.Unix(0, 77)})
+		second.SetIngested(time.Unix(0, 77))
+		second.SetArrival(1, pipeline.ClockSkew{}, nil)
 		return errors.Join(err, second.Send(8))
 	})).To(sinkOpener(func(env *pipeline.Env) (pipeline.Handler, error) {
 		events = append(events, fmt.Sprint("open ", env.Inputs()[0].Format.Size))
@@ -213,5 +214,31 @@ func BenchmarkReopen(b *testing.B) {
 	b.ResetTimer()
 	if err := p.Run(b.Context()); err != nil {
 		b.Fatal(err)
+	}
+}
+
+func TestAnArrivalDoesNotKeepTheTimesOfTheSlotsLastFrame(t *testing.T) {
+	var times [][3]int64
+	p := pipeline.New("p")
+	p.From(pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
+		out, err := env.NewOutput(sized(1, 1))
+		for at := int64(100); at <= 200 && err == nil; at += 100 {
+			var d pipeline.Draft
+			if d, err = out.Claim(ctx); err != nil {
+				break
+			}
+			if at == 100 {
+				d.SetCaptured(time.Unix(0, 7))
+			}
+			d.SetArrival(at, pipeline.ClockSkew{}, nil)
+			err = d.Send(1)
+		}
+		return err
+	})).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+		times = append(times, [3]int64{f.Captured().UnixNano(), f.Ingested().UnixNano(), f.Origin().Sent})
+		return nil
+	}))
+	if err := p.Run(t.Context()); err != nil || !slices.Equal(times, [][3]int64{{7, 100, 100}, {200, 200, 200}}) {
+		t.Errorf("captured, ingested and sent at %v: %v", times, err)
 	}
 }

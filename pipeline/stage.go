@@ -28,6 +28,7 @@ type stage struct {
 	node     Node
 	next     []edge
 	upstream []*Node
+	sources  []*Node // those of upstream that are sources
 
 	// One of these is set.
 	source    Source
@@ -52,8 +53,7 @@ type stage struct {
 
 	ledger   *ledger                      // a source's
 	lost     [len(Losses{})]atomic.Uint32 // a source's
-	sources  []*ledger                    // of the sources whose frames reach this stage
-	firstOf  []*ledger                    // by input: the source's ledger if this is the first stage after it, or nil
+	firstOf  []*stage                     // by input: the stage that feeds it, if this is the first stage after that one; else nil
 	drops    map[string]uint64            // under the pipeline's lock
 	failedOn atomic.Pointer[header]       // the frame that the handler failed on, already counted as dropped
 
@@ -273,7 +273,7 @@ func (s *stage) call(f Frame) (err error) {
 	defer func() {
 		s.context.frame = Frame{}
 		if err != nil {
-			s.dropFrame(f.live(), causeAbandoned)
+			s.dropFrame(f.live(), causeAbandoned, 1)
 			s.failedOn.Store(f.header)
 		}
 		f.Release(s.env.stream.Load())
@@ -288,9 +288,12 @@ func (s *stage) call(f Frame) (err error) {
 	from := s.inputs[f.input]
 	s.arrive(f)
 	if err != nil {
-		return attributeTo(from.From, err)
+		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+			return err
+		}
+		return &StageError{from.From, err} // name the stage whose GPU work failed, not the one that waited for it
 	}
-	if from.onTake != nil && from.stage.next[0] == (edge{s, f.input}) {
+	if from.onTake != nil && s.firstOf[f.input] != nil {
 		from.onTake(f)
 	}
 	s.context.frame = f
@@ -298,14 +301,6 @@ func (s *stage) call(f Frame) (err error) {
 		return s.callTimed(f, weight)
 	}
 	return s.handler(s.context, f)
-}
-
-// attributeTo names the stage whose GPU work failed, and not the one that was waiting for that work.
-func attributeTo(stage string, err error) error {
-	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
-		return err
-	}
-	return &StageError{stage, err}
 }
 
 // report records err as the pipeline's failure, and returns true. It returns false if err is nil, or says only that

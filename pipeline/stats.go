@@ -68,13 +68,11 @@ func (n *Node) Downstream() (nodes []*Node) {
 	return nodes
 }
 
-// A Histogram counts durations, to within one percent. Read it with Count, Max and Quantile(q), where q is from 0 to 1.
-type Histogram = histogram.Histogram
-
 // Times says how long a stage has spent on its frames. For a source, that is the time from Claim to Send.
 type Times struct {
 	// PerFrame holds the time for each frame, less any wait for a slot. At high rates it holds a random sample.
-	PerFrame Histogram
+	// Read it with Count, Max and Quantile(q), where q is from 0 to 1. It is accurate to one percent.
+	PerFrame histogram.Histogram
 	// Busy is the total time spent working, and Blocked the total spent waiting for a free slot.
 	Busy, Blocked time.Duration
 	// GPU says that the times were measured on a GPU.

@@ -26,6 +26,37 @@ var (
 	ErrFramesMissing = stream.ErrFramesMissing
 )
 
+// A ProducerReport accounts for a stream at its producer. It has Frames, Bytes, Seconds, Dropped (by cause), Consumers
+// and Groups. The fields of all the reports are described in docs/reference/reports.md.
+type ProducerReport = stream.ProducerReport
+
+// A ConsumerReport accounts for one consumer's frames, as either end sees them. Once the consumer has ended,
+//
+//	Offered = Frames + Dropped + Unconfirmed
+//
+// Until then, its UnderWay method returns the difference. It also has Consumer, Policy, Group, State, Bytes, Seconds,
+// GroupDropped, Reconnects, Path, Latency and Phases.
+type ConsumerReport = stream.ConsumerReport
+
+// A GroupReport accounts for a whole group. It has Group, Policy, Offered, Frames, Dropped and Unconfirmed.
+type GroupReport = stream.GroupReport
+
+// A Latency has the P50, P99 and Max of a time, in microseconds. ClockError bounds the error from comparing two hosts'
+// clocks, and is nil while unknown. Uncorrected says that some of the times include an unknown clock offset.
+type Latency = stream.Latency
+
+// A Path says how a subscription's bytes travel.
+//
+//   - Link is "local", "rdma" or "tcp".
+//   - Producer and Consumer say how each end's ring is reached: "host", or for GPU memory "ipc", "dmabuf", "peermem"
+//     or "staged".
+//   - ZeroCopy says that no CPU and no staging buffer touches the payload between the two rings.
+//   - Encrypted says that the frames travel in TLS, which only the tcp link has.
+//   - Why gives the reason for each fallback from a better path.
+//
+// Its String method leaves out the reasons: "rdma, dmabuf to staged, not zero-copy".
+type Path = status.Path
+
 // A Status is what one end of a stream reports about itself: its counts, recent rates, phases and stages. It is what
 // `penstock ls --json` shows for that end, with histograms added.
 type Status = status.End
@@ -56,7 +87,7 @@ func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.H
 }
 
 // Report returns the stream's counts so far. It may be called at any time, from any goroutine.
-func (p *Publisher) Report() ProducerReport { return producerReport(p.producer.Snapshot()) }
+func (p *Publisher) Report() ProducerReport { return p.producer.Report() }
 
 // Status returns the producer's status, or false if it has not started. It may be called from any goroutine.
 func (p *Publisher) Status() (Status, bool) { return p.producer.Status() }
@@ -87,7 +118,7 @@ func (s *Subscriber) Produce(ctx context.Context, env *pipeline.Env) error {
 
 // Report returns the subscription's counts so far, over all the producers that it has had. It may be
 // called at any time, from any goroutine.
-func (s *Subscriber) Report() ConsumerReport { return consumerReport(s.consumer.Snapshot()) }
+func (s *Subscriber) Report() ConsumerReport { return s.consumer.Report() }
 
 // Status returns the consumer's status, or false if it has not started. It may be called from any goroutine.
 func (s *Subscriber) Status() (Status, bool) { return s.consumer.Status() }

@@ -88,7 +88,7 @@ func (r route) options(more ...stages.SubscribeOption) []stages.SubscribeOption 
 }
 
 // onEveryRoute runs a test over each link, in host memory, on the mock GPU and on a real one. The
-// rdma link has the strict double for its NIC.
+// rdma link has a mock NIC.
 func onEveryRoute(t *testing.T, test func(*testing.T, site, route)) {
 	for _, link := range []string{"local", "tcp", "rdma"} {
 		t.Run(link, func(t *testing.T) {

@@ -267,3 +267,17 @@ func TestAttributesLargerThanANATSMessageArrive(t *testing.T) {
 		t.Errorf("%d frames, with %d bytes of the first attribute", len(got.Frames), len(got.Format.Attrs["a"]))
 	}
 }
+
+func TestAPublisherThatIsStillCheckingItsNameIsWaiting(t *testing.T) {
+	s := newSite(t)
+	asked := testenv.Must(s.nc.SubscribeSync("penstock.v1.describe.s")) // it never answers, so the check takes its full time
+	publisher := proctest.Publish(t, s.nc, "s")
+	if _, started := publisher.Status(); started {
+		t.Error("it has a status before it runs")
+	}
+	s.start(func(p *pipeline.Pipeline) { p.From(verifiable(gpu.Memory{}, 1)).To(publisher) })
+	testenv.Must(asked.NextMsg(proctest.Patience))
+	if status, _ := publisher.Status(); status.State != "waiting" {
+		t.Errorf("its state is %q", status.State)
+	}
+}

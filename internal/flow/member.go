@@ -198,7 +198,7 @@ func (p *Producer[F]) Fenced(connection uint64) {
 func (p *Producer[F]) releaseAll(m *member[F], cause Cause) {
 	m.dropped[cause] += m.assigned() - m.taken
 	for n := m.taken; n < m.assigned(); n++ {
-		p.reportDrop(*m.queue.At(int(n - m.first)), m, cause)
+		p.host.Dropped(&(*m.queue.At(int(n - m.first))).descriptor, m.id, cause)
 	}
 	p.releaseUpTo(m, m.assigned())
 	m.first = m.taken

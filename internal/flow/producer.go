@@ -22,6 +22,9 @@ type Host[F any] interface {
 	Schedule(at time.Duration)
 	// CheckDrained asks the host to call Drained again, after that returned false.
 	CheckDrained()
+	// Dropped reports a frame that is dropped while the producer holds it. If a whole group drops the frame, member is any one
+	// of its members.
+	Dropped(d *Descriptor, member uint64, cause Cause)
 	// Gone reports a consumer that has ended or been evicted.
 	Gone(Account)
 }
@@ -29,10 +32,6 @@ type Host[F any] interface {
 // A Producer distributes one stream's frames to its consumers. F is the caller's handle for a frame. Times come from a
 // monotonic clock with any origin.
 type Producer[F any] struct {
-	// OnDrop, if set, is called for each frame that is dropped while the producer holds it. If a whole group drops the frame,
-	// member is any one of its members.
-	OnDrop func(d *Descriptor, member uint64, cause Cause)
-
 	host  Host[F]
 	ring  uint32 // the number of the current ring
 	slots int    // in the current ring
@@ -107,12 +106,6 @@ func (p *Producer[F]) Subscribed() bool {
 // Held returns the number of frames that are waiting for credit or in flight.
 func (p *Producer[F]) Held() int { return p.held }
 
-func (p *Producer[F]) reportDrop(f *frame[F], m *member[F], cause Cause) {
-	if p.OnDrop != nil {
-		p.OnDrop(&f.descriptor, m.id, cause)
-	}
-}
-
 // Idle reports whether every consumer is gone, and every connection fenced.
 func (p *Producer[F]) Idle() bool { return p.present == 0 && len(p.connections) == 0 }
 
@@ -177,7 +170,7 @@ func (p *Producer[F]) dropWaiting(g *group[F], cause Cause) {
 func (p *Producer[F]) drop(g *group[F], f *frame[F], cause Cause) {
 	g.count(f)
 	g.dropped[cause]++
-	p.reportDrop(f, g.members[0], cause)
+	p.host.Dropped(&f.descriptor, g.members[0].id, cause)
 }
 
 func (g *group[F]) nextMember() *member[F] {

@@ -296,6 +296,8 @@ func (p *simProducer) ready(l *simLink, r Request, answer func(error)) {
 	answer(err)
 }
 
+func (p *simProducer) Dropped(*Descriptor, uint64, Cause) {}
+
 func (p *simProducer) Gone(a Account) {
 	w, s := p.w, p.w.subscriptions[a.Member-1]
 	w.logf("subscription %d is gone: %+v", s.id, a)

@@ -16,13 +16,14 @@ type recorder struct {
 	gone     []Account
 }
 
-func (r *recorder) Release(frame int)            { r.released = append(r.released, frame) }
-func (r *recorder) Wake(uint64)                  {}
-func (r *recorder) Send(c uint64, status []byte) { r.statuses[c] = bytes.Clone(status) }
-func (r *recorder) Disconnect(c uint64)          { r.closing = append(r.closing, c) }
-func (r *recorder) Schedule(time.Duration)       {}
-func (r *recorder) CheckDrained()                {}
-func (r *recorder) Gone(a Account)               { r.gone = append(r.gone, a) }
+func (r *recorder) Release(frame int)                  { r.released = append(r.released, frame) }
+func (r *recorder) Wake(uint64)                        {}
+func (r *recorder) Send(c uint64, status []byte)       { r.statuses[c] = bytes.Clone(status) }
+func (r *recorder) Disconnect(c uint64)                { r.closing = append(r.closing, c) }
+func (r *recorder) Schedule(time.Duration)             {}
+func (r *recorder) CheckDrained()                      {}
+func (r *recorder) Dropped(*Descriptor, uint64, Cause) {}
+func (r *recorder) Gone(a Account)                     { r.gone = append(r.gone, a) }
 
 // A stream is a producer and its consumers. The test delivers each message itself.
 type stream struct {

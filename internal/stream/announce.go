@@ -68,6 +68,6 @@ func (s *producerSession) onAnnounce(m *nats.Msg) {
 	case other.Yields(mine):
 		_ = s.stream.Publish(control.VerbAnnounce, mine)
 	default:
-		s.refusals.note(other.Producer.String(), errors.New("it is a second producer of this stream, and both have consumers: stop one"))
+		s.logRefusal(other.Producer.String(), errors.New("it is a second producer of this stream, and both have consumers: stop one"))
 	}
 }

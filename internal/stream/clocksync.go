@@ -35,7 +35,7 @@ func (p *producerClock) skew(now int64) clock.Skew {
 	return p.estimate.Load().Skew(now)
 }
 
-func ping(conn link.Conn) { conn.Send(clock.Ping(make([]byte, 0, clock.MessageSize), tracing.Now())) }
+func ping(conn link.Conn) { conn.Send(clock.Ping(tracing.Now())) }
 
 // refresh starts a burst of pings, if one is due.
 func (p *producerClock) refresh(conn link.Conn, now time.Duration) {
@@ -79,22 +79,13 @@ func (p *producerClock) takePong(conn link.Conn, message []byte) bool {
 	return true
 }
 
-// answerPing reports whether a message from the consumer was a ping.
-func answerPing(conn link.Conn, message []byte) bool {
-	if !clock.IsPing(message) {
-		return false
-	}
-	conn.Send(clock.Pong(make([]byte, 0, clock.MessageSize), message, tracing.Now()))
-	return true
-}
-
 // status returns nil while the skew has no bound.
 func (p *producerClock) status(now int64) *status.Clock {
 	skew := p.skew(now)
 	if skew.Error == clock.Unknown {
 		return nil
 	}
-	c := &status.Clock{Offset: Micros(time.Duration(skew.Offset)), Error: Micros(time.Duration(skew.Error))}
+	c := &status.Clock{Offset: micros(time.Duration(skew.Offset)), Error: micros(time.Duration(skew.Error))}
 	if e := p.estimate.Load(); e != nil {
 		c.Drift = e.Drift * 1e6
 	}

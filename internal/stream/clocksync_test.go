@@ -51,7 +51,7 @@ func (s farSender) Send(message []byte) {
 	if left, stamp, ok := clock.ParsePong(message); !ok {
 		s.Sender.Send(message)
 	} else if !s.silent {
-		time.AfterFunc(farDelay, func() { s.Sender.Send(clock.Pong(nil, clock.Ping(nil, left), stamp+int64(s.ahead))) })
+		time.AfterFunc(farDelay, func() { s.Sender.Send(clock.Pong(clock.Ping(left), stamp+int64(s.ahead))) })
 	}
 }
 
@@ -67,7 +67,7 @@ func (s farSender) Write(transfers []link.Transfer) error {
 
 // overFarLinks runs a source, a relay and a sink. It returns the sink's report and spans, and each
 // frame's true latency, which is known as all really share one clock.
-func overFarLinks(t *testing.T, far farLink) (ConsumerSnapshot, []sdktrace.ReadOnlySpan, []time.Duration) {
+func overFarLinks(t *testing.T, far farLink) (ConsumerReport, []sdktrace.ReadOnlySpan, []time.Duration) {
 	kind, links, self := tcplink.Kind, linkPreference, control.Self
 	kind.Listen = func(s link.Source, o link.Options) (link.Listener, error) {
 		l, err := tcplink.Kind.Listen(s, o)
@@ -110,7 +110,7 @@ func overFarLinks(t *testing.T, far farLink) (ConsumerSnapshot, []sdktrace.ReadO
 	if err := group.Wait(); err != nil {
 		t.Fatal(err)
 	}
-	return last.Snapshot(), spans.Ended(), truth
+	return last.Report(), spans.Ended(), truth
 }
 
 func TestLatencyIsCorrectedForClocksOverTwoHops(t *testing.T) {
@@ -119,15 +119,18 @@ func TestLatencyIsCorrectedForClocksOverTwoHops(t *testing.T) {
 			began := time.Now()
 			r, spans, truth := overFarLinks(t, farLink{ahead: ahead})
 			l := r.Latency
-			bound := time.Duration(l.ClockError)
+			if l.ClockError == nil {
+				t.Fatalf("got %+v", l)
+			}
+			bound, p50 := time.Duration(*l.ClockError*1e3), time.Duration(l.P50*1e3)
 			if bound < farDelay || bound > 2*time.Second {
 				t.Fatalf("got %+v", l)
 			}
 			slices.Sort(truth)
 			median := truth[len(truth)/2]
-			t.Logf("truly %v; reported as %v ± %v", median, l.P50, bound)
-			if (l.P50 - median).Abs() > bound+median/50 { // the histogram is good to 1%
-				t.Errorf("the median is %v, not within %v of %v", median, bound, l.P50)
+			t.Logf("truly %v; reported as %v ± %v", median, p50, bound)
+			if (p50 - median).Abs() > bound+median/50 { // the histogram is good to 1%
+				t.Errorf("the median is %v, not within %v of %v", median, bound, p50)
 			}
 			for _, s := range spans {
 				if s.StartTime().Before(began.Add(-bound)) || s.EndTime().After(time.Now().Add(bound)) || s.EndTime().Before(s.StartTime()) {
@@ -143,7 +146,7 @@ func TestLatencyIsCorrectedForClocksOverTwoHops(t *testing.T) {
 
 func TestAnUnknownOffsetHasNoBound(t *testing.T) {
 	r, spans, _ := overFarLinks(t, farLink{ahead: 5 * time.Second, silent: true})
-	if r.Latency.ClockError != clock.Unknown {
+	if r.Latency.ClockError != nil || !r.Latency.Uncorrected {
 		t.Errorf("got %+v", r.Latency)
 	}
 	if slices.ContainsFunc(spans, func(s sdktrace.ReadOnlySpan) bool { return s.EndTime().Before(s.StartTime()) }) {

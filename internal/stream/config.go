@@ -12,7 +12,8 @@
 //	      receiveRing           one ring
 //	      consumerConn          one link
 //
-// Locks are taken from the top of each list down. The public API is stages.Publish and stages.Subscribe.
+// Locks are taken from the top of each list down. A monitor's lock comes before all of them, and the pipeline's own
+// (in Stats, Err and NoteCopy) after. The public API is stages.Publish and stages.Subscribe.
 package stream
 
 import (

@@ -120,25 +120,19 @@ func (s *consumerSession) close(conn **consumerConn) {
 	*conn = nil
 }
 
-// update tells the machine if the consumer should leave, and returns it with the time for its next call.
-func (s *consumerSession) update(ctx context.Context) (*flow.Session, time.Duration) {
+// poll tells the state machine if the consumer should leave, and returns the time for the machine's next call.
+func (s *consumerSession) poll(ctx context.Context) time.Duration {
 	if ctx.Err() != nil || s.sub != nil && s.sub.full() {
 		s.machine.Leave()
 	}
-	return s.machine, s.consumer.now()
-}
-
-func (s *consumerSession) done(ctx context.Context) (flow.Step, error) {
-	machine, now := s.update(ctx)
-	return machine.Done(now), nil
+	return s.consumer.now()
 }
 
 func (s *consumerSession) failed(ctx context.Context, failure flow.Failure, err error) (flow.Step, error) {
 	if errors.Is(err, gpu.ErrFault) {
 		return flow.Step{}, err
 	}
-	machine, now := s.update(ctx)
-	return machine.Failed(now, failure, err), nil
+	return s.machine.Failed(s.poll(ctx), failure, err), nil
 }
 
 // requestFailed tells the state machine why a request failed. A local error ends the session instead.
@@ -173,8 +167,7 @@ func (s *consumerSession) describe(ctx context.Context, step flow.Step) (flow.St
 		return s.requestFailed(ctx, err)
 	}
 	s.offer = offer
-	machine, now := s.update(ctx)
-	return machine.Offered(now, flow.Offer{Epoch: uint64(offer.Epoch), Ring: offer.Ring, Grace: offer.Grace()}), nil
+	return s.machine.Offered(s.poll(ctx), flow.Offer{Epoch: uint64(offer.Epoch), Ring: offer.Ring, Grace: offer.Grace()}), nil
 }
 
 func (s *consumerSession) fetchOffer(ctx context.Context, step flow.Step) (*control.Offer, error) {
@@ -210,7 +203,7 @@ func (s *consumerSession) openRing(ctx context.Context, step flow.Step) (flow.St
 	if err := s.sub.openRing(s.offer, shared); err != nil {
 		return flow.Step{}, err
 	}
-	return s.done(ctx)
+	return s.machine.Done(s.poll(ctx)), nil
 }
 
 // ready asks the producer to start or resume on the connection that has just been made.
@@ -238,7 +231,7 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 	c.mu.Unlock()
 	c.log.Info(message, "producer", s.offer.Producer.String(), "format", control.Printable(s.offer.Format.String(), 200),
 		"policy", s.sub.policy, "path", pathOf(s.conn.path).String())
-	return s.done(ctx)
+	return s.machine.Done(s.poll(ctx)), nil
 }
 
 // receive waits while frames flow.
@@ -257,13 +250,11 @@ func (s *consumerSession) receive(ctx context.Context) (flow.Step, error) {
 			if err := s.finish(ending, ctx.Err() != nil); err != nil {
 				return s.failed(ctx, flow.LinkBroken, err)
 			}
-			machine, now := s.update(ctx)
-			return machine.Ended(now), nil
+			return s.machine.Ended(s.poll(ctx)), nil
 		case broken != nil:
 			return s.failed(ctx, flow.LinkBroken, broken)
 		case mustMove && canMove && ctx.Err() == nil:
-			machine, now := s.update(ctx)
-			return machine.MustMove(now), nil
+			return s.machine.MustMove(s.poll(ctx)), nil
 		case mustMove && flushed == nil:
 			flushed = make(chan struct{}, 1)
 			stopFlushing = background(s.leaveCtx, func(ctx context.Context) {

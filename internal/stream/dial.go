@@ -76,7 +76,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	}
 	path.Why = append(reasons{path.Why}, s.why...).String()
 	s.dialed = newConsumerConn(s.sub, j.connection, receiver, path)
-	return s.done(ctx)
+	return s.machine.Done(s.poll(ctx)), nil
 }
 
 // ringHasChanged reports whether the producer has just replaced the ring that a dial was for. The dial then failed

@@ -10,7 +10,6 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream/status"
-	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
@@ -64,20 +63,18 @@ func (f *frameTimes) arrive(d *flow.Descriptor, skew clock.Skew, attributes *spa
 func (f *frameTimes) phase(i int) time.Duration { return time.Duration(f.at[i+1] - f.at[i]) }
 func (f *frameTimes) total() time.Duration      { return time.Duration(f.at[status.Phases] - f.at[0]) }
 
-// arrival returns the times and the trace with which a frame enters the consumer's pipeline. The sampler is nil
-// unless the producer does not trace, in which case the consumer chooses which frames to trace.
-func (f *frameTimes) arrival(r *tracing.Recorder, sampler *tracing.Limiter, d *flow.Descriptor) pipeline.Arrival {
-	arrived := f.at[status.Queue]
-	a := pipeline.Arrival{Ingested: time.Unix(0, f.at[status.Capture]), Arrived: time.Unix(0, arrived), Skew: f.skew}
+// arrivalTrace returns the trace with which a frame enters the consumer's pipeline, or nil. The sampler is nil unless
+// the producer does not trace, in which case the consumer chooses which frames to trace.
+func (f *frameTimes) arrivalTrace(r *tracing.Recorder, sampler *tracing.Limiter, d *flow.Descriptor) (t *tracing.Trace) {
 	if traced(d) {
-		a.Trace = f.continueTrace(r, d)
-	} else if sampler != nil && r.Sample(sampler, arrived) {
-		a.Trace = f.rebuild(r, "sampled", status.Queue)
+		t = f.continueTrace(r, d)
+	} else if sampler != nil && r.Sample(sampler, f.at[status.Queue]) {
+		t = f.rebuild(r, "sampled", status.Queue)
 	}
-	if a.Trace != nil {
-		a.Trace.Queue(arrived, f.attributes.consumer, f.attributes.hold)
+	if t != nil {
+		t.Queue(f.at[status.Queue], f.attributes.consumer, f.attributes.hold)
 	}
-	return a
+	return t
 }
 
 // supersede ends the trace of a frame that a newer one has replaced.

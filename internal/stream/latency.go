@@ -7,23 +7,28 @@ import (
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/observe/histogram"
 	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
-// Times summarises how long frames took.
-type Times struct {
-	Count         uint64 // 0 at the producer, which is told only the quantiles
-	P50, P99, Max time.Duration
-	ClockError    uint32 // in nanoseconds, or clock.Unknown
+// newLatency leaves the clock error unknown unless a frame has been measured.
+func newLatency(p50, p99, longest time.Duration, clockError uint32, measured bool) Latency {
+	l := Latency{P50: micros(p50), P99: micros(p99), Max: micros(longest), Uncorrected: clockError == clock.Unknown}
+	if measured && !l.Uncorrected {
+		l.ClockError = new(math.Ceil(float64(clockError)/100) / 10)
+	}
+	return l
 }
 
-func timesOf(h *histogram.Histogram, clockError uint32) Times {
-	return Times{h.Count(), h.Quantile(0.5), h.Quantile(0.99), h.Max(), clockError}
+func latencyOf(h *histogram.Histogram, clockError uint32) Latency {
+	return newLatency(h.Quantile(0.5), h.Quantile(0.99), h.Max(), clockError, h.Count() > 0)
 }
 
-// Micros gives a time in microseconds, to one decimal.
-func Micros(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
+// micros gives a time in microseconds, to one decimal.
+func micros(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
 
 // latencyStats holds the times of the frames that have reached the stage after Subscribe.
 type latencyStats struct {
@@ -51,27 +56,6 @@ func (t *latencyStats) add(f *frameTimes, at time.Time, steady time.Duration) {
 	t.Unlock()
 }
 
-func (t *latencyStats) summary() (latency Times, elapsed time.Duration) {
-	t.Lock()
-	defer t.Unlock()
-	return timesOf(&t.latency, t.clockError), t.last.Sub(t.first)
-}
-
-// phaseTimes returns the times of each phase.
-func (c *Consumer) phaseTimes() (phases [status.Phases]Times) {
-	c.released.Lock()
-	phases[status.Hold] = timesOf(&c.released.hold, 0)
-	c.released.Unlock()
-	t := &c.taken
-	t.Lock()
-	defer t.Unlock()
-	for i := range t.phases {
-		phases[i] = timesOf(&t.phases[i], 0)
-	}
-	phases[status.Transfer].ClockError = t.clockError
-	return phases
-}
-
 const (
 	slowPerSecond = 8  // frames that may get a trace for being slow
 	slowListed    = 10 // how many of the slowest frames of the last slowFor are listed
@@ -94,8 +78,8 @@ type releaseStats struct {
 type exemplar struct {
 	time  time.Duration
 	at    int64
-	trace [16]byte
-	span  [8]byte
+	trace trace.TraceID
+	span  trace.SpanID
 }
 
 // freed is called for each slot that becomes free, with the times of the frame that was in it.
@@ -178,9 +162,9 @@ func (c *Consumer) reviewSlow(now int64, usual time.Duration) {
 
 func (r *releaseStats) listSlowest(now int64) (frames []status.Frame) {
 	for _, f := range r.slowest {
-		frame := status.Frame{Sequence: f.sequence, Age: time.Duration(now - f.at[status.Phases]).Seconds(), Total: Micros(f.total())}
+		frame := status.Frame{Sequence: f.sequence, Age: time.Duration(now - f.at[status.Phases]).Seconds(), Total: micros(f.total())}
 		for i := range frame.Phases {
-			frame.Phases[i] = Micros(f.phase(i))
+			frame.Phases[i] = micros(f.phase(i))
 		}
 		if f.trace.IsValid() {
 			frame.Trace = f.trace.String()

@@ -1,12 +1,11 @@
 package stream
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"go.opentelemetry.io/otel/attribute"
 
 	"github.com/penstock-go/penstock/internal/observe/histogram"
 	"github.com/penstock-go/penstock/internal/stream/control"
@@ -19,14 +18,12 @@ import (
 // a second, and gets recent rates and quantiles from the difference between two readings.
 type monitor struct {
 	// Set when the end's stage first opens.
-	id         control.ID
-	stream     string
-	node       *pipeline.Node
-	recorder   *tracing.Recorder
-	stages     []*pipeline.Node // the stages before Publish, or after Subscribe
-	attributes []attribute.KeyValue
-	end        monitored
-	prepared   atomic.Bool
+	id       control.ID
+	stream   string
+	recorder *tracing.Recorder
+	stages   []*pipeline.Node // the stages before Publish, or after Subscribe
+	end      monitored
+	prepared atomic.Bool
 
 	mu            sync.Mutex // taken before the end's own
 	now, second   reading
@@ -37,10 +34,10 @@ type monitor struct {
 	scratch       histogram.Histogram
 }
 
-// monitored is a Producer or a Consumer.
+// monitored is a producerSession or a Consumer. Its read and status are called with the monitor's lock held.
 type monitored interface {
 	read(*reading)
-	// status fills in the fields that do not come from a reading.
+	// status fills in the fields that depend on the role.
 	status(*status.End, status.Query)
 	// tick is called once a second, and at the end, with the median time from capture to release.
 	tick(usual time.Duration)
@@ -72,9 +69,8 @@ const windowSeconds = 5
 
 // prepare is called once, before anything else.
 func (m *monitor) prepare(env *pipeline.Env, stream string, end monitored) {
-	m.id, m.stream, m.end, m.attributes = control.NewID(), stream, end, streamAttributes(stream)
-	m.node, m.recorder = env.Node(), env.Recorder()
-	m.stages = slices.Concat(m.node.Upstream(), m.node.Downstream()) // a sink has only the first, a source the second
+	m.id, m.stream, m.end, m.recorder = control.NewID(), stream, end, env.Recorder()
+	m.stages = slices.Concat(env.Node().Upstream(), env.Node().Downstream()) // a sink has only the first, a source the second
 	m.read(&m.second)
 	m.read(&m.older)
 	m.read(&m.newer)
@@ -95,21 +91,19 @@ func (m *monitor) start(stream control.Stream) (stop func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	done := make(chan struct{})
-	var ticking sync.WaitGroup
-	ticking.Go(func() {
-		defer func() { m.end.tick(m.endSecond()) }()
-		for ticker := time.Tick(time.Second); ; m.end.tick(m.endSecond()) {
+	stopTicking := background(context.Background(), func(ctx context.Context) {
+		for ticker := time.Tick(time.Second); ; {
 			select {
 			case <-ticker:
-			case <-done:
+				m.end.tick(m.endSecond())
+			case <-ctx.Done():
 				return
 			}
 		}
 	})
 	return func() {
-		close(done)
-		ticking.Wait()
+		stopTicking()
+		m.end.tick(m.endSecond()) // the last, partial second
 		stopAnswering()
 	}, nil
 }
@@ -130,7 +124,7 @@ func (m *monitor) read(r *reading) {
 
 func (m *monitor) quantiles(now, earlier *histogram.Histogram) status.Quantiles {
 	m.scratch.SetDifference(now, earlier)
-	return status.Quantiles{P50: Micros(m.scratch.Quantile(0.5)), P99: Micros(m.scratch.Quantile(0.99))}
+	return status.Quantiles{P50: micros(m.scratch.Quantile(0.5)), P99: micros(m.scratch.Quantile(0.99))}
 }
 
 func (r *reading) rateSince(earlier *reading) status.Rate {
@@ -186,24 +180,6 @@ func (m *monitor) status(q status.Query) status.End {
 			Name: s.Name(), Source: s.IsSource(), GPU: a.GPU, Quantiles: m.quantiles(&a.PerFrame, &b.PerFrame), BusySeconds: a.Busy.Seconds(),
 			Busy: min((a.Busy-b.Busy).Seconds()/elapsed, 1), Blocked: min((a.Blocked-b.Blocked).Seconds()/elapsed, 1),
 		})
-	}
-	if e.Role != status.Consumer {
-		return e
-	}
-	if now.latency.Count() > then.latency.Count() {
-		e.Latency, e.Phases = new(m.quantiles(&now.latency, &then.latency)), map[string]status.Quantiles{}
-		for i, name := range status.PhaseNames {
-			e.Phases[name] = m.quantiles(&now.phases[i], &then.phases[i])
-		}
-	}
-	for name, h := range e.Histograms {
-		from := &now.latency
-		if i := slices.Index(status.PhaseNames[:], name); i >= 0 {
-			from = &now.phases[i]
-		}
-		from.Regroup(status.Bounds[:], h.Counts[:])
-		h.Sum = from.Seconds()
-		e.Histograms[name] = h
 	}
 	return e
 }

@@ -1,7 +1,6 @@
 package stream
 
 import (
-	"encoding/hex"
 	"fmt"
 	"time"
 
@@ -21,42 +20,48 @@ func describeFormat(f pipeline.Format) string {
 	return control.Printable(text, 200)
 }
 
-// The rest of this file implements the monitored interface, for Producer and for Consumer.
+// Status returns what the producer answers to a status query, or false if it has not started.
+func (p *Producer) Status() (status.End, bool) { return p.monitor.Status() }
 
-func (p *Producer) tick(time.Duration) {}
+// Status returns what the consumer answers to a status query, or false if it has not started.
+func (c *Consumer) Status() (status.End, bool) { return c.monitor.Status() }
 
-func (p *Producer) read(r *reading) {
-	now := p.snapshot(false)
-	r.frames, r.bytes = now.Frames, now.Bytes
-	r.setDrops(now.Dropped)
-}
+// The rest of this file implements the monitored interface, for a producer and for a consumer.
 
-func (p *Producer) status(e *status.End, _ status.Query) {
-	now, s := p.Snapshot(), p.session.Load()
-	e.Role, e.State, e.Dropped = status.Producer, stateEnded, now.Dropped
-	for _, c := range now.Consumers {
-		e.Unconfirmed += c.Unconfirmed
-		if c.State == string(flow.Streaming) {
-			path := *c.Path
-			path.Why = "" // each consumer reports its own, and a thousand would not fit in one message
-			e.Peers = append(e.Peers, status.Peer{Process: c.Process, Policy: c.Policy, Group: c.Group, Frames: c.Frames, Dropped: c.Dropped, Path: &path})
-		}
-	}
-	for _, g := range now.Groups {
-		e.Groups = append(e.Groups, status.Group{Name: g.Group, Policy: g.Policy, Dropped: g.Own})
-	}
-	if s == nil {
-		return
-	}
+func (s *producerSession) tick(time.Duration) {}
+
+func (s *producerSession) read(r *reading) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed || s.ring == nil {
-		return
+	r.frames, r.bytes = s.frames, s.bytes
+	r.setDrops(s.ownDrops())
+}
+
+func (s *producerSession) status(e *status.End, _ status.Query) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e.Role, e.Dropped = status.Producer, s.ownDrops()
+	for _, c := range s.consumerReports() {
+		e.Unconfirmed += c.Unconfirmed
+		if c.State == string(flow.Streaming) {
+			c.Path.Why = "" // each consumer reports its own, and a thousand would not fit in one message
+			e.Peers = append(e.Peers, status.Peer{Process: c.Consumer, Policy: c.Policy, Group: c.Group, Frames: c.Frames, Dropped: c.Dropped, Path: c.Path})
+		}
 	}
-	e.State, e.Format, e.GPU = stateStreaming, describeFormat(s.format.Format), gpuOf(s.ring.memory())
-	e.Slots, e.SlotsUsed = s.ring.source.Slots, min(s.flow.Held(), s.ring.source.Slots)
-	if len(e.Peers) == 0 && (s.frames == 0 || p.config.PauseWhenAlone) {
+	for _, g := range s.flow.Groups() {
+		e.Groups = append(e.Groups, status.Group{Name: g.Group, Policy: string(g.Policy), Dropped: byCause(g.Own)})
+	}
+	switch {
+	case s.closed:
+		e.State = stateEnded
+	case len(e.Peers) == 0 && (s.frames == 0 || s.config.PauseWhenAlone):
 		e.State = stateWaiting
+	default:
+		e.State = stateStreaming
+	}
+	if !s.closed && s.ring != nil {
+		e.Format, e.GPU = describeFormat(s.format.Format), gpuOf(s.ring.memory())
+		e.Slots, e.SlotsUsed = s.ring.source.Slots, min(s.flow.Held(), s.ring.source.Slots)
 	}
 }
 
@@ -66,7 +71,7 @@ func (c *Consumer) tick(usual time.Duration) {
 }
 
 func (c *Consumer) read(r *reading) {
-	now := c.snapshot()
+	now := c.counts()
 	r.frames, r.bytes = now.Frames, now.Bytes
 	r.setDrops(now.Dropped, now.GroupDropped)
 
@@ -88,7 +93,7 @@ func (c *Consumer) read(r *reading) {
 }
 
 func (c *Consumer) status(e *status.End, q status.Query) {
-	now, counts := tracing.Now(), c.snapshot()
+	now, counts := tracing.Now(), c.counts()
 	e.Role, e.State, e.Policy, e.Group = status.Consumer, counts.State, counts.Policy, counts.Group
 	e.Dropped, e.GroupDropped, e.Reconnects, e.Path = counts.Dropped, counts.GroupDropped, counts.Reconnects, counts.Path
 	e.Offered, e.Unconfirmed = counts.Offered, counts.Unconfirmed
@@ -109,6 +114,14 @@ func (c *Consumer) status(e *status.End, q status.Query) {
 	}
 	c.taken.Unlock()
 
+	m := &c.monitor
+	if m.now.latency.Count() > m.older.latency.Count() {
+		e.Latency, e.Phases = new(m.quantiles(&m.now.latency, &m.older.latency)), map[string]status.Quantiles{}
+		for i, name := range status.PhaseNames {
+			e.Phases[name] = m.quantiles(&m.now.phases[i], &m.older.phases[i])
+		}
+	}
+
 	c.released.Lock()
 	defer c.released.Unlock()
 	e.Slowest = c.released.listSlowest(now)
@@ -117,12 +130,17 @@ func (c *Consumer) status(e *status.End, q status.Query) {
 	}
 	e.Histograms = map[string]status.Histogram{}
 	for i, name := range append(status.PhaseNames[:], "latency") {
-		var h status.Histogram
+		times := &m.now.latency
+		if i < status.Phases {
+			times = &m.now.phases[i]
+		}
+		h := status.Histogram{Sum: times.Seconds()}
+		times.Regroup(status.Bounds[:], h.Counts[:])
 		for _, x := range c.released.exemplars[i] {
 			if x.at != 0 {
 				h.Exemplars = append(h.Exemplars, status.Exemplar{
 					Seconds: x.time.Seconds(), Age: time.Duration(now - x.at).Seconds(),
-					Trace: hex.EncodeToString(x.trace[:]), Span: hex.EncodeToString(x.span[:]),
+					Trace: x.trace.String(), Span: x.span.String(),
 				})
 			}
 		}

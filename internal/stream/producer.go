@@ -39,14 +39,16 @@ type format struct {
 	pipeline.Format
 	number uint32
 
-	encode sync.Once
-	attrs  []byte
+	// encodedAttrs returns the attributes as a consumer fetches them, when an offer over NATS has left them out. Only a
+	// producer sets it.
+	encodedAttrs func() []byte
 }
 
-// encodedAttrs returns the attributes as a consumer fetches them, when an offer over NATS has left them out.
-func (f *format) encodedAttrs() []byte {
-	f.encode.Do(func() { f.attrs, _ = json.Marshal(f.Attrs) }) // a map of strings cannot fail
-	return f.attrs
+func newFormat(f pipeline.Format, number uint32) *format {
+	return &format{f, number, sync.OnceValue(func() []byte {
+		attrs, _ := json.Marshal(f.Attrs) // a map of strings cannot fail
+		return attrs
+	})}
 }
 
 // An offeredFrame is the protocol's handle on a frame.
@@ -73,10 +75,15 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 	s := p.session.Load()
 	first := s == nil
 	if first {
-		p.format = &format{Format: in.Format, number: 1}
-		s = p.newSession(env, in.Live)
+		p.format = newFormat(in.Format, 1)
+		s = newProducerSession(p.stream, &p.config, env)
+		p.session.Store(s)
+		p.monitor.prepare(env, p.stream.Name, s)
+		if sources := slices.DeleteFunc(env.Node().Upstream(), func(n *pipeline.Node) bool { return !n.IsSource() }); len(sources) == 1 {
+			p.source = sources[0]
+		}
 	} else if !in.Format.Equal(p.format.Format) {
-		p.format = &format{Format: in.Format, number: p.format.number + 1}
+		p.format = newFormat(in.Format, p.format.number+1)
 	}
 
 	reopening := false
@@ -102,21 +109,6 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 	return func(ctx context.Context, f pipeline.Frame) error { return p.handle(ctx, s, f) }, err
 }
 
-func (p *Producer) newSession(env *pipeline.Env, live bool) *producerSession {
-	p.stream.Log = env.Logger().With("stream", p.stream.Name)
-	p.monitor.prepare(env, p.stream.Name, p)
-	sources := slices.DeleteFunc(env.Node().Upstream(), func(n *pipeline.Node) bool { return !n.IsSource() })
-	if len(sources) == 1 {
-		p.source = sources[0]
-	}
-	var stopRedialling func()
-	p.stream, stopRedialling = p.stream.Redialling()
-	s := newProducerSession(p.stream, &p.config, env.Recorder(), live)
-	s.cleanup = append(s.cleanup, stopRedialling)
-	p.session.Store(s)
-	return s
-}
-
 // start claims the stream's name, and returns when enough consumers have joined.
 func (p *Producer) start(ctx context.Context, env *pipeline.Env, s *producerSession) error {
 	if err := s.checkName(ctx); err != nil {
@@ -128,7 +120,7 @@ func (p *Producer) start(ctx context.Context, env *pipeline.Env, s *producerSess
 	if err := s.listen(); err != nil {
 		return err
 	}
-	stop, err := p.monitor.start(p.stream)
+	stop, err := p.monitor.start(s.stream)
 	if err != nil {
 		return err
 	}
@@ -162,7 +154,7 @@ func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Fr
 	d.InStages = uint32(min(max(d.Published-origin.Sent, 0)/flow.InStagesUnit, math.MaxUint32))
 	d.MetadataLen = byte(copy(d.Metadata[:], f.Metadata()))
 	if spans != nil {
-		spans.SetStream(p.monitor.attributes, int(d.Length))
+		spans.SetStream(s.attributes, int(d.Length))
 		root := spans.Context()
 		d.TraceID, d.SpanID, d.TraceFlags = root.TraceID(), root.SpanID(), byte(root.TraceFlags())
 	}

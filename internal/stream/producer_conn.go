@@ -12,6 +12,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/observe/bytecount"
+	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -57,19 +58,9 @@ func newProducerConn(s *producerSession, join *control.Join) *producerConn {
 	c.ctx, c.cancel = context.WithCancel(s.ctx)
 	c.expiry = time.AfterFunc(link.SetupTimeout, func() {
 		c.cancel()
-		s.refusals.note(c.consumer, fmt.Errorf("it did not finish joining by %s within %v", join.Link, link.SetupTimeout))
+		s.logRefusal(c.consumer, fmt.Errorf("it did not finish joining by %s within %v", join.Link, link.SetupTimeout))
 	})
 	return c
-}
-
-// open is called, with the session's lock held, when the consumer has been admitted.
-func (c *producerConn) open(r *control.Ready) {
-	c.expiry.Stop()
-	c.admitted, c.format = true, r.FormatNumber
-	c.counter = bytecount.Flow{Link: r.Path.Link, Sent: true, ZeroCopy: r.Path.ZeroCopy()}
-	if !r.Preview {
-		c.attributes = newSpanAttributes(c.session.stream.Name, c.join.Consumer, r.Group, r.Policy)
-	}
 }
 
 // run is the connection's goroutine. It accepts the link too, because that can be slow, and must not block the
@@ -103,7 +94,7 @@ func (c *producerConn) run(from requester) {
 	from.reply(&control.Accept{Header: control.Header{Epoch: s.epoch}, Reply: text})
 	if err := sender.Establish(c.ctx); err != nil {
 		if c.ctx.Err() == nil {
-			s.refusals.note(c.consumer, err)
+			s.logRefusal(c.consumer, err)
 		}
 		c.failOnFault(err)
 		return // the link tells the consumer why, and the consumer falls back
@@ -190,7 +181,8 @@ func (c *producerConn) Sent(n int) {
 // Message implements link.Events.
 func (c *producerConn) Message(message []byte) {
 	s := c.session
-	if answerPing(c.sender, message) {
+	if clock.IsPing(message) {
+		c.sender.Send(clock.Pong(message, time.Now().UnixNano()))
 		return
 	}
 	packet, err := c.inBand.Receive(message)
@@ -203,7 +195,7 @@ func (c *producerConn) Message(message []byte) {
 		s.mu.Unlock()
 	}
 	if err != nil {
-		s.refusals.note(c.consumer, err)
+		s.logRefusal(c.consumer, err)
 		c.cancel()
 	}
 }

@@ -5,15 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"maps"
 	"slices"
-	"sync/atomic"
-
-	"golang.org/x/time/rate"
 
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/observe/bytecount"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -41,7 +38,7 @@ func (s *producerSession) decode(data []byte, from requester, into control.Messa
 
 func (s *producerSession) refuse(to requester, code string, reason error) {
 	if code != control.Busy && code != control.Ending {
-		s.refusals.note(to.name, reason)
+		s.logRefusal(to.name, reason)
 	}
 	to.reply(&control.Header{Epoch: s.epoch, Refusal: &control.Refusal{Code: code, Reason: reason.Error()}})
 }
@@ -185,7 +182,9 @@ func (s *producerSession) admit(c *producerConn, r *control.Ready) (err error) {
 // recordAdmission records a connection that the protocol has admitted. The caller holds the lock.
 func (s *producerSession) recordAdmission(c *producerConn, r *control.Ready) {
 	r.Path.Link = c.join.Link
-	c.open(r)
+	c.expiry.Stop()
+	c.admitted, c.format = true, r.FormatNumber
+	c.counter = bytecount.Flow{Link: r.Path.Link, Sent: true, ZeroCopy: r.Path.ZeroCopy()}
 	s.halfOpen--
 	member := uint64(c.join.Member)
 	who, message := s.peers[member], "consumer reconnected"
@@ -199,10 +198,12 @@ func (s *producerSession) recordAdmission(c *producerConn, r *control.Ready) {
 	default:
 		who.reconnects++
 	}
-	who.ring, who.path, who.attributes = c.join.Ring, pathOf(r.Path), c.attributes
 	if r.Preview {
 		message = "a preview joined"
+	} else {
+		c.attributes = newSpanAttributes(s.stream.Name, c.join.Consumer, r.Group, r.Policy)
 	}
+	who.ring, who.path, who.attributes = c.join.Ring, pathOf(r.Path), c.attributes
 	c.ring.staged = c.ring.staged || r.Path.Producer == link.Staged
 	s.noteStaging()
 	s.log.Info(message, "consumer", c.consumer, "policy", r.Policy, "path", who.path.String(), "why", who.path.Why)
@@ -219,21 +220,11 @@ func (s *producerSession) prunePeers() {
 	}
 }
 
-// A refusalLog logs the peers that were refused. It is rate-limited, so that a stranger cannot fill the disk.
-type refusalLog struct {
-	log      *slog.Logger
-	limiter  *rate.Limiter
-	unlogged atomic.Int64
-}
-
-func newRefusalLog(log *slog.Logger) *refusalLog {
-	return &refusalLog{log: log, limiter: rate.NewLimiter(10, 10)}
-}
-
-func (l *refusalLog) note(peer string, reason error) {
-	if !l.limiter.Allow() {
-		l.unlogged.Add(1)
+// logRefusal logs a peer that was refused. It is rate-limited, so that a stranger cannot fill the disk.
+func (s *producerSession) logRefusal(peer string, reason error) {
+	if !s.refusalLimit.Allow() {
+		s.unloggedRefusals.Add(1)
 		return
 	}
-	l.log.Warn("refused a peer", "peer", peer, "reason", control.Printable(reason.Error(), 2048), "unlogged", l.unlogged.Swap(0))
+	s.log.Warn("refused a peer", "peer", peer, "reason", control.Printable(reason.Error(), 2048), "unlogged", s.unloggedRefusals.Swap(0))
 }

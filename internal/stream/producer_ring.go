@@ -27,10 +27,6 @@ type sourceRing struct {
 	staged   bool    // a connection copies through pinned memory
 }
 
-func sourceOf(in pipeline.Input) link.Source {
-	return link.Source{Buffer: in.Buffer, Slots: in.Slots, SlotSize: in.SlotSize}
-}
-
 func (r *sourceRing) memory() gpu.Memory { return r.source.Buffer.Memory() }
 
 func (r *sourceRing) release() error {
@@ -45,10 +41,11 @@ func (r *sourceRing) release() error {
 // connected.
 func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 	in := env.Inputs()[0]
+	source := link.Source{Buffer: in.Buffer, Slots: in.Slots, SlotSize: in.SlotSize}
 	s.mu.Lock()
 	s.env = env
 	old := s.ring
-	if old != nil && old.source == sourceOf(in) {
+	if old != nil && old.source == source {
 		defer s.mu.Unlock()
 		s.format = f
 		s.noteStaging()
@@ -69,7 +66,7 @@ func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 			l.StopListening()
 		}
 	}
-	ring, err := s.openRing(in)
+	ring, err := s.openRing(in, source)
 	if err != nil {
 		return err
 	}
@@ -79,13 +76,13 @@ func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 	return old.release()
 }
 
-func (s *producerSession) openRing(in pipeline.Input) (r *sourceRing, err error) {
+func (s *producerSession) openRing(in pipeline.Input, source link.Source) (r *sourceRing, err error) {
 	o := s.config.Options
 	if address := s.stream.LocalIP(); address != "" {
 		s.natsAddress = address
 	}
-	o.OnFallback, o.OnRefusal, o.NATSAddress = s.fallbacks.note, s.refusals.note, s.natsAddress
-	r = &sourceRing{source: sourceOf(in), offers: map[string]json.RawMessage{}}
+	o.OnFallback, o.OnRefusal, o.NATSAddress = s.fallbacks.note, s.logRefusal, s.natsAddress
+	r = &sourceRing{source: source, offers: map[string]json.RawMessage{}}
 	if r.listeners, r.missing, err = s.config.listen(r.source, o); err != nil {
 		return nil, err
 	}

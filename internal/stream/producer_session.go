@@ -7,9 +7,12 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"go.opentelemetry.io/otel/attribute"
+	"golang.org/x/time/rate"
 
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/stream/control"
@@ -21,22 +24,26 @@ import (
 // A producerSession is one run of a stream's producer, identified by its epoch. It drives a flow.Producer under its
 // lock, and does the resulting I/O outside the lock.
 type producerSession struct {
-	stream    control.Stream
-	config    *Config
-	log       *slog.Logger
-	recorder  *tracing.Recorder // nil without tracing
-	fallbacks fallbackLog
-	refusals  *refusalLog
-	epoch     control.ID
-	started   time.Time
-	live      bool
+	stream     control.Stream
+	config     *Config
+	node       *pipeline.Node
+	log        *slog.Logger
+	recorder   *tracing.Recorder    // nil without tracing
+	attributes []attribute.KeyValue // of the stream's spans
+	fallbacks  fallbackLog
+	epoch      control.ID
+	started    time.Time
+	live       bool
+
+	refusalLimit     *rate.Limiter
+	unloggedRefusals atomic.Int64
 
 	ctx     context.Context // ends when the session closes
 	cancel  context.CancelFunc
 	failed  context.Context // its cause is the session's failure
 	fail    context.CancelCauseFunc
 	workers sync.WaitGroup
-	tick    chan struct{}
+	wake    chan struct{} // for tickLoop
 
 	// These belong to the stage's goroutine.
 	cleanup     []func()
@@ -71,16 +78,19 @@ type peer struct {
 	attributes *spanAttributes // nil for a preview
 }
 
-func newProducerSession(stream control.Stream, config *Config, recorder *tracing.Recorder, live bool) *producerSession {
+func newProducerSession(stream control.Stream, config *Config, env *pipeline.Env) *producerSession {
+	log := env.Logger().With("stream", stream.Name)
+	stream.Log = log
+	stream, stopRedialling := stream.Redialling()
 	s := &producerSession{
-		stream: stream, config: config, log: stream.Log, recorder: recorder, epoch: control.NewID(), started: time.Now(), live: live,
-		tick: make(chan struct{}, 1), conns: map[uint64]*producerConn{}, peers: map[uint64]*peer{}, changed: make(chan struct{}), due: never,
+		stream: stream, config: config, node: env.Node(), live: env.Inputs()[0].Live, epoch: control.NewID(), started: time.Now(),
+		log: log, fallbacks: fallbackLog{log: log}, refusalLimit: rate.NewLimiter(10, 10),
+		recorder: env.Recorder(), attributes: streamAttributes(stream.Name), cleanup: []func(){stopRedialling},
+		wake: make(chan struct{}, 1), conns: map[uint64]*producerConn{}, peers: map[uint64]*peer{}, changed: make(chan struct{}), due: never,
 	}
-	s.fallbacks.log, s.refusals = s.log, newRefusalLog(s.log)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.failed, s.fail = context.WithCancelCause(context.Background())
-	s.flow = flow.NewProducer[offeredFrame](flowHost{s}, config.grace())
-	s.flow.OnDrop = s.traceDrop
+	s.flow = flow.NewProducer[offeredFrame](s, config.grace())
 	return s
 }
 
@@ -114,9 +124,9 @@ func (s *producerSession) onCredit(m *nats.Msg) {
 	c := s.conns[id]
 	s.mu.Unlock()
 	if err != nil && c != nil {
-		s.refusals.note(c.consumer, err)
+		s.logRefusal(c.consumer, err)
 	} else if err != nil {
-		s.refusals.note("the sender of "+m.Subject, err)
+		s.logRefusal("the sender of "+m.Subject, err)
 	}
 }
 
@@ -249,7 +259,7 @@ func (s *producerSession) tickLoop() {
 			c.sending, c.status = c.status, c.sending[:0]
 		}
 		select {
-		case <-s.tick: // this pass has already handled that wake-up
+		case <-s.wake: // this pass has already handled that wake-up
 		default:
 		}
 		s.mu.Unlock()
@@ -261,40 +271,37 @@ func (s *producerSession) tickLoop() {
 		timer.Reset(wake - now)
 		select {
 		case <-timer.C:
-		case <-s.tick:
+		case <-s.wake:
 		case <-s.ctx.Done():
 			return
 		}
 	}
 }
 
-// flowHost implements flow.Host for a session. Its methods are called with the session's lock held.
-type flowHost struct{ session *producerSession }
+// The remaining methods implement flow.Host. They are called with the session's lock held.
 
-func (h flowHost) Wake(id uint64)       { signal(h.session.conns[id].wake) }
-func (h flowHost) Disconnect(id uint64) { h.session.conns[id].cancel() }
+func (s *producerSession) Wake(id uint64)         { signal(s.conns[id].wake) }
+func (s *producerSession) Disconnect(id uint64)   { s.conns[id].cancel() }
+func (s *producerSession) Release(f offeredFrame) { f.Release(nil) }
+func (s *producerSession) CheckDrained()          { s.notify() }
 
-func (h flowHost) Release(f offeredFrame) { f.Release(nil) }
-func (h flowHost) CheckDrained()          { h.session.notify() }
-
-func (h flowHost) Send(id uint64, message []byte) {
-	s, c := h.session, h.session.conns[id]
+func (s *producerSession) Send(id uint64, message []byte) {
+	c := s.conns[id]
 	if len(c.status) == 0 {
 		s.outbox = append(s.outbox, c)
 	}
 	c.status = append(c.status[:0], message...) // a newer status replaces an unsent one
-	signal(s.tick)
+	signal(s.wake)
 }
 
-func (h flowHost) Schedule(at time.Duration) {
-	if s := h.session; at < s.due {
+func (s *producerSession) Schedule(at time.Duration) {
+	if at < s.due {
 		s.due = at
-		signal(s.tick)
+		signal(s.wake)
 	}
 }
 
-func (h flowHost) Gone(a flow.Account) {
-	s := h.session
+func (s *producerSession) Gone(a flow.Account) {
 	defer s.notify()
 	if a.Preview {
 		return
@@ -315,5 +322,5 @@ func (h flowHost) Gone(a flow.Account) {
 			"grace", s.config.grace(), "frames", a.Delivered, "unconfirmed", a.Unconfirmed)
 	}
 	s.aloneSince = s.now()
-	signal(s.tick)
+	signal(s.wake)
 }

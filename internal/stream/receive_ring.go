@@ -13,6 +13,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
@@ -269,7 +270,7 @@ func (r *receiveRing) countSent(now time.Duration, index int) {
 // the subscription's lock.
 func (r *receiveRing) send(a arrival) error {
 	s, slot := r.sub, &r.slots[a.Slot]
-	draft, d, env := slot.draft, &a.Descriptor, s.consumer.env
+	draft, times, d, env := slot.draft, &slot.times, &a.Descriptor, s.consumer.env
 	if a.format != r.format {
 		if !a.format.Equal(r.format.Format) {
 			if err := r.output.SetFormat(a.format.Format); err != nil {
@@ -290,7 +291,8 @@ func (r *receiveRing) send(a arrival) error {
 	if a.lostBefore > 0 && s.policy != flow.Latest { // so that a relay's consumers see the gap too
 		env.NoteGap(a.lostBefore)
 	}
-	draft.SetArrival(slot.times.arrival(env.Recorder(), s.sampler, d))
+	draft.SetIngested(time.Unix(0, times.at[status.Capture]))
+	draft.SetArrival(times.at[status.Queue], times.skew, times.arrivalTrace(env.Recorder(), s.sampler, d))
 	return draft.Send(int(d.Length))
 }
 

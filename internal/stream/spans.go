@@ -17,13 +17,6 @@ import (
 
 func traced(d *flow.Descriptor) bool { return d.TraceID != [16]byte{} }
 
-// rootOf returns the parent of the spans that a stream adds to a frame's trace.
-func rootOf(d *flow.Descriptor) trace.SpanContext {
-	return trace.NewSpanContext(trace.SpanContextConfig{
-		TraceID: d.TraceID, SpanID: d.SpanID, TraceFlags: trace.TraceFlags(d.TraceFlags), Remote: true,
-	})
-}
-
 func streamAttributes(stream string) []attribute.KeyValue {
 	return []attribute.KeyValue{
 		attribute.String("messaging.system", "penstock"),
@@ -75,7 +68,8 @@ func (b *spanAttributes) addPath(path link.Path, producerGPU, consumerGPU string
 
 // continueTrace returns this process's part of a traced frame's trace. The caller must release it.
 func continueTrace(r *tracing.Recorder, d *flow.Descriptor, offset int64, stream []attribute.KeyValue) *tracing.Trace {
-	t := r.Continue(rootOf(d), offset)
+	root := trace.SpanContextConfig{TraceID: d.TraceID, SpanID: d.SpanID, TraceFlags: trace.TraceFlags(d.TraceFlags), Remote: true}
+	t := r.Continue(trace.NewSpanContext(root), offset)
 	t.SetSequence(d.Sequence)
 	t.SetStream(stream, int(d.Length))
 	return t
@@ -98,8 +92,8 @@ func (c *producerConn) tracePosted(transfer *link.Transfer) {
 	}
 }
 
-// traceDrop ends a branch of a frame's trace at the producer. The caller holds the lock.
-func (s *producerSession) traceDrop(d *flow.Descriptor, member uint64, cause flow.Cause) {
+// Dropped implements flow.Host. It ends a branch of the frame's trace at the producer.
+func (s *producerSession) Dropped(d *flow.Descriptor, member uint64, cause flow.Cause) {
 	r := s.recorder
 	if r == nil {
 		return

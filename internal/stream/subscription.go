@@ -176,9 +176,11 @@ func (s *subscription) summarize(now time.Duration) {
 			summary.Filtered += n
 		}
 	}
-	var t Times
-	t, summary.Elapsed = s.consumer.taken.summary()
-	summary.P50, summary.P99, summary.Max, summary.ClockError = t.P50, t.P99, t.Max, t.ClockError
+	t := &s.consumer.taken
+	t.Lock()
+	defer t.Unlock()
+	summary.Elapsed, summary.ClockError = t.last.Sub(t.first), t.clockError
+	summary.P50, summary.P99, summary.Max = t.latency.Quantile(0.5), t.latency.Quantile(0.99), t.latency.Max()
 }
 
 // wakeIfDue wakes creditLoop if a credit is due before its timer fires, and the session if the stream has ended or

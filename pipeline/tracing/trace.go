@@ -226,13 +226,6 @@ func (s *Step) start(attributes []attribute.KeyValue) trace.Span {
 
 func (t *Trace) time(at int64) time.Time { return time.Unix(0, at+t.offset) }
 
-func (t *Trace) spans() uint64 {
-	if t.root != nil {
-		return uint64(len(t.steps)) + 1
-	}
-	return uint64(len(t.steps))
-}
-
 // build is called with the recorder's building lock held.
 func (t *Trace) build() {
 	t.mu.Lock()

@@ -123,29 +123,26 @@ func fit(samples []sample) *Estimate {
 // The messages, which go on a link beside package flow's and begin like them: a type, a zero byte,
 // and the header's length in 16 bits. A ping then has its time of leaving. A pong adds the peer's.
 const (
-	typePing    = 3
-	typePong    = 4
-	MessageSize = 20
+	typePing, pingSize = 3, 12
+	typePong, pongSize = 4, 20
 )
 
 var le = binary.LittleEndian
 
-// Ping appends a ping to b.
-func Ping(b []byte, now int64) []byte {
-	return le.AppendUint64(append(b, typePing, 0, 12, 0), uint64(now))
-}
+// Ping returns a ping that leaves now.
+func Ping(now int64) []byte { return le.AppendUint64([]byte{typePing, 0, pingSize, 0}, uint64(now)) }
 
 // IsPing reports whether a message is a ping.
-func IsPing(message []byte) bool { return len(message) >= 12 && message[0] == typePing }
+func IsPing(message []byte) bool { return len(message) >= pingSize && message[0] == typePing }
 
-// Pong appends the answer to a ping to b.
-func Pong(b, ping []byte, now int64) []byte {
-	return le.AppendUint64(append(append(b, typePong, 0, MessageSize, 0), ping[4:12]...), uint64(now))
+// Pong returns the answer to a ping.
+func Pong(ping []byte, now int64) []byte {
+	return le.AppendUint64(append([]byte{typePong, 0, pongSize, 0}, ping[4:pingSize]...), uint64(now))
 }
 
 // ParsePong returns a pong's times. It reports false for any other message.
 func ParsePong(message []byte) (left, stamp int64, ok bool) {
-	if len(message) < MessageSize || message[0] != typePong {
+	if len(message) < pongSize || message[0] != typePong {
 		return 0, 0, false
 	}
 	return int64(le.Uint64(message[4:])), int64(le.Uint64(message[12:])), true

@@ -67,7 +67,7 @@ func TestWhatIsUnknownStaysSo(t *testing.T) {
 }
 
 func FuzzPongs(f *testing.F) {
-	f.Add(Pong(nil, Ping(nil, start), math.MinInt64), Pong(nil, Ping(nil, start), math.MaxInt64))
+	f.Add(Pong(Ping(start), math.MinInt64), Pong(Ping(start), math.MaxInt64))
 	f.Fuzz(func(t *testing.T, a, b []byte) {
 		var e Estimator
 		for i, message := range [][]byte{a, b, a} {

@@ -33,7 +33,7 @@ type AttrsPage struct {
 	Data []byte `json:"data"`
 }
 
-// DetachAttrs prepares a format for an offer over NATS. If attrs, the JSON of its attributes, is too large, Detach removes them and
+// DetachAttrs prepares a format for an offer over NATS. If attrs, the JSON of its attributes, is too large, it removes them and
 // returns their size.
 func (s Stream) DetachAttrs(f pipeline.Format, attrs []byte) (sent pipeline.Format, attrsBytes int) {
 	if len(attrs) <= min(maxInlineAttrs, s.MaxPayload()/4) {
@@ -49,7 +49,7 @@ func (s Stream) Page(attrs []byte, from int) []byte {
 	return rest[:min(len(rest), s.MaxPayload()/2, 32<<10)] // a leaf node may allow more than its hub
 }
 
-// FetchAttrs fetches the attributes that Detach removed from an offer.
+// FetchAttrs fetches the attributes that DetachAttrs removed from an offer.
 func (s Stream) FetchAttrs(ctx context.Context, o *Offer) error {
 	if o.AttrsBytes == 0 {
 		return nil

@@ -106,7 +106,7 @@ type Offer struct {
 	Live         bool   `json:"live"`
 	Traced       bool   `json:"traced"` // the producer decides which frames are traced
 	GraceMS      int64  `json:"grace_ms"`
-	// AttrsBytes is the size of the format's attributes if they were left out: see [Stream.Detach].
+	// AttrsBytes is the size of the format's attributes if they were left out: see [Stream.DetachAttrs].
 	AttrsBytes int `json:"attrs_bytes,omitempty"`
 	// Links holds the offer of each available link. Missing says why each other link is unavailable.
 	Links   map[string]json.RawMessage `json:"links"`

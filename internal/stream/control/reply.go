@@ -27,7 +27,7 @@ func (s Stream) ReplyOn(verb string, request *nats.Msg, m Message) {
 		if err := s.conn().LastError(); errors.Is(err, nats.ErrPermissionViolation) && strings.Contains(err.Error(), `"`+importedReply) {
 			s.logUnanswered(request, fmt.Errorf("%w: to answer another account, let this user publish on %s>", err, importedReply))
 		}
-	} else if !s.isInbox(verb, request.Reply) {
+	} else if id, ok := strings.CutPrefix(request.Reply, s.Subject(verb)+"."); !ok || strings.Contains(id, ".") {
 		s.logUnanswered(request, fmt.Errorf("its reply subject is %.300q, not %s.ID: check any mapping that rewrites it", request.Reply, s.Subject(verb)))
 		return
 	}
@@ -48,12 +48,6 @@ func (s Stream) ReplyOn(verb string, request *nats.Msg, m Message) {
 	if data, err = encode(&refusal); err == nil {
 		_ = s.conn().Publish(request.Reply, data) // if even this does not fit, the log has the reason
 	}
-}
-
-// isInbox reports whether subject is the verb's subject plus one token.
-func (s Stream) isInbox(verb, subject string) bool {
-	id, ok := strings.CutPrefix(subject, s.Subject(verb)+".")
-	return ok && !strings.Contains(id, ".")
 }
 
 // unansweredLogLimit limits the warnings of the whole process, because requesters retry several times a second.
