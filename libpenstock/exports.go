@@ -24,6 +24,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/base/version"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/libpenstock/internal/bridge"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -39,10 +40,43 @@ var (
 	ends   handleTable[end]
 	leases handleTable[bridge.Frame]
 
-	errNull     = bridge.ArgumentErrorf("an argument is NULL")
-	errClosed   = bridge.ArgumentErrorf("the stream is closed")
-	errReleased = bridge.ArgumentErrorf("the frame was not received, or is already released")
+	errNull     = config.Errorf("an argument is NULL")
+	errClosed   = config.Errorf("the stream is closed")
+	errReleased = config.Errorf("the frame was not received, or is already released")
 )
+
+// A handleTable gives C a number for each Go value. Numbers are never reused, so a stale handle is detected.
+type handleTable[T any] struct {
+	mu     sync.Mutex
+	last   uint64
+	values map[uint64]T
+}
+
+func (t *handleTable[T]) add(v T) uint64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.values == nil {
+		t.values = map[uint64]T{}
+	}
+	t.last++
+	t.values[t.last] = v
+	return t.last
+}
+
+func (t *handleTable[T]) get(n uint64) (v T, ok bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	v, ok = t.values[n]
+	return v, ok
+}
+
+func (t *handleTable[T]) remove(n uint64) (v T, ok bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	v, ok = t.values[n]
+	delete(t.values, n)
+	return v, ok
+}
 
 // result turns an error into its code, and saves its text for penstock_error.
 func result(err error) C.int {
@@ -56,7 +90,7 @@ func result(err error) C.int {
 		return C.PENSTOCK_END
 	}
 	C.set_error(C.CString(err.Error()))
-	_, invalid := errors.AsType[bridge.ArgumentError](err)
+	_, invalid := errors.AsType[*config.Error](err)
 	switch {
 	case invalid:
 		return C.PENSTOCK_INVALID
@@ -104,7 +138,7 @@ func find[T end](stream C.penstock_stream) (T, error) {
 	case !open:
 		return wanted, errClosed
 	case !ok:
-		return wanted, bridge.ArgumentErrorf("a subscription only receives, and a publication only sends")
+		return wanted, config.Errorf("a subscription only receives, and a publication only sends")
 	}
 	return wanted, nil
 }

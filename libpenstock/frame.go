@@ -12,6 +12,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/libpenstock/internal/bridge"
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -33,7 +34,7 @@ func checkFrame(frame *C.penstock_frame) error {
 		return errNull
 	}
 	if uintptr(frame.struct_size) < firstFrameSize {
-		return bridge.ArgumentErrorf("the frame's struct_size is %d: start it with PENSTOCK_FRAME_INIT", frame.struct_size)
+		return config.Errorf("the frame's struct_size is %d: start it with PENSTOCK_FRAME_INIT", frame.struct_size)
 	}
 	return nil
 }
@@ -79,10 +80,10 @@ func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 		return a, h, err
 	}
 	if in.ndim < 0 || in.ndim >= C.PENSTOCK_MAX_DIMENSIONS {
-		return a, h, bridge.ArgumentErrorf("%d dimensions: the limit is %d", in.ndim, C.PENSTOCK_MAX_DIMENSIONS-1)
+		return a, h, config.Errorf("%d dimensions: the limit is %d", in.ndim, C.PENSTOCK_MAX_DIMENSIONS-1)
 	}
 	if in.metadata_size > pipeline.MaxMetadata {
-		return a, h, bridge.ArgumentErrorf("%d bytes of metadata: the limit is %d", in.metadata_size, pipeline.MaxMetadata)
+		return a, h, config.Errorf("%d bytes of metadata: the limit is %d", in.metadata_size, pipeline.MaxMetadata)
 	}
 	a = bridge.Array{Addr: *(*uintptr)(unsafe.Pointer(&in.data)), GPU: int(in.gpu), Type: pipeline.Type(textOf(in._type[:])), Rank: int(in.ndim)}
 	for i := range a.Rank {
@@ -102,7 +103,7 @@ func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 	if ingested > 0 {
 		h.Ingested = time.Unix(0, ingested)
 	} else if ingested != 0 && ingested != C.PENSTOCK_NOW {
-		return a, h, bridge.ArgumentErrorf("ingested_ns is %d: give nanoseconds since 1970, PENSTOCK_NOW or 0", ingested)
+		return a, h, config.Errorf("ingested_ns is %d: give nanoseconds since 1970, PENSTOCK_NOW or 0", ingested)
 	}
 	h.IngestedNow = ingested == C.PENSTOCK_NOW
 	if in.captured_ns != 0 || ingested != 0 {
@@ -112,7 +113,7 @@ func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 		ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": text})
 		h.Trace = trace.SpanContextFromContext(ctx)
 		if !h.Trace.IsValid() {
-			return a, h, bridge.ArgumentErrorf("the traceparent %q is not of the form 00-TRACE-SPAN-FLAGS", text)
+			return a, h, config.Errorf("the traceparent %q is not of the form 00-TRACE-SPAN-FLAGS", text)
 		}
 	}
 	return a, h, nil

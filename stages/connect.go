@@ -24,5 +24,5 @@ func Connect(url string, options ...nats.Option) (*nats.Conn, error) {
 	if err := client.Load(config.NewValues(config.Go), os.Getenv); err != nil {
 		return nil, err
 	}
-	return client.Dial(append(slices.Clip(options), nats.RetryOnFailedConnect(false)))
+	return client.Dial(append(slices.Clip(options), nats.RetryOnFailedConnect(false))...)
 }

@@ -13,7 +13,8 @@ import (
 
 func auditCommand() *cobra.Command {
 	duration := 3 * time.Second
-	var asJSON, requireZeroCopy bool
+	var asJSON bool
+	var require string
 	cmd := &cobra.Command{
 		Use:   "audit PID",
 		Short: "Count how often a running process copies its payload",
@@ -35,7 +36,7 @@ func auditCommand() *cobra.Command {
 			if err == nil {
 				err = printReport(report, asJSON)
 			}
-			if err == nil && requireZeroCopy && report.Verdict != audit.ZeroCopy {
+			if err == nil && require != "" && report.Verdict != audit.ZeroCopy {
 				return command.Unmetf("zero-copy is required, and the audit did not show it")
 			}
 			return err
@@ -44,6 +45,6 @@ func auditCommand() *cobra.Command {
 	f := command.NewFlags(cmd)
 	command.Number(f, &duration, "duration", 100*time.Millisecond, time.Hour, "watch for this `TIME`, up to 1h; an interrupt ends the audit sooner")
 	f.BoolVar(&asJSON, "json", false, "write the report as JSON")
-	f.RequireZeroCopy(&requireZeroCopy, "exit 3 unless the verdict is `zero-copy`")
+	f.Choice(&require, "require", []string{"zero-copy"}, "exit 3 unless the verdict is `zero-copy`")
 	return cmd
 }

@@ -24,7 +24,6 @@ import (
 	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/natsd"
 	"github.com/penstock-go/penstock/internal/config"
-	"github.com/penstock-go/penstock/internal/config/stageopts"
 	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
@@ -138,7 +137,7 @@ func (b *benchmark) run() (err error) {
 	if b.serve != "" && !b.withParent {
 		console = command.NewConsole(slog.LevelInfo)
 	}
-	end := bench.End{Slots: config.Get[int](b.flags.Values, config.Slots), Options: stageopts.Shared(b.flags.Values), Logger: console.Logger}
+	end := bench.End{Options: b.flags.Values, Logger: console.Logger}
 	if end.GPU, err = b.memory.Open(console.Logger); err != nil {
 		return err
 	}
@@ -201,11 +200,14 @@ func (b *benchmark) run() (err error) {
 	if len(results) == 0 {
 		return err
 	}
-	memory := "host memory"
+	report := benchReport{"host memory", results}
 	if end.GPU != nil {
-		memory = end.GPU.Info().Name
+		report.Memory = end.GPU.Info().Name
 	}
-	return errors.Join(err, b.present(ctx, memory, results))
+	if b.chartFile != nil {
+		err = errors.Join(err, b.chartFile.Write(ctx, []byte(bench.Chart(chartTitle+report.Memory, results))))
+	}
+	return errors.Join(err, printReport(report, b.json))
 }
 
 // startSender runs the sending end of a benchmark on this host, as a process with this one's path flags. If that
@@ -231,23 +233,23 @@ func (b *benchmark) startSender(url string, failed func(error)) (finish func(), 
 	return func() { keepOpen.Close(); sender.Wait() }, nil
 }
 
-func (b *benchmark) present(ctx context.Context, memory string, results []bench.Result) (err error) {
-	if b.chartFile != nil {
-		err = b.chartFile.Write(ctx, []byte(bench.Chart(chartTitle+memory, results)))
-	}
-	if b.json {
-		return errors.Join(err, printJSON(map[string]any{"memory": memory, "results": results}))
-	}
-	last := results[len(results)-1]
-	fmt.Printf("Into %s: %v\n  %s\n\n", memory, last.Path, last.Path.Why)
-	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', tabwriter.AlignRight)
+type benchReport struct {
+	Memory  string         `json:"memory"`
+	Results []bench.Result `json:"results"`
+}
+
+func (report benchReport) String() string {
+	var b strings.Builder
+	last := report.Results[len(report.Results)-1]
+	fmt.Fprintf(&b, "Into %s: %v\n  %s\n\n", report.Memory, last.Path, last.Path.Why)
+	table := tabwriter.NewWriter(&b, 0, 0, 2, ' ', tabwriter.AlignRight)
 	row := func(cells ...string) { fmt.Fprintln(table, strings.Join(cells, "\t")+"\t") }
 	heads := []string{"Frame", "Rate", "Frames/s", "CPU s/GB", "Offered/s", "p50", "p99", "Worst", "Verified"}
 	if last.KernelLatency != nil {
 		heads = append(heads, "p50 to a kernel's end")
 	}
 	row(heads...)
-	for _, r := range results {
+	for _, r := range report.Results {
 		cells := []string{
 			size.String(r.FrameBytes), command.DecimalBytes(r.BytesPerSecond) + "/s", fmt.Sprintf("%.0f", r.FramesPerSecond), fmt.Sprintf("%.3g", r.CPUPerGB),
 			fmt.Sprintf("%.0f", r.Offered), command.Micros(r.Latency.P50), command.Micros(r.Latency.P99), command.Micros(r.Latency.Max), fmt.Sprint(r.Verified),
@@ -257,11 +259,11 @@ func (b *benchmark) present(ctx context.Context, memory string, results []bench.
 		}
 		row(cells...)
 	}
-	err = errors.Join(err, table.Flush())
+	table.Flush()
 	if last.Latency.Uncorrected {
-		fmt.Println("\nThe latencies are uncorrected: they include the offset between the two hosts' clocks.")
+		b.WriteString("\nThe latencies are uncorrected: they include the offset between the two hosts' clocks.\n")
 	} else if bound := last.Latency.ClockError; bound != nil && *bound > 0 {
-		fmt.Printf("\nThe two hosts' clocks are known to within %s.\n", command.Micros(*bound))
+		fmt.Fprintf(&b, "\nThe two hosts' clocks are known to within %s.\n", command.Micros(*bound))
 	}
-	return err
+	return b.String()
 }

@@ -4,20 +4,26 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
+	"os/exec"
+	"runtime"
 	"strings"
+	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/natsd"
+	"github.com/penstock-go/penstock/internal/cli/watch"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 	"github.com/penstock-go/penstock/stages"
 )
 
-const demoFrameBytes = "3110400" // 1080p, 4:2:0
-
 func demoCommand() *cobra.Command {
-	var watch bool
+	var inBrowser bool
 	var listen string
 	cmd := &cobra.Command{
 		Use:   "demo",
@@ -33,13 +39,13 @@ func demoCommand() *cobra.Command {
 				return err
 			}
 			defer server.Shutdown()
-			if watch {
+			if inBrowser {
 				return demoWatch(drain, server.ClientURL(), listen)
 			}
 			return demo(drain, server.ClientURL())
 		}),
 	}
-	cmd.Flags().BoolVar(&watch, "watch", false, "keep a camera and a radar streaming, and show them in a browser")
+	cmd.Flags().BoolVar(&inBrowser, "watch", false, "keep a camera and a radar streaming, and show them in a browser")
 	cmd.Flags().StringVar(&listen, "listen", "", "with --watch, serve the page on this loopback `[HOST:]PORT`")
 	return cmd
 }
@@ -51,7 +57,7 @@ func demo(ctx context.Context, url string) error {
 	}
 	fmt.Printf("Streaming 1080p-sized frames between two processes, in %s.\n\n", memory)
 
-	pattern := []string{"pattern", "--verify", "--frame-bytes", demoFrameBytes}
+	pattern := []string{"pattern", "--verify", "--frame-bytes", "3110400"} // 1080p, 4:2:0
 	fast, err := runPair(ctx, url, "demo.fast", append(pattern, "--duration", "2s"), []string{"--verify"})
 	if err != nil {
 		return err
@@ -95,4 +101,60 @@ func showPhases(r stages.ConsumerReport) {
 		bar := strings.Repeat("█", int(max(l.P50, 0)/longest*24+0.5))
 		fmt.Println(strings.TrimRight(fmt.Sprintf("  %-9s %-24s %9s %9s  %s", p.name, p.meaning, command.Micros(l.P50), command.Micros(l.P99), bar), " "))
 	}
+}
+
+// demoProcesses holds the command lines that `demo --watch` runs.
+var demoProcesses = []string{
+	"produce demo.camera pattern:video --video-layout 1280x720:nv12 --fps 30",
+	"consume demo.camera",
+	"consume demo.camera --policy latest --process rgb:320x180:float16",
+	"produce demo.radar pattern:radar --fps 10",
+	"consume demo.radar --process range-doppler,cfar",
+}
+
+// demoWatch streams a camera and a radar, and shows them on the page, until ctx ends.
+func demoWatch(ctx context.Context, url, listen string) error {
+	nc, err := nats.Connect(url, nats.Timeout(natsclient.HandshakeTimeout))
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	listener, err := listenForWatch(listen)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+
+	fmt.Printf("Streaming a simulated camera and radar between five processes. To join or list the streams, run:\n"+
+		"  penstock consume demo.camera --nats %[1]s\n  penstock ls --nats %[1]s\n\n", url)
+	group, running := errgroup.WithContext(ctx)
+	for _, line := range demoProcesses {
+		group.Go(func() error {
+			err := runSelf(running, nil, nil, append(strings.Fields(line), "--nats", url, "--quiet")...)
+			select {
+			case <-running.Done():
+				return nil
+			case <-time.After(time.Second): // Ctrl-C may have reached the child before this process
+				return err
+			}
+		})
+	}
+	console := command.NewConsole(slog.LevelWarn)
+	group.Go(func() error { return serveWatch(running, nc, listener, watch.Config{Log: console.Logger}, "") })
+	if console.Terminal {
+		openBrowser("http://" + listener.Addr().String() + "/")
+	}
+	return group.Wait()
+}
+
+// openBrowser opens the URL if there is a desktop. A failure does not matter, as the URL has been printed.
+func openBrowser(url string) {
+	opener := "open"
+	if runtime.GOOS != "darwin" {
+		opener = "xdg-open"
+		if os.Getenv("DISPLAY") == "" && os.Getenv("WAYLAND_DISPLAY") == "" {
+			return
+		}
+	}
+	go func() { _ = exec.Command(opener, url).Run() }()
 }

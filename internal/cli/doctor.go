@@ -35,7 +35,7 @@ type doctorFlags struct {
 	memory                 command.Memory
 	serve, peer            string
 	save, from             string
-	requireZeroCopy        bool // applies to the diagnosis only, so that a test's streams still find the best path
+	require                string // applies to the diagnosis only, so that a test's streams still find the best path
 	json, once, answerOnly bool
 	timeout, duration      time.Duration
 	factsFile              *outfile.Document // nil without --save
@@ -67,7 +67,7 @@ func doctorCommand() *cobra.Command {
 		f.Lookup(o.Name).Usage = help
 	}
 	f.BoolVar(&d.json, "json", false, "write the report as JSON")
-	f.RequireZeroCopy(&d.requireZeroCopy, "exit 3 unless the best path is `zero-copy`")
+	f.Choice(&d.require, "require", []string{"zero-copy"}, "exit 3 unless the best path is `zero-copy`")
 	f.StringVar(&d.save, "save", "", "save the facts about this machine in `FILE`; they include the NICs' addresses, but no credentials")
 	f.StringVar(&d.from, "from", "", "diagnose the facts saved in `FILE` instead of this machine")
 	f.Memory(&d.memory, "`WHERE` rings would be: host or gpu[:N]; the default, auto, checks every GPU")
@@ -141,7 +141,7 @@ func (d *doctorFlags) run() error {
 		if err != nil {
 			return fmt.Errorf("--from: %w", err)
 		}
-		return d.present(ctx, facts, d.requireZeroCopy)
+		return d.present(ctx, facts, d.require != "")
 	}
 
 	self, err := os.Executable()
@@ -153,7 +153,7 @@ func (d *doctorFlags) run() error {
 	if err := client.Load(d.flags.Values, os.Getenv); err != nil {
 		return err
 	}
-	nc, err := client.Dial(nil)
+	nc, err := client.Dial()
 	server := doctor.NATS{Default: client.URL == "" && errors.Is(err, nats.ErrNoServers)}
 	switch {
 	case err == nil:
@@ -183,7 +183,7 @@ func (d *doctorFlags) run() error {
 	if ctx.Err() != nil {
 		return command.ErrInterrupted
 	}
-	if err := d.present(ctx, facts, d.requireZeroCopy); err != nil || d.serve == "" {
+	if err := d.present(ctx, facts, d.require != ""); err != nil || d.serve == "" {
 		return err
 	}
 	return end.Serve(ctx, d.once, d.timeout)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -46,11 +45,7 @@ func lsCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if asJSON {
-				err = printJSON(streams)
-			} else {
-				err = listStreams(streams)
-			}
+			err = printReport(streams, asJSON)
 			for _, name := range names {
 				if i := slices.IndexFunc(streams, func(s listing) bool { return s.Name == name }); i < 0 {
 					err = cmp.Or(err, fmt.Errorf("nobody answers for %s: `penstock ls` with no name lists every stream", name))
@@ -78,7 +73,7 @@ func dialForStatus(f *command.Flags, name string, streams []string, log *slog.Lo
 	if err := client.Load(f.Values, os.Getenv); err != nil {
 		return nil, err
 	}
-	return client.Dial(nil)
+	return client.Dial()
 }
 
 // A listing is a stream as ls shows it.
@@ -88,17 +83,14 @@ type listing struct {
 }
 
 // queryStreams asks for the status of the named streams, or else of all. It leaves out those with no answer.
-func queryStreams(ctx context.Context, nc *nats.Conn, names []string) ([]listing, error) {
+func queryStreams(ctx context.Context, nc *nats.Conn, names []string) (listings, error) {
 	var mu sync.Mutex
-	found := map[string]bool{}
-	for _, name := range names {
-		found[name] = true
-	}
+	found := slices.Clone(names)
 	if len(names) == 0 {
 		stop, err := status.Discover(nc, func(name string) {
 			mu.Lock()
 			defer mu.Unlock()
-			found[name] = true
+			found = append(found, name)
 		})
 		if err != nil {
 			return nil, err
@@ -110,7 +102,7 @@ func queryStreams(ctx context.Context, nc *nats.Conn, names []string) ([]listing
 		stop()
 	}
 	mu.Lock()
-	names = slices.Sorted(maps.Keys(found))
+	names = slices.Compact(slices.Sorted(slices.Values(found)))
 	mu.Unlock()
 
 	streams := make([]listing, len(names))
@@ -134,11 +126,13 @@ func queryStreams(ctx context.Context, nc *nats.Conn, names []string) ([]listing
 	return slices.DeleteFunc(streams, func(s listing) bool { return s.Name == "" }), err
 }
 
-func listStreams(streams []listing) error {
+type listings []listing
+
+func (streams listings) String() string {
 	if len(streams) == 0 {
-		_, err := fmt.Println("No streams.")
-		return err
+		return "No streams.\n"
 	}
+	var b strings.Builder
 	text := control.Printable // peers supply these strings
 	drops := func(dropped map[string]uint64) string {
 		if len(dropped) == 0 {
@@ -146,7 +140,7 @@ func listStreams(streams []listing) error {
 		}
 		return text(strings.TrimPrefix(command.DescribeDrops(dropped), "dropped "), 200)
 	}
-	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(w, "STREAM\tPROCESS\tFORMAT OR PATH\tFRAMES/S\tBYTES/S\tP50\tP99\tDROPPED")
 	row := func(first string, e *status.End, what string) {
 		var p50, p99 string
@@ -183,12 +177,10 @@ func listStreams(streams []listing) error {
 			fmt.Fprintf(w, "  %s\t%s\tno answer\t\t\t\t\t%s\n", text(p.Policy, 16), text(p.Process, 100), drops(p.Dropped))
 		}
 	}
-	if err := w.Flush(); err != nil {
-		return err
-	}
-	fmt.Println()
+	w.Flush()
+	b.WriteString("\n")
 	for _, s := range streams {
-		fmt.Printf("%s: %s\n", s.Name, s.Bottleneck.Sentence)
+		fmt.Fprintf(&b, "%s: %s\n", s.Name, s.Bottleneck.Sentence)
 	}
-	return nil
+	return b.String()
 }

@@ -37,19 +37,15 @@ func Penstock() *cobra.Command {
 	return root
 }
 
-// printJSON writes a report to standard output. It leaves "<", ">" and "&" unescaped, as reports contain shell commands.
-func printJSON(report any) error {
+// printReport writes a report to standard output, as text or as JSON. The JSON leaves "<", ">" and "&" unescaped, as
+// reports contain shell commands.
+func printReport(report fmt.Stringer, asJSON bool) error {
+	if !asJSON {
+		_, err := fmt.Print(report)
+		return err
+	}
 	encoder := json.NewEncoder(os.Stdout)
 	encoder.SetEscapeHTML(false)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(report)
-}
-
-// printReport writes a report to standard output, as JSON or as text.
-func printReport(report any, asJSON bool) error {
-	if asJSON {
-		return printJSON(report)
-	}
-	_, err := fmt.Print(report)
-	return err
 }

@@ -28,6 +28,7 @@ type replay struct {
 	loop        bool
 
 	file           *os.File
+	piped          bool // the file cannot seek
 	conn           *net.UDPConn
 	pacer          *pace.Pacer
 	packets, bytes uint64
@@ -71,11 +72,11 @@ func (r *replay) run(path, target string) error {
 		defer r.file.Close()
 	}
 	_, err = r.file.Seek(0, io.SeekCurrent)
-	piped := err != nil
-	if piped && r.loop {
+	r.piped = err != nil
+	if r.piped && r.loop {
 		return command.Usagef("--loop needs a file, not a pipe")
 	}
-	if !piped && r.port == 0 {
+	if !r.piped && r.port == 0 {
 		if r.port, err = r.choosePort(ctx, to.Port); err != nil {
 			return fmt.Errorf("%s: %w", path, err)
 		}
@@ -90,7 +91,7 @@ func (r *replay) run(path, target string) error {
 	}
 	start := time.Now()
 	for more := true; more; more = r.loop && err == nil && r.packets > 0 {
-		err = r.pass(ctx, piped)
+		err = r.each(ctx, r.pacer == nil, r.send)
 	}
 	if r.packets > 0 {
 		seconds := time.Since(start).Seconds()
@@ -109,14 +110,14 @@ func (r *replay) run(path, target string) error {
 	return nil
 }
 
-// each calls f with the capture's packets for a port, from the start of the file.
-func (r *replay) each(ctx context.Context, port uint16, piped, paced bool, f func(*packet.Packet) error) error {
-	if !piped {
+// each calls f with the capture's packets for r.port, or all if that is 0, from the start of the file.
+func (r *replay) each(ctx context.Context, paced bool, f func(context.Context, *packet.Packet) error) error {
+	if !r.piped {
 		if _, err := r.file.Seek(0, io.SeekStart); err != nil {
 			return err
 		}
 	}
-	in, err := packet.OpenFile(interrupt.Reader(ctx, r.file), packet.Flow{Port: port}, piped)
+	in, err := packet.OpenFile(interrupt.Reader(ctx, r.file), packet.Flow{Port: r.port}, r.piped)
 	if err == nil && paced {
 		in = packet.Paced(in, r.speed)
 	}
@@ -125,7 +126,7 @@ func (r *replay) each(ctx context.Context, port uint16, piped, paced bool, f fun
 		batch, err = in.Read()
 		for i := 0; i < len(batch) && err == nil; i++ {
 			if batch[i].Skip == 0 {
-				err = f(&batch[i])
+				err = f(ctx, &batch[i])
 			}
 		}
 		if err == nil {
@@ -141,7 +142,7 @@ func (r *replay) each(ctx context.Context, port uint16, piped, paced bool, f fun
 // choosePort returns the wanted port if the capture has it, and else the one that got the most bytes.
 func (r *replay) choosePort(ctx context.Context, wanted uint16) (uint16, error) {
 	bytes := map[uint16]int{}
-	err := r.each(ctx, 0, false, false, func(p *packet.Packet) error {
+	err := r.each(ctx, false, func(_ context.Context, p *packet.Packet) error {
 		bytes[p.Port] += len(p.Data)
 		if p.Port == wanted {
 			return io.EOF
@@ -162,22 +163,20 @@ func (r *replay) choosePort(ctx context.Context, wanted uint16) (uint16, error) 
 	return busiest, nil
 }
 
-func (r *replay) pass(ctx context.Context, piped bool) error {
-	return r.each(ctx, r.port, piped, r.pacer == nil, func(p *packet.Packet) error {
-		if _, err := r.pacer.Wait(ctx); err != nil {
-			return err
-		}
-		_, err := r.conn.Write(p.Data)
-		for errors.Is(err, syscall.ECONNREFUSED) { // an earlier packet caused this error, and this one was not sent
-			if !r.warned {
-				fmt.Fprintf(os.Stderr, "nothing is listening on %v: start the producer first\n", r.conn.RemoteAddr())
-			}
-			r.warned = true
-			_, err = r.conn.Write(p.Data)
-		}
-		if err == nil {
-			r.packets, r.bytes = r.packets+1, r.bytes+uint64(len(p.Data))
-		}
+func (r *replay) send(ctx context.Context, p *packet.Packet) error {
+	if _, err := r.pacer.Wait(ctx); err != nil {
 		return err
-	})
+	}
+	_, err := r.conn.Write(p.Data)
+	for errors.Is(err, syscall.ECONNREFUSED) { // an earlier packet caused this error, and this one was not sent
+		if !r.warned {
+			fmt.Fprintf(os.Stderr, "nothing is listening on %v: start the producer first\n", r.conn.RemoteAddr())
+		}
+		r.warned = true
+		_, err = r.conn.Write(p.Data)
+	}
+	if err == nil {
+		r.packets, r.bytes = r.packets+1, r.bytes+uint64(len(p.Data))
+	}
+	return err
 }

@@ -1,17 +1,15 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
-	"net/http"
 	"net/url"
 	"strings"
-	"sync"
 	"syscall"
-	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
@@ -20,7 +18,6 @@ import (
 	"github.com/penstock-go/penstock/internal/cli/telemetry"
 	"github.com/penstock-go/penstock/internal/cli/watch"
 	"github.com/penstock-go/penstock/internal/config"
-	"github.com/penstock-go/penstock/internal/host/sockowner"
 )
 
 const watchPort = "7470"
@@ -59,7 +56,7 @@ func watchCommand() *cobra.Command {
 	f = command.NewFlags(cmd)
 	f.StringVar(&listen, "listen", "", "serve the page on this loopback `[HOST:]PORT`; by default "+watchPort+", or any free port if that is taken")
 	f.StringVar(&page.Traces, "traces", "", "link each trace ID to this `URL`, in which {id} is replaced by the ID")
-	f.Metrics(&metrics)
+	f.StringVar(&metrics, "metrics", "", telemetry.ListenHelp)
 	f.Options(config.NATSOptions...)
 	return cmd
 }
@@ -77,9 +74,7 @@ func listenForWatch(address string) (net.Listener, error) {
 	if err != nil {
 		host, port = "", address
 	}
-	if host == "" {
-		host = "127.0.0.1"
-	}
+	host = cmp.Or(host, "127.0.0.1")
 	if !watch.IsLoopback(host) {
 		return nil, command.Usagef("--listen %s: the page has no password, so it is served only on loopback: reach it with ssh -L", address)
 	}
@@ -88,29 +83,6 @@ func listenForWatch(address string) (net.Listener, error) {
 		return nil, command.Usagef("--listen %s: %w: give a free PORT, or 0 for any", address, err)
 	}
 	return l, nil
-}
-
-// ownUserOnly keeps the host's other users out, as the page shows frames with this user's NATS credentials.
-// A forwarded connection belongs to the user who logged in with ssh -L.
-func ownUserOnly(page http.Handler, log *slog.Logger) http.Handler {
-	if !sockowner.Supported {
-		log.Warn("this system does not say who owns a socket, so every user of this host can open the page")
-		return page
-	}
-	return http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
-		if err := r.Context().Value(peerCheck{}).(func() error)(); err != nil {
-			http.Error(out, "This page is only for the user who runs `penstock watch`, and for root: "+err.Error(), http.StatusForbidden)
-			return
-		}
-		page.ServeHTTP(out, r)
-	})
-}
-
-type peerCheck struct{}
-
-// withPeerCheck adds a function that checks the connection's owner. The check runs once, on the first request.
-func withPeerCheck(ctx context.Context, c net.Conn) context.Context {
-	return context.WithValue(ctx, peerCheck{}, sync.OnceValue(func() error { return sockowner.CheckPeer(c.LocalAddr(), c.RemoteAddr()) }))
 }
 
 // serveWatch serves the page until ctx ends.
@@ -122,17 +94,12 @@ func serveWatch(ctx context.Context, nc *nats.Conn, listener net.Listener, page 
 	}
 	defer w.Close()
 	if metrics != "" {
-		t, err := command.StartTelemetry(telemetry.Config{Service: "penstock-watch", Log: page.Log, Listen: metrics, Ends: w.Ends, Remote: true})
+		t, err := telemetry.Start(telemetry.Config{Service: "penstock-watch", Log: page.Log, Listen: metrics, Ends: w.Ends, Remote: true})
 		if err != nil {
 			return err
 		}
 		defer t.Stop()
 	}
-	server := &http.Server{Handler: ownUserOnly(w, page.Log), ConnContext: withPeerCheck, ReadHeaderTimeout: 10 * time.Second}
-	defer context.AfterFunc(ctx, func() { server.Close() })()
 	fmt.Printf("Watching at http://%s/ (Ctrl-C stops)\n", listener.Addr())
-	if err := server.Serve(listener); ctx.Err() == nil {
-		return err
-	}
-	return nil
+	return w.Serve(ctx, listener)
 }

@@ -56,7 +56,8 @@ func (s Syntax) Name(o *Option) string {
 	return cmp.Or(o.Go, o.Variable)
 }
 
-// An Error is a mistake in the options. The commands exit 2 for it, and Python raises ValueError.
+// An Error is a mistake in the options or arguments. The commands exit 2 for it, C returns PENSTOCK_INVALID,
+// and Python raises ValueError.
 type Error struct {
 	Syntax Syntax
 	Option *Option // nil if no single value is at fault
@@ -84,14 +85,15 @@ type Values struct {
 // NewValues returns an empty set of values.
 func NewValues(s Syntax) Values { return Values{s, map[*Option][]any{}} }
 
-// Set parses a value of the option, and stores it. An empty choice leaves the option unset.
+// Set parses a value of the option, and stores it. A flag with an empty choice, as from an unset shell variable,
+// leaves the option unset.
 func (v Values) Set(o *Option, text string) error {
 	items := []string{text}
 	if o.List {
 		items = strings.Split(text, ",")
 	}
 	for _, item := range items {
-		if item == "" && o.Choices != nil {
+		if item == "" && o.Choices != nil && v.Syntax == Flags {
 			continue
 		}
 		value, err := o.Parse(v.Syntax, item)

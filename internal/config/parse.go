@@ -36,8 +36,10 @@ func parseChoice(choices []string, text string) (string, error) {
 	if slices.Contains(choices, text) {
 		return text, nil
 	}
-	last := len(choices) - 1
-	return "", fmt.Errorf("choose %s or %s", strings.Join(choices[:last], ", "), choices[last])
+	if last := len(choices) - 1; last > 0 {
+		return "", fmt.Errorf("choose %s or %s", strings.Join(choices[:last], ", "), choices[last])
+	}
+	return "", fmt.Errorf("the only choice is %s", choices[0])
 }
 
 // Number is the types that [Between] can parse.

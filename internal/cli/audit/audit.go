@@ -28,8 +28,6 @@ type Traffic struct {
 	Out uint64 `json:"out"`
 }
 
-func (t Traffic) total() uint64 { return t.In + t.Out }
-
 // CUDA is the bytes that CUDA was asked to copy.
 type CUDA struct {
 	HostToDevice   uint64 `json:"host_to_device"`
@@ -39,8 +37,6 @@ type CUDA struct {
 	// Unsized is the number of calls whose bytes could not be counted.
 	Unsized uint64 `json:"unsized_calls"`
 }
-
-func (c CUDA) throughHost() uint64 { return c.HostToDevice + c.DeviceToHost + c.HostToHost }
 
 // Delay is how long runnable threads waited for a CPU, in microseconds. The percentiles are upper bounds, within a factor of
 // two.
@@ -115,9 +111,9 @@ func (r *Report) setVerdict() {
 	}
 
 	per := func(bytes uint64) float64 { return float64(bytes) / float64(r.Payload) }
-	c := &Ratios{Socket: per(r.Sockets.total()), File: per(r.Files.total())}
+	c := &Ratios{Socket: per(r.Sockets.In + r.Sockets.Out), File: per(r.Files.In + r.Files.Out)}
 	if r.CUDA != nil {
-		c.CUDA = per(r.CUDA.throughHost())
+		c.CUDA = per(r.CUDA.HostToDevice + r.CUDA.DeviceToHost + r.CUDA.HostToHost)
 	}
 	r.Copies, c.Total = c, c.Socket+c.File+c.CUDA
 	switch {

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/penstock-go/penstock/internal/config/stageopts"
 	"github.com/penstock-go/penstock/internal/observe/histogram"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
@@ -91,10 +92,7 @@ type sample struct {
 var discard = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })
 
 func (e End) runPass(ctx context.Context, length time.Duration, request passRequest, sink pipeline.Sink) (s sample, err error) {
-	options := []stages.SubscribeOption{stages.Timeout(peerTimeout), stages.Slots(e.Slots)}
-	for _, option := range e.Options {
-		options = append(options, option)
-	}
+	options := append(stageopts.Subscribe(e.Options), stages.Timeout(peerTimeout))
 	if e.GPU != nil {
 		options = append(options, stages.OnGPU(e.GPU.Info().Index))
 	}
@@ -110,11 +108,11 @@ func (e End) runPass(ctx context.Context, length time.Duration, request passRequ
 		return runAndDrain(ctx, p, func(ctx context.Context) {
 			waitUntil(ctx, func() bool { return frames() > 0 })
 			sleep(ctx, length/5)
-			before, m := frames(), startCPUMeter()
+			before, readMeter := frames(), startCPUMeter()
 			sleep(ctx, length)
 			waitUntil(ctx, func() bool { return frames() > before })
 			n := frames() - before
-			seconds, cores := m.read()
+			seconds, cores := readMeter()
 			s.perSecond, s.cores = float64(n)/seconds, cores
 		})
 	})

@@ -12,6 +12,8 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/config/stageopts"
 	"github.com/penstock-go/penstock/internal/host/cputime"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
@@ -28,9 +30,8 @@ const (
 type End struct {
 	// Stream carries the requests, and then the frames.
 	Stream  control.Stream
-	GPU     *gpu.Device // nil for a ring in host memory
-	Slots   int
-	Options []stages.Option
+	GPU     *gpu.Device   // nil for a ring in host memory
+	Options config.Values // those of config.PathOptions apply to every pass
 	Logger  *slog.Logger
 }
 
@@ -77,25 +78,22 @@ func (e End) Serve(ctx context.Context) error {
 }
 
 func (e End) produce(ctx context.Context, request passRequest) (cores float64, err error) {
-	options := []stages.PublishOption{stages.Timeout(peerTimeout), stages.PauseWhenAlone()}
-	for _, option := range e.Options {
-		options = append(options, option)
-	}
+	options := append(stageopts.Publish(e.Options), stages.Timeout(peerTimeout), stages.PauseWhenAlone())
 	publisher := stages.Publish(e.Stream.Conn, e.Stream.Name, options...)
 	p := pipeline.New("bench", pipeline.WithLogger(e.Logger))
-	source := p.From(stages.Pattern(stages.PatternConfig{FrameBytes: request.FrameBytes, Memory: e.GPU.Memory(), Slots: e.Slots, Verifiable: request.Verifiable}))
+	source := p.From(stages.Pattern(stages.PatternConfig{FrameBytes: request.FrameBytes, Memory: e.GPU.Memory(), Slots: config.Get[int](e.Options, config.Slots), Verifiable: request.Verifiable}))
 	if request.FPS != 0 {
 		source.Pace(request.FPS)
 	}
 	source.To(publisher)
 	err = runAndDrain(ctx, p, func(ctx context.Context) {
 		waitUntil(ctx, func() bool { return publisher.Report().Frames > 0 })
-		m := startCPUMeter()
+		readMeter := startCPUMeter()
 		waitUntil(ctx, func() bool {
 			consumers := publisher.Report().Consumers
 			return len(consumers) > 0 && consumers[0].State != "streaming"
 		})
-		_, cores = m.read()
+		_, cores = readMeter()
 	})
 	return cores, err
 }
@@ -128,14 +126,11 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-type cpuMeter struct {
-	start time.Time
-	cpu   time.Duration
-}
-
-func startCPUMeter() cpuMeter { return cpuMeter{time.Now(), cputime.Used()} }
-
-func (m cpuMeter) read() (seconds, cores float64) {
-	seconds = time.Since(m.start).Seconds()
-	return seconds, (cputime.Used() - m.cpu).Seconds() / seconds
+// startCPUMeter returns a function that gives the time since this call, and the cores that the process used in it.
+func startCPUMeter() func() (seconds, cores float64) {
+	start, before := time.Now(), cputime.Used()
+	return func() (seconds, cores float64) {
+		seconds = time.Since(start).Seconds()
+		return seconds, (cputime.Used() - before).Seconds() / seconds
+	}
 }

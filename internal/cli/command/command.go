@@ -1,13 +1,11 @@
 // Package command is what all of Penstock's commands share.
 //
-//	command.go     Main, and the exit code for each kind of error
+//	command.go     Main, --completion, and the exit code for each kind of error
 //	flags.go       adds flags that check their own values, including the options of package config
-//	completion.go  --completion
 //	secrets.go     removes passwords from the process list
 //	signals.go     Ctrl-C and SIGTERM
 //	console.go     the log and the status line, on standard error
 //	format.go      formats counts, rates and times
-//	telemetry.go   --metrics, and the OpenTelemetry exporters
 package command
 
 import (
@@ -59,6 +57,32 @@ func Main(cmd *cobra.Command) {
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", ran.CommandPath())
 	}
 	os.Exit(code)
+}
+
+// addCompletion gives a command --completion. Cobra's own is a subcommand, which `producer` and `consumer` could not
+// tell from a stream of that name.
+func addCompletion(root *cobra.Command) {
+	root.CompletionOptions.DisableDefaultCmd = true
+	var shell string
+	NewFlags(root).Choice(&shell, "completion", []string{"bash", "zsh", "fish"}, "print the completion script for `SHELL`: bash, zsh or fish")
+	checkArgs, run := root.Args, root.RunE
+	root.Args = nil // --completion needs no arguments, so RunE checks them
+	root.RunE = func(cmd *cobra.Command, args []string) error {
+		switch {
+		case shell == "bash":
+			return root.GenBashCompletionV2(os.Stdout, true)
+		case shell == "zsh":
+			return root.GenZshCompletion(os.Stdout)
+		case shell == "fish":
+			return root.GenFishCompletion(os.Stdout, true)
+		case run == nil: // penstock itself
+			return cmd.Help()
+		}
+		if err := checkArgs(cmd, args); err != nil {
+			return err
+		}
+		return run(cmd, args)
+	}
 }
 
 // An exitError is an error with an exit code.

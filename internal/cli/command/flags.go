@@ -18,7 +18,7 @@ import (
 // Flags is a command's flags. They appear in --help in the order in which they are added.
 type Flags struct {
 	*pflag.FlagSet
-	Values config.Values // of the flags from [Flags.Options]
+	Values config.Values // of the flags that check their own values
 	cmd    *cobra.Command
 }
 
@@ -58,9 +58,9 @@ func (f *Flags) Suggest(name string, values ...string) {
 // bind adds a flag that stores its parsed value in p. What p holds now is the default.
 func bind[T comparable](f *Flags, p *T, o *config.Option) {
 	f.add(o, func(text string) error {
-		value, err := o.Parse(config.Flags, text)
-		if err == nil {
-			*p = value.(T)
+		err := f.Values.Set(o, text)
+		if f.Values.Has(o) {
+			*p = config.Get[T](f.Values, o)
 		}
 		return err
 	})
@@ -79,27 +79,18 @@ func (f *Flags) Choice(p *string, name string, choices []string, help string) {
 	bind(f, p, &config.Option{Name: name, Choices: choices, Help: help})
 }
 
-// RequireZeroCopy adds a --require flag whose only value is zero-copy.
-func (f *Flags) RequireZeroCopy(p *bool, help string) {
-	bind(f, p, &config.Option{Name: "require", Choices: []string{"zero-copy"}, Help: help, Parser: func(_ config.Syntax, text string) (any, error) {
-		if text != "" && !strings.EqualFold(text, "zero-copy") {
-			return nil, errors.New("the only requirement is zero-copy")
-		}
-		return text != "", nil
-	}})
-}
-
 // A Memory is the value of --memory. The zero Memory is "auto".
 type Memory struct {
 	Host, GPU bool
 	Index     *int // of the GPU, if one is named
+	text      string
 }
 
 // Memory adds the --memory flag.
 func (f *Flags) Memory(p *Memory, help string) {
-	bind(f, p, &config.Option{Name: "memory", Choices: []string{"auto", "host", "gpu"}, Help: help, Parser: func(_ config.Syntax, text string) (any, error) {
+	bind(f, p, &config.Option{Name: "memory", Help: help, Parser: func(_ config.Syntax, text string) (any, error) {
 		kind, number, numbered := strings.Cut(strings.ToLower(text), ":")
-		m := Memory{Host: kind == "host", GPU: kind == "gpu"}
+		m := Memory{Host: kind == "host", GPU: kind == "gpu", text: text}
 		if index, err := strconv.Atoi(number); m.GPU && err == nil && index >= 0 {
 			m.Index = &index
 		} else if numbered || !m.Host && !m.GPU && kind != "auto" {
@@ -107,22 +98,13 @@ func (f *Flags) Memory(p *Memory, help string) {
 		}
 		return m, nil
 	}})
+	f.Suggest("memory", "auto", "host", "gpu")
 }
 
 // MemoryHelp is the help for --memory on a command that has a ring.
 const MemoryHelp = "`WHERE` to put the ring: host or gpu[:N]; the default, auto, is GPU 0 if there is one"
 
-func (m Memory) String() string {
-	switch {
-	case m.Index != nil:
-		return fmt.Sprint("gpu:", *m.Index)
-	case m.GPU:
-		return "gpu"
-	case m.Host:
-		return "host"
-	}
-	return "auto"
-}
+func (m Memory) String() string { return cmp.Or(m.text, "auto") }
 
 // Open opens the chosen GPU. It returns nil for host memory.
 func (m Memory) Open(log *slog.Logger) (*gpu.Device, error) {

@@ -68,9 +68,6 @@ func CountFrames(n uint64) string {
 	return fmt.Sprintf("%d frames", n)
 }
 
-// HelpLine formats one row of a table in --help.
-func HelpLine(term, help string) string { return fmt.Sprintf("  %-22s %s\n", term, help) }
-
 // HasJSONKeys returns a function that reports whether a file holds a JSON object with all of the keys.
 func HasJSONKeys(keys ...string) func(contents []byte) bool {
 	return func(contents []byte) bool {

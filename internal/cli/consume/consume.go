@@ -62,17 +62,6 @@ func (c *consumer) addFlags(f *command.Flags) {
 	c.AddFlags(f)
 }
 
-func (c *consumer) subscribeOptions(output string) []stages.SubscribeOption {
-	options := stageopts.Subscribe(c.Flags.Values)
-	if c.keepsAll(output) {
-		options = append(options, stages.KeepAll())
-	}
-	if c.GPU != nil {
-		options = append(options, stages.OnGPU(c.GPU.Info().Index))
-	}
-	return options
-}
-
 // keepsAll reports whether the consumer records every frame to a regular file, and was given no policy.
 func (c *consumer) keepsAll(output string) bool {
 	given := c.Flags.Values.Has
@@ -97,7 +86,13 @@ func (c *consumer) consume(stream, output string) (err error) {
 	if c.GPU == nil && len(c.chain.Kernels) > 0 {
 		return command.Unmetf("--process kernel needs a GPU, but the ring is in host memory")
 	}
-	options := c.subscribeOptions(output)
+	options := stageopts.Subscribe(c.Flags.Values)
+	if c.keepsAll(output) {
+		options = append(options, stages.KeepAll())
+	}
+	if c.GPU != nil {
+		options = append(options, stages.OnGPU(c.GPU.Info().Index))
+	}
 	sink, err := c.openOutput(output)
 	if err != nil {
 		return err

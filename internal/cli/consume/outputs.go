@@ -27,24 +27,26 @@ type output struct {
 	extensions []string
 	help       string
 	takes      []string // the kinds of frames; nil for any
-	// open creates a sink for frames in host memory. It must open its files with c.create, or reserve them with c.Files.Reserve.
-	open func(c *consumer, path string) (pipeline.Sink, error)
+	// open sets o.sink or o.choose, for frames in host memory. It must open its files with c.create, or reserve them
+	// with c.Files.Reserve.
+	open func(c *consumer, path string, o *outputSink) error
 }
 
 var outputs = []output{
 	{[]string{".y4m"}, "Y4M video", []string{video.Kind}, toFile(video.WriteY4M)},
-	{endpoint.SigMFExtensions, "a SigMF recording of IQ samples; out.sigmf is an archive", []string{radar.IQKind}, writeSigMF},
-	{[]string{".npy"}, "a NumPy array, frames × shape; batches and IQ are joined along their first axis", nil, writeNPY},
+	{endpoint.SigMFExtensions, "a SigMF recording of IQ samples; out.sigmf is an archive", []string{radar.IQKind}, openSigMF},
+	{[]string{".npy"}, "a NumPy array, frames × shape; batches and IQ are joined along their first axis", nil, openNPY},
 	{[]string{".jsonl"}, "detections, a line for each frame", []string{radar.DetectionsKind}, toFile(radar.WriteJSONL)},
-	{[]string{".png"}, "the newest picture or range-Doppler map, or a waterfall of spectra", []string{video.Kind, radar.MapKind, radar.SpectrumKind}, writePNG},
+	{[]string{".png"}, "the newest picture or range-Doppler map, or a waterfall of spectra", []string{video.Kind, radar.MapKind, radar.SpectrumKind}, openPNG},
 	{[]string{".raw", ".bin", ".yuv"}, "the frames' bytes, one after another; also .bin and .yuv", nil, toFile(stages.WriteRaw)},
 }
 
 func describeOutputs() (text string) {
+	const row = "  %-22s %s\n"
 	for _, out := range outputs {
-		text += command.HelpLine("out"+out.extensions[0], out.help)
+		text += fmt.Sprintf(row, "out"+out.extensions[0], out.help)
 	}
-	return text + command.HelpLine("-", "standard output: Y4M for YUV video, JSON lines for detections, else the frames' bytes")
+	return text + fmt.Sprintf(row, "-", "standard output: Y4M for YUV video, JSON lines for detections, else the frames' bytes")
 }
 
 // openOutput returns the sink for an OUTPUT, or nil for none.
@@ -52,33 +54,27 @@ func (c *consumer) openOutput(path string) (*outputSink, error) {
 	if path == "" {
 		return nil, nil
 	}
+	sink, kind, suitable := &outputSink{files: &c.Files}, c.chain.Kind, "a .npy file"
+	if kind == radar.DetectionsKind {
+		suitable = "a .jsonl file"
+	}
 	var extensions []string
 	for _, out := range outputs {
-		extensions = append(extensions, out.extensions[0])
-		if !endpoint.HasExtension(path, out.extensions...) {
-			continue
+		switch {
+		case !endpoint.HasExtension(path, out.extensions...):
+			extensions = append(extensions, out.extensions[0])
+		case kind != "" && out.takes != nil && !slices.Contains(out.takes, kind):
+			return nil, command.Usagef("%s takes %s frames, but --process gives %s frames: write them to %s", path, strings.Join(out.takes, " or "), kind, suitable)
+		case kind == radar.DetectionsKind && out.takes == nil:
+			return nil, command.Usagef("%s cannot say how many detections each frame has: write them to %s", path, suitable)
+		default:
+			return sink, out.open(c, path, sink)
 		}
-		if kind := c.chain.Kind; kind != "" && out.takes != nil && !slices.Contains(out.takes, kind) {
-			return nil, command.Usagef("%s takes %s frames, but --process gives %s frames: write them to %s", path, strings.Join(out.takes, " or "), kind, suitableFile(kind))
-		}
-		if c.chain.Kind == radar.DetectionsKind && out.takes == nil {
-			return nil, command.Usagef("%s cannot say how many detections each frame has: write them to %s", path, suitableFile(c.chain.Kind))
-		}
-		sink, err := out.open(c, path)
-		return &outputSink{files: &c.Files, sink: sink}, err
 	}
 	if info, err := os.Stat(path); path != "-" && (err != nil || info.Mode().IsRegular() || info.IsDir()) {
 		return nil, command.Usagef("cannot tell what to write to %s: end its name with one of %s", path, strings.Join(extensions, " "))
 	}
-	f, err := c.create(path)
-	return &outputSink{files: &c.Files, stream: f}, err
-}
-
-func suitableFile(kind string) string {
-	if kind == radar.DetectionsKind {
-		return "a .jsonl file"
-	}
-	return "a .npy file"
+	return sink, openStream(c, path, sink)
 }
 
 // An outputSink wraps an output's sink, and moves the new files into place after the first frame is written. So a run
@@ -86,16 +82,18 @@ func suitableFile(kind string) string {
 type outputSink struct {
 	files   *outfile.Set
 	sink    pipeline.Sink
-	stream  *os.File // a pipe or a device, for which the first frame's format chooses the sink
+	choose  func(pipeline.Input) (pipeline.Sink, error) // if set, the first frame's format decides the sink
 	written atomic.Bool
 	writes  atomic.Uint64 // counts the start and the end of each write, so it is odd during a write
 }
 
 func (o *outputSink) Name() string { return "output" }
 
-func (o *outputSink) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	if o.stream != nil && !o.written.Load() {
-		o.sink = streamSink(o.stream, env.Inputs()[0].Format)
+func (o *outputSink) OpenSink(ctx context.Context, env *pipeline.Env) (_ pipeline.Handler, err error) {
+	if o.choose != nil && !o.written.Load() {
+		if o.sink, err = o.choose(env.Inputs()[0]); err != nil {
+			return nil, err
+		}
 	}
 	write, err := o.sink.OpenSink(ctx, env)
 	return func(ctx context.Context, f pipeline.Frame) error {
@@ -135,16 +133,6 @@ func (o *outputSink) abandonIfStuck(ctx context.Context, abandon context.CancelC
 	}
 }
 
-func streamSink(w io.Writer, f pipeline.Format) pipeline.Sink {
-	if l, err := video.LayoutOf(f); err == nil && l.Pixels != video.RGB24 && l.Pixels != video.BGR24 {
-		return video.WriteY4M(w)
-	}
-	if f.Kind == radar.DetectionsKind {
-		return radar.WriteJSONL(w)
-	}
-	return stages.WriteRaw(w)
-}
-
 // create opens an output file, which is closed when the command ends. "-" is standard output.
 func (c *consumer) create(path string) (*os.File, error) {
 	if path == "-" && term.IsTerminal(int(os.Stdout.Fd())) {
@@ -160,50 +148,54 @@ func (c *consumer) create(path string) (*os.File, error) {
 	return f, err
 }
 
-func toFile(write func(io.Writer) pipeline.Sink) func(*consumer, string) (pipeline.Sink, error) {
-	return func(c *consumer, path string) (pipeline.Sink, error) {
+func toFile(write func(io.Writer) pipeline.Sink) func(*consumer, string, *outputSink) error {
+	return func(c *consumer, path string, o *outputSink) error {
 		f, err := c.create(path)
-		return write(f), err
+		o.sink = write(f)
+		return err
 	}
 }
 
-func writeNPY(c *consumer, path string) (pipeline.Sink, error) {
+func openNPY(c *consumer, path string, o *outputSink) error {
 	f, err := c.create(path)
-	return stages.WriteNPY(f), err
+	o.sink = stages.WriteNPY(f)
+	return err
 }
 
-func writeSigMF(c *consumer, path string) (pipeline.Sink, error) {
+func openSigMF(c *consumer, path string, o *outputSink) error {
+	o.sink = radar.WriteSigMF(path)
 	if endpoint.HasExtension(path, ".sigmf") {
-		return radar.WriteSigMF(path), c.Files.Reserve(path)
+		return c.Files.Reserve(path)
 	}
 	base := strings.TrimSuffix(path, filepath.Ext(path))
-	return radar.WriteSigMF(path), c.Files.Reserve(base+".sigmf-meta", base+".sigmf-data")
+	return c.Files.Reserve(base+".sigmf-meta", base+".sigmf-data")
 }
 
-func writePNG(c *consumer, path string) (pipeline.Sink, error) {
-	return &pngSink{path: path}, c.Files.Reserve(path)
-}
-
-// A pngSink draws a picture or a heat map, depending on the first frame's format.
-type pngSink struct {
-	path  string
-	sink  pipeline.Sink
-	drawn bool
-}
-
-func (s *pngSink) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	switch in := env.Inputs()[0]; {
-	case s.drawn:
-	case in.Format.Kind == video.Kind:
-		s.sink = video.WritePNG(s.path)
-	case in.Format.Kind == radar.MapKind || in.Format.Kind == radar.SpectrumKind:
-		s.sink = radar.WritePNG(s.path)
-	default:
+// openPNG draws a picture or a heat map.
+func openPNG(c *consumer, path string, o *outputSink) error {
+	o.choose = func(in pipeline.Input) (pipeline.Sink, error) {
+		switch in.Format.Kind {
+		case video.Kind:
+			return video.WritePNG(path), nil
+		case radar.MapKind, radar.SpectrumKind:
+			return radar.WritePNG(path), nil
+		}
 		return nil, in.Mismatch("video, range-Doppler maps or spectra (for radar add --process range-doppler, and for IQ --process spectrum)")
 	}
-	draw, err := s.sink.OpenSink(ctx, env)
-	return func(ctx context.Context, f pipeline.Frame) error {
-		s.drawn = true
-		return draw(ctx, f)
-	}, err
+	return c.Files.Reserve(path)
+}
+
+// openStream writes to a pipe or a device, whose name does not say what it takes.
+func openStream(c *consumer, path string, o *outputSink) error {
+	f, err := c.create(path)
+	o.choose = func(in pipeline.Input) (pipeline.Sink, error) {
+		if l, err := video.LayoutOf(in.Format); err == nil && l.Pixels != video.RGB24 && l.Pixels != video.BGR24 {
+			return video.WriteY4M(f), nil
+		}
+		if in.Format.Kind == radar.DetectionsKind {
+			return radar.WriteJSONL(f), nil
+		}
+		return stages.WriteRaw(f), nil
+	}
+	return err
 }

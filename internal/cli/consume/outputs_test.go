@@ -20,9 +20,9 @@ import (
 func record(t *testing.T, name string, formats ...pipeline.Format) []byte {
 	t.Helper()
 	c, path := &consumer{Endpoint: endpoint.Endpoint{Drain: t.Context()}}, filepath.Join(t.TempDir(), name)
-	var sink *outputSink
+	sink := &outputSink{files: &c.Files}
 	if name == "stream" {
-		sink = &outputSink{files: &c.Files, stream: testenv.Must(c.create(path))}
+		testenv.NoError(t, openStream(c, path, sink))
 	} else {
 		sink = testenv.Must(c.openOutput(path))
 	}

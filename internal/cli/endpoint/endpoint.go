@@ -65,7 +65,7 @@ func (e *Endpoint) AddFlags(f *command.Flags) {
 	command.Number(f, &e.Duration, "duration", 0, config.NoLimit, "stop this `TIME` after the first frame, such as 10s")
 	f.StringVar(&e.report, "report", "", "write the summary to `FILE` as JSON; - is standard output")
 	f.StringVar(&e.graph, "graph", "", "at the end, write the pipeline to `FILE` as a Mermaid graph that shows each memory and copy")
-	f.Metrics(&e.metrics)
+	f.StringVar(&e.metrics, "metrics", "", telemetry.ListenHelp)
 	f.BoolVarP(&e.Quiet, "quiet", "q", false, "log only warnings and errors")
 	f.Options(config.NATSOptions...)
 }
@@ -116,14 +116,9 @@ func (e *Endpoint) write(d *outfile.Document, contents []byte) error {
 	return d.Write(ctx, contents)
 }
 
-// A Server is a NATS server that a producer starts if there is none at the default address.
-type Server interface {
-	Start()
-	Close()
-}
-
-// Connect starts tracing and metrics, connects to NATS, and returns an empty pipeline. A consumer's server is nil.
-func (e *Endpoint) Connect(role string, server Server) (*nats.Conn, *pipeline.Pipeline, error) {
+// Connect starts tracing and metrics, connects to NATS, and returns an empty pipeline. A producer gives embed, which
+// starts a NATS server if there is none at the default address. A consumer gives nil.
+func (e *Endpoint) Connect(role string, embed func()) (*nats.Conn, *pipeline.Pipeline, error) {
 	log := e.Console.Logger
 	c := telemetry.Config{
 		Service: "penstock-" + role, Log: log, Listen: e.metrics,
@@ -139,17 +134,13 @@ func (e *Endpoint) Connect(role string, server Server) (*nats.Conn, *pipeline.Pi
 	if e.GPU != nil {
 		c.GPU = e.GPU.Info().UUID
 	}
-	t, err := command.StartTelemetry(c)
+	t, err := telemetry.Start(c)
 	if err != nil {
 		return nil, nil, err
 	}
 	e.OnClose(func() error { t.Stop(); return nil })
 
-	client := natsclient.Config{Name: "penstock " + role + " " + e.stream, Log: log, ReceiveOnly: server == nil}
-	if server != nil {
-		client.Embed = server.Start
-		e.OnClose(func() error { server.Close(); return nil })
-	}
+	client := natsclient.Config{Name: "penstock " + role + " " + e.stream, Log: log, ReceiveOnly: embed == nil, Embed: embed}
 	if err := client.Load(e.Flags.Values, os.Getenv); err != nil {
 		return nil, nil, err
 	}

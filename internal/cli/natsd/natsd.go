@@ -1,5 +1,5 @@
-// Package natsd runs a NATS server in this process: for anyone (natsd.go), for this user only (private.go), or as a producer's
-// fallback when no server is running (embedded.go). Only commands and tests import it.
+// Package natsd runs a NATS server in this process: for anyone (natsd.go), or for this user only (private.go), as a
+// producer does when no server is running. Only commands and tests import it.
 package natsd
 
 import (

@@ -23,7 +23,7 @@ func (slowAuthentication) Check(server.ClientAuthentication) bool {
 func TestAClientWaitsForAServerThatIsSlowToAdmitIt(t *testing.T) {
 	s := testenv.Must(Start(&server.Options{Host: "127.0.0.1", CustomClientAuthentication: slowAuthentication{}}))
 	defer s.Shutdown()
-	testenv.Must((&natsclient.Config{URL: s.ClientURL()}).Dial(nil)).Close()
+	testenv.Must((&natsclient.Config{URL: s.ClientURL()}).Dial()).Close()
 }
 
 func TestStartReportsAPortThatIsInUse(t *testing.T) {

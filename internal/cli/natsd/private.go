@@ -3,12 +3,15 @@ package natsd
 import (
 	"log/slog"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
 	"golang.org/x/time/rate"
 
 	"github.com/penstock-go/penstock/internal/host/sockowner"
+	"github.com/penstock-go/penstock/internal/stream/natsclient"
 )
 
 // StartPrivate starts a server on a loopback address that admits only this user and root. It checks who owns each client's
@@ -49,4 +52,40 @@ func (o *ownUserOnly) Check(client server.ClientAuthentication) bool {
 		})
 	}
 	return err == nil
+}
+
+// Embedded is a private server that a producer runs at NATS's default address if no other server is there. Of several
+// producers, the one that binds the port runs it. It is safe for concurrent use.
+type Embedded struct {
+	Log *slog.Logger
+
+	mu      sync.Mutex
+	running *server.Server
+	closed  bool
+}
+
+// Start starts the server, unless it is running, it has been closed, or another process has the port.
+func (e *Embedded) Start() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.running != nil || e.closed {
+		return
+	}
+	s, err := startPrivate(&server.Options{Host: "127.0.0.1", Port: nats.DefaultPort, ServerName: natsclient.EmbeddedName}, e.Log)
+	if err != nil {
+		e.Log.Debug("this process does not embed a NATS server", "reason", err.Error())
+		return
+	}
+	e.running = s
+	e.Log.Info("no NATS server was running, so this process embeds one, for this user on this host only", "url", nats.DefaultURL)
+}
+
+// Close stops the server, and makes Start do nothing.
+func (e *Embedded) Close() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.closed = true
+	if e.running != nil {
+		e.running.Shutdown()
+	}
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/packet"
@@ -46,14 +47,13 @@ func (p *producer) addFlags(f *command.Flags) {
 
 func (p *producer) addInputFlags(f *command.Flags) {
 	p.incomplete, p.window = "drop", packet.DefaultWindow
-	f.IntVar(&p.frameBytes, "frame-bytes", 0, "make frames of `N` bytes, if the input does not give a size; by default 1 MiB for the pattern")
+	command.Number(f, &p.frameBytes, "frame-bytes", 1, gpuring.MaxSlotSize, "make frames of `N` bytes, if the input does not give a size; by default 1 MiB for the pattern")
 	f.StringVar(&p.videoLayout, "video-layout", "", "the `WxH:PIXELS` of raw video or pattern:video, such as 1920x1080:uyvy or 3840x2160:v210:bt2020:fps=50")
 
 	f.StringVar(&p.radarCfg, "radar-cfg", "", "the TI mmWave .cfg `FILE` that the radar ran with")
 	f.IntVar(&p.radarLanes, "radar-lanes", 0, "the radar's samples came over `N` lanes: 2 or 4, or 1 for plain I/Q pairs; by default taken from the .cfg")
 	f.Choice(&p.radarOrder, "radar-order", []string{"iq", "qi"}, "the `ORDER` of the radar's samples, iq or qi; by default taken from the .cfg")
-	f.StringVar(&p.radarEncoding, "radar-encoding", "", "`HOW` the capture card stored the samples: two-lanes-in-four, offset-binary, big-endian, or twos-complement to skip the check")
-	f.Suggest("radar-encoding", adcwords.Encodings...)
+	f.Choice(&p.radarEncoding, "radar-encoding", adcwords.Encodings, "`HOW` the capture card stored the samples: two-lanes-in-four, offset-binary, big-endian, or twos-complement to skip the check")
 
 	f.Choice(&p.protocol, "protocol", []string{"dca1000", "vita49", "difi", "rtp"}, "the packets' `PROTOCOL`: dca1000, vita49 (or difi) or rtp; --radar-cfg implies dca1000, and --sdp implies rtp")
 	f.StringVar(&p.sdp, "sdp", "", "the SDP `FILE` that describes RTP video")

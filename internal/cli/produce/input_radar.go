@@ -3,12 +3,9 @@ package produce
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/penstock-go/penstock/internal/cli/command"
-	"github.com/penstock-go/penstock/internal/cli/endpoint"
 	"github.com/penstock-go/penstock/internal/host/interrupt"
-	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages/radar"
 )
@@ -51,10 +48,8 @@ func (p *producer) recordedProfile() (radar.Profile, error) {
 		return profile, err
 	}
 	const lanes = "--radar-lanes (2 for an xWR16xx, 18xx or 68xx; 4 for an xWR12xx or 14xx)"
-	profile.Encoding = radar.Encoding(strings.ToLower(p.radarEncoding))
+	profile.Encoding = radar.Encoding(p.radarEncoding)
 	switch {
-	case profile.Encoding != "" && !slices.Contains(adcwords.Encodings, string(profile.Encoding)):
-		return profile, command.Usagef("--radar-encoding %s: choose one of %s", p.radarEncoding, strings.Join(adcwords.Encodings, ", "))
 	case profile.Encoding == radar.OffsetBinary && !p.Flags.Changed("radar-lanes"):
 		return profile, command.Usagef("--radar-encoding offset-binary needs --radar-lanes, as a TSW1400's order is not the DCA1000's: it is 1 for an xWR16xx or 68xx")
 	case profile.OrderUnknown && profile.Real:
@@ -83,7 +78,7 @@ func (p *producer) radarOptions() []radar.SourceOption {
 	return options
 }
 
-func openRadarScene(p *producer) (pipeline.Source, error) {
+func (p *producer) openRadarScene() (pipeline.Source, error) {
 	if err := p.takesOnly("pattern:radar", "radar-cfg", "radar-lanes", "radar-order"); err != nil {
 		return nil, err
 	}
@@ -99,14 +94,7 @@ func openRadarScene(p *producer) (pipeline.Source, error) {
 	return radar.Pattern(scene, p.radarOptions()...), nil
 }
 
-func isADC(p *producer, arg string) bool {
-	return p.radarCfg != "" && !endpoint.HasExtension(arg, ".y4m") || endpoint.HasExtension(arg, ".bin") && p.videoLayout == ""
-}
-
-func openADC(p *producer, path string) (pipeline.Source, error) {
-	if p.radarCfg == "" {
-		return nil, command.Usagef("%s does not say what it holds: add --radar-cfg with the .cfg that the radar ran, or --video-layout", path)
-	}
+func (p *producer) openADC(path string) (pipeline.Source, error) {
 	if err := p.takesOnly("a radar recording", "radar-cfg", "radar-lanes", "radar-order", "radar-encoding", "incomplete"); err != nil {
 		return nil, err
 	}
@@ -119,16 +107,5 @@ func openADC(p *producer, path string) (pipeline.Source, error) {
 		return nil, err
 	}
 	f, err := p.openFile(path)
-	if err != nil {
-		return nil, err
-	}
-	return radar.ReadADC(f, profile, options...), nil
-}
-
-func isSigMF(_ *producer, arg string) bool {
-	return endpoint.HasExtension(arg, endpoint.SigMFExtensions...)
-}
-
-func openSigMF(p *producer, path string) (pipeline.Source, error) {
-	return radar.ReadSigMF(path, p.radarOptions()...), p.takesOnly("a SigMF recording", "frame-bytes")
+	return radar.ReadADC(f, profile, options...), err
 }

@@ -18,11 +18,10 @@ import (
 	"github.com/penstock-go/penstock/stages/radar"
 )
 
-func isUDP(_ *producer, arg string) bool { return strings.HasPrefix(strings.ToLower(arg), "udp:") }
-func isSDP(_ *producer, arg string) bool { return endpoint.HasExtension(arg, ".sdp") }
+func isUDP(arg string) bool { return strings.HasPrefix(strings.ToLower(arg), "udp:") }
 
 // isPacketCapture reads the start of a regular file to find out. It cannot do that with a pipe, which would lose the bytes.
-func isPacketCapture(p *producer, arg string) bool {
+func (p *producer) isPacketCapture(arg string) bool {
 	if endpoint.HasExtension(strings.TrimSuffix(arg, ".gz"), ".pcap", ".pcapng", ".cap") || arg == "-" && (p.protocol != "" || p.sdp != "") {
 		return true
 	}
@@ -103,7 +102,7 @@ func (p *producer) session() (s capture.Session, err error) {
 // ParseUDP returns the ADDR:PORT of udp://ADDR:PORT. It also accepts a bare ADDR:PORT, and ffmpeg's udp://@ADDR:PORT.
 func ParseUDP(arg string) (string, packet.Flow, error) {
 	address := arg
-	if isUDP(nil, arg) {
+	if isUDP(arg) {
 		address = strings.TrimRight(strings.TrimLeft(arg[len("udp:"):], "/@"), "/")
 	}
 	flow, err := packet.ParseFlow(address)
@@ -119,7 +118,7 @@ func ParseUDP(arg string) (string, packet.Flow, error) {
 func (p *producer) packetSource(arg string) (from capture.Packets, err error) {
 	address := ":0" // port 0 selects the protocol's default
 	var flow packet.Flow
-	if isUDP(p, arg) {
+	if isUDP(arg) {
 		address, flow, err = ParseUDP(arg)
 	}
 	switch sdpMayGiveGroup := p.sdp != "" && !flow.Address.IsValid(); {
@@ -151,9 +150,8 @@ func (p *producer) packetSource(arg string) (from capture.Packets, err error) {
 	return from.JoinOn(p.joinOn), nil
 }
 
-func openSensor(p *producer, arg string) (pipeline.Source, error) {
-	p.liveSensor = isUDP(p, arg) || isSDP(p, arg)
-	if isSDP(p, arg) {
+func (p *producer) openSensor(arg string) (pipeline.Source, error) {
+	if endpoint.HasExtension(arg, ".sdp") {
 		if p.sdp != "" {
 			return nil, command.Usagef("--sdp does not apply: the input is an SDP file itself")
 		}

@@ -2,7 +2,7 @@
 //
 //	produce.go  runs the pipeline, and summarizes the run
 //	flags.go    the flags
-//	inputs.go   the table of inputs, and the test patterns; input_*.go open the others
+//	inputs.go   chooses the input, and opens patterns and video; input_*.go open radar recordings and sensors
 //	live.go     paces the input, and warns if a pipe is read too slowly
 package produce
 
@@ -15,7 +15,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/endpoint"
 	"github.com/penstock-go/penstock/internal/cli/natsd"
@@ -34,7 +33,6 @@ type producer struct {
 	piped  bool // the input is not a regular file, so its writer sets the pace
 
 	// An input sets these when it opens.
-	endless    bool              // it never ends by itself
 	sensor     *capture.Receiver // nil unless it consists of packets
 	liveSensor bool              // the packets come from the network
 }
@@ -45,7 +43,7 @@ func Command(name string) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   strings.TrimPrefix(name, "penstock ") + " STREAM INPUT",
 		Short: "Publish frames as a stream",
-		Long:  "Publishes frames as a stream, which consumers on any host can join.\n\nINPUT is one of:\n" + describeInputs() + command.ExitCodesHelp,
+		Long:  "Publishes frames as a stream, which consumers on any host can join.\n\n" + inputsHelp + command.ExitCodesHelp,
 		Example: fmt.Sprintf("  %[1]s site.cam0 clip.y4m\n"+
 			"  ffmpeg -i movie.mp4 -f yuv4mpegpipe - | %[1]s site.cam0 -\n"+
 			"  ffmpeg -f v4l2 -i /dev/video0 -pix_fmt yuv420p -f yuv4mpegpipe - | %[1]s site.cam0 - --live\n"+
@@ -58,14 +56,11 @@ func Command(name string) *cobra.Command {
 }
 
 func (p *producer) produce(stream, input string) (err error) {
-	if p.Flags.Changed("frame-bytes") && (p.frameBytes < 1 || p.frameBytes > gpuring.MaxSlotSize) {
-		return command.Usagef("--frame-bytes %d: a frame holds from 1 byte to 1 GiB (%d)", p.frameBytes, gpuring.MaxSlotSize)
-	}
-	if (p.verify || p.Flags.Changed("first-sequence")) && !isPattern(input) {
+	if (p.verify || p.Flags.Changed("first-sequence")) && !strings.EqualFold(input, "pattern") {
 		return command.Usagef("--verify and --first-sequence need the input `pattern`, not %s", input)
 	}
 	p.slots, p.frames = config.Get[int](p.Flags.Values, config.Slots), config.Get[uint64](p.Flags.Values, config.Frames)
-	if !isAnyPattern(p, input) {
+	if !isPattern(input) {
 		p.Files.Input("the input", input)
 		p.piped = endpoint.IsPipe(input, os.Stdin)
 	}
@@ -79,7 +74,9 @@ func (p *producer) produce(stream, input string) (err error) {
 	if err != nil {
 		return err
 	}
-	nc, graph, err := p.Connect("producer", &natsd.Embedded{Log: p.Console.Logger})
+	server := &natsd.Embedded{Log: p.Console.Logger}
+	p.OnClose(func() error { server.Close(); return nil })
+	nc, graph, err := p.Connect("producer", server.Start)
 	if err != nil {
 		return err
 	}
@@ -87,9 +84,10 @@ func (p *producer) produce(stream, input string) (err error) {
 	if p.GPU != nil {
 		node = node.Then(stages.ToGPU(p.GPU.Info().Index))
 	}
+	endless := isPattern(input) || p.loop
 	options := stageopts.Publish(p.Flags.Values)
 	// If nothing paces or limits an endless input, it would use a whole core while there is no consumer.
-	if (p.endless || p.loop) && p.frames == 0 && p.Duration == 0 && p.fps == 0 && !p.live {
+	if endless && p.frames == 0 && p.Duration == 0 && p.fps == 0 && !p.live {
 		options = append(options, stages.PauseWhenAlone())
 	}
 	publisher := stages.Publish(nc, stream, options...)
@@ -101,7 +99,7 @@ func (p *producer) produce(stream, input string) (err error) {
 		return command.Progress{Frames: r.Frames, Bytes: r.Bytes, Detail: fmt.Sprintf("%d consumers", len(streaming))}
 	})
 	r := publisher.Report()
-	if (p.endless || p.loop) && p.Drain.Err() != nil && p.Duration == 0 && errors.Is(err, stages.ErrFramesMissing) {
+	if endless && p.Drain.Err() != nil && p.Duration == 0 && errors.Is(err, stages.ErrFramesMissing) {
 		err = nil // an endless stream has no end that a consumer could miss, and each consumer's failure was logged
 	}
 	if n := len(r.Consumers); err == nil && n > 0 && p.Drain.Err() == nil &&

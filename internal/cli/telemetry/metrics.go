@@ -17,9 +17,6 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// A metricProducer computes the metrics from running totals at each collection, so they cost nothing on the hot path.
-type metricProducer struct{ *Telemetry }
-
 type metric struct{ name, unit, description string }
 
 var (
@@ -48,26 +45,27 @@ var initialCauses = map[string][]string{
 
 var initialGroupCauses = []string{"no_credit", "link_busy", "link_down"}
 
-// Produce implements the SDK's Producer.
-func (p metricProducer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
-	b := &builder{start: p.started, now: time.Now(), index: map[metric]int{}}
+// Produce implements the SDK's Producer. It computes the metrics from running totals at each collection, so they cost
+// nothing on the hot path.
+func (t *Telemetry) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
+	b := &builder{start: t.started, now: time.Now(), index: map[metric]int{}}
 	var lost uint64
-	for _, e := range p.Ends() {
+	for _, e := range t.Ends() {
 		labels := []attribute.KeyValue{
 			attribute.String("stream", e.Stream), attribute.String("role", control.Printable(e.Role, 16)),
 			attribute.String("host", control.Printable(e.Process.Host, 64)),
 		}
 		lost += e.SpansLost
-		if p.Remote {
+		if t.Remote {
 			labels = append(labels, attribute.Int("pid", e.Process.PID), attribute.String("end", fmt.Sprintf("%016x", uint64(e.ID))))
 		}
 		b.addEnd(&e, slices.Clip(labels))
 	}
-	if p.spans != nil {
-		b.count(lostSpans, float64(lost+p.spans.lost.Load()))
+	if t.spans != nil {
+		b.count(lostSpans, float64(lost+t.spans.lost.Load()))
 	}
-	if !p.Remote {
-		p.hardware.addTo(b)
+	if !t.Remote {
+		t.hardware.addTo(b)
 	}
 	return []metricdata.ScopeMetrics{{Scope: instrumentation.Scope{Name: "github.com/penstock-go/penstock"}, Metrics: b.metrics}}, nil
 }

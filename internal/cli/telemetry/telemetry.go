@@ -5,7 +5,6 @@ package telemetry
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -29,13 +28,14 @@ import (
 	"go.opentelemetry.io/otel/sdk/resource"
 	"golang.org/x/time/rate"
 
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// ErrSetting is wrapped by the errors for an invalid environment variable or listen address.
-var ErrSetting = errors.New("bad telemetry setting")
+// ListenHelp is the help for --metrics, the flag that sets [Config.Listen].
+const ListenHelp = "serve Prometheus metrics on `[HOST:]PORT`; without a host, on loopback"
 
 // Config says what a command exports.
 type Config struct {
@@ -64,7 +64,8 @@ type Telemetry struct {
 	stopTimer atomic.Pointer[time.Timer] // ends Stop's wait; each exported batch restarts it
 }
 
-// Start starts the exporters that the environment and the configuration request.
+// Start starts the exporters that the environment and the configuration request. An invalid setting gives a
+// [*config.Error].
 func Start(c Config) (*Telemetry, error) {
 	t := &Telemetry{Config: c, started: time.Now(), hardware: hardware{uuid: c.GPU, ports: "/sys/class/infiniband"}}
 	t.lossLog.Interval = time.Minute
@@ -106,13 +107,13 @@ func protocolFor(signal string) (string, error) {
 	case strings.EqualFold(get("OTEL_SDK_DISABLED"), "true") || exporter == "none" || exporter == "" && endpoint == "":
 		return "", nil
 	case exporter != "" && exporter != "otlp":
-		return "", fmt.Errorf("%w: OTEL_%s_EXPORTER=%s: only otlp and none are supported", ErrSetting, signal, exporter)
+		return "", config.Errorf("OTEL_%s_EXPORTER=%s: only otlp and none are supported", signal, exporter)
 	case endpoint != "" && !strings.Contains(endpoint, "://") && !strings.HasPrefix(endpoint, "unix:"):
-		return "", fmt.Errorf("%w: %s must be a URL, such as http://localhost:4318", ErrSetting, variable)
+		return "", config.Errorf("%s must be a URL, such as http://localhost:4318", variable)
 	}
 	protocol := strings.ToLower(cmp.Or(get("OTEL_EXPORTER_OTLP_"+signal+"_PROTOCOL"), get("OTEL_EXPORTER_OTLP_PROTOCOL"), "http/protobuf"))
 	if protocol != "grpc" && protocol != "http/protobuf" {
-		return "", fmt.Errorf("%w: the OTLP protocol %s is not supported: use http/protobuf or grpc", ErrSetting, protocol)
+		return "", config.Errorf("the OTLP protocol %s is not supported: use http/protobuf or grpc", protocol)
 	}
 	return protocol, nil
 }
@@ -143,7 +144,7 @@ func (t *Telemetry) startExporters(traces, metrics string, res *resource.Resourc
 		if err != nil {
 			return fmt.Errorf("start the OTLP metric exporter: %w", err)
 		}
-		periodic := []sdkmetric.PeriodicReaderOption{sdkmetric.WithProducer(metricProducer{t})}
+		periodic := []sdkmetric.PeriodicReaderOption{sdkmetric.WithProducer(t)}
 		if os.Getenv("OTEL_METRIC_EXPORT_INTERVAL") == "" {
 			periodic = append(periodic, sdkmetric.WithInterval(15*time.Second))
 		}
@@ -172,7 +173,7 @@ func (e *metricExporter) Export(ctx context.Context, m *metricdata.ResourceMetri
 // serve starts the Prometheus endpoint. A port without a host listens on loopback.
 func (t *Telemetry) serve() (sdkmetric.Reader, error) {
 	registry := prometheus.NewRegistry()
-	reader, err := otelprom.New(otelprom.WithRegisterer(registry), otelprom.WithProducer(metricProducer{t}), otelprom.WithoutScopeInfo())
+	reader, err := otelprom.New(otelprom.WithRegisterer(registry), otelprom.WithProducer(t), otelprom.WithoutScopeInfo())
 	if err != nil {
 		return nil, err
 	}
@@ -182,7 +183,7 @@ func (t *Telemetry) serve() (sdkmetric.Reader, error) {
 	}
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
-		return nil, fmt.Errorf("%w: --metrics %s: %w: give a free PORT or HOST:PORT", ErrSetting, t.Listen, err)
+		return nil, config.Errorf("--metrics %s: %v: give a free PORT or HOST:PORT", t.Listen, err)
 	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true, MaxRequestsInFlight: 4, ErrorHandling: promhttp.ContinueOnError}))

@@ -2,6 +2,7 @@ package watch
 
 import (
 	"cmp"
+	"context"
 	"embed"
 	"encoding/json"
 	"io/fs"
@@ -10,8 +11,10 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/host/sockowner"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 )
@@ -29,9 +32,34 @@ func IsLoopback(host string) bool {
 	return strings.EqualFold(host, "localhost") || net.ParseIP(strings.Trim(host, "[]")).IsLoopback()
 }
 
-// ServeHTTP serves the page and its data. It refuses cross-site requests for data, and host names other than loopback ones,
-// which prevents DNS rebinding.
-func (w *Watcher) ServeHTTP(out http.ResponseWriter, r *http.Request) {
+// Serve serves the page until ctx ends.
+func (w *Watcher) Serve(ctx context.Context, listener net.Listener) error {
+	if !sockowner.Supported {
+		w.Log.Warn("this system does not say who owns a socket, so every user of this host can open the page")
+	}
+	server := &http.Server{Handler: http.HandlerFunc(w.serveRequest), ConnContext: withPeerCheck, ReadHeaderTimeout: 10 * time.Second}
+	defer context.AfterFunc(ctx, func() { server.Close() })()
+	if err := server.Serve(listener); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+type peerCheck struct{}
+
+// withPeerCheck adds a function that checks the connection's owner. The check runs once, on the first request.
+// A forwarded connection belongs to the user who logged in with ssh -L.
+func withPeerCheck(ctx context.Context, c net.Conn) context.Context {
+	return context.WithValue(ctx, peerCheck{}, sync.OnceValue(func() error { return sockowner.CheckPeer(c.LocalAddr(), c.RemoteAddr()) }))
+}
+
+// serveRequest refuses the host's other users, as the page shows frames with this user's NATS credentials. It also refuses
+// cross-site requests for data, and host names other than loopback ones, which prevents DNS rebinding.
+func (w *Watcher) serveRequest(out http.ResponseWriter, r *http.Request) {
+	if err := r.Context().Value(peerCheck{}).(func() error)(); err != nil && sockowner.Supported {
+		http.Error(out, "This page is only for the user who runs `penstock watch`, and for root: "+err.Error(), http.StatusForbidden)
+		return
+	}
 	host, _, err := net.SplitHostPort(r.Host)
 	if err != nil {
 		host = r.Host

@@ -123,10 +123,9 @@ func (w *Watcher) poll() {
 		for _, name := range names {
 			group.Go(func() error { return w.ask(name) })
 		}
+		problem = ""
 		if err := group.Wait(); err != nil {
 			problem = err.Error()
-		} else {
-			problem = ""
 		}
 	}
 	w.mu.Lock()

@@ -25,7 +25,7 @@ import (
 )
 
 // Dial connects once. The given options override the Config's own. Its error gives advice, and contains no secrets.
-func (c *Config) Dial(options []nats.Option) (*nats.Conn, error) {
+func (c *Config) Dial(options ...nats.Option) (*nats.Conn, error) {
 	nc, err := c.dialOrPin(slices.Concat(c.options, options))
 	if err != nil {
 		return nil, c.explain(err)
@@ -36,7 +36,7 @@ func (c *Config) Dial(options []nats.Option) (*nats.Conn, error) {
 // DialOrWait is Dial, except when no URL was given and no server is at the default address. Then it starts one, if
 // Embed is set, and retries until the timeout, which is 30 seconds if it is 0.
 func (c *Config) DialOrWait(ctx context.Context, timeout time.Duration) (*nats.Conn, error) {
-	nc, err := c.Dial(nil)
+	nc, err := c.Dial()
 	if c.URL != "" || !isAbsent(err) {
 		return nc, err
 	}
@@ -47,7 +47,7 @@ func (c *Config) DialOrWait(ctx context.Context, timeout time.Duration) (*nats.C
 		if c.Embed != nil {
 			c.Embed() // on every attempt, as another producer's server may have started and ended meanwhile
 		}
-		if nc, err = c.Dial(nil); isAbsent(err) {
+		if nc, err = c.Dial(); isAbsent(err) {
 			return nil, err
 		}
 		return nil, nil

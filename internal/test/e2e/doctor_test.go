@@ -101,7 +101,7 @@ func TestDoctorMistakes(t *testing.T) {
 		"--once":                 "goes with --serve",
 		"--from x --memory host": "does not go with --from",
 		"--memory gpu:x":         "choose auto",
-		"--require speed":        "only requirement",
+		"--require speed":        "only choice is zero-copy",
 		"--gid-index -1":         "from 0",
 		"--save /nowhere/f.json": "no folder",
 	} {

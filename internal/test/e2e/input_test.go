@@ -45,7 +45,7 @@ func TestMistakesGetOneMessageAndTheirExitCode(t *testing.T) {
 		{"producer site/cam pattern", 2, "bad stream name"},
 		{"consumer site.*", 2, "bad stream name"},
 		{"producer s", 2, "a stream's name and an input"},
-		{"producer s pattern --frame-bytes 1073741825", 2, "1 GiB"},
+		{"producer s pattern --frame-bytes 1073741825", 2, "from 1 to 1073741824"},
 		{"producer s " + writeTemp(t, "huge.y4m", "YUV4MPEG2 W30000 H30000 C444\n"), 1, "1 GiB"},
 		{"producer s " + writeTemp(t, "text.y4m", "hello, world\n"), 1, "Y4M"},
 		{"producer s " + writeTemp(t, "empty.y4m", ""), 1, "empty"},
@@ -57,6 +57,7 @@ func TestMistakesGetOneMessageAndTheirExitCode(t *testing.T) {
 		{"consumer nobody --timeout 100ms", 1, "no producer for 100ms"},
 		{"consumer s --device nothing0", 3, "rdma"},
 		{"consumer s --policy newest", 2, "lossless, drop or latest"},
+		{"consumer s --memory=", 2, "choose auto, host"},
 		{"consumer s out.avi", 2, ".y4m"},
 		{"consumer s " + precious, 2, "--overwrite"},
 		{"consumer nobody --overwrite --timeout 100ms " + precious, 1, "no producer"},
@@ -69,6 +70,18 @@ func TestMistakesGetOneMessageAndTheirExitCode(t *testing.T) {
 	}
 	if left, _ := os.ReadDir(filepath.Dir(precious)); string(readAll(t, precious)) != "precious" || len(left) != 1 {
 		t.Errorf("a run with no frames left %v, holding %q", left, readAll(t, precious))
+	}
+}
+
+func TestEveryProgramPrintsItsCompletionScripts(t *testing.T) {
+	t.Parallel()
+	for _, program := range []string{"penstock", "producer", "consumer"} {
+		for _, shell := range []string{"bash", "zsh", "fish"} {
+			script := testenv.Must(exec.Command(proctest.Bin(t, program), "--completion", shell).Output())
+			if !strings.Contains(string(script), shell+" completion") || !strings.Contains(string(script), program) {
+				t.Errorf("%s --completion %s printed %.80q", program, shell, script)
+			}
+		}
 	}
 }
 

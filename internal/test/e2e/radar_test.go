@@ -224,7 +224,7 @@ func TestARadarRecordingIsReadCorrectlyOrRefused(t *testing.T) {
 		}
 	}
 	d.producer("udp://127.0.0.1:4098", "--radar-cfg", bare).Start().Exits(2, "no adcbufCfg line")
-	d.producer(d.path("0.bin"), "--radar-cfg", cfg, "--radar-encoding", "gray").Start().Exits(2, "choose one of two-lanes-in-four")
+	d.producer(d.path("0.bin"), "--radar-cfg", cfg, "--radar-encoding", "gray").Start().Exits(2, "choose two-lanes-in-four")
 	d.convey([]string{"pattern:radar", "--frames", "1", "--radar-cfg", bare}, "simulated.raw")
 }
 

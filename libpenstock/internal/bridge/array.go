@@ -6,6 +6,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -81,14 +82,14 @@ func (a Array) Packed() (strides [MaxDimensions]int) {
 func (a Array) check() (int, error) {
 	n := a.Type.Size()
 	if n == 0 {
-		return 0, ArgumentErrorf("a stream cannot carry elements of type %q", a.Type)
+		return 0, config.Errorf("a stream cannot carry elements of type %q", a.Type)
 	}
 	for i, length := range a.Shape[:a.Rank] {
 		switch {
 		case length < 0 || length == 0 && i > 0:
-			return 0, ArgumentErrorf("the shape %v: only the first dimension may be 0, and none may be negative", a.Shape[:a.Rank])
+			return 0, config.Errorf("the shape %v: only the first dimension may be 0, and none may be negative", a.Shape[:a.Rank])
 		case length > gpuring.MaxSlotSize || n*length > gpuring.MaxSlotSize:
-			return 0, ArgumentErrorf("the shape %v of %s: a frame may hold at most 1 GiB", a.Shape[:a.Rank], a.Type)
+			return 0, config.Errorf("the shape %v of %s: a frame may hold at most 1 GiB", a.Shape[:a.Rank], a.Type)
 		}
 		n *= max(length, 1)
 	}
@@ -96,7 +97,7 @@ func (a Array) check() (int, error) {
 		return 0, nil
 	}
 	if a.Addr == 0 {
-		return 0, ArgumentErrorf("the array's address is null")
+		return 0, config.Errorf("the array's address is null")
 	}
 	return n, nil
 }

@@ -2,6 +2,7 @@
 //
 // A pipeline calls its stages, but a C or Python program wants to make the calls itself. So each end of a stream runs
 // a pipeline of two stages in the background, and one of those stages exchanges frames with the caller.
+// A mistake in the caller's arguments is a [*config.Error].
 //
 //	bridge.go        what both ends share: options, the NATS connection and the background pipeline
 //	subscription.go  receiving
@@ -13,7 +14,6 @@ package bridge
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"maps"
 	"os"
@@ -31,16 +31,6 @@ import (
 
 // ErrTimeout says that a call's timeout has passed. The call has changed nothing, and may be made again.
 var ErrTimeout = errors.New("timed out")
-
-// An ArgumentError is an error in the caller's arguments.
-type ArgumentError struct{ error }
-
-func (e ArgumentError) Unwrap() error { return e.error }
-
-// ArgumentErrorf returns an [ArgumentError].
-func ArgumentErrorf(format string, args ...any) error {
-	return ArgumentError{fmt.Errorf(format, args...)}
-}
 
 var logOption = &config.Option{Name: "log", Parser: func(_ config.Syntax, text string) (any, error) {
 	var level slog.Level
@@ -64,7 +54,7 @@ type end struct {
 // parse checks the stream's name, and reads arguments of the form NAME=VALUE into e.values.
 func (e *end) parse(stream string, arguments []string, options []*config.Option) error {
 	if err := control.CheckName("stream", stream); err != nil {
-		return err
+		return config.Errorf("%v", err)
 	}
 	byName := map[string]*config.Option{}
 	for _, o := range options {
@@ -74,10 +64,10 @@ func (e *end) parse(stream string, arguments []string, options []*config.Option)
 	for _, argument := range arguments {
 		name, value, ok := strings.Cut(argument, "=")
 		if !ok {
-			return errors.New(`an option lacks its "=": write NAME=VALUE`) // not quoted, as it may be a secret
+			return config.Errorf(`an option lacks its "=": write NAME=VALUE`) // not quoted, as it may be a secret
 		}
 		if byName[name] == nil {
-			return fmt.Errorf("there is no option %q: choose from %s", name, strings.Join(slices.Sorted(maps.Keys(byName)), ", "))
+			return config.Errorf("there is no option %q: choose from %s", name, strings.Join(slices.Sorted(maps.Keys(byName)), ", "))
 		}
 		if err := e.values.Set(byName[name], value); err != nil {
 			return err
@@ -95,10 +85,10 @@ func (e *end) connect(role string, getenv func(string) string) (err error) {
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
 	client := natsclient.Config{Name: "penstock " + role, Log: log, ReceiveOnly: role == "consumer"}
 	if err := client.Load(e.values, getenv); err != nil {
-		return ArgumentError{err}
+		return config.Errorf("%v", err)
 	}
 	e.graph, e.done = pipeline.New(role, pipeline.WithLogger(log)), make(chan struct{})
-	e.conn, err = client.Dial(nil)
+	e.conn, err = client.Dial()
 	return err
 }
 

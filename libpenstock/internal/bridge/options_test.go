@@ -101,6 +101,15 @@ func TestEveryFrontEndAcceptsTheSameValues(t *testing.T) {
 	}
 }
 
+func TestOnlyAFlagTakesAnEmptyChoiceForTheDefault(t *testing.T) {
+	for _, o := range []*config.Option{config.Require, config.Link, config.Policy} {
+		if errs := (frontEnds{option: o}).errors(t); errs[config.Flags] != nil || errs[config.Keywords] == nil {
+			t.Errorf("an empty %s: got %v", o.Name, errs)
+		}
+	}
+	testenv.NoError(t, produce.Command("producer").ParseFlags([]string{"--protocol=", "--radar-order=", "--radar-encoding="}))
+}
+
 func TestEachFrontEndNamesAnOptionInItsOwnSyntax(t *testing.T) {
 	const advice = ": give a whole number from 0 to 255"
 	errs := frontEnds{config.TrafficClass, "300", "300", stages.TrafficClass(300)}.errors(t)

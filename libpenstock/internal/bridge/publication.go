@@ -84,7 +84,7 @@ var publishOptions = slices.Concat(sharedOptions, config.ProducerOptions, []*con
 func Publish(stream string, options []string, getenv func(string) string) (*Publication, error) {
 	p := &Publication{sendLock: make(chan struct{}, 1), requests: make(chan *outputRequest, 1)}
 	if err := p.parse(stream, options, publishOptions); err != nil {
-		return nil, ArgumentError{err}
+		return nil, err
 	}
 	p.live = config.Get[bool](p.values, liveOption)
 	p.format = pipeline.Format{
@@ -152,7 +152,7 @@ func (p *Publication) Send(a Array, stream uintptr, h Header, timeout time.Durat
 		return err
 	}
 	if p.failure.Load() != nil {
-		return ArgumentErrorf("the stream has been ended")
+		return config.Errorf("the stream has been ended")
 	}
 	if err = waitFor(ctx, p.done, nil); err != nil {
 		return err
@@ -274,7 +274,7 @@ func (p *Publication) outputFor(ctx context.Context, a Array) (*pipeline.Output,
 		f.Shape[0] = max(f.Shape[0], 1)
 		f, err := f.Complete()
 		if err != nil {
-			return nil, ArgumentError{err}
+			return nil, config.Errorf("%v", err)
 		}
 		slots := config.Get[int](p.values, config.Slots)
 		p.current = &outputRequest{config: pipeline.OutputConfig{Format: f, Memory: memory, Slots: slots, Live: p.live}, done: make(chan struct{})}

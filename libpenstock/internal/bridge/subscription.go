@@ -74,7 +74,7 @@ var subscribeOptions = slices.Concat(sharedOptions, config.ConsumerOptions, []*c
 func Subscribe(stream string, options []string, getenv func(string) string) (*Subscription, error) {
 	s := &Subscription{arrived: make(chan struct{}, 1), emptied: make(chan struct{}, 1)}
 	if err := s.parse(stream, options, subscribeOptions); err != nil {
-		return nil, ArgumentError{err}
+		return nil, err
 	}
 	s.latest, s.inGroup = config.Get[string](s.values, config.Policy) == "latest", s.values.Has(config.Group)
 	if s.values.Has(config.GPU) {
@@ -97,7 +97,7 @@ func Subscribe(stream string, options []string, getenv func(string) string) (*Su
 
 func openGPU(index int) (*gpu.Device, error) {
 	if n, err := gpu.Count(); err == nil && index >= n {
-		return nil, ArgumentErrorf("there is no GPU %d: choose from 0 to %d", index, n-1)
+		return nil, config.Errorf("there is no GPU %d: choose from 0 to %d", index, n-1)
 	}
 	return gpu.Open(index)
 }
