@@ -32,6 +32,7 @@ func TestMain(m *testing.M) {
 	path := os.Getenv(serverConfig)
 	if path == "" {
 		proctest.Main(m)
+		return
 	}
 	options, err := server.ProcessConfigFile(path)
 	if err == nil {
