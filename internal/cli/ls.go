@@ -22,7 +22,6 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
 	"github.com/penstock-go/penstock/internal/stream/status"
-	"github.com/penstock-go/penstock/stages"
 )
 
 func lsCommand() *cobra.Command {
@@ -164,7 +163,7 @@ func (streams listings) String() string {
 				label += ", group " + text(c.Group, 32)
 			}
 			if c.Path != nil && c.State == "streaming" {
-				path = stages.Path(*c.Path).String()
+				path = c.Path.String()
 			}
 			row(label, &c.End, path)
 		}
