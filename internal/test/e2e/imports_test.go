@@ -1,50 +1,132 @@
 package e2e
 
 import (
+	"os"
 	"os/exec"
-	"regexp"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
 
-// TestImportsRunOneWay holds the rules in docs/internals/architecture.md.
-func TestImportsRunOneWay(t *testing.T) {
+const (
+	module = "github.com/penstock-go/penstock/"
+	// The packages that a user's program can import.
+	public = "gpu gpuring rdma pipeline/... stages/..."
+	// Any package may import these, apart from base itself and flow.
+	lowest = "internal/base/... internal/host/... "
+)
+
+// allowedImports lists, from the top layer down, which packages of this module each package may import. The first row
+// that matches a package applies, and a package that matches none fails. docs/internals/architecture.md explains the layers.
+var allowedImports = []struct{ packages, mayImport string }{
+	// Test helpers. No other row allows them.
+	{"internal/test/... " + mocks, "..."},
+
+	{"examples/...", public},
+	{"cmd/...", "internal/cli/..."},
+	{"internal/cli/...", lowest + public + " internal/cli/... internal/config/... internal/stagekit/... internal/packet/... " +
+		"internal/stream/... internal/link/... internal/flow internal/observe/... internal/driver/..."},
+	{"libpenstock/...", lowest + public + " libpenstock/... internal/config/... internal/stream/control internal/stream/natsclient internal/driver/cuda"},
+	{"internal/config/process internal/config/stageopts", public + " internal/config internal/stagekit"},
+
+	{"stages/capture", lowest + "gpu gpuring pipeline stages/video stages/radar internal/stagekit/... internal/packet/..."},
+	{"stages/video stages/radar", lowest + "gpu gpuring pipeline internal/stagekit/... internal/packet/dca1000 internal/driver/cufft"},
+	// It reaches flow, control and the links only through internal/stream.
+	{"stages", lowest + "gpu gpuring rdma pipeline internal/stagekit internal/config internal/stream internal/stream/status " +
+		"internal/stream/natsclient internal/observe/clock internal/driver/nvrtc"},
+	{"internal/stagekit/...", lowest + "gpu pipeline internal/stagekit/..."},
+	{"internal/packet/...", lowest + "internal/packet/..."},
+
+	{"internal/stream/...", lowest + "gpu gpuring rdma pipeline pipeline/tracing internal/stream/... internal/config internal/link/... internal/flow internal/observe/..."},
+	{"internal/config", "gpuring internal/flow internal/link internal/link/tcplink internal/stream/control"}, // for their limits
+	{"internal/link/...", lowest + "gpu gpuring rdma internal/link/... internal/flow"},
+	{"internal/flow", "internal/base/fifo"},
+
+	{"pipeline/...", lowest + "gpu gpuring pipeline/... internal/observe/... internal/driver/cuda"},
+	{"gpuring", lowest + "gpu"},
+	{"gpu", lowest + "internal/driver/cuda"},
+	{"rdma", lowest + "internal/driver/verbs"},
+	{"internal/driver/...", lowest + "internal/driver/..."},
+	{"internal/host/...", lowest},
+	{"internal/observe/... internal/base/...", ""},
+}
+
+const mocks = "internal/driver/cuda/cudatest internal/driver/verbs/verbstest internal/link/linktest internal/packet/packettest internal/cli/telemetry/otlptest"
+
+// allowedUsers lists the only packages that may link each large library, directly or not.
+var allowedUsers = map[string]string{
+	"github.com/nats-io/nats-server/v2/server": "cmd/penstock cmd/producer internal/cli internal/cli/produce internal/cli/natsd",
+	"go.opentelemetry.io/otel/sdk/trace":       "cmd/... internal/cli/...",
+	"github.com/nats-io/nats.go":               "cmd/... examples/... libpenstock/... stages internal/cli/... internal/config/... internal/stream/...",
+	"github.com/cilium/ebpf":                   "cmd/penstock cmd/producer stages/capture internal/cli/... internal/packet",
+}
+
+// inList reports whether a package is in a list of patterns, as the go command would read them.
+func inList(pkg, patterns string) bool {
+	return slices.ContainsFunc(strings.Fields(patterns), func(pattern string) bool {
+		prefix, tree := strings.CutSuffix(pattern, "...")
+		return pkg == pattern || tree && strings.HasPrefix(pkg+"/", prefix)
+	})
+}
+
+func TestImportsFollowTheLayers(t *testing.T) {
 	t.Parallel()
-	const module = "github.com/penstock-go/penstock/"
-	const commandsOnly = `nats-server|otel/sdk`
-	forbidden := map[string]string{
-		`^(gpu|rdma)$`:                        `^(gpu|rdma|gpuring|pipeline|stages)|\.(com|org|io)/(nats|otel)`,
-		`^gpuring$`:                           `^(rdma|pipeline|stages)|nats|otel`,
-		`^pipeline`:                           `^(rdma|stages|internal/(link|flow|control))|nats|` + commandsOnly,
-		`^stages$`:                            `^stages/`,
-		`^(stages|internal/(link|control))`:   commandsOnly,
-		`^internal/flow$`:                     `^(net|gpu|internal/link)$|nats`,
-		`^(cmd|examples|gpu|rdma|pipe|stage)`: `(cuda|verbs|link|proc)test$|testenv$`,
-	}
-	list := exec.Command(testenv.Tool(t, "go"), "list", "-f", `{{.ImportPath}} {{join .Deps " "}}`, "./...")
+	list := exec.Command(testenv.Tool(t, "go"), "list", "-f", `{{.ImportPath}}|{{join .Imports " "}}|{{join .Deps " "}}`, "./...")
 	list.Dir = testenv.ModuleRoot(t)
-	out, err := list.Output()
-	if err != nil {
-		t.Fatal(err)
-	}
-	for packages, imports := range forbidden {
-		subject, banned, matched := regexp.MustCompile(packages), regexp.MustCompile(imports), false
-		for line := range strings.Lines(strings.ReplaceAll(string(out), module, "")) {
-			words := strings.Fields(line)
-			if !subject.MatchString(words[0]) {
-				continue
+	usedRows, usedLibraries := map[int]bool{}, map[string]bool{}
+	for line := range strings.Lines(string(testenv.Must(list.Output()))) {
+		fields := strings.Split(line, "|")
+		pkg := strings.TrimPrefix(fields[0], module)
+		row := slices.IndexFunc(allowedImports, func(r struct{ packages, mayImport string }) bool { return inList(pkg, r.packages) })
+		if row < 0 {
+			t.Errorf("%s is in no layer: add it to allowedImports", pkg)
+			continue
+		}
+		usedRows[row] = true
+		if row == 0 {
+			continue
+		}
+		for imported := range strings.FieldsSeq(fields[1]) {
+			if name, ours := strings.CutPrefix(imported, module); ours && (!inList(name, allowedImports[row].mayImport) || inList(name, mocks)) {
+				t.Errorf("%s may not import %s", pkg, name)
 			}
-			matched = true
-			for _, dependency := range words[1:] {
-				if banned.MatchString(dependency) {
-					t.Errorf("%s depends on %s", words[0], dependency)
+			if pkg == "internal/flow" && inList(imported, "net/... os/... syscall golang.org/x/sys/...") {
+				t.Errorf("internal/flow does no I/O, but imports %s", imported)
+			}
+		}
+		for library := range strings.FieldsSeq(fields[2]) {
+			if users, limited := allowedUsers[library]; limited {
+				usedLibraries[library] = true
+				if !inList(pkg, users) {
+					t.Errorf("%s may not link %s", pkg, library)
 				}
 			}
 		}
-		if !matched {
-			t.Errorf("no package matches %s", packages)
+	}
+	if len(usedRows) != len(allowedImports) || len(usedLibraries) != len(allowedUsers) {
+		t.Errorf("some rules match nothing; those that do are the rows %v, and %v", usedRows, usedLibraries)
+	}
+}
+
+// The top of internal/ is the map of the code, so it must stay short, and the architecture page must explain it.
+func TestTheArchitecturePageListsEveryInternalFolder(t *testing.T) {
+	root := testenv.ModuleRoot(t)
+	page := string(readAll(t, filepath.Join(root, "docs", "internals", "architecture.md")))
+	folders := testenv.Must(os.ReadDir(filepath.Join(root, "internal")))
+	if len(folders) > 14 {
+		t.Errorf("internal has %d folders: the limit is 14", len(folders))
+	}
+	for _, folder := range folders {
+		if !strings.Contains(page, "`internal/"+folder.Name()+"`") {
+			t.Errorf("the architecture page does not mention internal/%s", folder.Name())
+		}
+	}
+	for _, path := range matches(t, "`((?:internal|stages|pipeline)/[\\w/]+(?:\\.go)?)`", page) {
+		if _, err := os.Stat(filepath.Join(root, path)); err != nil {
+			t.Errorf("the architecture page names %s: %v", path, err)
 		}
 	}
 }
