@@ -18,7 +18,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	// A device's watcher, and a fake's streams, linger for a moment after their last work.
+	// A device's watcher, and a mock's streams, linger for a moment after their last work.
 	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/penstock-go/penstock/gpu.(*watcher).run"))
 }
 

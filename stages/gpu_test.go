@@ -23,9 +23,9 @@ func TestStreamsWhereRegisteredMemoryIsLimited(t *testing.T) {
 		"it is refused":          func(f *cudatest.Mock) { f.NoHostRegister = true },
 	} {
 		t.Run(name, func(t *testing.T) {
-			fake := cudatest.Install(t)
-			limit(fake)
-			s, memory := newSite(t), fake.Device(t).Memory()
+			mock := cudatest.Install(t)
+			limit(mock)
+			s, memory := newSite(t), mock.Device(t).Memory()
 			_, toGPU := s.subscribe("s", route{"tcp", memory}.options(), stages.Verify())
 			_, toHost := s.subscribe("s", nil, stages.Verify())
 			_, producer := s.publish("s", verifiable(memory, 20), stages.WaitFor(2))
@@ -67,9 +67,9 @@ func TestAStickyErrorIsFatalAtOnce(t *testing.T) {
 	} {
 		for _, code := range []int{226, 700, 810, 911} {
 			t.Run(fmt.Sprint(c.end, "/", c.link, "/", code), func(t *testing.T) {
-				fake := cudatest.Install(t)
-				fake.Attributes[cuda.GPUDirect] = 0 // so that rdma stages its frames
-				device := fake.Device(t)
+				mock := cudatest.Install(t)
+				mock.Attributes[cuda.GPUDirect] = 0 // so that rdma stages its frames
+				device := mock.Device(t)
 				if c.link == "rdma" {
 					device = verbstest.Install(t).AttachGPU(t, verbstest.GPUOptions{})
 				}
@@ -79,7 +79,7 @@ func TestAStickyErrorIsFatalAtOnce(t *testing.T) {
 				}
 				s, cue := newSite(t), make(chan struct{}, 1)
 				_, consumer := s.subscribe("s", route{c.link, to}.options(), pipeline.SinkFunc(func(context.Context, pipeline.Frame) error {
-					fake.Fail(code)
+					mock.Fail(code)
 					select {
 					case cue <- struct{}{}:
 					default:

@@ -21,8 +21,8 @@ import (
 type KernelConfig struct {
 	// Name is the kernel's entry point, and also the stage's name.
 	Name string
-	// Set exactly one of PTX and CUDA. PTX needs only the driver. CUDA is C++ source and needs libnvrtc, which must be on
-	// the dynamic loader's path, or under $CUDA_HOME or /usr/local/cuda.
+	// Set exactly one of PTX and CUDA. PTX needs only the driver. CUDA is C++ source and needs libnvrtc, which is found on
+	// the dynamic loader's path, in a CUDA toolkit, or in the active conda or Python environment.
 	PTX, CUDA string
 	// Options are passed to NVRTC, such as "-DTAPS=5".
 	Options []string

@@ -6,7 +6,6 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/internal/stream"
-	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -75,7 +74,7 @@ func Publish(nc *nats.Conn, name string, options ...PublishOption) *Publisher {
 	for _, o := range options {
 		o.applyToPublish(&s)
 	}
-	return &Publisher{stream.NewProducer(control.Stream{Conn: nc, Name: name}, s)}
+	return &Publisher{stream.NewProducer(nc, name, s)}
 }
 
 // Name returns the stage's name.
@@ -105,7 +104,7 @@ func Subscribe(nc *nats.Conn, name string, options ...SubscribeOption) *Subscrib
 	for _, o := range options {
 		o.applyToSubscribe(&s)
 	}
-	return &Subscriber{stream.NewConsumer(control.Stream{Conn: nc, Name: name}, s)}
+	return &Subscriber{stream.NewConsumer(nc, name, s)}
 }
 
 // Name returns the stage's name.

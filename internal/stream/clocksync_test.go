@@ -95,12 +95,13 @@ func overFarLinks(t *testing.T, far farLink) (ConsumerReport, []sdktrace.ReadOnl
 		group.Go(func() error { return p.Run(ctx) })
 	}
 	var truth []time.Duration
-	first, second := control.Stream{Conn: nc, Name: "first"}, control.Stream{Conn: nc, Name: "second"}
-	last := NewConsumer(second, Config{})
+	last := NewConsumer(nc, "second", Config{})
 	run(func(p *pipeline.Pipeline) {
-		p.From(pipelinetest.Feed(pipeline.Format{Size: 1}, slices.Repeat([][]byte{{1}}, 41)...)).Pace(100).To(NewProducer(first, Config{}))
+		p.From(pipelinetest.Feed(pipeline.Format{Size: 1}, slices.Repeat([][]byte{{1}}, 41)...)).Pace(100).To(NewProducer(nc, "first", Config{}))
 	})
-	run(func(p *pipeline.Pipeline) { p.From(NewConsumer(first, Config{})).To(NewProducer(second, Config{})) })
+	run(func(p *pipeline.Pipeline) {
+		p.From(NewConsumer(nc, "first", Config{})).To(NewProducer(nc, "second", Config{}))
+	})
 	run(func(p *pipeline.Pipeline) {
 		p.From(last).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 			truth = append(truth, time.Since(f.Captured()))

@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
@@ -55,7 +57,8 @@ const (
 )
 
 // NewConsumer returns a consumer, which does nothing until it is run.
-func NewConsumer(stream control.Stream, config Config) *Consumer {
+func NewConsumer(nc *nats.Conn, name string, config Config) *Consumer {
+	stream := control.Stream{Conn: nc, Name: name}
 	return &Consumer{stream: stream, config: config, state: stateWaiting, policy: config.Policy, started: time.Now()}
 }
 

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
@@ -58,8 +60,8 @@ type offeredFrame struct {
 }
 
 // NewProducer returns a producer, which does nothing until it is opened.
-func NewProducer(stream control.Stream, config Config) *Producer {
-	return &Producer{stream: stream, config: config}
+func NewProducer(nc *nats.Conn, name string, config Config) *Producer {
+	return &Producer{stream: control.Stream{Conn: nc, Name: name}, config: config}
 }
 
 // OpenSink implements [pipeline.Sink].

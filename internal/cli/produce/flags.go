@@ -9,7 +9,7 @@ import (
 	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/packet"
-	"github.com/penstock-go/penstock/internal/stagekit/adcwords"
+	"github.com/penstock-go/penstock/stages/radar"
 )
 
 // flags holds the flags that only the producer has. Package endpoint has those that the consumer has too, and package
@@ -53,7 +53,7 @@ func (p *producer) addInputFlags(f *command.Flags) {
 	f.StringVar(&p.radarCfg, "radar-cfg", "", "the TI mmWave .cfg `FILE` that the radar ran with")
 	f.IntVar(&p.radarLanes, "radar-lanes", 0, "the radar's samples came over `N` lanes: 2 or 4, or 1 for plain I/Q pairs; by default taken from the .cfg")
 	f.Choice(&p.radarOrder, "radar-order", []string{"iq", "qi"}, "the `ORDER` of the radar's samples, iq or qi; by default taken from the .cfg")
-	f.Choice(&p.radarEncoding, "radar-encoding", adcwords.Encodings, "`HOW` the capture card stored the samples: two-lanes-in-four, offset-binary, big-endian, or twos-complement to skip the check")
+	f.Choice(&p.radarEncoding, "radar-encoding", radar.Encodings(), "`HOW` the capture card stored the samples: two-lanes-in-four, offset-binary, big-endian, or twos-complement to skip the check")
 
 	f.Choice(&p.protocol, "protocol", []string{"dca1000", "vita49", "difi", "rtp"}, "the packets' `PROTOCOL`: dca1000, vita49 (or difi) or rtp; --radar-cfg implies dca1000, and --sdp implies rtp")
 	f.StringVar(&p.sdp, "sdp", "", "the SDP `FILE` that describes RTP video")

@@ -11,7 +11,6 @@ import (
 
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/stream"
-	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/radar"
@@ -73,7 +72,7 @@ func (w *Watcher) startPreview(name string) *preview {
 	ctx, cancel := context.WithCancel(w.ctx)
 	p := &preview{idle: time.AfterFunc(previewIdleTimeout, cancel)}
 	graph := pipeline.New("preview", pipeline.WithLogger(slog.New(slog.DiscardHandler)))
-	frames := graph.From(stream.NewConsumer(control.Stream{Conn: w.nc, Name: name}, stream.Config{Policy: flow.Drop, Slots: 1, Follow: true, Preview: true}))
+	frames := graph.From(stream.NewConsumer(w.nc, name, stream.Config{Policy: flow.Drop, Slots: 1, Follow: true, Preview: true}))
 	frames.Then(pipeline.ProcessorFunc(prepare)).To(p)
 	frames.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 		select {

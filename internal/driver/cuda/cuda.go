@@ -77,7 +77,6 @@ type Launch struct {
 // A Context is a device's primary context. Any goroutine may call its methods: each makes the context
 // current on its thread, and then restores the previous one. Host and device addresses share one address space.
 type Context interface {
-	AllStreams
 	Handle() uintptr
 	// Attribute returns 0 for an attribute that the driver does not know.
 	Attribute(Attribute) int
@@ -117,10 +116,9 @@ type Context interface {
 	Function(m Module, name string) (Function, error)
 	// Launch takes the kernel's parameters as bytes, at the offsets that the kernel expects.
 	Launch(s Stream, f Function, l Launch, params []byte) error
-}
 
-// AllStreams is the part of a Context that covers all its streams, including those of other libraries.
-type AllStreams interface {
+	// These two cover all the context's streams, including those of other libraries.
+
 	// RecordAll records an event that completes after all work enqueued so far. Before CUDA 12.5 it fails with NotSupported.
 	RecordAll(Event) error
 	// SyncAll blocks its thread until all work enqueued so far has finished.

@@ -33,10 +33,10 @@ var allowedImports = []struct{ packages, mayImport string }{
 	{"internal/config/process internal/config/stageopts", public + " internal/config internal/stagekit"},
 
 	{"stages/capture", lowest + "gpu gpuring pipeline stages/video stages/radar internal/stagekit/... internal/packet/..."},
-	{"stages/video stages/radar", lowest + "gpu gpuring pipeline internal/stagekit/... internal/packet/dca1000 internal/driver/cufft"},
+	{"stages/video stages/radar", lowest + "gpu gpuring pipeline internal/stagekit/... internal/driver/cufft"},
 	// It reaches flow, control and the links only through internal/stream.
-	{"stages", lowest + "gpu gpuring rdma pipeline internal/stagekit internal/config internal/stream internal/stream/status " +
-		"internal/stream/natsclient internal/observe/clock internal/driver/nvrtc"},
+	{"stages", lowest + "gpu gpuring pipeline internal/stagekit internal/config internal/stream internal/stream/status " +
+		"internal/stream/natsclient internal/driver/nvrtc"},
 	{"internal/stagekit/...", lowest + "gpu pipeline internal/stagekit/..."},
 	{"internal/packet/...", lowest + "internal/packet/..."},
 

@@ -58,11 +58,11 @@ func (f *fence) after(stream uintptr, done func(error)) {
 		return
 	}
 	w := wait{event, done}
-	switch all := f.ctx.(cuda.AllStreams); stream {
+	switch stream {
 	case AnyStream:
-		err = all.RecordAll(event)
+		err = f.ctx.RecordAll(event)
 		if e, ok := errors.AsType[*cuda.Error](err); ok && e.Code == cuda.NotSupported {
-			go func() { f.finish(w, all.SyncAll()) }()
+			go func() { f.finish(w, f.ctx.SyncAll()) }()
 			return
 		}
 	case uintptr(cuda.PerThreadStream): // it may be another thread's; the legacy stream waits for every thread's

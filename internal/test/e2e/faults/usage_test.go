@@ -116,7 +116,7 @@ func (r *rig) goroutines(p *proctest.Process) (ofConnections []string, all int) 
 			continue
 		}
 		all++
-		if strings.Contains(stack, "/internal/stream.(*producerConn)") || strings.Contains(stack, "/internal/link/") && !strings.Contains(stack, "(*Gate).serve(") {
+		if strings.Contains(stack, "/internal/stream.(*producerConn)") || strings.Contains(stack, "/internal/link/") && !strings.Contains(stack, "sock.(*Listener).serve(") {
 			ofConnections = append(ofConnections, stack)
 		}
 	}
