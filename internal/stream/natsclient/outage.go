@@ -57,7 +57,7 @@ func (h *outageHandler) logOutage(nc *nats.Conn) {
 	h.logged = true
 	switch {
 	case !h.embedded.Load():
-		h.config.Log.Warn("NATS is away: frames keep flowing, but nobody can join until it is back")
+		h.config.Log.Warn("NATS is unreachable: frames keep flowing, but no consumer can join until it is back")
 	case h.config.ReceiveOnly:
 		h.config.Log.Info("the producer that embedded the NATS server has ended: the next one will start another")
 	default:

@@ -29,7 +29,7 @@ func TestFramesFlowWhileNATSIsAway(t *testing.T) {
 		}
 
 		r.server.Kill()
-		s.AwaitLog("NATS is away")
+		s.AwaitLog("NATS is unreachable")
 		flowFor(either(full, 30*time.Second, grace*5/4))
 		r.startNATS()
 		late := r.sink()

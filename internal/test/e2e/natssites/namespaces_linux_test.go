@@ -52,7 +52,7 @@ func TestASurvivorTakesTheEmbeddedServerOver(t *testing.T) {
 		})
 		for name, p := range producers {
 			startIn(t, host, "consumer", name, "--verify", "--frames", "3").Exits(0, "3 frames")
-			neverSaid(t, p, "NATS is away")
+			neverSaid(t, p, "NATS is unreachable")
 		}
 	}
 }
@@ -65,7 +65,7 @@ func TestACleanRunOnTheEmbeddedServerRaisesNoAlarm(t *testing.T) {
 	once.Exits(0, "5 frames")
 	follower.AwaitLog("the next one will start another")
 	for _, p := range []*proctest.Process{producer, once, follower} {
-		neverSaid(t, p, "NATS is away")
+		neverSaid(t, p, "NATS is unreachable")
 		neverSaid(t, p, "NATS reported an error")
 	}
 	startIn(t, host, "producer", pattern("--frames", "5")...).Exits(0, "embeds one")
@@ -77,7 +77,7 @@ func TestAProducerLeavesThePortOfARestartingServerAlone(t *testing.T) {
 	server := startIn(t, host, "penstock", "serve").AwaitLog("NATS is running")
 	producer := startIn(t, host, "producer", pattern()...).AwaitLog("waiting for consumers")
 	server.Kill()
-	producer.AwaitLog("NATS is away")
+	producer.AwaitLog("NATS is unreachable")
 	startIn(t, host, "penstock", "serve").AwaitLog("NATS is running")
 	startIn(t, host, "consumer", "cam", "--frames", "3").Exits(0, "3 frames")
 	neverSaid(t, producer, "embeds one")

@@ -88,7 +88,7 @@ func TestTheCommandsAndConnectOutlastAServerThatRefusesThem(t *testing.T) {
 
 	s.Shutdown()
 	s.start(address, "authorization {user: me, password: changed}")
-	producer.AwaitLog("NATS is away").AwaitLog("authorization violation")
+	producer.AwaitLog("NATS is unreachable").AwaitLog("authorization violation")
 	proctest.Eventually(t, "more attempts than nats.go makes by default", func() bool { return len(attempts) > nats.DefaultMaxReconnect })
 	s.Shutdown()
 	s.start(address, config)
