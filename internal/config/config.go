@@ -7,8 +7,13 @@
 //	stageopts/   converts parsed Values to the options of package stages
 //	process/     parses the list of stages in --process
 //
-// To add an option, add it to the table and to one of the lists there. Then add its function to stages/options.go, a
-// line to package stageopts, and its keyword to the Python package's signatures.
+// To add an option:
+//
+//  1. Add it to the table in options.go, and to one of the lists there.
+//  2. Give it a field in stream.Config (internal/stream/config.go), or in link.Options if only the links need it.
+//  3. Add the Go function that sets the field to stages/options.go, and call that from package stageopts.
+//  4. Add its keyword to the Python package: to the signature, and to the dictionary that the function passes on.
+//  5. Document the flag in docs/reference/commands.md.
 package config
 
 import (

@@ -13,7 +13,8 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
-// The groups of options that the front ends offer, in the order of --help.
+// The groups of options that the front ends offer, in the order of --help. The package comment, in config.go, lists
+// the steps to add an option.
 var (
 	PathOptions     = []*Option{Slots, Link, Require, Plaintext, Device, GIDIndex, TrafficClass, Connections, BusyPoll}
 	ProducerOptions = []*Option{Wait, Listen, Advertise, Grace}

@@ -62,7 +62,9 @@ func Between[T Number](least, most T) Parser {
 				return parseSeconds(text, time.Duration(least), time.Duration(most))
 			}
 			what = "a time"
-			*p, err = time.ParseDuration(text)
+			if *p, err = time.ParseDuration(text); err != nil {
+				return nil, errors.New("give a time with its unit, such as 5s or 250ms")
+			}
 		case *float64:
 			what = "a number"
 			*p, err = strconv.ParseFloat(text, 64)

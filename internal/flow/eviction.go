@@ -12,7 +12,7 @@ const DefaultGrace = 10 * time.Second
 var ErrEvicted = errors.New("the producer has evicted this consumer, and has gone on without it")
 
 // shouldEvict reports whether Tick must evict a member. Being slow is no reason: only silence on the link is, or
-// delaying the end of the stream.
+// delaying the end of the stream. Session.whyLost has the consumer's side of the same grace period.
 func (p *Producer[F]) shouldEvict(now time.Duration, m *member[F]) bool {
 	return now-m.lastHeard >= p.grace || p.delaysEnd(now, m)
 }
@@ -23,7 +23,9 @@ func (p *Producer[F]) delaysEnd(now time.Duration, m *member[F]) bool {
 	if p.ending == Running || !m.lossy() {
 		return false
 	}
-	return m.link == down && now-max(p.endedAt, m.lastHeard) >= 2*Stalled || now-max(p.endedAt+Stalled, m.lastProgress) >= p.grace
+	disconnected := m.link == down && now-max(p.endedAt, m.lastHeard) >= 2*Stalled
+	stuck := now-max(p.endedAt+Stalled, m.lastProgress) >= p.grace
+	return disconnected || stuck
 }
 
 // discountOwnPause keeps time in which the producer was not running from counting as its consumers' silence. Ticks are

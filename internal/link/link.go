@@ -20,6 +20,7 @@
 //  2. Write a package that exports a [Kind]. locallink is the shortest example, and package sock helps with sockets.
 //  3. Run the conformance suite on it: see linktest.RunEverywhere.
 //  4. Add the Kind to linkPreference in internal/stream/links.go, and its name to config.Link in internal/config/options.go.
+//  5. For `penstock doctor --peer` to test it, add it in internal/cli/doctor, to peer.go and serve.go.
 package link
 
 import (
@@ -58,6 +59,8 @@ type Kind struct {
 	Dial func(ctx context.Context, offer json.RawMessage, join Join, ring Ring, o Options) (Receiver, Path, error)
 	// Unfenced is true if the producer can still write to granted slots after the Receiver has been closed.
 	Unfenced bool
+	// Private is true if, with RequireEncrypted, no frame crosses a socket or a NIC in the clear. That option rules other links out.
+	Private bool
 }
 
 // Join sends a request, as JSON, to the producer's Listener.Accept, and decodes its reply. If Accept
@@ -67,7 +70,7 @@ type Join func(ctx context.Context, request, reply any) error
 // Options are the user's settings for one end. Package config has already checked their ranges.
 type Options struct {
 	RequireZeroCopy bool
-	// RequireEncrypted makes tcp use TLS even on loopback. The caller must rule out rdma.
+	// RequireEncrypted makes tcp use TLS even on loopback. The caller must rule out links that are not Private.
 	RequireEncrypted bool
 	BusyPoll         bool
 

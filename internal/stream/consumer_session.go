@@ -229,7 +229,7 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 	s.sub.connectedTo = s.offer.Ring
 	c.state, c.path = stateStreaming, pathOf(s.conn.path)
 	c.mu.Unlock()
-	c.log.Info(message, "producer", s.offer.Producer.String(), "format", control.Printable(s.offer.Format.String(), 200),
+	c.log.Info(message, "producer", s.offer.Producer.String(), "format", describeFormat(s.offer.Format),
 		"policy", s.sub.policy, "path", pathOf(s.conn.path).String())
 	return s.machine.Done(s.poll(ctx)), nil
 }

@@ -18,11 +18,11 @@ var linkPreference = []link.Kind{locallink.Kind, rdmalink.Kind, tcplink.Kind}
 
 func (c *Config) allows(kind link.Kind) bool { return c.Link == "" || c.Link == kind.Name }
 
-// errUnencrypted is why RequireEncrypted rules out the rdma link.
+// errUnencrypted is why RequireEncrypted rules a link out.
 var errUnencrypted = errors.New("encryption is required, and RDMA has none")
 
 func (c *Config) lacksEncryption(kind link.Kind) bool {
-	return c.Options.RequireEncrypted && kind.Name == link.RDMA
+	return c.Options.RequireEncrypted && !kind.Private
 }
 
 // namesNIC reports whether the user chose a NIC. If that NIC cannot be used, that is an error and not a fallback.

@@ -70,7 +70,7 @@ func (l Layout) withDefaults() Layout {
 	if l.Pixels == YUV420 {
 		siting = Center
 	}
-	if l.Pixels.isRGB() || l.Pixels == Mono {
+	if l.Pixels.IsRGB() || l.Pixels == Mono {
 		colorRange = Full
 	}
 	if l.Width >= 1280 || l.Height > 576 {
@@ -99,7 +99,7 @@ func (l Layout) levels() (zero, unit [3]float64) {
 		top := 256*step - 1
 		zero[0], unit = 0, [3]float64{top, top, top}
 	}
-	if l.Pixels.isRGB() {
+	if l.Pixels.IsRGB() {
 		zero[1], zero[2], unit[1], unit[2] = zero[0], zero[0], unit[0], unit[0]
 	}
 	return zero, unit
@@ -116,7 +116,7 @@ func newPlan(l Layout, width, height int, to target) *plan {
 	kg := 1 - kr - kb
 	toRGB := [3][3]float64{{1, 0, 2 - 2*kr}, {1, -kb * (2 - 2*kb) / kg, -kr * (2 - 2*kr) / kg}, {1, 2 - 2*kb, 0}}
 	switch {
-	case l.Pixels.isRGB():
+	case l.Pixels.IsRGB():
 		toRGB = [3][3]float64{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}
 	case l.Pixels == Mono:
 		toRGB = [3][3]float64{{1}, {1}, {1}}

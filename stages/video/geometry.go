@@ -74,7 +74,7 @@ func (l Layout) geometry() geometry {
 		g.parts[2] = g.parts[1]
 	case packed:
 		g.row, g.align = ceilDiv(w, g.group.pixels)*g.group.bytes, word
-		chromaStep := 1<<g.subX + 2 // the luma samples that share a Cb and a Cr, and those two
+		chromaStep := 1<<g.subX + g.components - 1 // the luma samples that share a Cb and a Cr, and one of each other component
 		g.parts[0] = addPlane(cmp.Or(l.Stride, size.RoundUp(g.row, max(g.padRowTo, 1))), chromaStep>>g.subX, w, h)
 		g.parts[1] = component{stride: g.parts[0].stride, step: chromaStep, width: cw, height: h}
 		g.parts[2] = g.parts[1]

@@ -103,7 +103,7 @@ func TestTenBitPacking(t *testing.T) {
 func TestY4MHoldsTheSamplesOfEveryLayout(t *testing.T) {
 	for _, name := range everyLayout {
 		l := testenv.Must(ParseLayout("35x5:" + name + ":stride=256:bt2020:full:top_first:fps=50"))
-		if l.Pixels.isRGB() {
+		if l.Pixels.IsRGB() {
 			continue
 		}
 		p := randomPicture(l, rand.New(rand.NewPCG(7, 8)))

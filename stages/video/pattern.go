@@ -100,7 +100,7 @@ func drawBars(l Layout, negative bool) []byte {
 
 // encode returns the code values of an opaque colour, whose R, G and B are from 0 to 1.
 func (l Layout) encode(v [3]float64) (code [4]uint16) {
-	if !l.Pixels.isRGB() {
+	if !l.Pixels.IsRGB() {
 		kr, kb := l.Matrix.luma()
 		y := kr*v[0] + (1-kr-kb)*v[1] + kb*v[2]
 		v = [3]float64{y, (v[2] - y) / (2 - 2*kb), (v[0] - y) / (2 - 2*kr)}

@@ -39,9 +39,13 @@ const (
 )
 
 // pixelFormats describes every pixel format. Parsing, frame sizes, array shapes, the Y4M writer, the test pattern and
-// the RGB conversion are all derived from it. To add a format, add a constant above, a row here, and its name to
-// everyLayout in rgb_test.go. A new way to store values also needs a [coding], in geometry.go and rgb.cu. New sample
-// steps need a case in rgb.cu's video_convert, and a new planar format needs its name in y4m_header.go.
+// the RGB conversion are all derived from it. To add a format:
+//
+//  1. Add a constant above, a row here, and a row to the table in docs/guides/video.md.
+//  2. Add its name to everyLayout in rgb_test.go, which compares its conversion with a reference.
+//  3. If its samples are a new distance apart, add a case to video_convert in rgb.cu. If its values are stored in a new
+//     way, add a [coding] to geometry.go and rgb.cu. After editing rgb.cu, run scripts/ptx.
+//  4. If it is planar, give its Y4M name in y4m_header.go.
 var pixelFormats = []pixelFormat{
 	{name: Mono, components: 1},
 	{name: YUV411, components: 3, subX: 2},
@@ -96,7 +100,8 @@ func (p Pixels) describe() pixelFormat {
 	return pixelFormat{}
 }
 
-func (p Pixels) isRGB() bool { return p.describe().rgb }
+// IsRGB reports whether the components are red, green and blue, and not luma and chroma.
+func (p Pixels) IsRGB() bool { return p.describe().rgb }
 
 // pixelNames lists the formats, for error messages.
 func pixelNames() string {

@@ -83,7 +83,7 @@ func (p picture) reference(width, height int) []float64 {
 			}
 		}
 		code, n := sum/total, float64(p.Depth)
-		switch chroma := c > 0 && !p.Pixels.isRGB(); {
+		switch chroma := c > 0 && !p.Pixels.IsRGB(); {
 		case chroma && p.Range == Full:
 			return (code - math.Exp2(n-1)) / (math.Exp2(n) - 1)
 		case chroma:
@@ -104,7 +104,7 @@ func (p picture) reference(width, height int) []float64 {
 		x, y := i%width, i/width
 		r := sample(0, x, y)
 		g, b := r, r
-		if p.Pixels.isRGB() {
+		if p.Pixels.IsRGB() {
 			g, b = sample(1, x, y), sample(2, x, y)
 		} else if luma := r; p.Pixels != Mono {
 			b, r = luma+k[3]*sample(1, x, y), luma+k[4]*sample(2, x, y)

@@ -139,7 +139,7 @@ func is[T error](err error) bool {
 func Args(least, most int, what string) cobra.PositionalArgs {
 	return func(_ *cobra.Command, args []string) error {
 		if len(args) < least || len(args) > most {
-			return fmt.Errorf("it takes %s, but was given %d arguments", what, len(args))
+			return fmt.Errorf("it takes %s, but was given %d argument(s)", what, len(args))
 		}
 		return nil
 	}

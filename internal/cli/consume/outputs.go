@@ -189,7 +189,7 @@ func openPNG(c *consumer, path string, o *outputSink) error {
 func openStream(c *consumer, path string, o *outputSink) error {
 	f, err := c.create(path)
 	o.choose = func(in pipeline.Input) (pipeline.Sink, error) {
-		if l, err := video.LayoutOf(in.Format); err == nil && l.Pixels != video.RGB24 && l.Pixels != video.BGR24 {
+		if l, err := video.LayoutOf(in.Format); err == nil && !l.Pixels.IsRGB() {
 			return video.WriteY4M(f), nil
 		}
 		if in.Format.Kind == radar.DetectionsKind {

@@ -96,7 +96,7 @@ func (p *producer) produce(stream, input string) (err error) {
 	err = p.Run(graph, publisher, func() command.Progress {
 		r := publisher.Report()
 		streaming := slices.DeleteFunc(r.Consumers, func(c stages.ConsumerReport) bool { return c.State != string(flow.Streaming) })
-		return command.Progress{Frames: r.Frames, Bytes: r.Bytes, Detail: fmt.Sprintf("%d consumers", len(streaming))}
+		return command.Progress{Frames: r.Frames, Bytes: r.Bytes, Detail: fmt.Sprintf("consumers: %d", len(streaming))}
 	})
 	r := publisher.Report()
 	if endless && p.Drain.Err() != nil && p.Duration == 0 && errors.Is(err, stages.ErrFramesMissing) {

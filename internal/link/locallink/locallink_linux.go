@@ -31,7 +31,7 @@ import (
 )
 
 // Kind is the local link. It is unfenced because the consumer cannot force the producer to unmap the ring.
-var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Unfenced: true}
+var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Unfenced: true, Private: true}
 
 const socketPrefix = "@penstock-"
 

@@ -142,6 +142,9 @@ func (c *Config) explain(err error) error {
 	name := c.syntax.Name
 	credentials := "token, password, " + name(config.Creds) + " or " + name(config.NKey)
 	advice := "start one with `penstock serve`, or name the right one in NATS_URL"
+	if c.ReceiveOnly && c.URL == "" {
+		advice = "start the producer, which runs a server here; or " + advice
+	}
 	record, notTLS := errors.AsType[tls.RecordHeaderError](err)
 	op, _ := errors.AsType[*net.OpError](err)
 	switch denied := errors.Is(err, nats.ErrAuthorization); {

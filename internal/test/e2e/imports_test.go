@@ -115,8 +115,11 @@ func TestImportsFollowTheLayers(t *testing.T) {
 func TestTheArchitecturePageListsEveryInternalFolder(t *testing.T) {
 	root := testenv.ModuleRoot(t)
 	page := string(readAll(t, filepath.Join(root, "docs", "internals", "architecture.md")))
-	folders := testenv.Must(os.ReadDir(filepath.Join(root, "internal")))
-	if len(folders) > 14 {
+	folders := slices.DeleteFunc(testenv.Must(os.ReadDir(filepath.Join(root, "internal"))), func(d os.DirEntry) bool {
+		dir := filepath.Join(root, "internal", d.Name()) // a checkout may have empty folders left over
+		return testenv.Must(filepath.Glob(dir+"/*.go")) == nil && testenv.Must(filepath.Glob(dir+"/*/*.go")) == nil
+	})
+	if len(folders) == 0 || len(folders) > 14 {
 		t.Errorf("internal has %d folders: the limit is 14", len(folders))
 	}
 	for _, folder := range folders {

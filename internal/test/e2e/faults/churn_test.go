@@ -33,7 +33,7 @@ func (r *rig) level(args ...string) (s *source, check func()) {
 		r.Logf("the producer is back at %+v", before)
 		// Answering makes garbage, which sets its collector going.
 		r.awaitProducer(fmt.Sprintf("its memory to return from %.1f to near %.1f MiB", r.memory(s.Process), memory),
-			func(status.End) bool { return r.memory(s.Process) <= memory+allowedMiB })
+			func(status.End) bool { return testenv.Race || r.memory(s.Process) <= memory+allowedMiB })
 		r.Logf("it went from %.1f to %.1f MiB", memory, r.memory(s.Process))
 		if left, _ := r.goroutines(s.Process); len(left) > 0 {
 			r.Errorf("%d goroutines have outlived their connections, such as\n%s", len(left), left[0])

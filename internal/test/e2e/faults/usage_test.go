@@ -96,11 +96,13 @@ func (r *rig) memory(p *proctest.Process) (mib float64) {
 	return mib
 }
 
-// checkMemory allows a process the room that Go's collector keeps.
+// checkMemory checks that a process has not grown by more than is allowed, which leaves room for Go's garbage
+// collector. It cannot check under the race detector, whose own memory is far larger and is never returned.
 func (r *rig) checkMemory(what string, p *proctest.Process, before, allowed float64) {
 	r.Helper()
 	after := r.memory(p)
-	if r.Logf("%s went from %.1f to %.1f MiB", what, before, after); after > before+allowed {
+	r.Logf("%s went from %.1f to %.1f MiB", what, before, after)
+	if after > before+allowed && !testenv.Race {
 		r.Errorf("that is more than %v MiB", allowed)
 	}
 }
