@@ -92,7 +92,7 @@ func TestASliceLivesUntilItsCopyHasRun(t *testing.T) {
 func TestCopyingAWrappedSliceAllocatesNothing(t *testing.T) {
 	d := cudatest.Install(t).Device(t)
 	slice, span := gpu.WrapBytes(make([]byte, 64)).Span(), cudatest.Alloc(t, d.Memory(), 64)
-	if n := testing.AllocsPerRun(200, func() { testenv.NoError(t, gpu.Copy(span, slice)) }); n != 0 {
+	if n := testing.AllocsPerRun(200, func() { testenv.NoError(t, gpu.Copy(span, slice)) }); n != 0 && !testenv.Race { // the race detector makes pools drop what they hold
 		t.Errorf("%v allocations for each copy", n)
 	}
 }
