@@ -61,5 +61,9 @@ compare() {
   row "$1" "$(printf '%s\n' "${ours[@]}" | median)" "$(printf '%s\n' "${theirs[@]}" | median)"
 }
 
-row() { awk -v label="$1" -v a="$2" -v b="$3" 'BEGIN {printf "%-58s %12.6g %12.6g %7.2f\n", label, a, b, a / b}'; }
+row() {
+  awk -v label="$1" -v a="$2" -v b="$3" 'BEGIN {
+    if (a + 0 && b + 0) printf "%-58s %12.6g %12.6g %7.2f\n", label, a, b, a / b
+    else printf "%-58s %12s %12s   no ratio: is each tool installed?\n", label, a + 0 ? a : "none", b + 0 ? b : "none"}'
+}
 heading() { printf '%-58s %12s %12s %7s\n' "$1" Penstock peer ratio; }
