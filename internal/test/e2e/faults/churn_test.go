@@ -85,6 +85,9 @@ func TestACrowdJoinsAtOnce(t *testing.T) {
 	for _, link := range either(full, links, links[len(links)-1:]) {
 		t.Run(link, func(t *testing.T) {
 			r, n := newRig(t, link), either(onVerbs && !full, 6, 200)
+			if testenv.Race {
+				n = min(n, 25) // each process takes several times the CPU and memory
+			}
 			s, check := r.level("--slots=16", noEviction)
 			s.stop()
 
