@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -46,6 +47,8 @@ func NewWire(t testing.TB, mtu, queues int) Wire {
 		_, err := e.Netlink.LinkByName(Device)
 		testenv.NoError(e.t, err)
 	}
+	w.Host.awaitLocal(Host6)
+	w.Sensor.awaitLocal(Sensor6)
 	groups := &net.IPNet{IP: net.IPv4(224, 0, 0, 0), Mask: net.CIDRMask(4, 32)}
 	testenv.NoError(w.Sensor.t, w.Sensor.Netlink.RouteAdd(&netlink.Route{LinkIndex: w.Sensor.Link.Attrs().Index, Dst: groups}))
 	// Static neighbour entries avoid address resolution, which would delay and reorder the first packets.
@@ -88,6 +91,21 @@ func (e *End) configure(addresses ...netip.Addr) {
 		testenv.NoError(e.t, e.Netlink.AddrAdd(e.Link, &netlink.Addr{IPNet: subnet, Flags: unix.IFA_F_NODAD}))
 	}
 	testenv.NoError(e.t, errors.Join(e.Netlink.LinkSetUp(lo), e.Netlink.LinkSetUp(e.Link)))
+}
+
+// awaitLocal waits until packets to an IPv6 address are delivered. Even without duplicate address detection, the kernel
+// adds an address's local route later, from a work queue, and drops such packets until then.
+func (e *End) awaitLocal(address netip.Addr) {
+	e.t.Helper()
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(time.Millisecond) {
+		routes, err := e.Netlink.RouteGet(address.AsSlice())
+		if err == nil && len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL {
+			return
+		}
+		if time.Now().After(deadline) {
+			e.t.Fatalf("%v did not become a local address: its routes are %v, %v", address, routes, err)
+		}
+	}
 }
 
 // Do calls f in the namespace. The sockets that it opens and the processes that it starts stay there.
