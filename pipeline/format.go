@@ -80,6 +80,8 @@ func (r Rate) perSecond() float64 {
 // A Format describes the frames of one output. It reaches the next stages, and remote consumers, before the first
 // frame. They all share its slices and map, so do not change those afterwards.
 type Format struct {
+	// Name is for a part: see Parts.
+	Name string `json:"name,omitempty"`
 	// Kind says what the frames mean, such as "video". It is empty for plain data.
 	Kind string `json:"kind,omitempty"`
 	// Type defaults to Uint8.
@@ -94,6 +96,18 @@ type Format struct {
 	Clock Clock `json:"clock,omitempty"`
 	// Attrs holds any other details that the Kind needs, such as a pixel layout: up to 16 MiB of text.
 	Attrs map[string]string `json:"attrs,omitempty"`
+
+	// VariableRows says that Shape[0] is a maximum, and that a frame with fewer rows is still whole: see
+	// [Draft.SendRows] and [Frame.Rows].
+	VariableRows bool `json:"variable_rows,omitempty"`
+	// Parts makes each frame a set of up to 64 arrays, which share one slot and one transfer. Each has a Name, and
+	// its own kind, type, shape and attributes. The frame's Type, Shape and Size are then filled in, as plain bytes.
+	Parts []Format `json:"parts,omitempty"`
+	// Metadata declares the frames' named metadata entries, each with the most bytes that it holds, up to 64 KiB in
+	// all. A processor's output also declares the entries of its inputs, because its drafts inherit them.
+	Metadata map[string]int `json:"metadata,omitempty"`
+	// Items is the most frames that one frame is put together from, as a batch is: see [Item].
+	Items int `json:"items,omitempty"`
 }
 
 // MaxAttrBytes is the most text that a format holds.
@@ -106,6 +120,34 @@ var errTooLarge = errors.New("a frame may hold at most 1 GiB")
 // Complete returns the format with its defaults filled in, as [Env.NewOutput] would, or says what is
 // wrong with it. It is for a stage that must size a ring of its own.
 func (f Format) Complete() (Format, error) {
+	err := checkMetadataDeclaration(f.Metadata)
+	if err == nil && len(f.Parts) > 0 {
+		f, err = f.completeParts()
+	}
+	switch {
+	case err != nil:
+		return f, err
+	case f.Items < 0 || f.Items > MaxItems:
+		return f, fmt.Errorf("%d items: the range is 0 to %d", f.Items, MaxItems)
+	case f.SideDataSize() > MaxSideData:
+		return f, fmt.Errorf("%d items with their metadata need %d bytes: the limit is 4 MiB", f.Items, f.SideDataSize())
+	}
+	return f.completeArray()
+}
+
+// textBytes counts the text that the format holds.
+func (f Format) textBytes() int {
+	text := len(f.Name) + len(f.Kind) + len(f.Type) + len(f.Clock)
+	for k, v := range f.Attrs {
+		text += len(k) + len(v)
+	}
+	for _, part := range f.Parts {
+		text += part.textBytes()
+	}
+	return text
+}
+
+func (f Format) completeArray() (Format, error) {
 	if f.Type == "" {
 		f.Type = Uint8
 	}
@@ -113,11 +155,7 @@ func (f Format) Complete() (Format, error) {
 	if len(f.Shape) == 0 {
 		f.Shape = []int{f.Size / element}
 	}
-	text := len(f.Kind) + len(f.Type) + len(f.Clock)
-	for k, v := range f.Attrs {
-		text += len(k) + len(v)
-	}
-	switch {
+	switch text := f.textBytes(); {
 	case text > MaxAttrBytes:
 		return f, fmt.Errorf("%d bytes of attributes: the limit is 16 MiB", text)
 	case len(f.Shape) > maxDimensions:
@@ -157,14 +195,28 @@ func (f Format) Complete() (Format, error) {
 // Equal reports whether two formats are the same in every field.
 func (f Format) Equal(g Format) bool {
 	return f.Kind == g.Kind && f.Type == g.Type && f.Size == g.Size && f.Rate == g.Rate && f.Clock == g.Clock &&
-		slices.Equal(f.Shape, g.Shape) && slices.Equal(f.Strides, g.Strides) && maps.Equal(f.Attrs, g.Attrs)
+		slices.Equal(f.Shape, g.Shape) && slices.Equal(f.Strides, g.Strides) && maps.Equal(f.Attrs, g.Attrs) &&
+		f.Name == g.Name && f.VariableRows == g.VariableRows && f.Items == g.Items &&
+		slices.EqualFunc(f.Parts, g.Parts, Format.Equal) && maps.Equal(f.Metadata, g.Metadata)
 }
 
-// String gives the kind, type and shape: "radar complex_int16[128×8×256]". A kind or type that holds
-// control codes, as a peer's may, is quoted.
+// String gives the kind, type and shape: "radar complex_int16[128×8×256]". Parts are listed by name, and a number of
+// rows that varies is shown as a limit: "{boxes: float32[≤100×4], count: int32[1]}". Text that holds control codes,
+// as a peer's may, is quoted.
 func (f Format) String() string {
 	shape := strings.ReplaceAll(fmt.Sprint(f.Shape), " ", "×")
-	return strings.TrimSpace(quoteIfUnprintable(f.Kind) + " " + quoteIfUnprintable(string(f.Type)) + shape)
+	if f.VariableRows {
+		shape = "[≤" + shape[1:]
+	}
+	array := quoteIfUnprintable(string(f.Type)) + shape
+	if len(f.Parts) > 0 {
+		array = describeParts(f.Parts)
+	}
+	text := strings.TrimSpace(quoteIfUnprintable(f.Kind) + " " + array)
+	if f.Name != "" {
+		return quoteIfUnprintable(f.Name) + ": " + text
+	}
+	return text
 }
 
 func unprintable(r rune) bool { return !strconv.IsGraphic(r) || r == utf8.RuneError }

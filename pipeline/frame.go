@@ -2,6 +2,7 @@ package pipeline
 
 import (
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
@@ -10,9 +11,6 @@ import (
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
-
-// MaxMetadata is the most bytes of metadata that a frame carries.
-const MaxMetadata = 64
 
 // Flags mark a frame. The low 16 bits are Penstock's, and the rest are the user's.
 type Flags uint32
@@ -28,19 +26,49 @@ const (
 
 // A header is the data that travels with a slot. The holder of the draft writes it, and after Send it is read-only.
 type header struct {
+	inheritable
+	format *Format
+	linked []sourceFrame // the other source frames that it was made from; the array stays with the slot
+	side   *sideData     // nil until a frame in this slot has had some
+}
+
+// inheritable is the part of a header that a draft copies from the frame that it is made from.
+type inheritable struct {
+	stream   string
+	epoch    uint64
 	sequence uint64
 	captured int64
 	claimed  int64 // when the slot was claimed, if the frame is timed
 	flags    Flags
 	set      fields
-	metaLen  uint8
+
 	weight   uint8 // how many frames it stands for in its source's times; 0 if it is not timed
 	ingested int64
 	origin   Origin
 	trace    *tracing.Trace // nil for most frames
 	source   sourceFrame    // the source frame that it is, or inherits from
-	linked   []sourceFrame  // the other source frames that it was made from; the array stays with the slot
-	meta     [MaxMetadata]byte
+}
+
+// An ID identifies a frame, even if its producer has been restarted and counts from 0 again. A frame that is made from
+// another keeps its epoch and sequence number, in other processes too, so those two match a result to its picture.
+type ID struct {
+	// Stream is the stream that brought the frame to this process. It is empty for a frame that began here.
+	Stream string
+	// Epoch identifies one run of the source that numbered the frame. It is when that run began, in microseconds since 1970.
+	Epoch    uint64
+	Sequence uint64
+}
+
+var lastEpoch atomic.Uint64
+
+// newEpoch never returns the same value twice.
+func newEpoch() uint64 {
+	for {
+		last := lastEpoch.Load()
+		if epoch := max(uint64(time.Now().UnixMicro()), last+1); lastEpoch.CompareAndSwap(last, epoch) {
+			return epoch
+		}
+	}
 }
 
 // fields marks the header fields that have been set, so that Send does not fill in their defaults.
@@ -89,6 +117,15 @@ func (f Frame) Data() gpu.Span { return f.lease.Data() }
 // Sequence returns the number that the frame's source gave it.
 func (f Frame) Sequence() uint64 { return f.live().sequence }
 
+// ID returns the frame's identity.
+func (f Frame) ID() ID {
+	h := f.live()
+	return ID{h.stream, h.epoch, h.sequence}
+}
+
+// Format returns the format that the frame was sent in. Its slices and maps must not be changed.
+func (f Frame) Format() Format { return *f.live().format }
+
 // Captured returns when the frame was captured, by the clock that its format declares. A recording's
 // frames have the recording's own times, which count from 1970 if it has no date.
 func (f Frame) Captured() time.Time { return time.Unix(0, f.live().captured) }
@@ -100,12 +137,6 @@ func (f Frame) Ingested() time.Time { return time.Unix(0, f.live().ingested) }
 
 // Flags returns the frame's flags.
 func (f Frame) Flags() Flags { return f.live().flags }
-
-// Metadata returns the bytes from [Draft.SetMetadata]: read-only, and valid until the release.
-func (f Frame) Metadata() []byte {
-	h := f.live()
-	return h.meta[:h.metaLen:h.metaLen]
-}
 
 // Trace returns the parent span of this process's work on the frame: "frame" in the process that began the trace, and
 // "hold" in any other. The result is not valid if the frame is not traced.
@@ -150,6 +181,8 @@ func (d Draft) header() *header {
 	return &d.ring.headers[index]
 }
 
+func (d Draft) format() *Format { return &d.output.port.Load().Format }
+
 // Slot returns the slot's index in the output's ring. It has no meaning if [Env.Live] is true.
 func (d Draft) Slot() int { return d.claim.Slot() }
 
@@ -169,6 +202,13 @@ func (d Draft) SetSequence(n uint64) {
 	h.sequence, h.set = n, h.set|hasSequence
 }
 
+// SetID is for a source that passes on frames from elsewhere. By default a frame has no stream, and the epoch of the
+// stage that numbers it.
+func (d Draft) SetID(id ID) {
+	h := d.header()
+	h.stream, h.epoch, h.sequence, h.set = id.Stream, id.Epoch, id.Sequence, h.set|hasSequence
+}
+
 // SetCaptured sets the capture time. The default is the time of Send.
 func (d Draft) SetCaptured(t time.Time) {
 	h := d.header()
@@ -185,16 +225,6 @@ func (d Draft) SetIngested(t time.Time) {
 // SetFlags replaces the frame's flags.
 func (d Draft) SetFlags(flags Flags) { d.header().flags = flags }
 
-// SetMetadata copies up to [MaxMetadata] bytes to travel with the frame.
-func (d Draft) SetMetadata(data []byte) error {
-	if len(data) > MaxMetadata {
-		return fmt.Errorf("%d bytes of metadata: the limit is %d", len(data), MaxMetadata)
-	}
-	h := d.header()
-	h.metaLen = uint8(copy(h.meta[:], data))
-	return nil
-}
-
 // SetTrace makes the frame continue a trace that began in another process. If root is not valid, the frame is not
 // traced. By default the pipeline decides whether to begin a new trace.
 func (d Draft) SetTrace(root trace.SpanContext) {
@@ -207,16 +237,19 @@ func (d Draft) SetTrace(root trace.SpanContext) {
 	}
 }
 
-// Inherit copies a frame's sequence number, times, flags, metadata and trace. A draft
-// claimed with a handler's context has already inherited from the handler's frame.
+// Inherit copies a frame's identity, times, flags, metadata and trace. It also copies the lengths of its parts, if
+// the output has the same parts, and its items, if the output declares as many. A draft claimed with a handler's
+// context has already inherited from the handler's frame.
 func (d Draft) Inherit(from Frame) {
 	h, parent := d.header(), from.live()
 	parent.trace.Retain()
 	h.trace.Release()
-	linked := append(h.linked[:0], parent.linked...)
-	*h = *parent
-	h.linked = linked
+	h.inheritable, h.linked = parent.inheritable, append(h.linked[:0], parent.linked...)
 	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
+	h.side.reset()
+	if !parent.side.empty() {
+		h.ownSide().inherit(parent, d.format())
+	}
 }
 
 // Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage has a CUDA
@@ -233,7 +266,17 @@ func (d Draft) Send(n int) error {
 		d.Discard()
 		return errOutputClosed
 	}
+	if !h.side.empty() {
+		if _, err := h.side.check(&port.Format); err != nil {
+			d.Discard()
+			return fmt.Errorf("send %w", err)
+		}
+	}
 	s := o.env.stage
+	h.format = &port.Format
+	if h.epoch == 0 {
+		h.epoch = s.epoch
+	}
 	if h.set&hasSequence == 0 {
 		h.sequence = s.sequence.Add(1) - 1
 	} else if s.source != nil {

@@ -46,7 +46,7 @@ func (r *outputRing) takeScratch() (*outputRing, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make room for a frame that has no slot: %w", err)
 	}
-	return newOutputRing(ring, r.request), nil
+	return newOutputRing(ring, r.request, r.sideDataSize), nil
 }
 
 func (s *scratchSlots) put(slot *outputRing) {

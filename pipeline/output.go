@@ -23,6 +23,8 @@ type OutputConfig struct {
 	// Ring, if set, is used in place of Memory and Slots: see [gpuring.Wrap]. The pipeline closes it,
 	// also if NewOutput fails.
 	Ring *gpuring.Ring
+	// SideDataSize makes room for later formats whose [Format.SideDataSize] is larger: see [Output.SetFormat].
+	SideDataSize int
 	// Live says that the frames come from something that cannot wait, such as a sensor. A
 	// processor's output is live if one of its inputs is.
 	Live bool
@@ -45,7 +47,9 @@ type Input struct {
 	Slots  int
 	// SlotSize is the largest frame that the ring could hold, in any format.
 	SlotSize int
-	Live     bool
+	// SideDataSize is the largest [Format.SideDataSize] of any format that the ring can be used for.
+	SideDataSize int
+	Live         bool
 
 	port *port
 }
@@ -104,7 +108,7 @@ type Output struct {
 // The stage's previous ring is reused if Memory and Slots are the same and the format fits its slots, even after a
 // processor has reopened. Retained frames of the old format then stay valid, and still occupy their slots.
 func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
-	format, err := c.Format.Complete()
+	format, err := c.Format.withMetadataOf(e.inputs).Complete()
 	neverWaits := e.stage.live && !c.Live
 	if err != nil {
 		err = fmt.Errorf("bad format: %w", err)
@@ -117,11 +121,11 @@ func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
 		}
 		return nil, err
 	}
-	ring, err := e.stage.ringFor(c, format.Size)
+	ring, err := e.stage.ringFor(c, format)
 	if err != nil {
 		return nil, err
 	}
-	in := Input{Format: format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, Live: c.Live || neverWaits}
+	in := Input{Format: format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, SideDataSize: ring.sideDataSize, Live: c.Live || neverWaits}
 	for _, from := range e.inputs {
 		in.Live = in.Live || from.Live
 	}
@@ -174,11 +178,11 @@ func (o *Output) SetFormat(f Format) error {
 	if o.ring == nil {
 		return errors.New("a passthrough has the format of its input: use NewOutput to send another")
 	}
-	f, err := f.Complete()
+	f, err := f.withMetadataOf(o.env.inputs).Complete()
 	if err != nil {
 		return fmt.Errorf("bad format: %w", err)
 	}
-	if err := checkFit(o.ring.Ring, f.Size); err != nil {
+	if err := o.ring.checkFit(f); err != nil {
 		return err
 	}
 	o.changing.Lock()
@@ -258,7 +262,8 @@ func (o *Output) TryClaim() (Draft, bool) {
 func (o *Output) draft(ring *outputRing, claim gpuring.Claim) Draft {
 	d := Draft{claim, o, ring}
 	h := d.header()
-	h.flags, h.set, h.metaLen, h.source, h.linked = 0, 0, 0, sourceFrame{}, h.linked[:0]
+	h.stream, h.epoch, h.flags, h.set, h.source, h.linked = "", 0, 0, 0, sourceFrame{}, h.linked[:0]
+	h.side.reset()
 	o.env.stage.noteClaim(h)
 	return d
 }

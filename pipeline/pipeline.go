@@ -110,8 +110,9 @@ type Pipeline struct {
 	tracer    trace.Tracer // nil without tracing
 	traceRate float64
 	stages    []*stage
-	recorder  *tracing.Recorder // nil without tracing
-	invalid   error             // the first error in building the graph
+	recorder  *tracing.Recorder      // nil without tracing
+	observers []func() (stop func()) // Run starts them before the stages, and stops them after
+	invalid   error                  // the first error in building the graph
 
 	mu           sync.Mutex
 	draining     bool
@@ -276,7 +277,10 @@ func (p *Pipeline) Run(ctx context.Context) error {
 	defer p.recorder.Flush()
 	var wg sync.WaitGroup
 	for _, s := range p.stages {
-		s.ctx, s.stopping = ctx, stopping
+		s.ctx, s.stopping, s.epoch = ctx, stopping, newEpoch()
+	}
+	for _, start := range p.observers {
+		defer start()()
 	}
 	for _, s := range p.stages {
 		wg.Go(s.run)

@@ -16,6 +16,9 @@ type outputRing struct {
 	users   atomic.Int32
 	request *ringRequest // nil if the stage supplied the ring
 	scratch scratchSlots
+
+	// sideDataSize is fixed, like the size of the slots, because a stream's consumers allocate memory for it.
+	sideDataSize int
 }
 
 // A ringRequest is what a stage asked for when the pipeline made its ring.
@@ -24,8 +27,8 @@ type ringRequest struct {
 	slots  int
 }
 
-func newOutputRing(ring *gpuring.Ring, request *ringRequest) *outputRing {
-	r := &outputRing{Ring: ring, headers: make([]header, ring.Layout().Slots), request: request}
+func newOutputRing(ring *gpuring.Ring, request *ringRequest, sideDataSize int) *outputRing {
+	r := &outputRing{Ring: ring, headers: make([]header, ring.Layout().Slots), request: request, sideDataSize: sideDataSize}
 	r.users.Store(1)
 	return r
 }
@@ -42,34 +45,39 @@ func (r *outputRing) release() {
 	}
 }
 
-func checkFit(ring *gpuring.Ring, size int) error {
-	if holds := ring.Layout().SlotSize; holds < size {
-		return fmt.Errorf("the ring's slots hold %d bytes, but the format needs %d: make an output with larger slots", holds, size)
+func (r *outputRing) checkFit(f Format) error {
+	if holds := r.Layout().SlotSize; holds < f.Size {
+		return fmt.Errorf("the ring's slots hold %d bytes, but the format needs %d: make an output with larger slots", holds, f.Size)
+	}
+	if need := f.SideDataSize(); r.sideDataSize < need {
+		return fmt.Errorf("the ring has room for %d bytes of metadata and items, but the format needs %d: make a new output", r.sideDataSize, need)
 	}
 	return nil
 }
 
 // ringFor returns the ring for a new output, which the caller must release: the one in the config,
 // the stage's previous one if it suits, or a new one.
-func (s *stage) ringFor(c OutputConfig, size int) (*outputRing, error) {
+func (s *stage) ringFor(c OutputConfig, f Format) (*outputRing, error) {
 	request, kept := ringRequest{c.Memory, c.Slots}, s.kept.Swap(nil)
-	if c.Ring == nil && kept != nil && *kept.request == request && size <= kept.Layout().SlotSize {
+	if c.Ring == nil && kept != nil && *kept.request == request && c.SideDataSize <= kept.sideDataSize && kept.checkFit(f) == nil {
 		s.keep(kept.retain())
 		return kept, nil
 	}
 	kept.release()
+	sideDataSize := max(min(c.SideDataSize, MaxSideData), f.SideDataSize())
 	if c.Ring != nil {
-		if err := checkFit(c.Ring, size); err != nil {
-			c.Ring.Close()
+		supplied := newOutputRing(c.Ring, nil, sideDataSize)
+		if err := supplied.checkFit(f); err != nil {
+			supplied.release()
 			return nil, err
 		}
-		return newOutputRing(c.Ring, nil), nil
+		return supplied, nil
 	}
-	ring, err := gpuring.New(c.Memory, c.Slots, size)
+	ring, err := gpuring.New(c.Memory, c.Slots, f.Size)
 	if err != nil {
 		return nil, err
 	}
-	made := newOutputRing(ring, &request)
+	made := newOutputRing(ring, &request, sideDataSize)
 	s.keep(made.retain())
 	return made, nil
 }

@@ -26,6 +26,7 @@ type stage struct {
 	pipeline *Pipeline
 	name     string
 	node     Node
+	epoch    uint64
 	next     []edge
 	upstream []*Node
 	sources  []*Node // those of upstream that are sources
@@ -328,10 +329,17 @@ func guard(f func() error) (err error) {
 	return f()
 }
 
+// A misuse is a panic whose text says all that the stage's author needs, so it is reported without a stack trace.
+type misuse struct{ error }
+
 // recoverTo turns a panic into an error, unless there is an error already.
 func recoverTo(err *error) {
 	r := recover()
 	if r == nil || *err != nil {
+		return
+	}
+	if m, ok := r.(misuse); ok {
+		*err = m.error
 		return
 	}
 	cause, ok := r.(error)

@@ -20,6 +20,8 @@ type Stats struct {
 	Waiting int
 	// Rate is the frames a second that the stage's newest format states, or 0.
 	Rate float64
+	// Err is the failure that ended the stage's branch, if that may fail alone.
+	Err error
 
 	// The rest is set only for a source. Once the pipeline has ended, each frame that the source sent is counted
 	// exactly once, in Frames or in DroppedLater.
@@ -44,6 +46,23 @@ func (n *Node) Stats() Stats {
 	stats.Dropped, stats.Rate = maps.Clone(s.drops), s.graphInfo.format.Rate.perSecond()
 	return stats
 }
+
+// Name returns the name that the pipeline was made with.
+func (p *Pipeline) Name() string { return p.name }
+
+// Nodes lists the pipeline's stages, in the order in which they were added.
+func (p *Pipeline) Nodes() (nodes []*Node) {
+	for _, s := range p.stages {
+		nodes = append(nodes, &s.node)
+	}
+	return nodes
+}
+
+// Pipeline returns the pipeline that the stage is in.
+func (n *Node) Pipeline() *Pipeline { return n.stage.pipeline }
+
+// IsSink reports whether the stage was added with [Node.To].
+func (n *Node) IsSink() bool { return n.stage.sink != nil }
 
 // Name returns the stage's name, as errors and traces give it.
 func (n *Node) Name() string {
@@ -73,8 +92,12 @@ type Times struct {
 	// PerFrame holds the time for each frame, less any wait for a slot. At high rates it holds a random sample.
 	// Read it with Count, Max and Quantile(q), where q is from 0 to 1. It is accurate to one percent.
 	PerFrame histogram.Histogram
-	// Busy is the total time spent working, and Blocked the total spent waiting for a free slot.
+	// Age holds how old the same frames were when the stage began to handle them, counted from [Frame.Ingested].
+	Age histogram.Histogram
+	// Busy is the total time spent working, and Blocked the total spent waiting for a free slot. Both are sums over
+	// the stage's workers.
 	Busy, Blocked time.Duration
+	Workers       int
 	// GPU says that the times were measured on a GPU.
 	GPU bool
 }
@@ -85,6 +108,8 @@ func (n *Node) ReadTimes(into *Times) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	into.PerFrame.Set(&t.times.PerFrame)
+	into.Age.Set(&t.times.Age)
+	into.Workers = 1
 	into.Busy, into.Blocked, into.GPU = t.times.Busy, time.Duration(t.blocked.Load()), t.times.GPU
 }
 
@@ -122,6 +147,12 @@ func (t *stageTimer) adapt(now int64) {
 	case mask != 0:
 		t.mask.Store(mask / 2)
 	}
+}
+
+func (t *stageTimer) addAge(age time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.times.Age.Add(max(age, 0))
 }
 
 // add records the time spent on a sampled frame.

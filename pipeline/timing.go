@@ -42,6 +42,7 @@ func (s *stage) callTimed(f Frame, weight uint32) error {
 	t.marked = t.start
 	if weight > 0 {
 		s.timer.adapt(t.start)
+		s.timer.addAge(time.Duration(t.start - f.header.ingested))
 	}
 	if t.trace != nil {
 		t.step = t.trace.StartStage(s.name, t.start)

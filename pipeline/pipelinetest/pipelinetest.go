@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -27,6 +28,59 @@ type Frame struct {
 	Captured time.Time // when feeding, the zero Time means now
 	Flags    pipeline.Flags
 	Metadata []byte
+
+	NamedMetadata map[string][]byte
+	// Parts holds the parts that are present, by name. When feeding, it is used instead of Data if it is not nil.
+	Parts map[string][]byte
+	Items []pipeline.Item // recorded, but not fed
+}
+
+// send fills a draft, and sends or discards it.
+func (f Frame) send(d pipeline.Draft, format pipeline.Format) error {
+	d.SetSequence(f.Sequence)
+	d.SetFlags(f.Flags)
+	if !f.Captured.IsZero() {
+		d.SetCaptured(f.Captured)
+	}
+	err := errors.Join(gpu.Copy(d.Data(), gpu.WrapBytes(f.Data).Span()), d.SetMetadata(f.Metadata))
+	for name, value := range f.NamedMetadata {
+		err = errors.Join(err, d.SetNamedMetadata(name, value))
+	}
+	lengths := slices.Repeat([]int{pipeline.Absent}, len(format.Parts))
+	for name, data := range f.Parts {
+		err = errors.Join(err, gpu.Copy(d.Part(name), gpu.WrapBytes(data).Span()))
+		lengths[format.PartIndex(name)] = len(data)
+	}
+	switch {
+	case err != nil:
+		d.Discard()
+		return err
+	case f.Parts != nil:
+		return d.SendParts(lengths...)
+	}
+	return d.Send(len(f.Data))
+}
+
+func copyFrame(f pipeline.Frame) (Frame, error) {
+	c := Frame{Data: make([]byte, f.Data().Len()), Sequence: f.Sequence(), Captured: f.Captured(), Flags: f.Flags(), Metadata: bytes.Clone(f.Metadata())}
+	for name, value := range f.AllNamedMetadata() {
+		if c.NamedMetadata == nil {
+			c.NamedMetadata = map[string][]byte{}
+		}
+		c.NamedMetadata[name] = bytes.Clone(value)
+	}
+	for _, format := range f.Format().Parts {
+		if c.Parts == nil {
+			c.Parts = map[string][]byte{}
+		}
+		if part := f.Part(format.Name); part.Present {
+			c.Parts[format.Name] = c.Data[part.Data.Offset()-f.Data().Offset():][:part.Data.Len()]
+		}
+	}
+	for _, item := range f.Items() {
+		c.Items = append(c.Items, item.Clone())
+	}
+	return c, gpu.Copy(gpu.WrapBytes(c.Data).Span(), f.Data())
 }
 
 // A Source is a source that sends the given frames, then ends. It may be used again, but by one
@@ -65,16 +119,7 @@ func (in *Source) Produce(ctx context.Context, env *pipeline.Env) error {
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(gpu.Copy(d.Data(), gpu.WrapBytes(f.Data).Span()), d.SetMetadata(f.Metadata)); err != nil {
-			d.Discard()
-			return err
-		}
-		d.SetSequence(f.Sequence)
-		d.SetFlags(f.Flags)
-		if !f.Captured.IsZero() {
-			d.SetCaptured(f.Captured)
-		}
-		if err := d.Send(len(f.Data)); err != nil {
+		if err := f.send(d, out.Format()); err != nil {
 			return err
 		}
 	}
@@ -132,9 +177,9 @@ func (r *Recording) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 	in := env.Inputs()[0]
 	r.Format, r.Formats, r.Memory = in.Format, append(r.Formats, in.Format), in.Memory
 	return func(_ context.Context, f pipeline.Frame) error {
-		data := make([]byte, f.Data().Len())
-		r.Frames = append(r.Frames, Frame{data, f.Sequence(), f.Captured(), f.Flags(), bytes.Clone(f.Metadata())})
-		return gpu.Copy(gpu.WrapBytes(data).Span(), f.Data())
+		copied, err := copyFrame(f)
+		r.Frames = append(r.Frames, copied)
+		return err
 	}, nil
 }
 

@@ -43,7 +43,7 @@ func TestFramesCrossAnyMemoryUnchanged(t *testing.T) {
 		for _, memory := range []gpu.Memory{gpu.Host, d.Pinned(), d.Memory()} {
 			in := &pipelinetest.Source{Memory: memory, Slots: 1, Frames: []pipelinetest.Frame{
 				{Data: []byte("one"), Sequence: 7, Captured: time.Unix(1, 2), Flags: pipeline.Incomplete, Metadata: []byte("m")},
-				{Data: []byte("three"), Sequence: 9, Captured: time.Unix(3, 4), Metadata: []byte{}},
+				{Data: []byte("three"), Sequence: 9, Captured: time.Unix(3, 4)},
 			}}
 			out, err := pipelinetest.Run(t.Context(), in)
 			if err != nil || out.Memory != memory || !reflect.DeepEqual(out.Frames, in.Frames) {

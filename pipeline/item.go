@@ -1,0 +1,126 @@
+package pipeline
+
+import (
+	"fmt"
+	"iter"
+	"slices"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
+)
+
+// MaxItems is the most items that a frame has.
+const MaxItems = 4096
+
+// maxStreamName is what a length byte can count.
+const maxStreamName = 255
+
+// An Item describes one of the frames that a frame was put together from, such as a picture in a batch. Items travel
+// with the frame, to other processes too. An item's metadata is valid until the frame that it came from is released.
+type Item struct {
+	ID
+	// Index is the item's place: its position in a batch, or the input of a join that it came by.
+	Index int
+	// Captured is the item's own capture time, by its own clock.
+	Captured time.Time
+	// Offset is how long after the whole frame the item was captured, with any difference of clocks corrected.
+	Offset   time.Duration
+	Ingested time.Time
+	Flags    Flags
+	// Length is how many bytes the item had. [Format.Rows] turns that into rows.
+	Length int
+	// Trace is not valid if the item was not traced.
+	Trace trace.SpanContext
+
+	parts    partLengths
+	metadata entries
+}
+
+// Clone returns a copy that stays valid after the frame's release.
+func (it Item) Clone() Item {
+	it.parts, it.metadata = slices.Clone(it.parts), slices.Clone(it.metadata)
+	return it
+}
+
+// Metadata returns the item's entry that has no name.
+func (it Item) Metadata() []byte { return it.metadata.get("") }
+
+// NamedMetadata returns the value of one of the item's entries, or nil.
+func (it Item) NamedMetadata(name string) []byte { return it.metadata.get(name) }
+
+// AllNamedMetadata yields the item's named entries, sorted by name.
+func (it Item) AllNamedMetadata() iter.Seq2[string, []byte] { return it.metadata.named }
+
+// Parts returns how many parts the item had.
+func (it Item) Parts() int { return it.parts.count() }
+
+// PartLength returns how many bytes one of the item's parts had, or [Absent].
+func (it Item) PartLength(index int) int { return it.parts.at(index) }
+
+// Items returns the frame's items, in the order in which they were added. The slice is read-only, and valid until the
+// frame is released.
+func (f Frame) Items() []Item {
+	if side := f.live().side; side != nil {
+		return side.items[:len(side.items):len(side.items)]
+	}
+	return nil
+}
+
+// AddItem records that the draft holds a frame, with the [Item.Index] and [Item.Offset] given. It also calls
+// [Draft.Link]. The output's [Format.Items] says how many it can hold. The frame's own items are not kept.
+func (d Draft) AddItem(from Frame, index int, offset time.Duration) error {
+	h, other, format := d.header(), from.live(), d.format()
+	item := Item{
+		ID: from.ID(), Index: index, Captured: from.Captured(), Offset: offset, Ingested: from.Ingested(),
+		Flags: other.flags, Length: from.Data().Len(), Trace: from.Trace(), metadata: other.metadata(),
+	}
+	side := h.ownSide()
+	if len(side.items) >= format.Items {
+		return fmt.Errorf("add an item: the output's Format.Items allows only %d", format.Items)
+	}
+	if len(format.Parts) >= len(other.format.Parts) { // else the draft does not hold those parts
+		side.scratch = side.scratch[:0]
+		for i := range other.format.Parts {
+			_, n := other.part(i, item.Length)
+			side.scratch = side.scratch.append(n)
+		}
+		item.parts = side.scratch
+	}
+	if err := format.checkItem(&item); err != nil {
+		return fmt.Errorf("add %w", err)
+	}
+	side.addItem(item)
+	d.Link(from)
+	return nil
+}
+
+// ClearItems removes the items that the draft has inherited.
+func (d Draft) ClearItems() {
+	if side := d.header().side; side != nil {
+		side.items, side.itemBytes = side.items[:0], side.itemBytes[:0]
+	}
+}
+
+func (f *Format) checkItem(it *Item) error {
+	switch {
+	case it.Index < 0 || it.Index >= f.Items:
+		return fmt.Errorf("an item with the index %d, but Format.Items is %d", it.Index, f.Items)
+	case it.parts.count() > len(f.Parts):
+		return fmt.Errorf("an item with %d parts, but the format has %d", it.parts.count(), len(f.Parts))
+	case len(it.Stream) > maxStreamName:
+		return fmt.Errorf("an item whose stream has a name of %d bytes: the limit is %d", len(it.Stream), maxStreamName)
+	}
+	if err := it.metadata.check(f.Metadata); err != nil {
+		return fmt.Errorf("an item with %w", err)
+	}
+	return nil
+}
+
+// addItem copies the item's bytes. If that moves itemBytes, the earlier items keep the old array.
+func (s *sideData) addItem(it Item) {
+	start := len(s.itemBytes)
+	s.itemBytes = append(append(s.itemBytes, it.parts...), it.metadata...)
+	own := s.itemBytes[start:]
+	it.parts, it.metadata = own[:len(it.parts)], own[len(it.parts):]
+	s.items = append(s.items, it)
+}

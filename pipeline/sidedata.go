@@ -1,0 +1,202 @@
+package pipeline
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
+)
+
+// MaxSideData is the limit of [Format.SideDataSize].
+const MaxSideData = 4 << 20
+
+var le = binary.LittleEndian
+
+// sideData is the part of a header that most frames do not have. A slot allocates it when first needed, and reuses it.
+type sideData struct {
+	parts     partLengths // empty if every part is as long as the frame allows
+	metadata  entries
+	items     []Item
+	itemBytes []byte // the items' part lengths and metadata
+	scratch   partLengths
+}
+
+func (h *header) ownSide() *sideData {
+	if h.side == nil {
+		h.side = new(sideData)
+	}
+	return h.side
+}
+
+func (s *sideData) empty() bool {
+	return s == nil || len(s.parts) == 0 && len(s.metadata) == 0 && len(s.items) == 0
+}
+
+func (s *sideData) reset() {
+	if s != nil {
+		s.parts, s.metadata, s.items, s.itemBytes = s.parts[:0], s.metadata[:0], s.items[:0], s.itemBytes[:0]
+	}
+}
+
+// inherit copies what still applies in the draft's format. The parent's slot will be reused, so nothing is shared.
+func (s *sideData) inherit(parent *header, format *Format) {
+	s.metadata = append(s.metadata, parent.side.metadata...)
+	same := sameParts(parent.format.Parts, format.Parts)
+	if same {
+		s.parts = append(s.parts, parent.side.parts...)
+	}
+	if format.Items < parent.format.Items {
+		return
+	}
+	for _, it := range parent.side.items {
+		if !same {
+			it.parts = nil
+		}
+		s.addItem(it)
+	}
+}
+
+// check verifies side data against the format that it is about to be sent in.
+func (s *sideData) check(format *Format) (partsEnd int, err error) {
+	if len(s.parts) > 0 {
+		if partsEnd, err = format.checkParts(s.parts); err != nil {
+			return 0, err
+		}
+	}
+	if len(s.items) > format.Items {
+		return 0, fmt.Errorf("%d items, but Format.Items is %d", len(s.items), format.Items)
+	}
+	for i := range s.items {
+		if err := format.checkItem(&s.items[i]); err != nil {
+			return 0, err
+		}
+	}
+	return partsEnd, s.metadata.check(format.Metadata)
+}
+
+// The encoding is little-endian. docs/internals/protocol.md gives the offsets.
+const (
+	sideHeader = 8
+	itemHeader = 84
+)
+
+// SideDataSize returns the most bytes that [Frame.AppendSideData] adds for a frame of this format.
+func (f Format) SideDataSize() int {
+	each := 4*len(f.Parts) + entriesSize(f.Metadata)
+	return sideHeader + each + f.Items*(itemHeader+maxStreamName+each)
+}
+
+// AppendSideData appends the frame's part lengths, metadata and items, for a stage that carries frames to another
+// process. It appends nothing for a frame that has none of them.
+func (f Frame) AppendSideData(b []byte) []byte {
+	h := f.live()
+	s := h.side
+	if s.empty() {
+		return b
+	}
+	b = le.AppendUint32(le.AppendUint16(le.AppendUint16(b, uint16(s.parts.count())), uint16(len(s.items))), uint32(len(s.metadata)))
+	for i := range s.parts.count() {
+		_, n := h.part(i, f.Data().Len())
+		b = partLengths(b).append(n)
+	}
+	b = append(b, s.metadata...)
+	for i := range s.items {
+		b = s.items[i].append(b, h.ingested)
+	}
+	return b
+}
+
+// append encodes the ingest time relative to the frame's, which the stream converts to the receiving host's clock.
+func (it *Item) append(b []byte, ingested int64) []byte {
+	for _, n := range [...]int64{int64(it.Epoch), int64(it.Sequence), it.Captured.UnixNano(), int64(it.Offset), it.Ingested.UnixNano() - ingested} {
+		b = le.AppendUint64(b, uint64(n))
+	}
+	for _, n := range [...]uint32{uint32(it.Index), uint32(it.Flags), uint32(it.Length), uint32(len(it.metadata))} {
+		b = le.AppendUint32(b, n)
+	}
+	traceID, spanID := it.Trace.TraceID(), it.Trace.SpanID()
+	b = append(append(b, traceID[:]...), spanID[:]...)
+	b = append(b, byte(it.Trace.TraceFlags()), byte(len(it.Stream)), byte(it.parts.count()), 0)
+	return append(append(append(b, it.Stream...), it.parts...), it.metadata...)
+}
+
+var errShortSideData = errors.New("side data that ends too soon")
+
+// SetSideData replaces the draft's part lengths, metadata and items by a copy of those from [Frame.AppendSideData].
+// length is the number of bytes that the draft will be sent with. Set the ingest time first.
+//
+// The data may come from a peer, but must not change during the call. If it is malformed, or goes beyond what the
+// output's format declares, SetSideData leaves the draft with none and returns an error.
+func (d Draft) SetSideData(data []byte, length int) error {
+	h := d.header()
+	h.side.reset()
+	if len(data) == 0 {
+		return nil
+	}
+	format, s, end := d.format(), h.ownSide(), 0
+	err := s.decode(data, format.Items, h.ingested)
+	if err == nil {
+		end, err = s.check(format)
+	}
+	if err == nil && end > length {
+		err = fmt.Errorf("parts that end at byte %d of %d", end, length)
+	}
+	if err != nil {
+		s.reset()
+		return fmt.Errorf("a frame has %w", err)
+	}
+	return nil
+}
+
+func (s *sideData) decode(b []byte, maxItems int, ingested int64) error {
+	if len(b) < sideHeader {
+		return errShortSideData
+	}
+	parts, items, metadata := 4*int(le.Uint16(b)), int(le.Uint16(b[2:])), int(le.Uint32(b[4:]))
+	if items > maxItems {
+		return fmt.Errorf("%d items, but its format declares %d", items, maxItems)
+	}
+	if b = b[sideHeader:]; len(b) < parts+metadata {
+		return errShortSideData
+	}
+	s.parts, s.metadata, b = append(s.parts, b[:parts]...), append(s.metadata, b[parts:][:metadata]...), b[parts+metadata:]
+	for range items {
+		var err error
+		if b, err = s.decodeItem(b, ingested); err != nil {
+			return err
+		}
+	}
+	if len(b) > 0 {
+		return fmt.Errorf("%d bytes after the end of its side data", len(b))
+	}
+	return nil
+}
+
+func (s *sideData) decodeItem(b []byte, ingested int64) (rest []byte, err error) {
+	if len(b) < itemHeader {
+		return nil, errShortSideData
+	}
+	name, parts, metadata := int(b[81]), 4*int(b[82]), int(le.Uint32(b[52:]))
+	if rest = b[itemHeader:]; len(rest) < name+parts+metadata {
+		return nil, errShortSideData
+	}
+	it := Item{
+		ID:       ID{Epoch: le.Uint64(b), Sequence: le.Uint64(b[8:])},
+		Captured: time.Unix(0, int64(le.Uint64(b[16:]))), Offset: time.Duration(le.Uint64(b[24:])), Ingested: time.Unix(0, ingested+int64(le.Uint64(b[32:]))),
+		Index: int(le.Uint32(b[40:])), Flags: Flags(le.Uint32(b[44:])), Length: int(le.Uint32(b[48:])),
+		Trace: trace.NewSpanContext(trace.SpanContextConfig{
+			TraceID: trace.TraceID(b[56:]), SpanID: trace.SpanID(b[72:]), TraceFlags: trace.TraceFlags(b[80]), Remote: true,
+		}),
+		parts: rest[name:][:parts], metadata: rest[name+parts:][:metadata],
+	}
+	if n := len(s.items); n < cap(s.items) { // the slot's previous frame usually had the same name here, which saves an allocation
+		it.Stream = s.items[:n+1][n].Stream
+	}
+	if it.Stream != string(rest[:name]) {
+		it.Stream = string(rest[:name])
+	}
+	s.addItem(it)
+	return rest[name+parts+metadata:], nil
+}
