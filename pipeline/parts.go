@@ -218,7 +218,7 @@ func (d Draft) SendParts(lengths ...int) error {
 // checkParts checks lengths against the format's parts, and returns where the last byte ends.
 func (f *Format) checkParts(lengths partLengths) (end int, err error) {
 	if lengths.count() != len(f.Parts) {
-		return 0, fmt.Errorf("%d parts, but %s declares %d", lengths.count(), f, len(f.Parts))
+		return 0, fmt.Errorf("%d parts, but %s declares %d", lengths.count(), f.String(), len(f.Parts))
 	}
 	for i := range f.Parts {
 		switch n := lengths.at(i); {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+	"unique"
+	"unsafe"
 
 	"go.opentelemetry.io/otel/trace"
 )
@@ -124,6 +126,48 @@ func (it *Item) append(b []byte, ingested int64) []byte {
 
 var errShortSideData = errors.New("side data that ends too soon")
 
+// CheckSideData says whether data is side data that a frame of this format and length can have. The format must be
+// complete. It lets a stage refuse a peer's frame before it commits to sending it.
+func (f Format) CheckSideData(data []byte, length int) error {
+	if len(data) == 0 {
+		return nil
+	}
+	if err := f.checkSideData(data, length); err != nil {
+		return fmt.Errorf("a frame has %w", err)
+	}
+	return nil
+}
+
+func (f *Format) checkSideData(data []byte, length int) error {
+	parts, metadata, items, rest, err := cutSideData(data)
+	if err != nil {
+		return err
+	}
+	if len(parts) > 0 {
+		if end, err := f.checkParts(parts); err != nil {
+			return err
+		} else if end > length {
+			return fmt.Errorf("parts that end at byte %d of %d", end, length)
+		}
+	}
+	if items > f.Items {
+		return fmt.Errorf("%d items, but its format declares %d", items, f.Items)
+	}
+	for range items {
+		var it Item
+		if _, rest, err = it.decode(rest, 0); err == nil {
+			err = f.checkItem(&it)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if len(rest) > 0 {
+		return fmt.Errorf("%d bytes after the end of its side data", len(rest))
+	}
+	return metadata.check(f.Metadata)
+}
+
 // SetSideData replaces the draft's part lengths, metadata and items by a copy of those from [Frame.AppendSideData].
 // length is the number of bytes that the draft will be sent with. Set the ingest time first.
 //
@@ -132,57 +176,45 @@ var errShortSideData = errors.New("side data that ends too soon")
 func (d Draft) SetSideData(data []byte, length int) error {
 	h := d.header()
 	h.side.reset()
-	if len(data) == 0 {
-		return nil
+	if err := d.format().CheckSideData(data, length); err != nil || len(data) == 0 {
+		return err
 	}
-	format, s, end := d.format(), h.ownSide(), 0
-	err := s.decode(data, format.Items, h.ingested)
-	if err == nil {
-		end, err = s.check(format)
-	}
-	if err == nil && end > length {
-		err = fmt.Errorf("parts that end at byte %d of %d", end, length)
-	}
-	if err != nil {
-		s.reset()
-		return fmt.Errorf("a frame has %w", err)
-	}
-	return nil
-}
-
-func (s *sideData) decode(b []byte, maxItems int, ingested int64) error {
-	if len(b) < sideHeader {
-		return errShortSideData
-	}
-	parts, items, metadata := 4*int(le.Uint16(b)), int(le.Uint16(b[2:])), int(le.Uint32(b[4:]))
-	if items > maxItems {
-		return fmt.Errorf("%d items, but its format declares %d", items, maxItems)
-	}
-	if b = b[sideHeader:]; len(b) < parts+metadata {
-		return errShortSideData
-	}
-	s.parts, s.metadata, b = append(s.parts, b[:parts]...), append(s.metadata, b[parts:][:metadata]...), b[parts+metadata:]
+	parts, metadata, items, rest, _ := cutSideData(data) // it has been checked
+	s := h.ownSide()
+	s.parts, s.metadata = append(s.parts, parts...), append(s.metadata, metadata...)
 	for range items {
-		var err error
-		if b, err = s.decodeItem(b, ingested); err != nil {
-			return err
-		}
-	}
-	if len(b) > 0 {
-		return fmt.Errorf("%d bytes after the end of its side data", len(b))
+		var it Item
+		var stream []byte
+		stream, rest, _ = it.decode(rest, h.ingested)
+		// Make copies a name only when it is new, so the same few streams cost no allocation, in whatever order they come.
+		it.Stream = unique.Make(unsafe.String(unsafe.SliceData(stream), len(stream))).Value()
+		s.addItem(it)
 	}
 	return nil
 }
 
-func (s *sideData) decodeItem(b []byte, ingested int64) (rest []byte, err error) {
+// cutSideData returns what comes before the items, their number, and the bytes that hold them.
+func cutSideData(b []byte) (_ partLengths, _ entries, items int, rest []byte, err error) {
+	if len(b) < sideHeader {
+		return nil, nil, 0, nil, errShortSideData
+	}
+	parts, metadata := 4*int64(le.Uint16(b)), int64(le.Uint32(b[4:]))
+	if rest = b[sideHeader:]; int64(len(rest)) < parts+metadata {
+		return nil, nil, 0, nil, errShortSideData
+	}
+	return rest[:parts], rest[parts:][:metadata], int(le.Uint16(b[2:])), rest[parts+metadata:], nil
+}
+
+// decode reads the first item of b, without a copy. It returns the stream's name instead of setting it.
+func (it *Item) decode(b []byte, ingested int64) (stream, rest []byte, err error) {
 	if len(b) < itemHeader {
-		return nil, errShortSideData
+		return nil, nil, errShortSideData
 	}
-	name, parts, metadata := int(b[81]), 4*int(b[82]), int(le.Uint32(b[52:]))
-	if rest = b[itemHeader:]; len(rest) < name+parts+metadata {
-		return nil, errShortSideData
+	name, parts, metadata := int64(b[81]), 4*int64(b[82]), int64(le.Uint32(b[52:]))
+	if rest = b[itemHeader:]; int64(len(rest)) < name+parts+metadata {
+		return nil, nil, errShortSideData
 	}
-	it := Item{
+	*it = Item{
 		ID:       ID{Epoch: le.Uint64(b), Sequence: le.Uint64(b[8:])},
 		Captured: time.Unix(0, int64(le.Uint64(b[16:]))), Offset: time.Duration(le.Uint64(b[24:])), Ingested: time.Unix(0, ingested+int64(le.Uint64(b[32:]))),
 		Index: int(le.Uint32(b[40:])), Flags: Flags(le.Uint32(b[44:])), Length: int(le.Uint32(b[48:])),
@@ -191,12 +223,5 @@ func (s *sideData) decodeItem(b []byte, ingested int64) (rest []byte, err error)
 		}),
 		parts: rest[name:][:parts], metadata: rest[name+parts:][:metadata],
 	}
-	if n := len(s.items); n < cap(s.items) { // the slot's previous frame usually had the same name here, which saves an allocation
-		it.Stream = s.items[:n+1][n].Stream
-	}
-	if it.Stream != string(rest[:name]) {
-		it.Stream = string(rest[:name])
-	}
-	s.addItem(it)
-	return rest[name+parts+metadata:], nil
+	return rest[:name], rest[name+parts+metadata:], nil
 }

@@ -35,7 +35,7 @@ func steady(tb testing.TB) func() {
 		for _, c := range peers {
 			s.p.Take(c.connection, 1, func(_, slot int, sent *Descriptor) {
 				sent.Encode(wire[:])
-				s.must(d.Decode(wire[:], 0))
+				s.must(d.Decode(wire[:], 0, 0))
 				s.must(c.Arrived(s.now, slot, &d))
 				c.Free(s.now, slot)
 				c.unsent++

@@ -5,11 +5,8 @@ import (
 	"fmt"
 )
 
-// Sizes on the wire.
-const (
-	DescriptorSize = 216
-	MaxMetadata    = 64
-)
+// DescriptorSize is a descriptor's size on the wire.
+const DescriptorSize = 164
 
 // InStagesUnit is the unit of Descriptor.InStages, in nanoseconds.
 const InStagesUnit = 100
@@ -17,9 +14,12 @@ const InStagesUnit = 100
 // A Descriptor is a frame's header. Links write it to host memory, so that the consumer's CPU never has to read GPU memory.
 // Times are nanoseconds since 1970.
 type Descriptor struct {
-	Sequence uint64
-	Length   uint32
-	Flags    uint32
+	// Epoch and Sequence are those that the frame's first source gave it. A relay keeps them.
+	Epoch, Sequence uint64
+	Length          uint32
+	// SideDataLength is the size of the frame's part lengths, metadata and items, which links carry to host memory too.
+	SideDataLength uint32
+	Flags          uint32
 	// Transfer counts the frames sent to this consumer before this one, across all of its connections.
 	Transfer uint64
 	// Position counts the frames offered to this subscription before this one. SourceLost is how many of those the source lost.
@@ -43,9 +43,6 @@ type Descriptor struct {
 	TraceID    [16]byte // zero if the frame is not traced
 	SpanID     [8]byte
 	TraceFlags byte
-
-	MetadataLen byte
-	Metadata    [MaxMetadata]byte
 }
 
 var le = binary.LittleEndian
@@ -65,8 +62,7 @@ func (d *Descriptor) Encode(b []byte) {
 	}
 	copy(b[80:], d.TraceID[:])
 	copy(b[96:], d.SpanID[:])
-	b[104], b[105] = d.TraceFlags, d.MetadataLen
-	clear(b[106:108])
+	le.PutUint32(b[104:], d.SideDataLength)
 	le.PutUint32(b[108:], d.InStages)
 	le.PutUint64(b[112:], uint64(d.Skew))
 	le.PutUint32(b[120:], d.SkewError)
@@ -74,12 +70,13 @@ func (d *Descriptor) Encode(b []byte) {
 	le.PutUint64(b[128:], uint64(d.Ingested))
 	le.PutUint64(b[136:], d.Position)
 	le.PutUint64(b[144:], d.SourceLost)
-	copy(b[152:], d.Metadata[:])
+	le.PutUint64(b[152:], d.Epoch)
+	le.PutUint32(b[160:], uint32(d.TraceFlags))
 }
 
-// Decode reads a descriptor from a peer, and checks that its payload fits in slotSize bytes. The peer may still be writing to
-// b, so each field is read once, and only the copy is checked.
-func (d *Descriptor) Decode(b []byte, slotSize int) error {
+// Decode reads a descriptor from a peer, and checks that its payload and its side data fit in the given sizes. The peer may
+// still be writing to b, so each field is read once, and only the copy is checked.
+func (d *Descriptor) Decode(b []byte, slotSize, sideDataSize int) error {
 	if len(b) < DescriptorSize {
 		return fmt.Errorf("%w: a descriptor of %d bytes, not %d", ErrProtocol, len(b), DescriptorSize)
 	}
@@ -90,15 +87,15 @@ func (d *Descriptor) Decode(b []byte, slotSize int) error {
 	}
 	copy(d.TraceID[:], b[80:])
 	copy(d.SpanID[:], b[96:])
-	d.TraceFlags, d.MetadataLen = b[104], b[105]
+	d.SideDataLength = le.Uint32(b[104:])
 	d.InStages, d.Skew, d.SkewError = le.Uint32(b[108:]), int64(le.Uint64(b[112:])), le.Uint32(b[120:])
 	d.Format, d.Ingested, d.Position, d.SourceLost = le.Uint32(b[124:]), int64(le.Uint64(b[128:])), le.Uint64(b[136:]), le.Uint64(b[144:])
-	copy(d.Metadata[:], b[152:])
+	d.Epoch, d.TraceFlags = le.Uint64(b[152:]), b[160]
 	if int64(d.Length) > int64(slotSize) {
 		return fmt.Errorf("%w: a frame of %d bytes for a slot of %d", ErrProtocol, d.Length, slotSize)
 	}
-	if d.MetadataLen > MaxMetadata {
-		return fmt.Errorf("%w: %d bytes of metadata, above the limit of %d", ErrProtocol, d.MetadataLen, MaxMetadata)
+	if int64(d.SideDataLength) > int64(sideDataSize) {
+		return fmt.Errorf("%w: a frame has %d bytes of part lengths, metadata and items, but its stream declares at most %d", ErrProtocol, d.SideDataLength, sideDataSize)
 	}
 	return nil
 }

@@ -12,20 +12,21 @@ import (
 func FuzzDescriptor(f *testing.F) {
 	b := make([]byte, DescriptorSize)
 	(&Descriptor{Sequence: 1, Length: 2, Flags: 3, Transfer: 4, Captured: -5, Published: 6, Posted: 7, Dropped: [producerCauses]uint32{8, 9, 10, 11},
-		TraceID: [16]byte{12}, SpanID: [8]byte{13}, TraceFlags: 14, MetadataLen: 15, Metadata: [MaxMetadata]byte{16}}).Encode(b)
-	f.Add(b, 2)
-	f.Add(b, 1)
-	f.Add(b[1:], 2)
-	f.Add(bytes.Repeat([]byte{MaxMetadata + 1}, DescriptorSize), 1<<31-1)
-	f.Fuzz(func(t *testing.T, b []byte, slotSize int) {
+		TraceID: [16]byte{12}, SpanID: [8]byte{13}, TraceFlags: 14, SideDataLength: 15, Epoch: 16}).Encode(b)
+	f.Add(b, 2, 15)
+	f.Add(b, 1, 15)
+	f.Add(b, 2, 14)
+	f.Add(b[1:], 2, 15)
+	f.Add(bytes.Repeat([]byte{0x41}, DescriptorSize), 1<<31-1, 1<<31-1)
+	f.Fuzz(func(t *testing.T, b []byte, slotSize, sideDataSize int) {
 		var d Descriptor
-		if !accepted(t, d.Decode(b, slotSize)) {
+		if !accepted(t, d.Decode(b, slotSize, sideDataSize)) {
 			return
 		}
 		again := make([]byte, DescriptorSize)
 		d.Encode(again)
-		copy(again[106:108], b[106:]) // reserved
-		if int64(d.Length) > int64(slotSize) || d.MetadataLen > MaxMetadata || !bytes.Equal(again, b[:DescriptorSize]) {
+		copy(again[161:], b[161:]) // reserved
+		if int64(d.Length) > int64(slotSize) || int64(d.SideDataLength) > int64(sideDataSize) || !bytes.Equal(again, b[:DescriptorSize]) {
 			t.Fatalf("%+v from % x", d, b)
 		}
 	})

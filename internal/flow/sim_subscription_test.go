@@ -112,7 +112,7 @@ func (s *simSubscription) arrive(l *simLink) {
 	for ; l.arrived < l.landed/words; l.arrived++ {
 		var d Descriptor
 		slot := l.grants[l.arrived]
-		err := d.Decode(l.transfers[l.arrived].descriptor[:], words)
+		err := d.Decode(l.transfers[l.arrived].descriptor[:], words, 0)
 		if err == nil {
 			err = s.flow.Arrived(w.now, slot, &d)
 		}

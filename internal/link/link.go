@@ -1,6 +1,6 @@
 // Package link defines the interface through which a stream moves frames. The packages locallink, rdmalink and tcplink
-// implement it. link.go holds the interface, path.go describes the path that a connection took, and copier.go and wakeup.go
-// hold helpers for implementations.
+// implement it. link.go holds the interface, path.go describes the path that a connection took, and copier.go, record.go
+// and wakeup.go hold helpers for implementations.
 //
 // A connection carries frames from the producer to the consumer, and small messages in both directions. The consumer grants
 // slots of its ring, and transfer n is written to the slot of grant n. Policies, credit and heartbeats belong to package flow.
@@ -94,13 +94,32 @@ type Source struct {
 	Buffer   *gpu.Buffer
 	Slots    int
 	SlotSize int
+	// SideDataSize is the most side data that a transfer has. A consumer's ring has the same.
+	SideDataSize int
 }
 
 // A Ring is the consumer's ring. It outlives the Receiver.
 type Ring struct {
 	Buffer *gpu.Buffer
 	Layout gpuring.Layout
+	// SideData has room for each slot's side data. No peer can write to it.
+	SideData Arena
 }
+
+// An Arena is host memory with the same room for each slot of a ring.
+type Arena struct {
+	size  int
+	bytes []byte
+}
+
+// NewArena returns an arena with size bytes for each slot.
+func NewArena(slots, size int) Arena { return Arena{size, make([]byte, slots*size)} }
+
+// Size returns the room for each slot.
+func (a *Arena) Size() int { return a.size }
+
+// Slot returns the first n bytes of a slot's room.
+func (a *Arena) Slot(i, n int) []byte { return a.bytes[i*a.size:][:n:a.size] }
 
 // RingBytes returns the size of the buffer for a Ring: the slots, then the probe area.
 func RingBytes(l gpuring.Layout) int { return ProbeOffset(l) + ProbeSize }
@@ -160,6 +179,9 @@ type Transfer struct {
 	Slot       int      // in the consumer's ring
 	Data       gpu.Span // producer only: the Descriptor.Length bytes to send, possibly none; GPU work on them is finished
 	Descriptor flow.Descriptor
+	// SideData holds Descriptor.SideDataLength bytes, which mean nothing to a link. At the consumer they are in Ring.SideData,
+	// and stay there until the slot is granted again, even if the connection closes.
+	SideData []byte
 	// CopiedOut, if set, is called when a staged sender has copied the frame's last byte out of the GPU.
 	CopiedOut func()
 	// Landed is when a staged receiver had the frame's last byte in host memory, in Unix nanoseconds.
@@ -174,8 +196,8 @@ type Sender interface {
 	// Start is called once, after Establish.
 	Start(SenderEvents)
 	// Write starts transfers, in order. It may block until the link has room, or is closed. It does not keep the slice, but may
-	// read each transfer's Data until Sent reports it. One goroutine calls it, and only for granted slots. An error ends the
-	// connection.
+	// read each transfer's Data and SideData until Sent reports it. One goroutine calls it, and only for granted slots. An error
+	// ends the connection.
 	Write([]Transfer) error
 }
 

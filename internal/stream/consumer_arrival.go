@@ -44,7 +44,7 @@ func (c *consumerConn) takePacket(p *control.Packet) error {
 		c.answers <- p
 		return nil
 	}
-	f, err := p.Format(c.ring.Layout.SlotSize)
+	f, err := control.DecodeFormat(p.JSON, c.ring.Layout.SlotSize, c.ring.SideData.Size())
 	if err != nil {
 		return err
 	}
@@ -109,6 +109,11 @@ func (c *consumerConn) accept(t *link.Transfer, at time.Time, now time.Duration)
 	}
 	if int(d.Length) > s.format.Size {
 		return false, fmt.Errorf("%w: a frame of %d bytes in a format of %d", flow.ErrProtocol, d.Length, s.format.Size)
+	}
+	if len(t.SideData) > 0 { // checked before the frame counts as received
+		if err := s.format.CheckSideData(t.SideData, int(d.Length)); err != nil {
+			return false, fmt.Errorf("%w: %w", flow.ErrProtocol, err)
+		}
 	}
 	skipped := s.flow.Skipped()
 	if err := s.flow.Arrived(now, t.Slot, d); err != nil {

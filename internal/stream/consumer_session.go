@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"time"
 
@@ -21,6 +22,9 @@ const (
 	// leaveTimeout is how long a cancelled consumer tries to tell the producer, which then need not wait for the
 	// grace period.
 	leaveTimeout = time.Second
+	// maxViolations is how many connections may end in a protocol error, with no good frame between them, before the consumer
+	// fails. A producer resends a frame that was refused, so reconnecting for ever would hold up its other consumers.
+	maxViolations = 3
 )
 
 // A consumerSession does the I/O for a flow.Session, on the stage's goroutine. That state machine decides every step.
@@ -132,6 +136,14 @@ func (s *consumerSession) failed(ctx context.Context, failure flow.Failure, err 
 	if errors.Is(err, gpu.ErrFault) {
 		return flow.Step{}, err
 	}
+	if errors.Is(err, flow.ErrProtocol) && (failure == flow.LinkBroken || failure == flow.Unanswered) && s.sub != nil {
+		if s.sub.noteViolation() == maxViolations {
+			return flow.Step{}, fmt.Errorf("%w, on %d connections in a row: check the producer, %v", err, maxViolations, s.offer.Producer)
+		}
+		if failure == flow.Unanswered { // frames may overtake the answer to ready, and the session retries that silently
+			s.consumer.log.Warn("link broken: reconnecting", "reason", err.Error())
+		}
+	}
 	return s.machine.Failed(s.poll(ctx), failure, err), nil
 }
 
@@ -173,17 +185,25 @@ func (s *consumerSession) describe(ctx context.Context, step flow.Step) (flow.St
 func (s *consumerSession) fetchOffer(ctx context.Context, step flow.Step) (*control.Offer, error) {
 	if step.OnLink { // no timeout is needed, because the connection fails if its heartbeats stop
 		var offer control.Offer
-		return &offer, s.conn.request(ctx, control.KindDescribe, &control.Describe{Rejoining: true}, &offer)
+		if err := s.conn.request(ctx, control.KindDescribe, &control.Describe{Rejoining: true}, &offer); err != nil {
+			return nil, err
+		}
+		return &offer, s.consumer.stream.FetchFormat(ctx, &offer)
 	}
 	c, timeout := s.consumer, min(describeTimeout, cmp.Or(step.Within, never))
 	offer, err := c.askForOffer(ctx, timeout, &control.Describe{Rejoining: s.sub != nil})
 	if err == nil && s.sub != nil && offer.Epoch != s.sub.epoch { // a new producer, which has never seen this consumer
 		offer, err = c.askForOffer(ctx, timeout, &control.Describe{})
 	}
-	if err == nil && (s.sub == nil || offer.Epoch != s.sub.epoch || offer.Ring != s.sub.ring.number) {
-		err = c.stream.FetchAttrs(ctx, offer)
+	if err != nil {
+		return nil, err
 	}
-	return offer, err
+	if sub := s.sub; sub != nil && offer.Epoch == sub.epoch && offer.Ring == sub.ring.number { // it goes on as it was
+		f := sub.newestFormat()
+		offer.Format, offer.FormatNumber, offer.SideDataBytes = f.Format, f.number, sub.ring.SideData.Size()
+		return offer, nil
+	}
+	return offer, c.stream.FetchFormat(ctx, offer)
 }
 
 func (c *Consumer) askForOffer(ctx context.Context, timeout time.Duration, request *control.Describe) (*control.Offer, error) {

@@ -41,22 +41,21 @@ type format struct {
 	pipeline.Format
 	number uint32
 
-	// encodedAttrs returns the attributes as a consumer fetches them, when an offer over NATS has left them out. Only a
-	// producer sets it.
-	encodedAttrs func() []byte
+	encoded func() []byte // returns its JSON; only a producer sets it
 }
 
 func newFormat(f pipeline.Format, number uint32) *format {
 	return &format{f, number, sync.OnceValue(func() []byte {
-		attrs, _ := json.Marshal(f.Attrs) // a map of strings cannot fail
-		return attrs
+		text, _ := json.Marshal(f) // it holds only text and integers, so this cannot fail
+		return text
 	})}
 }
 
 // An offeredFrame is the protocol's handle on a frame.
 type offeredFrame struct {
 	pipeline.Frame
-	format *format
+	format   *format
+	sideData *[]byte // encoded once for all consumers; nil if the frame has none
 }
 
 // NewProducer returns a producer, which does nothing until it is opened.
@@ -148,13 +147,13 @@ func (p *Producer) start(ctx context.Context, env *pipeline.Env, s *producerSess
 // the stage that owns the ring is the one that waits.
 func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Frame) error {
 	now, origin, spans := p.clock.now(), f.Origin(), f.Spans()
-	d := &p.descriptor
-	d.Sequence, d.Length, d.Flags, d.Format = f.Sequence(), uint32(f.Data().Len()), uint32(f.Flags()), p.format.number
+	d, id := &p.descriptor, f.ID()
+	*s.sideData = f.AppendSideData((*s.sideData)[:0])
+	d.Epoch, d.Sequence, d.Flags, d.Format = id.Epoch, id.Sequence, uint32(f.Flags()), p.format.number
+	d.Length, d.SideDataLength = uint32(f.Data().Len()), uint32(len(*s.sideData))
 	d.Captured, d.Ingested, d.Published = f.Captured().UnixNano(), f.Ingested().UnixNano(), now.UnixNano()
 	d.Skew, d.SkewError, d.TraceID = origin.Skew.Offset, origin.Skew.Error, [16]byte{}
-	clear(d.Metadata[:d.MetadataLen])
 	d.InStages = uint32(min(max(d.Published-origin.Sent, 0)/flow.InStagesUnit, math.MaxUint32))
-	d.MetadataLen = byte(copy(d.Metadata[:], f.Metadata()))
 	if spans != nil {
 		spans.SetStream(s.attributes, int(d.Length))
 		root := spans.Context()
@@ -167,7 +166,7 @@ func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Fr
 	if origin.Lost != p.losses && origin.Source == p.source {
 		lost = p.lostUpTo(origin.Lost)
 	}
-	if s.offer(offeredFrame{f.Retain(), p.format}, d, lost, now, p.stopping) {
+	if s.offer(offeredFrame{Frame: f.Retain(), format: p.format}, d, lost, now, p.stopping) {
 		return nil
 	}
 	if spans != nil {

@@ -135,6 +135,9 @@ func (c *producerConn) writeLoop() error {
 			c.format, formats = d.Format, append(formats, f.format)
 		}
 		batch = append(batch, link.Transfer{Slot: slot, Data: f.Data(), Descriptor: *d})
+		if f.sideData != nil {
+			batch[len(batch)-1].SideData = *f.sideData
+		}
 	}
 	for {
 		clear(formats)
@@ -151,7 +154,7 @@ func (c *producerConn) writeLoop() error {
 			}
 		}
 		for _, f := range formats {
-			if err := c.inBand.SendFormat(c.ctx, f.number, f.Format); err != nil {
+			if err := c.inBand.SendFormat(c.ctx, f.number, f.encoded()); err != nil {
 				return err
 			}
 		}

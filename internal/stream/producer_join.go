@@ -53,13 +53,14 @@ func (s *producerSession) onDescribe(data []byte, from requester) {
 			s.refuse(from, control.Busy, errNewRing)
 			return
 		}
+		offer.FormatJSON = f.encoded()
 		if !from.onLink {
-			offer.Format, offer.AttrsBytes = s.stream.DetachAttrs(f.Format, f.encodedAttrs())
+			s.stream.DetachFormat(offer)
 		}
 		from.reply(offer)
 	default:
 		if f := s.formatNumbered(d.FormatNumber); f != nil {
-			from.reply(&control.AttrsPage{Header: d.Header, Data: s.stream.Page(f.encodedAttrs(), d.AttrsFrom)})
+			from.reply(&control.FormatPage{Header: d.Header, Data: s.stream.Page(f.encoded(), d.FormatFrom)})
 		} else {
 			s.refuse(from, control.Busy, errors.New("the stream's format has changed"))
 		}
@@ -79,7 +80,7 @@ func (s *producerSession) describe(rejoining bool) (*control.Offer, *format) {
 	}
 	s.described = f
 	return &control.Offer{
-		Header: control.Header{Epoch: s.epoch}, Producer: control.Self(), Format: f.Format, FormatNumber: f.number,
+		Header: control.Header{Epoch: s.epoch}, Producer: control.Self(), FormatNumber: f.number, SideDataBytes: r.source.SideDataSize,
 		Ring: r.number, Slots: r.source.Slots, SlotBytes: r.source.SlotSize, GPU: gpuOf(r.memory()), Links: r.offers, Missing: r.missing,
 		Live: s.live, Traced: s.recorder != nil, GraceMS: s.config.grace().Milliseconds(), Strict: s.config.strict(),
 	}, f
@@ -118,6 +119,8 @@ func (s *producerSession) startConn(join *control.Join, from requester) (code st
 		return control.Denied, fmt.Errorf("a ring of %d slots: the depth must be from 1 to %d", join.Slots, flow.MaxSlots)
 	case join.SlotBytes != size || join.Stride < size || join.Stride > size+2<<20:
 		return control.Denied, fmt.Errorf("slots of %d bytes at a stride of %d do not suit frames of %d", join.SlotBytes, join.Stride, size)
+	case join.Slots*s.ring.source.SideDataSize > maxSideData:
+		return control.Denied, tooMuchSideData(join.Slots, s.ring.source.SideDataSize)
 	case s.ring.listeners[join.Link] == nil:
 		return control.Denied, fmt.Errorf("the link %.32q was not offered", join.Link)
 	case s.closed || s.halfOpen >= maxHalfOpen || s.conns[uint64(join.Connection)] != nil:

@@ -41,7 +41,7 @@ func (r *sourceRing) release() error {
 // connected.
 func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 	in := env.Inputs()[0]
-	source := link.Source{Buffer: in.Buffer, Slots: in.Slots, SlotSize: in.SlotSize}
+	source := link.Source{Buffer: in.Buffer, Slots: in.Slots, SlotSize: in.SlotSize, SideDataSize: in.SideDataSize}
 	s.mu.Lock()
 	s.env = env
 	old := s.ring

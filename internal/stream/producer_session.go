@@ -14,6 +14,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"golang.org/x/time/rate"
 
+	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
@@ -47,23 +48,25 @@ type producerSession struct {
 
 	// These belong to the stage's goroutine.
 	cleanup     []func()
-	natsAddress string // the local address of the last NATS connection
+	natsAddress string  // the local address of the last NATS connection
+	sideData    *[]byte // that of the frame being offered, which takes the buffer with it
 
-	mu         sync.Mutex
-	flow       *flow.Producer[offeredFrame]
-	env        *pipeline.Env // the stage's newest
-	ring       *sourceRing
-	format     *format
-	described  *format // the last format sent in an offer, kept so that consumers can fetch its attributes
-	conns      map[uint64]*producerConn
-	peers      map[uint64]*peer // by member
-	halfOpen   int
-	due        time.Duration   // when flow wants its next Tick
-	outbox     []*producerConn // those with a status to send
-	changed    chan struct{}   // closed and replaced to wake waitForChange
-	aloneSince time.Duration   // when the last consumer left
-	ending     bool
-	closed     bool
+	mu            sync.Mutex
+	flow          *flow.Producer[offeredFrame]
+	env           *pipeline.Env // the stage's newest
+	ring          *sourceRing
+	format        *format
+	described     *format // the last format sent in an offer, kept so that consumers can fetch it in pages
+	conns         map[uint64]*producerConn
+	peers         map[uint64]*peer    // by member
+	spareSideData fifo.Queue[*[]byte] // the buffers of released frames
+	halfOpen      int
+	due           time.Duration   // when flow wants its next Tick
+	outbox        []*producerConn // those with a status to send
+	changed       chan struct{}   // closed and replaced to wake waitForChange
+	aloneSince    time.Duration   // when the last consumer left
+	ending        bool
+	closed        bool
 
 	frames, bytes uint64
 	first, last   time.Time
@@ -85,7 +88,7 @@ func newProducerSession(stream control.Stream, config *Config, env *pipeline.Env
 	s := &producerSession{
 		stream: stream, config: config, node: env.Node(), live: env.Inputs()[0].Live, epoch: control.NewID(), started: time.Now(),
 		log: log, fallbacks: fallbackLog{log: log}, refusalLimit: rate.NewLimiter(10, 10),
-		recorder: env.Recorder(), attributes: streamAttributes(stream.Name), cleanup: []func(){stopRedialling},
+		recorder: env.Recorder(), attributes: streamAttributes(stream.Name), cleanup: []func(){stopRedialling}, sideData: new([]byte),
 		wake: make(chan struct{}, 1), conns: map[uint64]*producerConn{}, peers: map[uint64]*peer{}, changed: make(chan struct{}), due: never,
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
@@ -148,6 +151,12 @@ func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.So
 	s.frames, s.bytes, s.last = s.frames+1, s.bytes+uint64(d.Length), now
 	if lost != (flow.SourceLosses{}) {
 		s.flow.SourceLost(lost)
+	}
+	if d.SideDataLength > 0 {
+		if s.spareSideData.Len() == 0 {
+			s.spareSideData.Push(new([]byte))
+		}
+		f.sideData, s.sideData = s.sideData, s.spareSideData.Pop()
 	}
 	s.flow.Offer(f, d)
 	return s.flow.Subscribed()
@@ -280,10 +289,16 @@ func (s *producerSession) tickLoop() {
 
 // The remaining methods implement flow.Host. They are called with the session's lock held.
 
-func (s *producerSession) Wake(id uint64)         { signal(s.conns[id].wake) }
-func (s *producerSession) Disconnect(id uint64)   { s.conns[id].cancel() }
-func (s *producerSession) Release(f offeredFrame) { f.Release(nil) }
-func (s *producerSession) CheckDrained()          { s.notify() }
+func (s *producerSession) Wake(id uint64)       { signal(s.conns[id].wake) }
+func (s *producerSession) Disconnect(id uint64) { s.conns[id].cancel() }
+func (s *producerSession) CheckDrained()        { s.notify() }
+
+func (s *producerSession) Release(f offeredFrame) {
+	f.Release(nil)
+	if f.sideData != nil {
+		s.spareSideData.Push(f.sideData)
+	}
+}
 
 func (s *producerSession) Send(id uint64, message []byte) {
 	c := s.conns[id]

@@ -25,6 +25,19 @@ const (
 	recordBytes = 1 << 30
 )
 
+// Frames may be tiny and their side data large, so that limits a ring's depth too. A ring of the default depth has room for
+// about defaultSideData bytes of it, or recordSideData if it records. No ring has more than maxSideData.
+const (
+	defaultSideData = 16 << 20
+	recordSideData  = 128 << 20
+	maxSideData     = 512 << 20
+)
+
+func tooMuchSideData(slots, each int) error {
+	return fmt.Errorf("a ring of %d slots, each with %s of metadata and items, is over the limit of %s: use at most %d slots",
+		slots, size.String(each), size.String(maxSideData), maxSideData/each)
+}
+
 // A receiveRing is the ring that a subscription receives into. It claims each slot as it becomes free, offers it to
 // the protocol, and sends it into the pipeline once a frame has arrived in it.
 type receiveRing struct {
@@ -73,14 +86,21 @@ const (
 func (s *subscription) ringLayout(offer *control.Offer) (gpuring.Layout, error) {
 	config := &s.consumer.config
 	layout, err := gpuring.NewLayout(config.Slots, offer.SlotBytes)
-	if err != nil || config.Slots != 0 || !config.KeepAll || !offer.Live {
+	switch {
+	case err != nil:
 		return layout, err
+	case config.Slots*offer.SideDataBytes > maxSideData:
+		return layout, tooMuchSideData(config.Slots, offer.SideDataBytes)
+	case config.Slots != 0:
+		return layout, nil
+	case !config.KeepAll || !offer.Live:
+		return gpuring.NewLayout(min(layout.Slots, max(defaultSideData/offer.SideDataBytes, 8)), offer.SlotBytes)
 	}
 	slots := recordBytes / 4 / layout.Stride
 	if rate := offer.Format.Rate; rate.Num > 0 && rate.Den > 0 {
 		slots = int(min(recordFor.Seconds()*float64(rate.Num)/float64(rate.Den), float64(recordBytes/layout.Stride)))
 	}
-	return gpuring.NewLayout(min(max(slots, layout.Slots), gpuring.MaxSlots), offer.SlotBytes)
+	return gpuring.NewLayout(min(max(slots, layout.Slots), gpuring.MaxSlots, recordSideData/offer.SideDataBytes), offer.SlotBytes)
 }
 
 // allocate allocates the ring's memory, and wraps it for the pipeline.
@@ -121,14 +141,15 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 		return err
 	}
 	r := &receiveRing{
-		Ring: link.Ring{Layout: layout}, sub: s, number: offer.Ring, format: first,
+		Ring: link.Ring{Layout: layout, SideData: link.NewArena(layout.Slots, offer.SideDataBytes)}, sub: s, number: offer.Ring, format: first,
 		slots: make([]ringSlot, layout.Slots), newest: make(chan struct{}, 1),
 	}
 	ring, err := r.allocate(c.memory, shared)
 	if err != nil {
 		return err
 	}
-	if r.output, err = c.env.NewOutput(pipeline.OutputConfig{Format: first.Format, Ring: ring, Live: offer.Live, OnTake: r.taken}); err != nil {
+	output := pipeline.OutputConfig{Format: first.Format, Ring: ring, SideDataSize: offer.SideDataBytes, Live: offer.Live, OnTake: r.taken}
+	if r.output, err = c.env.NewOutput(output); err != nil {
 		return err
 	}
 
@@ -280,18 +301,21 @@ func (r *receiveRing) send(a arrival) error {
 		}
 		r.format = a.format
 	}
-	draft.SetSequence(d.Sequence)
+	draft.SetID(pipeline.ID{Stream: s.consumer.stream.Name, Epoch: d.Epoch, Sequence: d.Sequence})
 	draft.SetCaptured(time.Unix(0, d.Captured))
 	if d.Flags != 0 {
 		draft.SetFlags(pipeline.Flags(d.Flags))
-	}
-	if d.MetadataLen > 0 {
-		_ = draft.SetMetadata(d.Metadata[:d.MetadataLen]) // the link has bounded it
 	}
 	if a.lostBefore > 0 && s.policy != flow.Latest { // so that a relay's consumers see the gap too
 		env.NoteGap(a.lostBefore)
 	}
 	draft.SetIngested(time.Unix(0, times.at[status.Capture]))
+	if len(a.SideData) > 0 {
+		if err := draft.SetSideData(a.SideData, int(d.Length)); err != nil {
+			draft.Discard()
+			return err
+		}
+	}
 	draft.SetArrival(times.at[status.Queue], times.skew, times.arrivalTrace(env.Recorder(), s.sampler, d))
 	return draft.Send(int(d.Length))
 }

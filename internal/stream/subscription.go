@@ -27,7 +27,9 @@ type subscription struct {
 	wake     chan struct{} // for the connection's creditLoop
 	changed  chan struct{} // for the session: there may be an ending, or a new ring
 
-	connectedTo uint32      // the producer's ring; only for the session
+	connectedTo uint32 // the producer's ring; only for the session
+	violations  int    // the protocol errors since violatedAt frames had been received; only for the session
+	violatedAt  uint64
 	evicted     atomic.Bool // this process was paused for the grace period, so the producer must have evicted it
 
 	mu         sync.Mutex
@@ -113,6 +115,21 @@ func (s *subscription) received() uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.flow.Received()
+}
+
+// noteViolation counts a connection that ended in a protocol error. It returns how many have since the last good frame.
+func (s *subscription) noteViolation() int {
+	if n := s.received(); n != s.violatedAt {
+		s.violatedAt, s.violations = n, 0
+	}
+	s.violations++
+	return s.violations
+}
+
+func (s *subscription) newestFormat() *format {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.format
 }
 
 // full reports whether the limit on frames has been reached.

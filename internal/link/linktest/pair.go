@@ -25,6 +25,7 @@ type Setup struct {
 	Kind               link.Kind
 	From, To           gpu.Memory
 	Producer, Consumer link.Options
+	SideDataSize       int
 	Want               link.Path // Why is not compared
 }
 
@@ -54,7 +55,8 @@ func NewPair(t testing.TB, s Setup, slots, slotSize int) *Pair {
 	t.Cleanup(func() { testenv.NoError(t, ring.Free()) })
 
 	p := &Pair{Source: link.Ring{Buffer: source, Layout: layout}, Ring: link.Ring{Buffer: ring, Layout: layout}}
-	p.Listener = testenv.Must(s.Kind.Listen(link.Source{Buffer: source, Slots: slots, SlotSize: slotSize}, logged(t, s.Producer)))
+	p.Source.SideData, p.Ring.SideData = link.NewArena(slots, s.SideDataSize), link.NewArena(slots, s.SideDataSize)
+	p.Listener = testenv.Must(s.Kind.Listen(link.Source{Buffer: source, Slots: slots, SlotSize: slotSize, SideDataSize: s.SideDataSize}, logged(t, s.Producer)))
 	t.Cleanup(func() { testenv.NoError(t, p.Listener.Close()) })
 	return p
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -39,14 +40,16 @@ func Run(t *testing.T, s Setup) {
 		test func(*testing.T, Setup)
 	}{
 		{"Path", testPath},
-		{"SmallFramesInAnySlotOrder", func(t *testing.T, s Setup) { testStream(t, s, 16, 3001, 300) }},
-		{"LargeFrames", func(t *testing.T, s Setup) { testStream(t, s, 3, 2<<20+4099, 7) }},
+		{"SmallFramesInAnySlotOrder", func(t *testing.T, s Setup) { testStream(t, s.withSideData(700), 16, 3001, 300) }},
+		{"LargeFrames", func(t *testing.T, s Setup) { testStream(t, s.withSideData(77), 3, 2<<20+4099, 7) }},
 		{"OneSlot", func(t *testing.T, s Setup) { testStream(t, s, 1, 70000, 8) }},
+		{"LargeSideData", func(t *testing.T, s Setup) { testStream(t, s.withSideData(1<<20+5), 5, 100, 12) }},
 		{"FullBurst", testFullBurst},
 		{"Messages", testMessages},
 		{"DeliveredMessagesAllArriveInOrder", testDeliver},
 		{"MessagesNeverBlock", testMessagesNeverBlock},
 		{"OversizedFrameBreaksTheConnection", testOversized},
+		{"OversizedSideDataBreaksTheConnection", testOversizedSideData},
 		{"ReceiverCloseIsAFence", testReceiverFence},
 		{"SenderCloseLeavesNoHalfFrame", testSenderClose},
 		{"HalfOpenJoinCloses", testHalfOpen},
@@ -57,6 +60,11 @@ func Run(t *testing.T, s Setup) {
 	}
 }
 
+func (s Setup) withSideData(size int) Setup {
+	s.SideDataSize = size
+	return s
+}
+
 // Payload returns the n bytes that belong to a sequence number.
 func Payload(sequence uint64, n int) []byte {
 	b := make([]byte, n)
@@ -64,16 +72,22 @@ func Payload(sequence uint64, n int) []byte {
 	return b
 }
 
+// sideData returns the side data that belongs to a sequence number: all that fits, none, or lengths between.
+func (p *Pair) sideData(sequence uint64) []byte {
+	size := p.Ring.SideData.Size()
+	return Payload(^sequence, min([]int{size, 0, size, 1, size / 2, 92, 93, size}[sequence%8], size))
+}
+
 // Fill puts a frame in one of the producer's slots, and returns its transfer to a consumer's slot.
 func (p *Pair) Fill(t testing.TB, from, to int, sequence uint64, n int) link.Transfer {
-	data := p.Source.Slot(from, n)
+	data, sideData := p.Source.Slot(from, n), p.sideData(sequence)
 	cudatest.Write(t, data, Payload(sequence, n))
 	d := flow.Descriptor{
 		Sequence: sequence, Length: uint32(n), Flags: 5, Transfer: sequence + 1, Captured: 2, Ingested: 6, Published: 3, Posted: 4,
 		Position: 12, SourceLost: 13, Format: 14, Dropped: [...]uint32{6, 7, 8, 9, 7: 10}, TraceID: [16]byte{15: 10}, SpanID: [8]byte{7: 11}, TraceFlags: 1,
-		MetadataLen: flow.MaxMetadata, Metadata: [flow.MaxMetadata]byte{flow.MaxMetadata - 1: byte(sequence)},
+		Epoch: 1<<63 + 15, SideDataLength: uint32(len(sideData)),
 	}
-	return link.Transfer{Slot: to, Data: data, Descriptor: d}
+	return link.Transfer{Slot: to, Data: data, Descriptor: d, SideData: append(p.Source.SideData.Slot(from, 0), sideData...)}
 }
 
 // CheckOnArrival fails the test if a frame is not whole at the moment that the link reports it.
@@ -83,6 +97,9 @@ func (p *Pair) CheckOnArrival(t testing.TB) {
 		err := gpu.Copy(gpu.WrapBytes(got).Span(), p.Ring.Slot(a.Slot, len(got)))
 		if err != nil || !bytes.Equal(got, Payload(a.Descriptor.Sequence, len(got))) {
 			t.Errorf("frame %d was reported before its bytes were in slot %d (%v)", a.Descriptor.Sequence, a.Slot, err)
+		}
+		if want := p.sideData(a.Descriptor.Sequence); !bytes.Equal(a.SideData, want) {
+			t.Errorf("frame %d has %d bytes of side data, which are not the %d that were sent", a.Descriptor.Sequence, len(a.SideData), len(want))
 		}
 	})
 }
@@ -134,6 +151,7 @@ func testStream(t *testing.T, s Setup, slots, slotSize, frames int) {
 		p.ProducerSide.Await(t, "the frames to be sent", func(s Seen) bool { return s.Sent >= len(all) })
 		for i := range to { // the link must not read a slot that it has reported as sent
 			cudatest.Write(t, p.Source.Slot(from[i], slotSize), make([]byte, slotSize))
+			clear(p.Source.SideData.Slot(from[i], s.SideDataSize))
 		}
 		p.ConsumerSide.Await(t, "the frames to arrive", func(s Seen) bool { return s.Count >= len(all) })
 		got, stride := cudatest.Read(t, whole), p.Ring.Layout.Stride
@@ -149,8 +167,16 @@ func testStream(t *testing.T, s Setup, slots, slotSize, frames int) {
 	}
 	for i, a := range got {
 		if a.Slot != all[i].Slot || a.Descriptor != all[i].Descriptor {
-			t.Fatalf("arrival %d = %+v, want %+v", i, a, all[i])
+			t.Fatalf("arrival %d = %+v in slot %d, want %+v in %d", i, a.Descriptor, a.Slot, all[i].Descriptor, all[i].Slot)
 		}
+	}
+	testenv.NoError(t, p.Receiver.Close())
+	checked := map[int]bool{}
+	for _, a := range slices.Backward(got) { // each slot's last frame
+		if !checked[a.Slot] && !bytes.Equal(a.SideData, p.sideData(a.Descriptor.Sequence)) {
+			t.Errorf("the side data in slot %d did not outlast the connection", a.Slot)
+		}
+		checked[a.Slot] = true
 	}
 }
 
@@ -166,13 +192,14 @@ func burst(t *testing.T, p *Pair) []link.Transfer {
 }
 
 func testFullBurst(t *testing.T, s Setup) {
-	p := Connected(t, s, flow.MaxSlots, 40)
+	p := Connected(t, s.withSideData(100), flow.MaxSlots, 40)
 	batch := burst(t, p)
 	testenv.NoError(t, p.Sender.Write(batch))
 	seen := p.ConsumerSide.Await(t, "the burst", func(s Seen) bool { return s.Count >= len(batch) })
 	ring := cudatest.Read(t, p.Ring.Buffer.Span())
 	for i, a := range seen.Arrivals {
-		if a.Slot != i || a.Descriptor.Sequence != uint64(i) || !bytes.HasPrefix(ring[i*p.Ring.Layout.Stride:], Payload(uint64(i), 40)) {
+		if a.Slot != i || a.Descriptor.Sequence != uint64(i) || !bytes.HasPrefix(ring[i*p.Ring.Layout.Stride:], Payload(uint64(i), 40)) ||
+			!bytes.Equal(a.SideData, p.sideData(uint64(i))) {
 			t.Fatalf("arrival %d is frame %d in slot %d, or has the wrong bytes", i, a.Descriptor.Sequence, a.Slot)
 		}
 	}
@@ -248,6 +275,18 @@ func testOversized(t *testing.T, s Setup) {
 	seen := p.ConsumerSide.Await(t, "a refusal", func(s Seen) bool { return len(s.Broken)+s.Count > 0 })
 	if seen.Count > 0 {
 		t.Fatal("a frame larger than its slot was delivered")
+	}
+}
+
+func testOversizedSideData(t *testing.T, s Setup) {
+	p := Connected(t, s.withSideData(100), 2, 64)
+	testenv.NoError(t, p.Receiver.Grant([]int{0}))
+	oversized := p.Fill(t, 0, 0, 0, 64)
+	oversized.Descriptor.SideDataLength = 101
+	testenv.NoError(t, p.Sender.Write([]link.Transfer{oversized}))
+	seen := p.ConsumerSide.Await(t, "a refusal", func(s Seen) bool { return len(s.Broken)+s.Count > 0 })
+	if seen.Count > 0 || !errors.Is(seen.Broken[0], flow.ErrProtocol) {
+		t.Fatalf("got %+v", seen)
 	}
 }
 
@@ -350,7 +389,7 @@ func testMalformedSetup(t *testing.T, s Setup) {
 }
 
 func testNoAllocation(t *testing.T, s Setup) {
-	p := Connected(t, s, 4, 8192)
+	p := Connected(t, s.withSideData(300), 4, 8192)
 	p.ProducerSide.CountOnly()
 	p.ConsumerSide.CountOnly()
 	batch, slots, message, frames := burst(t, p), []int{0, 1, 2, 3}, []byte("beat"), 0

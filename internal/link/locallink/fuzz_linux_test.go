@@ -45,17 +45,18 @@ func (a *arrivals) Arrived(t []link.Transfer) { a.all = append(a.all, t...) }
 // Whatever the producer writes to the shared queue, frames arrive only in granted slots, and fit them.
 func FuzzSharedQueue(f *testing.F) {
 	layout := gpuring.Layout{Slots: 4, SlotSize: 100, Stride: 256}
+	const sideDataSize = 50
 	seed := func(posted uint64, descriptors ...flow.Descriptor) {
-		b := make([]byte, queueSize(layout))
+		b := make([]byte, queueSize(layout, sideDataSize))
 		binary.LittleEndian.PutUint64(b, posted)
 		for i, d := range descriptors {
-			d.Encode(b[queueHeader+i*flow.DescriptorSize:])
+			d.Encode(b[queueHeader+i*link.RecordSize(sideDataSize):])
 		}
 		f.Add(b)
 	}
-	seed(2, flow.Descriptor{Length: 100}, flow.Descriptor{MetadataLen: flow.MaxMetadata})
+	seed(2, flow.Descriptor{Length: 100}, flow.Descriptor{SideDataLength: sideDataSize})
 	seed(2, flow.Descriptor{}, flow.Descriptor{Length: 101})
-	seed(1, flow.Descriptor{MetadataLen: 255})
+	seed(1, flow.Descriptor{SideDataLength: sideDataSize + 1})
 	seed(4)
 	seed(1<<64 - 1)
 
@@ -68,16 +69,17 @@ func FuzzSharedQueue(f *testing.F) {
 	defer conn.Close()
 
 	f.Fuzz(func(t *testing.T, written []byte) {
-		data, granted := make([]byte, queueSize(layout)), []int{3, 0, 2}
+		data, granted := make([]byte, queueSize(layout, sideDataSize)), []int{3, 0, 2}
 		copy(data, written)
-		r, got := &receiver{Conn: conn, layout: layout, queue: newSharedQueue(data)}, &arrivals{}
+		ring := link.Ring{Layout: layout, SideData: link.NewArena(layout.Slots, sideDataSize)}
+		r, got := &receiver{Conn: conn, ring: ring, queue: newSharedQueue(data, layout)}, &arrivals{}
 		_ = r.Grant(granted)
 		err := r.receive(got)
 		if honest := uint64(len(got.all)) == r.queue.count(); honest == errors.Is(err, flow.ErrProtocol) {
 			t.Fatalf("%d of %d frames arrived, and then: %v", len(got.all), r.queue.count(), err)
 		}
 		for i, a := range got.all {
-			if slices.Index(granted, a.Slot) != i || int(a.Descriptor.Length) > layout.SlotSize || a.Descriptor.MetadataLen > flow.MaxMetadata {
+			if slices.Index(granted, a.Slot) != i || int(a.Descriptor.Length) > layout.SlotSize || len(a.SideData) > sideDataSize {
 				t.Fatalf("arrival %d is %+v", i, a)
 			}
 		}

@@ -1,8 +1,8 @@
 // Package locallink is the link between two processes on one Linux host.
 //
 // The consumer passes its ring to the producer as a file descriptor, and the producer copies each frame into it. So the
-// consumer gives the GPU no work, and the link causes no GPU context switch between the two processes. Descriptors go through a
-// queue in shared memory, and a socket wakes the consumer only if it is asleep.
+// consumer gives the GPU no work, and the link causes no GPU context switch between the two processes. Descriptors and side data
+// go through a queue in shared host memory, and a socket wakes the consumer only if it is asleep.
 //
 // This file holds the set-up and the shared queue. sender_linux.go and receiver_linux.go are the hot path, and pool_linux.go
 // spreads large host copies over several cores.
@@ -24,7 +24,6 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
-	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/sock"
@@ -92,7 +91,8 @@ func (l *listener) Accept(text json.RawMessage, layout gpuring.Layout) (link.Sen
 		return nil, nil, err
 	}
 	from := l.source.Buffer.Memory()
-	return &sender{Conn: conn, from: from, request: r, ring: link.Ring{Layout: layout}}, reply{link.Mode(from, link.IPC)}, nil
+	s := &sender{Conn: conn, from: from, request: r, ring: link.Ring{Layout: layout}, sideDataSize: l.source.SideDataSize}
+	return s, reply{link.Mode(from, link.IPC)}, nil
 }
 
 func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
@@ -131,8 +131,8 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	if err != nil {
 		return nil, link.Path{}, fmt.Errorf("%w: containers must share a network namespace to use the local link", err)
 	}
-	receiver := &receiver{Conn: conn, layout: ring.Layout, busyPoll: o.BusyPoll}
-	if err := receiver.share(ctx, ring, req.Nonce); err != nil {
+	receiver := &receiver{Conn: conn, ring: ring, busyPoll: o.BusyPoll}
+	if err := receiver.share(ctx, req.Nonce); err != nil {
 		conn.Close()
 		return nil, link.Path{}, err
 	}
@@ -140,14 +140,15 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 }
 
 // share passes the ring and a new shared queue to the producer, and checks the producer's probe write.
-func (r *receiver) share(ctx context.Context, ring link.Ring, nonce string) error {
-	data, file, err := hostmem.MapShared(queueSize(ring.Layout))
+func (r *receiver) share(ctx context.Context, nonce string) error {
+	ring := &r.ring
+	data, file, err := hostmem.MapShared(queueSize(ring.Layout, ring.SideData.Size()))
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	r.Defer(func() { _ = hostmem.Unmap(data) })
-	r.queue = newSharedQueue(data)
+	r.queue = newSharedQueue(data, ring.Layout)
 	rights := unix.UnixRights(int(ring.Buffer.File().Fd()), int(file.Fd()))
 	if _, _, err := r.Sockets[1].(*net.UnixConn).WriteMsgUnix([]byte{0}, rights, nil); err != nil {
 		return fmt.Errorf("%w: %w", link.ErrRejected, err)
@@ -166,23 +167,29 @@ func (r *receiver) share(ctx context.Context, ring link.Ring, nonce string) erro
 }
 
 // A sharedQueue is the memory through which the producer announces frames. Each of its two counters has its own cache line. The
-// descriptor of transfer n is in entry n modulo the number of slots, since no more grants than that are ever open.
+// record of transfer n is in entry n modulo the number of slots, since no more grants than that are ever open.
 type sharedQueue struct {
-	posted      *uint64 // the number of transfers that are in their slots; only the producer writes it
-	sleeping    *uint64 // set by the consumer before it waits on the socket, and cleared by the producer that wakes it
-	descriptors []byte
+	posted            *uint64 // the number of transfers that are in their slots; only the producer writes it
+	sleeping          *uint64 // set by the consumer before it waits on the socket, and cleared by the producer that wakes it
+	records           []byte
+	slots, recordSize uint64
 }
 
 const queueHeader = 256
 
-func queueSize(l gpuring.Layout) int { return queueHeader + l.Slots*flow.DescriptorSize }
-
-func newSharedQueue(data []byte) sharedQueue {
-	return sharedQueue{(*uint64)(unsafe.Pointer(&data[0])), (*uint64)(unsafe.Pointer(&data[queueHeader/2])), data[queueHeader:]}
+func queueSize(l gpuring.Layout, sideDataSize int) int {
+	return queueHeader + l.Slots*link.RecordSize(sideDataSize)
 }
 
-func (q sharedQueue) descriptor(transfer uint64) []byte {
-	return q.descriptors[transfer%uint64(len(q.descriptors)/flow.DescriptorSize)*flow.DescriptorSize:]
+func newSharedQueue(data []byte, l gpuring.Layout) sharedQueue {
+	return sharedQueue{
+		posted: (*uint64)(unsafe.Pointer(&data[0])), sleeping: (*uint64)(unsafe.Pointer(&data[queueHeader/2])),
+		records: data[queueHeader:], slots: uint64(l.Slots), recordSize: uint64((len(data) - queueHeader) / l.Slots),
+	}
 }
 
-func (q sharedQueue) count() uint64 { return atomic.LoadUint64(q.posted) }
+func (q *sharedQueue) record(transfer uint64) []byte {
+	return q.records[transfer%q.slots*q.recordSize:][:q.recordSize]
+}
+
+func (q *sharedQueue) count() uint64 { return atomic.LoadUint64(q.posted) }

@@ -6,7 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
@@ -17,7 +16,7 @@ const maxArrivals = 64
 
 type receiver struct {
 	*sock.Conn
-	layout   gpuring.Layout
+	ring     link.Ring
 	queue    sharedQueue
 	busyPoll bool
 
@@ -54,7 +53,10 @@ func (r *receiver) receive(events link.ReceiverEvents) error {
 			return fmt.Errorf("%w: it posted %d frames, more than it was granted", flow.ErrProtocol, n)
 		}
 		for i := range batch {
-			if err := batch[i].Descriptor.Decode(r.queue.descriptor(received), r.layout.SlotSize); err != nil {
+			if err := batch[i].DecodeRecord(r.queue.record(received), &r.ring); err != nil {
+				if i > 0 {
+					events.Arrived(batch[:i]) // the frames before a protocol error are valid
+				}
 				return err
 			}
 			received++

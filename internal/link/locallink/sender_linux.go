@@ -27,6 +27,8 @@ type sender struct {
 	queue   sharedQueue
 	events  link.SenderEvents
 
+	sideDataSize int
+
 	copier  link.Copier // its stream is nil between two rings in host memory
 	spare   *gpu.Stream // alternates with the copier's stream, so that a copy starts while the previous one ends
 	pool    workerPool  // does the copies if the copier has no stream
@@ -55,12 +57,12 @@ func (s *sender) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	data, err := hostmem.Import(files[1], queueSize(s.ring.Layout))
+	data, err := hostmem.Import(files[1], queueSize(s.ring.Layout, s.sideDataSize))
 	if err != nil {
 		return fmt.Errorf("map the consumer's shared queue: %w", err)
 	}
 	s.Defer(func() { _ = hostmem.Unmap(data) })
-	s.queue = newSharedQueue(data)
+	s.queue = newSharedQueue(data, s.ring.Layout)
 
 	memory, err := s.targetMemory()
 	if err != nil {
@@ -144,14 +146,14 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	}
 	for i := range transfers {
 		t := &transfers[i]
-		t.Descriptor.Encode(s.queue.descriptor(s.written))
+		t.EncodeRecord(s.queue.record(s.written))
 		if slot := s.ring.Slot(t.Slot, t.Data.Len()); s.copier.Stream != nil {
 			s.copier.Add(slot, t.Data)
 		} else {
 			s.pool.add(slot.Bytes(), t.Data.Bytes())
 		}
 		s.written++
-		bytes += t.Data.Len()
+		bytes += t.Data.Len() + len(t.SideData)
 		if bytes >= limit || i == len(transfers)-1 {
 			if err := s.finish(); err != nil {
 				return err

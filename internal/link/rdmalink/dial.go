@@ -110,7 +110,7 @@ func (d dialer) dialRoute(ctx context.Context, route route) (*receiver, link.Pat
 func (d dialer) sendJoin(ctx context.Context, r *receiver, route route, avoid []string) (answer reply, err error) {
 	err = d.join(ctx, request{
 		Port: route.remote.Name, GID: route.remoteGID, endpoints: r.endpoints(), Mode: r.mode,
-		Ring: r.target.Remote(), Descriptors: r.descriptors.Remote(), Chunk: r.log.chunk, Avoid: avoid, ZeroCopy: d.zeroCopy,
+		Ring: r.target.Remote(), Records: r.records.Remote(), Chunk: r.log.chunk, Avoid: avoid, ZeroCopy: d.zeroCopy,
 	}, &answer)
 	if err != nil {
 		// The producer's error arrives as text, so errors.Is cannot find ErrNotZeroCopy in it.
@@ -152,7 +152,7 @@ func (r *receiver) probe(ctx context.Context, nonce []byte) (atFault end, err er
 		return neither, fmt.Errorf("small packets get through, but a probe write of %d bytes does not; set the same MTU on both ports and on the switches", link.ProbeSize)
 	case completed == 0:
 		return producerEnd, fmt.Errorf("the producer's probe write failed: %w", status)
-	case !bytes.HasPrefix(r.descriptors.Bytes(), want):
+	case !bytes.HasPrefix(r.records.Bytes(), want):
 		return producerEnd, errors.New("the producer's probe write completed, but with the wrong bytes")
 	case completed == 1:
 		return consumerEnd, fmt.Errorf("the probe write to the ring failed: %w", status)

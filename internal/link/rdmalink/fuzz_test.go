@@ -23,7 +23,7 @@ const (
 	someEndpoints = `"control":` + someEndpoint + `,"data":` + someEndpoint
 	someRemote    = `{"addr":"4096","size":65536,"key":1}`
 	someRequest   = `{"port":"producer0:1","gid":{"addr":"192.0.2.1","type":"RoCE v2"},` + someEndpoints +
-		`,"mode":"staged","ring":` + someRemote + `,"descriptors":` + someRemote + `,"chunk":64,"avoid":["dmabuf"]}`
+		`,"mode":"staged","ring":` + someRemote + `,"records":` + someRemote + `,"chunk":64,"avoid":["dmabuf"]}`
 	someOffer = `{"ports":[{"name":"producer0:1","distance":2,"gids":[{"addr":"192.0.2.1","type":"RoCE v2"},{"addr":"fe80::1","type":"RoCE v1"}]}]}`
 	someReply = `{` + someEndpoints + `,"mode":"host","why":"x","nonce":"AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA="}`
 )
@@ -71,19 +71,21 @@ func FuzzDial(f *testing.F) {
 // The peer writes descriptors and notifies at will. Only granted slots may be copied or reported, in order.
 func FuzzNotifications(f *testing.F) {
 	descriptor := make([]byte, flow.DescriptorSize)
-	(&flow.Descriptor{Sequence: 1<<32 + 5, Length: 250}).Encode(descriptor)
+	(&flow.Descriptor{Sequence: 1<<32 + 5, Length: 250, SideDataLength: 28}).Encode(descriptor)
 	f.Add(descriptor, []byte{5, 5, 5, 5, 5, 5, 5}, uint8(100))
 	f.Add(descriptor, []byte{5, 6}, uint8(0))
 	f.Fuzz(func(t *testing.T, descriptor, immediates []byte, chunk uint8) {
 		layout, granted := gpuring.Layout{Slots: 3, SlotSize: 300, Stride: 512}, []int{2, 0}
-		g := grantLog{layout: layout, chunk: int(chunk), descriptors: make([]byte, descriptorBytes(layout))}
+		const sideDataSize = 28
+		ring := link.Ring{Layout: layout, SideData: link.NewArena(layout.Slots, sideDataSize)}
+		g := grantLog{ring: ring, chunk: int(chunk), records: make([]byte, recordBytes(layout, sideDataSize))}
 		receives, err := g.grant(granted)
 		testenv.NoError(t, err)
 		var whole []link.Transfer
 		covered := 0
 		for i, imm := range immediates {
 			for slot := range layout.Slots {
-				copy(g.descriptors[slot*flow.DescriptorSize:][:flow.DescriptorSize], descriptor[min(i/4, len(descriptor)):])
+				copy(g.records[slot*link.RecordSize(sideDataSize):][:link.RecordSize(sideDataSize)], descriptor[min(i/4, len(descriptor)):])
 			}
 			before := len(whole)
 			var lo, hi int

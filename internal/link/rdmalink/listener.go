@@ -118,7 +118,7 @@ func (r *registration) close() error {
 
 // Accept implements link.Listener.
 func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sender, any, error) {
-	r, err := parseRequest(text, ring)
+	r, err := parseRequest(text, ring, l.source.SideDataSize)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -145,8 +145,8 @@ func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sende
 		return nil, nil, fmt.Errorf("port %s no longer has the address %s; restore it, or restart the producer", r.Port, r.GID.Addr)
 	}
 
-	s := &sender{source: l.source.Buffer, registration: registration, peer: r, layout: ring, completed: make(link.Wakeup, 1)}
-	if err := s.open(n.domain, info.GIDs[i], l.options, l.source.SlotSize); err != nil {
+	s := &sender{source: l.source, registration: registration, peer: r, layout: ring, completed: make(link.Wakeup, 1)}
+	if err := s.open(n.domain, info.GIDs[i], l.options); err != nil {
 		return nil, nil, errors.Join(err, s.Close())
 	}
 	return s, reply{endpoints: s.endpoints(), Mode: registration.mode, Why: why, Nonce: registration.nonce}, nil

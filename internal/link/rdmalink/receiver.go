@@ -18,18 +18,18 @@ import (
 // maxReceives limits the receive queue of a staged receiver, which needs one receive for each chunk.
 const maxReceives = 8192
 
-// A receiver has its own port and protection domain, so the producer can write only to its ring and its descriptors.
+// A receiver has its own port and protection domain, so the producer can write only to its ring and its records.
 type receiver struct {
 	*conn
-	port        *rdma.Port
-	ring        link.Ring
-	mode        string
-	why         string // why the mode is staged, if it is
-	target      *rdma.Region
-	descriptors *rdma.Region
-	staging     *stagingBuffer // a mirror of the ring; nil unless staged
-	handler     link.ReceiverEvents
-	log         grantLog
+	port    *rdma.Port
+	ring    link.Ring
+	mode    string
+	why     string // why the mode is staged, if it is
+	target  *rdma.Region
+	records *rdma.Region
+	staging *stagingBuffer // a mirror of the ring; nil unless staged
+	handler link.ReceiverEvents
+	log     grantLog
 
 	closeOnce sync.Once
 	closeErr  error
@@ -61,10 +61,10 @@ func (r *receiver) open(route route, o link.Options, avoid []string, zeroCopy bo
 	if err != nil {
 		return err
 	}
-	if r.descriptors, err = domain.Alloc(descriptorBytes(layout), rdma.Target); err != nil {
+	if r.records, err = domain.Alloc(recordBytes(layout, r.ring.SideData.Size()), rdma.Target); err != nil {
 		return err
 	}
-	r.log.layout, r.log.descriptors = layout, r.descriptors.Bytes()
+	r.log.ring, r.log.records = r.ring, r.records.Bytes()
 	r.conn, err = newConn(domain, route.localGID, o, rdma.ConnConfig{SendDepth: 1, RecvDepth: layout.Slots * chunks(layout.SlotSize, r.log.chunk)})
 	return err
 }
@@ -151,9 +151,9 @@ func (r *receiver) Close() error {
 
 // A grantLog matches notifications with the slots that were granted. It does no I/O.
 type grantLog struct {
-	layout      gpuring.Layout
-	chunk       int    // bytes between notifications; 0 for one notification for each frame
-	descriptors []byte // the peer may write here at any time
+	ring    link.Ring
+	chunk   int    // bytes between notifications; 0 for one notification for each frame
+	records []byte // the peer may write here at any time
 
 	mu       sync.Mutex
 	open     fifo.Queue[int] // granted, and not yet complete
@@ -170,12 +170,12 @@ func (g *grantLog) grant(slots []int) (receives int, err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, slot := range slots {
-		if slot < 0 || slot >= g.layout.Slots || g.open.Len() == g.layout.Slots {
-			return 0, fmt.Errorf("cannot grant slot %d of %d while %d are granted", slot, g.layout.Slots, g.open.Len())
+		if slot < 0 || slot >= g.ring.Layout.Slots || g.open.Len() == g.ring.Layout.Slots {
+			return 0, fmt.Errorf("cannot grant slot %d of %d while %d are granted", slot, g.ring.Layout.Slots, g.open.Len())
 		}
 		g.open.Push(slot)
 	}
-	receives = max(0, g.open.Len()*chunks(g.layout.SlotSize, g.chunk)-g.receives)
+	receives = max(0, g.open.Len()*chunks(g.ring.Layout.SlotSize, g.chunk)-g.receives)
 	g.receives += receives
 	return receives, nil
 }
@@ -191,14 +191,14 @@ func (g *grantLog) notified(c rdma.Completion, complete []link.Transfer) (_ []li
 	t := &g.current
 	if g.landed == 0 {
 		t.Slot = *g.open.At(0)
-		if err := t.Descriptor.Decode(g.descriptors[t.Slot*flow.DescriptorSize:], g.layout.SlotSize); err != nil {
+		if err := t.DecodeRecord(g.records[t.Slot*link.RecordSize(g.ring.SideData.Size()):], &g.ring); err != nil {
 			return complete, 0, 0, err
 		}
 	}
 	if c.Imm != uint32(t.Descriptor.Sequence) {
 		return complete, 0, 0, malformed("the immediate %d does not match frame %d, whose descriptor is in slot %d", c.Imm, t.Descriptor.Sequence, t.Slot)
 	}
-	start, length := t.Slot*g.layout.Stride, int(t.Descriptor.Length)
+	start, length := t.Slot*g.ring.Layout.Stride, int(t.Descriptor.Length)
 	lo = start + g.landed
 	g.landed += g.chunk
 	if g.chunk > 0 && g.landed < length {

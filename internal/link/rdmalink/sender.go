@@ -29,11 +29,16 @@ const (
 	stagingPiece = 512 << 10
 	stagingBytes = 16 * stagingPiece
 	stagingCells = 128
+
+	// A record of up to maxCopied bytes is copied into the send queue. A longer one is sent from a registered buffer, which
+	// holds as many records as fit in longRecordBytes, and at least two.
+	maxCopied       = 256
+	longRecordBytes = 4 << 20
 )
 
 type sender struct {
 	*conn
-	source       *gpu.Buffer
+	source       link.Source
 	registration *registration
 	peer         request
 	layout       gpuring.Layout // of the consumer's ring
@@ -42,18 +47,22 @@ type sender struct {
 	staging         *stagingBuffer // nil unless staged
 	cellSize, cells int
 
-	completed  link.Wakeup // a batch has completed
-	cellsFreed atomic.Uint32
+	recordSize  int
+	longRecords *rdma.Region // nil if no record can be long
+	longCount   uint32       // how many it holds: a power of two, so that frame numbers may wrap
+
+	completed              link.Wakeup // a batch has completed
+	cellsFreed, framesSent atomic.Uint32
 
 	// writing guards the fields below. Write holds it, and Close takes it to wait for Write.
-	writing     sync.Mutex
-	copying     fifo.Queue[piece]
-	cellsTaken  uint32
-	nextCell    int
-	batch       []rdma.Write
-	descriptors [batchWrites][flow.DescriptorSize]byte // by place in the batch
-	bytes       int                                    // in the batch
-	queued      progress                               // the totals up to the end of the batch
+	writing    sync.Mutex
+	copying    fifo.Queue[piece]
+	cellsTaken uint32
+	nextCell   int
+	batch      []rdma.Write
+	records    [batchWrites][maxCopied]byte // by place in the batch
+	bytes      int                          // in the batch
+	queued     progress                     // the totals up to the end of the batch
 
 	closeOnce sync.Once
 	closeErr  error
@@ -70,12 +79,20 @@ type piece struct {
 	copied   gpu.Event // if staged
 }
 
-func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options, slotSize int) (err error) {
-	s.conn, err = newConn(domain, gid, o, rdma.ConnConfig{SendDepth: sendDepth, RecvDepth: 1, MaxCopy: flow.DescriptorSize})
+func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options) (err error) {
+	longest := flow.DescriptorSize + s.source.SideDataSize
+	s.recordSize = link.RecordSize(s.source.SideDataSize)
+	s.conn, err = newConn(domain, gid, o, rdma.ConnConfig{SendDepth: sendDepth, RecvDepth: 1, MaxCopy: min(longest, maxCopied)})
+	if err == nil && longest > maxCopied {
+		for s.longCount = 2; int(s.longCount) < min(s.layout.Slots, sendDepth/2) && 2*int(s.longCount)*s.recordSize <= longRecordBytes; {
+			s.longCount *= 2
+		}
+		s.longRecords, err = domain.Alloc(int(s.longCount)*s.recordSize, rdma.Source)
+	}
 	if err == nil && s.registration.mode == link.Staged {
-		s.cellSize = min(size.RoundUp(slotSize, 256), stagingPiece)
+		s.cellSize = min(size.RoundUp(s.source.SlotSize, 256), stagingPiece)
 		s.cells = min(stagingBytes/s.cellSize, stagingCells)
-		s.staging, err = newStagingBuffer(domain, s.source.Memory().Device(), s.cells*s.cellSize, rdma.Source)
+		s.staging, err = newStagingBuffer(domain, s.source.Buffer.Memory().Device(), s.cells*s.cellSize, rdma.Source)
 	}
 	if err != nil {
 		return err
@@ -93,7 +110,7 @@ func (s *sender) Establish(ctx context.Context) error {
 		return err
 	}
 	writes := []rdma.Write{
-		{From: s.registration.probe, Len: link.ProbeSize, To: s.peer.Descriptors},
+		{From: s.registration.probe, Len: link.ProbeSize, To: s.peer.Records},
 		{From: s.registration.probe, Len: link.ProbeSize, To: s.peer.Ring, At: link.ProbeOffset(s.layout), Notify: true},
 	}
 	for i, w := range writes {
@@ -133,6 +150,7 @@ func (s *sender) retire() error {
 		id := done[n-1].ID // no receive is ever posted on this pair
 		now := progress{uint32(id), uint32(id >> 32)}
 		s.cellsFreed.Store(now.cells)
+		s.framesSent.Store(now.frames)
 		s.completed.Signal()
 		if now.frames != frames {
 			s.handler.Sent(int(now.frames - frames))
@@ -159,7 +177,8 @@ func (s *sender) write(transfers []link.Transfer) error {
 	for i := range transfers {
 		t := &transfers[i]
 		length := t.Data.Len()
-		if t.Slot < 0 || t.Slot >= s.layout.Slots || length > s.layout.SlotSize || length > 0 && t.Data.Buffer() != s.source {
+		if t.Slot < 0 || t.Slot >= s.layout.Slots || length > s.layout.SlotSize || len(t.SideData) > s.source.SideDataSize ||
+			length > 0 && t.Data.Buffer() != s.source.Buffer {
 			return fmt.Errorf("a frame of %d bytes for slot %d is not from the source, or does not fit the consumer's ring", length, t.Slot)
 		}
 		for lo := 0; ; {
@@ -196,8 +215,8 @@ func (s *sender) copyOut(p piece) error {
 		var err error
 		if s.copying.Len() > 0 {
 			err = s.queueCopied()
-		} else if err = s.post(); err == nil {
-			err = s.awaitRoom()
+		} else {
+			err = s.postOrWait()
 		}
 		if err != nil {
 			return err
@@ -225,13 +244,13 @@ func (s *sender) queueCopied() error {
 	return s.queue(p, s.staging.region)
 }
 
-// queue adds a piece to the batch. The first piece of a frame is preceded by the frame's descriptor.
+// queue adds a piece to the batch. The first piece of a frame is preceded by the frame's record.
 func (s *sender) queue(p piece, from *rdma.Region) error {
 	t := p.transfer
 	if p.lo == 0 {
-		descriptor := s.descriptors[len(s.batch)][:]
-		t.Descriptor.Encode(descriptor)
-		s.batch = append(s.batch, rdma.Write{Data: descriptor, To: s.peer.Descriptors, At: t.Slot * flow.DescriptorSize})
+		if err := s.queueRecord(t); err != nil {
+			return err
+		}
 	}
 	last := p.hi == t.Data.Len()
 	w := rdma.Write{
@@ -252,6 +271,25 @@ func (s *sender) queue(p piece, from *rdma.Region) error {
 	return nil
 }
 
+// queueRecord adds the write of a frame's descriptor and side data to the batch. All earlier frames have been queued.
+func (s *sender) queueRecord(t *link.Transfer) error {
+	w := rdma.Write{To: s.peer.Records, At: t.Slot * s.recordSize}
+	if flow.DescriptorSize+len(t.SideData) <= maxCopied {
+		record := s.records[len(s.batch)][:]
+		w.Data = record[:t.EncodeRecord(record)]
+	} else {
+		for s.queued.frames-s.framesSent.Load() >= s.longCount { // the NIC may still be reading an earlier record from this place
+			if err := s.postOrWait(); err != nil {
+				return err
+			}
+		}
+		w.From, w.Offset = s.longRecords, int(s.queued.frames%s.longCount)*s.recordSize
+		w.Len = t.EncodeRecord(s.longRecords.Bytes()[w.Offset:])
+	}
+	s.batch, s.bytes = append(s.batch, w), s.bytes+w.Len
+	return nil
+}
+
 // post posts the batch, if there is one, waiting for room in the send queue.
 func (s *sender) post() error {
 	for len(s.batch) > 0 {
@@ -268,6 +306,15 @@ func (s *sender) post() error {
 	return nil
 }
 
+// postOrWait posts the batch or, if there is none, waits for a completion. It never does both, because post may take the
+// wake-up that the caller is waiting for.
+func (s *sender) postOrWait() error {
+	if len(s.batch) > 0 {
+		return s.post()
+	}
+	return s.awaitRoom()
+}
+
 func (s *sender) awaitRoom() error { return s.completed.Wait(context.Background(), s.alive) }
 
 // Close implements link.Conn.
@@ -276,7 +323,7 @@ func (s *sender) Close() error {
 		err := s.stop()
 		s.writing.Lock()
 		defer s.writing.Unlock()
-		s.closeErr = errors.Join(err, s.staging.close())
+		s.closeErr = errors.Join(err, s.staging.close(), release(s.longRecords, nil))
 	})
 	return s.closeErr
 }

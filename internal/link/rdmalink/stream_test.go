@@ -121,7 +121,7 @@ func TestConsumersShareTheSourceAndExposeOnlyTheirRings(t *testing.T) {
 			t.Fatalf("path = %v", p.Path)
 		}
 	}
-	if c := r.Counts(); c.PDs != 1+20 || c.Exposed != 20*(p.Ring.Buffer.Len()+64*flow.DescriptorSize) {
+	if c := r.Counts(); c.PDs != 1+20 || c.Exposed != 20*(p.Ring.Buffer.Len()+64*link.RecordSize(0)) {
 		t.Errorf("counts %+v", c)
 	}
 	for _, end := range ends {

@@ -49,9 +49,9 @@ type request struct {
 	Port string   `json:"port"` // the producer's port, from its offer
 	GID  rdma.GID `json:"gid"`  // one of that port's GIDs
 	endpoints
-	Mode        string      `json:"mode"`
-	Ring        rdma.Remote `json:"ring"`
-	Descriptors rdma.Remote `json:"descriptors"`
+	Mode    string      `json:"mode"`
+	Ring    rdma.Remote `json:"ring"`
+	Records rdma.Remote `json:"records"`
 	// Chunk, if not 0, asks for a notification after every Chunk bytes of a frame, as well as at its end.
 	Chunk int `json:"chunk,omitempty"`
 	// Avoid lists the producer's modes that have failed a probe on this route.
@@ -95,15 +95,15 @@ func parseOffer(text json.RawMessage) (o offer, err error) {
 }
 
 // parseRequest validates everything except the endpoints, which package rdma validates.
-func parseRequest(text json.RawMessage, ring gpuring.Layout) (r request, err error) {
+func parseRequest(text json.RawMessage, ring gpuring.Layout, sideDataSize int) (r request, err error) {
 	if err := json.Unmarshal(text, &r); err != nil {
 		return r, malformed("its rdma join: %s", printable(err.Error(), maxWhy))
 	}
 	switch {
 	case !slices.Contains(modes, r.Mode):
 		return r, malformed("it names the unknown mode %.20q", r.Mode)
-	case r.Ring.Size < link.RingBytes(ring) || r.Descriptors.Size < descriptorBytes(ring):
-		return r, malformed("it exposes %d bytes of ring and %d of descriptors, too few for %d slots", r.Ring.Size, r.Descriptors.Size, ring.Slots)
+	case r.Ring.Size < link.RingBytes(ring) || r.Records.Size < recordBytes(ring, sideDataSize):
+		return r, malformed("it exposes %d bytes of ring and %d of records, too few for %d slots", r.Ring.Size, r.Records.Size, ring.Slots)
 	case r.Chunk < 0 || r.Chunk > gpuring.MaxSlotSize || chunks(ring.SlotSize, r.Chunk) > maxChunks:
 		return r, malformed("it asks for chunks of %d bytes; a frame may have at most %d", r.Chunk, maxChunks)
 	}
@@ -128,9 +128,10 @@ func printable(text string, limit int) string {
 	}, text[:min(len(text), limit)])
 }
 
-// descriptorBytes is the size of the consumer's array of descriptors. The first probe write goes there too, so it must fit.
-func descriptorBytes(ring gpuring.Layout) int {
-	return max(ring.Slots*flow.DescriptorSize, link.ProbeSize)
+// recordBytes is the size of the consumer's array of records, one for each slot. The first probe write goes there too, so it
+// must fit.
+func recordBytes(ring gpuring.Layout, sideDataSize int) int {
+	return max(ring.Slots*link.RecordSize(sideDataSize), link.ProbeSize)
 }
 
 // chunks returns the number of notifications for a frame.

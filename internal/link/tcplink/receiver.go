@@ -39,18 +39,20 @@ type grant struct {
 	slot          int
 	hasDescriptor bool
 	descriptor    flow.Descriptor
-	accepted      int   // bytes
-	inFlight      int   // pieces accepted, and not yet in the slot
-	landed        int64 // see link.Transfer
+	sideData      []byte // nil until the piece that brings it has been accepted
+	accepted      int    // bytes
+	inFlight      int    // pieces accepted, and not yet in the slot
+	landed        int64  // see link.Transfer
 }
 
 // An incoming is a segment being read or copied.
 type incoming struct {
-	pieces  []piece
-	bytes   int
-	staging gpu.Span
-	landed  int64 // when its last byte reached the staging buffer
-	copied  gpu.Event
+	pieces   []piece
+	sideData [][]byte // where each frame's belongs
+	bytes    int
+	staging  gpu.Span
+	landed   int64 // when its last byte reached the staging buffer
+	copied   gpu.Event
 }
 
 type piece struct {
@@ -100,39 +102,52 @@ func (r *receiver) Grant(slots []int) error {
 func (r *receiver) readToHost(socket io.Reader) (err error) {
 	var in incoming
 	var headers, buffer []byte
+	var targets [][]byte
 	for {
 		if headers, err = r.readHeaders(socket, headers, &in); err != nil {
 			return err
 		}
-		for pieces := in.pieces; len(pieces) > 0; {
-			// Small pieces are read many at a time, and large ones straight into their slots.
-			n, bytes := 0, 0
-			for ; n < len(pieces) && pieces[n].data.Len() < minDirectRead && bytes < 128<<10; n++ {
-				bytes += pieces[n].data.Len()
-			}
-			if n <= 1 {
-				if _, err := io.ReadFull(socket, pieces[0].data.Bytes()); err != nil {
-					return err
-				}
-				pieces = pieces[1:]
-				continue
-			}
-			buffer = slices.Grow(buffer[:0], bytes)[:bytes]
-			if _, err := io.ReadFull(socket, buffer); err != nil {
-				return err
-			}
-			rest := buffer
-			for _, p := range pieces[:n] {
-				rest = rest[copy(p.data.Bytes(), rest):]
-			}
-			pieces = pieces[n:]
+		targets = targets[:0]
+		for i := range in.pieces {
+			targets = append(targets, in.pieces[i].data.Bytes())
+		}
+		targets = append(targets, in.sideData...)
+		if buffer, err = readScattered(socket, targets, buffer); err != nil {
+			return err
 		}
 		r.commit(&in)
 	}
 }
 
+// readScattered fills each target in turn. It reads small ones many at a time, through the buffer, which it returns for reuse.
+func readScattered(socket io.Reader, targets [][]byte, buffer []byte) ([]byte, error) {
+	for len(targets) > 0 {
+		n, bytes := 0, 0
+		for ; n < len(targets) && len(targets[n]) < minDirectRead && bytes < 128<<10; n++ {
+			bytes += len(targets[n])
+		}
+		if n <= 1 {
+			if _, err := io.ReadFull(socket, targets[0]); err != nil {
+				return buffer, err
+			}
+			targets = targets[1:]
+			continue
+		}
+		buffer = slices.Grow(buffer[:0], bytes)[:bytes]
+		if _, err := io.ReadFull(socket, buffer); err != nil {
+			return buffer, err
+		}
+		rest := buffer
+		for _, target := range targets[:n] {
+			rest = rest[copy(target, rest):]
+		}
+		targets = targets[n:]
+	}
+	return buffer, nil
+}
+
 func (r *receiver) readToGPU(socket io.Reader) (err error) {
-	var headers []byte
+	var headers, buffer []byte
 	copier := link.Copier{Stream: r.stream}
 	for {
 		var in *incoming
@@ -145,6 +160,9 @@ func (r *receiver) readToGPU(socket io.Reader) (err error) {
 			return err
 		}
 		if err := readStaged(socket, in.staging.Bytes()[:in.bytes]); err != nil {
+			return err
+		}
+		if buffer, err = readScattered(socket, in.sideData, buffer); err != nil {
 			return err
 		}
 		in.landed = time.Now().UnixNano()
@@ -193,15 +211,13 @@ func (r *receiver) readHeaders(socket io.Reader, b []byte, in *incoming) ([]byte
 	if _, err := io.ReadFull(socket, b[least:]); err != nil {
 		return b, err
 	}
-	in.pieces, in.bytes = in.pieces[:0], 0
+	in.pieces, in.sideData, in.bytes = in.pieces[:0], in.sideData[:0], 0
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for headers := b[countSize:]; len(headers) > 0; headers = headers[headerSize:] {
-		p, err := r.accept(headers)
-		if err != nil {
+		if err := r.accept(headers, in); err != nil {
 			return b, err
 		}
-		in.pieces, in.bytes = append(in.pieces, p), in.bytes+p.data.Len()
 	}
 	if limit := payloadLimit(r.ring.Layout.SlotSize); in.bytes > limit {
 		return b, fmt.Errorf("%w: a segment of %d bytes, where the limit is %d", flow.ErrProtocol, in.bytes, limit)
@@ -209,25 +225,34 @@ func (r *receiver) readHeaders(socket io.Reader, b []byte, in *incoming) ([]byte
 	return b, nil
 }
 
-func (r *receiver) accept(header []byte) (piece, error) {
+// accept adds a piece to a segment, if it belongs in a granted slot.
+func (r *receiver) accept(header []byte, in *incoming) error {
 	transfer, offset, n := le.Uint64(header), int(le.Uint32(header[8:])), int(le.Uint32(header[12:]))
 	if transfer-r.first >= uint64(r.log.Len()) {
-		return piece{}, fmt.Errorf("%w: transfer %d has no grant", flow.ErrProtocol, transfer)
+		return fmt.Errorf("%w: transfer %d has no grant", flow.ErrProtocol, transfer)
 	}
 	g := r.log.At(int(transfer - r.first))
 	if !g.hasDescriptor {
-		if err := g.descriptor.Decode(header[16:], r.ring.Layout.SlotSize); err != nil {
-			return piece{}, err
+		if err := g.descriptor.Decode(header[16:], r.ring.Layout.SlotSize, r.ring.SideData.Size()); err != nil {
+			return err
 		}
 		g.hasDescriptor = true
 	}
 	length := int(g.descriptor.Length)
 	if offset+n > length || g.accepted+n > length {
-		return piece{}, fmt.Errorf("%w: %d bytes at offset %d do not fit a frame of %d bytes", flow.ErrProtocol, n, offset, length)
+		return fmt.Errorf("%w: %d bytes at offset %d do not fit a frame of %d bytes", flow.ErrProtocol, n, offset, length)
+	}
+	if offset == 0 && g.descriptor.SideDataLength > 0 {
+		if g.sideData != nil {
+			return fmt.Errorf("%w: the side data of transfer %d came twice", flow.ErrProtocol, transfer)
+		}
+		g.sideData = r.ring.SideData.Slot(g.slot, int(g.descriptor.SideDataLength))
+		in.sideData = append(in.sideData, g.sideData)
 	}
 	g.accepted += n
 	g.inFlight++
-	return piece{transfer, r.ring.Slot(g.slot, length).Slice(offset, offset+n)}, nil
+	in.pieces, in.bytes = append(in.pieces, piece{transfer, r.ring.Slot(g.slot, length).Slice(offset, offset+n)}), in.bytes+n
+	return nil
 }
 
 // commit records that a segment's pieces are in their slots, and reports the frames that are now complete.
@@ -242,10 +267,10 @@ func (r *receiver) commit(in *incoming) {
 	}
 	for ; r.log.Len() > 0; r.first++ {
 		g := r.log.At(0)
-		if !g.hasDescriptor || g.inFlight > 0 || g.accepted < int(g.descriptor.Length) {
+		if !g.hasDescriptor || g.inFlight > 0 || g.accepted < int(g.descriptor.Length) || len(g.sideData) < int(g.descriptor.SideDataLength) {
 			break
 		}
-		r.arrivals = append(r.arrivals, link.Transfer{Slot: g.slot, Descriptor: g.descriptor, Landed: g.landed})
+		r.arrivals = append(r.arrivals, link.Transfer{Slot: g.slot, Descriptor: g.descriptor, SideData: g.sideData, Landed: g.landed})
 		r.log.Pop()
 	}
 	r.mu.Unlock()

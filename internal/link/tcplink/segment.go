@@ -8,7 +8,7 @@ import (
 
 // A segment holds a count of pieces (u32), a header for each piece, and then their payloads back to back. A piece is a frame or
 // part of one. Its header holds its transfer's number on this connection (u64), its offset in the frame (u32), its length
-// (u32), and the frame's descriptor.
+// (u32), and the frame's descriptor. Last comes the side data of each frame whose piece at offset 0 is in the segment.
 const (
 	countSize  = 4
 	headerSize = 16 + flow.DescriptorSize

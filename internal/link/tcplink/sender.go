@@ -35,6 +35,7 @@ type sender struct {
 type outgoing struct {
 	headers  []byte
 	payloads [][]byte
+	sideData [][]byte
 	pieces   int
 	bytes    int
 	finishes int // transfers whose last piece is here
@@ -114,6 +115,9 @@ func (s *sender) Write(transfers []link.Transfer) error {
 				return err
 			}
 			o.headers = appendHeader(o.headers, s.next, offset, n, &t.Descriptor)
+			if offset == 0 && len(t.SideData) > 0 {
+				o.sideData = append(o.sideData, t.SideData)
+			}
 			if data := t.Data.Slice(offset, offset+n); s.copier.Stream != nil {
 				s.copier.Add(o.staging.Slice(o.bytes, o.bytes+n), data)
 			} else {
@@ -166,6 +170,7 @@ func (s *sender) dispatch() (err error) {
 		}
 		o.payloads = append(o.payloads, o.staging.Bytes()[:o.bytes])
 	}
+	o.payloads, o.sideData = append(o.payloads, o.sideData...), o.sideData[:0]
 	s.mu.Lock()
 	s.inFlight.Push(o)
 	s.mu.Unlock()

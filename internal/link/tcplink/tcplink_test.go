@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 
@@ -118,33 +119,44 @@ func (a arrivalFunc) Arrived(t []link.Transfer) { a.f(t) }
 
 // Whatever a peer sends on a data socket, it writes only to granted slots, and to none after its frame.
 func FuzzSegments(f *testing.F) {
-	segment := func(transfer uint64, offset, n int, length uint32) []byte {
-		b := appendHeader(le.AppendUint32(nil, 1), transfer, offset, n, &flow.Descriptor{Length: length})
+	segment := func(transfer uint64, offset, n int, length, sideData uint32) []byte {
+		b := appendHeader(le.AppendUint32(nil, 1), transfer, offset, n, &flow.Descriptor{Length: length, SideDataLength: sideData})
+		if offset == 0 {
+			n += int(sideData)
+		}
 		return append(b, bytes.Repeat([]byte{0xff}, n)...)
 	}
-	f.Add(segment(0, 0, 100, 100))
-	f.Add(append(segment(1, 50, 50, 100), append(segment(0, 0, 0, 0), segment(1, 0, 50, 100)...)...))
-	f.Add(append(segment(0, 0, 100, 100), segment(0, 0, 100, 100)...))
-	f.Add(segment(0, 90, 20, 100))
-	f.Add(segment(2, 0, 1, 1))
+	f.Add(segment(0, 0, 100, 100, 30))
+	f.Add(slices.Concat(segment(1, 50, 50, 100, 7), segment(0, 0, 0, 0, 1), segment(1, 0, 50, 100, 7)))
+	f.Add(append(segment(0, 0, 100, 100, 0), segment(0, 0, 100, 100, 0)...))
+	f.Add(append(segment(0, 0, 50, 100, 5), segment(0, 0, 50, 100, 5)...))
+	f.Add(append(segment(0, 50, 50, 100, 5), segment(0, 50, 50, 100, 5)...))
+	f.Add(segment(0, 90, 20, 100, 0))
+	f.Add(segment(0, 0, 1, 1, 31))
+	f.Add(segment(2, 0, 1, 1, 0))
 	f.Fuzz(func(t *testing.T, wire []byte) {
 		layout := gpuring.Layout{Slots: 4, SlotSize: 100, Stride: 128}
 		memory := make([]byte, link.RingBytes(layout))
-		r := &receiver{ring: link.Ring{Buffer: gpu.WrapBytes(memory), Layout: layout}}
+		r := &receiver{ring: link.Ring{Buffer: gpu.WrapBytes(memory), Layout: layout, SideData: link.NewArena(4, 30)}}
 		open := []int{2, 0}
 		_ = r.Grant(open)
 		r.events = arrivalFunc{f: func(arrivals []link.Transfer) {
 			for _, a := range arrivals {
-				if a.Slot != open[0] || a.Descriptor.Length > 100 {
+				if a.Slot != open[0] || a.Descriptor.Length > 100 || len(a.SideData) != int(a.Descriptor.SideDataLength) {
 					t.Fatalf("%d bytes arrived in slot %d", a.Descriptor.Length, a.Slot)
 				}
 				clear(r.ring.Slot(a.Slot, 100).Bytes())
+				clear(a.SideData)
 				open = open[1:]
 			}
 		}}
 		_ = r.readToHost(bytes.NewReader(wire))
 		for _, slot := range open {
 			clear(r.ring.Slot(slot, 100).Bytes())
+			clear(r.ring.SideData.Slot(slot, 30))
+		}
+		for slot := range layout.Slots {
+			memory = append(memory, r.ring.SideData.Slot(slot, 30)...)
 		}
 		if !bytes.Equal(memory, make([]byte, len(memory))) {
 			t.Fatal("bytes landed outside the open grants")

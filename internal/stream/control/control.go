@@ -1,4 +1,4 @@
-// Package control carries a stream's set-up messages (messages.go, attrs.go) and credits. They travel over NATS (request.go,
+// Package control carries a stream's set-up messages (messages.go, format.go) and credits. They travel over NATS (request.go,
 // reply.go) or on an open connection (inband.go). fault.go and redial.go handle NATS errors.
 //
 // Subjects have the form penstock.v1.VERB.STREAM, and replies add one token, so NATS permissions can cover exactly one stream.
@@ -142,7 +142,7 @@ func encode(m Message) ([]byte, error) {
 // Decode reads a set-up message from a peer, and rejects other protocol versions.
 func Decode(data []byte, m Message) error {
 	switch m.(type) {
-	case *Offer, *AttrsPage:
+	case *Offer, *FormatPage:
 	default:
 		if len(data) > maxRequest {
 			return fmt.Errorf("a message of %d bytes: the limit is %d", len(data), maxRequest)

@@ -24,8 +24,9 @@ func checkPrintable(t *testing.T, text string, limit int) {
 func FuzzDecode(f *testing.F) {
 	for _, m := range []Message{
 		&Header{Refusal: &Refusal{Busy, "\x1b[2J"}},
-		&Offer{Producer: Process{Host: "a\nb"}, Format: pipeline.Format{Shape: []int{4, 1 << 40}, Strides: []int{8, 1}}, GraceMS: 1 << 62},
-		&Offer{Format: pipeline.Format{Type: pipeline.Float32, Shape: []int{480, 640}}, Slots: 8},
+		&Offer{Producer: Process{Host: "a\nb"}, FormatJSON: []byte(`{"shape":[4,1099511627776],"strides":[8,1]}`), GraceMS: 1 << 62},
+		&Offer{FormatJSON: []byte(`{"type":"float32","shape":[480,640]}`), Slots: 8, SlotBytes: 1 << 21, SideDataBytes: 77},
+		&Offer{FormatJSON: []byte(`{"parts":[{"name":"a","size":9}],"metadata":{"m":5},"items":2}`), SlotBytes: 9, SideDataBytes: 1000},
 		&Join{Member: 1, Connection: 1<<64 - 1, Slots: -1, Link: "tcp", Request: []byte(`{"connections":1}`)},
 		&Ready{Credit: []byte{1, 0, 0}, Group: "g"},
 		&Announce{Started: time.Unix(1e9, 0), Consumers: 1},
@@ -41,7 +42,7 @@ func FuzzDecode(f *testing.F) {
 	f.Add([]byte(`{"version":2,"group":"` + strings.Repeat("g", maxRequest) + `"}`))
 
 	f.Fuzz(func(t *testing.T, data []byte) {
-		for _, m := range []Message{&Header{}, &Describe{}, &Offer{}, &AttrsPage{}, &Join{}, &Accept{}, &Ready{}, &Announce{}} {
+		for _, m := range []Message{&Header{}, &Describe{}, &Offer{}, &FormatPage{}, &Join{}, &Accept{}, &Ready{}, &Announce{}} {
 			if err := Decode(data, m); err != nil {
 				checkPrintable(t, err.Error(), 300)
 				continue
@@ -56,7 +57,7 @@ func FuzzDecode(f *testing.F) {
 			case *Offer:
 				checkOffer(t, m)
 				continue
-			case *AttrsPage: // NATS bounds it, as it does an offer
+			case *FormatPage: // NATS bounds it, as it does an offer
 				continue
 			case *Join:
 				checkPrintable(t, m.Consumer.String(), 100)
@@ -78,9 +79,12 @@ func checkOffer(t *testing.T, o *Offer) {
 	if g := o.Grace(); g < MinGrace || g > MaxGrace {
 		t.Fatalf("a grace period of %v", g)
 	}
-	format, err := o.Format.Complete()
-	if err != nil {
+	if o.FormatBytes = 0; (Stream{}).FetchFormat(t.Context(), o) != nil {
 		return
+	}
+	format := o.Format
+	if format.Size > o.SlotBytes || format.SideDataSize() > o.SideDataBytes || o.SideDataBytes > pipeline.MaxSideData {
+		t.Fatalf("the offer %+v is taken", o)
 	}
 	if l, err := gpuring.NewLayout(0, format.Size); err != nil || l.Bytes() > 2*gpuring.MaxSlotSize {
 		t.Fatalf("the format %+v is taken, and its ring is %+v: %v", format, l, err)

@@ -3,13 +3,11 @@ package control
 import (
 	"context"
 	"encoding/binary"
-	"encoding/json"
 	"fmt"
 	"sync"
 
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/pipeline"
 )
 
 // A Kind is the type of an in-band message.
@@ -55,7 +53,7 @@ type InBand struct {
 func NewProducerInBand(conn link.Conn) *InBand { return &InBand{conn: conn, limit: maxRequest} }
 
 // NewConsumerInBand returns the consumer's end.
-func NewConsumerInBand(conn link.Conn) *InBand { return &InBand{conn: conn, limit: maxAttrsJSON} }
+func NewConsumerInBand(conn link.Conn) *InBand { return &InBand{conn: conn, limit: maxFormatJSON} }
 
 // Send sends a set-up message. It waits while the peer is not reading.
 func (b *InBand) Send(ctx context.Context, kind Kind, number uint32, m Message) error {
@@ -66,13 +64,9 @@ func (b *InBand) Send(ctx context.Context, kind Kind, number uint32, m Message) 
 	return b.send(ctx, Packet{kind, number, data})
 }
 
-// SendFormat sends a format, which must precede its first frame on the connection.
-func (b *InBand) SendFormat(ctx context.Context, number uint32, f pipeline.Format) error {
-	data, err := json.Marshal(f)
-	if err != nil {
-		return err
-	}
-	return b.send(ctx, Packet{KindFormat, number, data})
+// SendFormat sends a format's JSON, which must precede its first frame on the connection.
+func (b *InBand) SendFormat(ctx context.Context, number uint32, text []byte) error {
+	return b.send(ctx, Packet{KindFormat, number, text})
 }
 
 func (b *InBand) send(ctx context.Context, p Packet) error {
@@ -116,18 +110,4 @@ func (b *InBand) Receive(message []byte) (*Packet, error) {
 // Answer decodes a reply. A refusal is returned as a *Refusal.
 func (p *Packet) Answer(into Message) error {
 	return decodeReply("the producer's answer", p.JSON, into)
-}
-
-// Format decodes a format, which must fit slots of the given size.
-func (p *Packet) Format(slotBytes int) (f pipeline.Format, err error) {
-	if err = json.Unmarshal(p.JSON, &f); err == nil {
-		f, err = f.Complete()
-	}
-	if err == nil && f.Size > slotBytes {
-		err = fmt.Errorf("frames of %d bytes do not fit slots of %d", f.Size, slotBytes)
-	}
-	if err != nil {
-		return f, fmt.Errorf("%w: a bad format: %s", flow.ErrProtocol, Printable(err.Error(), 200))
-	}
-	return f, nil
 }

@@ -3,6 +3,7 @@ package control
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"strings"
 	"testing"
@@ -45,17 +46,17 @@ func FuzzInBand(f *testing.F) {
 	f.Fuzz(func(t *testing.T, before []byte, n uint16) {
 		conn := &mockConn{sent: [][]byte{before[:min(len(before), flow.MaxMessage)]}}
 		want := pipeline.Format{Size: 8, Attrs: map[string]string{"a": strings.Repeat("x", int(n))}}
-		testenv.NoError(t, NewProducerInBand(conn).SendFormat(t.Context(), 7, want))
+		testenv.NoError(t, NewProducerInBand(conn).SendFormat(t.Context(), 7, testenv.Must(json.Marshal(want))))
 		packets, err := receiveAll(NewConsumerInBand(nil), conn.sent)
 		if err != nil || len(packets) == 0 || len(conn.sent[1]) > flow.MaxMessage {
 			t.Fatalf("%d packets: %v", len(packets), err)
 		}
-		_, _ = packets[0].Format(8) // it may be anything
+		_, _ = DecodeFormat(packets[0].JSON, 8, 100) // it may be anything
 		last := packets[len(packets)-1]
-		if got, err := last.Format(8); err != nil || last.Kind != KindFormat || last.Number != 7 || got.Attrs["a"] != want.Attrs["a"] {
+		if got, err := DecodeFormat(last.JSON, 8, 100); err != nil || last.Kind != KindFormat || last.Number != 7 || got.Attrs["a"] != want.Attrs["a"] {
 			t.Fatalf("got %c %d: %v", last.Kind, last.Number, err)
 		}
-		if _, err := last.Format(7); !errors.Is(err, flow.ErrProtocol) {
+		if _, err := DecodeFormat(last.JSON, 7, 100); !errors.Is(err, flow.ErrProtocol) {
 			t.Fatalf("a format that does not fit the slots: %v", err)
 		}
 		if _, err := receiveAll(NewProducerInBand(nil), conn.sent); n > maxRequest && !errors.Is(err, flow.ErrProtocol) {

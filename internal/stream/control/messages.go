@@ -94,20 +94,23 @@ const (
 // An Offer answers a Describe.
 type Offer struct {
 	Header
-	Producer Process         `json:"producer"`
-	Format   pipeline.Format `json:"format"`
+	Producer Process `json:"producer"`
+	// Format is FormatJSON, once [Stream.FetchFormat] has checked it. FormatBytes is set instead of FormatJSON if that is too
+	// large for NATS.
+	Format      pipeline.Format `json:"-"`
+	FormatJSON  json.RawMessage `json:"format,omitempty"`
+	FormatBytes int             `json:"format_bytes,omitempty"`
 	// FormatNumber identifies Format in descriptors. Ring is the number of the producer's ring. The producer starts a new ring
-	// for a format that needs larger slots or other memory.
-	FormatNumber uint32 `json:"format_number"`
-	Ring         uint32 `json:"ring"`
-	SlotBytes    int    `json:"slot_bytes"`
-	Slots        int    `json:"slots"`
-	GPU          string `json:"gpu,omitempty"` // the UUID of the GPU that holds the ring
-	Live         bool   `json:"live"`
-	Traced       bool   `json:"traced"` // the producer decides which frames are traced
-	GraceMS      int64  `json:"grace_ms"`
-	// AttrsBytes is the size of the format's attributes if they were left out: see [Stream.DetachAttrs].
-	AttrsBytes int `json:"attrs_bytes,omitempty"`
+	// for a format that needs larger slots, more side data or other memory.
+	FormatNumber  uint32 `json:"format_number"`
+	Ring          uint32 `json:"ring"`
+	SlotBytes     int    `json:"slot_bytes"`
+	SideDataBytes int    `json:"side_data_bytes"` // the most that a frame of this ring has, in any format
+	Slots         int    `json:"slots"`
+	GPU           string `json:"gpu,omitempty"` // the UUID of the GPU that holds the ring
+	Live          bool   `json:"live"`
+	Traced        bool   `json:"traced"` // the producer decides which frames are traced
+	GraceMS       int64  `json:"grace_ms"`
 	// Links holds the offer of each available link. Missing says why each other link is unavailable.
 	Links   map[string]json.RawMessage `json:"links"`
 	Missing map[string]string          `json:"missing,omitempty"`

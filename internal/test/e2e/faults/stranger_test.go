@@ -50,7 +50,7 @@ func withStrangerAndTimeout(t *testing.T, setupTimeout time.Duration, test func(
 		buffer, err := gpu.Host.AllocShared(link.RingBytes(layout))
 		testenv.NoError(r, err)
 		defer func() { _ = buffer.Free() }()
-		x.ring = link.Ring{Buffer: buffer, Layout: layout}
+		x.ring = link.Ring{Buffer: buffer, Layout: layout, SideData: link.NewArena(layout.Slots, x.offer.SideDataBytes)}
 
 		memory := r.memory(x.s.Process)
 		test(x)
