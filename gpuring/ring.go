@@ -168,6 +168,7 @@ func (r *Ring) claimAndUnlock() (Claim, error) {
 	err := r.err
 	if err == nil {
 		s = r.free.Pop()
+		s.claimEnd = s.first.number.Load() + 1
 	}
 	if r.free.waiting > 0 {
 		r.needsWake.Store(true)
@@ -180,6 +181,30 @@ func (r *Ring) claimAndUnlock() (Claim, error) {
 		return Claim{}, err
 	}
 	return Claim{handle{&s.first, s.first.number.Load()}}, nil
+}
+
+// Claimed returns how many slots are claimed, and not yet committed or discarded.
+func (r *Ring) Claimed() (n int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for i := range r.slots {
+		if r.slots[i].claimed() {
+			n++
+		}
+	}
+	return n
+}
+
+// AllClaimed reports whether [Ring.Claimed] counts every slot. It is quick if that is not so.
+func (r *Ring) AllClaimed() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for i := range r.slots {
+		if !r.slots[i].claimed() {
+			return false
+		}
+	}
+	return true
 }
 
 // hasFree is called with the lock held.

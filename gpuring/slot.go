@@ -11,6 +11,8 @@ type slot struct {
 	ring  *Ring
 	index int
 	next  *slot // on the ring's stack of returned slots
+	// claimEnd is the number that first will have when the slot's newest claim has ended. It is under the ring's lock.
+	claimEnd uint64
 
 	first generation // for the claim and its lease. Retain uses the generations linked after it.
 	// extraRefs is one less than the number of leases and unfinished events that keep the slot in use.
@@ -113,6 +115,9 @@ func (s *slot) eventDone(err error) {
 		go r.done() // freeing GPU memory can block, and an event's callback must not
 	}
 }
+
+// claimed is called with the ring's lock held.
+func (s *slot) claimed() bool { return s.first.number.Load() < s.claimEnd }
 
 // A Claim is the sole right to write one slot. It ends with Commit, Lease or Discard.
 type Claim struct{ h handle }

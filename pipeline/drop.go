@@ -13,7 +13,21 @@ const SourceOverrun = "source_overrun"
 const (
 	causeAbandoned = "abandoned"  // the stage had failed, or the pipeline was cancelled
 	causeNotJoined = "not_joined" // another input of a join never got a format
+
+	causeBranchFull   = "branch_full"   // see Node.Lossy
+	causeBranchFailed = "branch_failed" // see Node.MayFail
+	causeUnconnected  = "unconnected"   // see Env.NewPort
 )
+
+// causeWhenDead returns the cause for the frames that come to a stage which has closed for good.
+func (s *stage) causeWhenDead() string {
+	s.pipeline.mu.Lock()
+	defer s.pipeline.mu.Unlock()
+	if s.branch.err() != nil && s.pipeline.root.failure == nil {
+		return causeBranchFailed
+	}
+	return causeAbandoned
+}
 
 // Drop counts n frames that the stage did not pass on. The cause is a short, fixed word such as "filtered". A source
 // calls it before sending the frame that follows the gap, so that consumers learn where the gap is. Other stages
@@ -26,7 +40,7 @@ func (e *Env) Drop(cause string, n int) {
 	s.countDrops(cause, n)
 	if s.source != nil {
 		s.noteLoss(cause, n)
-	} else if len(s.sources) == 1 {
+	} else if len(s.sources) == 1 && s.sources[0].stage.ledger.charges(s) {
 		s.sources[0].stage.ledger.dropUnseen(cause, uint64(n))
 	}
 	if t := s.traceDrop(0, 0, cause); t != nil { // one trace stands for all n
@@ -39,7 +53,7 @@ func (e *Env) Drop(cause string, n int) {
 // that the frame was made from, and the frame's trace ends with the cause. It may be called for a retained frame
 // after the stage has closed.
 func (e *Env) DropFrame(f Frame, cause string) {
-	if h := f.live(); h != e.stage.failedOn.Load() {
+	if h := f.live(); h != e.failedOn.Load() {
 		e.stage.dropFrame(h, cause, 1)
 	}
 }
@@ -55,9 +69,9 @@ func (d Draft) Drop(cause string) {
 // dropFrame counts n drops for the stage, charges the frame to its sources, and ends its trace.
 func (s *stage) dropFrame(h *header, cause string, n int) {
 	s.countDrops(cause, n)
-	h.source.drop(cause)
+	h.source.drop(s, cause)
 	for _, f := range h.linked {
-		f.drop(cause)
+		f.drop(s, cause)
 	}
 	if h.trace != nil {
 		h.trace.Drop(tracing.Now(), cause, s.nameAttribute...)
@@ -70,14 +84,14 @@ func (s *stage) dropFrame(h *header, cause string, n int) {
 // dropUnhandled drops and releases a frame that the handler will never see.
 func (s *stage) dropUnhandled(f Frame, cause string) {
 	s.dropFrame(f.header, cause, 1)
-	s.arrive(f)
+	f.via.edge.arrive(f)
 	f.Release(nil)
 }
 
-// arrive counts a frame in its source's ledger, if this is the first stage after that source.
-func (s *stage) arrive(f Frame) {
-	if from := s.firstOf[f.input]; from != nil && from.ledger != nil {
-		from.ledger.arrive(f.header.source)
+// arrive counts a frame in its source's ledger, if this is the edge that counts that source's frames.
+func (e *edge) arrive(f Frame) {
+	if l := e.from.stage.ledger; l != nil && e.counts {
+		l.arrive(f.header.source)
 	}
 }
 

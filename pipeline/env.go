@@ -13,22 +13,33 @@ import (
 )
 
 // An Env is a stage's access to its pipeline, from when the stage opens until it closes. A stage that is reopened for
-// a new format gets a new Env. Its methods are safe for concurrent use.
+// a new format gets a new Env, and so does each worker. Its methods are safe for concurrent use.
 //
 // A stage closes in this order: the [Env.OnEnd] functions run, the goroutines from [Env.Go] are stopped, the work on
 // its CUDA stream is awaited, and the [Env.Defer] functions run.
 type Env struct {
 	stage  *stage
 	inputs []Input
-	output atomic.Pointer[Output]
+
 	stream atomic.Pointer[gpu.Stream]
 	timers timers
 
-	background context.Context
-	cancel     context.CancelFunc
-	goroutines sync.WaitGroup
+	handler     Handler
+	context     handlerContext
+	blocked     atomic.Int64           // nanoseconds spent waiting for slots
+	failedOn    atomic.Pointer[header] // the frame that the handler failed on, already counted as dropped
+	lastCall    gpu.Event              // see limitGPUQueue
+	worker      worker
+	firstWorker *Env        // nil in the first worker itself
+	opened      atomic.Bool // its ports have been checked
+
+	background        context.Context
+	cancel            context.CancelFunc
+	goroutines        sync.WaitGroup
+	runningGoroutines atomic.Int32
 
 	mu       sync.Mutex
+	outputs  []*Output
 	onEnd    []func(context.Context, End) error
 	deferred []func() error
 	inputEnd func(context.Context, int) error
@@ -38,18 +49,79 @@ type Env struct {
 type End struct {
 	// Reopening says that a format has changed, and that the stage will be opened again.
 	Reopening bool
-	// Err is the failure that is ending the pipeline, if another stage has failed.
+	// Err is the failure that is ending the pipeline, or the stage's branch, if another stage has failed.
 	Err error
 }
 
-func newEnv(s *stage) *Env {
-	e := &Env{stage: s}
-	s.updateGraphInfo(func(info *graphInfo) { info.copies = nil })
-	e.background, e.cancel = context.WithCancel(s.ctx)
-	for _, p := range s.inputs {
-		e.inputs = append(e.inputs, p.Input)
+// addEnv adds the Env of a worker that is about to open.
+func (s *stage) addEnv() *Env {
+	e := &Env{stage: s, worker: worker{pool: s.pool}}
+	if len(s.envs) > 0 {
+		e.firstWorker, e.inputs = s.envs[0], s.envs[0].inputs
+	} else {
+		for i, edge := range s.edges {
+			e.inputs = append(e.inputs, edge.describe(s.inputs[i]))
+		}
+		s.pipeline.mu.Lock()
+		s.copies, s.streams = nil, nil
+		s.pipeline.mu.Unlock()
 	}
+	e.background, e.cancel = context.WithCancel(s.ctx)
+	e.context = handlerContext{Context: e.background, env: e}
+	s.envs = append(s.envs, e)
 	return e
+}
+
+// open gets the handler of a processor or a sink.
+func (e *Env) open() (err error) {
+	if s := e.stage; s.sink != nil {
+		e.handler, err = s.sink.OpenSink(s.stopping, e)
+	} else {
+		e.handler, err = s.processor.OpenProcessor(s.stopping, e)
+	}
+	e.opened.Store(true)
+	if err != nil {
+		return err
+	}
+	if e.handler == nil {
+		return errors.New("it opened, but returned no handler")
+	}
+	return e.checkPorts()
+}
+
+// output returns the Env's output for a port, or nil.
+func (e *Env) output(p *port) *Output {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if i := slices.IndexFunc(e.outputs, func(o *Output) bool { return o.port == p }); i >= 0 {
+		return e.outputs[i]
+	}
+	return nil
+}
+
+// setOutput closes the output that the port had before, if any.
+func (e *Env) setOutput(o *Output) {
+	var old *Output
+	e.mu.Lock()
+	if i := slices.IndexFunc(e.outputs, func(other *Output) bool { return other.port == o.port }); i >= 0 {
+		old, e.outputs[i] = e.outputs[i], o
+	} else {
+		e.outputs = append(e.outputs, o)
+	}
+	e.mu.Unlock()
+	if old != nil {
+		old.close()
+	}
+}
+
+func (e *Env) closeOutputs() {
+	e.mu.Lock()
+	outputs := e.outputs
+	e.outputs = nil
+	e.mu.Unlock()
+	for _, o := range outputs {
+		o.close()
+	}
 }
 
 // Inputs describes the stage's inputs, in the order in which they were joined. A source has none.
@@ -62,32 +134,13 @@ func (e *Env) Context() context.Context { return e.background }
 
 // Node returns the stage's place in the pipeline, from which it can read its own counts and those of other stages.
 // The graph cannot be changed while it runs.
-func (e *Env) Node() *Node { return &e.stage.node }
+func (e *Env) Node() *Node { return e.stage.node }
 
 // Stats returns the stage's own counts so far.
 func (e *Env) Stats() Stats { return e.Node().Stats() }
 
 // Logger returns the pipeline's logger.
 func (e *Env) Logger() *slog.Logger { return e.stage.pipeline.logger }
-
-// Err returns the failure that is ending the pipeline, or nil. It may be called after the stage has closed.
-func (e *Env) Err() error {
-	p := e.stage.pipeline
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.failure
-}
-
-// FailAtEnd lets the pipeline keep running, but makes [Pipeline.Run] return err in the end, unless a stage fails or
-// Run's context ends. Other stages do not see the error. Only the first such error is kept.
-func (e *Env) FailAtEnd(err error) {
-	p := e.stage.pipeline
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err != nil && p.failureAtEnd == nil {
-		p.failureAtEnd = &StageError{e.stage.name, err}
-	}
-}
 
 // Stream returns the stage's CUDA stream, which the first call creates on the device. From then on, sending a frame
 // and releasing an input are both ordered after the work on that stream. The pipeline closes the stream.
@@ -104,9 +157,14 @@ func (e *Env) Stream(device *gpu.Device) (*gpu.Stream, error) {
 		return s, nil
 	}
 	s, err := device.NewStream()
+	if err != nil {
+		return nil, err
+	}
 	e.stream.Store(s)
-	e.stage.stream.Store(s)
-	return s, err
+	e.stage.pipeline.mu.Lock()
+	defer e.stage.pipeline.mu.Unlock()
+	e.stage.streams = append(e.stage.streams, s)
+	return s, nil
 }
 
 // OnEnd registers f to be called after the stage's last frame, while the stage can still send. Use it to flush. It is
@@ -136,7 +194,9 @@ func (e *Env) Defer(f func() error) {
 // Go runs f on a new goroutine, with a context that ends when the stage closes. If f returns an error, the stage
 // fails, and the context of a running handler ends.
 func (e *Env) Go(f func(context.Context) error) {
+	e.runningGoroutines.Add(1)
 	e.goroutines.Go(func() {
+		defer e.runningGoroutines.Add(-1)
 		err := guard(func() error { return f(e.background) })
 		if e.stage.report(e.background, err) {
 			e.cancel() // the handler may be waiting for f
@@ -170,7 +230,7 @@ func (e *Env) close(end *End) (first error) {
 	for _, f := range slices.Backward(e.deferred) {
 		note(guard(f))
 	}
-	e.output.Swap(nil).retire()
+
 	if stream != nil {
 		note(stream.Close())
 	}

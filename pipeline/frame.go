@@ -1,7 +1,6 @@
 package pipeline
 
 import (
-	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -28,8 +27,12 @@ const (
 type header struct {
 	inheritable
 	format *Format
-	linked []sourceFrame // the other source frames that it was made from; the array stays with the slot
-	side   *sideData     // nil until a frame in this slot has had some
+	linked []sourceFrame       // the other source frames that it was made from; the array stays with the slot
+	side   *sideData           // nil until a frame in this slot has had some
+	links  []trace.SpanContext // from Link, until the draft has a trace of its own
+
+	ring     *outputRing  // the one that the slot is in
+	retained atomic.Int32 // see slots_held.go
 }
 
 // inheritable is the part of a header that a draft copies from the frame that it is made from.
@@ -42,11 +45,12 @@ type inheritable struct {
 	flags    Flags
 	set      fields
 
-	weight   uint8 // how many frames it stands for in its source's times; 0 if it is not timed
-	ingested int64
-	origin   Origin
-	trace    *tracing.Trace // nil for most frames
-	source   sourceFrame    // the source frame that it is, or inherits from
+	weight    uint8 // how many frames it stands for in its source's times; 0 if it is not timed
+	ingested  int64
+	origin    Origin
+	trace     *tracing.Trace // nil for most frames
+	source    sourceFrame    // the source frame that it is, or inherits from
+	freshness *Freshness     // the source's
 }
 
 // An ID identifies a frame, even if its producer has been restarted and counts from 0 again. A frame that is made from
@@ -102,7 +106,8 @@ func (h *header) stamp(now int64, hostTimed bool) {
 type Frame struct {
 	lease  gpuring.Lease
 	header *header
-	input  int32
+	via    *via
+	hold   *hold // nil unless it came by a lossy edge
 }
 
 // live returns the header, and panics if the frame has been released.
@@ -148,160 +153,48 @@ func (f Frame) Trace() trace.SpanContext {
 }
 
 // Input returns the index, in [Env.Inputs], of the input that the frame arrived on.
-func (f Frame) Input() int { return int(f.input) }
+func (f Frame) Input() int {
+	if f.via == nil {
+		return 0
+	}
+	return f.via.edge.input
+}
 
 // Retain returns a handle that keeps the slot until its own Release, even after Run has returned.
 func (f Frame) Retain() Frame {
+	f = f.share()
+	if e := f.via.edge; !e.to.releasesLater.Load() {
+		f.via = &e.kept
+		e.retained.Add(1)
+		f.header.retained.Add(1)
+	}
+	return f
+}
+
+// share returns another handle, for the runtime's own use.
+func (f Frame) share() Frame {
 	f.lease = f.lease.Retain()
 	f.header.trace.Retain()
+	if f.via != nil {
+		f.via = &f.via.edge.given
+	}
+	if f.hold != nil {
+		f.hold.refs.Add(1)
+	}
 	return f
 }
 
 // Release gives up a handle from Retain, without waiting. If work enqueued on a CUDA stream still reads the frame,
 // pass that stream, and otherwise nil. A handler must not release the frame that it was called with.
 func (f Frame) Release(after *gpu.Stream) {
-	var t *tracing.Trace
-	if f.header != nil {
-		t = f.header.trace // read first, because the next claim reuses the header once the slot is free
+	t := f.live().trace // read first, because the next claim reuses the header once the slot is free
+	if f.via != nil && f.via.retained {
+		f.via.edge.retained.Add(-1)
+		f.header.retained.Add(-1)
 	}
 	f.lease.Release(after)
+	if f.hold != nil {
+		f.hold.release(after)
+	}
 	t.Release()
-}
-
-// A Draft is a slot that is being filled. After Send or Discard, any use of it panics with [gpuring.ErrStale]. It may
-// be passed between goroutines, but not used by two at once.
-type Draft struct {
-	claim  gpuring.Claim
-	output *Output
-	ring   *outputRing // the output's, unless the draft is scratch memory: see [Node.Live]
-}
-
-func (d Draft) header() *header {
-	index := d.claim.Slot()
-	return &d.ring.headers[index]
-}
-
-func (d Draft) format() *Format { return &d.output.port.Load().Format }
-
-// Slot returns the slot's index in the output's ring. It has no meaning if [Env.Live] is true.
-func (d Draft) Slot() int { return d.claim.Slot() }
-
-// Data returns the slot's memory, which still holds whatever was last written to it. Its length is the output's
-// [Format.Size], or the whole slot if the stage supplied its own ring.
-func (d Draft) Data() gpu.Span {
-	slot := d.claim.Data()
-	if d.ring.request == nil {
-		return slot
-	}
-	return slot.Slice(0, d.output.port.Load().Format.Size)
-}
-
-// SetSequence numbers the frame. The default is one more than the stage's last frame, from 0.
-func (d Draft) SetSequence(n uint64) {
-	h := d.header()
-	h.sequence, h.set = n, h.set|hasSequence
-}
-
-// SetID is for a source that passes on frames from elsewhere. By default a frame has no stream, and the epoch of the
-// stage that numbers it.
-func (d Draft) SetID(id ID) {
-	h := d.header()
-	h.stream, h.epoch, h.sequence, h.set = id.Stream, id.Epoch, id.Sequence, h.set|hasSequence
-}
-
-// SetCaptured sets the capture time. The default is the time of Send.
-func (d Draft) SetCaptured(t time.Time) {
-	h := d.header()
-	h.captured, h.set = t.UnixNano(), h.set|hasCaptured
-}
-
-// SetIngested overrides [Frame.Ingested]. It is for a source that passes on frames from elsewhere, whose
-// latency should go on counting.
-func (d Draft) SetIngested(t time.Time) {
-	h := d.header()
-	h.ingested, h.set = t.UnixNano(), h.set|hasIngested
-}
-
-// SetFlags replaces the frame's flags.
-func (d Draft) SetFlags(flags Flags) { d.header().flags = flags }
-
-// SetTrace makes the frame continue a trace that began in another process. If root is not valid, the frame is not
-// traced. By default the pipeline decides whether to begin a new trace.
-func (d Draft) SetTrace(root trace.SpanContext) {
-	h := d.header()
-	h.trace.Release()
-	h.trace, h.set = nil, h.set|hasTrace
-	if root.IsValid() {
-		h.trace = d.output.env.Recorder().Continue(root, 0)
-		h.trace.Queue(tracing.Now(), nil, nil)
-	}
-}
-
-// Inherit copies a frame's identity, times, flags, metadata and trace. It also copies the lengths of its parts, if
-// the output has the same parts, and its items, if the output declares as many. A draft claimed with a handler's
-// context has already inherited from the handler's frame.
-func (d Draft) Inherit(from Frame) {
-	h, parent := d.header(), from.live()
-	parent.trace.Retain()
-	h.trace.Release()
-	h.inheritable, h.linked = parent.inheritable, append(h.linked[:0], parent.linked...)
-	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
-	h.side.reset()
-	if !parent.side.empty() {
-		h.ownSide().inherit(parent, d.format())
-	}
-}
-
-// Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage has a CUDA
-// stream, the frame counts as written once the work enqueued so far has finished. The draft cannot be used again,
-// even after an error.
-func (d Draft) Send(n int) error {
-	h, o := d.header(), d.output
-	port := o.port.Load()
-	if n < 0 || n > port.Format.Size {
-		d.Discard()
-		return fmt.Errorf("send a frame of %d bytes: its format allows %d", n, port.Format.Size)
-	}
-	if o.closed.Load() {
-		d.Discard()
-		return errOutputClosed
-	}
-	if !h.side.empty() {
-		if _, err := h.side.check(&port.Format); err != nil {
-			d.Discard()
-			return fmt.Errorf("send %w", err)
-		}
-	}
-	s := o.env.stage
-	h.format = &port.Format
-	if h.epoch == 0 {
-		h.epoch = s.epoch
-	}
-	if h.set&hasSequence == 0 {
-		h.sequence = s.sequence.Add(1) - 1
-	} else if s.source != nil {
-		s.sequence.Store(h.sequence + 1)
-	}
-	if o.neverWaits && d.sendLive(h) {
-		return nil
-	}
-	if h.origin.Sent == 0 {
-		s.noteSend(h, port.hostTimed)
-	}
-	if s.source != nil {
-		h.origin.Source, h.origin.Lost, h.source, h.linked = &s.node, s.losses(), s.ledger.send(n), h.linked[:0]
-	}
-	s.emit(Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h})
-	return nil
-}
-
-// Discard gives the slot back unsent.
-func (d Draft) Discard() {
-	h := d.header()
-	h.trace.Release()
-	h.trace = nil
-	d.claim.Discard(d.output.env.stream.Load())
-	if own := d.output.ring; d.ring != own {
-		own.scratch.put(d.ring)
-	}
 }

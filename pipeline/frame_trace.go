@@ -1,7 +1,6 @@
 package pipeline
 
 import (
-	"context"
 	"slices"
 	"time"
 
@@ -26,7 +25,8 @@ func WithTracerProvider(provider trace.TracerProvider) Option {
 func WithTraceRate(perSecond float64) Option { return func(p *Pipeline) { p.traceRate = perSecond } }
 
 // Link says that the draft is also made from another frame, as a batch is. Dropping the draft's frame then counts as
-// dropping that one too. If both are traced, the stage's span in the draft's trace links to the other trace. Call it
+// dropping that one too. If both are traced, the stage's span in the draft's trace links to the other trace.
+// For a source, that is the "capture" span. Call it
 // after Inherit.
 func (d Draft) Link(from Frame) {
 	h, other := d.header(), from.live()
@@ -36,8 +36,17 @@ func (d Draft) Link(from Frame) {
 	if other.source != h.source || !slices.Equal(h.linked, other.linked) {
 		h.linked = append(h.linked, other.linked...)
 	}
-	if h.trace != nil && other.trace != nil && h.trace != other.trace {
-		h.trace.Link(d.output.env.stage.name, other.trace.Context())
+	if other.trace != nil && h.trace != other.trace {
+		h.links = append(h.links, other.trace.Context())
+	}
+}
+
+// addLinks is called when a draft is sent, because a source's frame has no trace before that.
+func (s *stage) addLinks(h *header) {
+	if h.trace != nil {
+		for _, to := range h.links {
+			h.trace.Link(s.name, to)
+		}
 	}
 }
 
@@ -53,28 +62,6 @@ func (p *Pipeline) startTracing() {
 			s.timer.rate = 2 * p.traceRate // so that most traced frames are timed too, and show the source's work
 		}
 	}
-}
-
-// claim waits for a slot. The wait counts as the stage's blocked time, and not as its work.
-func (o *Output) claim(ctx context.Context) (Draft, error) {
-	if claim, ok := o.ring.TryClaim(); ok {
-		return o.draft(o.ring, claim), nil
-	}
-	if o.neverWaits {
-		return o.claimScratch(ctx)
-	}
-	start, timer := time.Now(), &o.env.stage.timer
-	timer.waiting.Add(1)
-	claim, err := o.ring.Claim(ctx)
-	timer.waiting.Add(-1)
-	timer.blocked.Add(int64(time.Since(start)))
-	if hc, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && hc.env == o.env && hc.timing != nil {
-		hc.timing.restart()
-	}
-	if err != nil {
-		return Draft{}, err
-	}
-	return o.draft(o.ring, claim), nil
 }
 
 // noteClaim resets a new draft's times, and starts timing it if it is a source's and is sampled.

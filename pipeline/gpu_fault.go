@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/penstock-go/penstock/internal/driver/cuda"
@@ -17,16 +18,15 @@ func (p *Pipeline) attributeFault(failure *StageError) *StageError {
 	}
 	var running, unfinished []string
 	for _, s := range p.stages {
-		stream := s.stream.Load()
-		if stream == nil {
-			continue
-		}
-		if kernel, waiting := stream.Unfinished(); kernel != "" {
-			if unfinished = append(unfinished, kernel+" in "+s.name); !waiting {
-				running = append(running, s.name)
+		for _, stream := range s.streams {
+			if kernel, waiting := stream.Unfinished(); kernel != "" {
+				if unfinished = append(unfinished, kernel+" in "+s.name); !waiting {
+					running = append(running, s.name)
+				}
 			}
 		}
 	}
+	running, unfinished = slices.Compact(running), slices.Compact(unfinished) // a stage's workers each have a stream
 	if unfinished == nil {
 		return failure
 	}

@@ -1,11 +1,13 @@
 package pipeline
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
-// An item is either a frame or a control message. For a control message, only frame.input is set.
+// An item is either a frame or a control message. For a control message, only frame.via is set, if it came by an edge.
 type item struct {
 	frame   Frame
 	control *control
@@ -17,15 +19,16 @@ const (
 	controlOpen  controlKind = iota // the input has a new format
 	controlEnd                      // the input has ended
 	controlFlush                    // pass this on, and answer
+	controlCut                      // the branch that the stage heads has failed
 	controlFail                     // one of the stage's goroutines has failed
 )
 
 // A control is a message that travels in order with the frames.
 type control struct {
-	kind   controlKind
-	port   *port
-	signal *signal // nil if nobody waits for the answer
-	err    error
+	kind    controlKind
+	binding *binding
+	signal  *signal // nil if nobody waits for the answer
+	err     error
 }
 
 // A signal collects the answers of all the stages that were sent a control message.
@@ -37,6 +40,13 @@ type signal struct {
 }
 
 func newSignal() *signal { return &signal{done: make(chan error, 1)} }
+
+// send broadcasts a message whose answers the signal collects. The sender counts as one answer, in case no stage does.
+func (s *signal) send(p *port, c *control) {
+	s.awaited.Add(1)
+	p.broadcast(c)
+	s.answer(nil)
+}
 
 func (s *signal) answer(err error) {
 	if err != nil {
@@ -55,14 +65,22 @@ func (s *signal) answer(err error) {
 // An inbox is a stage's queue. It needs no bound, because every frame in it holds a slot of a ring. The stage takes
 // all the queued items at once, so a busy stage locks once for each batch.
 type inbox struct {
+	oneByOne bool // the stage is lossy, so frames must stay where a sender can drop them
+
 	mu       sync.Mutex
 	items    []item
 	sleeping bool
 	wake     chan struct{} // of capacity 1
+
+	timer *time.Timer // only for take
 }
 
 func (b *inbox) put(it item) {
 	b.mu.Lock()
+	b.pushAndUnlock(it)
+}
+
+func (b *inbox) pushAndUnlock(it item) {
 	b.items = append(b.items, it)
 	sleeping := b.sleeping
 	b.sleeping = false
@@ -72,17 +90,94 @@ func (b *inbox) put(it item) {
 	}
 }
 
-// take waits for items and returns them all. It reuses the memory of spent, which is the caller's previous batch.
-func (b *inbox) take(spent []item) []item {
+// putLossy queues a frame. If its edge already has limit frames queued, or holds more than its share of the ring, it
+// removes the edge's oldest frame for the caller to drop. With none queued, that is the new frame.
+func (b *inbox) putLossy(f Frame, limit int, overShare bool) (dropped Frame, ok bool) {
+	e := f.via.edge
 	b.mu.Lock()
-	if len(b.items) == 0 {
-		b.sleeping = true
+	switch {
+	case !overShare && e.queued < limit:
+		e.queued++
+	case e.queued == 0:
 		b.mu.Unlock()
+		return f, true
+	default:
+		i := slices.IndexFunc(b.items, func(it item) bool { return it.control == nil && it.frame.via == f.via })
+		dropped, ok = b.items[i].frame, true
+		b.items = slices.Delete(b.items, i, i+1)
+	}
+	b.pushAndUnlock(item{frame: f})
+	return dropped, ok
+}
+
+// putLossyFormat queues a change of format, and removes the edge's earlier ones that have no frame left. Otherwise a
+// stage that is stuck would keep every ring that its input has had. The caller releases the bindings returned.
+func (b *inbox) putLossyFormat(change item) (unused []*binding) {
+	b.mu.Lock()
+	used := false // a frame follows, before the next change
+	for i, it := range slices.Backward(b.items) {
+		switch {
+		case it.frame.via != change.frame.via:
+		case it.control == nil:
+			used = true
+		case used:
+			used = false
+		default:
+			unused = append(unused, it.control.binding)
+			b.items = slices.Delete(b.items, i, i+1)
+		}
+	}
+	b.pushAndUnlock(change)
+	return unused
+}
+
+// take waits for items and returns them, and says whether it had to wait. It returns none if a timeout that is not 0
+// passes first. It reuses the memory of spent, which is the caller's previous batch.
+func (b *inbox) take(spent []item, timeout time.Duration) (items []item, waited bool) {
+	b.mu.Lock()
+	if waited = len(b.items) == 0; waited {
+		b.sleep(timeout)
+	}
+	if b.oneByOne && len(b.items) > 0 {
+		items, b.items = append(spent[:0], b.items[0]), slices.Delete(b.items, 0, 1)
+		if items[0].control == nil {
+			items[0].frame.via.edge.queued--
+		}
+	} else {
+		items, b.items = b.items, spent[:0]
+	}
+	b.mu.Unlock()
+	return items, waited
+}
+
+// sleep releases the lock until there is an item, or the timeout has passed.
+func (b *inbox) sleep(timeout time.Duration) {
+	b.sleeping = true
+	b.mu.Unlock()
+	if timeout == 0 {
 		<-b.wake
 		b.mu.Lock()
+		return
 	}
-	items := b.items
-	b.items = spent[:0]
-	b.mu.Unlock()
-	return items
+	if b.timer == nil {
+		b.timer = time.NewTimer(timeout)
+	}
+	b.timer.Reset(timeout)
+	defer b.timer.Stop()
+	select {
+	case <-b.wake:
+		b.mu.Lock()
+	case <-b.timer.C:
+		b.mu.Lock()
+		if !b.sleeping { // a sender is about to wake it, and needs no lock for that
+			<-b.wake
+		}
+		b.sleeping = false
+	}
+}
+
+func (b *inbox) asleep() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.sleeping
 }

@@ -17,6 +17,8 @@ type sourceFrame struct {
 // after the source, and is moved to a drop cause if any stage drops it. A stage on another branch may drop it before
 // it has been counted.
 type ledger struct {
+	hasMainPath bool // see chooseCountingEdges
+
 	sent atomic.Uint64
 	_    [64]byte // padding: the source writes sent, and the next stage writes the rest
 
@@ -35,6 +37,9 @@ func newLedger() *ledger {
 
 func (l *ledger) send(bytes int) sourceFrame { return sourceFrame{l, l.sent.Add(1) - 1, int64(bytes)} }
 
+// sentSince returns how many frames the source has sent after this one.
+func (f sourceFrame) sentSince() uint64 { return f.ledger.sent.Load() - 1 - f.index }
+
 // arrive is called once for each frame, when the first stage after the source handles or drops it.
 func (l *ledger) arrive(f sourceFrame) {
 	l.mu.Lock()
@@ -48,10 +53,13 @@ func (l *ledger) arrive(f sourceFrame) {
 	l.bytes += f.bytes
 }
 
+// charges reports whether a stage's drops count against this source. The ledger may be nil.
+func (l *ledger) charges(by *stage) bool { return l != nil && !(by.aside && l.hasMainPath) }
+
 // drop charges the frame to its source, unless it has been dropped before.
-func (f sourceFrame) drop(cause string) {
+func (f sourceFrame) drop(by *stage, cause string) {
 	l := f.ledger
-	if l == nil {
+	if !l.charges(by) {
 		return
 	}
 	l.mu.Lock()

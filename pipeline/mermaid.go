@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,8 +11,8 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 )
 
-// A graphInfo describes a stage's newest output, for Mermaid. It outlives the stage, so it refers to no ring.
-type graphInfo struct {
+// A portInfo describes a port's newest output, for Mermaid. It outlives the stage, so it refers to no ring.
+type portInfo struct {
 	opened      bool
 	passthrough bool
 	format      Format
@@ -19,16 +20,9 @@ type graphInfo struct {
 	slots       int
 	slotSize    int
 	moved       []string // copies that the output's memory implies
-	copies      []string // copies declared with Env.NoteCopy
 }
 
-func (s *stage) updateGraphInfo(change func(*graphInfo)) {
-	s.pipeline.mu.Lock()
-	defer s.pipeline.mu.Unlock()
-	change(&s.graphInfo)
-}
-
-func (s *stage) noteOutput(o *Output, out Input) {
+func (o *Output) noteInGraph(out Input) {
 	slotSize := out.Format.Size
 	if o.ring != nil && o.ring.request != nil {
 		slotSize = o.ring.Layout().SlotSize // it may have been made for a larger format
@@ -39,9 +33,10 @@ func (s *stage) noteOutput(o *Output, out Input) {
 			moved = append(moved, describeCopy(in.Memory, out.Memory))
 		}
 	}
-	s.updateGraphInfo(func(info *graphInfo) {
-		*info = graphInfo{true, o.ring == nil, out.Format, out.Memory, out.Slots, slotSize, moved, info.copies}
-	})
+	p := o.env.stage.pipeline
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	o.port.info = portInfo{true, o.ring == nil, out.Format, out.Memory, out.Slots, slotSize, moved}
 }
 
 func describeCopy(from, to gpu.Memory) string { return fmt.Sprintf("copy: %s → %s", from, to) }
@@ -49,15 +44,16 @@ func describeCopy(from, to gpu.Memory) string { return fmt.Sprintf("copy: %s →
 // NoteCopy tells [Pipeline.Mermaid] that the stage copies its frames' bytes from one memory to another,
 // or within one. A stage whose output is its input's format in another memory need not say so.
 func (e *Env) NoteCopy(from, to gpu.Memory) {
-	e.stage.updateGraphInfo(func(info *graphInfo) {
-		if text := describeCopy(from, to); !slices.Contains(info.copies, text) {
-			info.copies = append(info.copies, text)
-		}
-	})
+	s, text := e.stage, describeCopy(from, to)
+	s.pipeline.mu.Lock()
+	defer s.pipeline.mu.Unlock()
+	if !slices.Contains(s.copies, text) {
+		s.copies = append(s.copies, text)
+	}
 }
 
-// Mermaid returns the pipeline as a Mermaid flowchart. Each edge shows its frames' format and memory, and is thick
-// for GPU memory. Each stage shows the ring that it owns, and is highlighted if it copies.
+// Mermaid returns the pipeline as a Mermaid flowchart. Each edge shows its frames' format and memory. It is thick for
+// GPU memory, and dotted if it is lossy. Each stage shows the rings that it owns, and is highlighted if it copies.
 //
 // Stages choose their formats and rings when they open, so before Run the chart has only names and edges. Call it
 // after Run, or from any goroutine while the pipeline runs.
@@ -67,31 +63,62 @@ func (p *Pipeline) Mermaid() string {
 	var nodes, edges strings.Builder
 	var copying []string
 	for i, s := range p.stages {
-		info, lines, arrow := s.graphInfo, []string{s.name}, "-->"
-		if info.passthrough {
-			lines = append(lines, "no copy")
-		} else if info.opened {
-			lines = append(lines, fmt.Sprintf("ring: %d × %s", info.slots, size.String(info.slotSize)))
-		}
-		copies := slices.Compact(slices.Sorted(slices.Values(slices.Concat(info.moved, info.copies))))
+		lines, copies := s.describe()
 		if len(copies) > 0 {
 			copying = append(copying, fmt.Sprint("s", i))
 		}
 		fmt.Fprintf(&nodes, "  s%d[%s]\n", i, mermaidLabel(append(lines, copies...)...))
-		if info.memory.OnDevice() {
-			arrow = "==>"
-		}
-		if info.opened {
-			arrow += "|" + mermaidLabel(info.format.String(), "in "+info.memory.String()) + "|"
-		}
-		for _, e := range s.next {
-			fmt.Fprintf(&edges, "  s%d %s s%d\n", i, arrow, slices.Index(p.stages, e.to))
+		for _, port := range s.ports {
+			for _, e := range port.edges {
+				fmt.Fprintf(&edges, "  s%d %s s%d\n", i, e.arrow(), slices.Index(p.stages, e.to))
+			}
 		}
 	}
 	if len(copying) > 0 {
 		fmt.Fprintf(&edges, "  classDef copies stroke:#d9480f,stroke-width:3px\n  class %s copies\n", strings.Join(copying, ","))
 	}
 	return "flowchart LR\n" + nodes.String() + edges.String()
+}
+
+func (s *stage) describe() (lines, copies []string) {
+	lines, copies = []string{s.name}, slices.Clone(s.copies)
+	if s.workers > 1 {
+		lines = append(lines, fmt.Sprint(s.workers, " workers"))
+	}
+	if s.mayFail {
+		lines = append(lines, "may fail")
+	}
+	for _, port := range s.ports {
+		info := port.info
+		if info.passthrough {
+			lines = append(lines, strings.TrimPrefix(port.name+": no copy", ": "))
+		} else if info.opened {
+			lines = append(lines, fmt.Sprintf("%s: %d × %s", cmp.Or(port.name, "ring"), info.slots, size.String(info.slotSize)))
+		}
+		copies = append(copies, info.moved...)
+	}
+	slices.Sort(copies)
+	return lines, slices.Compact(copies)
+}
+
+func (e *edge) arrow() string {
+	arrow, info := "-->", e.from.info
+	if e.lossy() {
+		arrow = "-.->"
+	} else if info.memory.OnDevice() {
+		arrow = "==>"
+	}
+	var lines []string
+	if e.from.name != "" {
+		lines = append(lines, e.from.name)
+	}
+	if info.opened {
+		lines = append(lines, info.format.String(), "in "+info.memory.String())
+	}
+	if len(lines) > 0 {
+		arrow += "|" + mermaidLabel(lines...) + "|"
+	}
+	return arrow
 }
 
 // mermaidLabel quotes lines of text. Names come from users and formats from peers, so whatever
@@ -103,7 +130,7 @@ func mermaidLabel(lines ...string) string {
 			b.WriteString("<br>")
 		}
 		for _, r := range line {
-			if unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune(" -_.,:/()[]×→", r) {
+			if unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune(" -_.,:/()[]×→≤", r) {
 				b.WriteRune(r)
 			} else {
 				fmt.Fprintf(&b, "#%d;", r)

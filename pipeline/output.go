@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,7 +19,7 @@ type OutputConfig struct {
 	Format Format
 	// Memory is where the ring is allocated.
 	Memory gpu.Memory
-	// Slots is the ring's depth. The default suits the frame size: see [gpuring.NewLayout].
+	// Slots is the ring's depth. The default suits the frame size: see [gpuring.NewLayout]. [Node.Slots] overrides it.
 	Slots int
 	// Ring, if set, is used in place of Memory and Slots: see [gpuring.Wrap]. The pipeline closes it,
 	// also if NewOutput fails.
@@ -31,27 +32,33 @@ type OutputConfig struct {
 	// Recorded says that the capture times come from a recording, so that latency is not measured from them: see
 	// [Frame.Ingested].
 	Recorded bool
+	// Freshness, for a source, lets later stages drop its frames when they fall behind.
+	Freshness Freshness
 	// OnTake, if set, is called with each frame just before the next stage handles it, on that stage's goroutine. If
-	// the output feeds several stages, that is the first of them. It must not block.
+	// the output feeds several stages, that is the first which is not on a side branch. It must not block.
 	OnTake func(Frame)
 }
 
 // An Input describes the frames that come to a stage.
 type Input struct {
-	From   string // the stage that sends them
+	From   string // the stage that sends them, and after a dot its port, if that has a name
 	Format Format
 	Memory gpu.Memory
 	// Buffer holds all the slots, so that a stage can register the memory once. It is valid while the stage is open,
 	// and the stage must not free it. It stays the same when a format change keeps the ring.
 	Buffer *gpu.Buffer
-	Slots  int
+	// Slots is how many frames the stage could hold at once. That is the depth of the ring, or a lossy stage's share.
+	Slots int
 	// SlotSize is the largest frame that the ring could hold, in any format.
 	SlotSize int
 	// SideDataSize is the largest [Format.SideDataSize] of any format that the ring can be used for.
 	SideDataSize int
 	Live         bool
 
-	port *port
+	// Absent says that an optional input has no format yet: see [OptionalJoiner]. Only From is then set.
+	Absent bool
+
+	binding *binding
 }
 
 // Mismatch returns the error for a stage that cannot take this input. It says what the stage needs.
@@ -62,37 +69,21 @@ func (in Input) Mismatch(need string) error {
 // Retain keeps Buffer allocated after the stage has closed, until release is called from any
 // goroutine. Call it while the stage is open.
 func (in Input) Retain() (release func()) {
-	if in.port != nil {
-		in.port.users.Add(1)
+	if in.binding != nil {
+		in.binding.users.Add(1)
 	}
-	return sync.OnceFunc(in.port.release)
-}
-
-// A port is an output in one format, as the next stages see it. It lasts until they have all closed, so that the
-// memory outlives any registration of it.
-type port struct {
-	Input
-	onTake func(Frame)
-	users  atomic.Int32
-	close  func()
-	// hostTimed says that capture times are readings of this host's clock, taken during this run.
-	hostTimed bool
-}
-
-func (p *port) release() {
-	if p != nil && p.users.Add(-1) == 0 {
-		p.close()
-	}
+	return sync.OnceFunc(in.binding.release)
 }
 
 // An Output is where a stage sends its frames. It is safe for concurrent use while the stage is open.
 type Output struct {
 	env      *Env
+	port     *port
 	ring     *outputRing // nil for a passthrough
 	recorded bool
-	port     atomic.Pointer[port]
+	binding  atomic.Pointer[binding]
 	closed   atomic.Bool
-	changing sync.Mutex // held to replace or release the port
+	changing sync.Mutex // held to replace or release the binding
 
 	neverWaits    bool        // see Node.Live
 	discontinuity atomic.Bool // a dropped frame had the Discontinuity flag, so the next one gets it
@@ -107,13 +98,16 @@ type Output struct {
 //
 // The stage's previous ring is reused if Memory and Slots are the same and the format fits its slots, even after a
 // processor has reopened. Retained frames of the old format then stay valid, and still occupy their slots.
-func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
-	format, err := c.Format.withMetadataOf(e.inputs).Complete()
-	neverWaits := e.stage.live && !c.Live
-	if err != nil {
-		err = fmt.Errorf("bad format: %w", err)
-	} else if neverWaits && c.Ring != nil {
-		err = errors.New("it brings its own ring, so it cannot be made live: leave out Node.Live")
+func (e *Env) NewOutput(c OutputConfig) (*Output, error) { return e.NewPort("", c) }
+
+// NewPort is NewOutput for a named output, which has its own format, ring and sequence numbers. Connect stages to it
+// with [Node.Port]. A processor creates all its ports while it opens, and a source before it sends its first frame.
+// If nothing is connected to a port, its frames are dropped as "unconnected".
+func (e *Env) NewPort(name string, c OutputConfig) (*Output, error) {
+	s := e.stage
+	port, err := e.portFor(name)
+	if err == nil {
+		err = port.complete(&c, e.inputs)
 	}
 	if err != nil {
 		if c.Ring != nil {
@@ -121,54 +115,113 @@ func (e *Env) NewOutput(c OutputConfig) (*Output, error) {
 		}
 		return nil, err
 	}
-	ring, err := e.stage.ringFor(c, format)
+	if e.firstWorker != nil {
+		return e.shareOutput(port, c.Format, c.Memory, false)
+	}
+	ring, err := port.ringFor(c)
 	if err != nil {
 		return nil, err
 	}
-	in := Input{Format: format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, SideDataSize: ring.sideDataSize, Live: c.Live || neverWaits}
+	b := &binding{ring: ring, onTake: c.OnTake, close: ring.release, Input: Input{
+		Format: c.Format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Live: c.Live || s.live,
+		Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, SideDataSize: ring.sideDataSize,
+	}}
 	for _, from := range e.inputs {
-		in.Live = in.Live || from.Live
+		b.Live = b.Live || from.Live
 	}
-	return e.open(&Output{ring: ring, recorded: c.Recorded, neverWaits: neverWaits}, &port{Input: in, onTake: c.OnTake, close: ring.release})
+	if fresh := c.Freshness; fresh.Limit > 0 {
+		b.freshness = &fresh
+	}
+	return e.openOutput(&Output{port: port, ring: ring, recorded: c.Recorded, neverWaits: s.live && !c.Live}, b)
+}
+
+func (e *Env) portFor(name string) (*port, error) {
+	switch {
+	case e.stage.sink != nil:
+		return nil, errors.New("a sink has no output: add the stage with Then")
+	case e.stage.workers > 1 && e.opened.Load():
+		return nil, errWorkerFormat
+	}
+	return e.stage.portNamed(name)
+}
+
+// complete checks a config against the port's and the stage's settings, and applies those.
+func (p *port) complete(c *OutputConfig, inputs []Input) (err error) {
+	if c.Format, err = c.Format.withMetadataOf(inputs).Complete(); err != nil {
+		return fmt.Errorf("bad format: %w", err)
+	}
+	switch s := p.stage; {
+	case c.Freshness != Freshness{} && (s.source == nil || c.Freshness.Limit < 0 || c.Freshness.Keep < 0):
+		return fmt.Errorf("a freshness of %+v: only a source can set it, and it cannot be negative", c.Freshness)
+	case c.Ring == nil:
+		c.Slots = cmp.Or(p.slots, c.Slots)
+	case s.live && !c.Live:
+		return errors.New("it brings its own ring, so it cannot be made live: leave out Node.Live")
+	case p.slots > 0:
+		return errors.New("it brings its own ring, so Node.Slots cannot set the depth: use the stage's own option, such as stages.Slots")
+	case s.workers > 1:
+		return errors.New("it brings its own ring, which workers cannot share: leave out Node.Workers")
+	}
+	return nil
 }
 
 // Passthrough is NewOutput for a processor that sends on the frames of one of its inputs, untouched,
 // with [Output.Forward].
-func (e *Env) Passthrough(in Input) (*Output, error) {
-	if in.port == nil {
+func (e *Env) Passthrough(in Input) (*Output, error) { return e.PassthroughPort("", in) }
+
+// PassthroughPort is Passthrough for a named output. With several, a stage can route frames without copying them.
+func (e *Env) PassthroughPort(name string, in Input) (*Output, error) {
+	port, err := e.portFor(name)
+	switch {
+	case err != nil:
+		return nil, err
+	case in.binding == nil:
 		return nil, errors.New("a passthrough needs one of the stage's own Inputs")
+	case port.slots > 0:
+		return nil, fmt.Errorf("it passes on the frames of %s, so it has no ring: call Node.Slots on that stage", in.From)
+	case e.firstWorker != nil:
+		return e.shareOutput(port, in.Format, in.Memory, true)
 	}
-	in.port.users.Add(1)
-	e.stage.keep(nil)
-	return e.open(&Output{}, &port{Input: in, close: in.port.release})
+	from := in.binding
+	from.users.Add(1)
+	port.keep(nil)
+	return e.openOutput(&Output{port: port}, &binding{Input: in, ring: from.ring, close: from.release})
 }
 
-func (e *Env) open(o *Output, p *port) (*Output, error) {
-	if e.stage.sink != nil {
-		p.close()
-		return nil, errors.New("a sink has no output: add the stage with Then")
-	}
+func (e *Env) openOutput(o *Output, b *binding) (*Output, error) {
 	o.env = e
-	o.setPort(p)
-	e.output.Swap(o).retire()
+	o.bind(b)
+	e.setOutput(o)
 	opened := newSignal()
-	e.stage.broadcast(&control{kind: controlOpen, port: p, signal: opened})
+	opened.send(o.port, &control{kind: controlOpen, binding: b, signal: opened})
 	if err := <-opened.done; err != nil {
 		return nil, err
 	}
 	return o, nil
 }
 
-// setPort gives the port one user for the output, and one for each of the next stages.
-func (o *Output) setPort(p *port) {
-	s := o.env.stage
-	p.From, p.port, p.hostTimed = s.name, p, p.Format.Clock == Realtime && !o.recorded
-	p.users.Store(int32(1 + len(s.next)))
-	s.noteOutput(o, p.Input)
-	if s.paceByFormat {
-		s.followRate(p.Format)
+// shareOutput gives a worker its own handle on the output that the first worker made.
+func (e *Env) shareOutput(port *port, format Format, memory gpu.Memory, passthrough bool) (*Output, error) {
+	first := e.firstWorker.output(port)
+	if first == nil || !first.Format().Equal(format) || first.binding.Load().Memory != memory || passthrough != (first.ring == nil) {
+		return nil, fmt.Errorf("one worker sends %s in %s memory, but the first did not: all must create the same outputs, once each", format, memory)
 	}
-	o.port.Swap(p).release()
+	o, b := &Output{env: e, port: port, ring: first.ring, recorded: first.recorded}, first.binding.Load()
+	b.users.Add(1)
+	o.binding.Store(b)
+	e.setOutput(o)
+	return o, nil
+}
+
+// bind gives the binding one user for the output, and one for each of the next stages.
+func (o *Output) bind(b *binding) {
+	b.From, b.binding, b.hostTimed = o.port.label(), b, b.Format.Clock == Realtime && !o.recorded
+	b.users.Store(int32(1 + len(o.port.edges)))
+	o.noteInGraph(b.Input)
+	if o.port.paceByFormat {
+		o.port.followRate(b.Format)
+	}
+	o.binding.Swap(b).release()
 }
 
 // SetFormat changes the format of the frames sent from now on. It keeps the ring, so the format must fit the slots,
@@ -177,6 +230,9 @@ func (o *Output) setPort(p *port) {
 func (o *Output) SetFormat(f Format) error {
 	if o.ring == nil {
 		return errors.New("a passthrough has the format of its input: use NewOutput to send another")
+	}
+	if o.env.stage.workers > 1 {
+		return errWorkerFormat
 	}
 	f, err := f.withMetadataOf(o.env.inputs).Complete()
 	if err != nil {
@@ -190,83 +246,29 @@ func (o *Output) SetFormat(f Format) error {
 	if o.closed.Load() {
 		return errOutputClosed
 	}
-	old := o.port.Load()
-	p := &port{Input: old.Input, onTake: old.onTake, close: o.ring.retain().release}
-	p.Format = f
-	o.setPort(p)
-	o.env.stage.broadcast(&control{kind: controlOpen, port: p})
+	old := o.binding.Load()
+	b := &binding{Input: old.Input, ring: o.ring, onTake: old.onTake, freshness: old.freshness, close: o.ring.retain().release}
+	b.Format = f
+	o.bind(b)
+	o.port.broadcast(&control{kind: controlOpen, binding: b})
 	return nil
 }
 
-func (o *Output) retire() {
-	if o == nil {
-		return
-	}
+func (o *Output) close() {
 	o.changing.Lock()
 	defer o.changing.Unlock()
 	o.closed.Store(true)
-	o.port.Load().release()
+	if o.ring != nil {
+		o.env.stage.countLeaks(o.ring)
+	}
+	o.binding.Load().release()
 }
 
 // Format returns the output's format, with its defaults filled in.
-func (o *Output) Format() Format { return o.port.Load().Format }
+func (o *Output) Format() Format { return o.binding.Load().Format }
 
 // Slots returns the depth of the output's ring.
-func (o *Output) Slots() int { return o.port.Load().Slots }
-
-// Claim waits for a free slot. Send or discard the draft, or the slot and its ring are never freed.
-// Given a handler's context, the draft inherits from the frame being handled: see [Draft.Inherit].
-func (o *Output) Claim(ctx context.Context) (Draft, error) {
-	if o.ring == nil {
-		return Draft{}, errors.New("a passthrough has no slots to claim: use Forward")
-	}
-	if err := ctx.Err(); err != nil {
-		return Draft{}, err
-	}
-	if o.closed.Load() { // its ring may live on, in the next output
-		return Draft{}, errOutputClosed
-	}
-	due, err := o.env.stage.pacer.Wait(ctx)
-	if err != nil {
-		return Draft{}, err
-	}
-	d, err := o.claim(ctx)
-	if err != nil {
-		return Draft{}, err
-	}
-	if !due.IsZero() {
-		d.SetCaptured(due)
-		d.header().ingested = due.UnixNano() // kept even if the source then sets a recording's capture time
-	}
-	if o.env.stage.source == nil {
-		if hc, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && hc.env == o.env && hc.frame.header != nil {
-			d.Inherit(hc.frame)
-		}
-	}
-	return d, nil
-}
-
-// TryClaim returns a free slot, if there is one now. A live source that gets none should count the
-// frame as [SourceOverrun]. The draft inherits nothing, and [Node.Pace] does not delay it.
-func (o *Output) TryClaim() (Draft, bool) {
-	if o.ring == nil || o.closed.Load() {
-		return Draft{}, false
-	}
-	claim, ok := o.ring.TryClaim()
-	if !ok {
-		return Draft{}, false
-	}
-	return o.draft(o.ring, claim), true
-}
-
-func (o *Output) draft(ring *outputRing, claim gpuring.Claim) Draft {
-	d := Draft{claim, o, ring}
-	h := d.header()
-	h.stream, h.epoch, h.flags, h.set, h.source, h.linked = "", 0, 0, 0, sourceFrame{}, h.linked[:0]
-	h.side.reset()
-	o.env.stage.noteClaim(h)
-	return d
-}
+func (o *Output) Slots() int { return o.binding.Load().Slots }
 
 // Forward sends on a frame of the input that this output passes through. The caller's own handle is
 // unaffected.
@@ -274,26 +276,37 @@ func (o *Output) Forward(f Frame) error {
 	if o.closed.Load() {
 		return errOutputClosed
 	}
-	if o.ring != nil || f.Data().Buffer() != o.port.Load().Buffer {
+	if o.ring != nil || f.Data().Buffer() != o.binding.Load().Buffer {
 		return errors.New("only an output from Env.Passthrough can forward, and only the frames of that input")
 	}
-	if _, err := o.env.stage.pacer.Wait(o.env.background); err != nil {
+	if _, err := o.port.pacer.Wait(o.env.background); err != nil {
 		return err
 	}
-	o.env.stage.emit(f.Retain())
+	if pool := o.env.worker.pool; pool != nil {
+		pool.send(o.env, queuedSend{port: o.port, frame: f.share()})
+	} else {
+		o.port.emit(f.share())
+	}
 	return nil
 }
 
 // Flush waits until the handlers of all later stages have returned for the frames sent so far. It does not wait for a
-// join that has not opened yet, which queues its frames until it opens.
+// lossy stage, nor for a join that has not opened yet, which queues its frames until it opens.
 func (o *Output) Flush(ctx context.Context) error {
 	o.flushing.Lock()
 	defer o.flushing.Unlock()
+	if o.closed.Load() {
+		return errOutputClosed
+	}
 	if o.flush == nil {
 		o.flush = newSignal()
 		o.flush.control = control{kind: controlFlush, signal: o.flush}
 	}
-	o.env.stage.broadcast(&o.flush.control)
+	if pool := o.env.worker.pool; pool != nil {
+		pool.send(o.env, queuedSend{port: o.port, flush: &o.flush.control})
+	} else {
+		o.flush.send(o.port, &o.flush.control)
+	}
 	select {
 	case <-o.flush.done:
 		return nil

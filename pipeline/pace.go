@@ -1,6 +1,10 @@
 package pipeline
 
-import "github.com/penstock-go/penstock/internal/host/pace"
+import (
+	"slices"
+
+	"github.com/penstock-go/penstock/internal/host/pace"
+)
 
 // The range of a paced stage, in frames a second.
 const minPace, maxPace = 1e-3, 1e7
@@ -13,26 +17,28 @@ func (n *Node) Pace(perSecond float64) *Node {
 	if !(perSecond >= minPace && perSecond <= maxPace) {
 		n.stage.pipeline.invalidate("%s cannot be paced at %v frames a second: the range is 0.001 to 10 million", n.stage.name, perSecond)
 	}
-	n.stage.pacer, n.stage.paceByFormat = pace.New(perSecond), false
+	n.port.pacer, n.port.paceByFormat = pace.New(perSecond), false
 	return n
 }
 
 // PaceByFormat is [Node.Pace] at the [Format.Rate] of the stage's output, through every change of
 // format. A format that states no rate is not paced, with a warning.
 func (n *Node) PaceByFormat() *Node {
-	n.stage.pacer, n.stage.paceByFormat = pace.New(0), true
+	n.port.pacer, n.port.paceByFormat = pace.New(0), true
 	return n
 }
 
 // Paced reports whether the stage is paced, by [Node.Pace] or [Node.PaceByFormat].
-func (e *Env) Paced() bool { return e.stage.pacer != nil }
+func (e *Env) Paced() bool {
+	return slices.ContainsFunc(e.stage.connected, func(p *port) bool { return p.pacer != nil })
+}
 
-func (s *stage) followRate(f Format) {
+func (p *port) followRate(f Format) {
 	rate := f.Rate.perSecond()
 	if rate > 0 {
 		rate = min(max(rate, minPace), maxPace)
-	} else if !s.warnedNoRate.Swap(true) {
-		s.pipeline.logger.Warn("the format states no rate, so frames are sent as fast as they are made: set a rate to pace them", "stage", s.name)
+	} else if !p.warnedNoRate.Swap(true) {
+		p.stage.pipeline.logger.Warn("the format states no rate, so frames are sent as fast as they are made: set a rate to pace them", "stage", p.label())
 	}
-	s.pacer.SetRate(rate)
+	p.pacer.SetRate(rate)
 }

@@ -8,6 +8,9 @@
 // ring of slots. It claims a slot as a [Draft], fills it and sends it, and the next stages receive it as a read-only
 // [Frame]. When all its slots are in use the stage waits, and that is the only backpressure.
 //
+// A [Node]'s methods change how a stage runs: on several workers, dropping frames instead of holding others up, or
+// failing without ending the pipeline.
+//
 // A GPU stage enqueues its work on its own CUDA stream and returns. CUDA events then order the next stage and the
 // release of the slot.
 package pipeline
@@ -18,11 +21,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"reflect"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"go.opentelemetry.io/otel/trace"
 
@@ -112,13 +115,12 @@ type Pipeline struct {
 	stages    []*stage
 	recorder  *tracing.Recorder      // nil without tracing
 	observers []func() (stop func()) // Run starts them before the stages, and stops them after
-	invalid   error                  // the first error in building the graph
+	started   time.Time
+	invalid   error // the first error in building the graph
 
-	mu           sync.Mutex
-	draining     bool
-	stop         context.CancelCauseFunc // ends the context of sources and of stages that are opening; nil before Run
-	failure      error
-	failureAtEnd error // see Env.FailAtEnd
+	mu       sync.Mutex
+	draining bool
+	root     branch
 }
 
 // An Option configures a pipeline.
@@ -136,131 +138,29 @@ func New(name string, with ...Option) *Pipeline {
 	return p
 }
 
-// A Node is a stage's place in a pipeline. It may feed any number of stages, each of which sees
-// every frame, with no copy.
-type Node struct{ stage *stage }
-
-// From adds a source.
-func (p *Pipeline) From(source Source) *Node {
-	s := p.add(source, "source")
-	s.source, s.ledger = source, newLedger()
-	return &s.node
-}
-
-// Join adds a processor with several inputs. [Frame.Input] says which one a frame came by.
-func (p *Pipeline) Join(processor Processor, inputs ...*Node) *Node {
-	s := p.add(processor, "processor", inputs...)
-	s.processor = processor
-	if len(inputs) == 0 {
-		p.invalidate("%s joins no inputs", s.name)
-	}
-	return &s.node
-}
-
-// Then adds a processor after n.
-func (n *Node) Then(processor Processor) *Node { return n.stage.pipeline.Join(processor, n) }
-
-// To adds a sink after n, and returns the sink's node for [Node.Named].
-func (n *Node) To(sink Sink) *Node {
-	s := n.stage.pipeline.add(sink, "sink", n)
-	s.sink = sink
-	return &s.node
-}
-
-// Named sets the stage's name in errors and traces. The default is what its Name method returns, if
-// it has one, and else the name of its type.
-func (n *Node) Named(name string) *Node {
-	n.stage.name = name
-	return n
-}
-
-// Fail ends the pipeline as if the stage had failed with err, unless another stage has failed first. It is for a
-// stage that hands its frames to code outside the pipeline. It does not wait, and may be called from any goroutine.
-func (n *Node) Fail(err error) {
-	n.stage.pipeline.fail(&StageError{n.Name(), err})
-}
-
-func (p *Pipeline) add(value any, role string, inputs ...*Node) *stage {
-	s := &stage{pipeline: p, name: nameOf(value, role), drops: map[string]uint64{}}
-	s.inputs, s.firstOf = make([]*port, len(inputs)), make([]*stage, len(inputs))
-	s.node.stage = s
-	s.inbox.wake = make(chan struct{}, 1)
-	if value == nil {
-		p.invalidate("a %s is nil", role)
-	}
-	for i, n := range inputs {
-		switch from := n.stage; {
-		case from.pipeline != p:
-			p.invalidate("%s cannot feed %s: they belong to different pipelines", from.name, s.name)
-		case from.sink != nil:
-			p.invalidate("%s cannot feed %s: it is a sink", from.name, s.name)
-		default:
-			s.connect(from, int32(i))
-		}
-	}
-	p.stages = append(p.stages, s)
-	return s
-}
-
-func (s *stage) connect(from *stage, input int32) {
-	if len(from.next) == 0 {
-		s.firstOf[input] = from
-	}
-	from.next = append(from.next, edge{s, input})
-	for _, n := range append(slices.Clip(from.upstream), &from.node) {
-		if !slices.Contains(s.upstream, n) {
-			s.upstream = append(s.upstream, n)
-		}
-	}
-	s.sources = slices.DeleteFunc(slices.Clone(s.upstream), func(n *Node) bool { return !n.IsSource() })
-}
-
-func nameOf(value any, role string) string {
-	if named, ok := value.(interface{ Name() string }); ok {
-		return named.Name()
-	}
-	t := reflect.TypeOf(value)
-	if t != nil && t.Kind() == reflect.Pointer {
-		t = t.Elem()
-	}
-	if t == nil || t.Name() == "" || t.Kind() == reflect.Func {
-		return role
-	}
-	return t.Name()
-}
-
-// invalidate records the first error in building the graph, for Run to return.
-func (p *Pipeline) invalidate(format string, args ...any) {
-	if p.invalid == nil {
-		p.invalid = fmt.Errorf("pipeline %s: %s", p.name, fmt.Sprintf(format, args...))
-	}
-}
-
-// start checks the graph, and gives each stage a unique name. Other goroutines may be reading the names.
-func (p *Pipeline) start(stop context.CancelCauseFunc) error {
+// start checks the graph, and prepares the stages to run.
+func (p *Pipeline) start(ctx context.Context) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.stop != nil {
+	if p.root.stop != nil {
 		return fmt.Errorf("pipeline %s: it has already been run: build another", p.name)
 	}
-	p.stop = stop
+	p.root.stopping, p.root.stop = context.WithCancelCause(ctx)
 	if p.draining {
-		stop(ErrDrain)
+		p.drain()
 	}
-	if len(p.stages) == 0 {
-		p.invalidate("it has no source: add one with From")
+	if err := p.checkGraph(); err != nil {
+		p.drain()
+		return err
 	}
-	var names []string
+	p.started = time.Now()
 	for _, s := range p.stages {
-		if s.sink == nil && len(s.next) == 0 {
-			p.invalidate("nothing takes the frames of %s: add a sink with To", s.name)
-		}
-		for base, n := s.name, 2; slices.Contains(names, s.name); n++ {
-			s.name = fmt.Sprintf("%s#%d", base, n)
-		}
-		names = append(names, s.name)
+		s.ctx, s.epoch = ctx, newEpoch()
+		s.connected = slices.DeleteFunc(slices.Clone(s.ports), func(p *port) bool { return !p.connected() })
+		s.placeInBranch()
 	}
-	return p.invalid
+	p.chooseCountingEdges()
+	return nil
 }
 
 // Run runs the pipeline until its sources have ended and their frames have been handled.
@@ -268,27 +168,23 @@ func (p *Pipeline) start(stop context.CancelCauseFunc) error {
 // If a stage fails, the sources stop, the other stages finish the frames that they have, and Run
 // returns a [*StageError]. If ctx ends, frames in flight are abandoned, and Run returns its cause.
 func (p *Pipeline) Run(ctx context.Context) error {
-	stopping, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	if err := p.start(stop); err != nil {
+	if err := p.start(ctx); err != nil {
 		return err
 	}
+	defer p.root.stop(nil)
 	p.startTracing()
 	defer p.recorder.Flush()
-	var wg sync.WaitGroup
-	for _, s := range p.stages {
-		s.ctx, s.stopping, s.epoch = ctx, stopping, newEpoch()
-	}
 	for _, start := range p.observers {
 		defer start()()
 	}
+	var wg sync.WaitGroup
 	for _, s := range p.stages {
 		wg.Go(s.run)
 	}
 	wg.Wait()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return cmp.Or(p.failure, context.Cause(ctx), p.failureAtEnd)
+	return cmp.Or(p.root.failure, context.Cause(ctx), p.root.failureAtEnd)
 }
 
 // Drain stops the sources, and lets Run return when the frames in flight have been handled. It does
@@ -302,16 +198,7 @@ func (p *Pipeline) Drain() {
 // drain needs the lock. It may be called before Run.
 func (p *Pipeline) drain() {
 	p.draining = true
-	if p.stop != nil {
-		p.stop(ErrDrain)
+	if p.root.stop != nil {
+		p.root.stop(ErrDrain)
 	}
-}
-
-func (p *Pipeline) fail(err *StageError) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.failure == nil {
-		p.failure = p.attributeFault(err)
-	}
-	p.drain()
 }

@@ -9,13 +9,15 @@ import (
 )
 
 // An outputRing is a ring with the headers of its slots. It may serve several formats in turn. It is
-// reference-counted: each port holds a reference, and so does a stage that keeps the ring for reuse.
+// reference-counted: each binding holds a reference, and so does a port that keeps the ring for reuse.
 type outputRing struct {
 	*gpuring.Ring
 	headers []header
 	users   atomic.Int32
 	request *ringRequest // nil if the stage supplied the ring
 	scratch scratchSlots
+	lossy   lossyReaders
+	leaked  atomic.Int32 // the open drafts that have been reported
 
 	// sideDataSize is fixed, like the size of the slots, because a stream's consumers allocate memory for it.
 	sideDataSize int
@@ -29,6 +31,9 @@ type ringRequest struct {
 
 func newOutputRing(ring *gpuring.Ring, request *ringRequest, sideDataSize int) *outputRing {
 	r := &outputRing{Ring: ring, headers: make([]header, ring.Layout().Slots), request: request, sideDataSize: sideDataSize}
+	for i := range r.headers {
+		r.headers[i].ring = r
+	}
 	r.users.Store(1)
 	return r
 }
@@ -56,11 +61,11 @@ func (r *outputRing) checkFit(f Format) error {
 }
 
 // ringFor returns the ring for a new output, which the caller must release: the one in the config,
-// the stage's previous one if it suits, or a new one.
-func (s *stage) ringFor(c OutputConfig, f Format) (*outputRing, error) {
-	request, kept := ringRequest{c.Memory, c.Slots}, s.kept.Swap(nil)
+// the port's previous one if it suits, or a new one.
+func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
+	f, request, kept := c.Format, ringRequest{c.Memory, c.Slots}, p.kept.Swap(nil)
 	if c.Ring == nil && kept != nil && *kept.request == request && c.SideDataSize <= kept.sideDataSize && kept.checkFit(f) == nil {
-		s.keep(kept.retain())
+		p.keep(kept.retain())
 		return kept, nil
 	}
 	kept.release()
@@ -73,14 +78,18 @@ func (s *stage) ringFor(c OutputConfig, f Format) (*outputRing, error) {
 		}
 		return supplied, nil
 	}
-	ring, err := gpuring.New(c.Memory, c.Slots, f.Size)
+	layout, err := gpuring.NewLayout(c.Slots, f.Size)
+	if err != nil {
+		return nil, err
+	}
+	ring, err := gpuring.New(c.Memory, min(layout.Slots+p.stage.spareSlots(), gpuring.MaxSlots), f.Size)
 	if err != nil {
 		return nil, err
 	}
 	made := newOutputRing(ring, &request, sideDataSize)
-	s.keep(made.retain())
+	p.keep(made.retain())
 	return made, nil
 }
 
-// keep takes over a reference to the ring that the stage's next output may reuse. It may be nil.
-func (s *stage) keep(r *outputRing) { s.kept.Swap(r).release() }
+// keep takes over a reference to the ring that the port's next output may reuse. It may be nil.
+func (p *port) keep(r *outputRing) { p.kept.Swap(r).release() }

@@ -7,27 +7,21 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/host/pace"
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
-
-type edge struct {
-	to    *stage
-	input int32
-}
 
 // A stage is one goroutine of a running pipeline. It ends only when all its inputs have ended. A failed stage keeps
 // releasing the frames that it receives, so that no stage before it waits for ever.
 type stage struct {
 	pipeline *Pipeline
 	name     string
-	node     Node
-	epoch    uint64
-	next     []edge
+	node     *Node   // that of its main output
+	edges    []*edge // by input
 	upstream []*Node
 	sources  []*Node // those of upstream that are sources
 
@@ -36,144 +30,191 @@ type stage struct {
 	processor Processor
 	sink      Sink
 
+	// Set by the methods of Node.
+	workers    int
+	lossyQueue int
+	maxAge     time.Duration
+	mayFail    bool
+	live       bool
+
+	// Set when the run starts.
 	ctx           context.Context // Run's
-	stopping      context.Context // also ends on a drain or a failure
+	stopping      context.Context // also ends on a drain, or when its branch fails
+	branch        *branch
+	aside         bool    // every path to it may drop frames or fail alone
+	connected     []*port // the ports that have edges
+	epoch         uint64
+	nameAttribute []attribute.KeyValue
+
+	// Under the pipeline's lock.
+	ports   []*port
+	streams []*gpu.Stream // those of its newest opening
+	copies  []string      // see Env.NoteCopy
+	drops   map[string]uint64
+
 	inbox         inbox
-	sequence      atomic.Uint64
-	stream        atomic.Pointer[gpu.Stream] // the newest
 	sampler       tracing.Limiter
 	timer         stageTimer
-	nameAttribute []attribute.KeyValue
-	pacer         *pace.Pacer                // nil unless paced
-	graphInfo     graphInfo                  // under the pipeline's lock
-	kept          atomic.Pointer[outputRing] // the ring that its next output may reuse
-
-	live         bool // see Node.Live
-	paceByFormat bool
-	warnedNoRate atomic.Bool
-
-	ledger   *ledger                      // a source's
-	lost     [len(Losses{})]atomic.Uint32 // a source's
-	firstOf  []*stage                     // by input: the stage that feeds it, if this is the first stage after that one; else nil
-	drops    map[string]uint64            // under the pipeline's lock
-	failedOn atomic.Pointer[header]       // the frame that the handler failed on, already counted as dropped
+	keepAll       atomic.Bool
+	releasesLater atomic.Bool
+	leaked        atomic.Int32                 // drafts
+	ledger        *ledger                      // a source's
+	lost          [len(Losses{})]atomic.Uint32 // a source's
 
 	// The rest belongs to the stage's goroutine.
-	inputs  []*port // nil until that input has a format
-	early   []Frame // frames that arrived before every input had a format
-	ended   []int32 // the inputs that have ended
-	env     *Env    // nil while closed
-	handler Handler
-	context *handlerContext
-	dead    error // why the stage will not open again
-}
-
-type handlerKey struct{}
-
-// A handlerContext tells Output.Claim which frame is being handled.
-type handlerContext struct {
-	context.Context
-	env    *Env
-	frame  Frame
-	timing *timing // while a call is timed on a GPU
-}
-
-func (c *handlerContext) Value(key any) any {
-	if _, ok := key.(handlerKey); ok {
-		return c
-	}
-	return c.Context.Value(key)
+	joinState
+	inputs     []*binding  // nil until that input has a format
+	envs       []*Env      // one for each worker; none while closed
+	pool       *workerPool // nil while closed, or with one worker
+	dead       error       // why the stage will not open again
+	endSent    bool
+	pending    []item // taken from the inbox, but not yet handled
+	caughtUp   bool   // it has waited for a frame since busySince
+	busySince  time.Duration
+	starved    bool // see checkHeld
+	warnedHeld bool
 }
 
 func (s *stage) run() {
-	defer s.broadcast(&control{kind: controlEnd})
-	defer s.pacer.Close()
-	defer s.keep(nil)
+	defer s.sendEnd()
+	defer s.releasePorts()
 	if s.source != nil {
-		env, end := newEnv(s), &End{}
-		if s.report(s.stopping, guard(func() error { return s.source.Produce(s.stopping, env) })) {
-			end = nil
-		}
-		_ = env.close(end) // it reports its own errors
+		s.produce()
 		return
 	}
-	var batch []item
-	for open := len(s.inputs); open > 0; {
-		batch = s.inbox.take(batch)
-		for _, it := range batch {
-			switch c := it.control; {
-			case c == nil:
+	s.caughtUp = true
+	for batch := []item(nil); len(s.ended) < len(s.inputs); {
+		batch = s.take(batch)
+		for s.pending = batch; len(s.pending) > 0; {
+			it := &s.pending[0]
+			s.pending = s.pending[1:]
+			if it.control == nil {
 				s.handle(it.frame)
-			case c.kind == controlOpen:
-				if err := s.reopen(it.frame.input, c.port); c.signal != nil {
-					c.signal.answer(err)
-				}
-			case c.kind == controlFlush:
-				s.broadcast(c)
-				c.signal.answer(nil)
-			case c.kind == controlFail:
-				s.closeForGood(c.err)
-			case c.kind == controlEnd:
-				open--
-				s.endInput(it.frame.input)
+			} else {
+				s.obey(it.control, it.frame.Input())
 			}
 		}
 	}
 	s.close(&End{})
 	s.dropEarly(func(Frame) bool { return true })
-	for _, p := range s.inputs {
-		p.release()
+	for _, b := range s.inputs {
+		b.release()
 	}
 }
 
-func (s *stage) emit(f Frame) {
-	last := len(s.next) - 1
-	for i, e := range s.next {
-		copied := f
-		if i < last {
-			copied = f.Retain()
+func (s *stage) produce() {
+	env, end := s.addEnv(), &End{}
+	err := guard(func() error { return s.source.Produce(s.stopping, env) })
+	if err == nil && s.stopping.Err() == nil {
+		err = env.checkPorts()
+	}
+	if s.report(s.stopping, err) {
+		end = nil
+	}
+	s.close(end)
+}
+
+// take waits for the next items. It returns none if it had something else to do first.
+func (s *stage) take(spent []item) []item {
+	var timeout time.Duration
+	if len(s.early) > 0 {
+		timeout = s.awaitOptional()
+	}
+	if s.pool != nil && s.inbox.oneByOne {
+		_ = s.pool.reserve() // until then, the next frame stays where a newer one can replace it
+	}
+	watching := timeout == 0 && (s.retained() > 0 || s.pool.busy())
+	if watching {
+		timeout = heldPatience / 2
+	}
+	batch, waited := s.inbox.take(spent, timeout)
+	s.caughtUp = s.caughtUp || waited
+	if len(batch) > 0 {
+		s.starved = false
+	} else if watching {
+		s.checkHeld()
+	}
+	return batch
+}
+
+func (s *stage) obey(c *control, input int) {
+	switch c.kind {
+	case controlOpen:
+		err := s.reopen(input, c.binding)
+		if s.mayFail {
+			err = nil // the stage before is not in its branch
 		}
-		copied.input = e.input
-		e.to.inbox.put(item{frame: copied})
+		if c.signal != nil {
+			c.signal.answer(err)
+		}
+	case controlFlush:
+		if s.pool != nil {
+			s.pool.flush(c)
+		} else {
+			s.passFlush(c)
+		}
+	case controlFail:
+		s.closeForGood(c.err)
+	case controlCut:
+		s.cut()
+	case controlEnd:
+		s.endInput(input)
 	}
 }
 
-func (s *stage) broadcast(c *control) {
-	if c.signal != nil {
-		c.signal.awaited.Add(int32(len(s.next)))
+func (s *stage) passFlush(c *control) {
+	if !s.endSent {
+		s.broadcast(c)
 	}
-	for _, e := range s.next {
-		e.to.inbox.put(item{frame: Frame{input: e.input}, control: c})
+	c.signal.answer(nil)
+}
+
+// sendEnd tells the next stages that nothing more will come. They may exit, so no message may follow it.
+func (s *stage) sendEnd() {
+	if !s.endSent {
+		s.endSent = true
+		s.broadcast(&control{kind: controlEnd})
 	}
 }
 
-// reopen gives an input a new format, and opens the stage if all of them now have one.
-func (s *stage) reopen(input int32, p *port) error {
+// releasePorts frees what the ports keep from one opening to the next. The stage is closed, and will not reopen.
+func (s *stage) releasePorts() {
+	s.pipeline.mu.Lock()
+	ports := slices.Clone(s.ports)
+	s.pipeline.mu.Unlock()
+	for _, p := range ports {
+		p.keep(nil)
+		p.pacer.Close()
+	}
+}
+
+// reopen gives an input a new format, and opens the stage if it now has all that it needs.
+func (s *stage) reopen(input int, b *binding) error {
 	s.close(&End{Reopening: true})
-	s.dropEarly(func(f Frame) bool { return f.input == input })
+	s.dropEarly(func(f Frame) bool { return f.Input() == input })
 	s.inputs[input].release()
-	s.inputs[input] = p
-	if s.dead != nil || slices.Contains(s.inputs, nil) {
+	s.inputs[input] = b
+	if !s.canOpen() {
 		return s.dead
 	}
-	s.env = newEnv(s)
-	s.context = &handlerContext{Context: s.env.background, env: s.env}
-	err := guard(func() (err error) {
-		if s.sink != nil {
-			s.handler, err = s.sink.OpenSink(s.stopping, s.env)
-		} else {
-			s.handler, err = s.processor.OpenProcessor(s.stopping, s.env)
-		}
-		if err == nil && s.handler == nil {
-			err = errors.New("it opened, but returned no handler")
-		}
-		return err
-	})
+	return s.open()
+}
+
+// open opens each worker in turn, and then hands over the frames that came early.
+func (s *stage) open() (err error) {
+	if s.workers > 1 {
+		s.pool = newWorkerPool(s)
+	}
+	for err == nil && len(s.envs) < s.workers {
+		err = guard(s.addEnv().open)
+	}
 	if err != nil {
 		if !s.report(s.stopping, err) && s.stopping.Err() != nil {
 			err = context.Cause(s.stopping) // so that the stage before does not take it for a failure
 		}
 		s.closeForGood(err)
+	} else if s.pool != nil {
+		s.pool.start(s.envs)
 	}
 	early := s.early
 	s.early = nil
@@ -186,68 +227,48 @@ func (s *stage) reopen(input int32, p *port) error {
 	return err
 }
 
-func (s *stage) endInput(input int32) {
-	s.ended = append(s.ended, input)
-	s.tellEnded(input)
-	if s.neverOpens() {
-		s.dropEarly(func(Frame) bool { return true })
-	}
-}
-
-// neverOpens reports whether an input has ended without a format. The stage must then drop the other inputs' frames.
-func (s *stage) neverOpens() bool {
-	return slices.ContainsFunc(s.ended, func(input int32) bool { return s.inputs[input] == nil })
-}
-
-func (s *stage) tellEnded(input int32) {
-	if s.env == nil || s.ctx.Err() != nil {
-		return
-	}
-	s.env.mu.Lock()
-	f := s.env.inputEnd
-	s.env.mu.Unlock()
-	if f == nil {
-		return
-	}
-	if err := guard(func() error { return f(s.env.background, int(input)) }); err != nil {
-		s.report(s.ctx, err)
-		s.closeForGood(err)
-	}
-}
-
-func (s *stage) dropEarly(match func(Frame) bool) {
-	s.early = slices.DeleteFunc(s.early, func(f Frame) bool {
-		if !match(f) {
-			return false
-		}
-		s.dropUnhandled(f, causeNotJoined)
-		return true
-	})
-}
-
+// close closes the stage's workers, if it is open. With a nil end, it skips their OnEnd functions.
 func (s *stage) close(end *End) {
-	if env := s.env; env != nil {
-		s.env = nil
-		if err := env.close(end); err != nil && s.dead == nil {
-			s.dead = err
+	envs, pool := s.envs, s.pool
+	s.envs, s.pool = nil, nil
+	if err := pool.stop(); err != nil {
+		s.die(err)
+		end = nil
+	}
+	for _, env := range envs {
+		if err := env.close(end); err != nil {
+			s.die(err)
+			end = nil
 		}
+	}
+	for _, env := range envs { // they share the rings
+		env.closeOutputs()
+	}
+}
+
+func (s *stage) die(err error) {
+	if s.dead == nil {
+		s.dead = err
 	}
 }
 
 // closeForGood closes the stage at once, so that it releases the frames that it has retained. It will not reopen.
 func (s *stage) closeForGood(err error) {
-	if s.dead == nil {
-		s.dead = err
-	}
+	s.die(err)
 	s.close(nil)
-	s.keep(nil)
+	s.releasePorts()
 }
 
 func (s *stage) handle(f Frame) {
+	if s.pool != nil {
+		if err := s.pool.reserve(); err != nil {
+			s.closeForGood(err)
+		}
+	}
 	if s.dead == nil {
 		ctx := s.ctx
-		if s.env != nil {
-			ctx = s.env.background
+		if len(s.envs) > 0 {
+			ctx = s.envs[0].background
 		}
 		if err := ctx.Err(); err != nil {
 			s.closeForGood(err)
@@ -255,56 +276,35 @@ func (s *stage) handle(f Frame) {
 	}
 	switch {
 	case s.dead != nil:
-		s.dropUnhandled(f, causeAbandoned)
-	case s.env == nil && s.neverOpens():
+		s.dropUnhandled(f, s.causeWhenDead())
+	case len(s.envs) == 0 && s.neverOpens():
 		s.dropUnhandled(f, causeNotJoined)
-	case s.env == nil:
+	case len(s.envs) == 0:
 		s.early = append(s.early, f)
+	case s.stale(f):
+		s.dropUnhandled(f, Stale)
 	default:
-		if err := s.call(f); err != nil {
-			s.report(s.ctx, err)
-			s.closeForGood(err)
-		}
+		s.begin(f)
 	}
 }
 
-// call runs the handler, and releases the frame.
-func (s *stage) call(f Frame) (err error) {
-	defer recoverTo(&err) // catches the second release, if the handler has released the frame itself
-	defer func() {
-		s.context.frame = Frame{}
-		if err != nil {
-			s.dropFrame(f.live(), causeAbandoned, 1)
-			s.failedOn.Store(f.header)
+func (s *stage) begin(f Frame) {
+	e := f.via.edge
+	e.arrive(f)
+	if onTake := s.inputs[e.input].onTake; onTake != nil && e.counts {
+		if err := guard(func() error { onTake(f); return nil }); err != nil {
+			e.from.stage.report(s.ctx, err)
 		}
-		f.Release(s.env.stream.Load())
-	}()
-	defer recoverTo(&err)
-
-	if ready, stream := f.lease.Ready(), s.env.stream.Load(); stream != nil && s.sink == nil {
-		err = stream.After(ready)
-	} else {
-		err = ready.Wait(s.ctx)
 	}
-	from := s.inputs[f.input]
-	s.arrive(f)
-	if err != nil {
-		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
-			return err
-		}
-		return &StageError{from.From, err} // name the stage whose GPU work failed, not the one that waited for it
+	if s.pool != nil {
+		s.pool.dispatch(f)
+	} else if err := s.envs[0].call(f); err != nil {
+		s.report(s.ctx, err)
+		s.closeForGood(err)
 	}
-	if from.onTake != nil && s.firstOf[f.input] != nil {
-		from.onTake(f)
-	}
-	s.context.frame = f
-	if weight := s.timer.sample(); weight > 0 || f.header.trace != nil {
-		return s.callTimed(f, weight)
-	}
-	return s.handler(s.context, f)
 }
 
-// report records err as the pipeline's failure, and returns true. It returns false if err is nil, or says only that
+// report records err as the failure of the stage's branch, and returns true. It returns false if err is nil, or says only that
 // the stage's context has ended.
 func (s *stage) report(ctx context.Context, err error) bool {
 	if err == nil {
@@ -320,7 +320,7 @@ func (s *stage) report(ctx context.Context, err error) bool {
 	if !ok {
 		failure = &StageError{s.name, err}
 	}
-	s.pipeline.fail(failure)
+	s.fail(failure)
 	return true
 }
 

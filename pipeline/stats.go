@@ -22,13 +22,18 @@ type Stats struct {
 	Rate float64
 	// Err is the failure that ended the stage's branch, if that may fail alone.
 	Err error
+	// Retained is how many handles from [Frame.Retain] the stage has now. It is 0 after [Env.ReleasesLater].
+	Retained int
+	// LeakedDrafts counts the drafts that the stage had neither sent nor discarded when their output closed.
+	LeakedDrafts int
 
 	// The rest is set only for a source. Once the pipeline has ended, each frame that the source sent is counted
 	// exactly once, in Frames or in DroppedLater.
 
 	// Frames and Bytes count the frames that reached the next stage, less those that were dropped afterwards.
 	Frames, Bytes uint64
-	// DroppedLater counts the frames that any later stage dropped, by their first cause.
+	// DroppedLater counts the frames that any later stage dropped, by their first cause. If the frames also reach a sink
+	// by a path with no lossy stage and none that may fail, drops in such side branches are left out.
 	DroppedLater map[string]uint64
 	// Lost counts the frames that the source lost before it could send them.
 	Lost Losses
@@ -37,13 +42,14 @@ type Stats struct {
 // Stats returns the stage's counts so far. It may be called from any goroutine, also after the run.
 func (n *Node) Stats() Stats {
 	s := n.stage
-	stats := Stats{Waiting: int(s.timer.waiting.Load()), Lost: s.losses()}
+	stats := Stats{Waiting: int(s.timer.waiting.Load()), Lost: s.losses(), Retained: s.retained(), LeakedDrafts: int(s.leaked.Load())}
 	if s.ledger != nil {
 		s.ledger.read(&stats)
 	}
 	s.pipeline.mu.Lock()
 	defer s.pipeline.mu.Unlock()
-	stats.Dropped, stats.Rate = maps.Clone(s.drops), s.graphInfo.format.Rate.perSecond()
+	stats.Dropped, stats.Rate = maps.Clone(s.drops), n.port.info.format.Rate.perSecond()
+	stats.Err = s.branchErr()
 	return stats
 }
 
@@ -53,7 +59,7 @@ func (p *Pipeline) Name() string { return p.name }
 // Nodes lists the pipeline's stages, in the order in which they were added.
 func (p *Pipeline) Nodes() (nodes []*Node) {
 	for _, s := range p.stages {
-		nodes = append(nodes, &s.node)
+		nodes = append(nodes, s.node)
 	}
 	return nodes
 }
@@ -80,8 +86,8 @@ func (n *Node) Upstream() []*Node { return slices.Clone(n.stage.upstream) }
 // Downstream lists the stages that this stage's frames go through, in the order in which they were added.
 func (n *Node) Downstream() (nodes []*Node) {
 	for _, s := range n.stage.pipeline.stages {
-		if slices.Contains(s.upstream, n) {
-			nodes = append(nodes, &s.node)
+		if slices.Contains(s.upstream, n.stage.node) {
+			nodes = append(nodes, s.node)
 		}
 	}
 	return nodes
@@ -109,7 +115,7 @@ func (n *Node) ReadTimes(into *Times) {
 	defer t.mu.Unlock()
 	into.PerFrame.Set(&t.times.PerFrame)
 	into.Age.Set(&t.times.Age)
-	into.Workers = 1
+	into.Workers = n.stage.workers
 	into.Busy, into.Blocked, into.GPU = t.times.Busy, time.Duration(t.blocked.Load()), t.times.GPU
 }
 
@@ -121,6 +127,7 @@ type stageTimer struct {
 	lastTimed atomic.Int64
 	blocked   atomic.Int64 // nanoseconds spent waiting for a free slot
 	waiting   atomic.Int32 // claims that are waiting now
+	slowOnGPU atomic.Bool
 
 	mu    sync.Mutex
 	times Times
@@ -166,4 +173,5 @@ func (t *stageTimer) add(d time.Duration, weight uint32, onGPU bool) {
 	t.times.PerFrame.Add(d)
 	t.times.Busy += d * time.Duration(weight)
 	t.times.GPU = onGPU
+	t.slowOnGPU.Store(onGPU && d > slowOnGPU)
 }

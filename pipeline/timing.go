@@ -31,12 +31,13 @@ type timing struct {
 }
 
 // callTimed runs the handler for a frame that is traced, or was sampled for timing.
-func (s *stage) callTimed(f Frame, weight uint32) error {
+func (e *Env) callTimed(f Frame, weight uint32) error {
+	s := e.stage
 	var onHost timing
-	t, ctx := &onHost, context.Context(s.context)
-	onGPU := s.env.timers.start(s.env)
+	t, ctx := &onHost, context.Context(&e.context)
+	onGPU := e.timers.start(e)
 	if onGPU != nil {
-		t, s.context.timing = onGPU, onGPU
+		t, e.context.timing = onGPU, onGPU
 	}
 	t.stage, t.weight, t.trace, t.step, t.start, t.err = s, weight, f.header.trace, nil, tracing.Now(), errPanicked
 	t.marked = t.start
@@ -46,19 +47,19 @@ func (s *stage) callTimed(f Frame, weight uint32) error {
 	}
 	if t.trace != nil {
 		t.step = t.trace.StartStage(s.name, t.start)
-		ctx = t.step.Context(s.context)
+		ctx = t.step.Context(&e.context)
 	}
-	blocked := s.timer.blocked.Load()
+	blocked := e.blocked.Load()
 	defer func() {
-		t.end, t.blocked = tracing.Now(), time.Duration(s.timer.blocked.Load()-blocked)
-		s.context.timing = nil
+		t.end, t.blocked = tracing.Now(), time.Duration(e.blocked.Load()-blocked)
+		e.context.timing = nil
 		if onGPU != nil {
 			onGPU.stop()
 		} else {
 			t.record(0, 0)
 		}
 	}()
-	t.err = s.handler(ctx, f)
+	t.err = e.handler(ctx, f)
 	return t.err
 }
 

@@ -195,7 +195,8 @@ func (r *Recording) Payloads() [][]byte {
 // Run passes a source's frames through the processors, if any, and records the result. The
 // recording is never nil: after an error it holds what came before.
 //
-// Run, Join and Into also fail if a stage retains a frame of a [Source] and never releases it.
+// Run, Join and Into also fail if a stage retains a frame and never releases it, or claims a slot and neither sends
+// nor discards it.
 func Run(ctx context.Context, source pipeline.Source, processors ...pipeline.Processor) (*Recording, error) {
 	p := pipeline.New("test")
 	node := p.From(source)
@@ -235,6 +236,7 @@ const leakGrace = 5 * time.Second
 
 func run(ctx context.Context, p *pipeline.Pipeline, sources ...pipeline.Source) error {
 	err := p.Run(ctx)
+	deadline := time.Now().Add(leakGrace)
 	for i, source := range sources {
 		if in, ok := source.(*Source); ok && in.returned != nil {
 			select {
@@ -242,6 +244,18 @@ func run(ctx context.Context, p *pipeline.Pipeline, sources ...pipeline.Source) 
 			case <-time.After(leakGrace):
 				err = errors.Join(err, fmt.Errorf("a slot of input %d never came back: each Retain needs a Release, in Env.Defer at the latest", i))
 			}
+		}
+	}
+	for _, n := range p.Nodes() {
+		for n.Stats().Retained > 0 && time.Now().Before(deadline) {
+			time.Sleep(time.Millisecond)
+		}
+		stats := n.Stats()
+		if stats.Retained > 0 {
+			err = errors.Join(err, fmt.Errorf("%s still has %d frames retained", n.Name(), stats.Retained))
+		}
+		if stats.LeakedDrafts > 0 {
+			err = errors.Join(err, fmt.Errorf("%s left %d drafts open: each Claim needs a Send or a Discard", n.Name(), stats.LeakedDrafts))
 		}
 	}
 	return err

@@ -168,7 +168,7 @@ func (s *Step) Finish(start, end int64, failure error, attributes ...attribute.K
 	}
 }
 
-// Link makes a stage's span point to another trace.
+// Link makes a stage's span point to another trace. If the stage has no span of its own, the first span does.
 func (t *Trace) Link(stage string, to trace.SpanContext) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -179,7 +179,8 @@ func (t *Trace) Link(stage string, to trace.SpanContext) {
 
 // Intended reports whether a drop cause is one that the user asked for, and so is not a failure.
 func Intended(cause string) bool {
-	return cause == "filtered" || cause == "superseded" || cause == "no_consumer" || cause == "unmatched"
+	return cause == "filtered" || cause == "superseded" || cause == "no_consumer" || cause == "unmatched" ||
+		cause == "branch_full" || cause == "unconnected"
 }
 
 // Drop ends the trace, or one branch of it, with a span that gives the cause.
@@ -231,6 +232,11 @@ func (t *Trace) build() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := t.recorder
+	for i, l := range t.links {
+		if len(t.steps) > 0 && !slices.ContainsFunc(t.steps, func(s *Step) bool { return s.Name == l.stage }) {
+			t.links[i].stage = t.steps[0].Name
+		}
+	}
 	common := r.scratch[:0]
 	if t.numbered {
 		common = append(common, attribute.Int64("penstock.sequence", int64(t.sequence)))

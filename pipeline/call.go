@@ -1,0 +1,68 @@
+package pipeline
+
+import (
+	"context"
+	"errors"
+)
+
+type handlerKey struct{}
+
+// A handlerContext tells Output.Claim which frame is being handled. Each Env has one, so workers never see each other's.
+type handlerContext struct {
+	context.Context
+	env    *Env
+	frame  Frame
+	timing *timing // while a call is timed on a GPU
+}
+
+func (c *handlerContext) Value(key any) any {
+	if _, ok := key.(handlerKey); ok {
+		return c
+	}
+	return c.Context.Value(key)
+}
+
+// handling returns the state of the call that ctx belongs to, or nil if it is not from this Env's handler.
+func (e *Env) handling(ctx context.Context) *handlerContext {
+	if c, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && c.env == e {
+		return c
+	}
+	return nil
+}
+
+// call runs the handler, and releases the frame.
+func (e *Env) call(f Frame) (err error) {
+	s := e.stage
+	defer recoverTo(&err) // catches the second release, if the handler has released the frame itself
+	defer func() {
+		e.context.frame = Frame{}
+		h, stream := f.live(), e.stream.Load()
+		if err != nil {
+			s.dropFrame(h, causeAbandoned, 1)
+			e.failedOn.Store(h)
+		}
+		limit := stream != nil && (h.freshness != nil || s.maxAge > 0) && s.timer.slowOnGPU.Load()
+		f.Release(stream)
+		if limit {
+			e.limitGPUQueue(stream)
+		}
+	}()
+	defer recoverTo(&err)
+
+	if ready, stream := f.lease.Ready(), e.stream.Load(); stream != nil && s.sink == nil {
+		err = stream.After(ready)
+	} else {
+		err = ready.Wait(s.ctx)
+	}
+	if err != nil {
+		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+			return err
+		}
+		return &StageError{f.via.edge.from.stage.name, err} // name the stage whose GPU work failed, not the one that waited for it
+	}
+	e.context.frame = f
+	if weight := s.timer.sample(); weight > 0 || f.header.trace != nil {
+		return e.callTimed(f, weight)
+	}
+	return e.handler(&e.context, f)
+}

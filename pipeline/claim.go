@@ -1,0 +1,105 @@
+package pipeline
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/penstock-go/penstock/gpuring"
+)
+
+// Claim waits for a free slot. Send or discard the draft, or the slot and its ring are never freed.
+// Given a handler's context, the draft inherits from the frame being handled: see [Draft.Inherit].
+func (o *Output) Claim(ctx context.Context) (Draft, error) {
+	if o.ring == nil {
+		return Draft{}, errors.New("a passthrough has no slots to claim: use Forward")
+	}
+	if err := ctx.Err(); err != nil {
+		return Draft{}, err
+	}
+	if o.closed.Load() { // its ring may live on, in the next output
+		return Draft{}, errOutputClosed
+	}
+	due, err := o.port.pacer.Wait(ctx)
+	if err != nil {
+		return Draft{}, err
+	}
+	d, err := o.claim(ctx)
+	if err != nil {
+		return Draft{}, err
+	}
+	if !due.IsZero() {
+		d.SetCaptured(due)
+		d.header().ingested = due.UnixNano() // kept even if the source then sets a recording's capture time
+	}
+	if o.env.stage.source == nil {
+		if call := o.env.handling(ctx); call != nil && call.frame.header != nil {
+			d.Inherit(call.frame)
+		}
+	}
+	return d, nil
+}
+
+// claim waits for a slot. The wait counts as the stage's blocked time, and not as its work.
+func (o *Output) claim(ctx context.Context) (Draft, error) {
+	e := o.env
+	admitted := o.admitted()
+	if admitted {
+		if claim, ok := o.ring.TryClaim(); ok {
+			return o.draft(o.ring, claim), nil
+		}
+	}
+	if o.neverWaits {
+		return o.claimScratch(ctx)
+	}
+	start, timer := time.Now(), &e.stage.timer
+	timer.waiting.Add(1)
+	var claim gpuring.Claim
+	var err error
+	if !admitted {
+		err = e.worker.pool.awaitAdmission(ctx, e, o.port)
+	}
+	if err == nil {
+		claim, err = o.claimWatched(ctx)
+	}
+	timer.waiting.Add(-1)
+	blocked := int64(time.Since(start))
+	timer.blocked.Add(blocked)
+	e.blocked.Add(blocked)
+	if call := e.handling(ctx); call != nil && call.timing != nil {
+		call.timing.restart()
+	}
+	if err != nil {
+		return Draft{}, err
+	}
+	return o.draft(o.ring, claim), nil
+}
+
+// admitted reports whether a worker may claim now. A stage without workers always may.
+func (o *Output) admitted() bool {
+	pool := o.env.worker.pool
+	return pool == nil || pool.admit(o.env, o.port) == nil
+}
+
+// TryClaim returns a free slot, if there is one now. A live source that gets none should count the
+// frame as [SourceOverrun]. The draft inherits nothing, and [Node.Pace] does not delay it.
+func (o *Output) TryClaim() (Draft, bool) {
+	if o.ring == nil || o.closed.Load() || !o.admitted() {
+		return Draft{}, false
+	}
+	claim, ok := o.ring.TryClaim()
+	if !ok {
+		return Draft{}, false
+	}
+	return o.draft(o.ring, claim), true
+}
+
+func (o *Output) draft(ring *outputRing, claim gpuring.Claim) Draft {
+	d := Draft{claim, o, ring}
+	h := d.header()
+	h.stream, h.epoch, h.flags, h.set, h.source, h.freshness, h.linked = "", 0, 0, 0, sourceFrame{}, nil, h.linked[:0]
+	h.links = h.links[:0]
+	h.side.reset()
+	o.env.stage.noteClaim(h)
+	return d
+}

@@ -1,0 +1,173 @@
+package pipeline
+
+import (
+	"fmt"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+	"github.com/penstock-go/penstock/pipeline/tracing"
+)
+
+// A Draft is a slot that is being filled. After Send or Discard, any use of it panics with [gpuring.ErrStale]. It may
+// be passed between goroutines, but not used by two at once.
+type Draft struct {
+	claim  gpuring.Claim
+	output *Output
+	ring   *outputRing // the output's, unless the draft is scratch memory: see [Node.Live]
+}
+
+func (d Draft) header() *header {
+	index := d.claim.Slot()
+	return &d.ring.headers[index]
+}
+
+func (d Draft) format() *Format { return &d.output.binding.Load().Format }
+
+// Slot returns the slot's index in the output's ring. It has no meaning if [Env.Live] is true.
+func (d Draft) Slot() int { return d.claim.Slot() }
+
+// Data returns the slot's memory, which still holds whatever was last written to it. Its length is the output's
+// [Format.Size], or the whole slot if the stage supplied its own ring.
+func (d Draft) Data() gpu.Span {
+	slot := d.claim.Data()
+	if d.ring.request == nil {
+		return slot
+	}
+	return slot.Slice(0, d.output.binding.Load().Format.Size)
+}
+
+// SetSequence numbers the frame. The default is one more than the stage's last frame, from 0.
+func (d Draft) SetSequence(n uint64) {
+	h := d.header()
+	h.sequence, h.set = n, h.set|hasSequence
+}
+
+// SetID is for a source that passes on frames from elsewhere. By default a frame has no stream, and the epoch of the
+// stage that numbers it.
+func (d Draft) SetID(id ID) {
+	h := d.header()
+	h.stream, h.epoch, h.sequence, h.set = id.Stream, id.Epoch, id.Sequence, h.set|hasSequence
+}
+
+// SetCaptured sets the capture time. The default is the time of Send.
+func (d Draft) SetCaptured(t time.Time) {
+	h := d.header()
+	h.captured, h.set = t.UnixNano(), h.set|hasCaptured
+}
+
+// SetIngested overrides [Frame.Ingested]. It is for a source that passes on frames from elsewhere, whose
+// latency should go on counting.
+func (d Draft) SetIngested(t time.Time) {
+	h := d.header()
+	h.ingested, h.set = t.UnixNano(), h.set|hasIngested
+}
+
+// SetFlags replaces the frame's flags.
+func (d Draft) SetFlags(flags Flags) { d.header().flags = flags }
+
+// SetTrace makes the frame continue a trace that began in another process. If root is not valid, the frame is not
+// traced. By default the pipeline decides whether to begin a new trace.
+func (d Draft) SetTrace(root trace.SpanContext) {
+	h := d.header()
+	h.trace.Release()
+	h.trace, h.set = nil, h.set|hasTrace
+	if root.IsValid() {
+		h.trace = d.output.env.Recorder().Continue(root, 0)
+		h.trace.Queue(tracing.Now(), nil, nil)
+	}
+}
+
+// Inherit copies a frame's identity, times, flags, metadata and trace. It also copies the lengths of its parts, if
+// the output has the same parts, and its items, if the output declares as many. A draft claimed with a handler's
+// context has already inherited from the handler's frame.
+func (d Draft) Inherit(from Frame) {
+	h, parent := d.header(), from.live()
+	parent.trace.Retain()
+	h.trace.Release()
+	h.inheritable, h.linked = parent.inheritable, append(h.linked[:0], parent.linked...)
+	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
+	h.side.reset()
+	if !parent.side.empty() {
+		h.ownSide().inherit(parent, d.format())
+	}
+}
+
+// Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage has a CUDA
+// stream, the frame counts as written once the work enqueued so far has finished. The draft cannot be used again,
+// even after an error.
+func (d Draft) Send(n int) error {
+	h, o := d.header(), d.output
+	s, b, pool := o.env.stage, o.binding.Load(), o.env.worker.pool
+	if err := o.checkSend(h, &b.Format, n); err != nil {
+		d.Discard()
+		return err
+	}
+	h.format = &b.Format
+	if h.epoch == 0 {
+		h.epoch = s.epoch
+	}
+	unnumbered := h.set&hasSequence == 0
+	if unnumbered && pool == nil {
+		o.port.number(h)
+	} else if s.source != nil {
+		o.port.sequence.Store(h.sequence + 1)
+	}
+	if o.neverWaits && d.sendLive(h) {
+		return nil
+	}
+	if h.origin.Sent == 0 {
+		s.noteSend(h, b.hostTimed)
+	}
+	if len(h.links) > 0 {
+		s.addLinks(h)
+	}
+	if s.source != nil && o.port.connected() {
+		h.origin.Source, h.origin.Lost, h.source, h.freshness, h.linked = s.node, s.losses(), s.ledger.send(n), b.freshness, h.linked[:0]
+	}
+	f := Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h}
+	if pool != nil {
+		pool.send(o.env, queuedSend{port: o.port, frame: f, unnumbered: unnumbered})
+	} else {
+		o.port.emit(f)
+	}
+	return nil
+}
+
+func (o *Output) checkSend(h *header, format *Format, n int) error {
+	if n < 0 || n > format.Size {
+		return fmt.Errorf("send a frame of %d bytes: its format allows %d", n, format.Size)
+	}
+	if o.closed.Load() {
+		return errOutputClosed
+	}
+	if !h.side.empty() {
+		if _, err := h.side.check(format); err != nil {
+			return fmt.Errorf("send %w", err)
+		}
+	}
+	if e := o.env; !e.opened.Load() && e.stage.source != nil && !e.opened.Swap(true) {
+		return e.checkPorts()
+	}
+	return nil
+}
+
+func (p *port) number(h *header) {
+	h.sequence = p.sequence.Add(1) - 1
+	if h.trace != nil && h.set&hasTrace == 0 { // a worker's frame is traced before it is numbered
+		h.trace.SetSequence(h.sequence)
+	}
+}
+
+// Discard gives the slot back unsent.
+func (d Draft) Discard() {
+	h := d.header()
+	h.trace.Release()
+	h.trace = nil
+	d.claim.Discard(d.output.env.stream.Load())
+	if own := d.output.ring; d.ring != own {
+		own.scratch.put(d.ring)
+	}
+}

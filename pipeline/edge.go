@@ -1,0 +1,159 @@
+package pipeline
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
+)
+
+// Lossy makes the stage drop frames instead of slowing the stages before it, which suits a preview beside a recorder.
+// At most queue frames wait at each of its inputs, and the oldest is dropped as "branch_full" to make room.
+//
+// The lossy stages that read one ring together hold at most half of its slots, counting the frames that they retain or
+// pass through. The stage before does not wait for a lossy stage to open, and [Output.Flush] does not wait for it.
+func (n *Node) Lossy(queue int) *Node {
+	if n.stage.source != nil {
+		n.stage.pipeline.invalidate("%s has no input to drop frames from: call Lossy on a later stage, or use Live", n.stage.name)
+	} else if queue < 1 || queue > gpuring.MaxSlots {
+		n.stage.pipeline.invalidate("%s cannot queue %d frames: the range is 1 to %d", n.stage.name, queue, gpuring.MaxSlots)
+	}
+	n.stage.lossyQueue, n.stage.inbox.oneByOne = queue, true
+	return n
+}
+
+// An edge connects a port to one input of a stage.
+type edge struct {
+	from  *port
+	to    *stage
+	input int
+	// counts says that a source's frames count as delivered, and OutputConfig.OnTake is called, on this edge.
+	counts bool
+
+	given, kept via          // for the handler's handles, and for those that the stage has retained
+	retained    atomic.Int32 // see slots_held.go
+
+	// The rest is for a lossy edge.
+	queued int          // frames in the inbox, under its lock
+	held   atomic.Int32 // slots that this edge's frames occupy
+	mu     sync.Mutex
+	free   []*hold
+}
+
+// A via says how a frame's handle reached a stage.
+type via struct {
+	edge     *edge
+	retained bool // the handle counts in edge.retained
+}
+
+func newEdge(from *port, to *stage) *edge {
+	e := &edge{from: from, to: to, input: len(to.edges)}
+	e.given, e.kept = via{e, false}, via{e, true}
+	return e
+}
+
+func (e *edge) lossy() bool { return e.to.lossyQueue > 0 }
+
+// put takes over the handle.
+func (e *edge) put(f Frame) {
+	f.via = &e.given
+	if !e.lossy() {
+		e.to.inbox.put(item{frame: f})
+		return
+	}
+	f.hold = e.newHold(f.hold)
+	if dropped, ok := e.to.inbox.putLossy(f, e.to.lossyQueue, int(e.held.Add(1)) > f.header.ring.lossyShare()); ok {
+		e.to.dropUnhandled(dropped, causeBranchFull)
+	}
+}
+
+func (e *edge) putControl(c *control) {
+	it := item{Frame{via: &e.given}, c}
+	switch {
+	case !e.lossy() || c.kind == controlEnd:
+		if c.signal != nil {
+			c.signal.awaited.Add(1)
+		}
+		e.to.inbox.put(it)
+	case c.kind == controlOpen:
+		c.binding.ring.addLossy(e)
+		it.control = &control{kind: controlOpen, binding: c.binding}
+		for _, unused := range e.to.inbox.putLossyFormat(it) {
+			unused.release()
+		}
+	}
+}
+
+// describe returns what the edge's stage is told about its input. The binding is nil for an optional input that is absent.
+func (e *edge) describe(b *binding) Input {
+	if b == nil {
+		return Input{From: e.from.label(), Absent: true}
+	}
+	in := b.Input
+	if e.lossy() {
+		in.Slots, in.Live = min(in.Slots, b.ring.lossyShare()), true
+	}
+	return in
+}
+
+// A hold counts the handles on one slot that have come from one lossy edge, in whichever later stage they now are.
+type hold struct {
+	edge    *edge
+	parent  *hold // that of an earlier lossy edge which the frame has passed through
+	refs    atomic.Int32
+	onEvent func(error) // h.unref, bound once
+}
+
+// newHold takes over a reference to the parent.
+func (e *edge) newHold(parent *hold) (h *hold) {
+	e.mu.Lock()
+	if n := len(e.free); n > 0 {
+		h, e.free = e.free[n-1], e.free[:n-1]
+	}
+	e.mu.Unlock()
+	if h == nil {
+		h = &hold{edge: e}
+		h.onEvent = func(error) { h.unref() }
+	}
+	h.parent = parent
+	h.refs.Store(1)
+	return h
+}
+
+// release follows the slot, which stays in use until the stream's work so far has finished.
+func (h *hold) release(after *gpu.Stream) {
+	if after != nil {
+		after.Record().Notify(h.onEvent)
+	} else {
+		h.unref()
+	}
+}
+
+func (h *hold) unref() {
+	for h != nil && h.refs.Add(-1) == 0 {
+		e, parent := h.edge, h.parent
+		e.held.Add(-1)
+		e.mu.Lock()
+		e.free = append(e.free, h)
+		e.mu.Unlock()
+		h = parent
+	}
+}
+
+// lossyReaders is the set of lossy edges that read a ring, directly or through passthroughs.
+type lossyReaders struct {
+	edges sync.Map
+	count atomic.Int32
+}
+
+func (r *outputRing) addLossy(e *edge) {
+	if _, known := r.lossy.edges.LoadOrStore(e, nil); !known {
+		r.lossy.count.Add(1)
+	}
+}
+
+// lossyShare returns how many slots each lossy edge may hold.
+func (r *outputRing) lossyShare() int {
+	return max(len(r.headers)/2/max(int(r.lossy.count.Load()), 1), 1)
+}

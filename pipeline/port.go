@@ -1,0 +1,134 @@
+package pipeline
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	"github.com/penstock-go/penstock/internal/host/pace"
+)
+
+const maxPorts = 64
+
+// A port is one of a stage's outputs, as the graph sees it. It lasts for the whole run, while each opening of the
+// stage gives it a new [Output].
+type port struct {
+	stage *stage
+	name  string // empty for the stage's main output
+	index int
+	node  Node
+	edges []*edge
+
+	slots        int         // see Node.Slots; 0 if not set
+	pacer        *pace.Pacer // nil unless paced
+	paceByFormat bool
+	warnedNoRate atomic.Bool
+
+	sequence atomic.Uint64
+	kept     atomic.Pointer[outputRing] // the ring that its next output may reuse
+	info     portInfo                   // under the pipeline's lock
+}
+
+func (s *stage) addPort(name string) *port {
+	p := &port{stage: s, name: name, index: len(s.ports)}
+	p.node = Node{s, p}
+	s.ports = append(s.ports, p)
+	return p
+}
+
+// portNamed adds the port if it is new. A running stage may do that for a port that nothing is connected to.
+func (s *stage) portNamed(name string) (*port, error) {
+	s.pipeline.mu.Lock()
+	defer s.pipeline.mu.Unlock()
+	if i := slices.IndexFunc(s.ports, func(p *port) bool { return p.name == name }); i >= 0 {
+		return s.ports[i], nil
+	}
+	if err := checkName(name); err != nil {
+		return nil, fmt.Errorf("the port %.40q: %w", name, err)
+	}
+	if len(s.ports) > maxPorts {
+		return nil, fmt.Errorf("the port %q: a stage has at most %d", name, maxPorts)
+	}
+	return s.addPort(name), nil
+}
+
+func (p *port) connected() bool { return len(p.edges) > 0 }
+
+// label is the port's [Input.From].
+func (p *port) label() string {
+	if p.name == "" {
+		return p.stage.name
+	}
+	return p.stage.name + "." + p.name
+}
+
+// checkPorts finds a port that the graph uses, but that the stage has left out although it has created others.
+// Without this, a misspelt name would give a branch that never opens.
+func (e *Env) checkPorts() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	describe := func(p *port) string {
+		if p.name == "" {
+			return "the main output"
+		}
+		return "the port " + strconv.Quote(p.name)
+	}
+	var created []string
+	for _, o := range e.outputs {
+		created = append(created, describe(o.port))
+	}
+	for _, p := range e.stage.connected {
+		if len(created) > 0 && !slices.Contains(created, describe(p)) {
+			return fmt.Errorf("%s is connected to %s, but the stage created only %s", p.edges[0].to.name, describe(p), strings.Join(created, " and "))
+		}
+	}
+	return nil
+}
+
+// emit passes a frame to the next stages, and takes over the handle.
+func (p *port) emit(f Frame) {
+	last := len(p.edges) - 1
+	if last < 0 {
+		p.stage.countDrops(causeUnconnected, 1)
+		f.Release(nil)
+		return
+	}
+	for _, e := range p.edges[:last] {
+		e.put(f.share())
+	}
+	p.edges[last].put(f)
+}
+
+// broadcast sends a control message to the next stages. It never waits, but counts those that will answer.
+func (p *port) broadcast(c *control) {
+	for _, e := range p.edges {
+		e.putControl(c)
+	}
+}
+
+func (s *stage) broadcast(c *control) {
+	for _, p := range s.connected {
+		p.broadcast(c)
+	}
+}
+
+// A binding is a port's format and ring for a time, as the next stages see them. It lasts until they have all closed,
+// so that the memory outlives any registration of it.
+type binding struct {
+	Input
+	ring      *outputRing // for a passthrough, that of its input
+	onTake    func(Frame)
+	freshness *Freshness // nil unless a source asked for it
+	users     atomic.Int32
+	close     func()
+	// hostTimed says that capture times are readings of this host's clock, taken during this run.
+	hostTimed bool
+}
+
+func (b *binding) release() {
+	if b != nil && b.users.Add(-1) == 0 {
+		b.close()
+	}
+}
