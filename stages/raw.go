@@ -10,9 +10,11 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// WriteRaw returns a sink that writes each frame's bytes, one frame after another. It accepts any format in host or pinned
-// memory. A change of layout is an error, because the file could not record it. If a write to a file fails, the file is
-// truncated to its complete frames.
+// WriteRaw returns a sink that writes each frame's bytes, one frame after another. The frames must be in host or pinned
+// memory. If a write to a file fails, the file is truncated to its complete frames.
+//
+// The file cannot record parts, variable rows or a change of layout, so those are errors: use [WriteNPZ]. Batches and IQ
+// samples may vary in length, because their rows are concatenated.
 func WriteRaw(w io.Writer) pipeline.Sink { return &rawWriter{w: w} }
 
 type rawWriter struct {
@@ -25,8 +27,11 @@ func (*rawWriter) Name() string { return "write-raw" }
 
 func (r *rawWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	in := env.Inputs()[0]
+	if err := requireOneArray(in, "raw bytes"); err != nil {
+		return nil, err
+	}
 	if change := r.change(in.Format); r.frames > 0 && change != "" {
-		return nil, fmt.Errorf("after %d frames %s, and raw bytes would not show where: write the rest to another file", r.frames, change)
+		return nil, fmt.Errorf("after %d frames %s, and raw bytes would not show where: write the rest to another file, or use .npz", r.frames, change)
 	}
 	r.format = in.Format
 	return func(_ context.Context, f pipeline.Frame) error {

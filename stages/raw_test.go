@@ -2,8 +2,8 @@ package stages_test
 
 import (
 	"bytes"
-	"context"
 	"fmt"
+	"io"
 	"strings"
 	"testing"
 
@@ -27,15 +27,11 @@ func TestAFileGoesOnOnlyInTheSameLayout(t *testing.T) {
 		{picture("mono", 2, 2), picture("mono", 4, 1), "from video uint8[2×2] to video uint8[4×1]"},
 		{picture("uyvy", 2, 2), picture("yuyv", 2, 2), `pixels changed from "uyvy" to "yuyv"`},
 		{pipeline.Format{Size: 4}, pipeline.Format{Type: pipeline.Float32, Size: 4}, "from uint8[4] to float32[1]"},
+		{pipeline.Format{Size: 4}, pipeline.Format{Size: 4, Metadata: map[string]int{"note": 4000}, Items: 2}, ""},
 		{iq(2, "frequency_hz", "1e9"), iq(8, "frequency_hz", "2e9"), ""},
 		{iq(2, "sample_rate", "1e6"), iq(2, "sample_rate", "2e6"), "sample_rate changed"},
 	} {
-		source := pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
-			if err := pipelinetest.Feed(c.first, []byte("abcd")).Produce(ctx, env); err != nil {
-				return err
-			}
-			return pipelinetest.Feed(c.next, []byte("efgh")).Produce(ctx, env)
-		})
+		source := inTurn(pipelinetest.Feed(c.first, []byte("abcd")), pipelinetest.Feed(c.next, []byte("efgh")))
 		want := "abcdefgh"
 		if c.refusal != "" {
 			want = "abcd"
@@ -65,5 +61,16 @@ func TestNoFileTakesABatchThatWasPadded(t *testing.T) {
 	}
 	if _, npy := disk.contents(); raw.String() != "abcd" || string(npy) != "abcd" {
 		t.Errorf("the files hold %q and %q", &raw, npy)
+	}
+}
+
+func TestNoFileLosesPartsOrRowCounts(t *testing.T) {
+	for refusal, format := range map[string]pipeline.Format{
+		"where each part is: write a .npz file":           results().Format,
+		"how many rows each frame has: write a .npz file": {Shape: []int{4, 2}, VariableRows: true},
+	} {
+		for _, sink := range []pipeline.Sink{stages.WriteRaw(io.Discard), stages.WriteNPY(newNPYDisk(t))} {
+			refused(t, pipelinetest.Into(t.Context(), pipelinetest.Feed(format), sink), refusal)
+		}
 	}
 }

@@ -8,8 +8,11 @@
 //   - dca1000.go reads the packet header that both radar and capture need.
 package stagekit
 
-// IQKind is the value of radar.IQKind. It is defined here so that package stages can use it without importing radar.
-const IQKind = "iq"
+// These are the values of radar.IQKind and video.Kind, for package stages, which imports neither.
+const (
+	IQKind    = "iq"
+	VideoKind = "video"
+)
 
 // TimestampJitter returns the error to allow for in a sensor's timestamps, which may be rounded to a sample or to a
 // microsecond. It is in samples.

@@ -54,9 +54,9 @@ func Cells(guard, training int) CFAROption {
 // alarm rate). It reports a cell that is a local maximum, if noise alone would reach its power with a probability below
 // falseAlarms. The threshold accounts for the number of antennas, the window and the map's edges.
 //
-// Each map gives one frame in host memory, which [AppendDetections] decodes. The strongest detection comes first, and
-// the frame is empty if there are none. Only the strongest 1,024 are kept; with more, the frame is marked
-// [pipeline.Incomplete].
+// Each map gives one frame in host memory, with a row for each detection, which [AppendDetections] decodes. The
+// strongest comes first, and the frame is empty if there are none. Only the strongest 1,024 are kept; with more, the frame
+// is marked [pipeline.Incomplete].
 func CFAR(falseAlarms float64, options ...CFAROption) pipeline.Processor {
 	return stagekit.Processor("cfar", stagekit.Apply(cfar{falseAlarms: falseAlarms, guard: 2, training: 4}, options).open)
 }
@@ -96,8 +96,8 @@ func (c cfar) open(env *pipeline.Env) (pipeline.Handler, error) {
 			return nil, err
 		}
 	}
-	format := pipeline.Format{Kind: DetectionsKind, Type: pipeline.Float32, Shape: []int{maxDetections, detectionValues},
-		Rate: in.Format.Rate, Clock: in.Format.Clock, Attrs: maps.Clone(in.Format.Attrs)}
+	format := pipeline.Format{Kind: DetectionsKind, Type: pipeline.Float32, Shape: []int{maxDetections, detectionValues}, VariableRows: true,
+		Items: in.Format.Items, Rate: in.Format.Rate, Clock: in.Format.Clock, Attrs: maps.Clone(in.Format.Attrs)}
 	format.Attrs["columns"] = "range_m,speed_mps,power_db,snr_db,range_bin,doppler_bin"
 	out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Slots: 64})
 	if err != nil {

@@ -67,7 +67,7 @@ func (q IQ) Format() (pipeline.Format, error) {
 		return pipeline.Format{}, fmt.Errorf("bad IQ stream: %w", err)
 	}
 	q.Channels = max(q.Channels, 1)
-	f := pipeline.Format{Kind: IQKind, Type: q.Type, Shape: []int{q.Samples}, Attrs: q.attrs().Encode()}
+	f := pipeline.Format{Kind: IQKind, Type: q.Type, Shape: []int{q.Samples}, VariableRows: true, Attrs: q.attrs().Encode()}
 	if q.Channels > 1 {
 		f.Shape = append(f.Shape, q.Channels)
 	}

@@ -15,7 +15,7 @@ import (
 )
 
 // Kind is the [pipeline.Format.Kind] of video frames.
-const Kind = "video"
+const Kind = stagekit.VideoKind
 
 // MaxDimension is the largest width or height, in pixels. A frame is also limited to 1 GiB.
 const MaxDimension = 1 << 16

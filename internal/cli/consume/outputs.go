@@ -36,7 +36,8 @@ var outputs = []output{
 	{[]string{".y4m"}, "Y4M video", []string{video.Kind}, toFile(video.WriteY4M)},
 	{endpoint.SigMFExtensions, "a SigMF recording of IQ samples; out.sigmf is an archive", []string{radar.IQKind}, openSigMF},
 	{[]string{".npy"}, "a NumPy array, frames × shape; batches and IQ are joined along their first axis", nil, openNPY},
-	{[]string{".jsonl"}, "detections, a line for each frame", []string{radar.DetectionsKind}, toFile(radar.WriteJSONL)},
+	{[]string{".npz"}, "NumPy arrays of any frames, with their parts, row counts, times and metadata", nil, openNPZ},
+	{[]string{".jsonl"}, "a JSON line for each frame: detections, or other small frames and parts", nil, toFile(writeJSONL)},
 	{[]string{".png"}, "the newest picture or range-Doppler map, or a waterfall of spectra", []string{video.Kind, radar.MapKind, radar.SpectrumKind}, openPNG},
 	{[]string{".raw", ".bin", ".yuv"}, "the frames' bytes, one after another; also .bin and .yuv", nil, toFile(stages.WriteRaw)},
 }
@@ -46,7 +47,7 @@ func describeOutputs() (text string) {
 	for _, out := range outputs {
 		text += fmt.Sprintf(row, "out"+out.extensions[0], out.help)
 	}
-	return text + fmt.Sprintf(row, "-", "standard output: Y4M for YUV video, JSON lines for detections, else the frames' bytes")
+	return text + fmt.Sprintf(row, "-", "standard output: Y4M for YUV video, JSON lines for detections, parts\n"+strings.Repeat(" ", 25)+"or variable rows, else the frames' bytes")
 }
 
 // openOutput returns the sink for an OUTPUT, or nil for none.
@@ -56,7 +57,7 @@ func (c *consumer) openOutput(path string) (*outputSink, error) {
 	}
 	sink, kind, suitable := &outputSink{files: &c.Files}, c.chain.Kind, "a .npy file"
 	if kind == radar.DetectionsKind {
-		suitable = "a .jsonl file"
+		suitable = "a .jsonl or .npz file"
 	}
 	var extensions []string
 	for _, out := range outputs {
@@ -65,7 +66,7 @@ func (c *consumer) openOutput(path string) (*outputSink, error) {
 			extensions = append(extensions, out.extensions[0])
 		case kind != "" && out.takes != nil && !slices.Contains(out.takes, kind):
 			return nil, command.Usagef("%s takes %s frames, but --process gives %s frames: write them to %s", path, strings.Join(out.takes, " or "), kind, suitable)
-		case kind == radar.DetectionsKind && out.takes == nil:
+		case kind == radar.DetectionsKind && out.takes == nil && !endpoint.HasExtension(path, ".jsonl", ".npz"):
 			return nil, command.Usagef("%s cannot say how many detections each frame has: write them to %s", path, suitable)
 		default:
 			return sink, out.open(c, path, sink)
@@ -162,6 +163,28 @@ func openNPY(c *consumer, path string, o *outputSink) error {
 	return err
 }
 
+func openNPZ(c *consumer, path string, o *outputSink) error {
+	o.sink = stages.WriteNPZ(path)
+	if _, err := outfile.PartFolderOf(path); err != nil { // the sink would say so only once the stream has appeared
+		return err
+	}
+	return c.Files.Reserve(path)
+}
+
+// jsonlSink gives radar detections their own lines. It chooses for each format, as every line stands alone.
+type jsonlSink struct{ detections, other pipeline.Sink }
+
+func writeJSONL(w io.Writer) pipeline.Sink {
+	return jsonlSink{radar.WriteJSONL(w), stages.WriteJSONL(w)}
+}
+
+func (j jsonlSink) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	if kind := env.Inputs()[0].Format.Kind; kind == radar.DetectionsKind || kind == radar.ADCKind { // it says what raw radar needs
+		return j.detections.OpenSink(ctx, env)
+	}
+	return j.other.OpenSink(ctx, env)
+}
+
 func openSigMF(c *consumer, path string, o *outputSink) error {
 	o.sink = radar.WriteSigMF(path)
 	if endpoint.HasExtension(path, ".sigmf") {
@@ -192,8 +215,9 @@ func openStream(c *consumer, path string, o *outputSink) error {
 		if l, err := video.LayoutOf(in.Format); err == nil && !l.Pixels.IsRGB() {
 			return video.WriteY4M(f), nil
 		}
-		if in.Format.Kind == radar.DetectionsKind {
-			return radar.WriteJSONL(f), nil
+		concatenates := in.Format.Kind == radar.IQKind || in.Format.Kind == stages.BatchKind
+		if in.Format.Kind == radar.DetectionsKind || len(in.Format.Parts) > 0 || in.Format.VariableRows && !concatenates {
+			return writeJSONL(f), nil
 		}
 		return stages.WriteRaw(f), nil
 	}

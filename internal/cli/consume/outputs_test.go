@@ -43,6 +43,20 @@ func record(t *testing.T, name string, formats ...pipeline.Format) []byte {
 	return testenv.Must(os.ReadFile(path))
 }
 
+func TestFramesWithPartsOrRowsBecomeJSONLines(t *testing.T) {
+	rows := pipeline.Format{Name: "ids", Shape: []int{2}, VariableRows: true}
+	for _, name := range []string{"out.jsonl", "stream"} {
+		for want, format := range map[string]pipeline.Format{`"data":[0,0]}`: rows, `"parts":{"ids":[0,0]}}`: {Parts: []pipeline.Format{rows}}} {
+			if got := record(t, name, format); !bytes.HasSuffix(got, []byte(want+"\n")) {
+				t.Errorf("%s holds %q for %s", name, got, format)
+			}
+		}
+	}
+	if got := record(t, "stream", testenv.Must(radar.IQ{Type: pipeline.Int16, Samples: 2}.Format())); len(got) != 4 {
+		t.Errorf("IQ samples went to a pipe as %q", got)
+	}
+}
+
 func TestAFormatWithNoFrameLeavesNoTraceInAFile(t *testing.T) {
 	picture := func(layout string) pipeline.Format {
 		return testenv.Must(testenv.Must(video.ParseLayout(layout)).Format())

@@ -285,7 +285,7 @@ func TestNPYInventsNoData(t *testing.T) {
 		t.Errorf("in batches, the file begins %.128q", files["batched.npy"])
 	}
 	for _, out := range []string{"out.npy", "out.raw"} {
-		f.shell("consumer s --process range-doppler,cfar --timeout 1s "+out).Exits(2, "write them to a .jsonl file")
+		f.shell("consumer s --process range-doppler,cfar --timeout 1s "+out).Exits(2, "write them to a .jsonl or .npz file")
 	}
 
 	meta := testenv.Sample(t, "iq/V16-beacon-NB-IoT-uplink.sigmf-meta")

@@ -122,6 +122,20 @@ func TestOutputThatFails(t *testing.T) {
 	}
 }
 
+func TestAnNPZKeepsItsWholeFramesOnAFullDisk(t *testing.T) {
+	t.Parallel()
+	url, out := proctest.NATS(t), filepath.Join(t.TempDir(), "out.npz")
+	producer := proctest.Producer(t, url, "s", "pattern", "--frame-bytes", "3000").Start()
+	consumer := proctest.Command(t, testenv.Tool(t, "bash"), "-c", `trap '' XFSZ; ulimit -f 10; "$0" s "$1"`, proctest.Bin(t, "consumer"), out)
+	consumer.Env("NATS_URL="+url).Start().Exits(1, "after 3 whole frames", "its arrays are the .npy files in a folder", out+".part")
+	const program = `print(*[np.load(f"{sys.argv[1]}.part/{name}.npy").shape for name in ("data", "rows/data", "frames/sequence")])`
+	if got := testenv.NumPy(t, program, out); got != "(3, 3000) (3,) (3,)" {
+		t.Errorf("10 KiB hold 3 whole frames, but the arrays have the shapes %s", got)
+	}
+	producer.Signal(syscall.SIGTERM)
+	producer.Exits(0)
+}
+
 func TestSignalDrains(t *testing.T) {
 	t.Parallel()
 	url := proctest.NATS(t)

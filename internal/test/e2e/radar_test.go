@@ -161,7 +161,7 @@ func TestStagesThatDoNotFitCostNoFrameAndNoFile(t *testing.T) {
 		{1, "needs detections", []string{d.path("a.jsonl")}},
 		{1, "needs an IQ stream", []string{d.path("a.sigmf")}},
 		{2, "add --overwrite", []string{kept, "--process", "range-doppler"}},
-		{2, "takes detections frames, but --process gives range-doppler", []string{d.path("a.jsonl"), "--process", "range-doppler"}},
+		{2, "takes video frames, but --process gives range-doppler", []string{d.path("a.y4m"), "--process", "range-doppler"}},
 		{2, "spectrum takes iq frames", []string{"--process", "range-doppler,spectrum"}},
 	} {
 		d.consumer(c.args...).Start().Exits(c.code, c.want)

@@ -50,6 +50,24 @@ func Tool(t testing.TB, name string) string {
 	return path
 }
 
+// NumPy runs a Python program that has numpy as np, and returns what it prints. It uses the first Python that has NumPy,
+// of $PYTHON, the one that .ci/run installs, and python3.
+func NumPy(t testing.TB, program string, args ...string) string {
+	t.Helper()
+	cache, _ := os.UserCacheDir() // without one, that candidate is not found
+	for _, python := range []string{os.Getenv("PYTHON"), filepath.Join(cache, "penstock-ci/python/bin/python"), "python3"} {
+		out, err := exec.Command(python, append([]string{"-c", "import numpy as np, json, sys\n" + program}, args...)...).CombinedOutput()
+		switch {
+		case err == nil:
+			return strings.TrimSpace(string(out))
+		case len(out) > 0 && !strings.Contains(string(out), "No module named 'numpy'"):
+			t.Fatalf("%s: %v\n%s", python, err, out)
+		}
+	}
+	Missing(t, Tools, "no Python with NumPy: set PYTHON")
+	return ""
+}
+
 // Sample returns the path of a real sensor file, such as "video/small-420.y4m". The files are in
 // $PENSTOCK_SAMPLES, or else in shared/samples beside the checkout.
 func Sample(t testing.TB, name string) string {
