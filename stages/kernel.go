@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/nvrtc"
@@ -32,14 +33,20 @@ type KernelConfig struct {
 
 // A KernelPlan says how to launch a kernel for one input format. With the zero KernelPlan, the output has the input's format.
 type KernelPlan struct {
-	// Output is the output's format, and defaults to the input's. Its clock is always the input's. If it has as many
-	// elements as the input, a short input frame gives a short output frame. Otherwise a short frame is an error.
+	// Output is the output's format, and defaults to the input's. It always has the input's clock, metadata and items.
+	//
+	// A short input frame gives a short output frame, with a smaller n, if the two formats have as many elements, or if
+	// Output has VariableRows and as many rows as the input. Otherwise a short frame is an error.
+	//
+	// A frame with parts is one array of bytes to the kernel: see [pipeline.Format.PartOffset]. If Output has the same
+	// parts, each keeps its rows. Otherwise a part that is short or absent is an error.
 	Output pipeline.Format
 	// Grid defaults to at least n threads, in one dimension.
 	Grid gpu.Grid
 	// Args are the kernel's arguments after n.
 	Args []gpu.Arg
-	// Host is an optional CPU version of the kernel. Without it, an input that is not on a GPU is an error.
+	// Host is an optional CPU version of the kernel. Without it, an input that is not on a GPU is an error. With
+	// several workers, each calls Plan, and their Host functions run at the same time.
 	Host func(out, in []byte) error
 }
 
@@ -68,23 +75,47 @@ func (c KernelConfig) open(env *pipeline.Env) (pipeline.Handler, error) {
 		return nil, err
 	}
 	out, err := env.NewOutput(pipeline.OutputConfig{Format: plan.Output, Memory: in.Memory})
-	inElement, outElement := max(in.Format.Type.Size(), 1), max(plan.Output.Type.Size(), 1)
-	elements := plan.Output.Size / outElement
+	outElement, count := max(plan.Output.Type.Size(), 1), elementCounter(in.Format, plan.Output)
 	return func(ctx context.Context, f pipeline.Frame) error {
-		src, n := f.Data(), elements
-		if src.Len() < in.Format.Size {
-			if elements != in.Format.Size/inElement {
-				return fmt.Errorf("frame %d has %d bytes, but a kernel that changes the shape needs all %d", f.Sequence(), src.Len(), in.Format.Size)
-			}
-			n = src.Len() / inElement
+		n, err := count(f)
+		if err != nil {
+			return err
 		}
 		return stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) {
 			if n == 0 {
 				return 0, nil
 			}
-			return n * outElement, run(d.Data().Slice(0, n*outElement), src, n)
+			return n * outElement, run(d.Data().Slice(0, n*outElement), f.Data(), n)
 		})
 	}, err
+}
+
+func elements(f pipeline.Format) int { return f.Size / max(f.Type.Size(), 1) }
+
+// elementCounter returns a function that gives the number of output elements for an input frame, so that a kernel never
+// takes what is left in a slot for data.
+func elementCounter(in, out pipeline.Format) func(pipeline.Frame) (int, error) {
+	sameParts := slices.EqualFunc(in.Parts, out.Parts, func(a, b pipeline.Format) bool { return a.Name == b.Name && a.Size == b.Size })
+	return func(f pipeline.Frame) (int, error) {
+		for i := 0; i < len(in.Parts) && !sameParts; i++ {
+			if part := &in.Parts[i]; f.Part(part.Name).Rows < part.Shape[0] {
+				return 0, fmt.Errorf("frame %d lacks rows of the part %q, but a kernel that changes the parts needs them all", f.Sequence(), part.Name)
+			}
+		}
+		switch length := f.Data().Len(); {
+		case length == in.Size:
+		case sameParts && elements(out) == elements(in):
+			return length / max(in.Type.Size(), 1), nil
+		case f.Rows() == in.Shape[0] || len(in.Parts) > 0: // it lacks only padding
+		case out.VariableRows && out.Shape[0] == in.Shape[0]:
+			bytes, err := out.RowBytes(f.Rows())
+			return bytes / max(out.Type.Size(), 1), err
+		default:
+			return 0, fmt.Errorf("frame %d has %d bytes, but a kernel that changes the shape needs all %d: "+
+				"if it makes one row from each row, set VariableRows in its plan's Output", f.Sequence(), length, in.Size)
+		}
+		return elements(out), nil
+	}
 }
 
 func (c KernelConfig) plan(in pipeline.Input) (plan KernelPlan, err error) {
@@ -99,7 +130,7 @@ func (c KernelConfig) plan(in pipeline.Input) (plan KernelPlan, err error) {
 	if plan.Output.Equal(pipeline.Format{}) {
 		plan.Output = in.Format
 	}
-	plan.Output.Clock = in.Format.Clock
+	plan.Output.Clock, plan.Output.Items = in.Format.Clock, max(plan.Output.Items, in.Format.Items)
 	if plan.Output, err = plan.Output.Complete(); err != nil {
 		err = fmt.Errorf("the plan's output: %w", err)
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"reflect"
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -123,4 +124,52 @@ func TestAKernelsPointersMustSuitItsFrames(t *testing.T) {
 			t.Errorf("%s: %v", c.params, err)
 		}
 	}
+}
+
+func TestAKernelGetsOnlyTheRowsThatAreThere(t *testing.T) {
+	kernel := func(output pipeline.Format) pipeline.Processor {
+		return stages.Kernel(stages.KernelConfig{Name: "test_gain", PTX: gainPTX, Plan: func(in pipeline.Format) (stages.KernelPlan, error) {
+			plan, err := gainPlan(in)
+			plan.Output = output
+			return plan, err
+		}})
+	}
+	inEachMemory(t, func(t *testing.T, memory gpu.Memory) {
+		rows := pipelinetest.Feed(pipeline.Format{Shape: []int{3, 2}, VariableRows: true}, []byte{1, 2, 3, 4}, nil)
+		rows.Memory = memory
+		out, err := pipelinetest.Run(t.Context(), rows, kernel(pipeline.Format{Type: pipeline.Int16, Shape: []int{3}, VariableRows: true}))
+		if got := fmt.Sprint(out.Payloads()); err != nil || got != "[[3 0 6 0] []]" {
+			t.Errorf("one element for each row: %s, %v", got, err)
+		}
+		_, err = pipelinetest.Run(t.Context(), rows, kernel(pipeline.Format{Type: pipeline.Int16, Shape: []int{3}}))
+		refused(t, err, "set VariableRows")
+
+		parts := results() // its first frame runs to the end of its slot, but lacks a box
+		parts.Memory = memory
+		_, err = pipelinetest.Run(t.Context(), parts, kernel(pipeline.Format{Type: pipeline.Int16, Shape: []int{4}}))
+		refused(t, err, `frame 4 lacks rows of the part "boxes"`)
+	})
+}
+
+func TestCopiesAndKernelsKeepPartsMetadataAndItems(t *testing.T) {
+	same := stages.Kernel(stages.KernelConfig{Name: "same", PTX: gainPTX, Plan: func(pipeline.Format) (stages.KernelPlan, error) {
+		return stages.KernelPlan{Host: func(out, in []byte) error { copy(out, in); return nil }}, nil
+	}})
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		in := results()
+		in.Frames = append(in.Frames, pipelinetest.Frame{Parts: map[string][]byte{}})
+		out, err := pipelinetest.Run(t.Context(), in, same, stages.ToGPU(d.Info().Index), stages.ToHost())
+		testenv.NoError(t, err)
+		for i, want := range in.Frames {
+			if got := out.Frames[i]; !reflect.DeepEqual(got.Parts, want.Parts) || !reflect.DeepEqual(got.NamedMetadata, want.NamedMetadata) {
+				t.Errorf("sent %v, got %v", want, got)
+			}
+		}
+		gain := stages.Kernel(stages.KernelConfig{Name: "test_gain", PTX: gainPTX, Plan: gainPlan})
+		out, err = pipelinetest.Run(t.Context(), results(), asItem, stages.ToGPU(d.Info().Index), gain, stages.ToHost())
+		testenv.NoError(t, err)
+		if items := out.Frames[0].Items; len(items) != 1 || string(items[0].NamedMetadata("model")) != "v8" {
+			t.Errorf("got the items %v", items)
+		}
+	})
 }

@@ -6,9 +6,22 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/test/testenv"
+	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 	"github.com/penstock-go/penstock/stages"
 )
+
+func TestVerifyFollowsARestartedProducer(t *testing.T) {
+	sent := testenv.Must(pipelinetest.Run(t.Context(), stages.Pattern(stages.PatternConfig{FrameBytes: 16, Frames: 1, Verifiable: true})))
+	inEpoch := func(epoch uint64) func(pipeline.Draft) error {
+		return func(d pipeline.Draft) error {
+			d.SetID(pipeline.ID{Epoch: epoch})
+			return withData(sent.Frames[0].Data)(d)
+		}
+	}
+	testenv.NoError(t, runInto(t, stages.Verify(), sending(sent.Format, 0, inEpoch(1), inEpoch(2))))
+	refused(t, runInto(t, stages.Verify(), sending(sent.Format, 0, inEpoch(1), inEpoch(1))), "frame 0 came after frame 0")
+}
 
 func TestAPlainPatternStampsEachFrame(t *testing.T) {
 	inEachMemory(t, func(t *testing.T, m gpu.Memory) {

@@ -12,7 +12,8 @@ import (
 )
 
 // Verify returns a sink that checks the frames of a [Pattern] with Verifiable set. It checks every byte, with a kernel if
-// the frames are on a GPU, and it checks that the sequence numbers increase. The first mismatch fails the pipeline.
+// the frames are on a GPU, and it checks that the sequence numbers of each run increase. The first mismatch fails
+// the pipeline.
 func Verify() pipeline.Sink { return stagekit.Sink("verify", openVerifier) }
 
 func openVerifier(env *pipeline.Env) (pipeline.Handler, error) {
@@ -32,16 +33,16 @@ func openVerifier(env *pipeline.Env) (pipeline.Handler, error) {
 		env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return v.collect(ctx, 0) })
 		check = v.check
 	}
-	var next uint64
+	var epoch, next uint64
 	return func(ctx context.Context, f pipeline.Frame) error {
 		data, sequence := f.Data(), f.Sequence()
-		if sequence < next {
+		if f.ID().Epoch == epoch && sequence < next {
 			return fmt.Errorf("frame %d came after frame %d", sequence, next-1)
 		}
 		if data.Len() != in.Format.Size {
 			return fmt.Errorf("frame %d has %d bytes, not %d", sequence, data.Len(), in.Format.Size)
 		}
-		next = sequence + 1
+		epoch, next = f.ID().Epoch, sequence+1
 		return check(ctx, data, sequence)
 	}, nil
 }

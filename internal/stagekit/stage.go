@@ -59,8 +59,9 @@ func Send(ctx context.Context, out *pipeline.Output, fill func(pipeline.Draft) (
 type Step func(dst, src gpu.Span) error
 
 // Transform opens a processor's output, and returns a handler that sends one full-size frame for each input frame.
-// An input frame of fewer than inputBytes is an error.
+// An input frame of fewer than inputBytes is an error. The output keeps the input's items.
 func Transform(env *pipeline.Env, output pipeline.OutputConfig, inputBytes int, step Step) (pipeline.Handler, error) {
+	output.Format.Items = env.Inputs()[0].Format.Items
 	out, err := env.NewOutput(output)
 	return func(ctx context.Context, f pipeline.Frame) error {
 		if err := CheckLength(f, inputBytes); err != nil {
