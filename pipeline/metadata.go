@@ -177,7 +177,7 @@ func (f Frame) NamedMetadata(name string) []byte { return f.live().metadata().ge
 func (f Frame) AllNamedMetadata() iter.Seq2[string, []byte] { return f.live().metadata().named }
 
 // SetMetadata sets the entry that has no name, which holds up to [MaxMetadata] bytes and needs no declaration. It
-// belongs to the user: no built-in stage sets it.
+// belongs to the user: no built-in processor sets it.
 func (d Draft) SetMetadata(value []byte) error { return d.SetNamedMetadata("", value) }
 
 // SetNamedMetadata copies a value into an entry that [Format.Metadata] declares. An empty value removes the entry.

@@ -60,6 +60,9 @@ func (a *assembler) setFormat(f pipeline.Format) {
 	}
 	output := a.OutputConfig(f, !a.from.live)
 	output.Live = a.from.live
+	if a.keepIncomplete {
+		output.Format.Metadata = map[string]int{HolesEntry: holesBytes}
+	}
 	if a.out, a.err = a.env.NewOutput(output); a.err == nil {
 		a.outFormat, a.size = f, int64(a.out.Format().Size)
 	}
@@ -264,7 +267,9 @@ func (a *assembler) zeroFill(f *openFrame, length int64) {
 	}
 	a.ZeroFilled++
 	f.flags |= pipeline.Incomplete
-	a.metadata = appendHoles(a.metadata[:0], a.holes)
+	a.metadata = appendHoles(a.metadata[:0], a.holes, holesBytes)
+	a.fail(f.draft.SetNamedMetadata(HolesEntry, a.metadata))
+	a.metadata = appendHoles(a.metadata[:0], a.holes, pipeline.MaxMetadata)
 	a.fail(f.draft.SetMetadata(a.metadata))
 }
 

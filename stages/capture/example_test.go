@@ -52,7 +52,7 @@ func ExampleMissing() {
 	p := pipeline.New("radar")
 	p.From(receiver).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 		if f.Flags()&pipeline.Incomplete != 0 {
-			holes, _ := capture.Missing(f.Metadata())
+			holes, _ := capture.Missing(f.NamedMetadata(capture.HolesEntry))
 			fmt.Printf("frame %d lacks %+v\n", f.Sequence(), holes)
 		}
 		return nil

@@ -5,22 +5,24 @@ import (
 	"encoding/binary"
 	"slices"
 	"sort"
-
-	"github.com/penstock-go/penstock/pipeline"
 )
 
 // A Range is the bytes of a frame from Start up to, but not including, End.
 type Range struct{ Start, End int }
 
+// HolesEntry names the metadata in which an incomplete frame lists up to 127 holes: see [Missing].
+const HolesEntry = "holes"
+
 // The metadata of an incomplete frame is one of these tags, and then two little-endian uint32 values for each Range.
 const (
 	exactTag, mergedTag = "holes=\x00\x01", "holes~\x00\x01"
-	maxRanges           = (pipeline.MaxMetadata - len(exactTag)) / 8
+	holesBytes          = 1024
 )
 
 // Missing takes the metadata of a frame that is flagged [pipeline.Incomplete], and returns the frame's zero-filled
-// ranges in order. For any other metadata it returns none. The metadata has room for seven ranges. If there were
-// more holes, the closest ones are merged, so that the ranges still cover every hole, and exact is false.
+// ranges in order. For any other metadata it returns none. The entry [HolesEntry] has room for 127 ranges. The entry with
+// no name starts out with up to seven, until a stage sets it. If there were more holes than that, the closest ones are
+// merged, so that the ranges still cover every hole, and exact is false.
 //
 // The ranges refer to the frame as the receiver sent it, even if a later stage has converted it.
 // They remain valid after the frame is released.
@@ -35,10 +37,11 @@ func Missing(metadata []byte) (ranges []Range, exact bool) {
 	return ranges, tag == exactTag
 }
 
-// appendHoles appends the metadata that Missing reads. It overwrites holes.
-func appendHoles(dst []byte, holes []Range) []byte {
+// appendHoles appends the metadata that Missing reads, in at most room bytes. It sorts holes.
+func appendHoles(dst []byte, holes []Range, room int) []byte {
 	slices.SortFunc(holes, func(a, b Range) int { return cmp.Compare(a.Start, b.Start) })
-	kept, tag := holes[:0], exactTag
+	var ranges [holesBytes / 8]Range
+	kept, tag, maxRanges := ranges[:0], exactTag, (room-len(exactTag))/8
 	for _, h := range holes {
 		if n := len(kept); n > 0 && kept[n-1].End == h.Start {
 			kept[n-1].End = h.End

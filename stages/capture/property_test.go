@@ -74,13 +74,15 @@ func (r *recording) check(t *testing.T, o result, arrived []bool, keep bool) {
 		if len(frames) == 0 || frames[0].Sequence != uint64(i) || !bytes.Equal(frames[0].Data, want) {
 			t.Fatalf("frame %d of %d, with the holes %v, is missing or wrong; %v, dropped %v", i, r.frames(), holes, o.Report, o.Dropped)
 		}
-		got, exact := Missing(frames[0].Metadata)
-		covered := !slices.ContainsFunc(holes, func(h Range) bool {
-			return !slices.ContainsFunc(got, func(g Range) bool { return g.Start <= h.Start && h.End <= g.End })
-		})
-		if flagged := frames[0].Flags == pipeline.Incomplete; flagged != (len(holes) > 0) || !covered ||
-			flagged && (exact && !slices.Equal(got, holes) || !exact && len(holes) <= maxRanges) {
-			t.Fatalf("frame %d has the holes %v, but the flags %v and the ranges %v (exact: %t)", i, holes, frames[0].Flags, got, exact)
+		for maxRanges, entry := range map[int][]byte{7: frames[0].Metadata, 127: frames[0].NamedMetadata[HolesEntry]} {
+			got, exact := Missing(entry)
+			covered := !slices.ContainsFunc(holes, func(h Range) bool {
+				return !slices.ContainsFunc(got, func(g Range) bool { return g.Start <= h.Start && h.End <= g.End })
+			})
+			if flagged := frames[0].Flags == pipeline.Incomplete; flagged != (len(holes) > 0) || !covered ||
+				flagged && (exact && !slices.Equal(got, holes) || !exact && len(holes) <= maxRanges) {
+				t.Fatalf("frame %d has the holes %v, but the flags %v and the ranges %v (exact: %t)", i, holes, frames[0].Flags, got, exact)
+			}
 		}
 		frames, kept = frames[1:], kept+uint64(min(len(holes), 1))
 	}

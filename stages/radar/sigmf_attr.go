@@ -80,20 +80,20 @@ type position struct {
 }
 
 const (
-	positionTag   = "SigMF\x00\x00\x01"
-	positionBytes = len(positionTag) + 16
+	positionEntry = "sigmf_position"
+	positionBytes = 16
 )
 
 func (p position) appendTo(dst []byte) []byte {
 	le := binary.LittleEndian
-	return le.AppendUint64(le.AppendUint64(append(dst, positionTag...), uint64(p.sample)), math.Float64bits(p.frequency))
+	return le.AppendUint64(le.AppendUint64(dst, uint64(p.sample)), math.Float64bits(p.frequency))
 }
 
 func parsePosition(data []byte) (p position, ok bool) {
-	if len(data) != positionBytes || string(data[:len(positionTag)]) != positionTag {
+	if len(data) != positionBytes {
 		return p, false
 	}
 	le := binary.LittleEndian
-	p = position{int64(le.Uint64(data[8:])), math.Float64frombits(le.Uint64(data[16:]))}
+	p = position{int64(le.Uint64(data)), math.Float64frombits(le.Uint64(data[8:]))}
 	return p, p.sample >= 0 && p.sample < maxDistance && math.Abs(p.frequency) <= 1e15
 }

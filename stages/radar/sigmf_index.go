@@ -92,7 +92,7 @@ func (c *fileIndex) clone() fileIndex {
 // add records a frame that has been written, and reports whether the metadata may have changed.
 func (c *fileIndex) add(s *inputStream, f pipeline.Frame) (changed bool) {
 	r := sampleRun{source: s, at: c.samples, count: int64(f.Data().Len() / s.stride()), frequency: s.Frequency, from: -1, index: c.samples}
-	if p, ok := parsePosition(f.Metadata()); ok {
+	if p, ok := parsePosition(f.NamedMetadata(positionEntry)); ok {
 		r.frequency = cmp.Or(r.frequency, p.frequency)
 		if s.length > 0 {
 			r.from, r.capture = p.sample, s.captureAt(p.sample)

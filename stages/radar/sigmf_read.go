@@ -85,6 +85,7 @@ func (r *sigmfRun) prepare(log *slog.Logger) (err error) {
 	if r.format, err = r.Format(); err != nil {
 		return err
 	}
+	r.format.Metadata = map[string]int{positionEntry: positionBytes}
 	last := r.parts[len(r.parts)-1]
 	r.times = newCaptureTimes(r.parts, r.SampleRate)
 	r.format.Attrs[attrMeta], err = r.attribute(last.start + last.count)
@@ -167,5 +168,5 @@ func (r *sigmfRun) fill(d pipeline.Draft, in io.Reader, part int, done int64, sa
 	r.times.stamp(d, part, done)
 	r.sent++
 	var meta [positionBytes]byte
-	return len(data), d.SetMetadata(at.appendTo(meta[:0]))
+	return len(data), d.SetNamedMetadata(positionEntry, at.appendTo(meta[:0]))
 }

@@ -296,8 +296,9 @@ func FuzzSigMFAttribute(f *testing.F) {
 		testenv.NoError(t, errors.Join(deflated.Close(), base64Writer.Close()))
 		format := testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format())
 		format.Attrs[attrMeta] = page.String()
+		format.Metadata = map[string]int{positionEntry: positionBytes}
 		in := pipelinetest.Feed(format, []byte("ab"), []byte("cd"))
-		in.Frames[1].Metadata = position{sample: sample}.appendTo(nil)
+		in.Frames[1].NamedMetadata = map[string][]byte{positionEntry: position{sample: sample}.appendTo(nil)}
 		if err := pipelinetest.Into(t.Context(), in, WriteSigMF(outPath(t))); err != nil && strings.Contains(err.Error(), "panic: ") {
 			t.Fatal(err)
 		}

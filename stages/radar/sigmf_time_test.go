@@ -55,7 +55,7 @@ func TestASigMFOutputInventsNoDate(t *testing.T) {
 	} {
 		frames, out := run(t, ReadSigMF(timedPair(t, captures), FrameBytes(2))).Frames, outPath(t)
 		for i := range frames {
-			frames[i].Metadata = nil
+			frames[i].NamedMetadata = nil
 		}
 		into(t, &pipelinetest.Source{Format: testenv.Must(IQ{Type: pipeline.Uint8, Samples: 2, SampleRate: 10}.Format()), Frames: frames}, WriteSigMF(out))
 		m, _ := load(t, out)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/bits"
 
 	"github.com/penstock-go/penstock/internal/host/interrupt"
 	"github.com/penstock-go/penstock/internal/stagekit"
@@ -18,7 +19,7 @@ import (
 //
 // If the input is damaged or cut off, the source sends the whole frames before the damage, and then fails. If several
 // files were concatenated, each new header changes the stream's format. A FRAME line with tags becomes the frame's
-// metadata, so that [WriteY4M] can restore it.
+// metadata entry "y4m_frame", so that [WriteY4M] can restore it. The format declares that entry from the first such line.
 //
 // Capture times follow the header's frame rate. They start at the Unix epoch for a file, and at the arrival of the
 // first frame for a pipe. With no rate, a frame's capture time is when it was read.
@@ -44,6 +45,8 @@ type reader struct {
 	header []byte // the Y4M header that layout was parsed from
 	times  stagekit.Timeline
 	sent   uint64
+
+	lineRoom int // the bytes declared for a FRAME line
 }
 
 // produce works on a copy of the reader, so that the source can run again.
@@ -74,12 +77,15 @@ func (r reader) produce(ctx context.Context, env *pipeline.Env) error {
 }
 
 func (r *reader) open(l Layout) error {
-	if r.out != nil && l == r.layout {
+	if r.out != nil && l == r.layout && r.lineRoom == r.out.Format().Metadata[y4mFrameEntry] {
 		return nil
 	}
 	format, err := l.Format()
 	if err != nil {
 		return err
+	}
+	if r.lineRoom > 0 {
+		format.Metadata = map[string]int{y4mFrameEntry: r.lineRoom}
 	}
 	r.layout = l
 	r.times.SetRate(l.Rate)
@@ -170,9 +176,18 @@ func (r *reader) openY4M(line []byte) error {
 
 // send reads frame n of the input into a slot and sends it. line is the frame's FRAME line, or nil for raw video.
 func (r *reader) send(ctx context.Context, n int, line []byte) error {
+	if len(line) == len(y4mFrame) {
+		line = nil
+	}
+	if len(line) > r.lineRoom { // few files have tags, so only those pay for the room, in every ring and batch
+		r.lineRoom = max(64, 1<<bits.Len(uint(len(line)-1)))
+		if err := r.open(r.layout); err != nil {
+			return err
+		}
+	}
 	return stagekit.Send(ctx, r.out, func(d pipeline.Draft) (int, error) {
-		if len(line) > len(y4mFrame) && d.SetMetadata(line) != nil {
-			_ = d.SetMetadata([]byte(y4mLongFrame)) // short enough not to fail
+		if line != nil {
+			_ = d.SetNamedMetadata(y4mFrameEntry, line) // it has room
 		}
 		slot := d.Data().Bytes()
 		got, err := io.ReadFull(r.in, slot)

@@ -14,8 +14,8 @@ const (
 	y4mFrame   = "FRAME"
 	maxY4MLine = 4096
 
-	// y4mLongFrame replaces a FRAME line that is too long to be a frame's metadata.
-	y4mLongFrame = y4mFrame + "\nlong"
+	// y4mFrameEntry names the metadata that holds a FRAME line with tags.
+	y4mFrameEntry = "y4m_frame"
 
 	// Y4M has no standard tag for the matrix. Other readers ignore X tags that they do not know.
 	rangeTag, matrixTag = "XCOLORRANGE=", "XCOLORMATRIX="

@@ -19,6 +19,7 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
@@ -98,16 +99,25 @@ func TestEveryHeaderRoundTripsByteForByte(t *testing.T) {
 	}
 }
 
-func TestFrameTagsAreNeverLostSilently(t *testing.T) {
-	const whole = "YUV4MPEG2 W2 H1 Cmono\nFRAME Xa\nab"
-	file := whole + "FRAME X" + strings.Repeat("a", 60) + "\ncd"
+func TestFrameTagsOfAnyLengthSurviveAStageThatSetsMetadata(t *testing.T) {
+	file := "YUV4MPEG2 W2 H1 F25:1 Cmono\nFRAME\nabFRAME Xa\ncdFRAME X" + strings.Repeat("a", 4000) + "\nefFRAME\ngh"
+	label := pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+		out, err := env.NewOutput(pipeline.OutputConfig{Format: env.Inputs()[0].Format})
+		return func(ctx context.Context, f pipeline.Frame) error {
+			return stagekit.Send(ctx, out, func(d pipeline.Draft) (int, error) {
+				return copy(d.Data().Bytes(), f.Data().Bytes()), d.SetMetadata([]byte("FRAME Xmine"))
+			})
+		}, err
+	})
 	var out bytes.Buffer
-	err := pipelinetest.Into(t.Context(), ReadY4M(strings.NewReader(file)), WriteY4M(&out))
-	if err == nil || !strings.Contains(err.Error(), "FRAME line of frame 1 is over 64 bytes") || out.String() != whole {
-		t.Errorf("wrote %q: %v", &out, err)
+	p := pipeline.New("tags")
+	p.From(ReadY4M(strings.NewReader(file))).Then(label).To(WriteY4M(&out))
+	if err := p.Run(t.Context()); err != nil || out.String() != file {
+		t.Errorf("wrote %.100q: %v", &out, err)
 	}
-	if got, err := pipelinetest.Run(t.Context(), ReadY4M(strings.NewReader(file)), RGB()); err != nil || len(got.Frames) != 2 {
-		t.Errorf("a stage that needs no tags got %d frames: %v", len(got.Frames), err)
+	got, err := pipelinetest.Run(t.Context(), ReadY4M(strings.NewReader(file)))
+	if err != nil || got.Formats[0].Metadata != nil || got.Frames[3].Captured.UnixMilli() != 120 {
+		t.Errorf("got the formats %#v and the frames %.20v: %v", got.Formats, got.Frames, err)
 	}
 }
 

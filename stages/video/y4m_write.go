@@ -18,8 +18,7 @@ import (
 // A stream from [ReadY4M] is reproduced byte for byte. Packed and padded layouts are rearranged into planes, without
 // changing the samples. If a write to a file fails, the file is truncated to its whole frames.
 //
-// RGB input is an error. So is a change of format after the first frame, because a file has one header. So is a frame
-// whose FRAME line was over [pipeline.MaxMetadata] bytes, because its tags would be lost.
+// RGB input is an error. So is a change of format after the first frame, because a file has one header.
 func WriteY4M(w io.Writer) pipeline.Sink { return &y4mWriter{w: w} }
 
 type y4mWriter struct {
@@ -55,11 +54,7 @@ func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		if err := stagekit.CheckLength(f, g.size); err != nil {
 			return err
 		}
-		line, data := f.Metadata(), f.Data().Bytes()[:g.size]
-		if string(line) == y4mLongFrame {
-			return fmt.Errorf("the FRAME line of frame %d is over %d bytes, so its tags were not sent with it: "+
-				"write .raw or .npy, or remove the tags with ffmpeg -i INPUT -strict -1 -f yuv4mpegpipe -", f.Sequence(), pipeline.MaxMetadata)
-		}
+		line, data := f.NamedMetadata(y4mFrameEntry), f.Data().Bytes()[:g.size]
 		if !startsWith(line, y4mFrame) || bytes.ContainsAny(line, "\r\n") {
 			line = []byte(y4mFrame)
 		}
