@@ -83,29 +83,14 @@ func (c *captureTimes) nextLoop() {
 	c.gaps[0] = true
 }
 
-// leapSeconds lists the offsets of TAI from UTC, newest first.
-var leapSeconds = []struct {
-	from  time.Time
-	ahead time.Duration
-}{
-	{time.Date(2017, 1, 1, 0, 0, 0, 0, time.UTC), 37 * time.Second},
-	{time.Date(2015, 7, 1, 0, 0, 0, 0, time.UTC), 36 * time.Second},
-	{time.Date(2012, 7, 1, 0, 0, 0, 0, time.UTC), 35 * time.Second},
-	{time.Date(2009, 1, 1, 0, 0, 0, 0, time.UTC), 34 * time.Second},
-	{time.Date(2006, 1, 1, 0, 0, 0, 0, time.UTC), 33 * time.Second},
-	{time.Date(1999, 1, 1, 0, 0, 0, 0, time.UTC), 32 * time.Second},
-}
-
 // dateOf converts a capture time to UTC, or returns the zero Time if it is not a real date. A time before 1999 is not:
 // it comes from an undated recording, or from a sensor whose clock was never set.
 func dateOf(captured time.Time, clock pipeline.Clock) time.Time {
-	for _, leap := range leapSeconds {
-		switch utc := captured.Add(-leap.ahead); {
-		case clock == pipeline.Realtime && !captured.Before(leap.from):
-			return captured
-		case clock == pipeline.TAI && !utc.Before(leap.from):
-			return utc
-		}
+	switch utc, ok := pipeline.TAIToUTC(captured); {
+	case clock == pipeline.Realtime && captured.UTC().Year() >= 1999:
+		return captured
+	case clock == pipeline.TAI && ok:
+		return utc
 	}
 	return time.Time{}
 }

@@ -1,4 +1,5 @@
-// Package clock estimates how far a peer's wall clock is ahead of this host's, from round trips.
+// Package clock relates other clocks to this host's: a device's in device.go, TAI in tai.go, and here a peer's wall
+// clock, from round trips.
 //
 // A ping leaves at the local time "left", is stamped by the peer at "stamp", and returns at "back". The offset then
 // lies between stamp-back and stamp-left, however unequal the two directions are. Each estimate is the middle of such
@@ -6,6 +7,7 @@
 package clock
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 	"time"
@@ -15,6 +17,7 @@ import (
 type Skew struct {
 	Offset int64  // in nanoseconds
 	Error  uint32 // in nanoseconds, or Unknown
+	Host   uint32 // identifies the host of the other clock; 0 if that is this host, or is not known
 }
 
 // Unknown is the Error of a Skew that has no bound.
@@ -22,7 +25,15 @@ const Unknown = math.MaxUint32
 
 // Then chains two skews: from a first clock to a second, and from there to a third.
 func (s Skew) Then(next Skew) Skew {
-	return Skew{s.Offset + next.Offset, uint32(min(uint64(s.Error)+uint64(next.Error), Unknown))}
+	return Skew{s.Offset + next.Offset, uint32(min(uint64(s.Error)+uint64(next.Error), Unknown)), cmp.Or(next.Host, s.Host)}
+}
+
+// Bound returns the error of converting a reading that was taken some time before the skew was, if that has a bound.
+func (s Skew) Bound(age time.Duration) (time.Duration, bool) {
+	if s == (Skew{}) {
+		return 0, true
+	}
+	return time.Duration(s.Error) + time.Duration(maxDrift*float64(age.Abs())), s.Error != Unknown
 }
 
 // An Estimate is a Skew that changes with time.
@@ -40,7 +51,7 @@ func (e *Estimate) Skew(now int64) Skew {
 		return Skew{Error: Unknown}
 	}
 	age := float64(now - e.At)
-	return Skew{e.Offset + int64(e.Drift*age), uint32(min(math.Ceil(e.Error+e.Growth*math.Abs(age))+1, Unknown))}
+	return Skew{Offset: e.Offset + int64(e.Drift*age), Error: uint32(min(math.Ceil(e.Error+e.Growth*math.Abs(age))+1, Unknown))}
 }
 
 const (

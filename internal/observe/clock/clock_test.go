@@ -61,7 +61,7 @@ func TestAStepOfEitherClockIsFollowedAtOnce(t *testing.T) {
 func TestWhatIsUnknownStaysSo(t *testing.T) {
 	var e Estimator
 	unknown := e.Add(start, start, start-1).Skew(start)
-	if unknown.Error != Unknown || unknown.Then(Skew{1, 2}).Error != Unknown || (Skew{1, 2}).Then(Skew{3, 4}) != (Skew{4, 6}) {
+	if unknown.Error != Unknown || unknown.Then(Skew{1, 2, 0}).Error != Unknown || (Skew{1, 2, 7}).Then(Skew{3, 4, 8}) != (Skew{4, 6, 8}) {
 		t.Errorf("got %+v", unknown)
 	}
 }

@@ -1,0 +1,6 @@
+//go:build !linux
+
+package clock
+
+// readKernel knows nothing on this system.
+func readKernel() Kernel { return Kernel{} }
