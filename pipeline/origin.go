@@ -9,7 +9,8 @@ import (
 // traces. stages.Publish and stages.Subscribe are built on it. An ordinary stage needs none of it.
 
 // A ClockSkew converts one clock's reading to another's: add its Offset. Its Error bounds the result, and is
-// math.MaxUint32 if there is no bound. Both are in nanoseconds.
+// math.MaxUint32 if there is no bound. Both are in nanoseconds. Its Host is equal for skews to the same host's clock,
+// and is 0 for this host's. [ClockConverter] applies it to capture times.
 type ClockSkew = clock.Skew
 
 // An Origin says where and when a frame entered this pipeline. A frame that inherits from another keeps that one's.

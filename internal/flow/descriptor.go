@@ -6,7 +6,7 @@ import (
 )
 
 // DescriptorSize is a descriptor's size on the wire.
-const DescriptorSize = 164
+const DescriptorSize = 168
 
 // InStagesUnit is the unit of Descriptor.InStages, in nanoseconds.
 const InStagesUnit = 100
@@ -33,10 +33,10 @@ type Descriptor struct {
 	Posted    int64 // when the frame had credit and was given to the link
 	// InStages is the time from when the source sent the frame until Published, in InStagesUnits.
 	InStages uint32
-	// Adding Skew to the producer's clock gives the capturing host's clock, to within SkewError. Both are 0 unless the frame
-	// was relayed from another stream. See package clock.
-	Skew      int64
-	SkewError uint32
+	// Adding Skew to the producer's clock gives the capturing host's clock, to within SkewError. SkewHost identifies that
+	// host. All are 0 unless the frame was relayed from another host. See package clock.
+	Skew                int64
+	SkewError, SkewHost uint32
 
 	Dropped [producerCauses]uint32 // this subscription's totals so far, modulo 2³²
 
@@ -72,6 +72,7 @@ func (d *Descriptor) Encode(b []byte) {
 	le.PutUint64(b[144:], d.SourceLost)
 	le.PutUint64(b[152:], d.Epoch)
 	le.PutUint32(b[160:], uint32(d.TraceFlags))
+	le.PutUint32(b[164:], d.SkewHost)
 }
 
 // Decode reads a descriptor from a peer, and checks that its payload and its side data fit in the given sizes. The peer may
@@ -90,7 +91,7 @@ func (d *Descriptor) Decode(b []byte, slotSize, sideDataSize int) error {
 	d.SideDataLength = le.Uint32(b[104:])
 	d.InStages, d.Skew, d.SkewError = le.Uint32(b[108:]), int64(le.Uint64(b[112:])), le.Uint32(b[120:])
 	d.Format, d.Ingested, d.Position, d.SourceLost = le.Uint32(b[124:]), int64(le.Uint64(b[128:])), le.Uint64(b[136:]), le.Uint64(b[144:])
-	d.Epoch, d.TraceFlags = le.Uint64(b[152:]), b[160]
+	d.Epoch, d.TraceFlags, d.SkewHost = le.Uint64(b[152:]), b[160], le.Uint32(b[164:])
 	if int64(d.Length) > int64(slotSize) {
 		return fmt.Errorf("%w: a frame of %d bytes for a slot of %d", ErrProtocol, d.Length, slotSize)
 	}

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"hash/crc32"
 	"sync/atomic"
 	"time"
 
@@ -21,6 +22,7 @@ const (
 // A producerClock is what a consumer knows of its producer's clock.
 type producerClock struct {
 	shared    bool // they are on one host
+	host      uint32
 	estimate  atomic.Pointer[clock.Estimate]
 	estimator clock.Estimator // only for a link's Message
 	left      atomic.Int32    // pings left in this burst
@@ -32,8 +34,13 @@ func (p *producerClock) skew(now int64) clock.Skew {
 	if p.shared {
 		return clock.Skew{}
 	}
-	return p.estimate.Load().Skew(now)
+	skew := p.estimate.Load().Skew(now)
+	skew.Host = p.host
+	return skew
 }
+
+// hostID is the [clock.Skew.Host] of a process's kernel.
+func hostID(kernel string) uint32 { return max(crc32.ChecksumIEEE([]byte(kernel)), 1) }
 
 func ping(conn link.Conn) { conn.Send(clock.Ping(tracing.Now())) }
 

@@ -21,6 +21,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/tcplink"
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
 )
@@ -95,21 +96,35 @@ func overFarLinks(t *testing.T, far farLink) (ConsumerReport, []sdktrace.ReadOnl
 		group.Go(func() error { return p.Run(ctx) })
 	}
 	var truth []time.Duration
+	var hosts [2]uint32 // that captured the frames, according to the relay and to the sink
+	converter := testenv.Must(pipeline.NewClockConverter(pipeline.Input{}, pipeline.ClockConfig{}))
 	last := NewConsumer(nc, "second", Config{})
 	run(func(p *pipeline.Pipeline) {
 		p.From(pipelinetest.Feed(pipeline.Format{Size: 1}, slices.Repeat([][]byte{{1}}, 41)...)).Pace(100).To(NewProducer(nc, "first", Config{}))
 	})
 	run(func(p *pipeline.Pipeline) {
-		p.From(NewConsumer(nc, "first", Config{})).To(NewProducer(nc, "second", Config{}))
+		relayed := p.From(NewConsumer(nc, "first", Config{}))
+		relayed.To(NewProducer(nc, "second", Config{}))
+		relayed.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+			hosts[0] = f.Origin().Skew.Host
+			return nil
+		}))
 	})
 	run(func(p *pipeline.Pipeline) {
 		p.From(last).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 			truth = append(truth, time.Since(f.Captured()))
+			hosts[1] = f.Origin().Skew.Host
+			if at, bound := converter.Convert(f); at.Sub(f.Captured()).Abs() > bound || bound < farDelay {
+				t.Errorf("a capture time is converted with an error of %s, and a bound of %s", at.Sub(f.Captured()), bound)
+			}
 			return nil
 		}))
 	})
 	if err := group.Wait(); err != nil {
 		t.Fatal(err)
+	}
+	if hosts[0] == 0 || hosts[1] != hosts[0] {
+		t.Errorf("the relay and the sink name the capturing hosts %v", hosts)
 	}
 	return last.Report(), spans.Ended(), truth
 }

@@ -41,7 +41,7 @@ type frameTimes struct {
 
 // begin fills in the producer's phases. The skew converts this host's clock to the producer's.
 func (f *frameTimes) begin(d *flow.Descriptor, skew clock.Skew) {
-	f.skew = skew.Then(clock.Skew{Offset: d.Skew, Error: d.SkewError})
+	f.skew = skew.Then(clock.Skew{Offset: d.Skew, Error: d.SkewError, Host: d.SkewHost})
 	ingested, published := d.Ingested-skew.Offset, d.Published-skew.Offset
 	sent := published - int64(d.InStages)*flow.InStagesUnit
 	if sent-ingested < flow.InStagesUnit { // InStages is rounded

@@ -152,7 +152,7 @@ func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Fr
 	d.Epoch, d.Sequence, d.Flags, d.Format = id.Epoch, id.Sequence, uint32(f.Flags()), p.format.number
 	d.Length, d.SideDataLength = uint32(f.Data().Len()), uint32(len(*s.sideData))
 	d.Captured, d.Ingested, d.Published = f.Captured().UnixNano(), f.Ingested().UnixNano(), now.UnixNano()
-	d.Skew, d.SkewError, d.TraceID = origin.Skew.Offset, origin.Skew.Error, [16]byte{}
+	d.Skew, d.SkewError, d.SkewHost, d.TraceID = origin.Skew.Offset, origin.Skew.Error, origin.Skew.Host, [16]byte{}
 	d.InStages = uint32(min(max(d.Published-origin.Sent, 0)/flow.InStagesUnit, math.MaxUint32))
 	if spans != nil {
 		spans.SetStream(s.attributes, int(d.Length))

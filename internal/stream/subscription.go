@@ -60,6 +60,7 @@ func newSubscription(c *Consumer, number int, offer *control.Offer) *subscriptio
 	}
 	s.keepAll = s.policy == flow.Lossless || config.KeepAll && s.policy == flow.Drop
 	s.flow, s.clock.shared = flow.NewConsumer(s.policy, config.Group != ""), offer.Producer.Kernel == control.Self().Kernel
+	s.clock.host = hostID(offer.Producer.Kernel)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if config.Limit > 0 {
