@@ -38,6 +38,7 @@ func isPicturePart(a *array) bool {
 }
 
 func (j *jsonlWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	stagekit.KeepAllFor(env, j.w)
 	in := env.Inputs()[0]
 	if err := stagekit.OnHost(in); err != nil {
 		return nil, err

@@ -1,6 +1,7 @@
 package stages_test
 
 import (
+	"bytes"
 	_ "embed"
 	"encoding/binary"
 	"errors"
@@ -11,6 +12,7 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/driver/nvrtc"
+	"github.com/penstock-go/penstock/internal/test/stagetest"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/pipeline/pipelinetest"
@@ -171,5 +173,18 @@ func TestCopiesAndKernelsKeepPartsMetadataAndItems(t *testing.T) {
 		if items := out.Frames[0].Items; len(items) != 1 || string(items[0].NamedMetadata("model")) != "v8" {
 			t.Errorf("got the items %v", items)
 		}
+	})
+}
+
+func TestWorkersCopyAndRunKernelsAsOneWould(t *testing.T) {
+	in := pipelinetest.Feed(pipeline.Format{Size: 100, VariableRows: true})
+	for i := range 12 {
+		in.Frames = append(in.Frames, pipelinetest.Frame{Sequence: uint64(i), Data: bytes.Repeat([]byte{byte(i)}, 9*i), Metadata: []byte{byte(i)}})
+	}
+	gain := stages.Kernel(stages.KernelConfig{Name: "test_gain", PTX: gainPTX, Plan: gainPlan})
+	stagetest.SameWithWorkers(t, in, gain, stages.ToHost())
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		toGPU := stages.ToGPU(d.Info().Index)
+		stagetest.SameWithWorkers(t, in, toGPU, toGPU, gain, stages.ToHost())
 	})
 }

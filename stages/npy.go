@@ -33,6 +33,7 @@ type npyWriter struct {
 func (*npyWriter) Name() string { return "write-npy" }
 
 func (n *npyWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	env.KeepAll()
 	in := env.Inputs()[0]
 	if err := stagekit.OnHost(in); err != nil {
 		return nil, err

@@ -73,6 +73,7 @@ func (w *npzWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		}
 		return err
 	})
+	env.KeepAll()
 	in := env.Inputs()[0]
 	if err := stagekit.OnHost(in); err != nil {
 		return nil, err

@@ -26,6 +26,7 @@ type rawWriter struct {
 func (*rawWriter) Name() string { return "write-raw" }
 
 func (r *rawWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	stagekit.KeepAllFor(env, r.w)
 	in := env.Inputs()[0]
 	if err := requireOneArray(in, "raw bytes"); err != nil {
 		return nil, err

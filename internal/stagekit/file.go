@@ -5,10 +5,25 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
+	"os"
 	"time"
 
 	"github.com/penstock-go/penstock/pipeline"
 )
+
+// KeepAllFor marks a sink as a recorder, unless it writes to a pipe, socket or terminal, whose reader wants fresh frames.
+func KeepAllFor(env *pipeline.Env, w io.Writer) {
+	switch w := w.(type) {
+	case net.Conn, *io.PipeWriter:
+		return
+	case *os.File:
+		if info, err := w.Stat(); err == nil && info.Mode()&(os.ModeNamedPipe|os.ModeSocket|os.ModeCharDevice) != 0 {
+			return
+		}
+	}
+	env.KeepAll()
+}
 
 // WriteWhole writes all the parts. If a write to a file fails, it removes the bytes that it has written.
 func WriteWhole(w io.Writer, parts ...[]byte) error {

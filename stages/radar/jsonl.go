@@ -26,6 +26,7 @@ func WriteJSONL(w io.Writer) pipeline.Sink {
 }
 
 func openJSONL(env *pipeline.Env, w io.Writer) (pipeline.Handler, error) {
+	stagekit.KeepAllFor(env, w)
 	in := env.Inputs()[0]
 	if f := in.Format; f.Kind != DetectionsKind || f.Type != pipeline.Float32 || f.Strides != nil || !slices.Equal(f.Shape[1:], []int{detectionValues}) {
 		return nil, in.Mismatch("detections (put range-doppler and cfar before it)")

@@ -52,6 +52,7 @@ func (*sigmfWriter) Name() string { return "write-sigmf" }
 
 func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	stagekit.OnFinalClose(env, w.finish)
+	env.KeepAll()
 	w.env = env
 	s, err := newInputStream(env)
 	if err != nil {

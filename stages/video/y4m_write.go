@@ -35,6 +35,7 @@ func (*y4mWriter) Name() string { return "write-y4m" }
 const singleWriteBytes = 32 << 10
 
 func (y *y4mWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	stagekit.KeepAllFor(env, y.w)
 	l, err := hostLayout(env)
 	if err != nil {
 		return nil, err
