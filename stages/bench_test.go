@@ -2,14 +2,18 @@ package stages_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
 	"runtime/debug"
+	"slices"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/host/cputime"
 	"github.com/penstock-go/penstock/internal/test/proctest"
@@ -90,6 +94,70 @@ func BenchmarkFormatChanges(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(changing.Seconds()*1e3/float64(b.N), "ms/1000-changes")
 			b.ReportMetric(steady.Seconds()*1e3/float64(b.N), "ms/1000-plain-frames")
+		})
+	}
+}
+
+// BenchmarkPartsAndMetadata sets frames of three parts and 1 KiB of metadata against plain frames of the same size, 1 MiB,
+// in turns. The ratio of their median rates should be at least 0.95.
+func BenchmarkPartsAndMetadata(b *testing.B) { benchmarkPartsAndMetadata(b, gpu.Host) }
+
+// BenchmarkPartsAndMetadataOnGPU is the same between two GPU rings.
+func BenchmarkPartsAndMetadataOnGPU(b *testing.B) {
+	benchmarkPartsAndMetadata(b, cudatest.Real(b).Memory())
+}
+
+func benchmarkPartsAndMetadata(b *testing.B, memory gpu.Memory) {
+	const size, warm, turn = 1 << 20, 100, 200 * time.Millisecond
+	plain := pipeline.Format{Size: size}
+	rich := pipeline.Format{Metadata: map[string]int{"note": 1024}, Parts: []pipeline.Format{
+		{Name: "picture", Size: size - 8192},
+		{Name: "scores", Type: pipeline.Float32, Shape: []int{1024}},
+		{Name: "boxes", Type: pipeline.Float32, Shape: []int{256, 4}, VariableRows: true},
+	}}
+	for _, link := range []string{"local", "tcp"} {
+		b.Run(link, func(b *testing.B) {
+			s := newSite(b)
+			rate := func(format pipeline.Format) float64 {
+				var first, last time.Time
+				var frames uint64
+				var enough atomic.Bool
+				_, consumer := s.subscribe("s", route{link, memory}.options(), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+					if last, frames = time.Now(), f.Sequence()-warm; frames == 0 {
+						first = last
+					}
+					enough.Store(!first.IsZero() && last.Sub(first) >= turn)
+					if f.Data().Len() != size || format.Parts != nil && (f.Part("boxes").Rows != 256 || len(f.NamedMetadata("note")) != 1024) {
+						return fmt.Errorf("frame %d is not whole", f.Sequence())
+					}
+					return nil
+				}))
+				_, producer := s.publish("s", pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
+					out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: memory})
+					for err == nil && !enough.Load() {
+						var d pipeline.Draft
+						if d, err = out.Claim(ctx); err == nil && format.Parts == nil {
+							err = d.Send(size)
+						} else if err == nil {
+							err = errors.Join(d.SetNamedMetadata("note", noise[:1024]), d.SendRows(256))
+						}
+					}
+					return err
+				}))
+				consumer.succeeds()
+				producer.succeeds()
+				return float64(frames) / last.Sub(first).Seconds()
+			}
+			var ours, theirs []float64
+			for b.Loop() {
+				ours, theirs = append(ours, rate(rich)), append(theirs, rate(plain))
+				theirs, ours = append(theirs, rate(plain)), append(ours, rate(rich))
+			}
+			median := func(rates []float64) float64 { return slices.Sorted(slices.Values(rates))[len(rates)/2] }
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(median(ours), "frames/s")
+			b.ReportMetric(median(theirs), "plain-frames/s")
+			b.ReportMetric(median(ours)/median(theirs), "ratio")
 		})
 	}
 }

@@ -226,24 +226,34 @@ func TestFramesDoNotAllocate(t *testing.T) {
 	runtime.MemProfileRate = 1
 	checkProfileWorks(t)
 	onEveryRoute(t, func(t *testing.T, s site, r route) {
-		const warm, frames = 10_000, 20_000
-		subscriber, _ := s.subscribe("s", r.options(stages.Slots(256)), pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
-		s.publish("s", stages.Pattern(stages.PatternConfig{FrameBytes: 256, Memory: r.memory, Slots: 256}))
-		after := func(n uint64) (map[string]int64, uint64) {
-			for deadline := time.Now().Add(proctest.Patience); subscriber.Report().Frames < n; time.Sleep(50 * time.Millisecond) {
-				if time.Now().After(deadline) {
-					t.Fatal("the stream has stalled")
+		check := func(stream string, warm, frames uint64, slots int, source func(*pipeline.Pipeline) *pipeline.Node) {
+			subscriber, consumer := s.subscribe(stream, r.options(stages.Slots(slots)), nowhere)
+			producer := s.start(func(p *pipeline.Pipeline) { source(p).To(proctest.Publish(t, s.nc, stream)) })
+			after := func(n uint64) (map[string]int64, uint64) {
+				for deadline := time.Now().Add(proctest.Patience); subscriber.Report().Frames < n; time.Sleep(50 * time.Millisecond) {
+					if time.Now().After(deadline) {
+						t.Fatal("the stream has stalled")
+					}
+				}
+				return ownAllocations(), subscriber.Report().Frames
+			}
+			before, start := after(warm)
+			now, end := after(start + frames)
+			for function, n := range now {
+				// What is left is done by the second, or is a queue reaching its full depth.
+				if n -= before[function]; n > int64(end-start)/100 {
+					t.Errorf("%s: %s allocated %d times in %d frames", stream, function, n, end-start)
 				}
 			}
-			return ownAllocations(), subscriber.Report().Frames
+			producer.Drain()
+			producer.succeeds()
+			consumer.succeeds()
 		}
-		before, start := after(warm)
-		now, end := after(start + frames)
-		for function, n := range now {
-			// What is left is done by the second, or is a queue reaching its full depth.
-			if n -= before[function]; n > int64(end-start)/100 {
-				t.Errorf("%s allocated %d times in %d frames", function, n, end-start)
-			}
+		check("plain", 10_000, 20_000, 256, func(p *pipeline.Pipeline) *pipeline.Node {
+			return p.From(stages.Pattern(stages.PatternConfig{FrameBytes: 256, Memory: r.memory, Slots: 256}))
+		})
+		if !r.memory.OnDevice() { // side data is in host memory anyway
+			check("detections", 2000, 10_000, 32, func(p *pipeline.Pipeline) *pipeline.Node { return detections(p, r.memory, 0, false) })
 		}
 	})
 }
