@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/penstock-go/penstock/gpuring"
 )
 
 // MaxItems is the most items that a frame has.
@@ -27,7 +29,8 @@ type Item struct {
 	Offset   time.Duration
 	Ingested time.Time
 	Flags    Flags
-	// Length is how many bytes the item had. [Format.Rows] turns that into rows.
+	// Length is how many bytes the item had. [Format.Rows] turns that into rows. It may be more than the frame has, as a
+	// batch's results keep its items.
 	Length int
 	// Trace is not valid if the item was not traced.
 	Trace trace.SpanContext
@@ -109,6 +112,13 @@ func (f *Format) checkItem(it *Item) error {
 		return fmt.Errorf("an item with %d parts, but the format has %d", it.parts.count(), len(f.Parts))
 	case len(it.Stream) > maxStreamName:
 		return fmt.Errorf("an item whose stream has a name of %d bytes: the limit is %d", len(it.Stream), maxStreamName)
+	case it.Length < 0 || it.Length > gpuring.MaxSlotSize:
+		return fmt.Errorf("an item of %d bytes: %w", it.Length, errTooLarge)
+	}
+	for i := range it.parts.count() {
+		if n := it.parts.at(i); n < Absent || n > it.Length {
+			return fmt.Errorf("an item of %d bytes with a part of %d", it.Length, n)
+		}
 	}
 	if err := it.metadata.check(f.Metadata); err != nil {
 		return fmt.Errorf("an item with %w", err)

@@ -110,6 +110,9 @@ func (f Format) RowBytes(rows int) (int, error) {
 		return 0, nil
 	}
 	span, stride := f.row()
+	if stride == 0 && rows != f.Shape[0] {
+		return 0, fmt.Errorf("%d rows of %s, whose rows have a stride of 0, so that its length cannot say how many there are", rows, f)
+	}
 	return (rows-1)*stride + span, nil
 }
 
@@ -186,6 +189,8 @@ func (d Draft) SendRows(rows ...int) error {
 		var err error
 		if n == Absent && len(format.Parts) > 0 {
 			lengths[i] = Absent
+		} else if n == part.Shape[0] && !part.VariableRows {
+			lengths[i] = part.Size // which may be more than its shape describes
 		} else if lengths[i], err = part.RowBytes(n); err != nil {
 			d.Discard()
 			return fmt.Errorf("send %w", err)

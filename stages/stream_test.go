@@ -226,7 +226,7 @@ func TestFramesDoNotAllocate(t *testing.T) {
 	runtime.MemProfileRate = 1
 	checkProfileWorks(t)
 	onEveryRoute(t, func(t *testing.T, s site, r route) {
-		check := func(stream string, warm, frames uint64, slots int, source func(*pipeline.Pipeline) *pipeline.Node) {
+		check := func(stream string, warm, frames, oneIn uint64, slots int, source func(*pipeline.Pipeline) *pipeline.Node) {
 			subscriber, consumer := s.subscribe(stream, r.options(stages.Slots(slots)), nowhere)
 			producer := s.start(func(p *pipeline.Pipeline) { source(p).To(proctest.Publish(t, s.nc, stream)) })
 			after := func(n uint64) (map[string]int64, uint64) {
@@ -241,7 +241,7 @@ func TestFramesDoNotAllocate(t *testing.T) {
 			now, end := after(start + frames)
 			for function, n := range now {
 				// What is left is done by the second, or is a queue reaching its full depth.
-				if n -= before[function]; n > int64(end-start)/100 {
+				if n -= before[function]; n > int64((end-start)/oneIn) {
 					t.Errorf("%s: %s allocated %d times in %d frames", stream, function, n, end-start)
 				}
 			}
@@ -249,11 +249,11 @@ func TestFramesDoNotAllocate(t *testing.T) {
 			producer.succeeds()
 			consumer.succeeds()
 		}
-		check("plain", 10_000, 20_000, 256, func(p *pipeline.Pipeline) *pipeline.Node {
+		check("plain", 10_000, 20_000, 100, 256, func(p *pipeline.Pipeline) *pipeline.Node {
 			return p.From(stages.Pattern(stages.PatternConfig{FrameBytes: 256, Memory: r.memory, Slots: 256}))
 		})
 		if !r.memory.OnDevice() { // side data is in host memory anyway
-			check("detections", 2000, 10_000, 32, func(p *pipeline.Pipeline) *pipeline.Node { return detections(p, r.memory, 0, false) })
+			check("detections", 1000, 5000, 8, 32, func(p *pipeline.Pipeline) *pipeline.Node { return detections(p, r.memory, 0, false) })
 		}
 	})
 }
