@@ -82,6 +82,10 @@ func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 	if err != nil {
 		return nil, err
 	}
+	if c.Slots == 0 { // frames may be tiny and their side data large
+		bySideData, _ := gpuring.NewLayout(0, sideDataSize) // any size up to MaxSideData is valid
+		layout.Slots = min(layout.Slots, bySideData.Slots)
+	}
 	ring, err := gpuring.New(c.Memory, min(layout.Slots+p.stage.spareSlots(), gpuring.MaxSlots), f.Size)
 	if err != nil {
 		return nil, err
