@@ -113,16 +113,8 @@ func (p *Pipeline) failBranch(b *branch, failure *StageError) (alone bool) {
 		return p.failBranch(&p.root, failure)
 	}
 	b.stop(ErrDrain)
-	b.head.inbox.put(item{control: &control{kind: controlCut}})
+	b.head.inbox.put(item{control: &control{kind: controlCut}}) // so that its stages close now, and not with the pipeline
 	return true
-}
-
-// cut ends a failed branch from its head, so that the later stages close now and not when the pipeline ends.
-func (s *stage) cut() {
-	s.close(&End{})
-	s.closeForGood(ErrDrain)
-	s.dropEarly(func(Frame) bool { return true })
-	s.sendEnd()
 }
 
 // Err returns the failure that is ending the pipeline, or the stage's branch, or nil. It may be called after the stage

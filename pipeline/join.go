@@ -81,7 +81,8 @@ func (s *stage) endInput(input int) {
 	case s.canOpen():
 		_ = s.open() // it reports its own errors
 	case s.neverOpens():
-		s.dropEarly(func(Frame) bool { return true })
+		s.dropEarly(allInputs, causeNotJoined)
+		s.sendEnd() // a later join must stop waiting too
 	}
 }
 
@@ -102,12 +103,14 @@ func (s *stage) tellEnded(input int) {
 	}
 }
 
-func (s *stage) dropEarly(match func(Frame) bool) {
+const allInputs = -1
+
+func (s *stage) dropEarly(input int, cause string) {
 	s.early = slices.DeleteFunc(s.early, func(f Frame) bool {
-		if !match(f) {
+		if input != allInputs && f.Input() != input {
 			return false
 		}
-		s.dropUnhandled(f, causeNotJoined)
+		s.dropUnhandled(f, cause)
 		return true
 	})
 }

@@ -96,7 +96,7 @@ func (s *stage) run() {
 		}
 	}
 	s.close(&End{})
-	s.dropEarly(func(Frame) bool { return true })
+	s.dropEarly(allInputs, causeNotJoined)
 	for _, b := range s.inputs {
 		b.release()
 	}
@@ -156,7 +156,8 @@ func (s *stage) obey(c *control, input int) {
 	case controlFail:
 		s.closeForGood(c.err)
 	case controlCut:
-		s.cut()
+		s.close(&End{})
+		s.closeForGood(ErrDrain)
 	case controlEnd:
 		s.endInput(input)
 	}
@@ -191,9 +192,12 @@ func (s *stage) releasePorts() {
 // reopen gives an input a new format, and opens the stage if it now has all that it needs.
 func (s *stage) reopen(input int, b *binding) error {
 	s.close(&End{Reopening: true})
-	s.dropEarly(func(f Frame) bool { return f.Input() == input })
+	s.dropEarly(input, causeNotJoined)
 	s.inputs[input].release()
 	s.inputs[input] = b
+	if s.dead != nil {
+		s.closeForGood(s.dead)
+	}
 	if !s.canOpen() {
 		return s.dead
 	}
@@ -253,10 +257,13 @@ func (s *stage) die(err error) {
 }
 
 // closeForGood closes the stage at once, so that it releases the frames that it has retained. It will not reopen.
+// Its outputs end now too, because a join that waited for one's format would go on holding its other inputs' frames.
 func (s *stage) closeForGood(err error) {
 	s.die(err)
 	s.close(nil)
+	s.dropEarly(allInputs, s.causeWhenDead())
 	s.releasePorts()
+	s.sendEnd()
 }
 
 func (s *stage) handle(f Frame) {

@@ -133,6 +133,32 @@ func TestBatchAndAlignLinkTheirInputs(t *testing.T) {
 	}
 }
 
+// A source may make its frames from those of another pipeline. Its frame has no trace until it is sent.
+func TestASourceLinksTheFramesThatItUses(t *testing.T) {
+	r, handed := newRig(t), make(chan pipeline.Frame)
+	r.start(func(p *pipeline.Pipeline) {
+		p.From(source(1, gpu.Host, nil)).To(sink(func(f pipeline.Frame) { handed <- f.Retain() })).Named("first")
+	}, r.traced())
+	var want trace.TraceID
+	r.start(func(p *pipeline.Pipeline) {
+		p.From(source(1, gpu.Host, func(_ int, d pipeline.Draft) {
+			f := <-handed
+			want = f.Trace().TraceID()
+			d.Link(f)
+			f.Release(nil)
+		})).To(sink(nil))
+	}, r.traced())
+	var got []trace.TraceID
+	for _, root := range r.wait() {
+		for _, l := range root.find("capture").Links() {
+			got = append(got, l.SpanContext.TraceID())
+		}
+	}
+	if len(got) != 1 || got[0] != want || !want.IsValid() {
+		t.Errorf("the links are to %v, not to %v", got, want)
+	}
+}
+
 func TestAFailedStagesSpanSaysWhy(t *testing.T) {
 	r := newRig(t)
 	r.start(func(p *pipeline.Pipeline) {
