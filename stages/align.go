@@ -1,17 +1,23 @@
 package stages
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/penstock-go/penstock/internal/base/fifo"
-	"github.com/penstock-go/penstock/internal/base/size"
-	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
+)
+
+const maxAlignInputs = 8
+
+// The causes under which Align drops frames.
+const (
+	causeUnmatched      = "unmatched"
+	causeClockUncertain = "clock_uncertain"
 )
 
 // AlignConfig says which frames [Align] joins, and how long it waits for them.
@@ -20,59 +26,93 @@ type AlignConfig struct {
 	Tolerance time.Duration
 	// Deadline is how long a frame of the first input waits for its matches, counted from its arrival. Time spent waiting
 	// for an output slot does not count. With 0 there is no limit, which suits recordings.
+	//
+	// With a Deadline, Align starts without the later inputs that have not appeared by then. Its output's format
+	// changes when one does.
 	Deadline time.Duration
+	// WaitForAll makes Align start only when every input has appeared, even with a Deadline. It is for a sink that
+	// cannot follow a change of format.
+	WaitForAll bool
+
 	// SharedDeviceClock says that the inputs on [pipeline.DeviceClock] all use the same clock, so their times can be compared.
 	SharedDeviceClock bool
+	// Synchronized says that every host's clock keeps UTC, as with PTP, so that their times need no correction.
+	Synchronized bool
+	// Latency gives [pipeline.ClockConfig.Latency] for inputs on a device's clock, by their names.
+	Latency map[string]time.Duration
 }
 
 // Align returns a processor that joins two to eight inputs by capture time. Add it with [pipeline.Pipeline.Join].
 //
 // The first input is the leader. For each of its frames, Align finds every other input's nearest frame within the
-// tolerance, and copies them all into one output frame in the leader's memory. Read the parts with [Part], and their
-// formats with [PartFormats]. The output has the leader's sequence number, time and trace, and the flags of all its parts.
-// If an input has no match, the output is also flagged [pipeline.Incomplete]. Its metadata is used to locate the parts.
+// tolerance, and copies them all into one output frame in the leader's memory. Each input becomes a part, which has the
+// name of the stage that it comes from: see [pipeline.Node.Named]. An input that has parts gives one for each, named
+// "input.part". Each frame that was copied also has a [pipeline.Item], whose Index is the number of its input.
 //
-// One frame may match several of the leader's. A frame that matches none is dropped as "unmatched". Align starts when
-// every input has a format, and the inputs must be on the same clock. Rather than hold the last free slot of a live
-// input, it stops waiting for a match, or drops that input's oldest frame.
-func Align(c AlignConfig) pipeline.Processor { return stagekit.Processor("align", c.open) }
+// The output has the leader's identity, time, metadata and trace, and the flags of all its parts. If an input has no
+// match, its parts are absent and the output is flagged [pipeline.Incomplete]. One frame may match several of the
+// leader's. A frame that matches none is dropped as "unmatched". Rather than hold the last free slot of a live input,
+// Align stops waiting for a match, or drops that input's oldest frame.
+//
+// Times by different clocks are compared through a [pipeline.ClockConverter]. Two frames never match if the bound on
+// that comparison is wider than the tolerance, and a frame that is dropped for that counts as "clock_uncertain".
+// If an input's bound is that wide from the start, Align fails after five seconds, or at the end if that comes sooner.
+func Align(c AlignConfig) pipeline.Processor { return &alignStage{config: c} }
+
+type alignStage struct {
+	config AlignConfig
+	// reopening holds the clocks of each *pipeline.Node that has closed for a change of format, so that they need not
+	// be measured again.
+	reopening sync.Map
+}
+
+func (*alignStage) Name() string { return "align" }
+
+func (s *alignStage) OptionalInputs() time.Duration {
+	if s.config.WaitForAll {
+		return 0
+	}
+	return max(s.config.Deadline, 0)
+}
 
 func (c AlignConfig) check(inputs []pipeline.Input) error {
-	if len(inputs) < 2 || len(inputs) > maxParts {
-		return fmt.Errorf("it joins from 2 to %d inputs, not %d: add it with Pipeline.Join", maxParts, len(inputs))
-	}
-	if c.Tolerance < 0 || c.Deadline < 0 {
+	switch {
+	case len(inputs) < 2 || len(inputs) > maxAlignInputs:
+		return fmt.Errorf("it joins from 2 to %d inputs, not %d: add it with Pipeline.Join", maxAlignInputs, len(inputs))
+	case c.Tolerance < 0 || c.Deadline < 0:
 		return fmt.Errorf("a tolerance of %s and a deadline of %s: neither can be negative", c.Tolerance, c.Deadline)
 	}
-	lead := inputs[0]
-	for _, in := range inputs[1:] {
-		if in.Format.Clock != lead.Format.Clock {
-			return fmt.Errorf("%s is timed by the %s clock, but %s by the %s clock: their times cannot be compared, so use one clock for both",
-				lead.From, cmp.Or(lead.Format.Clock, "realtime"), in.From, cmp.Or(in.Format.Clock, "realtime"))
+	for name := range c.Latency {
+		if !slices.ContainsFunc(inputs, func(in pipeline.Input) bool { return in.From == name }) {
+			return fmt.Errorf("a latency for %.40q, which is not the name of an input: name the input with Node.Named", name)
 		}
-	}
-	if lead.Format.Clock == pipeline.DeviceClock && !c.SharedDeviceClock {
-		return fmt.Errorf("%s and %s are timed by their devices' own clocks: if those are one clock, set SharedDeviceClock", lead.From, inputs[1].From)
 	}
 	return nil
 }
 
-func (c AlignConfig) open(env *pipeline.Env) (pipeline.Handler, error) {
-	inputs := env.Inputs()
+func (s *alignStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	c, inputs := s.config, env.Inputs()
+	kept, _ := s.reopening.LoadAndDelete(env.Node())
 	if err := c.check(inputs); err != nil {
+		return nil, err
+	}
+	old, _ := kept.([]*inputClock)
+	clocks, err := c.prepareClocks(inputs, old)
+	if err != nil {
 		return nil, err
 	}
 	format, err := alignedFormat(inputs)
 	if err != nil {
 		return nil, err
 	}
-	a := &aligner{AlignConfig: c, env: env, queues: make([]alignQueue, len(inputs))}
+	a := &aligner{AlignConfig: c, env: env, queues: make([]alignQueue, len(inputs)), lengths: make([]int, len(format.Parts))}
 	if a.copier, err = newCopier(env, inputs[0].Memory); err != nil {
 		return nil, err
 	}
 	for i, in := range inputs {
 		q := &a.queues[i]
-		q.slots, q.live = in.Slots, in.Live
+		q.clock, q.slots, q.live, q.ended, q.parts = clocks[i], in.Slots, in.Live, in.Absent, in.Format.Parts
+		q.firstPart, _ = partsOfInput(format, i)
 		if r := in.Format.Rate; r.Num > 0 {
 			q.near = time.Duration(min(float64(r.Den)/float64(r.Num)/4*float64(time.Second), float64(c.Tolerance), 1e18))
 		}
@@ -80,9 +120,19 @@ func (c AlignConfig) open(env *pipeline.Env) (pipeline.Handler, error) {
 	if a.out, err = env.NewOutput(pipeline.OutputConfig{Format: format, Memory: inputs[0].Memory}); err != nil {
 		return nil, err
 	}
+	a.outParts = format.Parts
 	a.timer = startTimer(env, func(ctx context.Context) error { return a.update(ctx, nil) })
+	// With no long deadline to wait for, the runtime should warn if the leader's next frame needs a slot that Align holds.
+	if c.Deadline > 2*time.Second {
+		env.ReleasesLater()
+	}
 	env.OnInputEnd(func(ctx context.Context, i int) error { return a.update(ctx, a.queues[i:i+1]) })
-	env.OnEnd(func(ctx context.Context, _ pipeline.End) error { return a.update(ctx, a.queues) })
+	env.OnEnd(func(ctx context.Context, end pipeline.End) error {
+		if end.Reopening {
+			s.reopening.Store(env.Node(), clocks)
+		}
+		return a.finish(ctx, end)
+	})
 	env.Defer(a.close)
 	return a.add, nil
 }
@@ -90,22 +140,28 @@ func (c AlignConfig) open(env *pipeline.Env) (pipeline.Handler, error) {
 type aligner struct {
 	AlignConfig
 	copier
-	env   *pipeline.Env
-	out   *pipeline.Output
-	timer *time.Timer // for the deadline of the oldest leader frame
+	env      *pipeline.Env
+	out      *pipeline.Output
+	outParts []pipeline.Format
+	timer    *time.Timer // for the deadline of the oldest leader frame
 
 	mu      sync.Mutex
 	queues  []alignQueue
+	lengths []int         // of the parts of the frame being sent
 	stalled time.Duration // total time spent waiting for output slots, during which no input could arrive
 }
 
-// An alignQueue queues one input's frames. Except in the leader's queue, capture times never decrease.
+// An alignQueue queues one input's frames. Except in the leader's queue, their own capture times never decrease.
 type alignQueue struct {
 	fifo.Queue[alignFrame]
-	slots int
-	near  time.Duration // at the input's frame rate, no later frame can be nearer than a match this near
-	live  bool
-	ended bool
+	clock     *inputClock
+	parts     []pipeline.Format // the input's own, if it has any
+	firstPart int               // in the output
+	slots     int
+	near      time.Duration // at the input's frame rate, no later frame can be nearer than a match this near
+	live      bool
+	ended     bool        // or absent
+	latest    captureTime // zero until the first frame
 }
 
 // overrunning reports whether a live source has no slot left for its next frame. It is false for a ring
@@ -114,7 +170,7 @@ func (q alignQueue) overrunning() bool { return q.live && q.slots > 1 && q.Len()
 
 type alignFrame struct {
 	pipeline.Frame
-	at   time.Time
+	at   captureTime
 	due  time.Time // the deadline, minus aligner.stalled
 	used bool
 }
@@ -122,13 +178,15 @@ type alignFrame struct {
 func (a *aligner) add(ctx context.Context, f pipeline.Frame) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	q, held := &a.queues[f.Input()], alignFrame{Frame: f.Retain(), at: f.Captured()}
+	q := &a.queues[f.Input()]
+	held := alignFrame{Frame: f.Retain(), at: q.clock.read(f)}
 	if f.Input() == 0 {
 		held.due = time.Now().Add(a.Deadline - a.stalled)
-	} else if q.Len() > 0 && held.at.Before(q.At(q.Len()-1).at) {
-		a.dropAll(q, "unmatched") // the input's clock has stepped back, and these frames would block the queue
+	} else if held.at.before(q.latest, a.Tolerance) {
+		a.dropAll(q, causeUnmatched) // the input's clock has stepped back, and these frames would block the queue
 	}
 	q.Push(held)
+	q.latest = held.at
 	return a.advance(ctx)
 }
 
@@ -142,13 +200,32 @@ func (a *aligner) update(ctx context.Context, ended []alignQueue) error {
 	return a.advance(ctx)
 }
 
+// finish sends the frames that are waiting. A run in which an input's times could never be compared is a failure.
+func (a *aligner) finish(ctx context.Context, end pipeline.End) error {
+	if err := a.update(ctx, a.queues); err != nil || end.Reopening {
+		return err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, q := range a.queues[1:] {
+		if !q.clock.trusted && q.clock.failures > 0 {
+			return q.clock.refusal(a)
+		}
+	}
+	return nil
+}
+
 // advance sends each leader frame whose matches are final or whose wait is over. It drops frames that can no longer match.
 func (a *aligner) advance(ctx context.Context) error {
 	lead, others := &a.queues[0], a.queues[1:]
 	for lead.Len() > 0 {
 		head, final := lead.At(0), true
 		for i := range others {
-			final = a.seekNearest(&others[i], head.at) && final
+			settled, err := a.seekNearest(&others[i], head.at)
+			if err != nil {
+				return err
+			}
+			final = final && settled
 		}
 		if !final && !slices.ContainsFunc(a.queues, alignQueue.overrunning) {
 			if a.Deadline == 0 {
@@ -165,9 +242,9 @@ func (a *aligner) advance(ctx context.Context) error {
 	}
 	for i := range others {
 		if q := &others[i]; lead.ended {
-			a.dropAll(q, "unmatched")
+			a.dropAll(q, causeUnmatched)
 		} else if q.overrunning() {
-			a.drop(q, "unmatched")
+			a.drop(q, causeUnmatched)
 		}
 	}
 	return nil
@@ -175,19 +252,55 @@ func (a *aligner) advance(ctx context.Context) error {
 
 // seekNearest drops frames until the one nearest to the given time is first, and reports whether no nearer one can arrive.
 // The leader's times do not decrease, so a dropped frame could not have been the nearest to a later one.
-func (a *aligner) seekNearest(q *alignQueue, at time.Time) bool {
+func (a *aligner) seekNearest(q *alignQueue, at captureTime) (final bool, err error) {
 	for q.Len() > 0 {
-		behind := at.Sub(q.At(0).at)
-		if behind > a.Tolerance || behind > 0 && q.Len() > 1 && q.At(1).at.Sub(at) < behind {
-			a.drop(q, "unmatched")
+		offset, bound := q.clock.compare(at, q.At(0).at)
+		if bound > a.Tolerance {
+			if err := q.clock.noteUncertain(a, bound); err != nil {
+				return false, err
+			}
+			// If the leader's time is the less certain, a later frame of the leader may yet match this one.
+			if q.At(0).at.bound < at.bound && offset >= -a.Tolerance {
+				return true, nil
+			}
+			a.drop(q, causeClockUncertain)
 			continue
 		}
-		return q.ended || behind <= q.near || q.Len() > 1 || q.slots == 1
+		q.clock.noteTrusted()
+		if offset >= -a.Tolerance && (offset >= 0 || q.Len() == 1 || !a.nearer(q, at, q.At(1), offset)) {
+			return q.ended || offset >= -q.near || q.Len() > 1 || q.slots == 1, nil
+		}
+		a.drop(q, causeUnmatched)
 	}
-	return q.ended
+	return q.ended, nil
 }
 
-// send joins the leader's oldest frame with the first frame of each other queue that matches it.
+// nearer reports whether a frame is a better match than an earlier one, whose offset is negative.
+func (a *aligner) nearer(q *alignQueue, at captureTime, f *alignFrame, earlier time.Duration) bool {
+	offset, bound := q.clock.compare(at, f.at)
+	return bound <= a.Tolerance && offset < -earlier
+}
+
+// match returns the first frame of an input's queue, if it matches the leader's oldest.
+func (a *aligner) match(input int) (f *alignFrame, offset time.Duration) {
+	head, q := a.queues[0].At(0), &a.queues[input]
+	if input == 0 {
+		return head, 0
+	}
+	if q.Len() > 0 {
+		if offset, bound := q.clock.compare(head.at, q.At(0).at); bound <= a.Tolerance && offset <= a.Tolerance {
+			q.clock.matched = true
+			return q.At(0), offset
+		}
+	}
+	if !q.latest.own.IsZero() && q.clock.failures == 0 {
+		offset, _ = q.clock.compare(head.at, q.latest)
+		q.clock.noteMiss(a.env.Logger(), offset)
+	}
+	return nil, 0
+}
+
+// send joins the leader's oldest frame with its matches.
 func (a *aligner) send(ctx context.Context) error {
 	start := time.Now()
 	d, err := a.out.Claim(ctx)
@@ -195,29 +308,45 @@ func (a *aligner) send(ctx context.Context) error {
 		return err
 	}
 	a.stalled += time.Since(start)
-	head := a.queues[0].At(0)
-	d.Inherit(head.Frame)
-	metadata, flags, end := make([]byte, 0, pipeline.MaxMetadata), pipeline.Flags(0), 0
+	d.Inherit(a.queues[0].At(0).Frame)
+	d.ClearItems()
+	for i := range a.lengths {
+		a.lengths[i] = pipeline.Absent
+	}
+	var flags pipeline.Flags
 	for i := range a.queues {
-		q := &a.queues[i]
-		if q.Len() == 0 || q.At(0).at.Sub(head.at) > a.Tolerance {
-			metadata, flags = appendPart(metadata, partMissing, 0), flags|pipeline.Incomplete
+		f, offset := a.match(i)
+		if f == nil {
+			flags |= pipeline.Incomplete
 			continue
 		}
-		part, at := q.At(0), size.RoundUp(end, partAlignment)
-		d.Link(part.Frame)
-		data := part.Data()
-		end, part.used = at+data.Len(), true
-		metadata, flags = appendPart(metadata, uint32(data.Len()), part.at.Sub(head.at)), flags|part.Flags()
-		if err := a.copy(d.Data().Slice(at, end), data); err != nil {
+		if err := errors.Join(d.AddItem(f.Frame, i, offset), a.copyParts(d, &a.queues[i], f.Frame)); err != nil {
 			d.Discard()
 			return err
 		}
+		f.used, flags = true, flags|f.Flags()
 	}
 	d.SetFlags(flags)
-	_ = d.SetMetadata(metadata) // maxParts entries fit
 	a.drop(&a.queues[0], "")
-	return d.Send(end)
+	return d.SendParts(a.lengths...)
+}
+
+// copyParts copies an input's frame into the draft, and notes the lengths of its parts.
+func (a *aligner) copyParts(d pipeline.Draft, q *alignQueue, f pipeline.Frame) error {
+	for i := range max(len(q.parts), 1) {
+		part := pipeline.Part{Data: f.Data(), Present: true}
+		if len(q.parts) > 0 {
+			part = f.Part(q.parts[i].Name)
+		}
+		if !part.Present {
+			continue
+		}
+		a.lengths[q.firstPart+i] = part.Data.Len()
+		if err := a.copy(d.Part(a.outParts[q.firstPart+i].Name), part.Data); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // drop releases a queue's oldest frame, and counts it as dropped unless it was sent as a part.

@@ -2,29 +2,29 @@ package stages
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"maps"
-	"math"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// BatchKind is the [pipeline.Format.Kind] of the frames that [Batch] sends. The format keeps the input's attributes, and
-// its attribute "batch_of" holds the input's kind.
-const BatchKind = "batch"
-
 // Batch returns a processor that copies every n frames into one frame, which has a new outermost dimension and is in the
-// same memory. A batch has the sequence number, time, metadata and trace of its first frame, and the flags of all of them.
+// same memory. If the frames have parts, the batch has the same parts, and each gets the new dimension. A batch has the
+// identity, time, metadata and trace of its first frame, and the flags of all of them.
 //
-// A batch is sent early, with fewer frames and so fewer bytes, when the format changes or the input ends. If wait is not
-// 0, it is also sent when its first frame has waited that long. A frame that is shorter than its format is padded with
-// zeros, and its batch is flagged [pipeline.Incomplete] and [pipeline.Padded].
+// A batch is sent early, with fewer rows, when the format changes or the input ends. If wait is not 0, it is also sent
+// when its first frame has waited that long.
+//
+// A batch has a [pipeline.Item] for each of its frames, and [BatchPart] finds a frame's data and its number of rows.
+// Rows that a frame does not have, and absent parts, are filled with zeros. If a frame is short although its format has
+// no [pipeline.Format.VariableRows], the batch is flagged [pipeline.Incomplete] and [pipeline.Padded].
+//
+// A batch has no items if n is over [pipeline.MaxItems], or if they could need more than [pipeline.MaxSideData]. It then
+// gets those flags for any short frame, and frames with parts are refused.
 func Batch(n int, wait time.Duration) pipeline.Processor {
 	return stagekit.Processor("batch", batchStage{n, wait}.open)
 }
@@ -34,44 +34,21 @@ type batchStage struct {
 	wait time.Duration
 }
 
-func (s batchStage) format(in pipeline.Format) (pipeline.Format, error) {
-	if s.n < 1 || s.n > gpuring.MaxSlotSize/in.Size {
-		return in, fmt.Errorf("a batch of %d frames of %d bytes: it must hold at least one, and at most 1 GiB", s.n, in.Size)
-	}
-	if s.wait < 0 {
-		return in, fmt.Errorf("a wait of %s: it cannot be negative", s.wait)
-	}
-	out := in
-	out.Kind, out.Size, out.Shape = BatchKind, s.n*in.Size, slices.Concat([]int{s.n}, in.Shape)
-	out.Attrs = map[string]string{}
-	maps.Copy(out.Attrs, in.Attrs)
-	out.Attrs["batch_of"] = in.Kind
-	out.Rate.Den *= s.n
-	if in.Rate.Den > math.MaxInt/s.n {
-		out.Rate = pipeline.Rate{}
-	}
-	dense, step := make([]int, len(in.Shape)), max(in.Type.Size(), 1)
-	for i, n := range slices.Backward(in.Shape) {
-		dense[i], step = step, step*n
-	}
-	if in.Strides != nil {
-		out.Strides = slices.Concat([]int{in.Size}, in.Strides)
-	} else if step != in.Size {
-		out.Strides = slices.Concat([]int{in.Size}, dense)
-	}
-	return out, nil
-}
-
 func (s batchStage) open(env *pipeline.Env) (pipeline.Handler, error) {
 	in, err := stagekit.SoleInput(env)
+	switch {
+	case err != nil:
+		return nil, err
+	case s.wait < 0:
+		return nil, fmt.Errorf("a wait of %s: it cannot be negative", s.wait)
+	case env.Workers() > 1:
+		return nil, errors.New("it must see every frame, so it cannot have workers: leave out Node.Workers")
+	}
+	format, err := batchFormat(in.Format, s.n)
 	if err != nil {
 		return nil, err
 	}
-	format, err := s.format(in.Format)
-	if err != nil {
-		return nil, err
-	}
-	b := &batcher{batchStage: s, in: in}
+	b := &batcher{batchStage: s, in: in, hasItems: format.Items > 0, lengths: make([]int, len(format.Parts))}
 	if b.copier, err = newCopier(env, in.Memory); err != nil {
 		return nil, err
 	}
@@ -87,16 +64,19 @@ func (s batchStage) open(env *pipeline.Env) (pipeline.Handler, error) {
 type batcher struct {
 	batchStage
 	copier
-	in    pipeline.Input
-	out   *pipeline.Output
-	timer *time.Timer
+	in       pipeline.Input
+	out      *pipeline.Output
+	hasItems bool
+	timer    *time.Timer
 
-	mu    sync.Mutex
-	count int // frames in the draft; with 0 there is no draft
-	draft pipeline.Draft
-	flags pipeline.Flags
-	due   time.Time
-	zeros *gpu.Buffer // the source of padding on a GPU, allocated for the first short frame
+	mu      sync.Mutex
+	count   int // frames in the draft; with 0 there is no draft
+	draft   pipeline.Draft
+	flags   pipeline.Flags
+	first   time.Time // the capture time of the draft's first frame
+	due     time.Time
+	lengths []int       // of the parts of the batch being sent
+	zeros   *gpu.Buffer // the source of padding on a GPU, allocated for the first short frame
 }
 
 func (b *batcher) add(ctx context.Context, f pipeline.Frame) (err error) {
@@ -106,18 +86,14 @@ func (b *batcher) add(ctx context.Context, f pipeline.Frame) (err error) {
 		if b.draft, err = b.out.Claim(ctx); err != nil {
 			return err
 		}
-		b.flags = 0
+		b.draft.ClearItems()
+		b.flags, b.first = 0, f.Captured()
 		if b.wait > 0 {
 			b.due = time.Now().Add(b.wait)
 			b.timer.Reset(b.wait)
 		}
 	}
-	size, data := b.in.Format.Size, f.Data()
-	place := b.draft.Data().Slice(b.count*size, (b.count+1)*size)
-	if err = b.copy(place, data); err == nil && data.Len() < size {
-		err = b.pad(place.Slice(data.Len(), size))
-	}
-	if err != nil {
+	if err = b.append(f); err != nil {
 		if b.count == 0 {
 			b.draft.Discard()
 		}
@@ -125,15 +101,43 @@ func (b *batcher) add(ctx context.Context, f pipeline.Frame) (err error) {
 	}
 	b.count++
 	b.flags |= f.Flags()
-	b.draft.Link(f)
 	if b.count == b.n {
 		return b.send()
 	}
 	return nil
 }
 
-func (b *batcher) pad(rest gpu.Span) (err error) {
-	b.flags |= pipeline.Incomplete | pipeline.Padded
+func (b *batcher) append(f pipeline.Frame) (err error) {
+	parts := b.in.Format.Parts
+	if len(parts) == 0 {
+		err = b.place(b.draft.Data(), &b.in.Format, pipeline.Part{Data: f.Data(), Present: true})
+	}
+	for i := 0; i < len(parts) && err == nil; i++ {
+		err = b.place(b.draft.Part(parts[i].Name), &parts[i], f.Part(parts[i].Name))
+	}
+	switch {
+	case err != nil:
+		return err
+	case b.hasItems:
+		return b.draft.AddItem(f, b.count, f.Captured().Sub(b.first))
+	}
+	b.draft.Link(f)
+	return nil
+}
+
+// place copies a frame, or one of its parts, to the next row of the batch's array. It fills the rest of the row with zeros.
+func (b *batcher) place(array gpu.Span, format *pipeline.Format, part pipeline.Part) (err error) {
+	row, n := array.Slice(b.count*format.Size, (b.count+1)*format.Size), part.Data.Len()
+	if n > 0 {
+		err = b.copy(row, part.Data)
+	}
+	if err != nil || n == format.Size {
+		return err
+	}
+	if part.Present && !(b.hasItems && hasWholeRows(format, n)) {
+		b.flags |= pipeline.Incomplete | pipeline.Padded
+	}
+	rest := row.Slice(n, format.Size)
 	if !b.in.Memory.OnDevice() {
 		clear(rest.Bytes())
 		return nil
@@ -144,6 +148,17 @@ func (b *batcher) pad(rest gpu.Span) (err error) {
 		}
 	}
 	return b.copy(rest, b.zeros.Span().Slice(0, rest.Len()))
+}
+
+// hasWholeRows reports whether n bytes are a whole frame of a format whose rows may vary. The last row may have the
+// padding that its stride allows.
+func hasWholeRows(format *pipeline.Format, n int) bool {
+	if !format.VariableRows {
+		return false
+	}
+	rows := format.Rows(n)
+	whole, _ := format.RowBytes(rows)
+	return n == whole || format.Strides != nil && n <= rows*format.Strides[0]
 }
 
 // flush sends a partial batch. The timer passes onlyIfDue, because it may have fired for a batch that has since been sent.
@@ -164,7 +179,13 @@ func (b *batcher) send() error {
 	b.count = 0
 	b.timer.Stop()
 	b.draft.SetFlags(b.flags)
-	return b.draft.Send(n * b.in.Format.Size)
+	if len(b.lengths) == 0 {
+		return b.draft.Send(n * b.in.Format.Size)
+	}
+	for i := range b.lengths {
+		b.lengths[i] = n * b.in.Format.Parts[i].Size
+	}
+	return b.draft.SendParts(b.lengths...)
 }
 
 func (b *batcher) close() error {
@@ -175,37 +196,4 @@ func (b *batcher) close() error {
 		return b.zeros.Free()
 	}
 	return nil
-}
-
-// A copier copies a stage's input frames into its output slots. If any of them is on a GPU, it enqueues the copies on the
-// stage's CUDA stream. Otherwise it copies synchronously.
-type copier struct{ stream *gpu.Stream }
-
-func (c copier) copy(dst, src gpu.Span) error {
-	if c.stream == nil {
-		return gpu.Copy(dst, src)
-	}
-	return c.stream.Copy(dst, src)
-}
-
-func newCopier(env *pipeline.Env, memory gpu.Memory) (c copier, err error) {
-	onDevice := memory
-	for _, in := range env.Inputs() {
-		env.NoteCopy(in.Memory, memory)
-		if !onDevice.OnDevice() {
-			onDevice = in.Memory
-		}
-	}
-	if onDevice.OnDevice() {
-		c.stream, err = env.Stream(onDevice.Device())
-	}
-	return c, err
-}
-
-// startTimer returns a stopped timer. Each time that it fires, f runs on a goroutine of the stage, concurrently with the handler.
-func startTimer(env *pipeline.Env, f func(context.Context) error) *time.Timer {
-	timer := time.NewTimer(time.Hour)
-	timer.Stop()
-	stagekit.OnTick(env, timer.C, f)
-	return timer
 }

@@ -10,6 +10,9 @@ import (
 
 // Filter returns a processor that forwards, without copying, the frames for which keep returns true. It drops the others
 // as "filtered". keep is called for one frame at a time, after any GPU work on that frame has finished.
+//
+// With [pipeline.Node.Workers], keep is called for several frames at once, and in any order, so it must keep no state.
+// The frames still leave in order.
 func Filter(keep func(pipeline.Frame) bool) pipeline.Processor {
 	return stagekit.Processor("filter", func(env *pipeline.Env) (pipeline.Handler, error) {
 		in, err := stagekit.SoleInput(env)

@@ -23,3 +23,24 @@ func TestFilterPassesSomeAndCountsTheRest(t *testing.T) {
 	_, err := pipelinetest.Join(t.Context(), even, pipelinetest.Feed(pipeline.Format{}), pipelinetest.Feed(pipeline.Format{}))
 	refused(t, err, "filter: it takes one input")
 }
+
+// Each even frame's call waits for the next frame's, so the calls must overlap, and they end out of order.
+func TestFilterWithWorkersKeepsTheOrder(t *testing.T) {
+	in := pipelinetest.Feed(pipeline.Format{})
+	var decided []chan struct{}
+	for n := range 12 {
+		in.Frames, decided = append(in.Frames, pipelinetest.Frame{Data: []byte{byte(n)}, Sequence: uint64(n)}), append(decided, make(chan struct{}))
+	}
+	p, out := pipeline.New("test"), &pipelinetest.Recording{}
+	p.From(in).Then(stages.Filter(func(f pipeline.Frame) bool {
+		n := f.Sequence()
+		if n%2 == 0 {
+			<-decided[n+1]
+		}
+		close(decided[n])
+		return n%3 != 0
+	})).Workers(3).To(out)
+	if err := p.Run(t.Context()); err != nil || fmt.Sprint(out.Payloads(), p.Dropped()) != "[[1] [2] [4] [5] [7] [8] [10] [11]] map[filtered:4]" {
+		t.Errorf("got %v, dropped %v, %v", out.Payloads(), p.Dropped(), err)
+	}
+}

@@ -1,9 +1,10 @@
-// Align-sensors pairs each radar frame's detections with the camera frame that was captured nearest
-// to it. Both sensors are simulated. Use stages.Subscribe to receive real ones from other servers.
+// Align-sensors pairs each radar frame's detections with the picture that was captured nearest to it.
 //
-//	go run ./examples/align-sensors
+//	go run ./examples/align-sensors                          # two simulated sensors
+//	go run ./examples/align-sensors site.radar0 site.cam0    # two streams
 //
-// With no GPU, the radar's stages run on the host.
+// The streams may come from different hosts, and the camera may have its own clock, as one that sends RTP does. The
+// radar's detections are printed even while there is no camera.
 package main
 
 import (
@@ -14,62 +15,42 @@ import (
 	"os"
 	"time"
 
-	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/radar"
 	"github.com/penstock-go/penstock/stages/video"
 )
 
-// sensor makes a test pattern behave like a live sensor. It delays frame n until start + n×period, and sets that as its capture time.
-func sensor(start time.Time, period time.Duration) pipeline.ProcessorFunc {
-	return func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-		out, err := env.NewOutput(pipeline.OutputConfig{Format: env.Inputs()[0].Format})
-		return func(ctx context.Context, f pipeline.Frame) error {
-			captured := start.Add(time.Duration(f.Sequence()) * period)
-			time.Sleep(time.Until(captured))
-			d, err := out.Claim(ctx)
-			if err != nil {
-				return err
-			}
-			d.SetCaptured(captured)
-			return d.Send(copy(d.Data().Bytes(), f.Data().Bytes()))
-		}, err
-	}
-}
-
-func run(ctx context.Context, w io.Writer, deadline time.Duration) error {
-	p, start := pipeline.New("align-sensors"), time.Now()
-
-	// The camera stops before the radar does, so the last frames have no picture.
-	pictures := p.From(video.Pattern(video.Layout{Width: 640, Height: 360, Pixels: video.NV12}, video.Frames(25))).
-		Then(sensor(start, time.Second/30)).Named("camera")
-
-	chirps := p.From(radar.Pattern(radar.NewScene(radar.DefaultProfile()), radar.Frames(20))).
-		Then(sensor(start, time.Second/20)).Named("radar")
-	if _, err := gpu.Open(0); err == nil {
-		chirps = chirps.Then(stages.ToGPU(0))
-	}
-	detections := chirps.Then(radar.RangeDoppler()).Then(radar.CFAR(1e-9)).Then(stages.ToHost())
-
-	align := stages.Align(stages.AlignConfig{Tolerance: 20 * time.Millisecond, Deadline: deadline})
-	p.Join(align, detections, pictures).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-		found, _, _ := stages.Part(f, 0) // Align always includes the first input
-		fmt.Fprintf(w, "radar frame %2d: %d detections, ", f.Sequence(), len(radar.AppendDetections(nil, found.Bytes())))
-		if picture, captured, ok := stages.Part(f, 1); ok {
-			fmt.Fprintf(w, "a picture of %d bytes at %+d ms\n", picture.Len(), captured.Sub(f.Captured()).Milliseconds())
+func fuse(p *pipeline.Pipeline, chirps, pictures *pipeline.Node, w io.Writer) {
+	detections := chirps.Then(radar.RangeDoppler()).Then(radar.CFAR(1e-9))
+	align := stages.Align(stages.AlignConfig{Tolerance: 20 * time.Millisecond, Deadline: 200 * time.Millisecond})
+	fused := p.Join(align, detections.Named("detections"), pictures.Named("picture"))
+	fused.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+		fmt.Fprintf(w, "radar frame %2d: %d detections, ", f.Sequence(), f.Part("detections").Rows)
+		if picture := f.Part("picture"); picture.Present {
+			item := f.Items()[1] // there is one for each input that has a match
+			fmt.Fprintf(w, "picture %d of %d bytes at %+d ms\n", item.Sequence, picture.Data.Len(), item.Offset.Milliseconds())
 		} else {
 			fmt.Fprintln(w, "no picture")
 		}
 		return nil
 	}))
-	err := p.Run(ctx)
-	fmt.Fprintln(w, "pictures that matched nothing:", p.Dropped()["unmatched"])
-	return err
 }
 
 func main() {
-	if err := run(context.Background(), os.Stdout, 200*time.Millisecond); err != nil {
+	p := pipeline.New("align-sensors")
+	if len(os.Args) == 3 {
+		nc, err := stages.Connect("")
+		if err != nil {
+			log.Fatal(err)
+		}
+		fuse(p, p.From(stages.Subscribe(nc, os.Args[1])), p.From(stages.Subscribe(nc, os.Args[2])), os.Stdout)
+	} else {
+		chirps := radar.Pattern(radar.NewScene(radar.DefaultProfile()), radar.Frames(20))
+		pictures := video.Pattern(video.Layout{Width: 640, Height: 360, Pixels: video.NV12}, video.Frames(25))
+		fuse(p, p.From(chirps).Pace(20), p.From(pictures).Pace(30), os.Stdout)
+	}
+	if err := p.Run(context.Background()); err != nil {
 		log.Fatal(err)
 	}
 }
