@@ -116,6 +116,23 @@ func TestJoin(t *testing.T) {
 	}
 }
 
+func TestTime(t *testing.T) {
+	layout, err := video.ParseLayout("16x16:nv12")
+	testenv.NoError(t, err)
+	together(t, func() error {
+		if err := time0(); err != nil {
+			return err
+		}
+		return snippetVars[0].(*pipeline.Pipeline).Run(ctx)
+	}, publish("site.radar0", threeTargets()), publish("site.cam0", video.Pattern(layout, video.Frames(2))))
+	if sent := snippetVars[1].(*pipeline.Node).Upstream()[0].Stats().Frames; sent != 2 {
+		t.Errorf("%d radar frames were joined", sent)
+	}
+	if out, err := pipelinetest.Run(t.Context(), threeTargets(), pipeline.ProcessorFunc(openAges)); err != nil || len(out.Frames) != 2 {
+		t.Errorf("%d frames: %v", len(out.Frames), err)
+	}
+}
+
 func TestCheckDirect(t *testing.T) {
 	cudatest.Install(t)
 	ctx, device = t.Context(), verbstest.Install(t, verbstest.NewNIC("mlx5_0", "192.0.2.1")).AttachGPU(t, verbstest.GPUOptions{})
