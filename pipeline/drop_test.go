@@ -186,7 +186,7 @@ func TestLossesTravelWithTheFrames(t *testing.T) {
 		return nil
 	}))
 	run(t, p)
-	if got := fmt.Sprint(seen, node.Stats().Lost, " ", outcome(node)); got != "[[0 0 0] [2 0 0] [2 3 0] [2 3 4]] [2 3 5] {4 4 map[]}" {
+	if got := fmt.Sprint(seen, node.Stats().Lost, " ", outcome(node)); got != "[[0 0 0 0] [2 0 0 0] [2 3 0 0] [2 3 4 0]] [2 3 5 0] {4 4 map[]}" {
 		t.Error(got)
 	}
 }

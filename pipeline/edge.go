@@ -31,8 +31,9 @@ type edge struct {
 	// counts says that a source's frames count as delivered, and OutputConfig.OnTake is called, on this edge.
 	counts bool
 
-	given, kept via          // for the handler's handles, and for those that the stage has retained
-	retained    atomic.Int32 // see slots_held.go
+	given, kept via           // for the handler's handles, and for those that the stage has retained
+	retained    atomic.Int32  // see slots_held.go
+	stale       atomic.Uint32 // see LostStale
 
 	// The rest is for a lossy edge.
 	queued int          // frames in the inbox, under its lock

@@ -44,15 +44,16 @@ func (d Draft) SetArrival(at int64, skew ClockSkew, spans *tracing.Trace) {
 // Recorder returns the pipeline's recorder of traces. It is nil without [WithTracerProvider].
 func (e *Env) Recorder() *tracing.Recorder { return e.stage.pipeline.recorder }
 
-// Losses counts the frames that a source lost before it could send them. The counts wrap around, so only the
+// Losses counts the frames that are missing from what a source should have sent. The counts wrap around, so only the
 // difference between two readings has a meaning.
-type Losses [3]uint32
+type Losses [4]uint32
 
 // The indexes of [Losses].
 const (
 	LostOverrun    = iota // dropped as [SourceOverrun]
 	LostIncomplete        // dropped as "incomplete"
 	LostOther             // dropped for any other cause that is not [tracing.Intended], or reported by [Env.NoteGap]
+	LostStale             // dropped as [Stale] by the stages that have since made this frame from the source's
 )
 
 // NoteGap tells the later stages that n frames were lost before they reached this source. Unlike [Env.Drop], it does

@@ -289,6 +289,7 @@ func (s *stage) handle(f Frame) {
 	case len(s.envs) == 0:
 		s.early = append(s.early, f)
 	case s.stale(f):
+		f.via.edge.stale.Add(1)
 		s.dropUnhandled(f, Stale)
 	default:
 		s.begin(f)

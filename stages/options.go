@@ -139,7 +139,8 @@ func OnGPU(index int) SubscribeOption {
 	})
 }
 
-// Slots sets the number of slots in the consumer's ring, up to 4096. The consumer can hold that many frames at once.
+// Slots sets the number of slots in the consumer's ring, up to 4096. The consumer can hold that many frames at once,
+// and none of its newest n frames is dropped as stale.
 func Slots(n int) SubscribeOption {
 	return subscribeOption(func(s *settings) { s.Slots = checked(s, config.Slots, n) })
 }
@@ -149,7 +150,8 @@ func Slots(n int) SubscribeOption {
 func Lossless() SubscribeOption { return subscribeOption(func(s *settings) { s.Policy = "lossless" }) }
 
 // Drop makes the producer skip a frame for which this consumer has no free slot, so this consumer never slows the
-// producer or other consumers. It is the default for a live source.
+// producer or other consumers. It is the default for a live source. If the source is live, a stage that falls behind
+// also skips the frames that have queued for over a quarter of a second: see [pipeline.Freshness].
 func Drop() SubscribeOption { return subscribeOption(func(s *settings) { s.Policy = "drop" }) }
 
 // Latest is [Drop] for a consumer that wants only the newest frame. Its pipeline gets one frame at a time. While the

@@ -15,6 +15,7 @@ const (
 	SourceLost                 // the source lost it in another way
 	Filtered                   // one of the consumer's stages left it out on purpose
 	Abandoned                  // one of the consumer's stages could not handle it
+	Stale                      // one of the consumer's stages was behind, and the frame had become too old
 	causes
 
 	producerCauses = Filtered
@@ -22,7 +23,7 @@ const (
 
 func (c Cause) String() string {
 	return [causes]string{"no_credit", "link_busy", "link_down", "unsent", "superseded",
-		"source_overrun", "incomplete", "source_lost", "filtered", "abandoned"}[c]
+		"source_overrun", "incomplete", "source_lost", "filtered", "abandoned", "stale"}[c]
 }
 
 // Drops counts frames by Cause.

@@ -20,6 +20,19 @@ func (p *Producer[F]) hasRoom(m *member[F]) bool {
 	return m.queue.Len() < share && (m.group.policy != Latest || m.assigned()-m.received < latestWindow)
 }
 
+// lagsBehindGroup reports whether another member could take the frame, and has at least two fewer that it is not done
+// with. A slow member with a deep ring would otherwise take its full turn, and then drop frames as stale that the
+// others had time for. The slack of one lets a member keep its last frame while it waits for the next.
+func (p *Producer[F]) lagsBehindGroup(m *member[F]) bool {
+	unfinished := func(m *member[F]) uint64 { return m.assigned() - min(m.summary.Released, m.assigned()) }
+	for _, other := range m.group.members {
+		if other != m && unfinished(other)+1 < unfinished(m) && other.hasCredit(p.ring) && p.hasRoom(other) {
+			return true
+		}
+	}
+	return false
+}
+
 // offerLossy dispatches a frame, queues it in place of an older one, or drops it.
 func (p *Producer[F]) offerLossy(g *group[F], f *frame[F]) {
 	budget, share := p.lossyLimits(p.lossy)

@@ -14,9 +14,9 @@ const (
 
 // A Summary is what a consumer tells its producer about itself.
 type Summary struct {
-	// Released counts the frames that the consumer is done with. The next three count those of them that it dropped.
-	Released                        uint64
-	Superseded, Filtered, Abandoned uint64
+	// Released counts the frames that the consumer is done with. The next four count those of them that it dropped.
+	Released                               uint64
+	Superseded, Filtered, Abandoned, Stale uint64
 
 	Bytes   uint64        // delivered
 	Elapsed time.Duration // from the first frame to the last
@@ -44,7 +44,7 @@ type credit struct {
 }
 
 const (
-	creditHeader = 104
+	creditHeader = 112
 	runSize      = 4
 )
 
@@ -52,7 +52,7 @@ func (c *credit) appendHeader(b []byte) []byte {
 	s := &c.summary
 	b = le.AppendUint32(append(b, typeCredit, c.flags, 0, 0), s.ClockError)
 	for _, v := range [...]uint64{c.connection, c.serial, c.received, s.Released, s.Superseded, s.Filtered, s.Abandoned,
-		s.Bytes, uint64(s.Elapsed), uint64(s.P50), uint64(s.P99), uint64(s.Max)} {
+		s.Bytes, uint64(s.Elapsed), uint64(s.P50), uint64(s.P99), uint64(s.Max), s.Stale} {
 		b = le.AppendUint64(b, v)
 	}
 	return b
@@ -66,7 +66,8 @@ func (c *credit) decode(b []byte) error {
 	c.flags, c.connection, c.serial, c.received, c.runs = b[1], word(0), word(1), word(2), b[creditHeader:]
 	c.summary = Summary{
 		Released: word(3), Superseded: word(4), Filtered: word(5), Abandoned: word(6), Bytes: word(7), Elapsed: time.Duration(word(8)),
-		P50: time.Duration(word(9)), P99: time.Duration(word(10)), Max: time.Duration(word(11)), ClockError: le.Uint32(b[4:]),
+		P50: time.Duration(word(9)), P99: time.Duration(word(10)), Max: time.Duration(word(11)), Stale: word(12),
+		ClockError: le.Uint32(b[4:]),
 	}
 	return nil
 }

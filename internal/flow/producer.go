@@ -144,7 +144,7 @@ func (p *Producer[F]) Offer(handle F, d *Descriptor) {
 func (p *Producer[F]) dispatch(g *group[F]) {
 	for passed := 0; g.waiting.Len() > 0 && passed < len(g.members); {
 		m := g.nextMember()
-		if !m.hasCredit(p.ring) || m.lossy() && !p.hasRoom(m) {
+		if !m.hasCredit(p.ring) || m.lossy() && (!p.hasRoom(m) || p.lagsBehindGroup(m)) {
 			passed++
 			continue
 		}

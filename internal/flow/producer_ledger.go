@@ -110,6 +110,7 @@ func (m *member[F]) counts() Counts {
 	}
 	discard(Superseded, m.summary.Superseded)
 	discard(Filtered, m.summary.Filtered)
+	discard(Stale, m.summary.Stale)
 	discard(Abandoned, m.summary.Abandoned)
 	if m.outcome == Evicted {
 		c.Unconfirmed, c.UnderWay = m.taken-released, 0

@@ -146,7 +146,7 @@ func sourceDrops(d Drops) SourceLosses { return SourceLosses(d[SourceOverrun : S
 func (s *simSubscription) beforeStages(a Account) Account {
 	w, own := s.c.w, s.flow.Summary
 	final := a.Outcome == Ended || a.Outcome == ConsumerFailed
-	for i, want := range [...]uint64{own.Filtered, own.Abandoned} {
+	for i, want := range [...]uint64{own.Filtered, own.Abandoned, own.Stale} {
 		cause := Filtered + Cause(i)
 		if n := a.Dropped[cause]; n > want || final && n != want {
 			w.fail("the counts disagree: subscription %d's stages dropped %+v, and its account is %+v", s.id, own, a)

@@ -146,7 +146,7 @@ func (s *simSubscription) hold(ring simRing, slot int, sequence uint64) {
 			s.handled |= 1 << sequence
 			summary.Released++
 			if w.chance(w.stageDrops) {
-				*pick(w, &summary.Filtered, &summary.Abandoned)++
+				*pick(w, &summary.Filtered, &summary.Abandoned, &summary.Stale)++
 			}
 		}
 		if s.released == nil && &ring[0] == &s.ring[0] {

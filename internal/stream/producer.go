@@ -179,7 +179,8 @@ func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Fr
 func (p *Producer) lostUpTo(totals pipeline.Losses) (lost flow.SourceLosses) {
 	for i, n := range totals {
 		if more := int32(n - p.losses[i]); more > 0 { // a stage may send an older frame again
-			lost[i], p.losses[i] = uint64(more), n
+			lost[min(i, pipeline.LostOther)] += uint64(more) // to the consumers, a stale frame is one more that the source lost
+			p.losses[i] = n
 		}
 	}
 	return lost

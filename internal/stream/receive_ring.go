@@ -18,26 +18,6 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A consumer that records a live stream gets a ring that covers a stall of recordFor, but of at most recordBytes.
-// If the format states no rate, the ring has a quarter of recordBytes.
-const (
-	recordFor   = 5 * time.Second
-	recordBytes = 1 << 30
-)
-
-// Frames may be tiny and their side data large, so that limits a ring's depth too. A ring of the default depth has room for
-// about defaultSideData bytes of it, or recordSideData if it records. No ring has more than maxSideData.
-const (
-	defaultSideData = 16 << 20
-	recordSideData  = 128 << 20
-	maxSideData     = 512 << 20
-)
-
-func tooMuchSideData(slots, each int) error {
-	return fmt.Errorf("a ring of %d slots, each with %s of metadata and items, is over the limit of %s: use at most %d slots",
-		slots, size.String(each), size.String(maxSideData), maxSideData/each)
-}
-
 // A receiveRing is the ring that a subscription receives into. It claims each slot as it becomes free, offers it to
 // the protocol, and sends it into the pipeline once a frame has arrived in it.
 type receiveRing struct {
@@ -59,6 +39,7 @@ type receiveRing struct {
 	// Under the subscription's lock, except that a slot's entry belongs to its frame from arrival until release.
 	slots   []ringSlot
 	claimed int
+	handled uint64 // the subscription's frames that have been through every stage; only if reportsLoad
 }
 
 type ringSlot struct {
@@ -81,27 +62,6 @@ const (
 	slotClaimed
 	slotSent
 )
-
-// ringLayout chooses the depth of a ring.
-func (s *subscription) ringLayout(offer *control.Offer) (gpuring.Layout, error) {
-	config := &s.consumer.config
-	layout, err := gpuring.NewLayout(config.Slots, offer.SlotBytes)
-	switch {
-	case err != nil:
-		return layout, err
-	case config.Slots*offer.SideDataBytes > maxSideData:
-		return layout, tooMuchSideData(config.Slots, offer.SideDataBytes)
-	case config.Slots != 0:
-		return layout, nil
-	case !config.KeepAll || !offer.Live:
-		return gpuring.NewLayout(min(layout.Slots, max(defaultSideData/offer.SideDataBytes, 8)), offer.SlotBytes)
-	}
-	slots := recordBytes / 4 / layout.Stride
-	if rate := offer.Format.Rate; rate.Num > 0 && rate.Den > 0 {
-		slots = int(min(recordFor.Seconds()*float64(rate.Num)/float64(rate.Den), float64(recordBytes/layout.Stride)))
-	}
-	return gpuring.NewLayout(min(max(slots, layout.Slots), gpuring.MaxSlots, recordSideData/offer.SideDataBytes), offer.SlotBytes)
-}
 
 // allocate allocates the ring's memory, and wraps it for the pipeline.
 func (r *receiveRing) allocate(memory gpu.Memory, shared bool) (ring *gpuring.Ring, err error) {
@@ -149,6 +109,7 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 		return err
 	}
 	output := pipeline.OutputConfig{Format: first.Format, Ring: ring, SideDataSize: offer.SideDataBytes, Live: offer.Live, OnTake: r.taken}
+	output.Freshness = s.freshness(offer)
 	if r.output, err = c.env.NewOutput(output); err != nil {
 		return err
 	}
@@ -158,7 +119,7 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	if old == nil {
 		s.before = c.env.Stats()
 	}
-	s.ring, s.format = r, first
+	s.ring, s.format, r.handled = r, first, s.sent
 	s.flow.NewRing(layout.Slots, offer.Slots)
 	s.flow.Summary.Released = s.flow.Received() // the stages have reopened, so they have handled the old ring's frames
 	r.offerSlots(nil)
@@ -205,6 +166,16 @@ func (r *receiveRing) wanted() bool {
 	return r.sub.limit == 0 || r.sub.sent+uint64(r.claimed) < r.sub.limit
 }
 
+// reportsLoad reports whether a slot is offered again only when its frame has been through every stage. The producer
+// gives a lossy group's frames to the members with fewest unfinished, and a stage that copies frames would hide those.
+func (r *receiveRing) reportsLoad() bool {
+	return r.sub.policy == flow.Drop && r.sub.consumer.config.Group != ""
+}
+
+func (r *receiveRing) mayOffer() bool {
+	return r.wanted() && (!r.reportsLoad() || uint64(r.claimed)+r.sub.sent-r.handled < uint64(len(r.slots)))
+}
+
 // offerSlots gives the protocol the draft first, if that is not nil, and every other free slot. The caller holds the
 // subscription's lock.
 func (r *receiveRing) offerSlots(first *pipeline.Draft) {
@@ -212,7 +183,7 @@ func (r *receiveRing) offerSlots(first *pipeline.Draft) {
 	now := s.consumer.now()
 	released.Lock()
 	defer released.Unlock()
-	for ; first != nil || r.wanted(); first = nil {
+	for ; first != nil || r.mayOffer(); first = nil {
 		var d pipeline.Draft
 		if first != nil {
 			d = *first
@@ -246,6 +217,12 @@ func (r *receiveRing) claimLoop(ctx context.Context) {
 			return
 		}
 		s.mu.Lock()
+		if sent := s.sent; r.reportsLoad() {
+			s.mu.Unlock()
+			_ = r.output.Flush(ctx) // if ctx has ended, so does the next claim
+			s.mu.Lock()
+			r.handled = sent
+		}
 		r.offerSlots(&d)
 		s.wakeIfDue()
 	}

@@ -168,7 +168,7 @@ func (s *subscription) finish() {
 	defer s.mu.Unlock()
 	s.summarize(s.consumer.now())
 	if summary := &s.flow.Summary; cancelled { // the frames that are still queued will never be handled
-		summary.Abandoned = s.sent - min(s.consumer.env.Stats().Frames-s.before.Frames+summary.Filtered, s.sent)
+		summary.Abandoned = s.sent - min(s.consumer.env.Stats().Frames-s.before.Frames+summary.Filtered+summary.Stale, s.sent)
 	}
 	if failed {
 		s.flow.Fail()
@@ -183,13 +183,15 @@ func (s *subscription) summarize(now time.Duration) {
 	s.summarized = now
 	summary, stats := &s.flow.Summary, s.consumer.env.Stats()
 	summary.Bytes = stats.Bytes - min(s.before.Bytes, stats.Bytes)
-	summary.Superseded, summary.Filtered, summary.Abandoned = s.superseded, 0, 0
+	summary.Superseded, summary.Filtered, summary.Abandoned, summary.Stale = s.superseded, 0, 0, 0
 	for cause, n := range stats.DroppedLater {
 		switch n -= s.before.DroppedLater[cause]; {
 		case cause == flow.Superseded.String():
 			summary.Superseded += n
 		case cause == flow.Abandoned.String():
 			summary.Abandoned += n
+		case cause == flow.Stale.String():
+			summary.Stale += n
 		default: // a stage dropped them on purpose
 			summary.Filtered += n
 		}
