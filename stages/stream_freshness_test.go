@@ -62,13 +62,11 @@ func TestASlowConsumerOfALiveStreamSkipsItsBacklog(t *testing.T) {
 			var queued, got []uint64
 			publisher := proctest.Publish(t, s.nc, "s", stages.WaitFor(1))
 			source := liveWhile(func(sent int) bool {
-				if time.Sleep(2 * time.Millisecond); passed.Load() <= backlog+1 && (c.kept < backlog || sent <= backlog+1) {
-					return true
+				time.Sleep(2 * time.Millisecond)
+				if c.kept == backlog {
+					return sent <= backlog+1
 				}
-				proctest.Eventually(t, "the producer to hear of the stale frames", func() bool {
-					return publisher.Report().Consumers[0].Dropped["stale"] >= uint64(backlog-c.kept)
-				})
-				return false
+				return passed.Load() <= backlog+1 || publisher.Report().Consumers[0].Dropped["stale"] == 0 // until the producer has heard
 			})
 			producer := s.start(func(p *pipeline.Pipeline) { p.From(source).To(publisher) })
 			subscriber := proctest.Subscribe(t, s.nc, "s", c.options...)
