@@ -200,7 +200,7 @@ func (a *aligner) update(ctx context.Context, ended []alignQueue) error {
 	return a.advance(ctx)
 }
 
-// finish sends the frames that are waiting. A run in which an input's times could never be compared is a failure.
+// finish sends the frames that are waiting.
 func (a *aligner) finish(ctx context.Context, end pipeline.End) error {
 	if err := a.update(ctx, a.queues); err != nil || end.Reopening {
 		return err
@@ -208,8 +208,8 @@ func (a *aligner) finish(ctx context.Context, end pipeline.End) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, q := range a.queues[1:] {
-		if !q.clock.trusted && q.clock.failures > 0 {
-			return q.clock.refusal(a)
+		if err := q.clock.finish(a); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -256,7 +256,7 @@ func (a *aligner) seekNearest(q *alignQueue, at captureTime) (final bool, err er
 	for q.Len() > 0 {
 		offset, bound := q.clock.compare(at, q.At(0).at)
 		if bound > a.Tolerance {
-			if err := q.clock.noteUncertain(a, bound); err != nil {
+			if err := q.clock.noteUncertain(a, at, q.At(0).at, bound); err != nil {
 				return false, err
 			}
 			// If the leader's time is the less certain, a later frame of the leader may yet match this one.
@@ -293,7 +293,7 @@ func (a *aligner) match(input int) (f *alignFrame, offset time.Duration) {
 			return q.At(0), offset
 		}
 	}
-	if !q.latest.own.IsZero() && q.clock.failures == 0 {
+	if !q.latest.own.IsZero() && !q.clock.uncertain {
 		offset, _ = q.clock.compare(head.at, q.latest)
 		q.clock.noteMiss(a.env.Logger(), offset)
 	}

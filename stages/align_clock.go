@@ -8,8 +8,8 @@ import (
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// An input is refused if its times cannot be compared with the leader's for this long from the start, and this many
-// times. It takes both, so that neither a stalled host nor a fast stream is refused while its clock is being measured.
+// An input is refused if its times cannot be compared with the leader's for this long from the start, and for this many
+// frames. It takes both, so that neither a slow stream nor a fast one is refused while its clock is being measured.
 const (
 	refuseAfter = 5 * time.Second
 	refuseCount = 30
@@ -52,11 +52,16 @@ type inputClock struct {
 	converter *pipeline.ClockConverter // nil if no comparison needs it
 	shared    bool                     // with the leader, by sharedClock
 
-	trusted  bool          // a comparison has been within the tolerance
-	failures int           // comparisons that were not, since the last that was
-	since    time.Time     // the first of those
-	least    time.Duration // their least bound
-	warned   time.Time
+	trusted   bool          // a comparison has been within the tolerance
+	uncertain bool          // the last one was not
+	since     time.Time     // when that began
+	least     time.Duration // the least bound since then
+	warned    time.Time
+	// blamed counts the frames that were the less certain of such a pair: first the leader's, then this input's.
+	blamed [2]struct {
+		frames int
+		last   time.Time
+	}
 
 	matched bool
 	misses  int
@@ -109,24 +114,47 @@ func (c *inputClock) compare(lead, other captureTime) (offset, bound time.Durati
 	return other.converted.Sub(lead.converted), lead.bound + min(other.bound, pipeline.NoBound-lead.bound)
 }
 
-func (c *inputClock) noteTrusted() { c.trusted, c.failures = true, 0 }
+func (c *inputClock) noteTrusted() { c.trusted, c.uncertain = true, false }
 
 // noteUncertain counts a comparison whose bound was over the tolerance. An input that has been trusted is never
 // refused, because a busy host or network may loosen the bound for a while.
-func (c *inputClock) noteUncertain(a *aligner, bound time.Duration) error {
+func (c *inputClock) noteUncertain(a *aligner, lead, other captureTime, bound time.Duration) error {
 	now := time.Now()
-	if c.failures++; c.failures == 1 {
-		c.since, c.least = now, bound
+	if !c.uncertain {
+		c.uncertain, c.since, c.least = true, now, bound
 	}
 	c.least = min(c.least, bound)
+	blamed, frame := &c.blamed[1], other
+	if lead.bound > other.bound {
+		blamed, frame = &c.blamed[0], lead
+	}
+	if !frame.own.Equal(blamed.last) {
+		blamed.frames, blamed.last = blamed.frames+1, frame.own
+	}
 	switch lasted := now.Sub(c.since); {
-	case !c.trusted && c.failures >= refuseCount && lasted >= refuseAfter:
+	case !c.trusted && blamed.frames >= refuseCount && lasted >= refuseAfter:
 		return c.refusal(a)
 	case c.trusted && lasted >= time.Second && now.Sub(c.warned) >= time.Minute:
 		c.warned = now
-		a.env.Logger().Warn("frames are not being matched", "stage", a.env.Node().Name(), "why", c.refusal(a))
+		c.warn(a)
 	}
 	return nil
+}
+
+// finish refuses an input that was never trusted, unless the run was too short to measure its clock.
+func (c *inputClock) finish(a *aligner) error {
+	switch {
+	case c.trusted || !c.uncertain:
+	case c.least == pipeline.NoBound && max(c.blamed[0].frames, c.blamed[1].frames) < refuseCount:
+		c.warn(a)
+	default:
+		return c.refusal(a)
+	}
+	return nil
+}
+
+func (c *inputClock) warn(a *aligner) {
+	a.env.Logger().Warn("frames are not being matched", "stage", a.env.Node().Name(), "why", c.refusal(a))
 }
 
 func (c *inputClock) refusal(a *aligner) error {

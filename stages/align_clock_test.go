@@ -29,6 +29,7 @@ type farSensor struct {
 	bound, looseBound time.Duration
 	loose             [2]int
 	frames            int // if not 500
+	every             int // if not 0, it sends only each so many frames
 	newFormatAt       int
 }
 
@@ -46,12 +47,16 @@ func (s farSensor) Produce(ctx context.Context, env *pipeline.Env) error {
 				return err
 			}
 		}
+		if n%cmp.Or(s.every, 1) != 0 {
+			continue
+		}
 		captured := start.Add(time.Duration(n) * 40 * time.Millisecond)
 		time.Sleep(time.Until(captured.Add(s.latency + time.Duration(random.Int64N(1e6)))))
 		d, err := out.Claim(ctx)
 		if err != nil {
 			return err
 		}
+		d.SetSequence(uint64(n))
 		d.SetCaptured(captured.Add(s.ahead))
 		if s.host != 0 {
 			bound := s.bound
@@ -99,10 +104,12 @@ func TestAlignAcrossClocks(t *testing.T) {
 		"TAI and realtime":         {other: farSensor{format: tai, ahead: 32 * time.Second}, config: stages.AlignConfig{Synchronized: true}}, // in 2000
 		"a shared device clock":    {lead: farSensor{format: device}, other: farSensor{format: device, latency: 30 * ms}, config: stages.AlignConfig{SharedDeviceClock: true}},
 
-		"a device follows":   {other: farSensor{format: device, ahead: -1e17, host: 2, hostAhead: time.Second, bound: ms}, config: usual, missed: 15},
-		"a device leads":     {lead: farSensor{format: device, ahead: 1e17}, config: usual, missed: 15},
-		"two devices":        {lead: farSensor{format: device, ahead: 1e17}, other: farSensor{format: device}, config: usual, missed: 25},
-		"a change of format": {lead: farSensor{newFormatAt: 250}, other: farSensor{format: device}, config: usual, missed: 15},
+		"a device follows":       {other: farSensor{format: device, ahead: -1e17, host: 2, hostAhead: time.Second, bound: ms}, config: usual, missed: 15},
+		"a device leads":         {lead: farSensor{format: device, ahead: 1e17}, config: usual, missed: 15},
+		"a slow device leads":    {lead: farSensor{format: device, every: 25}, config: usual, missed: 10},
+		"a device ends too soon": {other: farSensor{format: device, frames: 3}, config: usual, missed: 500, log: "could not be measured"},
+		"two devices":            {lead: farSensor{format: device, ahead: 1e17}, other: farSensor{format: device}, config: usual, missed: 25},
+		"a change of format":     {lead: farSensor{newFormatAt: 250}, other: farSensor{format: device}, config: usual, missed: 15},
 		"a stated latency": {
 			other: farSensor{format: device, latency: 45 * ms}, missed: 15,
 			config: stages.AlignConfig{Tolerance: 10 * ms, Latency: map[string]time.Duration{"other": 45 * ms}},
@@ -138,7 +145,7 @@ func TestAlignAcrossClocks(t *testing.T) {
 					if refused(t, err, c.refusal); missed != sent {
 						t.Errorf("%d frames were paired", sent-missed)
 					}
-				} else if err != nil || sent != 500 {
+				} else if err != nil || sent != 500/cmp.Or(c.lead.every, 1) {
 					t.Errorf("%d frames: %v", sent, err)
 				}
 				if dropped := p.Dropped(); missed > c.missed || c.other.looseBound != 0 && dropped["clock_uncertain"] != uint64(c.missed) {

@@ -134,7 +134,7 @@ func (b *batcher) place(array gpu.Span, format *pipeline.Format, part pipeline.P
 	if err != nil || n == format.Size {
 		return err
 	}
-	if part.Present && !(b.hasItems && hasWholeRows(format, n)) {
+	if part.Present && (!b.hasItems || !hasWholeRows(format, n)) {
 		b.flags |= pipeline.Incomplete | pipeline.Padded
 	}
 	rest := row.Slice(n, format.Size)

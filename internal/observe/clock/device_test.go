@@ -70,7 +70,7 @@ func (s *sensor) run(t *testing.T, seed uint64, d time.Duration) time.Duration {
 }
 
 func TestADevicesTrueTimeIsWithinTheBound(t *testing.T) {
-	for jitter, limit := range map[string]time.Duration{"none": 500, "exponential": 6000, "uniform": 30000, "two queues": 4000, "heavy tail": 1500} {
+	for jitter, limit := range map[string]int64{"none": 500, "exponential": 6000, "uniform": 30000, "two queues": 4000, "heavy tail": 1500} {
 		t.Run(jitter, func(t *testing.T) {
 			for seed := range uint64(30) {
 				s := newSensor(seed, jitter)
@@ -79,7 +79,7 @@ func TestADevicesTrueTimeIsWithinTheBound(t *testing.T) {
 					s.run(t, seed, 5*time.Second)
 					s.stalledUntil = s.now + s.Int64N(3000*ms)
 				}
-				if median := s.run(t, seed, 30*time.Second); median > limit*time.Microsecond {
+				if median := s.run(t, seed, 30*time.Second); median.Microseconds() > limit {
 					t.Errorf("seed %d: the median bound is %s", seed, median)
 				}
 			}

@@ -13,8 +13,8 @@ func readKernel() (k Kernel) {
 		return k
 	}
 	// The kernel counts leap seconds from 0 if nothing sets the offset, so a small one is not the offset.
-	if ahead := time.Duration(t.Tai); ahead >= leapSeconds[0].ahead-1 {
-		k.TAI = ahead * time.Second
+	if ahead := time.Duration(t.Tai) * time.Second; ahead >= leapSeconds[0].ahead-time.Second {
+		k.TAI = ahead
 	}
 	// Some daemons set only one of the two errors, and leave the other at its maximum.
 	k.Synchronized, k.Error = state != unix.TIME_ERROR, time.Duration(min(t.Esterror, t.Maxerror))*time.Microsecond

@@ -8,13 +8,18 @@ var leapSeconds = []struct {
 	month time.Month
 	ahead time.Duration
 }{
-	{2017, 1, 37}, {2015, 7, 36}, {2012, 7, 35}, {2009, 1, 34}, {2006, 1, 33}, {1999, 1, 32},
+	{2017, 1, 37 * time.Second},
+	{2015, 7, 36 * time.Second},
+	{2012, 7, 35 * time.Second},
+	{2009, 1, 34 * time.Second},
+	{2006, 1, 33 * time.Second},
+	{1999, 1, 32 * time.Second},
 }
 
 // TAIToUTC converts by the table of leap seconds. For a time before 1999 it returns the time itself, and false.
 func TAIToUTC(tai time.Time) (time.Time, bool) {
 	for _, leap := range leapSeconds {
-		if utc := tai.Add(-leap.ahead * time.Second); !utc.Before(time.Date(leap.year, leap.month, 1, 0, 0, 0, 0, time.UTC)) {
+		if utc := tai.Add(-leap.ahead); !utc.Before(time.Date(leap.year, leap.month, 1, 0, 0, 0, 0, time.UTC)) {
 			return utc, true
 		}
 	}
