@@ -101,18 +101,25 @@ func TestKernel(t *testing.T) {
 	}
 }
 
-func TestJoin(t *testing.T) {
-	layout, err := video.ParseLayout("16x16:nv12")
-	testenv.NoError(t, err)
-	var fused pipelinetest.Recording
-	together(t, func() error {
-		if err := pipelines4(); err != nil {
-			return err
-		}
-		return snippetVars[0].(*pipeline.Pipeline).Run(ctx)
-	}, publish("site.radar0", threeTargets()), publish("site.cam0", video.Pattern(layout, video.Frames(2))), record("site.fused", &fused))
-	if parts, err := stages.PartFormats(fused.Format); err != nil || len(parts) != 2 || len(fused.Frames) != 2 {
-		t.Errorf("%d frames of %v: %v", len(fused.Frames), parts, err)
+func TestFrames(t *testing.T) {
+	var got string
+	together(t, publish("site.boxes", pipeline.SourceFunc(sendResults)), func() error {
+		return pipelinetest.Into(ctx, stages.Subscribe(nc, "site.boxes"), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+			got = describeResult(f)
+			return nil
+		}))
+	})
+	if got != "v8 found 2 boxes: [0.9 0.4]" {
+		t.Error(got)
+	}
+}
+
+func TestGraphs(t *testing.T) {
+	camera := video.Pattern(testenv.Must(video.ParseLayout("64x36:nv12")), video.Frames(20))
+	var got pipelinetest.Recording
+	together(t, func() error { return convert(ctx, "/no/such/folder.png") }, publish("site.cam0", camera), record("site.rgb", &got))
+	if len(got.Frames) != 20 {
+		t.Errorf("%d frames of %v", len(got.Frames), got.Format)
 	}
 }
 
