@@ -8,6 +8,8 @@ package main
 typedef const char const_char;
 typedef const char *const const_text;
 typedef const penstock_frame const_frame;
+typedef const penstock_details const_details;
+typedef const void *const_pointer;
 typedef const uintptr_t const_uintptr;
 
 void set_error(char *text);
@@ -23,6 +25,7 @@ import (
 	"unsafe"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/base/version"
 	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/libpenstock/internal/bridge"
@@ -32,6 +35,8 @@ import (
 // An end is a subscription or a publication.
 type end interface {
 	End(failure string, timeout time.Duration) error
+	AwaitOpen(timeout time.Duration) error
+	PollFD() (int, error)
 	Close()
 	Report() any
 }
@@ -41,7 +46,6 @@ var (
 	leases handleTable[bridge.Frame]
 
 	errNull     = config.Errorf("an argument is NULL")
-	errClosed   = config.Errorf("the stream is closed")
 	errReleased = config.Errorf("the frame was not received, or is already released")
 )
 
@@ -136,11 +140,22 @@ func find[T end](stream C.penstock_stream) (T, error) {
 	wanted, ok := e.(T)
 	switch {
 	case !open:
-		return wanted, errClosed
+		return wanted, bridge.ErrClosed
 	case !ok:
 		return wanted, config.Errorf("a subscription only receives, and a publication only sends")
 	}
 	return wanted, nil
+}
+
+func held(frame *C.penstock_frame) (bridge.Frame, error) {
+	if frame == nil {
+		return bridge.Frame{}, errNull
+	}
+	f, ok := leases.get(uint64(frame.lease))
+	if !ok {
+		return f, errReleased
+	}
+	return f, nil
 }
 
 func returnJSON(value any, out **C.char) C.int {
@@ -164,6 +179,29 @@ func penstock_publish(name *C.const_char, options *C.const_text, stream *C.penst
 	return open(bridge.Publish, name, (**C.char)(unsafe.Pointer(options)), stream)
 }
 
+//export penstock_wait_open
+func penstock_wait_open(stream C.penstock_stream, timeout C.int64_t) C.int {
+	e, err := find[end](stream)
+	if err == nil {
+		err = e.AwaitOpen(time.Duration(timeout))
+	}
+	return result(err)
+}
+
+//export penstock_poll_fd
+func penstock_poll_fd(stream C.penstock_stream, out *C.int) C.int {
+	if out == nil {
+		return result(errNull)
+	}
+	fd := -1
+	e, err := find[end](stream)
+	if err == nil {
+		fd, err = e.PollFD()
+	}
+	*out = C.int(fd)
+	return result(err)
+}
+
 //export penstock_receive
 func penstock_receive(stream C.penstock_stream, frame *C.penstock_frame, timeout C.int64_t) C.int {
 	s, err := find[*bridge.Subscription](stream)
@@ -177,6 +215,33 @@ func penstock_receive(stream C.penstock_stream, frame *C.penstock_frame, timeout
 	if err == nil {
 		describe(frame, f)
 		frame.lease = C.uint64_t(leases.add(f))
+	}
+	return result(err)
+}
+
+//export penstock_get_details
+func penstock_get_details(frame *C.const_frame, out **C.penstock_details) C.int {
+	if out == nil {
+		return result(errNull)
+	}
+	f, err := held(frame)
+	if err == nil {
+		*out = describeDetails(f)
+	}
+	return result(err)
+}
+
+//export penstock_copy_to_host
+func penstock_copy_to_host(frame *C.const_frame, to unsafe.Pointer, from C.const_pointer, size C.size_t) C.int {
+	f, err := held(frame)
+	switch {
+	case err != nil || size == 0:
+	case to == nil:
+		err = errNull
+	case size > gpuring.MaxSlotSize:
+		err = config.Errorf("copy %d bytes: a frame holds at most 1 GiB", size)
+	default:
+		err = f.CopyToHost(unsafe.Slice((*byte)(to), size), uintptr(from))
 	}
 	return result(err)
 }
@@ -200,14 +265,38 @@ func penstock_release(frame *C.const_frame, streams *C.const_uintptr, count C.si
 
 //export penstock_send
 func penstock_send(stream C.penstock_stream, frame *C.const_frame, cudaStream C.uintptr_t, timeout C.int64_t) C.int {
+	return penstock_send_details(stream, frame, nil, cudaStream, timeout)
+}
+
+//export penstock_send_details
+func penstock_send_details(stream C.penstock_stream, frame *C.const_frame, details *C.const_details, cudaStream C.uintptr_t, timeout C.int64_t) C.int {
 	p, err := find[*bridge.Publication](stream)
 	if err != nil {
 		return result(err)
 	}
-	array, header, err := read(frame)
-	if err == nil {
-		err = p.Send(array, uintptr(cudaStream), header, time.Duration(timeout))
+	var room [4]bridge.Array
+	arrays, err := readArrays(room[:0], frame, details)
+	if err != nil {
+		return result(err)
 	}
+	header, err := readHeader(frame, details)
+	if err == nil {
+		err = p.Send(arrays, uintptr(cudaStream), header, time.Duration(timeout))
+	}
+	return result(err)
+}
+
+//export penstock_fence_fd
+func penstock_fence_fd(frame *C.const_frame, details *C.const_details, cudaStream C.uintptr_t, out *C.int) C.int {
+	if out == nil {
+		return result(errNull)
+	}
+	fd := -1
+	arrays, err := readArrays(nil, frame, details)
+	if err == nil {
+		fd, err = bridge.FenceFD(arrays, uintptr(cudaStream))
+	}
+	*out = C.int(fd)
 	return result(err)
 }
 
@@ -224,7 +313,7 @@ func penstock_end(stream C.penstock_stream, failure *C.const_char, timeout C.int
 func penstock_close(stream C.penstock_stream) C.int {
 	e, ok := ends.remove(uint64(stream))
 	if !ok {
-		return result(errClosed)
+		return result(bridge.ErrClosed)
 	}
 	e.Close()
 	return C.PENSTOCK_OK
@@ -232,15 +321,11 @@ func penstock_close(stream C.penstock_stream) C.int {
 
 //export penstock_format
 func penstock_format(frame *C.const_frame, out **C.char) C.int {
-	if frame == nil {
-		return result(errNull)
+	f, err := held(frame)
+	if err != nil {
+		return result(err)
 	}
-	f, ok := leases.get(uint64(frame.lease))
-	if !ok {
-		return result(errReleased)
-	}
-	format, _ := f.Format()
-	return returnJSON(format, out)
+	return returnJSON(f.Format(), out)
 }
 
 //export penstock_report

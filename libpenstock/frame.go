@@ -4,8 +4,9 @@ package main
 import "C"
 
 import (
+	"bytes"
+	"cmp"
 	"context"
-	"strings"
 	"time"
 	"unsafe"
 
@@ -29,6 +30,11 @@ func ingestedField(frame *C.penstock_frame) *C.int64_t {
 	return &frame.ingested_ns
 }
 
+// hasIdentity reports whether the caller's struct has the fields from epoch to has_details.
+func hasIdentity(frame *C.penstock_frame) bool {
+	return uintptr(frame.struct_size) >= unsafe.Offsetof(frame.has_details)+4
+}
+
 func checkFrame(frame *C.penstock_frame) error {
 	if frame == nil {
 		return errNull
@@ -46,8 +52,8 @@ func bytesOf[T C.char | C.uint8_t](field []T) []byte {
 func setText(field []C.char, text string) { field[copy(bytesOf(field[:len(field)-1]), text)] = 0 }
 
 func textOf(field []C.char) string {
-	text, _, _ := strings.Cut(string(bytesOf(field)), "\x00")
-	return text
+	text, _, _ := bytes.Cut(bytesOf(field), []byte{0})
+	return string(text)
 }
 
 // describe fills in every field but the lease.
@@ -63,34 +69,79 @@ func describe(out *C.penstock_frame, f bridge.Frame) {
 	if ingested := ingestedField(out); ingested != nil {
 		*ingested = C.int64_t(f.Ingested().UnixNano())
 	}
+	setTrace(out, f.Trace())
+	out.metadata_size = C.uint64_t(copy(bytesOf(out.metadata[:]), f.Metadata()))
+	out.size, out.format_number = C.uint64_t(f.Data().Len()), C.uint64_t(f.FormatNumber())
+	if hasIdentity(out) {
+		setIdentity(out, f.ID(), f.Clock())
+		if out.has_details = 0; f.HasDetails() {
+			out.has_details = 1
+		}
+	}
+}
+
+func setIdentity(out *C.penstock_frame, id pipeline.ID, clock string) {
+	out.epoch, out.sequence = C.uint64_t(id.Epoch), C.uint64_t(id.Sequence)
+	setText(out.stream[:], id.Stream)
+	setText(out.clock[:], clock)
+}
+
+func setTrace(out *C.penstock_frame, span trace.SpanContext) {
 	out.traceparent[0] = 0
-	if span := f.Trace(); span.IsValid() {
+	if span.IsValid() {
 		carrier := propagation.MapCarrier{}
 		propagation.TraceContext{}.Inject(trace.ContextWithSpanContext(context.Background(), span), carrier)
 		setText(out.traceparent[:], carrier["traceparent"])
 	}
-	out.metadata_size = C.uint64_t(copy(bytesOf(out.metadata[:]), f.Metadata()))
-	_, number := f.Format()
-	out.size, out.format_number = C.uint64_t(f.Data().Len()), C.uint64_t(number)
 }
 
-// read converts a frame that the caller wants to send.
-func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
-	if err := checkFrame(in); err != nil {
-		return a, h, err
+// readArrays appends the array of a frame that the caller wants to send, or its parts.
+func readArrays(arrays []bridge.Array, in *C.penstock_frame, details *C.penstock_details) ([]bridge.Array, error) {
+	if err := cmp.Or(checkFrame(in), checkDetails(details)); err != nil {
+		return nil, err
 	}
+	if details == nil || details.parts == nil {
+		whole := C.penstock_part{gpu: in.gpu, ndim: in.ndim, _type: in._type, shape: in.shape, strides: in.strides, packed: in.packed}
+		a, err := readArray(&whole, addressIn(&in.data))
+		return append(arrays, a), err
+	}
+	parts := unsafe.Slice(details.parts, details.part_count)
+	for i := range parts {
+		name := C.GoString(parts[i].name)
+		if name == "" {
+			return nil, config.Errorf("part %d has no name", i)
+		}
+		a, err := readArray(&parts[i], addressIn(&parts[i].data))
+		if err != nil {
+			return nil, config.Errorf("the part %.40q: %v", name, err)
+		}
+		a.Name = name
+		arrays = append(arrays, a)
+	}
+	return arrays, nil
+}
+
+// addressIn reads an address as a number. One on a GPU must never be in a Go pointer, as it may look like the heap's.
+func addressIn(field *unsafe.Pointer) uintptr { return *(*uintptr)(unsafe.Pointer(field)) }
+
+func readArray(in *C.penstock_part, addr uintptr) (a bridge.Array, err error) {
 	if in.ndim < 0 || in.ndim >= C.PENSTOCK_MAX_DIMENSIONS {
-		return a, h, config.Errorf("%d dimensions: the limit is %d", in.ndim, C.PENSTOCK_MAX_DIMENSIONS-1)
+		return a, config.Errorf("%d dimensions: the limit is %d", in.ndim, C.PENSTOCK_MAX_DIMENSIONS-1)
 	}
-	if in.metadata_size > pipeline.MaxMetadata {
-		return a, h, config.Errorf("%d bytes of metadata: the limit is %d", in.metadata_size, pipeline.MaxMetadata)
-	}
-	a = bridge.Array{Addr: *(*uintptr)(unsafe.Pointer(&in.data)), GPU: int(in.gpu), Type: pipeline.Type(textOf(in._type[:])), Rank: int(in.ndim)}
+	a = bridge.Array{Addr: addr, GPU: int(in.gpu), Type: pipeline.Type(textOf(in._type[:])), Rank: int(in.ndim)}
 	for i := range a.Rank {
 		a.Shape[i], a.Strides[i] = int(in.shape[i]), int(in.strides[i])
 	}
 	if in.packed != 0 {
 		a.Strides = a.Packed()
+	}
+	return a, nil
+}
+
+// readHeader converts the rest of a frame that readArrays has accepted.
+func readHeader(in *C.penstock_frame, details *C.penstock_details) (h bridge.Header, err error) {
+	if in.metadata_size > pipeline.MaxMetadata {
+		return h, config.Errorf("%d bytes of metadata: the limit is %d", in.metadata_size, pipeline.MaxMetadata)
 	}
 	h = bridge.Header{
 		Sequence: uint64(in.sequence), Numbered: in.sequence != C.PENSTOCK_NEXT_SEQUENCE,
@@ -103,7 +154,7 @@ func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 	if ingested > 0 {
 		h.Ingested = time.Unix(0, ingested)
 	} else if ingested != 0 && ingested != C.PENSTOCK_NOW {
-		return a, h, config.Errorf("ingested_ns is %d: give nanoseconds since 1970, PENSTOCK_NOW or 0", ingested)
+		return h, config.Errorf("ingested_ns is %d: give nanoseconds since 1970, PENSTOCK_NOW or 0", ingested)
 	}
 	h.IngestedNow = ingested == C.PENSTOCK_NOW
 	if in.captured_ns != 0 || ingested != 0 {
@@ -113,8 +164,19 @@ func read(in *C.penstock_frame) (a bridge.Array, h bridge.Header, err error) {
 		ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": text})
 		h.Trace = trace.SpanContextFromContext(ctx)
 		if !h.Trace.IsValid() {
-			return a, h, config.Errorf("the traceparent %q is not of the form 00-TRACE-SPAN-FLAGS", text)
+			return h, config.Errorf("the traceparent %q is not of the form 00-TRACE-SPAN-FLAGS", text)
 		}
 	}
-	return a, h, nil
+	if hasIdentity(in) {
+		h.Epoch = uint64(in.epoch)
+		if in.clock[0] != 0 && !h.Captured.IsZero() {
+			if h.Clock, err = bridge.ParseClock(textOf(in.clock[:])); err != nil {
+				return h, err
+			}
+		}
+	}
+	if details != nil {
+		h.Entries, err = readEntries(details)
+	}
+	return h, err
 }

@@ -2,7 +2,7 @@
  *
  * Every function may be called from any thread, but not in a process forked after the library was
  * loaded. The library cannot be unloaded. Later versions only add: functions, options, results, and
- * fields at the end of penstock_frame.
+ * fields at the end of penstock_frame, penstock_details and penstock_item.
  */
 #ifndef PENSTOCK_H
 #define PENSTOCK_H
@@ -30,7 +30,9 @@ enum {
 
 #define PENSTOCK_FOREVER (-1)              /* as a timeout */
 #define PENSTOCK_HOST (-1)                 /* as a GPU */
+#define PENSTOCK_MANAGED (-2)              /* as a GPU, when sending: CUDA's managed memory, whose GPU is looked up */
 #define PENSTOCK_ANY_STREAM UINTPTR_MAX    /* as a CUDA stream: all those of the GPU's primary context */
+#define PENSTOCK_NO_STREAM (UINTPTR_MAX - 1) /* as a CUDA stream: there is no work to wait for */
 #define PENSTOCK_NEXT_SEQUENCE UINT64_MAX  /* as a sequence number to send */
 #define PENSTOCK_NOW (-1)                  /* as ingested_ns to send */
 #define PENSTOCK_MAX_DIMENSIONS 9
@@ -72,20 +74,86 @@ typedef struct {
   /* The time from which latency is measured, since 1970 by this host's clock: when a live frame was captured,
    * or when a recorded one was read. When sending, 0 means captured_ns if that is recent, and otherwise now. */
   int64_t ingested_ns;
+
+  /* The stream, epoch and sequence identify a frame, even if its producer has been restarted. The epoch stands for one
+   * run of the source that numbered the frame. When sending, 0 means this publisher's own. */
+  uint64_t epoch;
+  char clock[16];       /* of captured_ns: "realtime", "tai" or "device"; when sending, the clock option overrides it */
+  char stream[256];     /* only for a frame that was received */
+  uint32_t has_details; /* likewise: its format declares parts, named metadata or items */
 } penstock_frame;
 
 #define PENSTOCK_FRAME_INIT \
-  {sizeof(penstock_frame), NULL, PENSTOCK_HOST, 0, "", {0}, {0}, 1, 0, PENSTOCK_NEXT_SEQUENCE, 0, "", 0, {0}, 0, 0, 0, 0}
+  {sizeof(penstock_frame), NULL, PENSTOCK_HOST, 0, "", {0}, {0}, 1, 0, PENSTOCK_NEXT_SEQUENCE, 0, "", 0, {0}, 0, 0, 0, 0, 0, "", "", 0}
+
+/* One of a frame's named arrays. The fields are those of penstock_frame. Initialize it with PENSTOCK_PART_INIT. */
+typedef struct {
+  const char *name;
+  void *data;
+  int32_t gpu, ndim;
+  char type[16];
+  int64_t shape[PENSTOCK_MAX_DIMENSIONS], strides[PENSTOCK_MAX_DIMENSIONS];
+  uint32_t packed;
+  uint64_t size; /* only for a part that was received */
+} penstock_part;
+
+#define PENSTOCK_PART_INIT {NULL, NULL, PENSTOCK_HOST, 0, "", {0}, {0}, 1, 0}
+
+/* A named metadata entry, in host memory. A frame's entries hold up to 64 KiB in all. An empty one is not sent. */
+typedef struct {
+  const char *name;
+  const void *value;
+  size_t size;
+} penstock_entry;
+
+/* One of the frames that a frame was put together from, such as a picture in a batch. */
+typedef struct {
+  const penstock_frame *header; /* its identity, times, flags, trace and metadata, with no data */
+  const penstock_entry *entries;
+  size_t entry_count;
+  int64_t index; /* its position in a batch, or the input of a join that it came by */
+  int64_t rows;
+} penstock_item;
+
+/* What a frame has besides the fields of penstock_frame. Initialize it with PENSTOCK_DETAILS_INIT. */
+typedef struct {
+  size_t struct_size;
+  const penstock_part *parts; /* those that are present; NULL if the frame is a single array */
+  size_t part_count;
+  const penstock_entry *entries;
+  size_t entry_count;
+  const penstock_item *const *items; /* only for a frame that was received */
+  size_t item_count;
+} penstock_details;
+
+#define PENSTOCK_DETAILS_INIT {sizeof(penstock_details), NULL, 0, NULL, 0, NULL, 0}
 
 /* Connect to NATS, and run the stream in the background. The options are a NULL-terminated list of
- * "NAME=VALUE" strings, or NULL for none: see docs/guides/python.md. */
+ * "NAME=VALUE" strings, or NULL for none: see docs/guides/c.md. */
 int penstock_subscribe(const char *name, const char *const *options, penstock_stream *stream);
 int penstock_publish(const char *name, const char *const *options, penstock_stream *stream);
+
+/* With the option background=true, those two return once they have read the options. This waits until the GPU and
+ * the NATS connection are open, and returns the error if they could not be. Other calls need not wait for it. */
+int penstock_wait_open(penstock_stream stream, int64_t timeout_ns);
+
+/* Returns a new file descriptor for poll or an event loop, which the caller must close() and must not read.
+ * A subscription's is readable while penstock_receive would return anything but PENSTOCK_TIMEOUT. After
+ * penstock_send has timed out, a publication's becomes readable when it is worth trying again. Both stay
+ * readable once the stream is closed. */
+int penstock_poll_fd(penstock_stream stream, int *fd);
 
 /* Waits for the next frame. Its bytes are ready for the host and for any CUDA stream, and stay
  * valid until it is released, even after the stream is closed. After the last frame it returns
  * PENSTOCK_END, or PENSTOCK_FRAMES_MISSING if a lossless subscription did not get them all. */
 int penstock_receive(penstock_stream stream, penstock_frame *frame, int64_t timeout_ns);
+
+/* Returns the parts, named metadata and items of a frame that is held, in one block that the caller must free().
+ * The parts' data is in the frame's slot. Everything else stays valid after the frame's release. */
+int penstock_get_details(const penstock_frame *frame, penstock_details **details);
+
+/* Copies size bytes of a frame that is held, or of one of its parts, from a GPU or the host to host memory. */
+int penstock_copy_to_host(const penstock_frame *frame, void *to, const void *from, size_t size);
 
 /* Gives a frame's slot back, once the work so far on each of the CUDA streams has finished. NULL
  * stands for PENSTOCK_ANY_STREAM; any other list with a count of 0 says that no work reads the frame.
@@ -96,6 +164,16 @@ int penstock_release(const penstock_frame *frame, const uintptr_t *cuda_streams,
  * is read after the work so far on the CUDA stream, and the timeout does not apply to that wait. On return
  * the data is no longer in use. */
 int penstock_send(penstock_stream stream, const penstock_frame *frame, uintptr_t cuda_stream, int64_t timeout_ns);
+
+/* Is penstock_send with named metadata, or with parts in place of the frame's own array. All the parts share one
+ * slot, and one wait for the CUDA stream. A part that an earlier frame had may be left out. */
+int penstock_send_details(penstock_stream stream, const penstock_frame *frame, const penstock_details *details,
+                          uintptr_t cuda_stream, int64_t timeout_ns);
+
+/* Lets an event loop do the waiting for a frame's data on a GPU. It returns a file descriptor, which the caller must
+ * close(), that becomes readable when the work so far on the CUDA stream has finished; or -1 if there is nothing to wait
+ * for. Then send the frame with PENSTOCK_NO_STREAM. The details may be NULL. */
+int penstock_fence_fd(const penstock_frame *frame, const penstock_details *details, uintptr_t cuda_stream, int *fd);
 
 /* A subscriber leaves the stream. A publisher ends it, and waits until the consumers have received every
  * frame; PENSTOCK_FRAMES_MISSING means that a lossless consumer failed before that. If failure is neither NULL

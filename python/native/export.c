@@ -1,4 +1,4 @@
-// Frame.__dlpack__.
+// The __dlpack__ of a Frame or a Part.
 #include "native.h"
 
 // An export holds both versions of the DLPack tensor in one allocation. The capsule points to one of them.
@@ -27,7 +27,8 @@ static void delete_capsule(PyObject *capsule) {
 
 struct request {
   long long stream;
-  bool versioned, copy;
+  bool versioned, copy, no_copy;
+  bool to_host; // from a GPU
 };
 
 static bool read_pair(PyObject *value, const char *name, int *first, int *second) {
@@ -62,26 +63,53 @@ static bool read_request(struct request *r, int gpu, PyObject *const *args, Py_s
     } else if (!strcmp(name, "dl_device")) {
       if (value == Py_None) continue;
       if (!read_pair(value, name, &a, &b)) return false;
-      if (gpu < 0 ? a != DL_CPU : a != DL_CUDA || b != gpu) {
+      r->to_host = gpu >= 0 && a == DL_CPU;
+      if (a != DL_CPU && (gpu < 0 || a != DL_CUDA || b != gpu)) {
         PyErr_Format(PyExc_BufferError, "a frame cannot move to device %R: subscribe with the gpu that you want, or move its array", value);
         return false;
       }
     } else if (!strcmp(name, "copy")) {
       if ((a = PyObject_IsTrue(value)) < 0) return false;
-      if ((r->copy = a) && gpu >= 0) {
-        PyErr_SetString(PyExc_BufferError, "a frame on a GPU cannot copy itself: clone or copy its array");
-        return false;
-      }
+      r->copy = a, r->no_copy = !a && value != Py_None;
     } else {
       PyErr_Format(PyExc_TypeError, "__dlpack__ has no argument %R", key);
       return false;
     }
   }
+  if (r->to_host ? r->no_copy : r->copy && gpu >= 0) {
+    PyErr_SetString(PyExc_BufferError, r->to_host ? "a frame on a GPU reaches the host only as a copy, but copy is False"
+                                                  : "a frame on a GPU copies itself only to the host: ask for the cpu device, or clone its array");
+    return false;
+  }
+  r->copy |= r->to_host;
   return true;
 }
 
-PyObject *export_tensor(Frame *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {
-  const penstock_frame *f = &self->frame;
+// copy_to_host keeps the slot meanwhile, as another thread may release the frame.
+static void *copy_to_host(View *self) {
+  const penstock_part *a = &self->array;
+  void *copy = aligned_alloc(256, (a->size / 256 + 1) * 256);
+  if (!copy) return PyErr_NoMemory();
+  struct lease *l = self->lease;
+  penstock_frame frame = {.struct_size = sizeof frame, .lease = l->number};
+  int result;
+  atomic_fetch_add(&l->holders, 1);
+  Py_BEGIN_ALLOW_THREADS
+  result = lib.copy_to_host(&frame, copy, a->data, a->size);
+  Py_END_ALLOW_THREADS
+  unref_lease(l);
+  if (!result) return copy;
+  free(copy);
+  return raise_result(result);
+}
+
+PyObject *export_device(View *self, PyObject *unused) {
+  int gpu = self->array.gpu;
+  return Py_BuildValue("ii", gpu < 0 ? DL_CPU : DL_CUDA, gpu < 0 ? 0 : gpu);
+}
+
+PyObject *export_tensor(View *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {
+  const penstock_part *f = &self->array;
   struct request r;
   if (!read_request(&r, f->gpu, args, count, names) || !still_held(self)) return NULL;
   const struct element *type = elements;
@@ -95,15 +123,14 @@ PyObject *export_tensor(Frame *self, PyObject *const *args, Py_ssize_t count, Py
     e->lease = self->lease;
     atomic_fetch_add(&e->lease->holders, 1);
     fence_on(e->lease, r.stream == -1 ? PENSTOCK_ANY_STREAM : (uintptr_t)r.stream); // with -1, any stream may read it
-  } else if ((e->copy = aligned_alloc(256, (f->size / 256 + 1) * 256))) {
-    memcpy(e->copy, f->data, f->size);
-  } else {
+  } else if (!(e->copy = copy_to_host(self))) {
     free(e);
-    return PyErr_NoMemory();
+    return NULL;
   }
   for (int i = 0; i < f->ndim; i++) e->shape[i] = f->shape[i], e->strides[i] = f->strides[i] / (type->bits / 8);
+  bool on_host = f->gpu < 0 || r.copy;
   dl_tensor tensor = {
-      .data = r.copy ? e->copy : f->data, .device_type = f->gpu < 0 ? DL_CPU : DL_CUDA, .device_id = f->gpu < 0 ? 0 : f->gpu,
+      .data = r.copy ? e->copy : f->data, .device_type = on_host ? DL_CPU : DL_CUDA, .device_id = on_host ? 0 : f->gpu,
       .ndim = f->ndim, .code = type->code, .bits = type->bits, .lanes = 1, .shape = e->shape, .strides = e->strides,
   };
   e->legacy = (dl_legacy){tensor, e, delete_legacy};

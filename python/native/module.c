@@ -6,7 +6,7 @@
 #include <time.h>
 
 struct library lib;
-PyTypeObject *frame_type;
+PyTypeObject *frame_type, *part_type;
 
 const struct element elements[] = {
     {"uint8", DL_UINT, 8},         {"int8", DL_INT, 8},       {"uint16", DL_UINT, 16},     {"int16", DL_INT, 16},
@@ -15,7 +15,7 @@ const struct element elements[] = {
     {"complex64", DL_COMPLEX, 64}, {"bool", DL_BOOL, 8},      {"complex128", DL_COMPLEX, 128}, {NULL, 0, 0},
 };
 
-static PyObject *raise_error(int result, const char *text) {
+PyObject *raise_error(int result, const char *text) {
   PyObject *errors = PyImport_ImportModule("penstock._errors");
   if (!errors) return NULL;
   PyObject *error = PyObject_CallMethod(errors, "for_result", "iy", result, text);
@@ -96,6 +96,23 @@ static PyObject *open_stream(PyObject *module, PyObject *args) {
   return result ? raise_result(result) : PyLong_FromUnsignedLongLong(stream);
 }
 
+static int call_wait_open(void *stream, int64_t timeout_ns) { return lib.wait_open(*(unsigned long long *)stream, timeout_ns); }
+
+static PyObject *wait_open(PyObject *module, PyObject *args) {
+  unsigned long long stream;
+  long long timeout_ns;
+  if (!PyArg_ParseTuple(args, "KL", &stream, &timeout_ns) || !usable()) return NULL;
+  int result = await_call(call_wait_open, &stream, timeout_ns);
+  return result ? raise_result(result) : Py_NewRef(Py_None);
+}
+
+static PyObject *poll_fd(PyObject *module, PyObject *args) {
+  unsigned long long stream;
+  if (!PyArg_ParseTuple(args, "K", &stream) || !usable()) return NULL;
+  int fd, result = lib.poll_fd(stream, &fd);
+  return result ? raise_result(result) : PyLong_FromLong(fd);
+}
+
 enum { FAIL_WITHIN_NS = 2000 * 1000 * 1000 }; // to spend on telling consumers of a failure
 
 struct ending {
@@ -156,7 +173,8 @@ static PyObject *report(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"open", open_stream, METH_VARARGS, NULL}, {"end", end_stream, METH_VARARGS, NULL},    {"close", close_stream, METH_VARARGS, NULL},
-    {"report", report, METH_VARARGS, NULL},    {"send", send_capsule, METH_VARARGS, NULL}, {"end_at_exit", end_at_exit, METH_VARARGS, NULL},
+    {"report", report, METH_VARARGS, NULL},    {"send", send_frame, METH_VARARGS, NULL},   {"end_at_exit", end_at_exit, METH_VARARGS, NULL},
+    {"fence_fd", fence_fd, METH_O, NULL},      {"poll_fd", poll_fd, METH_VARARGS, NULL},   {"wait_open", wait_open, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -165,6 +183,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "penstock._nat
 PyMODINIT_FUNC PyInit__native(void) {
   PyObject *module = PyModule_Create(&definition), *receiver = NULL;
   if (!module || !(frame_type = (PyTypeObject *)PyType_FromSpec(&frame_spec)) || PyModule_AddType(module, frame_type) < 0 ||
+      !(part_type = (PyTypeObject *)PyType_FromSpec(&part_spec)) || PyModule_AddType(module, part_type) < 0 ||
       !(receiver = PyType_FromSpec(&receiver_spec)) || PyModule_AddType(module, (PyTypeObject *)receiver) < 0)
     Py_CLEAR(module);
   Py_XDECREF(receiver);

@@ -11,7 +11,9 @@
 #include "dlpack.h"
 #include "penstock.h"
 
-#define FUNCTIONS(X) X(subscribe) X(publish) X(receive) X(release) X(send) X(end) X(close) X(format) X(report) X(error)
+#define FUNCTIONS(X)                                                                                                      \
+  X(subscribe) X(publish) X(wait_open) X(poll_fd) X(receive) X(get_details) X(copy_to_host) X(release) X(send_details) \
+  X(fence_fd) X(end) X(close) X(format) X(report) X(error)
 
 // The library is loaded by the first stream, not by the import. Go's threads do not survive a fork,
 // so a parent that only imports the package leaves its children free to use it.
@@ -24,6 +26,9 @@ extern struct library {
 
 // usable returns false, with an exception set, in a forked child.
 bool usable(void);
+
+// raise_error sets the exception for a result, with that text, and returns NULL.
+PyObject *raise_error(int result, const char *text);
 
 // raise_result sets the exception for a result other than PENSTOCK_OK, and returns NULL.
 PyObject *raise_result(int result);
@@ -41,33 +46,63 @@ extern const struct element {
   uint8_t code, bits;
 } elements[];
 
-// A lease is a received frame, shared by its Frame and its tensors. The last call of unref_lease releases
+// A lease is a received frame, shared by its Frame, its Parts and their tensors. The last call of unref_lease releases
 // the slot. That may happen on a thread that Python does not know, or after Python has finished.
 enum { MAX_STREAMS = 4 };
 struct lease {
   atomic_int holders;
-  penstock_frame frame;
+  penstock_stream stream;
+  uint64_t number; // penstock_frame's lease
   bool any_stream; // wait for the whole GPU, whichever stream is named
   size_t stream_count;
   uintptr_t streams[MAX_STREAMS];
 };
 void unref_lease(struct lease *);
 
+// releases returns a count that rises whenever a slot of the stream is released. A few streams may share it.
+atomic_uint *releases(penstock_stream);
+
 // fence_on makes the slot's release wait for a CUDA stream. Call it whenever the slot's memory is exposed.
 // The stream itself need not wait: a frame is delivered only when its bytes are in place.
 void fence_on(struct lease *, uintptr_t stream);
 
+// A View is one array in a slot. It is all that a Part is, and the start of a Frame.
 typedef struct {
   PyObject_HEAD
-  struct lease *lease; // null once released
+  struct lease *lease; // null once a Frame is released
   PyObject *format;
+  uint64_t sequence;
+  penstock_part array; // without its name
+} View;
+
+typedef struct {
+  View view;
   penstock_frame frame;
+  penstock_details *details; // null unless the frame has_details
+  PyObject *items;           // null until first read
 } Frame;
 
 // still_held returns false, with an exception set, if the frame has been released.
-bool still_held(Frame *);
+bool still_held(View *);
 
-extern PyType_Spec frame_spec, receiver_spec;
-extern PyTypeObject *frame_type;
-PyObject *export_tensor(Frame *, PyObject *const *args, Py_ssize_t count, PyObject *names);
-PyObject *send_capsule(PyObject *module, PyObject *args);
+// What Frame and Part have in common.
+void dealloc_view(View *);
+PyObject *describe_view(View *, PyObject *title);
+PyObject *get_shape(View *, void *), *get_dtype(View *, void *), *get_nbytes(View *, void *);
+PyObject *get_address(View *, void *), *get_gpu(View *, void *), *get_format(View *, void *);
+PyObject *export_tensor(View *, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *export_device(View *, PyObject *unused);
+
+#define ATTRIBUTE(name, doc) {#name, (getter)get_##name, NULL, doc, NULL}
+#define VIEW_ATTRIBUTES                                                                                                        \
+  ATTRIBUTE(shape, "The shape of its array."), ATTRIBUTE(dtype, "The name of its array's element type."),                      \
+  ATTRIBUTE(nbytes, "Its size in bytes."), ATTRIBUTE(gpu, "The index of the GPU that holds it, or None for the host."),        \
+  ATTRIBUTE(address, "Its address, which is valid while its slot is held. After a frame's release() it raises BufferError."), \
+  ATTRIBUTE(format, "What it means.")
+#define VIEW_METHODS                                                                                                            \
+  {"__dlpack__", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL | METH_KEYWORDS, "Export it as a DLPack capsule."}, \
+  {"__dlpack_device__", (PyCFunction)export_device, METH_NOARGS, "Return DLPack's device type and index."}
+
+extern PyType_Spec frame_spec, part_spec, receiver_spec;
+extern PyTypeObject *frame_type, *part_type;
+PyObject *send_frame(PyObject *module, PyObject *args), *fence_fd(PyObject *module, PyObject *arrays);

@@ -46,6 +46,32 @@ static PyObject *format_of(Receiver *self, const penstock_frame *frame) {
   return format;
 }
 
+// make_frame copies the details now, so that they can be read after the frame's release.
+static PyObject *make_frame(Receiver *self, const penstock_frame *f) {
+  penstock_details *details = NULL;
+  int result = f->has_details ? lib.get_details(f, &details) : PENSTOCK_OK;
+  PyObject *format = result ? raise_result(result) : format_of(self, f);
+  struct lease *l = format ? malloc(sizeof *l) : NULL;
+  Frame *frame = l ? PyObject_New(Frame, frame_type) : NULL;
+  if (!frame) {
+    lib.release(f, NULL, 0);
+    free(l);
+    free(details);
+    Py_XDECREF(format);
+    return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+  }
+  atomic_init(&l->holders, 1);
+  l->stream = self->stream, l->number = f->lease, l->any_stream = self->any_stream, l->stream_count = 0;
+  frame->frame = *f, frame->details = details, frame->items = NULL;
+  frame->view.lease = l, frame->view.format = format, frame->view.sequence = f->sequence;
+  penstock_part *a = &frame->view.array;
+  a->name = NULL, a->data = f->data, a->gpu = f->gpu, a->ndim = f->ndim, a->packed = f->packed, a->size = f->size;
+  memcpy(a->type, f->type, sizeof a->type);
+  memcpy(a->shape, f->shape, sizeof a->shape);
+  memcpy(a->strides, f->strides, sizeof a->strides);
+  return (PyObject *)frame;
+}
+
 // next_frame returns NULL with no exception at the end of the stream.
 static PyObject *next_frame(Receiver *self, int64_t timeout_ns) {
   if (!usable() || PyErr_CheckSignals() < 0) return NULL;
@@ -56,26 +82,16 @@ static PyObject *next_frame(Receiver *self, int64_t timeout_ns) {
     result = await_call(call_receive, &a, timeout_ns);
     self->fast = now_ns() - began < 2 * POLL_NS;
   }
-  if (result == PENSTOCK_SLOTS_HELD) { // perhaps only by unreachable objects
+  while (result == PENSTOCK_SLOTS_HELD) { // perhaps only by unreachable objects
+    char text[256];
+    snprintf(text, sizeof text, "%s", lib.error()); // a finalizer may replace it
+    unsigned before = *releases(a.stream);
     PyGC_Collect();
+    if (*releases(a.stream) == before) return raise_error(result, text);
     result = await_call(call_receive, &a, timeout_ns);
   }
   if (result == PENSTOCK_END || result == PENSTOCK_INVALID) return NULL; // INVALID means that the stream was closed
-  if (result) return raise_result(result);
-
-  PyObject *format = format_of(self, &a.frame);
-  struct lease *l = format ? malloc(sizeof *l) : NULL;
-  Frame *frame = l ? PyObject_New(Frame, frame_type) : NULL;
-  if (!frame) {
-    lib.release(&a.frame, NULL, 0);
-    free(l);
-    Py_XDECREF(format);
-    return PyErr_Occurred() ? NULL : PyErr_NoMemory();
-  }
-  atomic_init(&l->holders, 1);
-  l->frame = a.frame, l->any_stream = self->any_stream, l->stream_count = 0;
-  frame->lease = l, frame->format = format, frame->frame = a.frame;
-  return (PyObject *)frame;
+  return result ? raise_result(result) : make_frame(self, &a.frame);
 }
 
 static PyObject *iterate(Receiver *self) { return next_frame(self, PENSTOCK_FOREVER); }

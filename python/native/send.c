@@ -1,4 +1,4 @@
-// Sending what a DLPack capsule holds.
+// Sending what DLPack capsules hold.
 #include "native.h"
 
 // The tensor is only borrowed: the capsule is not renamed, so its destructor still deletes the tensor.
@@ -14,7 +14,9 @@ static const dl_tensor *borrow(PyObject *capsule) {
   return NULL;
 }
 
-static bool describe(penstock_frame *f, const dl_tensor *t) {
+static bool describe(penstock_part *f, PyObject *capsule) {
+  const dl_tensor *t = borrow(capsule);
+  if (!t) return false;
   const struct element *type = elements;
   while (type->name && (type->code != t->code || type->bits != t->bits)) type++;
   if (!type->name || t->lanes != 1) {
@@ -28,6 +30,7 @@ static bool describe(penstock_frame *f, const dl_tensor *t) {
   }
   strcpy(f->type, type->name);
   f->data = (char *)t->data + t->byte_offset, f->gpu = on_gpu ? t->device_id : PENSTOCK_HOST;
+  if (t->device_type == DL_CUDA_MANAGED) f->gpu = PENSTOCK_MANAGED; // its device_id is always 0
   f->ndim = t->ndim, f->packed = !t->strides;
   for (int i = 0; i < t->ndim && i < PENSTOCK_MAX_DIMENSIONS; i++) { // the library refuses more
     f->shape[i] = t->shape[i];
@@ -36,32 +39,90 @@ static bool describe(penstock_frame *f, const dl_tensor *t) {
   return true;
 }
 
+enum { LEGACY_STREAM = 1 }; // which was also passed to __dlpack__
+
+// It points into the arguments, which are tuples of immutable objects and so outlast it.
 struct sending {
   unsigned long long stream;
+  uintptr_t cuda_stream;
   penstock_frame frame;
+  penstock_details details;
 };
+
+static void free_sending(struct sending *s) {
+  PyMem_Free((void *)s->details.parts);
+  PyMem_Free((void *)s->details.entries);
+}
+
+// arrays is one capsule, or a tuple of parts, each a name and a capsule.
+static bool read_arrays(struct sending *s, PyObject *arrays) {
+  if (!PyTuple_Check(arrays)) {
+    penstock_part a = PENSTOCK_PART_INIT;
+    if (!describe(&a, arrays)) return false;
+    penstock_frame *f = &s->frame;
+    f->data = a.data, f->gpu = a.gpu, f->ndim = a.ndim, f->packed = a.packed;
+    memcpy(f->type, a.type, sizeof f->type);
+    memcpy(f->shape, a.shape, sizeof f->shape);
+    memcpy(f->strides, a.strides, sizeof f->strides);
+    return true;
+  }
+  size_t count = PyTuple_Size(arrays);
+  penstock_part *parts = PyMem_Calloc(count, sizeof *parts); // not null, even for none
+  if (!parts) return PyErr_NoMemory();
+  s->details.parts = parts, s->details.part_count = count;
+  for (size_t i = 0; i < count; i++) {
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(PyTuple_GetItem(arrays, i), "sO", &parts[i].name, &capsule) || !describe(&parts[i], capsule)) return false;
+  }
+  return true;
+}
+
+// given is a tuple of entries, each a name and bytes.
+static bool read_entries(struct sending *s, PyObject *given) {
+  size_t count = PyTuple_Size(given);
+  if (!count) return true;
+  penstock_entry *entries = PyMem_Calloc(count, sizeof *entries);
+  if (!entries) return PyErr_NoMemory();
+  s->details.entries = entries, s->details.entry_count = count;
+  for (size_t i = 0; i < count; i++) {
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(PyTuple_GetItem(given, i), "sy#", &entries[i].name, &entries[i].value, &size)) return false;
+    entries[i].size = size;
+  }
+  return true;
+}
 
 static int call_send(void *argument, int64_t timeout_ns) {
   struct sending *s = argument;
-  return lib.send(s->stream, &s->frame, 1, timeout_ns); // 1 is the legacy stream, which was also passed to __dlpack__
+  return lib.send_details(s->stream, &s->frame, &s->details, s->cuda_stream, timeout_ns);
 }
 
-PyObject *send_capsule(PyObject *module, PyObject *args) {
-  struct sending s = {0, PENSTOCK_FRAME_INIT};
-  PyObject *capsule;
-  unsigned long long sequence;
+PyObject *send_frame(PyObject *module, PyObject *args) {
+  struct sending s = {0, 0, PENSTOCK_FRAME_INIT, PENSTOCK_DETAILS_INIT};
+  penstock_frame *f = &s.frame;
+  PyObject *arrays, *entries;
+  unsigned long long epoch, sequence;
   long long captured, ingested, timeout_ns;
-  const char *metadata, *traceparent;
+  const char *clock, *metadata, *traceparent;
   Py_ssize_t size;
-  if (!PyArg_ParseTuple(args, "KOKLLIy#sL", &s.stream, &capsule, &sequence, &captured, &ingested, &s.frame.flags, &metadata, &size, &traceparent,
-                        &timeout_ns) ||
+  int fenced;
+  if (!PyArg_ParseTuple(args, "KO(KKLLsIy#O!s)pL", &s.stream, &arrays, &epoch, &sequence, &captured, &ingested, &clock, &f->flags, &metadata,
+                        &size, &PyTuple_Type, &entries, &traceparent, &fenced, &timeout_ns) ||
       !usable())
     return NULL;
-  const dl_tensor *tensor = borrow(capsule);
-  if (!tensor || !describe(&s.frame, tensor)) return NULL;
-  s.frame.sequence = sequence, s.frame.captured_ns = captured, s.frame.ingested_ns = ingested, s.frame.metadata_size = size;
-  if ((size_t)size <= sizeof s.frame.metadata) memcpy(s.frame.metadata, metadata, size); // the library refuses more
-  snprintf(s.frame.traceparent, sizeof s.frame.traceparent, "%s", traceparent);
-  int result = await_call(call_send, &s, timeout_ns);
+  s.cuda_stream = fenced ? PENSTOCK_NO_STREAM : LEGACY_STREAM;
+  f->epoch = epoch, f->sequence = sequence, f->captured_ns = captured, f->ingested_ns = ingested, f->metadata_size = size;
+  if ((size_t)size <= sizeof f->metadata) memcpy(f->metadata, metadata, size); // the library refuses more
+  strncpy(f->clock, clock, sizeof f->clock - 1);
+  strncpy(f->traceparent, traceparent, sizeof f->traceparent - 1);
+  int result = read_arrays(&s, arrays) && read_entries(&s, entries) ? await_call(call_send, &s, timeout_ns) : INTERRUPTED;
+  free_sending(&s);
   return result ? raise_result(result) : Py_NewRef(Py_None);
+}
+
+PyObject *fence_fd(PyObject *module, PyObject *arrays) {
+  struct sending s = {0, 0, PENSTOCK_FRAME_INIT, PENSTOCK_DETAILS_INIT};
+  int fd, result = usable() && read_arrays(&s, arrays) ? lib.fence_fd(&s.frame, &s.details, LEGACY_STREAM, &fd) : INTERRUPTED;
+  free_sending(&s);
+  return result ? raise_result(result) : PyLong_FromLong(fd);
 }

@@ -59,6 +59,10 @@ type Driver interface {
 	Identity(ordinal int) (Identity, error)
 	// Open retains a device's primary context for the life of the process.
 	Open(ordinal int) (Context, error)
+	// Owner returns the ordinal of the device for which memory was allocated, which may be managed memory.
+	Owner(addr uintptr) (int, error)
+	// Current returns the device of the calling thread's context, if it has one.
+	Current() (ordinal int, ok bool)
 }
 
 // Identity describes the GPU that has a given ordinal.

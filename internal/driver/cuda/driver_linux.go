@@ -73,6 +73,8 @@ var (
 	cuDevicePrimaryCtxRetain = lib.Optional("cuDevicePrimaryCtxRetain")
 	cuCtxGetCurrent          = lib.Required("cuCtxGetCurrent")
 	cuCtxSetCurrent          = lib.Required("cuCtxSetCurrent")
+	cuCtxGetDevice           = lib.Optional("cuCtxGetDevice")
+	cuPointerGetAttribute    = lib.Optional("cuPointerGetAttribute")
 	cuLaunchKernel           = lib.Optional("cuLaunchKernel")
 )
 
@@ -139,6 +141,16 @@ func (*driver) Open(ordinal int) (Context, error) {
 		return nil, err
 	}
 	return &context{handle: handle, device: uintptr(device)}, nil
+}
+
+func (*driver) Owner(addr uintptr) (int, error) {
+	ordinal, err := result[C.int](&context{}, cuPointerGetAttribute, C.PS_POINTER_DEVICE, addr)
+	return int(ordinal), err
+}
+
+func (*driver) Current() (int, bool) {
+	device, err := result[C.int](&context{}, cuCtxGetDevice)
+	return int(device), err == nil
 }
 
 // context implements Context. Its zero value makes calls that need no context.

@@ -1,12 +1,13 @@
 package bridge
 
 import (
-	"context"
 	_ "embed"
+	"fmt"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/driver/cuda"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -16,18 +17,26 @@ const MaxDimensions = 9
 
 // An Array describes elements in memory, as array libraries do.
 type Array struct {
+	Name    string // of a part
 	Addr    uintptr
-	GPU     int // -1 for the host
+	GPU     int // -1 for the host, or Managed
 	Type    pipeline.Type
 	Rank    int
 	Shape   [MaxDimensions]int
 	Strides [MaxDimensions]int // in bytes
+
+	// prepare sets these.
+	bytes           int
+	scalar, managed bool
 }
+
+// Managed, as the GPU of an array to send, stands for CUDA's managed memory. DLPack does not say whose that is.
+const Managed = -2
 
 // arrayOf describes a full frame. Array libraries have no complex integers, so those get a last dimension of 2.
 // They also count strides in elements, so a frame whose strides are not whole elements is described as bytes.
 func arrayOf(f pipeline.Format, memory gpu.Memory) Array {
-	a := Array{GPU: -1, Type: f.Type, Rank: len(f.Shape)}
+	a := Array{Name: f.Name, GPU: -1, Type: f.Type, Rank: len(f.Shape)}
 	if memory.OnDevice() {
 		a.GPU = memory.Device().Info().Index
 	}
@@ -47,21 +56,21 @@ func arrayOf(f pipeline.Format, memory gpu.Memory) Array {
 }
 
 func (a Array) flat(t pipeline.Type, bytes int) Array {
-	return Array{Addr: a.Addr, GPU: a.GPU, Type: t, Rank: 1, Shape: [MaxDimensions]int{bytes / t.Size()}, Strides: [MaxDimensions]int{t.Size()}}
+	return Array{Name: a.Name, Addr: a.Addr, GPU: a.GPU, Type: t, Rank: 1, Shape: [MaxDimensions]int{bytes / t.Size()}, Strides: [MaxDimensions]int{t.Size()}}
 }
 
 // over places the array of a full frame on one frame's bytes. If the frame is short, it shrinks the array to fit.
 func (a Array) over(data gpu.Span) Array {
 	a.Addr = data.Addr()
 	n, row, element := data.Len(), a.Strides[0], a.Type.Size()
-	extent := element
-	for i := range a.Rank {
-		extent += (a.Shape[i] - 1) * a.Strides[i]
-	}
+	extent := a.Bytes()
+	span := extent - (a.Shape[0]-1)*row // of one row, without the padding after it
 	switch {
 	case n >= extent:
 	case row > 0 && n%row == 0 && extent <= a.Shape[0]*row:
 		a.Shape[0] = n / row
+	case span < row && n%row == span:
+		a.Shape[0] = n/row + 1
 	case n%element == 0:
 		return a.flat(a.Type, n)
 	default:
@@ -76,6 +85,47 @@ func (a Array) Packed() (strides [MaxDimensions]int) {
 		strides[i], n = n, n*a.Shape[i]
 	}
 	return strides
+}
+
+// Bytes returns how many bytes the elements of a received array span.
+func (a Array) Bytes() int {
+	n := a.Type.Size()
+	for i, length := range a.Shape[:a.Rank] {
+		if length == 0 {
+			return 0
+		}
+		n += (length - 1) * a.Strides[i]
+	}
+	return n
+}
+
+// prepare checks arrays that are to be sent, and fills in what follows from their fields.
+func prepare(arrays []Array) (err error) {
+	for i := range arrays {
+		a := &arrays[i]
+		if a.scalar = a.Rank == 0; a.scalar {
+			a.Rank, a.Shape[0] = 1, 1
+		}
+		if a.bytes, err = a.check(); err == nil && a.GPU == Managed && a.Addr != 0 {
+			a.GPU, err = ownerOf(a.Addr)
+			a.managed = true
+		}
+		if err != nil && a.Name != "" {
+			err = fmt.Errorf("the part %.40q: %w", a.Name, err)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func ownerOf(managed uintptr) (int, error) {
+	driver, err := cuda.Load()
+	if err != nil {
+		return 0, err
+	}
+	return driver.Owner(managed)
 }
 
 // check returns the size in bytes, or an error if the array cannot be sent.
@@ -133,34 +183,26 @@ var packPTX string
 
 // A packer copies arrays on one GPU.
 type packer struct {
-	fence  *fence
 	stream *gpu.Stream
 	module *gpu.Module // loaded for the first array with gaps
 	kernel *gpu.Kernel
 }
 
-func newPacker(device *gpu.Device) (p *packer, err error) {
-	p = &packer{}
-	if p.fence, err = fenceOf(device); err == nil {
-		p.stream, err = device.NewStream()
+// pack enqueues a copy of the elements to dst, in order.
+func (p *packer) pack(dst gpu.Span, a *Array) error {
+	if a.GPU < 0 {
+		packed := make([]byte, a.bytes)
+		a.packOnHost(packed)
+		return p.stream.Copy(dst, gpu.WrapBytes(packed).Span())
 	}
-	return p, err
-}
-
-// pack copies the elements to dst, in order, and waits for that.
-func (p *packer) pack(dst gpu.Span, a Array) error {
-	var err error
 	if rank, _ := a.runs(); rank > 0 {
-		err = p.launch(dst, a)
-	} else if src, failed := dst.Memory().Wrap(a.Addr, dst.Len()); failed != nil {
-		err = failed
-	} else {
-		err = p.stream.Copy(dst, src.Span())
+		return p.launch(dst, *a)
 	}
+	src, err := dst.Memory().Wrap(a.Addr, dst.Len())
 	if err != nil {
 		return err
 	}
-	return p.stream.Sync(context.Background())
+	return p.stream.Copy(dst, src.Span())
 }
 
 func (p *packer) launch(dst gpu.Span, a Array) (err error) {

@@ -6,9 +6,12 @@
 //
 //	bridge.go        what both ends share: options, the NATS connection and the background pipeline
 //	subscription.go  receiving
+//	frame.go         a received frame, with its parts and items
 //	publication.go   sending
+//	layout.go        chooses the format for what is sent
 //	array.go         describes a frame as an array, and copies strided arrays
 //	fence.go         waits for the caller's CUDA streams
+//	ready.go         the descriptor that an event loop waits on
 package bridge
 
 import (
@@ -19,6 +22,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -32,6 +36,12 @@ import (
 // ErrTimeout says that a call's timeout has passed. The call has changed nothing, and may be made again.
 var ErrTimeout = errors.New("timed out")
 
+// ErrClosed says that a call came after Close.
+var ErrClosed = config.Errorf("the stream is closed")
+
+// backgroundOption makes Subscribe and Publish return before they have reached NATS: see [end.AwaitOpen].
+var backgroundOption = &config.Option{Name: "background", Switch: true}
+
 var logOption = &config.Option{Name: "log", Parser: func(_ config.Syntax, text string) (any, error) {
 	var level slog.Level
 	err := level.UnmarshalText([]byte(text))
@@ -39,16 +49,20 @@ var logOption = &config.Option{Name: "log", Parser: func(_ config.Syntax, text s
 }}
 
 // sharedOptions holds the options of both ends.
-var sharedOptions = slices.Concat(config.NATSOptions, config.PathOptions, []*config.Option{config.Timeout, logOption})
+var sharedOptions = slices.Concat(config.NATSOptions, config.PathOptions, []*config.Option{config.Timeout, logOption, backgroundOption})
 
 // An end is what a subscription and a publication have in common.
 type end struct {
+	stream string
 	values config.Values
-	conn   *nats.Conn
 	graph  *pipeline.Pipeline
 	cancel context.CancelFunc
 	done   chan struct{} // closed when the pipeline has returned
-	err    error         // what it returned
+	err    error         // what it returned, or why it could not start
+
+	opening sync.Mutex    // held to close opened
+	opened  chan struct{} // closed when the pipeline has its stages, or will never run
+	running bool          // it has its stages; read it only after opened is closed
 }
 
 // parse checks the stream's name, and reads arguments of the form NAME=VALUE into e.values.
@@ -60,7 +74,7 @@ func (e *end) parse(stream string, arguments []string, options []*config.Option)
 	for _, o := range options {
 		byName[config.Keywords.Name(o)] = o
 	}
-	e.values = config.NewValues(config.Keywords)
+	e.stream, e.values = stream, config.NewValues(config.Keywords)
 	for _, argument := range arguments {
 		name, value, ok := strings.Cut(argument, "=")
 		if !ok {
@@ -76,8 +90,8 @@ func (e *end) parse(stream string, arguments []string, options []*config.Option)
 	return e.values.Check()
 }
 
-// connect connects to NATS, and creates an empty pipeline.
-func (e *end) connect(role string, getenv func(string) string) (err error) {
+// open calls prepare, connects to NATS, has build add the stages, and runs the pipeline in the background.
+func (e *end) open(role string, getenv func(string) string, prepare func() error, build func(*nats.Conn)) error {
 	level := slog.LevelWarn
 	if e.values.Has(logOption) {
 		level = config.Get[slog.Level](e.values, logOption)
@@ -87,23 +101,64 @@ func (e *end) connect(role string, getenv func(string) string) (err error) {
 	if err := client.Load(e.values, getenv); err != nil {
 		return config.Errorf("%v", err)
 	}
-	e.graph, e.done = pipeline.New(role, pipeline.WithLogger(log)), make(chan struct{})
-	e.conn, err = client.Dial()
-	return err
-}
-
-// start runs the pipeline in the background.
-func (e *end) start() {
 	var ctx context.Context
 	ctx, e.cancel = context.WithCancel(context.Background())
+	e.graph, e.done, e.opened = pipeline.New(role, pipeline.WithLogger(log)), make(chan struct{}), make(chan struct{})
 	go func() {
+		var conn *nats.Conn
+		err := prepare()
+		if err == nil {
+			conn, err = client.Dial()
+		}
+		if err != nil {
+			e.settle(nil, err)
+			return
+		}
+		if !e.settle(func() { build(conn) }, nil) {
+			conn.Close()
+			return
+		}
 		defer close(e.done)
-		defer e.conn.Close()
+		defer conn.Close()
 		if err := e.graph.Run(ctx); ctx.Err() == nil {
 			e.err = err
 		}
 	}()
+	if config.Get[bool](e.values, backgroundOption) {
+		return nil
+	}
+	return e.AwaitOpen(-1)
 }
+
+// settle ends the opening, unless it has ended already, and reports whether the pipeline has its stages. Without
+// build, the pipeline never runs, and ends with err. So closing need not wait for a server that does not answer.
+func (e *end) settle(build func(), err error) bool {
+	e.opening.Lock()
+	defer e.opening.Unlock()
+	if tryReceive(e.opened) {
+		return e.running
+	}
+	defer close(e.opened)
+	if e.running = build != nil; e.running {
+		build()
+	} else {
+		e.err = err
+		close(e.done)
+	}
+	return e.running
+}
+
+// AwaitOpen waits until the GPU and the NATS connection are open, and returns the error if they could not be.
+func (e *end) AwaitOpen(timeout time.Duration) error {
+	ctx, cancel := withTimeout(timeout)
+	defer cancel()
+	if err := waitFor(ctx, e.opened, nil); err != nil || e.running {
+		return err
+	}
+	return e.err
+}
+
+func (e *end) isRunning() bool { return tryReceive(e.opened) && e.running }
 
 // await waits for the pipeline to return.
 func (e *end) await(timeout time.Duration) error {

@@ -52,7 +52,7 @@ func pair(t *testing.T) (*Publication, *Subscription) {
 
 func send(t *testing.T, p *Publication, a Array, stream uintptr) {
 	t.Helper()
-	testenv.NoError(t, p.Send(a, stream, Header{}, patience))
+	testenv.NoError(t, p.Send([]Array{a}, stream, Header{}, patience))
 }
 
 func sendBytes(t *testing.T, p *Publication, data []byte) {

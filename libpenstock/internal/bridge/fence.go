@@ -4,9 +4,13 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 	"github.com/penstock-go/penstock/internal/host/nap"
 )
@@ -14,12 +18,16 @@ import (
 // AnyStream stands for all the streams of a GPU's primary context.
 const AnyStream = ^uintptr(0)
 
+// NoStream stands for a stream that has no work.
+const NoStream = AnyStream - 1
+
 // A fence waits for the work that other libraries have enqueued on a GPU.
 //
 // Package gpu cannot do this. Its events belong to its own streams, and it relies on their finishing in order. Another
 // library may destroy a stream, and CUDA may then reuse the handle. So each wait here has a CUDA event of its own.
 type fence struct {
-	ctx cuda.Context
+	device *gpu.Device
+	ctx    cuda.Context
 
 	mu      sync.Mutex
 	spare   []cuda.Event
@@ -34,7 +42,14 @@ type wait struct {
 
 var fences sync.Map // by *gpu.Device, which lasts as long as the process
 
-func fenceOf(device *gpu.Device) (*fence, error) {
+func fenceAt(index int) (*fence, error) {
+	if n, err := gpu.Count(); err == nil && index >= n {
+		return nil, config.Errorf("there is no GPU %d: choose from 0 to %d", index, n-1)
+	}
+	device, err := gpu.Open(index)
+	if err != nil {
+		return nil, err
+	}
 	if f, ok := fences.Load(device); ok {
 		return f.(*fence), nil
 	}
@@ -42,16 +57,93 @@ func fenceOf(device *gpu.Device) (*fence, error) {
 	if err != nil {
 		return nil, err
 	}
-	ctx, err := driver.Open(device.Info().Index)
+	ctx, err := driver.Open(index)
 	if err != nil {
 		return nil, err
 	}
-	f, _ := fences.LoadOrStore(device, &fence{ctx: ctx})
+	f, _ := fences.LoadOrStore(device, &fence{device: device, ctx: ctx})
 	return f.(*fence), nil
+}
+
+// fencesFor returns the fences of the GPUs whose work may be writing the arrays. Any GPU can write managed memory, so
+// a default stream is also that of the calling thread's GPU.
+func fencesFor(arrays []Array, stream uintptr) (all []*fence, err error) {
+	var indexes []int
+	for i := range arrays {
+		a := &arrays[i]
+		if a.GPU < 0 || a.bytes == 0 {
+			continue
+		}
+		indexes = append(indexes, a.GPU)
+		if a.managed && (stream <= uintptr(cuda.PerThreadStream) || stream == AnyStream) {
+			if driver, err := cuda.Load(); err != nil {
+				return nil, err
+			} else if current, ok := driver.Current(); ok {
+				indexes = append(indexes, current)
+			}
+		}
+	}
+	slices.Sort(indexes)
+	for _, index := range slices.Compact(indexes) {
+		f, err := fenceAt(index)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, f)
+	}
+	return all, nil
+}
+
+// afterAll is [fence.after] for one or more fences.
+func afterAll(fences []*fence, stream uintptr, done func(error)) {
+	var left atomic.Int32
+	left.Store(int32(len(fences)))
+	errs := make([]error, len(fences))
+	for i, f := range fences {
+		f.after(stream, func(err error) {
+			if errs[i] = err; left.Add(-1) == 0 {
+				done(errors.Join(errs...))
+			}
+		})
+	}
+}
+
+// FenceFD returns a descriptor that becomes readable once the work so far on the CUDA stream has finished, on the GPUs
+// that hold the arrays. The caller must close it. It is -1 if there is nothing to wait for.
+func FenceFD(arrays []Array, stream uintptr) (int, error) {
+	if err := prepare(arrays); err != nil {
+		return -1, err
+	}
+	fences, err := fencesFor(arrays, stream)
+	if len(fences) == 0 {
+		return -1, err
+	}
+	var ready readyFD
+	fd, err := ready.dup()
+	if err != nil {
+		ready.close()
+		return -1, err
+	}
+	finished := make(chan error, 1)
+	afterAll(fences, stream, func(err error) {
+		ready.close()
+		finished <- err
+	})
+	select {
+	case err = <-finished:
+		unix.Close(fd)
+		return -1, err
+	default: // a later failure is a fault, which fails the copy too
+		return fd, nil
+	}
 }
 
 // after calls done once, when the work so far on the stream has finished or failed. It may do so before returning.
 func (f *fence) after(stream uintptr, done func(error)) {
+	if stream == NoStream {
+		done(nil)
+		return
+	}
 	event, err := f.event()
 	if err != nil {
 		done(err)

@@ -1,14 +1,15 @@
 package bridge
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"math/big"
 	"slices"
-	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -22,7 +23,7 @@ import (
 type Publication struct {
 	end
 	publisher *stages.Publisher
-	format    pipeline.Format // without the type and shape, which come from the arrays
+	layout    layout
 	live      bool
 	failure   atomic.Pointer[string] // nil until End or Close; empty for a clean end
 
@@ -36,6 +37,10 @@ type Publication struct {
 	current *outputRequest
 	packer  *packer
 	next    uint64 // the next sequence number; a dropped frame uses one too
+
+	mu       sync.Mutex
+	ready    readyFD
+	watching bool // a goroutine is going to make ready readable
 }
 
 // An outputRequest asks Produce to create an output. That waits for consumers and has no timeout, so it may outlast
@@ -48,61 +53,45 @@ type outputRequest struct {
 
 // A Header is what travels with an array.
 type Header struct {
+	Epoch    uint64 // 0 selects the publication's own
 	Sequence uint64
 	Numbered bool // if false, Sequence is ignored, and the frame gets the next number
 	// A zero Time selects the default: see [pipeline.Draft].
 	Captured, Ingested time.Time
-	IngestedNow        bool // use the time at which the array has been copied, after any wait for a slot
+	Clock              pipeline.Clock // that of Captured, unless the publication has the clock option
+	IngestedNow        bool           // use the time at which the array has been copied, after any wait for a slot
 	Flags              pipeline.Flags
 	Metadata           []byte // up to pipeline.MaxMetadata
+	Entries            []Entry
 	Trace              trace.SpanContext
 }
 
-// The options that only a publication in C or Python has. All but the first describe its format.
-var (
-	liveOption  = &config.Option{Name: "live", Switch: true}
-	kindOption  = &config.Option{Name: "kind"}
-	clockOption = &config.Option{Name: "clock", Choices: []string{"realtime", string(pipeline.TAI), string(pipeline.DeviceClock)}}
-	attrOption  = &config.Option{Name: "attr", Parser: func(_ config.Syntax, text string) (any, error) {
-		if !strings.Contains(text, "=") {
-			return nil, errors.New("write attr=NAME=VALUE")
-		}
-		return text, nil
-	}}
-	rateOption = &config.Option{Name: "rate", Parser: func(_ config.Syntax, text string) (any, error) {
-		r, ok := new(big.Rat).SetString(text)
-		if !ok || r.Sign() <= 0 || r.Num().BitLen() > 31 || r.Denom().BitLen() > 31 {
-			return nil, errors.New("give frames a second, such as 25, 12.5 or 30000/1001")
-		}
-		return pipeline.Rate{Num: int(r.Num().Int64()), Den: int(r.Denom().Int64())}, nil
-	}}
-)
+// An Entry is one of a frame's named metadata entries.
+type Entry struct {
+	Name  string
+	Value []byte
+}
 
-var publishOptions = slices.Concat(sharedOptions, config.ProducerOptions, []*config.Option{liveOption, kindOption, clockOption, attrOption, rateOption})
+// liveOption is only for C and Python.
+var liveOption = &config.Option{Name: "live", Switch: true}
+
+var publishOptions = slices.Concat(sharedOptions, config.ProducerOptions, formatOptions, []*config.Option{liveOption})
 
 // Publish connects to NATS. The stream is announced when the first array is sent, as that gives the format.
 func Publish(stream string, options []string, getenv func(string) string) (*Publication, error) {
 	p := &Publication{sendLock: make(chan struct{}, 1), requests: make(chan *outputRequest, 1)}
-	if err := p.parse(stream, options, publishOptions); err != nil {
+	err := p.parse(stream, options, publishOptions)
+	if err == nil {
+		p.layout, err = newLayout(p.values)
+	}
+	if err != nil {
 		return nil, err
 	}
 	p.live = config.Get[bool](p.values, liveOption)
-	p.format = pipeline.Format{
-		Kind: config.Get[string](p.values, kindOption), Rate: config.Get[pipeline.Rate](p.values, rateOption),
-		Clock: pipeline.Clock(strings.TrimPrefix(config.Get[string](p.values, clockOption), "realtime")), // which is the zero Clock
-		Attrs: map[string]string{},
-	}
-	for _, attr := range config.All[string](p.values, attrOption) {
-		name, value, _ := strings.Cut(attr, "=")
-		p.format.Attrs[name] = value
-	}
-	if err := p.connect("producer", getenv); err != nil {
-		return nil, err
-	}
-	p.publisher = stages.Publish(p.conn, stream, stageopts.Publish(p.values)...)
-	p.graph.From(p).Named("caller").To(p.publisher)
-	p.start()
-	return p, nil
+	return p, p.open("producer", getenv, func() error { return nil }, func(conn *nats.Conn) {
+		p.publisher = stages.Publish(conn, stream, stageopts.Publish(p.values)...)
+		p.graph.From(p).Named("caller").To(p.publisher)
+	})
 }
 
 // Produce implements [pipeline.Source]. It only creates outputs: Send fills their slots, on the caller's thread.
@@ -132,21 +121,24 @@ type callerFailure string
 
 func (f callerFailure) Error() string { return string(f) }
 
-// Send copies an array into a slot, and sends that. An array on a GPU is read after the work so far
-// on the CUDA stream. When Send returns, the array is no longer in use.
-func (p *Publication) Send(a Array, stream uintptr, h Header, timeout time.Duration) error {
-	if a.Rank == 0 {
-		a.Rank, a.Shape[0] = 1, 1
+// Send copies one array without a name, or any number of parts, into a slot, and sends that. Arrays on a GPU are read
+// after the work so far on the CUDA stream. When Send returns, they are no longer in use. It may change the slice.
+func (p *Publication) Send(arrays []Array, stream uintptr, h Header, timeout time.Duration) error {
+	err := prepare(arrays)
+	if err == nil {
+		err = p.layout.check(arrays, h.Entries)
 	}
-	n, err := a.check()
 	if err != nil {
 		return err
 	}
 	ctx, cancel := withTimeout(timeout)
 	defer cancel()
 	if err = waitFor(ctx, p.sendLock, p.done); err == nil {
-		err = p.send(ctx, a, n, stream, h)
+		err = p.send(ctx, arrays, stream, &h)
 		p.sendLock <- struct{}{}
+	}
+	if errors.Is(err, ErrTimeout) {
+		p.watch()
 	}
 	if !errors.Is(err, errEnding) {
 		return err
@@ -155,30 +147,22 @@ func (p *Publication) Send(a Array, stream uintptr, h Header, timeout time.Durat
 		return config.Errorf("the stream has been ended")
 	}
 	if err = waitFor(ctx, p.done, nil); err != nil {
+		p.watch()
 		return err
 	}
 	return p.err
 }
 
-func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, h Header) error {
+func (p *Publication) send(ctx context.Context, arrays []Array, stream uintptr, h *Header) error {
 	if p.stopping.Err() != nil {
 		return errEnding
 	}
-	out, err := p.outputFor(ctx, a)
+	out, err := p.outputFor(ctx, arrays, h)
+	if err == nil && stream != NoStream {
+		err = p.awaitWritten(arrays, stream)
+	}
 	if err != nil {
 		return err
-	}
-	if a.GPU >= 0 && n > 0 {
-		var failed error
-		written := make(chan struct{})
-		p.packer.fence.after(stream, func(err error) { failed = err; close(written) })
-		// No timeout here: a second try would wait for later work too, and might never catch up.
-		if err := waitFor(context.Background(), written, p.stopping.Done()); err != nil {
-			return err
-		}
-		if failed != nil {
-			return failed
-		}
 	}
 	d, ok := out.TryClaim()
 	if !ok && p.live {
@@ -191,15 +175,11 @@ func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, 
 			return err
 		}
 	}
-	if a.GPU < 0 {
-		a.packOnHost(d.Data().Bytes()[:n])
-	} else if n > 0 {
-		if err := p.packer.pack(d.Data().Slice(0, n), a); err != nil {
-			d.Discard()
-			return err
-		}
+	if err := p.fill(d, arrays); err != nil {
+		d.Discard()
+		return err
 	}
-	d.SetSequence(p.takeSequence(h))
+	d.SetID(pipeline.ID{Epoch: h.Epoch, Sequence: p.takeSequence(h)})
 	if !h.Captured.IsZero() {
 		d.SetCaptured(h.Captured)
 	}
@@ -211,11 +191,72 @@ func (p *Publication) send(ctx context.Context, a Array, n int, stream uintptr, 
 	d.SetFlags(h.Flags)
 	d.SetTrace(h.Trace)
 	_ = d.SetMetadata(h.Metadata) // the caller has checked its length
-	return d.Send(n)
+	for _, e := range h.Entries {
+		if len(e.Value) > 0 {
+			_ = d.SetNamedMetadata(e.Name, e.Value) // the format was chosen to hold it
+		}
+	}
+	if isWhole(arrays) {
+		return d.Send(arrays[0].bytes)
+	}
+	var lengths [pipeline.MaxParts]int
+	format := &p.current.config.Format
+	for i := range format.Parts {
+		lengths[i] = pipeline.Absent
+	}
+	for i := range arrays {
+		lengths[format.PartIndex(arrays[i].Name)] = arrays[i].bytes
+	}
+	return d.SendParts(lengths[:len(format.Parts)]...)
+}
+
+// awaitWritten has no timeout: a second try would wait for later work too, and might never catch up.
+func (p *Publication) awaitWritten(arrays []Array, stream uintptr) error {
+	fences, err := fencesFor(arrays, stream)
+	if len(fences) == 0 {
+		return err
+	}
+	written := make(chan error, 1)
+	afterAll(fences, stream, func(err error) { written <- err })
+	select {
+	case err = <-written:
+		return err
+	case <-p.stopping.Done():
+		return errEnding
+	}
+}
+
+// fill copies the arrays into the slot, and waits for that.
+func (p *Publication) fill(d pipeline.Draft, arrays []Array) (err error) {
+	memory := p.current.config.Memory
+	onGPU := memory.OnDevice()
+	if onGPU && (p.packer == nil || p.packer.stream.Device() != memory.Device()) {
+		stream, err := memory.Device().NewStream()
+		if err != nil {
+			return err
+		}
+		p.packer.close()
+		p.packer = &packer{stream: stream}
+	}
+	for i := 0; i < len(arrays) && err == nil; i++ {
+		a, dst := &arrays[i], d.Data()
+		if a.Name != "" {
+			dst = d.Part(a.Name)
+		}
+		if dst = dst.Slice(0, a.bytes); !onGPU {
+			a.packOnHost(dst.Bytes())
+		} else if a.bytes > 0 {
+			err = p.packer.pack(dst, a)
+		}
+	}
+	if onGPU { // also after an error, as the earlier copies still read the caller's arrays
+		err = cmp.Or(err, p.packer.stream.Sync(context.Background()))
+	}
+	return err
 }
 
 // takeSequence returns a frame's sequence number, and sets the default for the next frame.
-func (p *Publication) takeSequence(h Header) uint64 {
+func (p *Publication) takeSequence(h *Header) uint64 {
 	if h.Numbered {
 		p.next = h.Sequence
 	}
@@ -237,55 +278,136 @@ func (p *Publication) claim(ctx context.Context, out *pipeline.Output) (pipeline
 	return d, err
 }
 
-// outputFor returns an output whose frames can hold the array, whole or as their first rows. It creates one if the
-// current output cannot.
-func (p *Publication) outputFor(ctx context.Context, a Array) (*pipeline.Output, error) {
-	memory := gpu.Host
-	if a.GPU >= 0 {
-		device, err := openGPU(a.GPU)
-		if err != nil {
-			return nil, err
-		}
-		memory = device.Memory()
-		if p.packer == nil || p.packer.stream.Device() != device {
-			packer, err := newPacker(device)
-			if err != nil {
-				return nil, err
-			}
-			p.packer.close()
-			p.packer = packer
+// memoryFor returns the GPU that holds any of the arrays, or else the host. Empty arrays never move a ring, and a ring
+// of parts stays on its GPU, because the parts that were there may only be absent.
+func (p *Publication) memoryFor(arrays []Array) (gpu.Memory, error) {
+	index, ofEmpty, empty := -1, -1, true
+	for i := range arrays {
+		a := &arrays[i]
+		empty = empty && a.bytes == 0
+		switch {
+		case a.GPU < 0:
+		case a.bytes == 0:
+			ofEmpty = a.GPU
+		case index >= 0 && a.GPU != index:
+			return gpu.Host, config.Errorf("the parts are on GPUs %d and %d: move them to one", index, a.GPU)
+		default:
+			index = a.GPU
 		}
 	}
-	for {
-		if o := p.current; o != nil {
-			if err := waitFor(ctx, o.done, p.stopping.Done()); err != nil {
-				return nil, err
-			}
-			if o.output == nil || p.stopping.Err() != nil {
-				return nil, errEnding
-			}
-			f := o.config.Format
-			if o.config.Memory == memory && f.Type == a.Type && a.Shape[0] <= f.Shape[0] && slices.Equal(f.Shape[1:], a.Shape[1:a.Rank]) {
-				return o.output, nil
-			}
-		}
-		f := p.format
-		f.Type, f.Shape = a.Type, slices.Clone(a.Shape[:a.Rank])
-		f.Shape[0] = max(f.Shape[0], 1)
-		f, err := f.Complete()
-		if err != nil {
-			return nil, config.Errorf("%v", err)
-		}
-		slots := config.Get[int](p.values, config.Slots)
-		p.current = &outputRequest{config: pipeline.OutputConfig{Format: f, Memory: memory, Slots: slots, Live: p.live}, done: make(chan struct{})}
-		p.requests <- p.current
+	switch o := p.current; {
+	case index >= 0:
+	case o == nil:
+		index = ofEmpty
+	case empty || !isWhole(arrays) && len(o.config.Format.Parts) > 0:
+		return o.config.Memory, nil
 	}
+	if index < 0 {
+		return gpu.Host, nil
+	}
+	f, err := fenceAt(index)
+	if err != nil {
+		return gpu.Host, err
+	}
+	return f.device.Memory(), nil
+}
+
+// outputFor returns an output that the frame fits. It creates one if the current output will not do.
+func (p *Publication) outputFor(ctx context.Context, arrays []Array, h *Header) (*pipeline.Output, error) {
+	memory, err := p.memoryFor(arrays)
+	if err != nil {
+		return nil, err
+	}
+	var old pipeline.Format
+	if o := p.current; o != nil {
+		if o.config.Memory == memory && p.layout.fits(&o.config.Format, arrays, h) {
+			return p.awaitOutput(ctx)
+		}
+		old = o.config.Format
+	}
+	next, err := p.layout.next(old, arrays, h)
+	if err == nil && p.current != nil {
+		_, err = p.awaitOutput(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	slots := config.Get[int](p.values, config.Slots)
+	p.current = &outputRequest{config: pipeline.OutputConfig{Format: next, Memory: memory, Slots: slots, Live: p.live}, done: make(chan struct{})}
+	p.requests <- p.current
+	return p.awaitOutput(ctx)
+}
+
+// awaitOutput waits until Produce has created the current output.
+func (p *Publication) awaitOutput(ctx context.Context) (*pipeline.Output, error) {
+	if err := waitFor(ctx, p.current.done, p.stopping.Done()); err != nil {
+		return nil, err
+	}
+	if p.current.output == nil || p.stopping.Err() != nil {
+		return nil, errEnding
+	}
+	return p.current.output, nil
+}
+
+// PollFD returns a new descriptor. After Send has timed out, it becomes readable when another try may get further. The
+// caller must close it.
+func (p *Publication) PollFD() (int, error) {
+	p.mu.Lock()
+	first := !p.ready.open
+	fd, err := p.ready.dup()
+	p.mu.Unlock()
+	if first {
+		p.watch()
+	}
+	return fd, err
+}
+
+// watch makes the descriptor unreadable until what a Send waits for has happened.
+func (p *Publication) watch() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.ready.open || p.watching {
+		return
+	}
+	p.watching = true
+	p.ready.set(false)
+	go func() {
+		err := waitFor(context.Background(), p.sendLock, p.done)
+		if err == nil {
+			err = p.awaitSlot()
+			p.sendLock <- struct{}{}
+		}
+		if err != nil && p.failure.Load() == nil { // Send is going to return the pipeline's error
+			<-p.done
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.watching = false
+		p.ready.set(true)
+	}()
+}
+
+// awaitSlot waits until a frame of the current format could be sent at once.
+func (p *Publication) awaitSlot() error {
+	if p.current == nil {
+		return p.stopping.Err()
+	}
+	out, err := p.awaitOutput(context.Background())
+	if err != nil || p.live {
+		return err
+	}
+	d, err := out.Claim(p.stopping)
+	if err == nil {
+		d.Discard()
+	}
+	return err
 }
 
 // End ends the stream, as a failure if there is a reason, and waits until the consumers have received
 // every frame. Only the first call's reason counts.
 func (p *Publication) End(reason string, timeout time.Duration) error {
 	p.failure.CompareAndSwap(nil, &reason)
+	p.settle(nil, nil)
 	p.graph.Drain()
 	err := p.await(timeout)
 	if _, own := errors.AsType[callerFailure](err); own {
@@ -297,9 +419,18 @@ func (p *Publication) End(reason string, timeout time.Duration) error {
 // Close stops at once. Unless End has finished, the consumers find that their producer was lost.
 func (p *Publication) Close() {
 	p.failure.CompareAndSwap(nil, new(string))
+	p.settle(nil, nil)
 	p.cancel()
 	<-p.done
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ready.close()
 }
 
 // Report returns a [stages.ProducerReport].
-func (p *Publication) Report() any { return p.publisher.Report() }
+func (p *Publication) Report() any {
+	if !p.isRunning() {
+		return stages.Publish(nil, p.stream).Report()
+	}
+	return p.publisher.Report()
+}

@@ -10,7 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/penstock-go/penstock/gpu"
+	"github.com/nats-io/nats.go"
+
 	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/internal/config/stageopts"
@@ -24,7 +25,7 @@ var ErrSlotsHeld = errors.New("every slot is held")
 const (
 	// heldFor is how long a caller that holds every slot waits for a frame before it gets ErrSlotsHeld. Another
 	// thread may be about to release one.
-	heldFor = time.Second
+	heldFor = 2 * time.Second
 	// leaveWithin is how long Close waits to tell the producer that this consumer is leaving.
 	leaveWithin = 5 * time.Second
 )
@@ -46,6 +47,9 @@ type Subscription struct {
 	starved time.Time // when a caller began to wait with every slot held
 	stopped bool
 	failure error // from waiting for the GPU work on a released frame
+
+	ready     readyFD
+	heldTimer *time.Timer // makes ready readable when ErrSlotsHeld is due
 }
 
 // An input is one format of the stream. Each call of OpenSink creates one.
@@ -53,20 +57,14 @@ type input struct {
 	pipeline.Input
 	env    *pipeline.Env
 	number uint64
-	whole  Array // a full frame, at address 0
+	whole  Array   // a full frame, at address 0
+	parts  []Array // likewise
 	// held counts the slots that the caller holds. The subscription's lock guards it. Inputs in the same
 	// ring share one count.
 	held *int
 }
 
 var formatNumbers atomic.Uint64
-
-// A Frame keeps its slot until its Release.
-type Frame struct {
-	pipeline.Frame
-	input *input
-	from  *Subscription
-}
 
 var subscribeOptions = slices.Concat(sharedOptions, config.ConsumerOptions, []*config.Option{config.GPU, config.Frames})
 
@@ -77,37 +75,27 @@ func Subscribe(stream string, options []string, getenv func(string) string) (*Su
 		return nil, err
 	}
 	s.latest, s.inGroup = config.Get[string](s.values, config.Policy) == "latest", s.values.Has(config.Group)
-	if s.values.Has(config.GPU) {
-		device, err := openGPU(config.Get[int](s.values, config.GPU))
-		if err == nil {
-			s.fence, err = fenceOf(device)
+	prepare := func() (err error) {
+		if s.values.Has(config.GPU) {
+			s.fence, err = fenceAt(config.Get[int](s.values, config.GPU))
 		}
-		if err != nil {
-			return nil, err
-		}
+		return err
 	}
-	if err := s.connect("consumer", getenv); err != nil {
-		return nil, err
-	}
-	s.subscriber = stages.Subscribe(s.conn, stream, stageopts.Subscribe(s.values)...)
-	s.sink = s.graph.From(s.subscriber).To(s).Named("caller")
-	s.start()
-	return s, nil
-}
-
-func openGPU(index int) (*gpu.Device, error) {
-	if n, err := gpu.Count(); err == nil && index >= n {
-		return nil, config.Errorf("there is no GPU %d: choose from 0 to %d", index, n-1)
-	}
-	return gpu.Open(index)
+	return s, s.open("consumer", getenv, prepare, func(conn *nats.Conn) {
+		s.subscriber = stages.Subscribe(conn, stream, stageopts.Subscribe(s.values)...)
+		s.sink = s.graph.From(s.subscriber).To(s).Named("caller")
+	})
 }
 
 // OpenSink implements [pipeline.Sink].
 func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	in := &input{Input: env.Inputs()[0], env: env, number: formatNumbers.Add(1), held: new(int)}
 	in.whole = arrayOf(in.Format, in.Memory)
+	for _, part := range in.Format.Parts {
+		in.parts = append(in.parts, arrayOf(part, in.Memory))
+	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	defer s.unlock()
 	if s.input != nil && s.input.Buffer == in.Buffer {
 		in.held = s.input.held
 	} else {
@@ -116,7 +104,7 @@ func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipelin
 	s.input, s.starved = in, time.Time{}
 	return func(ctx context.Context, f pipeline.Frame) error {
 		s.mu.Lock()
-		defer s.mu.Unlock()
+		defer s.unlock()
 		// To the pipeline a queued frame is delivered, so stages.Latest cannot replace it. That must be done here.
 		if s.latest {
 			s.discard("superseded")
@@ -137,7 +125,7 @@ func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipelin
 // s.mu held, and releases it while it waits.
 func (s *Subscription) awaitEmpty(ctx context.Context) {
 	for s.queue.Len() > 0 && !s.latest && ctx.Err() == nil {
-		s.mu.Unlock()
+		s.unlock()
 		select {
 		case <-s.emptied:
 		case <-ctx.Done():
@@ -168,7 +156,7 @@ func (s *Subscription) Receive(timeout time.Duration) (Frame, error) {
 		case <-s.arrived:
 		case <-s.done:
 		case <-ctx.Done():
-		case <-time.After(heldFor / 4): // to notice that every slot is held
+		case <-time.After(heldFor / 8): // to notice that every slot is held
 		}
 		f, err = s.take()
 	}
@@ -179,7 +167,7 @@ func (s *Subscription) Receive(timeout time.Duration) (Frame, error) {
 func (s *Subscription) take() (Frame, error) {
 	ended := tryReceive(s.done) // read this first: the last frame is queued before done is closed
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	defer s.unlock()
 	switch {
 	case s.failure != nil:
 		return Frame{}, s.failure
@@ -195,11 +183,11 @@ func (s *Subscription) take() (Frame, error) {
 	case s.stopped || ended && s.err == nil:
 		return Frame{}, io.EOF
 	case ended:
+		if _, invalid := errors.AsType[*config.Error](s.err); invalid { // from Receive, that would mean a closed handle
+			return Frame{}, errors.New(s.err.Error())
+		}
 		return Frame{}, s.err
-	case s.input == nil || *s.input.held < s.input.Slots:
-	case s.starved.IsZero():
-		s.starved = time.Now()
-	case time.Since(s.starved) > heldFor:
+	case s.starving() && time.Since(s.starved) >= heldFor:
 		s.starved = time.Time{}
 		return Frame{}, fmt.Errorf("%w (%d), so no frame can come: release a frame and its arrays, copy what you keep, or ask for more slots",
 			ErrSlotsHeld, s.input.Slots)
@@ -207,16 +195,62 @@ func (s *Subscription) take() (Frame, error) {
 	return Frame{}, ErrTimeout
 }
 
+// starving reports whether the caller holds every slot, and if so notes since when. It is called with s.mu held.
+func (s *Subscription) starving() bool {
+	if s.input == nil || *s.input.held < s.input.Slots {
+		return false
+	}
+	if s.starved.IsZero() {
+		s.starved = time.Now()
+	}
+	return true
+}
+
+// unlock releases s.mu, after making the descriptor say whether take has anything to return.
+func (s *Subscription) unlock() {
+	if s.ready.open {
+		ready := s.failure != nil || s.queue.Len() > 0 || s.stopped || tryReceive(s.done)
+		if !ready && s.starving() {
+			left := heldFor - time.Since(s.starved)
+			if ready = left <= 0; !ready {
+				s.heldTimer.Reset(left)
+			}
+		}
+		s.ready.set(ready)
+	}
+	s.mu.Unlock()
+}
+
+func (s *Subscription) refresh() {
+	s.mu.Lock()
+	s.unlock()
+}
+
+// PollFD returns a new descriptor, which is readable while Receive would not wait. The caller must close it.
+func (s *Subscription) PollFD() (int, error) {
+	s.mu.Lock()
+	defer s.unlock()
+	if s.heldTimer == nil {
+		s.heldTimer = time.AfterFunc(heldFor, s.refresh)
+		go func() {
+			<-s.done
+			s.refresh()
+		}()
+	}
+	return s.ready.dup()
+}
+
 // End leaves the stream, as a failure if there is a reason. Frames that the caller holds stay valid. Only
 // the first call's reason counts.
 func (s *Subscription) End(reason string, timeout time.Duration) error {
+	running := s.settle(nil, nil)
 	s.mu.Lock()
-	if reason != "" && !s.stopped {
+	if reason != "" && !s.stopped && running {
 		s.sink.Fail(callerFailure(reason))
 	}
 	s.stopped = true
 	s.discard("abandoned")
-	s.mu.Unlock()
+	s.unlock()
 	wake(s.emptied)
 	s.graph.Drain()
 	if err := s.await(timeout); errors.Is(err, ErrTimeout) {
@@ -230,45 +264,15 @@ func (s *Subscription) Close() {
 	_ = s.End("", leaveWithin)
 	s.cancel()
 	<-s.done
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ready.close()
 }
 
 // Report returns a [stages.ConsumerReport], in which a frame that the caller never got counts as dropped.
-func (s *Subscription) Report() any { return s.subscriber.Report() }
-
-// Format returns the frame's format, and a number that no other format has had in this process.
-func (f Frame) Format() (pipeline.Format, uint64) { return f.input.Format, f.input.number }
-
-// Array returns the frame's elements.
-func (f Frame) Array() Array { return f.input.whole.over(f.Data()) }
-
-// Release gives the slot back once the work so far on the CUDA streams has finished. It does not
-// wait. If that work fails or cannot be waited for, the slot stays out of use, and Receive fails.
-func (f Frame) Release(streams []uintptr) {
-	s := f.from
-	s.mu.Lock()
-	*f.input.held--
-	s.starved = time.Time{}
-	s.mu.Unlock()
-	if s.fence == nil || len(streams) == 0 {
-		f.Frame.Release(nil)
-		return
+func (s *Subscription) Report() any {
+	if !s.isRunning() {
+		return stages.Subscribe(nil, s.stream).Report()
 	}
-	for i, stream := range streams {
-		kept := f.Frame
-		if i < len(streams)-1 {
-			kept = kept.Retain()
-		}
-		s.fence.after(stream, func(err error) {
-			if err == nil {
-				kept.Release(nil)
-				return
-			}
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			if s.failure == nil {
-				s.failure = fmt.Errorf("wait for the GPU work on a released frame: %w", err)
-			}
-			s.sink.Fail(s.failure)
-		})
-	}
+	return s.subscriber.Report()
 }

@@ -27,6 +27,8 @@ func fed(t *testing.T, latest bool, sizes ...int) (s *Subscription, sent chan st
 		<-ctx.Done()
 		return nil
 	})).To(s).Named("caller")
+	s.opened = make(chan struct{})
+	s.settle(func() {}, nil)
 	go func() {
 		defer close(s.done)
 		s.err = s.graph.Run(context.Background())

@@ -7,9 +7,10 @@ with penstock.subscribe("site.cam0", gpu=0, policy="latest") as frames:
 
 from ._errors import Error, FramesMissingError, NoGPUError, NoPathError, ProducerLostError, SlotsHeldError
 from ._flags import Flags
-from ._native import Frame
+from ._format import Format, Item
+from ._native import Frame, Part
 from ._publish import Publisher, publish
-from ._subscribe import Format, Path, Subscription, subscribe
+from ._subscribe import Path, Subscription, subscribe
 from ._version import __version__
 
 __all__ = [
@@ -18,8 +19,10 @@ __all__ = [
     "Format",
     "Frame",
     "FramesMissingError",
+    "Item",
     "NoGPUError",
     "NoPathError",
+    "Part",
     "Path",
     "ProducerLostError",
     "Publisher",

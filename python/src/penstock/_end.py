@@ -1,15 +1,17 @@
 """What the two ends of a stream have in common."""
 
+import asyncio
 import contextlib
 import json
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypedDict
 
 from . import _native
+from ._asyncio import Turns, in_event_loop, poll
 from ._errors import Error
 from ._failure import FailureDetector, describe_for_producer, uncaught
 
@@ -43,6 +45,7 @@ class Options(TypedDict, total=False):
     busy_poll: bool
     timeout: float | None
     log: Literal["info", "warn", "error"] | None
+    background: bool | None
 
 
 def nanoseconds(timeout: float | None) -> int:
@@ -58,12 +61,16 @@ class End:
     """A stream handle of the C library. It is closed once: by close(), when its owner is collected, or at exit."""
 
     def __init__(self, owner: object, name: str, options: Iterable[tuple[str, object]], *, publishing: bool) -> None:
+        options = list(options)
+        if dict(options).get("background") is None:
+            options.append(("background", in_event_loop()))
         texts = tuple(
             f"{key}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
             for key, value in options
             if value is not None
         )
         self.handle = _native.open(_LIBRARY, publishing, name, texts)
+        self.turns = Turns(self.handle)
         self._process = os.getpid()
         self._lock = threading.RLock()  # reentrant, as a signal handler may call close()
         self._last_report: str | None = None
@@ -75,6 +82,43 @@ class End:
         with self._lock:
             report: dict[str, Any] = json.loads(self._last_report or _native.report(self.handle))
         return report
+
+    def wait_open(self) -> None:
+        with self._closing_on_error():
+            _native.wait_open(self.handle, -1)
+
+    async def wait_open_async(self) -> None:
+        with self._closing_on_error():
+            await poll(lambda: _native.wait_open(self.handle, 0))
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """Close a stream whose with block will never be entered."""
+        try:
+            yield
+        except BaseException:
+            if self._finalizer.detach() is not None:
+                self._close_in_background()
+            raise
+
+    async def close_async(self, failure: str, timeout: float | None) -> None:
+        timeout_ns = nanoseconds(timeout)
+        if self._finalizer.detach() is None or os.getpid() != self._process:
+            return
+        try:
+            async with asyncio.timeout(None if timeout_ns < 0 else timeout):
+                await poll(lambda: _native.end(self.handle, _encode(failure), 0))
+        except (TimeoutError, asyncio.CancelledError):
+            self._close_in_background()
+            raise
+        except BaseException:
+            self._free()
+            raise
+        self._free()
+
+    def _close_in_background(self) -> None:
+        """Freeing a stream that has not ended can take seconds, if the other end does not answer."""
+        threading.Thread(target=self._free, name="penstock close").start()
 
     def close(self, failure: str, timeout: float | None) -> None:
         timeout_ns = nanoseconds(timeout)
@@ -106,8 +150,15 @@ class End:
         if os.getpid() != self._process:
             return
         try:
-            _native.end(self.handle, failure.replace("\0", " ").encode(errors="replace"), timeout_ns)
+            _native.end(self.handle, _encode(failure), timeout_ns)
         finally:
-            with self._lock:
-                self._last_report = _native.report(self.handle)
-            _native.close(self.handle)
+            self._free()
+
+    def _free(self) -> None:
+        with self._lock:
+            self._last_report = _native.report(self.handle)
+        _native.close(self.handle)
+
+
+def _encode(failure: str) -> bytes:
+    return failure.replace("\0", " ").encode(errors="replace")

@@ -1,35 +1,19 @@
 """Receiving a stream."""
 
 import contextlib
-import json
+import os
 import sys
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any, Literal, Self, Unpack
 
 from ._end import End, Options, nanoseconds
 from ._failure import describe_for_producer, uncaught
-from ._native import Frame, Receiver
+from ._format import parse_format
+from ._native import Frame, Receiver, poll_fd
 
 _LEAVE_WITHIN = 5.0  # seconds
-
-
-@dataclass(frozen=True, kw_only=True)
-class Format:
-    """What a stream's frames mean. A frame's own shape and dtype are those of its array."""
-
-    kind: str
-    """Such as "video" or "radar". It is empty for plain data."""
-    dtype: str
-    shape: tuple[int, ...]
-    """The shape of a full frame."""
-    rate: Fraction | None
-    """Frames a second."""
-    clock: str
-    """The clock that capture times are read from: "realtime", "tai" or "device"."""
-    attrs: Mapping[str, str]
-    """Further properties that depend on the kind, such as a pixel layout."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,24 +33,13 @@ class Path:
     """Why each better path was not used."""
 
 
-def _parse_format(text: str) -> Format:
-    f = json.loads(text)
-    return Format(
-        kind=f.get("kind", ""),
-        dtype=f["type"],
-        shape=tuple(f["shape"]),
-        rate=Fraction(f["rate"]["num"], f["rate"]["den"]) if "rate" in f else None,
-        clock=f.get("clock", "realtime"),
-        attrs=f.get("attrs", {}),
-    )
-
-
 class Subscription(Receiver):
-    """An iterator over a stream's frames, from subscribe(). Threads may share it."""
+    """An iterator over a stream's frames, for `for` or `async for`, from subscribe(). Threads and tasks may share it."""
 
     def __init__(self, name: str, options: Mapping[str, object], *, any_stream: bool) -> None:
         self._end = End(self, name, options.items(), publishing=False)
-        super().__init__(self._end.handle, any_stream, _parse_format)
+        super().__init__(self._end.handle, any_stream, parse_format)
+        self._fd: int | None = None
         self._earlier_error = sys.exception()  # already being handled, so it is not this stream's failure
 
     def receive(self, timeout: float | None = None) -> Frame:
@@ -75,6 +48,29 @@ class Subscription(Receiver):
         If a lossless subscription did not get every frame, the end is a FramesMissingError instead.
         """
         return self._receive(nanoseconds(timeout))
+
+    async def receive_async(self, timeout: float | None = None) -> Frame:
+        """Like receive(), for asyncio. If it is cancelled or times out, the frame is left for the next call."""
+        return await self._end.turns.take(lambda: self._receive(0), nanoseconds(timeout))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Frame:
+        try:
+            return await self.receive_async()
+        except EOFError:
+            raise StopAsyncIteration from None
+
+    def fileno(self) -> int:
+        """Return a descriptor that is readable while receive(0) would return a frame, or raise EOFError or an Error.
+
+        Only wait on it. It stays open, and after close() readable, for as long as this object exists.
+        """
+        if self._fd is None:
+            self._fd = fd = poll_fd(self._end.handle)
+            weakref.finalize(self, os.close, fd)
+        return self._fd
 
     @property
     def path(self) -> Path | None:
@@ -98,18 +94,34 @@ class Subscription(Receiver):
 
         Within an except block, or a finally block after an exception, the producer is told of a failure.
         """
+        self._close(self._current_error())
+
+    async def aclose(self) -> None:
+        """Like close(), for asyncio."""
+        await self.__aexit__(None, self._current_error(), None)
+
+    def _current_error(self) -> BaseException | None:
         error = sys.exception()
-        self._close(uncaught() if error is None or error is self._earlier_error else error)
+        return uncaught() if error is None or error is self._earlier_error else error
 
     def _close(self, error: BaseException | None) -> None:
         with contextlib.suppress(TimeoutError):  # the producer will evict this consumer
             self._end.close(describe_for_producer(error), _LEAVE_WITHIN)
 
     def __enter__(self) -> Self:
+        self._end.wait_open()
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._close(error)
+
+    async def __aenter__(self) -> Self:
+        await self._end.wait_open_async()
+        return self
+
+    async def __aexit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        with contextlib.suppress(TimeoutError):
+            await self._end.close_async(describe_for_producer(error), _LEAVE_WITHIN)
 
 
 def subscribe(
@@ -124,6 +136,8 @@ def subscribe(
     **options: Unpack[Options],
 ) -> Subscription:
     """Connect to NATS, and join a stream as soon as it has a producer.
+
+    In a running event loop it connects in the background, and `async with` waits for that.
 
     Args:
         stream: Its name, such as "site.cam0".

@@ -100,6 +100,12 @@ func (m *Mock) Open(ordinal int) (cuda.Context, error) {
 	return device{m}, nil
 }
 
+// Owner implements cuda.Driver. The mock's GPUs share their memory, so it names the first.
+func (*Mock) Owner(uintptr) (int, error) { return 0, nil }
+
+// Current implements cuda.Driver.
+func (*Mock) Current() (int, bool) { return 0, false }
+
 // Contexts returns the ordinals of the devices that have a context, in order.
 func (m *Mock) Contexts() []int {
 	m.mu.Lock()

@@ -1,0 +1,90 @@
+package bridge
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+// A Frame keeps its slot until its Release.
+type Frame struct {
+	pipeline.Frame
+	input *input
+	from  *Subscription
+}
+
+// FormatNumber returns a number that no other format has had in this process.
+func (f Frame) FormatNumber() uint64 { return f.input.number }
+
+// Array returns the frame's elements.
+func (f Frame) Array() Array { return f.input.whole.over(f.Data()) }
+
+// Clock returns the name of the clock that the frame's capture time is read from.
+func (f Frame) Clock() string { return ClockName(f.input.Format.Clock) }
+
+// HasDetails reports whether the frame's format declares parts, named metadata or items.
+func (f Frame) HasDetails() bool {
+	format := &f.input.Format
+	return len(format.Parts)+len(format.Metadata)+format.Items > 0
+}
+
+// Parts returns the elements of each part that is present.
+func (f Frame) Parts() []Array {
+	parts := make([]Array, 0, len(f.input.parts))
+	for _, whole := range f.input.parts {
+		if part := f.Part(whole.Name); part.Present {
+			parts = append(parts, whole.over(part.Data))
+		}
+	}
+	return parts
+}
+
+// Describe returns how many rows one of the frame's items has, and the name of its clock.
+func (f Frame) Describe(it pipeline.Item) (rows int, clock string) {
+	return 0, f.Clock()
+}
+
+// CopyToHost copies the frame's bytes from an address to dst, and waits for that.
+func (f Frame) CopyToHost(dst []byte, from uintptr) error {
+	data := f.Data()
+	offset := from - data.Addr()
+	if offset > uintptr(data.Len()) || len(dst) > data.Len()-int(offset) {
+		return config.Errorf("copy %d bytes from %#x: the frame has %d bytes at %#x", len(dst), from, data.Len(), data.Addr())
+	}
+	return gpu.Copy(gpu.WrapBytes(dst).Span(), data.Slice(int(offset), int(offset)+len(dst)))
+}
+
+// Release gives the slot back once the work so far on the CUDA streams has finished. It does not
+// wait. If that work fails or cannot be waited for, the slot stays out of use, and Receive fails.
+func (f Frame) Release(streams []uintptr) {
+	s := f.from
+	s.mu.Lock()
+	*f.input.held--
+	s.starved = time.Time{}
+	s.unlock()
+	if s.fence == nil || len(streams) == 0 {
+		f.Frame.Release(nil)
+		return
+	}
+	for i, stream := range streams {
+		kept := f.Frame
+		if i < len(streams)-1 {
+			kept = kept.Retain()
+		}
+		s.fence.after(stream, func(err error) {
+			if err == nil {
+				kept.Release(nil)
+				return
+			}
+			s.mu.Lock()
+			defer s.unlock()
+			if s.failure == nil {
+				s.failure = fmt.Errorf("wait for the GPU work on a released frame: %w", err)
+			}
+			s.sink.Fail(s.failure)
+		})
+	}
+}
