@@ -1,4 +1,4 @@
-// Prints the mean of each frame's bytes. docs/guides/python.md says how to build it.
+// Prints the mean of each frame's bytes. docs/guides/c.md says how to build it.
 //
 //   build/brightness cam policy=latest
 #include <inttypes.h>

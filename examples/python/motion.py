@@ -23,13 +23,7 @@ def main(source: str, result: str) -> None:
                 rows, columns = picture.shape[0] // BLOCK, picture.shape[1] // BLOCK
                 change = np.abs(picture.astype(np.float32) - previous)[: rows * BLOCK, : columns * BLOCK]
                 blocks = change.reshape(rows, BLOCK, columns, BLOCK).mean(axis=(1, 3))
-                out.send(
-                    blocks,
-                    sequence=frame.sequence,
-                    captured_ns=frame.captured_ns,
-                    ingested_ns=frame.ingested_ns,  # measure latency from the original frame
-                    traceparent=frame.traceparent,
-                )
+                out.send(blocks, like=frame)  # with the picture's number, times and trace
             previous = picture
 
 

@@ -37,10 +37,10 @@ int main(int argc, char **argv) {
   assert(penstock_receive(in, &timed, PENSTOCK_FOREVER) == PENSTOCK_OK);
   assert(timed.captured_ns == 0 && timed.ingested_ns == got.ingested_ns);
   assert(penstock_release(&timed, NULL, 0) == PENSTOCK_OK);
-  sent.struct_size = timed.struct_size = offsetof(penstock_frame, ingested_ns), timed.ingested_ns = 5;
+  sent.struct_size = timed.struct_size = offsetof(penstock_frame, ingested_ns), timed.ingested_ns = 5, timed.epoch = 6;
   assert(penstock_send(out, &sent, 0, PENSTOCK_FOREVER) == PENSTOCK_OK);
   assert(penstock_receive(in, &timed, PENSTOCK_FOREVER) == PENSTOCK_OK);
-  assert(timed.captured_ns > 0 && timed.ingested_ns == 5);
+  assert(timed.captured_ns > 0 && timed.ingested_ns == 5 && timed.epoch == 6);
   assert(penstock_release(&timed, NULL, 0) == PENSTOCK_OK);
 
   assert(penstock_end(out, NULL, PENSTOCK_FOREVER) == PENSTOCK_OK);

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import snippets
-from support import ROOT, pattern
+from support import PATIENCE, ROOT, pattern
 
 import penstock
 
@@ -21,6 +21,27 @@ def test_the_python_example(stream, tmp_path):
     assert motion.max() > 0
 
 
+def test_the_asyncio_example(stream):
+    cameras = [f"{stream.name}.{n}" for n in range(8)]
+    stream.start(sys.executable, ROOT / "examples" / "python" / "boxes.py", *cameras)
+    for camera in cameras[-2:]:  # the others stay absent
+        formats = []
+        with penstock.subscribe(f"{camera}.boxes") as results:
+            for epoch in (1, 2):  # the camera is restarted
+                with penstock.publish(camera) as out:
+                    for bright in (0, 3, 1):
+                        picture = np.zeros((32, 64), np.uint8)
+                        picture[16:, : 16 * bright] = 255
+                        out.send(picture, epoch=epoch, sequence=bright, named_metadata={"lens": b"wide"})
+                        got = results.receive(PATIENCE)
+                        assert (got.epoch, got.sequence, got.named_metadata) == (epoch, bright, {"lens": b"wide"})
+                        boxes = [[16 * x, 16, 16 * x + 16, 32] for x in range(bright)]
+                        assert np.from_dlpack(got["boxes"]).tolist() == boxes
+                        assert np.from_dlpack(got["scores"]).tolist() == [1] * bright
+                        formats.append(got.format)
+        assert all(f is formats[0] for f in formats)
+
+
 def test_the_c_example(stream, compile_c):
     program = compile_c(ROOT / "examples" / "c" / "brightness.c")
     stream.pattern("--frames", 20)
@@ -30,8 +51,9 @@ def test_the_c_example(stream, compile_c):
     assert "NAME=VALUE" in stream.start(program, stream.name, "slots", stderr=subprocess.STDOUT).finish(1)
 
 
-def test_the_c_interface(stream, compile_c):
-    stream.start(compile_c(ROOT / "python" / "tests" / "interface.c"), stream.name, stderr=subprocess.STDOUT).finish()
+@pytest.mark.parametrize("source", ["interface.c", "details.c"])
+def test_the_c_interface(stream, compile_c, source):
+    stream.start(compile_c(ROOT / "python" / "tests" / source), stream.name, stderr=subprocess.STDOUT).finish()
 
 
 @pytest.fixture

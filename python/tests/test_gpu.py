@@ -1,5 +1,6 @@
 """PyTorch, CuPy and JAX on a real GPU. lab/python-gpu runs these."""
 
+import asyncio
 import contextlib
 import ctypes
 import hashlib
@@ -238,6 +239,120 @@ def test_sending_waits_for_a_slow_writer(library, stream):
                 out.send(array)
         got = [library.download(library.from_dlpack(frame)) for frame in frames]
     np.testing.assert_array_equal(got, [pattern(n, size) for n in range(count)])
+
+
+@every_library
+@pytest.mark.parametrize("link", ["local", "tcp"])
+def test_parts_vary_with_one_format_and_pass_on_a_frame(library, stream, link):
+    rng, first = np.random.default_rng(1), None
+    with (
+        penstock.subscribe(stream.name, gpu=GPU, link=link, slots=4, timeout=15) as frames,
+        penstock.publish(stream.name, max_rows=100, timeout=15) as out,
+    ):
+        for n in (0, 3, 100, 0, 1):
+            want = {"boxes": rng.random((n, 4), np.float32), "scores": rng.random(n, np.float32)}
+            arrays = {name: library.upload(array) for name, array in want.items()}
+            header = {"like": first} if first else {"sequence": 41, "named_metadata": {"lens": b"wide"}}
+            out.send({**arrays, "count": np.int32(n)}, **header)  # the count is on the host
+            frame = frames.receive(15)
+            first = first or frame
+            assert frame.format is first.format
+            assert (frame.sequence, frame.epoch, frame.named_metadata) == (41, first.epoch, {"lens": b"wide"})
+            assert np.from_dlpack(frame["count"], device="cpu").tolist() == [n]
+            for name, array in want.items():
+                assert (frame[name].gpu, frame[name].shape) == (GPU, array.shape)
+                got = library.from_dlpack(frame[name])
+                np.testing.assert_array_equal(library.download(got), array, strict=True)
+                assert n == 0 or library.address(got) == frame[name].address
+            del got
+            frame.release()
+        with pytest.raises(ValueError, match="max_rows is 100"):
+            out.send({"scores": library.upload(np.zeros(101, np.float32))})
+    assert out.report()["frames"] == 5
+
+
+@with_streams
+def test_a_slow_kernel_keeps_the_slot_of_a_part(library, stream):
+    count, size = 4, 1 << 16
+    side = library.side_stream()
+    seen = [library.upload(np.zeros(size, np.uint8)) for _ in range(count)]
+    library.sync()
+    with side():
+        library.slow_copy(seen[0], seen[1])  # loads the kernel
+    library.sync()
+    with (
+        penstock.subscribe(stream.name, gpu=GPU, slots=1, fence="stream", timeout=15) as frames,
+        penstock.publish(stream.name, slots=count, timeout=15) as out,
+    ):
+        for n in range(count):
+            out.send({"n": np.int32(n), "data": library.upload(pattern(n, size))})
+        for n in range(count):
+            frame = frames.receive(15)
+            with side():
+                library.slow_copy(seen[n], library.from_dlpack(frame["data"]))
+            frame.release()
+        library.sync()
+    np.testing.assert_array_equal([library.download(array) for array in seen], [pattern(n, size) for n in range(count)])
+
+
+@with_streams
+def test_async_sending_waits_for_a_slow_writer_of_parts(library, stream):
+    count, size = 4, 1 << 16
+    sources = [library.upload(pattern(n, size)) for n in range(count + 1)]
+    arrays, side = {name: library.upload(np.zeros(size, np.uint8)) for name in "ab"}, library.side_stream()
+    library.sync()
+
+    async def send():
+        async with penstock.publish(stream.name, timeout=15) as out:
+            with side():
+                for n in range(count):
+                    library.slow_copy(arrays["a"], sources[n])
+                    library.slow_copy(arrays["b"], sources[n + 1])
+                    await out.send_async(arrays)
+
+    async def main():
+        async with penstock.subscribe(stream.name, gpu=GPU, slots=count + 1, timeout=15) as frames:
+            sender = asyncio.create_task(send())
+            received = [frame async for frame in frames]
+            await sender
+        return received
+
+    got = [[library.download(library.from_dlpack(frame[name])) for name in "ab"] for frame in asyncio.run(main())]
+    np.testing.assert_array_equal(got, [[pattern(n, size), pattern(n + 1, size)] for n in range(count)])
+
+
+@pytest.mark.parametrize("library", ["cupy"], indirect=True)
+def test_dlpack_copies_a_frame_to_the_host(library, stream):
+    stream.pattern(memory=MEMORY)
+    with penstock.subscribe(stream.name, gpu=GPU, slots=1, timeout=15) as frames:
+        copies = [np.from_dlpack(next(frames), device="cpu", copy=copy) for copy in (None, True, None)]
+    np.testing.assert_array_equal(copies, [pattern(n, 4096) for n in range(3)])
+
+
+@pytest.mark.parametrize("library", ["cupy"], indirect=True)
+def test_sending_managed_memory_waits_for_a_slow_writer(library, stream):
+    size, cupy = 1 << 16, library.lib
+    array, source = cupy.ndarray(size, np.uint8, cupy.cuda.malloc_managed(size)), library.upload(pattern(1, size))
+    array.fill(0)
+    library.sync()
+
+    class Managed:  # what the capsule says depends on the version of CuPy
+        def __dlpack_device__(self):
+            return 13, 0
+
+        def __dlpack__(self, stream):
+            capsule, pointer = array.__dlpack__(stream=stream), ctypes.PyDLL(None).PyCapsule_GetPointer
+            pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+            (ctypes.c_int32 * 2).from_address(pointer(capsule, b"dltensor") + 8)[:] = 13, 0
+            return capsule
+
+    with penstock.subscribe(stream.name, gpu=GPU, timeout=15) as frames, penstock.publish(stream.name) as out:
+        out.send(Managed(), timeout=15)
+        with library.side_stream()():
+            library.slow_copy(array, source)
+            out.send(Managed(), timeout=15)
+        got = [np.from_dlpack(frames.receive(15), device="cpu") for _ in range(2)]
+    np.testing.assert_array_equal(got, [np.zeros(size), pattern(1, size)])
 
 
 @pytest.mark.parametrize("library", ["cupy"], indirect=True)

@@ -1,11 +1,48 @@
 """Fences and contexts, with a mock in place of the CUDA driver. test_gpu.py has the same on a real GPU."""
 
 import subprocess
+import textwrap
 
 import pytest
 from support import ROOT
 
 BUSY_STREAM = 7
+
+# The mock's device memory is the host's, so a NumPy array passes for a GPU's once its capsule says so.
+PRELUDE = """
+import asyncio, ctypes
+import numpy as np
+
+def variable(name):
+    return ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "mock_" + name)
+
+class OnGPU:
+    def __init__(self, array, device=(2, 0)):
+        self.array, self.device = array, device
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, stream):
+        capsule, pointer = self.array.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        (ctypes.c_int32 * 2).from_address(pointer(capsule, b"dltensor") + 8)[:] = self.device
+        return capsule
+
+def download(array):
+    return np.from_dlpack(array, device="cpu").tolist()
+
+def refused(error, call, *args, **kwargs):
+    try:
+        call(*args, **kwargs)
+    except error as caught:
+        return str(caught)
+    raise SystemExit(f"no {error}")
+"""
+
+
+def run(stream, code):
+    stream.python(PRELUDE + textwrap.dedent(code)).finish()
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +112,101 @@ def test_a_thread_with_no_context_is_left_with_none(stream):
         ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
         assert context.value is None, context
     """).finish()
+
+
+def test_dlpack_copies_a_frame_to_the_host(stream):
+    run(
+        stream,
+        """
+        with penstock.subscribe(NAME, gpu=1, link="tcp", slots=1) as frames, penstock.publish(NAME) as out:
+            out.send(np.arange(6).reshape(2, 3))
+            out.send(np.zeros((2, 3), int))
+            frame = next(frames)
+            copies = [np.from_dlpack(frame, device="cpu", copy=copy) for copy in (None, True)]
+            assert "copy is False" in refused(BufferError, np.from_dlpack, frame, device="cpu", copy=False)
+            assert "only to the host" in refused(BufferError, frame.__dlpack__, copy=True)
+            assert "cannot move" in refused(BufferError, frame.__dlpack__, dl_device=(2, 0))
+            frame.release()
+            assert next(frames).sequence == 1
+            assert all(copy.tolist() == [[0, 1, 2], [3, 4, 5]] and copy.flags.writeable for copy in copies)
+        """,
+    )
+
+
+def test_parts_on_a_gpu_share_one_fence_and_one_format(stream):
+    run(
+        stream,
+        """
+        records = variable("legacy_records")
+        with penstock.subscribe(NAME, gpu=0, link="tcp") as frames, penstock.publish(NAME, max_rows=5) as out:
+            first = None
+            for n in (0, 5, 2):
+                boxes, scores, before = np.arange(4 * n).reshape(n, 4), np.arange(n) / 2, records.value
+                out.send({"boxes": OnGPU(boxes), "scores": OnGPU(scores), "count": np.int8(n)}, like=first)
+                assert records.value - before == (n > 0)
+                frame = next(frames)
+                first = first or frame
+                assert [download(part) for part in frame.values()] == [boxes.tolist(), scores.tolist(), [n]]
+                assert (frame.format is first.format, frame.sequence) == (True, 0)
+                assert frame["boxes"].__dlpack_device__() == (2, 0)
+            out.send({"count": np.int8(9)})
+            assert next(frames).format is first.format
+            apart = {"boxes": OnGPU(boxes), "scores": OnGPU(scores, (2, 1))}
+            assert "on GPUs 0 and 1" in refused(ValueError, out.send, apart)
+        """,
+    )
+
+
+@pytest.mark.parametrize(("use", "waits"), [(BUSY_STREAM, True), (8, False)])
+def test_a_slot_waits_for_work_that_may_read_a_part(stream, use, waits):
+    run(
+        stream,
+        f"""
+        with penstock.subscribe(NAME, gpu=0, link="tcp", slots=1, fence="stream") as frames:
+            with penstock.publish(NAME) as out:
+                for _ in range(2):
+                    out.send({{"a": np.zeros(1), "b": np.zeros(1)}})
+                frame = next(frames)
+                variable("busy").value = 1
+                frame["a"].__dlpack__(stream=8), frame["b"].__dlpack__(stream={use})
+                frame.release()
+                if {waits}:
+                    refused(TimeoutError, frames.receive, 0.2)
+                    variable("busy").value = 0
+                assert next(frames).sequence == 1
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "owner", "current", "busy"),
+    [((2, 1), 0, None, 1), ((13, 0), 2, None, 2), ((13, 0), 2, 3, 2), ((13, 0), 2, 3, 3)],
+    ids=["device", "managed", "managed by another", "managed and written by another"],
+)
+def test_a_send_waits_for_the_gpu_that_writes_its_array(stream, device, owner, current, busy):
+    run(
+        stream,
+        f"""
+        import threading
+        variable("owner").value, array = {owner}, np.zeros(1)
+        if {current}:
+            ctypes.CDLL("libcuda.so.1").cuCtxSetCurrent(100 + {current or 0})
+
+        def finish():
+            array[0] += 1
+            variable("busy_gpu").value = -1
+
+        async def main():
+            async with penstock.subscribe(NAME, link="tcp") as frames, penstock.publish(NAME) as out:
+                await out.send_async(OnGPU(array, {device}))
+                variable("busy_gpu").value = {busy}
+                asyncio.get_running_loop().call_later(0.1, finish)  # which needs the loop to be running
+                await out.send_async(OnGPU(array, {device}))
+                variable("busy_gpu").value = {busy}
+                threading.Timer(0.1, finish).start()
+                out.send(OnGPU(array, {device}))
+                assert [download(await anext(frames)) for _ in range(3)] == [[0], [1], [2]]
+
+        asyncio.run(main())
+        """,
+    )

@@ -60,6 +60,19 @@ def test_every_layout_survives(stream):
         np.testing.assert_array_equal(got, want, strict=True)
 
 
+def test_a_read_only_array_is_sent_from_a_numpy_before_dlpack_1(stream):
+    class Old(np.ndarray):
+        def __dlpack__(self, stream=None):
+            return super().__dlpack__(stream=stream)
+
+    array = CUBE[::-1, 1:].view(Old)
+    array.flags.writeable = False
+    with pytest.raises(BufferError):  # as NumPy 1.24 does
+        array.__dlpack__()
+    np.testing.assert_array_equal(round_trip(stream, [array])[0], CUBE[::-1, 1:], strict=True)
+    assert not array.flags.writeable
+
+
 def test_a_scalar_is_one_element(stream):
     assert round_trip(stream, [np.array(2.5)])[0].tolist() == [2.5]
 

@@ -1,5 +1,6 @@
 """From a Go producer to NumPy."""
 
+import contextlib
 import gc
 import hashlib
 import re
@@ -75,6 +76,16 @@ def test_holding_every_slot_is_an_error_that_can_be_mended(stream):
             next(frames)
         held.pop()
         assert next(frames).sequence == 2
+
+
+def test_short_waits_also_learn_that_every_slot_is_held(stream):
+    stream.pattern()
+    with penstock.subscribe(stream.name, slots=1) as frames:
+        held = next(frames)
+        with pytest.raises(penstock.SlotsHeldError):  # noqa: PT012
+            while held:
+                with contextlib.suppress(TimeoutError):
+                    frames.receive(0.05)
 
 
 def test_garbage_does_not_hold_slots(stream):

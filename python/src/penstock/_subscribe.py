@@ -34,7 +34,7 @@ class Path:
 
 
 class Subscription(Receiver):
-    """An iterator over a stream's frames, for `for` or `async for`, from subscribe(). Threads and tasks may share it."""
+    """A plain and asynchronous iterator over frames, from subscribe(). Threads and tasks can share it."""
 
     def __init__(self, name: str, options: Mapping[str, object], *, any_stream: bool) -> None:
         self._end = End(self, name, options.items(), publishing=False)
