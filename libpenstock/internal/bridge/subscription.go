@@ -26,6 +26,8 @@ const (
 	// heldFor is how long a caller that holds every slot waits for a frame before it gets ErrSlotsHeld. Another
 	// thread may be about to release one.
 	heldFor = 2 * time.Second
+	// sweepEvery is how often a backlog is searched for stale frames, whose slots can then take fresh ones.
+	sweepEvery = 50 * time.Millisecond
 	// leaveWithin is how long Close waits to tell the producer that this consumer is leaving.
 	leaveWithin = 5 * time.Second
 )
@@ -37,14 +39,16 @@ type Subscription struct {
 	sink       *pipeline.Node
 	latest     bool
 	inGroup    bool
+	counted    bool   // the caller asked for a number of frames, so none is skipped as stale
 	fence      *fence // nil on the host
 	arrived    chan struct{}
 	emptied    chan struct{}
 
 	mu      sync.Mutex
 	queue   fifo.Queue[Frame]
-	input   *input    // the current format
-	starved time.Time // when a caller began to wait with every slot held
+	input   *input      // the current format
+	starved time.Time   // when a caller began to wait with every slot held
+	sweep   *time.Timer // nil unless a sweep is due
 	stopped bool
 	failure error // from waiting for the GPU work on a released frame
 
@@ -75,6 +79,7 @@ func Subscribe(stream string, options []string, getenv func(string) string) (*Su
 		return nil, err
 	}
 	s.latest, s.inGroup = config.Get[string](s.values, config.Policy) == "latest", s.values.Has(config.Group)
+	s.counted = s.values.Has(config.Frames)
 	prepare := func() (err error) {
 		if s.values.Has(config.GPU) {
 			s.fence, err = fenceAt(config.Get[int](s.values, config.GPU))
@@ -89,6 +94,10 @@ func Subscribe(stream string, options []string, getenv func(string) string) (*Su
 
 // OpenSink implements [pipeline.Sink].
 func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	env.ReleasesLater() // the caller gets ErrSlotsHeld instead, and may go on
+	if s.counted {
+		env.KeepAll()
+	}
 	in := &input{Input: env.Inputs()[0], env: env, number: formatNumbers.Add(1), held: new(int)}
 	in.whole = arrayOf(in.Format, in.Memory)
 	for _, part := range in.Format.Parts {
@@ -113,6 +122,7 @@ func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipelin
 		if s.stopped {
 			s.discard("abandoned")
 		}
+		s.skipStale()
 		wake(s.arrived)
 		if s.inGroup { // once this returns, the producer counts the frame as done, and gives it to no other member
 			s.awaitEmpty(ctx)
@@ -137,9 +147,31 @@ func (s *Subscription) awaitEmpty(ctx context.Context) {
 // discard drops every queued frame. It is called with s.mu held.
 func (s *Subscription) discard(cause string) {
 	for s.queue.Len() > 0 {
-		f := s.queue.Pop()
-		f.input.env.DropFrame(f.Frame, cause)
-		f.Frame.Release(nil)
+		s.dropOldest(cause)
+	}
+}
+
+func (s *Subscription) dropOldest(cause string) {
+	f := s.queue.Pop()
+	f.input.env.DropFrame(f.Frame, cause)
+	f.Frame.Release(nil)
+}
+
+// skipStale drops each overdue frame that has a newer one behind it. It is called with s.mu held.
+func (s *Subscription) skipStale() {
+	if s.queue.Len() < 2 || s.counted || !s.input.Live {
+		return
+	}
+	for s.queue.Len() > 1 && s.queue.At(0).Overdue() {
+		s.dropOldest(pipeline.Stale)
+	}
+	if s.sweep == nil { // a full ring takes no new frame, so nothing else would call this before the next Receive
+		s.sweep = time.AfterFunc(sweepEvery, func() {
+			s.mu.Lock()
+			defer s.unlock()
+			s.sweep = nil
+			s.skipStale()
+		})
 	}
 }
 
@@ -172,6 +204,7 @@ func (s *Subscription) take() (Frame, error) {
 	case s.failure != nil:
 		return Frame{}, s.failure
 	case s.queue.Len() > 0:
+		s.skipStale()
 		f := s.queue.Pop()
 		*f.input.held++
 		if s.queue.Len() > 0 {
