@@ -3,6 +3,7 @@ package bridge
 import (
 	_ "embed"
 	"fmt"
+	"slices"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
@@ -30,7 +31,7 @@ type Array struct {
 	scalar, managed bool
 }
 
-// Managed, as the GPU of an array to send, stands for CUDA's managed memory. DLPack does not say whose that is.
+// Managed is the GPU of an array to send that is in managed memory, because DLPack does not say whose that is.
 const Managed = -2
 
 // arrayOf describes a full frame. Array libraries have no complex integers, so those get a last dimension of 2.
@@ -137,9 +138,9 @@ func (a Array) check() (int, error) {
 	for i, length := range a.Shape[:a.Rank] {
 		switch {
 		case length < 0 || length == 0 && i > 0:
-			return 0, config.Errorf("the shape %v: only the first dimension may be 0, and none may be negative", a.Shape[:a.Rank])
+			return 0, config.Errorf("the shape %v: only the first dimension may be 0, and none may be negative", slices.Clone(a.Shape[:a.Rank]))
 		case length > gpuring.MaxSlotSize || n*length > gpuring.MaxSlotSize:
-			return 0, config.Errorf("the shape %v of %s: a frame may hold at most 1 GiB", a.Shape[:a.Rank], a.Type)
+			return 0, config.Errorf("the shape %v of %s: a frame may hold at most 1 GiB", slices.Clone(a.Shape[:a.Rank]), a.Type)
 		}
 		n *= max(length, 1)
 	}

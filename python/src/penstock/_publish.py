@@ -96,6 +96,9 @@ def _header(
     )
 
 
+_DEFAULT_HEADER = _header(None)
+
+
 def _entry(entry: tuple[str, bytes]) -> tuple[str, bytes]:
     name, value = entry
     checked_name(name)
@@ -132,7 +135,8 @@ class Publisher:
             timeout: Seconds to wait for consumers and a slot. After TimeoutError nothing was sent.
             header: epoch, sequence, captured_ns, ingested_ns, traceparent, flags, metadata and named_metadata.
         """
-        _native.send(self._end.handle, capsules(array), _header(like, **header), False, nanoseconds(timeout))
+        fields = _header(like, **header) if header or like is not None else _DEFAULT_HEADER
+        _native.send(self._end.handle, capsules(array), fields, False, nanoseconds(timeout))
 
     async def send_async(
         self,
