@@ -100,7 +100,7 @@ func describeDetails(f bridge.Frame) *C.penstock_details {
 	}
 	for i := range items {
 		_, entries := measureEntries(items[i].AllNamedMetadata())
-		n += entries + piecesSize[C.penstock_item](1) + piecesSize[C.penstock_frame](1)
+		n += entries + piecesSize[C.penstock_item](1) + piecesSize[C.penstock_frame](1) + piecesSize[C.int64_t](items[i].Parts())
 	}
 	b := block(unsafe.Slice((*byte)(C.malloc(C.size_t(n))), n))
 	clear(b) // the write barrier reads a pointer's old value
@@ -117,7 +117,7 @@ func describeDetails(f bridge.Frame) *C.penstock_details {
 	}
 	pointers := take[*C.penstock_item](&b, len(items))
 	for i := range items {
-		pointers[i] = b.item(f, items[i])
+		pointers[i] = b.item(f.Item(items[i]))
 	}
 	d.items, d.item_count = unsafe.SliceData(pointers), C.size_t(len(items))
 	return d
@@ -132,15 +132,19 @@ func (b *block) describePart(out *C.penstock_part, a *bridge.Array) {
 	}
 }
 
-func (b *block) item(f bridge.Frame, it pipeline.Item) *C.penstock_item {
+func (b *block) item(it bridge.Item) *C.penstock_item {
 	out, h := &take[C.penstock_item](b, 1)[0], &take[C.penstock_frame](b, 1)[0]
-	rows, clock := f.Describe(it)
 	h.struct_size, h.gpu, h.packed, h.flags = C.sizeof_penstock_frame, C.PENSTOCK_HOST, 1, C.uint32_t(it.Flags)
 	h.captured_ns, h.ingested_ns = C.int64_t(it.Captured.UnixNano()), C.int64_t(it.Ingested.UnixNano())
 	h.metadata_size = C.uint64_t(copy(bytesOf(h.metadata[:]), it.Metadata()))
-	setIdentity(h, it.ID, clock)
+	setIdentity(h, it.ID, it.Clock)
 	setTrace(h, it.Trace)
-	out.header, out.index, out.rows = h, C.int64_t(it.Index), C.int64_t(rows)
+	out.header, out.index, out.rows = h, C.int64_t(it.Index), C.int64_t(it.Rows)
+	rows := take[C.int64_t](b, len(it.PartRows))
+	for i, n := range it.PartRows {
+		rows[i] = C.int64_t(n)
+	}
+	out.part_rows, out.part_count = unsafe.SliceData(rows), C.size_t(len(rows))
 	out.entries, out.entry_count = b.entries(it.AllNamedMetadata())
 	return out
 }

@@ -112,7 +112,10 @@ typedef struct {
   const penstock_entry *entries;
   size_t entry_count;
   int64_t index; /* its position in a batch, or the input of a join that it came by */
+  /* Its rows before any padding, or those of its first present part. It is -1 unless the frame is a batch or aligned. */
   int64_t rows;
+  const int64_t *part_rows; /* in a batch: the rows of each part, in the format's order, or -1 if it lacked the part */
+  size_t part_count;
 } penstock_item;
 
 /* What a frame has besides the fields of penstock_frame. Initialize it with PENSTOCK_DETAILS_INIT. */

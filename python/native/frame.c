@@ -50,13 +50,27 @@ GETTER(incomplete, PyBool_FromLong(f->flags & PENSTOCK_INCOMPLETE))
 GETTER(metadata, PyBytes_FromStringAndSize((const char *)f->metadata, f->metadata_size))
 GETTER(named_metadata, entries_to_dict(details_of(self)->entries, details_of(self)->entry_count))
 
+static PyObject *part_rows_of(Frame *self, const penstock_item *it) {
+  PyObject *formats = PyObject_GetAttrString(self->view.format, "parts"), *names = formats ? PySequence_List(formats) : NULL;
+  PyObject *dict = names ? PyDict_New() : NULL;
+  for (size_t i = 0; dict && i < it->part_count; i++) {
+    if (it->part_rows[i] < 0) continue;
+    PyObject *name = PyList_GetItem(names, i), *rows = name ? PyLong_FromLongLong(it->part_rows[i]) : NULL;
+    if (!rows || PyDict_SetItem(dict, name, rows) < 0) Py_CLEAR(dict);
+    Py_XDECREF(rows);
+  }
+  Py_XDECREF(names);
+  Py_XDECREF(formats);
+  return dict;
+}
+
 // The arguments are in the order of Item's fields.
-static PyObject *make_item(PyObject *module, const penstock_item *it) {
+static PyObject *make_item(Frame *self, PyObject *module, const penstock_item *it) {
   const penstock_frame *h = it->header;
-  return PyObject_CallMethod(module, "Item", "NKKLsLzIy#NLL", stream_of(h), (unsigned long long)h->epoch, (unsigned long long)h->sequence,
+  return PyObject_CallMethod(module, "Item", "NKKLsLzIy#NLNN", stream_of(h), (unsigned long long)h->epoch, (unsigned long long)h->sequence,
                              (long long)h->captured_ns, h->clock, (long long)h->ingested_ns, h->traceparent[0] ? h->traceparent : NULL,
                              h->flags, h->metadata, (Py_ssize_t)h->metadata_size, entries_to_dict(it->entries, it->entry_count),
-                             (long long)it->index, (long long)it->rows);
+                             (long long)it->index, it->rows < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(it->rows), part_rows_of(self, it));
 }
 
 static PyObject *get_items(Frame *self, void *unused) {
@@ -64,7 +78,7 @@ static PyObject *get_items(Frame *self, void *unused) {
   const penstock_details *d = details_of(self);
   PyObject *module = PyImport_ImportModule("penstock._format"), *items = module ? PyTuple_New(d->item_count) : NULL;
   for (size_t i = 0; items && i < d->item_count; i++) {
-    PyObject *item = make_item(module, d->items[i]);
+    PyObject *item = make_item(self, module, d->items[i]);
     if (!item || PyTuple_SetItem(items, i, item) < 0) Py_CLEAR(items);
   }
   Py_XDECREF(module);

@@ -211,3 +211,45 @@ def test_like_passes_on_a_released_frame_and_keywords_override_it(pipe, stream):
     assert {name: getattr(result, name) for name in own} == own
     assert (result.epoch, result.clock, result.traceparent) == (77, "realtime", None)
     assert result.named_metadata == {"lens": b"wide", "model": b"v2"}
+
+
+@pytest.mark.parametrize("parts", [False, True])
+def test_a_batch_has_items_that_results_can_be_like(pipe, stream, parts):
+    stream.start("combine", f"{stream.name}.batch", f"{stream.name}.in")
+    with penstock.subscribe(f"{stream.name}.batch") as batches:
+        with penstock.publish(f"{stream.name}.in", max_rows=5, max_metadata={"n": 1}, clock="device") as out:
+            for n, rows in enumerate((2, 0, 5)):
+                arrays = {**detections(rows), "scores": None if n else np.zeros(1)}
+                header = {"epoch": 7, "sequence": 10 + n, "captured_ns": n, "traceparent": TRACEPARENT if n else None}
+                header |= {"metadata": b"x" * n, "named_metadata": {"n": bytes([n])}}
+                out.send(arrays if parts else arrays["boxes"], **header)
+        batch = next(batches)
+    assert (batch["boxes"] if parts else batch).shape == (3, 5, 4)
+    batch.release()
+    assert [(item.index, item.rows) for item in batch.items] == [(0, 2), (1, 0), (2, 5)]
+    want = [{"boxes": 2, "scores": 1}, {"boxes": 0}, {"boxes": 5}] if parts else [{}] * 3
+    assert [item.part_rows for item in batch.items] == want
+    send = pipe()
+    for n, item in enumerate(batch.items):
+        assert item.stream == f"{stream.name}.in"
+        result = send(np.zeros(1), like=item)
+        assert result.ingested_ns == item.ingested_ns
+        for got in (item, result):
+            assert (got.epoch, got.sequence, got.captured_ns, got.clock) == (7, 10 + n, n, "device")
+            assert (got.metadata, got.named_metadata) == (b"x" * n, {"n": bytes([n])})
+            assert n == 0 or got.traceparent.split("-")[1] == TRACEPARENT.split("-")[1]
+
+
+def test_an_aligned_frame_has_parts_and_items_and_is_still_bytes(stream):
+    camera, radar = f"{stream.name}.camera", f"{stream.name}.radar"
+    stream.start("combine", stream.name, camera, radar)
+    picture = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    with penstock.subscribe(stream.name) as frames:
+        with penstock.publish(camera) as pictures, penstock.publish(radar, max_rows=9) as targets:
+            pictures.send(picture, captured_ns=10**9)
+            targets.send(detections(4), captured_ns=10**9)
+            frame = next(frames)
+        assert list(frames) == []
+    assert_parts(frame, {camera: picture, **{f"{radar}.{name}": array for name, array in detections(4).items()}})
+    assert [(item.index, item.stream, item.rows) for item in frame.items] == [(0, camera, 2), (1, radar, 4)]
+    assert np.from_dlpack(frame)[:6].tolist() == [0, 1, 2, 3, 4, 5]

@@ -6,7 +6,8 @@
 //
 //	bridge.go        what both ends share: options, the NATS connection and the background pipeline
 //	subscription.go  receiving
-//	frame.go         a received frame, with its parts and items
+//	frame.go         a received frame and its parts
+//	item.go          its items
 //	publication.go   sending
 //	layout.go        chooses the format for what is sent
 //	array.go         describes a frame as an array, and copies strided arrays

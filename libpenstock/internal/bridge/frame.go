@@ -42,11 +42,6 @@ func (f Frame) Parts() []Array {
 	return parts
 }
 
-// Describe returns how many rows one of the frame's items has, and the name of its clock.
-func (f Frame) Describe(it pipeline.Item) (rows int, clock string) {
-	return 0, f.Clock()
-}
-
 // CopyToHost copies the frame's bytes from an address to dst, and waits for that.
 func (f Frame) CopyToHost(dst []byte, from uintptr) error {
 	data := f.Data()

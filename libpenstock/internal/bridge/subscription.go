@@ -61,8 +61,9 @@ type input struct {
 	pipeline.Input
 	env    *pipeline.Env
 	number uint64
-	whole  Array   // a full frame, at address 0
-	parts  []Array // likewise
+	whole  Array             // a full frame, at address 0
+	parts  []Array           // likewise
+	items  []pipeline.Format // by index
 	// held counts the slots that the caller holds. The subscription's lock guards it. Inputs in the same
 	// ring share one count.
 	held *int
@@ -99,7 +100,7 @@ func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipelin
 		env.KeepAll()
 	}
 	in := &input{Input: env.Inputs()[0], env: env, number: formatNumbers.Add(1), held: new(int)}
-	in.whole = arrayOf(in.Format, in.Memory)
+	in.whole, in.items = arrayOf(in.Format, in.Memory), itemFormats(in.Format)
 	for _, part := range in.Format.Parts {
 		in.parts = append(in.parts, arrayOf(part, in.Memory))
 	}

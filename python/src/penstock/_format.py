@@ -44,8 +44,10 @@ class Item:
     named_metadata: Mapping[str, bytes]
     index: int
     """Its position in a batch, or the input of a join that it came by."""
-    rows: int
-    """The length of its outermost dimension, before any padding."""
+    rows: int | None
+    """Its rows before any padding, or those of its first present part. None unless the frame is a batch or aligned."""
+    part_rows: Mapping[str, int]
+    """In a batch, the rows of each part that it had."""
 
 
 def parse_format(text: str) -> Format:
