@@ -242,7 +242,7 @@ def test_sending_waits_for_a_slow_writer(library, stream):
 
 
 @every_library
-@pytest.mark.parametrize("link", ["local", "tcp"])
+@pytest.mark.parametrize("link", ["auto", "tcp"])
 def test_parts_vary_with_one_format_and_pass_on_a_frame(library, stream, link):
     rng, first = np.random.default_rng(1), None
     with (
