@@ -113,7 +113,7 @@ func (p *Pipeline) failBranch(b *branch, failure *StageError) (alone bool) {
 		return p.failBranch(&p.root, failure)
 	}
 	b.stop(ErrDrain)
-	b.head.inbox.put(item{control: &control{kind: controlCut}}) // so that its stages close now, and not with the pipeline
+	b.head.inbox.put(Frame{}, &control{kind: controlCut}) // so that its stages close now, and not with the pipeline
 	return true
 }
 

@@ -31,9 +31,9 @@ type edge struct {
 	// counts says that a source's frames count as delivered, and OutputConfig.OnTake is called, on this edge.
 	counts bool
 
-	given, kept via           // for the handler's handles, and for those that the stage has retained
-	retained    atomic.Int32  // see slots_held.go
-	stale       atomic.Uint32 // see LostStale
+	vias     vias          // for the frames that have passed no lossy edge
+	retained atomic.Int32  // see slots_held.go
+	stale    atomic.Uint32 // see LostStale
 
 	// The rest is for a lossy edge.
 	queued int          // frames in the inbox, under its lock
@@ -42,15 +42,28 @@ type edge struct {
 	free   []*hold
 }
 
-// A via says how a frame's handle reached a stage.
+// A via says how a frame's handle reached a stage. These facts share one pointer, because the compiler keeps a Frame in
+// registers only if it has at most four words.
 type via struct {
-	edge     *edge
-	retained bool // the handle counts in edge.retained
+	edge *edge
+	hold *hold // nil unless the frame has passed a lossy edge
+	pair *vias
+}
+
+// vias holds the via of a handler's handles, and that of the handles which count in edge.retained.
+type vias struct {
+	given, retained via
+	next            atomic.Pointer[vias] // of the same hold
+}
+
+func (v *vias) init(e *edge, h *hold) *vias {
+	v.given, v.retained = via{e, h, v}, via{e, h, v}
+	return v
 }
 
 func newEdge(from *port, to *stage) *edge {
 	e := &edge{from: from, to: to, input: len(to.edges)}
-	e.given, e.kept = via{e, false}, via{e, true}
+	e.vias.init(e, nil)
 	return e
 }
 
@@ -58,29 +71,34 @@ func (e *edge) lossy() bool { return e.to.lossyQueue > 0 }
 
 // put takes over the handle.
 func (e *edge) put(f Frame) {
-	f.via = &e.given
+	var held *hold
+	if f.via != nil {
+		held = f.via.hold
+	}
 	if !e.lossy() {
-		e.to.inbox.put(item{frame: f})
+		if f.via = &e.vias.given; held != nil {
+			f.via = held.via(e)
+		}
+		e.to.inbox.put(f, nil)
 		return
 	}
-	f.hold = e.newHold(f.hold)
+	f.via = e.newHold(held).via(e)
 	if dropped, ok := e.to.inbox.putLossy(f, e.to.lossyQueue, int(e.held.Add(1)) > f.header.ring.lossyShare()); ok {
 		e.to.dropUnhandled(dropped, causeBranchFull)
 	}
 }
 
 func (e *edge) putControl(c *control) {
-	it := item{Frame{via: &e.given}, c}
+	from := Frame{via: &e.vias.given}
 	switch {
 	case !e.lossy() || c.kind == controlEnd:
 		if c.signal != nil {
 			c.signal.awaited.Add(1)
 		}
-		e.to.inbox.put(it)
+		e.to.inbox.put(from, c)
 	case c.kind == controlOpen:
 		c.binding.ring.addLossy(e)
-		it.control = &control{kind: controlOpen, binding: c.binding}
-		for _, unused := range e.to.inbox.putLossyFormat(it) {
+		for _, unused := range e.to.inbox.putLossyFormat(from, &control{kind: controlOpen, binding: c.binding}) {
 			unused.release()
 		}
 	}
@@ -104,6 +122,7 @@ type hold struct {
 	parent  *hold // that of an earlier lossy edge which the frame has passed through
 	refs    atomic.Int32
 	onEvent func(error) // h.unref, bound once
+	vias    vias        // the head of a list, with an entry for each edge that its frames have passed
 }
 
 // newHold takes over a reference to the parent.
@@ -115,11 +134,22 @@ func (e *edge) newHold(parent *hold) (h *hold) {
 	e.mu.Unlock()
 	if h == nil {
 		h = &hold{edge: e}
+		h.vias.init(e, h)
 		h.onEvent = func(error) { h.unref() }
 	}
 	h.parent = parent
 	h.refs.Store(1)
 	return h
+}
+
+func (h *hold) via(e *edge) *via {
+	v := &h.vias
+	for ; v.given.edge != e; v = v.next.Load() {
+		if v.next.Load() == nil {
+			v.next.CompareAndSwap(nil, new(vias).init(e, h))
+		}
+	}
+	return &v.given
 }
 
 // release follows the slot, which stays in use until the stream's work so far has finished.

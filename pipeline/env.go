@@ -200,7 +200,7 @@ func (e *Env) Go(f func(context.Context) error) {
 		err := guard(func() error { return f(e.background) })
 		if e.stage.report(e.background, err) {
 			e.cancel() // the handler may be waiting for f
-			e.stage.inbox.put(item{control: &control{kind: controlFail, err: err}})
+			e.stage.inbox.put(Frame{}, &control{kind: controlFail, err: err})
 		}
 	})
 }

@@ -107,7 +107,6 @@ type Frame struct {
 	lease  gpuring.Lease
 	header *header
 	via    *via
-	hold   *hold // nil unless it came by a lossy edge
 }
 
 // live returns the header, and panics if the frame has been released.
@@ -164,7 +163,7 @@ func (f Frame) Input() int {
 func (f Frame) Retain() Frame {
 	f = f.share()
 	if e := f.via.edge; !e.to.releasesLater.Load() {
-		f.via = &e.kept
+		f.via = &f.via.pair.retained
 		e.retained.Add(1)
 		f.header.retained.Add(1)
 	}
@@ -176,10 +175,9 @@ func (f Frame) share() Frame {
 	f.lease = f.lease.Retain()
 	f.header.trace.Retain()
 	if f.via != nil {
-		f.via = &f.via.edge.given
-	}
-	if f.hold != nil {
-		f.hold.refs.Add(1)
+		if f.via = &f.via.pair.given; f.via.hold != nil {
+			f.via.hold.refs.Add(1)
+		}
 	}
 	return f
 }
@@ -188,13 +186,13 @@ func (f Frame) share() Frame {
 // pass that stream, and otherwise nil. A handler must not release the frame that it was called with.
 func (f Frame) Release(after *gpu.Stream) {
 	t := f.live().trace // read first, because the next claim reuses the header once the slot is free
-	if f.via != nil && f.via.retained {
+	if f.via != nil && f.via == &f.via.pair.retained {
 		f.via.edge.retained.Add(-1)
 		f.header.retained.Add(-1)
 	}
 	f.lease.Release(after)
-	if f.hold != nil {
-		f.hold.release(after)
+	if f.via != nil && f.via.hold != nil {
+		f.via.hold.release(after)
 	}
 	t.Release()
 }

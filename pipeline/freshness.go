@@ -52,11 +52,15 @@ func (e *Env) KeepAll() {
 
 // stale reports whether to drop the frame that the stage is about to handle.
 func (s *stage) stale(f Frame) bool {
+	return (s.maxAge > 0 || f.header.freshness != nil) && s.tooOld(f)
+}
+
+func (s *stage) tooOld(f Frame) bool {
 	h := f.header
 	if s.maxAge > 0 {
 		return tracing.Now()-h.ingested > int64(s.maxAge)
 	}
-	if h.freshness == nil || s.keepAll.Load() {
+	if s.keepAll.Load() {
 		return false
 	}
 	// A stage that gets through a burst quickly is not behind, however old the frames are.
@@ -70,7 +74,7 @@ func (s *stage) stale(f Frame) bool {
 // newerIsWaiting reports whether the stage could start on a newer frame of the same source at once.
 func (s *stage) newerIsWaiting(f Frame) bool {
 	newer := func(it item) bool {
-		return it.control == nil && it.frame.via == f.via &&
+		return it.control == nil && it.frame.via.edge == f.via.edge &&
 			it.frame.header.source.ledger == f.header.source.ledger && it.frame.header.source.index > f.header.source.index
 	}
 	if i := slices.IndexFunc(s.pending, newer); i >= 0 {

@@ -75,13 +75,13 @@ type inbox struct {
 	timer *time.Timer // only for take
 }
 
-func (b *inbox) put(it item) {
+func (b *inbox) put(f Frame, c *control) {
 	b.mu.Lock()
-	b.pushAndUnlock(it)
+	b.pushAndUnlock(f, c)
 }
 
-func (b *inbox) pushAndUnlock(it item) {
-	b.items = append(b.items, it)
+func (b *inbox) pushAndUnlock(f Frame, c *control) {
+	b.items = append(b.items, item{f, c})
 	sleeping := b.sleeping
 	b.sleeping = false
 	b.mu.Unlock()
@@ -102,22 +102,22 @@ func (b *inbox) putLossy(f Frame, limit int, overShare bool) (dropped Frame, ok 
 		b.mu.Unlock()
 		return f, true
 	default:
-		i := slices.IndexFunc(b.items, func(it item) bool { return it.control == nil && it.frame.via == f.via })
+		i := slices.IndexFunc(b.items, func(it item) bool { return it.control == nil && it.frame.via.edge == e })
 		dropped, ok = b.items[i].frame, true
 		b.items = slices.Delete(b.items, i, i+1)
 	}
-	b.pushAndUnlock(item{frame: f})
+	b.pushAndUnlock(f, nil)
 	return dropped, ok
 }
 
 // putLossyFormat queues a change of format, and removes the edge's earlier ones that have no frame left. Otherwise a
 // stage that is stuck would keep every ring that its input has had. The caller releases the bindings returned.
-func (b *inbox) putLossyFormat(change item) (unused []*binding) {
+func (b *inbox) putLossyFormat(from Frame, change *control) (unused []*binding) {
 	b.mu.Lock()
 	used := false // a frame follows, before the next change
 	for i, it := range slices.Backward(b.items) {
 		switch {
-		case it.frame.via != change.frame.via:
+		case it.frame.via == nil || it.frame.via.edge != from.via.edge:
 		case it.control == nil:
 			used = true
 		case used:
@@ -127,7 +127,7 @@ func (b *inbox) putLossyFormat(change item) (unused []*binding) {
 			b.items = slices.Delete(b.items, i, i+1)
 		}
 	}
-	b.pushAndUnlock(change)
+	b.pushAndUnlock(from, change)
 	return unused
 }
 

@@ -100,7 +100,7 @@ func (p *workerPool) start(envs []*Env) {
 				err := e.call(f)
 				if err != nil {
 					p.stage.report(p.stage.ctx, err)
-					p.stage.inbox.put(item{control: &control{kind: controlFail, err: err}})
+					p.stage.inbox.put(Frame{}, &control{kind: controlFail, err: err})
 				}
 				p.finish(e, err)
 			}
