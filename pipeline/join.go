@@ -32,7 +32,8 @@ func (s *stage) optional(input int) bool {
 
 func (s *stage) canOpen() bool {
 	for i, b := range s.inputs {
-		if b == nil && !(s.optional(i) && (s.waitEnd || slices.Contains(s.ended, i))) {
+		givenUp := s.optional(i) && (s.waitEnd || slices.Contains(s.ended, i))
+		if b == nil && !givenUp {
 			return false
 		}
 	}

@@ -54,7 +54,7 @@ func (l *ledger) arrive(f sourceFrame) {
 }
 
 // charges reports whether a stage's drops count against this source. The ledger may be nil.
-func (l *ledger) charges(by *stage) bool { return l != nil && !(by.aside && l.hasMainPath) }
+func (l *ledger) charges(by *stage) bool { return l != nil && (!by.aside || !l.hasMainPath) }
 
 // drop charges the frame to its source, unless it has been dropped before.
 func (f sourceFrame) drop(by *stage, cause string) {

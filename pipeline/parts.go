@@ -15,7 +15,7 @@ import (
 // MaxParts is the most parts that a format has.
 const MaxParts = 64
 
-// Absent, as a part's rows or length, leaves the part out of a frame. That differs from a part with no rows.
+// Absent is the rows or length of a part that is left out of a frame. That differs from a part with no rows.
 const Absent = -1
 
 // partAlignment suits kernels and DLPack.
