@@ -3,11 +3,17 @@ groups:
   - name: penstock
     rules:
       - alert: PenstockFramesDropped
-        expr: sum by (stream, host, cause) (rate(penstock_dropped_frames_total{cause!~"filtered|superseded|unmatched|no_consumer"}[2m])) > 0
+        expr: sum by (stream, host, cause) (rate(penstock_dropped_frames_total{cause!~"filtered|superseded|unmatched|branch_full|unconnected|no_consumer"}[2m])) > 0
         for: 3m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.stream }} is dropping frames on {{ $labels.host }}: {{ $labels.cause }}"
+
+      - alert: PenstockBranchFailed
+        expr: max by (host, pipeline, stage) (penstock_stage_failed) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The stage {{ $labels.stage }} of {{ $labels.pipeline }} on {{ $labels.host }} is in a branch that has failed"
 
       - alert: PenstockStreamStalled
         expr: |

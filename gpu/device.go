@@ -3,6 +3,8 @@ package gpu
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/penstock-go/penstock/internal/driver/cuda"
@@ -89,6 +91,13 @@ func Open(index int) (*Device, error) {
 	}
 	openDevices[key] = d
 	return d, nil
+}
+
+// Opened returns the GPUs that this process has opened so far, in no particular order. It does not load the driver.
+func Opened() []*Device {
+	openMu.Lock()
+	defer openMu.Unlock()
+	return slices.Collect(maps.Values(openDevices))
 }
 
 // OpenUUID returns the GPU with the given [Info.UUID]. It uses no memory on the other GPUs.

@@ -39,6 +39,7 @@ func (d Draft) SetArrival(at int64, skew ClockSkew, spans *tracing.Trace) {
 	h.trace.Release()
 	h.origin.Skew, h.trace, h.set = skew, spans, h.set|hasTrace
 	h.stamp(at, false)
+	h.weight = 0 // the time since Claim was a wait for the frame, and not the source's work
 }
 
 // Recorder returns the pipeline's recorder of traces. It is nil without [WithTracerProvider].

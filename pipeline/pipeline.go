@@ -113,8 +113,8 @@ type Pipeline struct {
 	tracer    trace.Tracer // nil without tracing
 	traceRate float64
 	stages    []*stage
-	recorder  *tracing.Recorder      // nil without tracing
-	observers []func() (stop func()) // Run starts them before the stages, and stops them after
+	recorder  *tracing.Recorder // nil without tracing
+	meter     meter
 	started   time.Time
 	invalid   error // the first error in building the graph
 
@@ -174,9 +174,7 @@ func (p *Pipeline) Run(ctx context.Context) error {
 	defer p.root.stop(nil)
 	p.startTracing()
 	defer p.recorder.Flush()
-	for _, start := range p.observers {
-		defer start()()
-	}
+	defer p.startMeter()()
 	var wg sync.WaitGroup
 	for _, s := range p.stages {
 		wg.Go(s.run)

@@ -25,8 +25,8 @@ var (
 	ErrFramesMissing = stream.ErrFramesMissing
 )
 
-// A ProducerReport accounts for a stream at its producer. It has Frames, Bytes, Seconds, Dropped (by cause), Consumers
-// and Groups. The fields of all the reports are described in docs/reference/reports.md.
+// A ProducerReport accounts for a stream at its producer. It has Frames, Bytes, Seconds, Dropped (by cause), Consumers,
+// Groups and Stages. The fields of all the reports are described in docs/reference/reports.md.
 type ProducerReport = stream.ProducerReport
 
 // A ConsumerReport accounts for one consumer's frames, as either end sees them. Once the consumer has ended,
@@ -34,8 +34,15 @@ type ProducerReport = stream.ProducerReport
 //	Offered = Frames + Dropped + Unconfirmed
 //
 // Until then, its UnderWay method returns the difference. It also has Consumer, Policy, Group, State, Bytes, Seconds,
-// GroupDropped, Reconnects, Path, Latency and Phases.
+// GroupDropped, Reconnects, Path, Latency, Phases, Age and Stages.
 type ConsumerReport = stream.ConsumerReport
+
+// A StageReport gives a stage's figures for the whole run. It has Name, Source, Sink, Side, Workers, Time, Age, Busy,
+// Blocked, Dropped and Error.
+type StageReport = stream.StageReport
+
+// Times has the P50, P99 and Max of a time, in microseconds.
+type Times = stream.Times
 
 // A GroupReport accounts for a whole group. It has Group, Policy, Offered, Frames, Dropped and Unconfirmed.
 type GroupReport = stream.GroupReport

@@ -26,7 +26,7 @@ import (
 
 func lsCommand() *cobra.Command {
 	var f *command.Flags
-	var asJSON bool
+	var asJSON, allStages bool
 	cmd := &cobra.Command{
 		Use:   "ls [STREAM...]",
 		Short: "List the live streams, with their rates, paths, drops and bottlenecks",
@@ -44,6 +44,9 @@ func lsCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			for i := range streams {
+				streams[i].allStages = allStages
+			}
 			err = printReport(streams, asJSON)
 			for _, name := range names {
 				if i := slices.IndexFunc(streams, func(s listing) bool { return s.Name == name }); i < 0 {
@@ -57,6 +60,7 @@ func lsCommand() *cobra.Command {
 	}
 	f = command.NewFlags(cmd)
 	f.BoolVar(&asJSON, "json", false, "write everything that the producers and consumers report, as JSON")
+	f.BoolVar(&allStages, "stages", false, "list every stage, and not only those that are saturated, lose frames or have failed")
 	f.Options(config.NATSOptions...)
 	return cmd
 }
@@ -79,6 +83,7 @@ func dialForStatus(f *command.Flags, name string, streams []string, log *slog.Lo
 type listing struct {
 	status.Stream
 	Unreadable status.Unreadable `json:"unreadable,omitempty"`
+	allStages  bool
 }
 
 // queryStreams asks for the status of the named streams, or else of all. It leaves out those with no answer.
@@ -111,7 +116,7 @@ func queryStreams(ctx context.Context, nc *nats.Conn, names []string) (listings,
 		group.Go(func() error {
 			ends, err := status.Ask(ctx, control.Stream{Conn: nc, Name: name}, status.Query{}, time.Second)
 			if unreadable, ok := errors.AsType[status.Unreadable](err); ok {
-				streams[i] = listing{status.Assess(name, ends), unreadable}
+				streams[i] = listing{Stream: status.Assess(name, ends), Unreadable: unreadable}
 				streams[i].Bottleneck = status.Finding{Trouble: true, Sentence: "Not every end can be read: " + unreadable.Error() + "."}
 				return nil
 			}
@@ -127,35 +132,79 @@ func queryStreams(ctx context.Context, nc *nats.Conn, names []string) (listings,
 
 type listings []listing
 
+func drops(dropped map[string]uint64) string {
+	if len(dropped) == 0 {
+		return "0"
+	}
+	return control.Printable(strings.TrimPrefix(command.DescribeDrops(dropped), "dropped "), 200)
+}
+
+// stageTable lists the stages that need attention, or all of them. It is empty if there are none.
+func (streams listings) stageTable() string {
+	var rows []string
+	for _, s := range streams {
+		ends := []*status.End{cmp.Or(s.Producer, &status.End{})}
+		for i := range s.Consumers {
+			ends = append(ends, &s.Consumers[i].End)
+		}
+		for _, e := range ends {
+			for _, stage := range e.Stages {
+				if s.allStages || stage.Saturated() || stage.Lost > 0 && (stage.Side || !stage.Source) || stage.Error != "" {
+					rows = append(rows, fmt.Sprintf("%s\t%v\t%s", s.Name, e.Process, stageRow(&stage)))
+				}
+			}
+		}
+	}
+	if len(rows) == 0 {
+		return ""
+	}
+	var b strings.Builder
+	w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(w, "STREAM\tPROCESS\tSTAGE\tWORKERS\tBUSY\tP50\tP99\tAGE\tDROPPED\n%s\n\n", strings.Join(rows, "\n"))
+	w.Flush()
+	return b.String()
+}
+
+func stageRow(s *status.Stage) string {
+	name, age, outcome := control.Printable(s.Name, 100), "", drops(s.Dropped)
+	if s.Side {
+		name += " (side)"
+	}
+	if s.Age != nil {
+		age = command.Micros(s.Age.P50)
+	}
+	if s.Error != "" {
+		outcome += "; failed: " + control.Printable(s.Error, 200)
+	}
+	return fmt.Sprintf("%s\t%d\t%.0f%%\t%s\t%s\t%s\t%s", name, s.Workers, 100*s.Busy, command.Micros(s.P50), command.Micros(s.P99), age, outcome)
+}
+
 func (streams listings) String() string {
 	if len(streams) == 0 {
 		return "No streams.\n"
 	}
 	var b strings.Builder
 	text := control.Printable // peers supply these strings
-	drops := func(dropped map[string]uint64) string {
-		if len(dropped) == 0 {
-			return "0"
-		}
-		return text(strings.TrimPrefix(command.DescribeDrops(dropped), "dropped "), 200)
-	}
 	w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(w, "STREAM\tPROCESS\tFORMAT OR PATH\tFRAMES/S\tBYTES/S\tP50\tP99\tDROPPED")
+	fmt.Fprintln(w, "STREAM\tPROCESS\tFORMAT OR PATH\tFRAMES/S\tBYTES/S\tP50\tP99\tAT SINK\tDROPPED")
 	row := func(first string, e *status.End, what string) {
-		var p50, p99 string
+		var p50, p99, age string
 		if e.Latency != nil {
 			p50, p99 = command.Micros(e.Latency.P50), command.Micros(e.Latency.P99)
 		}
-		fmt.Fprintf(w, "%s\t%v\t%s\t%.1f\t%s\t%s\t%s\t%s\n", first, e.Process, text(what, 100), e.Rate.Frames, command.DecimalBytes(e.Rate.Bytes), p50, p99, drops(e.Dropped))
+		if e.Age != nil {
+			age = command.Micros(e.Age.P50)
+		}
+		fmt.Fprintf(w, "%s\t%v\t%s\t%.1f\t%s\t%s\t%s\t%s\t%s\n", first, e.Process, text(what, 100), e.Rate.Frames, command.DecimalBytes(e.Rate.Bytes), p50, p99, age, drops(e.Dropped))
 	}
 	for _, s := range streams {
 		switch {
 		case s.Producer != nil:
 			row(s.Name, s.Producer, s.Producer.Format)
 		case s.Unreadable != nil:
-			fmt.Fprintf(w, "%s\tunreadable\t\t\t\t\t\t\n", s.Name)
+			fmt.Fprintf(w, "%s\tunreadable\t\t\t\t\t\t\t\n", s.Name)
 		default:
-			fmt.Fprintf(w, "%s\tno producer\t\t\t\t\t\t\n", s.Name)
+			fmt.Fprintf(w, "%s\tno producer\t\t\t\t\t\t\t\n", s.Name)
 		}
 		for _, c := range s.Consumers {
 			label, path := "  "+cmp.Or(text(c.Policy, 16), "consumer"), "waiting"
@@ -169,15 +218,15 @@ func (streams listings) String() string {
 		}
 		for _, g := range cmp.Or(s.Producer, &status.End{}).Groups {
 			if len(g.Dropped) > 0 {
-				fmt.Fprintf(w, "  %s, group %s\tall members\t\t\t\t\t\t%s\n", text(g.Policy, 16), text(g.Name, 32), drops(g.Dropped))
+				fmt.Fprintf(w, "  %s, group %s\tall members\t\t\t\t\t\t\t%s\n", text(g.Policy, 16), text(g.Name, 32), drops(g.Dropped))
 			}
 		}
 		for _, p := range s.Silent() {
-			fmt.Fprintf(w, "  %s\t%s\tno answer\t\t\t\t\t%s\n", text(p.Policy, 16), text(p.Process, 100), drops(p.Dropped))
+			fmt.Fprintf(w, "  %s\t%s\tno answer\t\t\t\t\t\t%s\n", text(p.Policy, 16), text(p.Process, 100), drops(p.Dropped))
 		}
 	}
 	w.Flush()
-	b.WriteString("\n")
+	b.WriteString("\n" + streams.stageTable())
 	for _, s := range streams {
 		fmt.Fprintf(&b, "%s: %s\n", s.Name, s.Bottleneck.Sentence)
 	}

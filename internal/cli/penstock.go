@@ -4,7 +4,7 @@
 //	produce/, consume/  the two ends of a stream, which are also the commands producer and consumer
 //	endpoint/           the flags and steps that those two share
 //	command/            what every command shares: exit codes, signals, the log, and helpers for flags
-//	natsd/, telemetry/  the embedded NATS server, and the OpenTelemetry exporters
+//	natsd/              the embedded NATS server
 //
 // To add a flag, edit the addFlags function in produce or consume, or AddFlags in endpoint for both. An option that Go, C
 // and Python should have too belongs in package config.

@@ -15,16 +15,17 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/penstock-go/penstock/internal/cli/command"
-	"github.com/penstock-go/penstock/internal/cli/telemetry"
+	"github.com/penstock-go/penstock/internal/cli/endpoint"
 	"github.com/penstock-go/penstock/internal/cli/watch"
 	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 )
 
 const watchPort = "7470"
 
 func watchCommand() *cobra.Command {
 	var f *command.Flags
-	var listen, metrics string
+	var listen, metricsAddress string
 	var page watch.Config
 	cmd := &cobra.Command{
 		Use:   "watch [STREAM...]",
@@ -50,13 +51,13 @@ func watchCommand() *cobra.Command {
 				return err
 			}
 			defer nc.Close()
-			return serveWatch(ctx, nc, listener, page, metrics)
+			return serveWatch(ctx, nc, listener, page, metricsAddress)
 		}),
 	}
 	f = command.NewFlags(cmd)
 	f.StringVar(&listen, "listen", "", "serve the page on this loopback `[HOST:]PORT`; by default "+watchPort+", or any free port if that is taken")
 	f.StringVar(&page.Traces, "traces", "", "link each trace ID to this `URL`, in which {id} is replaced by the ID")
-	f.StringVar(&metrics, "metrics", "", telemetry.ListenHelp)
+	f.StringVar(&metricsAddress, "metrics", "", endpoint.MetricsHelp)
 	f.Options(config.NATSOptions...)
 	return cmd
 }
@@ -86,19 +87,20 @@ func listenForWatch(address string) (net.Listener, error) {
 }
 
 // serveWatch serves the page until ctx ends.
-func serveWatch(ctx context.Context, nc *nats.Conn, listener net.Listener, page watch.Config, metrics string) error {
-	page.Histograms = metrics != ""
+func serveWatch(ctx context.Context, nc *nats.Conn, listener net.Listener, page watch.Config, metricsAddress string) error {
+	page.Histograms = metricsAddress != ""
 	w, err := watch.Start(nc, page)
 	if err != nil {
 		return err
 	}
 	defer w.Close()
-	if metrics != "" {
-		t, err := telemetry.Start(telemetry.Config{Service: "penstock-watch", Log: page.Log, Listen: metrics, Ends: w.Ends, Remote: true})
+	if metricsAddress != "" {
+		t, err := endpoint.StartTelemetry("watch", metricsAddress, page.Log)
 		if err != nil {
 			return err
 		}
 		defer t.Stop()
+		defer metrics.RegistryOf(t.MeterProvider()).Add(w.AddMetrics)()
 	}
 	fmt.Printf("Watching at http://%s/ (Ctrl-C stops)\n", listener.Addr())
 	return w.Serve(ctx, listener)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/observe/histogram"
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
@@ -69,7 +70,7 @@ type releaseStats struct {
 	slow      []frameTimes  // the slowest of this second
 	floor     time.Duration // the quickest frame in slow
 	slowest   []frameTimes
-	exemplars [status.Phases + 1][len(status.Bounds) + 1]exemplar // the last is latency's
+	exemplars [status.Phases + 1][len(metrics.Bounds) + 1]exemplar // the last is latency's
 
 	starved      time.Duration
 	starvedSince time.Duration // 0 unless there is no slot to grant
@@ -120,7 +121,7 @@ func (r *releaseStats) addExemplars(f *frameTimes) {
 		if i < status.Phases {
 			d = f.phase(i)
 		}
-		bucket, _ := slices.BinarySearch(status.Bounds[:], d.Seconds())
+		bucket, _ := slices.BinarySearch(metrics.Bounds[:], d.Seconds())
 		r.exemplars[i][bucket] = exemplar{d, f.at[status.Phases], f.trace, f.span}
 	}
 }

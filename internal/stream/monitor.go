@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/observe/histogram"
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
@@ -21,9 +22,11 @@ type monitor struct {
 	id       control.ID
 	stream   string
 	recorder *tracing.Recorder
-	stages   []*pipeline.Node // the stages before Publish, or after Subscribe
+	node     *pipeline.Node
+	registry *metrics.Registry // nil without metrics
 	end      monitored
 	prepared atomic.Bool
+	stages   atomic.Pointer[stageView] // nil until start
 
 	mu            sync.Mutex // taken before the end's own
 	now, second   reading
@@ -50,7 +53,6 @@ type reading struct {
 	starved                      time.Duration
 	latency                      histogram.Histogram
 	phases                       [status.Phases]histogram.Histogram
-	stages                       []pipeline.Times
 }
 
 func (r *reading) setDrops(dropped ...map[string]uint64) {
@@ -58,7 +60,7 @@ func (r *reading) setDrops(dropped ...map[string]uint64) {
 	for _, causes := range dropped {
 		for cause, n := range causes {
 			r.dropped += n
-			if !tracing.Intended(cause) {
+			if status.IsLoss(cause) {
 				r.lost += n
 			}
 		}
@@ -70,7 +72,7 @@ const windowSeconds = 5
 // prepare is called once, before anything else.
 func (m *monitor) prepare(env *pipeline.Env, stream string, end monitored) {
 	m.id, m.stream, m.end, m.recorder = control.NewID(), stream, end, env.Recorder()
-	m.stages = slices.Concat(env.Node().Upstream(), env.Node().Downstream()) // a sink has only the first, a source the second
+	m.node, m.registry = env.Node(), metrics.RegistryOf(env.MeterProvider())
 	m.read(&m.second)
 	m.read(&m.older)
 	m.read(&m.newer)
@@ -85,17 +87,25 @@ func (m *monitor) Status() (status.End, bool) {
 	return m.status(status.Query{Histograms: true}), true
 }
 
-// start answers queries, and keeps the history, until stop is called.
+// start answers queries, exports metrics and keeps the history, until stop is called.
 func (m *monitor) start(stream control.Stream) (stop func(), err error) {
+	stages := viewStages(m.node)
+	m.stages.Store(stages)
 	stopAnswering, err := status.Answer(stream, m.status)
 	if err != nil {
+		stages.close()
 		return nil, err
 	}
+	endMetrics := m.registry.Add(func(s metrics.Snapshot) {
+		e := m.ownStatus(status.Query{Histograms: true})
+		status.AddMetrics(s, &e, status.Labels(&e))
+	})
 	stopTicking := background(context.Background(), func(ctx context.Context) {
 		for ticker := time.Tick(time.Second); ; {
 			select {
 			case <-ticker:
 				m.end.tick(m.endSecond())
+				stages.shared.tick()
 			case <-ctx.Done():
 				return
 			}
@@ -105,6 +115,8 @@ func (m *monitor) start(stream control.Stream) (stop func(), err error) {
 		stopTicking()
 		m.end.tick(m.endSecond()) // the last, partial second
 		stopAnswering()
+		stages.close()
+		endMetrics()
 	}, nil
 }
 
@@ -114,17 +126,15 @@ func (m *monitor) read(r *reading) {
 	// A later stage may drop a frame that has been counted, but a metric's counter must never decrease.
 	m.frames, m.bytes = max(m.frames, r.frames), max(m.bytes, r.bytes)
 	r.frames, r.bytes = m.frames, m.bytes
-	if r.stages == nil {
-		r.stages = make([]pipeline.Times, len(m.stages))
-	}
-	for i, s := range m.stages {
-		s.ReadTimes(&r.stages[i])
-	}
+}
+
+func quantilesSince(scratch, now, earlier *histogram.Histogram) status.Quantiles {
+	scratch.SetDifference(now, earlier)
+	return status.Quantiles{P50: micros(scratch.Quantile(0.5)), P99: micros(scratch.Quantile(0.99))}
 }
 
 func (m *monitor) quantiles(now, earlier *histogram.Histogram) status.Quantiles {
-	m.scratch.SetDifference(now, earlier)
-	return status.Quantiles{P50: micros(m.scratch.Quantile(0.5)), P99: micros(m.scratch.Quantile(0.99))}
+	return quantilesSince(&m.scratch, now, earlier)
 }
 
 func (r *reading) rateSince(earlier *reading) status.Rate {
@@ -163,23 +173,26 @@ func (m *monitor) endSecond() (usual time.Duration) {
 }
 
 func (m *monitor) status(q status.Query) status.End {
+	e := m.ownStatus(q)
+	e.Stages = m.stages.Load().status(q)
+	if sink := status.OldestSink(e.Stages); sink != nil {
+		e.Age = sink.Age
+	}
+	return e
+}
+
+// ownStatus leaves out the stages.
+func (m *monitor) ownStatus(q status.Query) status.End {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	now, then := &m.now, &m.older
 	m.read(now)
 	e := status.End{
-		ID: m.id, Stream: m.stream, Process: control.Self(), Frames: now.frames, Bytes: now.bytes, Rate: now.rateSince(then),
+		ID: m.id, Stream: m.stream, Process: control.Self(), Pipeline: m.node.Pipeline().Name(),
+		Frames: now.frames, Bytes: now.bytes, Rate: now.rateSince(then),
 		Starved: now.starved.Seconds(), Traced: m.recorder != nil, SpansLost: m.recorder.Lost(),
 		History: slices.Clone(m.history[len(m.history)-min(max(q.History, 0), len(m.history)):]),
 	}
 	m.end.status(&e, q)
-	elapsed := max(now.at.Sub(then.at).Seconds(), 1e-3)
-	for i, s := range m.stages {
-		a, b := &now.stages[i], &then.stages[i]
-		e.Stages = append(e.Stages, status.Stage{
-			Name: s.Name(), Source: s.IsSource(), GPU: a.GPU, Quantiles: m.quantiles(&a.PerFrame, &b.PerFrame), BusySeconds: a.Busy.Seconds(),
-			Busy: min((a.Busy-b.Busy).Seconds()/elapsed, 1), Blocked: min((a.Blocked-b.Blocked).Seconds()/elapsed, 1),
-		})
-	}
 	return e
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
@@ -128,17 +129,16 @@ func (c *Consumer) status(e *status.End, q status.Query) {
 	if !q.Histograms {
 		return
 	}
-	e.Histograms = map[string]status.Histogram{}
+	e.Histograms = map[string]metrics.Histogram{}
 	for i, name := range append(status.PhaseNames[:], "latency") {
 		times := &m.now.latency
 		if i < status.Phases {
 			times = &m.now.phases[i]
 		}
-		h := status.Histogram{Sum: times.Seconds()}
-		times.Regroup(status.Bounds[:], h.Counts[:])
+		h := metrics.HistogramOf(times)
 		for _, x := range c.released.exemplars[i] {
 			if x.at != 0 {
-				h.Exemplars = append(h.Exemplars, status.Exemplar{
+				h.Exemplars = append(h.Exemplars, metrics.Exemplar{
 					Seconds: x.time.Seconds(), Age: time.Duration(now - x.at).Seconds(),
 					Trace: x.trace.String(), Span: x.span.String(),
 				})

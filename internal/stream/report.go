@@ -23,6 +23,34 @@ type Latency struct {
 	Uncorrected bool `json:"uncorrected"`
 }
 
+// Times summarises times in microseconds, over all frames or, at high rates, a sample of them.
+type Times struct {
+	P50 float64 `json:"p50"`
+	P99 float64 `json:"p99"`
+	Max float64 `json:"max"`
+}
+
+// A StageReport gives a stage's figures for the whole run.
+type StageReport struct {
+	Name   string `json:"name"`
+	Source bool   `json:"source,omitempty"`
+	Sink   bool   `json:"sink,omitempty"`
+	// Side says that the stream's frames do not pass through the stage on their way to Publish, or from Subscribe.
+	Side    bool `json:"side,omitempty"`
+	Workers int  `json:"workers"`
+	// Time is what the stage spends on a frame, less its waits for a free slot.
+	Time Times `json:"time_us"`
+	// Age is how old frames are when the stage starts on them. It is nil for a source, and before the first frame.
+	Age *Times `json:"age_us,omitempty"`
+	// Busy and Blocked are the fractions of the workers' time spent working, and waiting for a free slot.
+	Busy    float64 `json:"busy"`
+	Blocked float64 `json:"blocked"`
+	// Dropped counts the frames that this stage dropped, by cause.
+	Dropped map[string]uint64 `json:"dropped,omitempty"`
+	// Error is the failure that ended the stage's branch.
+	Error string `json:"error,omitempty"`
+}
+
 // A ConsumerReport accounts for one consumer's frames, as either end sees them. Once the consumer has ended,
 //
 //	Offered = Frames + Dropped + Unconfirmed
@@ -61,6 +89,11 @@ type ConsumerReport struct {
 	// frame, "producer" from then until Publish, "credit" the wait for a slot, "transfer" the time on
 	// the link, and "queue" the wait in the consumer. "hold" follows, until the slot was free again.
 	Phases map[string]Latency `json:"phases_us,omitempty"`
+	// Age runs from the same moment as Latency, until a sink starts to handle the frame. With several sinks after
+	// Subscribe, it is that of the one whose median is highest. It is nil at the producer, and before the first frame.
+	Age *Times `json:"age_us,omitempty"`
+	// Stages lists, at the consumer only, the stages after Subscribe and then the side stages.
+	Stages []StageReport `json:"stages,omitempty"`
 }
 
 // UnderWay returns how many of the offered frames are still in flight.
@@ -95,6 +128,8 @@ type ProducerReport struct {
 	// Consumers lists the present ones and the last 1,024 that have gone, in the order of joining.
 	Consumers []ConsumerReport `json:"consumers"`
 	Groups    []GroupReport    `json:"groups,omitempty"`
+	// Stages lists the stages before Publish, and then the side stages.
+	Stages []StageReport `json:"stages,omitempty"`
 }
 
 func pathOf(p link.Path) *status.Path {
@@ -127,6 +162,7 @@ func (p *Producer) Report() ProducerReport {
 	if s == nil {
 		return r
 	}
+	r.Stages = p.monitor.stages.Load().report()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r.Frames, r.Bytes, r.Seconds, r.Dropped = s.frames, s.bytes, s.last.Sub(s.first).Seconds(), s.ownDrops()
@@ -168,6 +204,12 @@ func (s *producerSession) consumerReports() []ConsumerReport {
 // Report covers all the producers that the consumer has had. It may be called at any time, from any goroutine.
 func (c *Consumer) Report() ConsumerReport {
 	r, t := c.counts(), &c.taken
+	r.Stages = c.monitor.stages.Load().report()
+	for _, s := range r.Stages {
+		if s.Sink && !s.Side && s.Age != nil && (r.Age == nil || s.Age.P50 > r.Age.P50) {
+			r.Age = s.Age
+		}
+	}
 	c.released.Lock()
 	r.Phases = map[string]Latency{status.PhaseNames[status.Hold]: latencyOf(&c.released.hold, 0)}
 	c.released.Unlock()

@@ -125,7 +125,7 @@ func (c *consumer) consume(stream, output string) (err error) {
 		node.To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })).Named("discard")
 	}
 
-	err = c.Run(graph, subscriber, func() command.Progress {
+	err = c.Run(graph, func() command.Progress {
 		r := subscriber.Report()
 		detail := "waiting for a producer"
 		if r.Path != nil && r.State != "waiting" {
@@ -161,6 +161,9 @@ func summarize(r stages.ConsumerReport, verified bool) []string {
 	lines := []string{first, fmt.Sprintf("  path     %v: %s", r.Path, r.Path.Why)}
 	if r.Frames > 0 {
 		lines = append(lines, "  latency  "+command.DescribeLatency(r.Latency))
+	}
+	if r.Age != nil && len(r.Stages) > 1 { // with only a sink, it is the latency
+		lines = append(lines, fmt.Sprintf("  at sink  p50 %s, p99 %s, max %s", command.Micros(r.Age.P50), command.Micros(r.Age.P99), command.Micros(r.Age.Max)))
 	}
 	return lines
 }

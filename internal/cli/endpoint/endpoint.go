@@ -15,20 +15,19 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/cli/command"
-	"github.com/penstock-go/penstock/internal/cli/telemetry"
 	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/internal/stream/natsclient"
-	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
+	"github.com/penstock-go/penstock/telemetry"
 )
 
 // An Endpoint is the command at one end of a stream.
@@ -49,12 +48,8 @@ type Endpoint struct {
 	timeout               time.Duration
 	reportFile, graphFile *outfile.Document // nil if not asked for
 
-	end     atomic.Pointer[streamEnd] // set by Run, and read by the metrics server
 	closers []func() error
 }
-
-// A streamEnd is a Publisher or a Subscriber.
-type streamEnd interface{ Status() (stages.Status, bool) }
 
 // AddFlags adds the flags that both commands have.
 func (e *Endpoint) AddFlags(f *command.Flags) {
@@ -65,7 +60,7 @@ func (e *Endpoint) AddFlags(f *command.Flags) {
 	command.Number(f, &e.Duration, "duration", 0, config.NoLimit, "stop this `TIME` after the first frame, such as 10s")
 	f.StringVar(&e.report, "report", "", "write the summary to `FILE` as JSON; - is standard output")
 	f.StringVar(&e.graph, "graph", "", "at the end, write the pipeline to `FILE` as a Mermaid graph that shows each memory and copy")
-	f.StringVar(&e.metrics, "metrics", "", telemetry.ListenHelp)
+	f.StringVar(&e.metrics, "metrics", "", MetricsHelp)
 	f.BoolVarP(&e.Quiet, "quiet", "q", false, "log only warnings and errors")
 	f.Options(config.NATSOptions...)
 }
@@ -116,29 +111,35 @@ func (e *Endpoint) write(d *outfile.Document, contents []byte) error {
 	return d.Write(ctx, contents)
 }
 
+// MetricsHelp is the help for --metrics.
+const MetricsHelp = "serve Prometheus metrics on `[HOST:]PORT`; without a host, on loopback"
+
+// StartTelemetry starts a command's exporters. The address is that of --metrics.
+func StartTelemetry(name, address string, log *slog.Logger) (*telemetry.Telemetry, error) {
+	for _, variable := range []string{"OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER"} {
+		if os.Getenv(variable) == "console" && !strings.EqualFold(os.Getenv("OTEL_SDK_DISABLED"), "true") {
+			return nil, command.Usagef("%s=console would write to standard output, which is for frames and reports: choose otlp or none", variable)
+		}
+	}
+	t, err := telemetry.Start("penstock-"+name, telemetry.WithLogger(log), telemetry.WithPrometheus(address))
+	if err != nil {
+		return nil, command.Usagef("%w", err)
+	}
+	return t, nil
+}
+
 // Connect starts tracing and metrics, connects to NATS, and returns an empty pipeline. A producer gives embed, which
 // starts a NATS server if there is none at the default address. A consumer gives nil.
 func (e *Endpoint) Connect(role string, embed func()) (*nats.Conn, *pipeline.Pipeline, error) {
 	log := e.Console.Logger
-	c := telemetry.Config{
-		Service: "penstock-" + role, Log: log, Listen: e.metrics,
-		Ends: func() []status.End {
-			if end := e.end.Load(); end != nil {
-				if s, started := (*end).Status(); started {
-					return []status.End{s}
-				}
-			}
-			return nil
-		},
-	}
-	if e.GPU != nil {
-		c.GPU = e.GPU.Info().UUID
-	}
-	t, err := telemetry.Start(c)
+	t, err := StartTelemetry(role, e.metrics, log)
 	if err != nil {
 		return nil, nil, err
 	}
 	e.OnClose(func() error { t.Stop(); return nil })
+	if registry := metrics.RegistryOf(t.MeterProvider()); registry != nil { // all of a command's stages serve its one stream
+		registry.StageLabels = metrics.Labels{}.With("stream", e.stream).With("role", role)
+	}
 
 	client := natsclient.Config{Name: "penstock " + role + " " + e.stream, Log: log, ReceiveOnly: embed == nil, Embed: embed}
 	if err := client.Load(e.Flags.Values, os.Getenv); err != nil {
@@ -149,12 +150,11 @@ func (e *Endpoint) Connect(role string, embed func()) (*nats.Conn, *pipeline.Pip
 		return nil, nil, err
 	}
 	e.OnClose(func() error { nc.Close(); return nil })
-	return nc, pipeline.New(role, append(t.Options, pipeline.WithLogger(log))...), nil
+	return nc, pipeline.New(role, t.Option(), pipeline.WithLogger(log)), nil
 }
 
 // Run runs the pipeline until it ends, --duration has passed, or a signal comes. Meanwhile it shows the progress.
-func (e *Endpoint) Run(p *pipeline.Pipeline, end streamEnd, progress func() command.Progress) error {
-	e.end.Store(&end)
+func (e *Endpoint) Run(p *pipeline.Pipeline, progress func() command.Progress) error {
 	ctx, cancel := context.WithCancel(e.Drain)
 	defer cancel()
 	context.AfterFunc(ctx, p.Drain)

@@ -93,7 +93,7 @@ func (p *producer) produce(stream, input string) (err error) {
 	publisher := stages.Publish(nc, stream, options...)
 	node.To(publisher)
 
-	err = p.Run(graph, publisher, func() command.Progress {
+	err = p.Run(graph, func() command.Progress {
 		r := publisher.Report()
 		streaming := slices.DeleteFunc(r.Consumers, func(c stages.ConsumerReport) bool { return c.State != string(flow.Streaming) })
 		return command.Progress{Frames: r.Frames, Bytes: r.Bytes, Detail: fmt.Sprintf("consumers: %d", len(streaming))}

@@ -13,8 +13,10 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"go.opentelemetry.io/otel/attribute"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 )
@@ -187,16 +189,17 @@ func (w *Watcher) merge(name string, answers []status.End, asked int) (complete 
 	return complete
 }
 
-// Ends returns the newest status of each end that is still answering.
-func (w *Watcher) Ends() (ends []status.End) {
+// AddMetrics adds the metrics of each end that is still answering, and of its stages.
+func (w *Watcher) AddMetrics(to metrics.Snapshot) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, s := range w.streams {
 		for _, e := range s.ends {
 			if time.Since(e.lastHeard) <= goneAfter {
-				ends = append(ends, e.End)
+				labels := append(status.Labels(&e.End), attribute.Int("pid", e.Process.PID)).With("end", fmt.Sprintf("%016x", uint64(e.ID)))
+				status.AddMetrics(to, &e.End, labels)
+				status.AddStageMetrics(to, &e.End, labels)
 			}
 		}
 	}
-	return ends
 }

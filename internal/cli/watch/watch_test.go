@@ -24,7 +24,7 @@ func TestHistoryIsMergedAndAGapIsDetected(t *testing.T) {
 	if answer(700, historyOverlap) || !answer(700, status.MaxHistory) || !answer(702, historyOverlap) || !answer(702, historyOverlap) || answer(720, historyOverlap) {
 		t.Fatal("merge missed a gap in the history, or reported a false one")
 	}
-	history := w.Ends()[0].History
+	history := w.streams["s"].ends[1].History
 	for i, p := range history {
 		if len(history) != status.MaxHistory || p.Second != int64(103+i) {
 			t.Fatalf("point %d of %d is of second %d", i, len(history), p.Second)

@@ -34,6 +34,7 @@ type candidate struct {
 	phase       int
 	stage, what string
 	time, busy  float64
+	workers     int
 }
 
 const (
@@ -44,12 +45,72 @@ const (
 // Bottleneck finds what limits a consumer's frames. That is often not the longest phase: behind a slow stage, frames
 // wait longest for credit and in the queue. The producer is nil if it has not answered.
 func Bottleneck(producer, consumer *End) Finding {
+	return withFailure(slowestStep(producer, consumer), consumer, producer)
+}
+
+// withFailure puts the first failed branch of the ends, if there is one, before a finding.
+func withFailure(f Finding, ends ...*End) Finding {
+	for _, e := range ends {
+		if e == nil {
+			continue
+		}
+		if i := slices.IndexFunc(e.Stages, func(s Stage) bool { return s.Error != "" }); i >= 0 {
+			s := &e.Stages[i]
+			sentence := fmt.Sprintf("The branch from %s has failed: %s.", describeStage(e, s), control.Printable(s.Error, 300))
+			if f.Trouble {
+				f.Sentence = sentence + " " + f.Sentence
+				return f
+			}
+			return Finding{Phase: PhaseNames[phaseOfStages(e)], Stage: s.Name, Trouble: true, Sentence: sentence}
+		}
+	}
+	return f
+}
+
+func phaseOfStages(e *End) int {
+	if e.Role == Producer {
+		return Stages
+	}
+	return Hold
+}
+
+func describeStage(e *End, s *Stage) string {
+	kind := "stage"
+	if s.Side {
+		kind = "side stage"
+	}
+	return fmt.Sprintf("the %s's %s “%s” on %s", control.Printable(e.Role, 16), kind, control.Printable(s.Name, 100), control.Printable(e.Process.Host, 64))
+}
+
+// lostOnTheWay returns how many frames a second are lost. The consumer's own rate counts those of most of its stages,
+// but not those of side branches, nor those of the producer's stages.
+func lostOnTheWay(producer, consumer *End) (lost float64) {
+	for _, s := range slices.Concat(producer.Stages, consumer.Stages) {
+		if !s.Source {
+			lost += s.Lost
+		}
+	}
+	return max(lost, consumer.Rate.Lost)
+}
+
+// describeAge says how old frames are at the sink, if the consumer's latency hides most of that.
+func describeAge(consumer *End) string {
+	const noticeable = 100e3 // µs
+	sink := OldestSink(consumer.Stages)
+	if sink == nil || sink.Age.P50 < 2*consumer.Latency.P50+noticeable {
+		return ""
+	}
+	return fmt.Sprintf(" Frames are %s old when they reach “%s”.", FormatTime(sink.Age.P50), control.Printable(sink.Name, 100))
+}
+
+func slowestStep(producer, consumer *End) Finding {
 	host := control.Printable(consumer.Process.Host, 64)
 	stuck := consumer.SlotsUsed == consumer.Slots && consumer.Idle > max(2, 3*consumer.Phases[PhaseNames[Hold]].P99/1e6)
 	if consumer.Latency == nil || stuck || consumer.State != "streaming" {
 		return stalled(producer, consumer, host)
 	}
-	candidates, source := candidatesOf(cmp.Or(producer, &End{}), consumer, host)
+	producer = cmp.Or(producer, &End{})
+	candidates, source := candidatesOf(producer, consumer, host)
 	worst := slices.MaxFunc(candidates, func(a, b candidate) int {
 		if max(a.busy, b.busy) >= saturated {
 			return cmp.Compare(a.busy, b.busy)
@@ -57,7 +118,7 @@ func Bottleneck(producer, consumer *End) Finding {
 		return cmp.Compare(a.time, b.time)
 	})
 
-	lost, credit := consumer.Rate.Lost, consumer.Phases[PhaseNames[Credit]].P50
+	lost, credit := lostOnTheWay(producer, consumer), consumer.Phases[PhaseNames[Credit]].P50
 	f := Finding{Phase: PhaseNames[worst.phase], Stage: worst.stage}
 	f.Trouble = lost > 0 || worst.busy >= saturated || consumer.Rate.Starved > backpressured && consumer.Policy == "lossless"
 	switch {
@@ -68,6 +129,9 @@ func Bottleneck(producer, consumer *End) Finding {
 		f.Sentence = fmt.Sprintf("The bottleneck is the source “%s”, which takes %s to make a frame", control.Printable(source.Name, 100), FormatTime(source.P50))
 	default:
 		f.Sentence = fmt.Sprintf("The stream keeps up; its bottleneck is %s, at %s a frame", worst.what, FormatTime(worst.time))
+	}
+	if worst.workers > 1 {
+		f.Sentence += fmt.Sprintf(" on each of %d workers", worst.workers)
 	}
 	if worst.busy >= saturated {
 		f.Sentence += fmt.Sprintf(" and %.0f%% busy", 100*worst.busy)
@@ -87,7 +151,7 @@ func Bottleneck(producer, consumer *End) Finding {
 		}
 		f.Sentence += fmt.Sprintf(", and the slowest frames lose another %s in the %s phase", FormatTime(spread(tail)), tail)
 	}
-	f.Sentence += "."
+	f.Sentence += "." + describeAge(consumer)
 	return f
 }
 
@@ -97,23 +161,27 @@ func candidatesOf(p, c *End, host string) (candidates []candidate, source Stage)
 	add := func(phase int, time float64, what string) {
 		candidates = append(candidates, candidate{phase: phase, what: what, time: time})
 	}
-	// addStages returns the stages' time together, and whether one often waits for a free slot.
-	addStages := func(e *End, phase int, host string) (sum float64, blocked bool) {
+	// addStages returns the time of the stages on the path together, and whether one often waits for a free slot.
+	addStages := func(e *End) (sum float64, blocked bool) {
 		for _, s := range e.Stages {
+			if !s.Source && (!s.Side || s.Saturated() || s.Lost > 0) { // a side stage that keeps up delays no frame
+				candidates = append(candidates, candidate{phaseOfStages(e), s.Name, describeStage(e, &s), s.P50, s.Busy, s.Workers})
+			}
+			if s.Side {
+				continue
+			}
 			blocked = blocked || s.Blocked > backpressured && s.Name != "subscribe"
 			if s.Source {
 				source = s
-				continue
+			} else {
+				sum += s.P50
 			}
-			sum += s.P50
-			what := fmt.Sprintf("the %s's stage “%s” on %s", e.Role, control.Printable(s.Name, 100), host)
-			candidates = append(candidates, candidate{phase, s.Name, what, s.P50, s.Busy})
 		}
 		return sum, blocked
 	}
 
 	// Under backpressure the producer's phases are waits for its own slots.
-	if inStages, blocked := addStages(p, Stages, from); !blocked {
+	if inStages, blocked := addStages(p); !blocked {
 		what := "capture, in the source on " + from
 		if source.Name == "subscribe" {
 			what = "upstream, on the way to " + from
@@ -127,7 +195,7 @@ func candidatesOf(p, c *End, host string) (candidates []candidate, source Stage)
 	}
 	add(Transfer, median(Transfer), "the transfer to "+host+" over "+link+" link")
 
-	inStages, blocked := addStages(c, Hold, host)
+	inStages, blocked := addStages(c)
 	kept := median(Hold) - inStages
 	if blocked {
 		kept = median(Hold)
@@ -146,12 +214,28 @@ func candidatesOf(p, c *End, host string) (candidates []candidate, source Stage)
 	return candidates, source
 }
 
+// droppingStage finds a stage on the stream's path that is losing frames. It explains why none get through.
+func droppingStage(ends ...*End) Finding {
+	for _, e := range ends {
+		for _, s := range cmp.Or(e, &End{}).Stages {
+			if !s.Source && !s.Side && s.Lost > 0 {
+				return Finding{Phase: PhaseNames[phaseOfStages(e)], Stage: s.Name, Trouble: true,
+					Sentence: fmt.Sprintf("No frames get through: %s drops %.1f a second.", describeStage(e, &s), s.Lost)}
+			}
+		}
+	}
+	return Finding{}
+}
+
 func stalled(producer, consumer *End, host string) Finding {
+	dropping := droppingStage(consumer, producer)
 	switch {
 	case consumer.State != "streaming":
 		return Finding{Trouble: true, Sentence: "The consumer on " + host + " is waiting for a producer."}
 	case consumer.Slots > 0 && consumer.SlotsUsed == consumer.Slots:
 		return Finding{Phase: PhaseNames[Hold], Trouble: true, Sentence: fmt.Sprintf("The consumer on %s has stopped: it holds all its %d slots, and releases none.", host, consumer.Slots)}
+	case dropping.Trouble:
+		return dropping
 	case producer == nil:
 		return Finding{Trouble: true, Sentence: "No frames reach " + host + ", and the producer does not answer."}
 	case producer.Rate.Frames > 0 && consumer.Group == "":
@@ -206,7 +290,7 @@ func Assess(name string, ends []End) Stream {
 	case len(s.Producer.Peers) > 0:
 		s.Bottleneck = Finding{Trouble: true, Sentence: "The stream has consumers, but none answers: they are frozen, or NATS does not let them."}
 	default:
-		s.Bottleneck = Finding{Sentence: "The stream has no consumer."}
+		s.Bottleneck = withFailure(Finding{Sentence: "The stream has no consumer."}, s.Producer)
 	}
 	return s
 }

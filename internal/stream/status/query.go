@@ -53,7 +53,7 @@ func (e *End) shrink(limit int) {
 			e.History = e.History[(len(e.History)+1)/2:]
 		case e.Slowest != nil:
 			e.Slowest = nil
-		case !e.dropExemplars():
+		case !e.dropExemplars() && !e.dropStageHistograms():
 			return
 		}
 	}
@@ -64,6 +64,14 @@ func (e *End) dropExemplars() (dropped bool) {
 		dropped = dropped || h.Exemplars != nil
 		h.Exemplars = nil
 		e.Histograms[name] = h
+	}
+	return dropped
+}
+
+func (e *End) dropStageHistograms() (dropped bool) {
+	for i := range e.Stages {
+		dropped = dropped || e.Stages[i].Histograms != nil
+		e.Stages[i].Histograms = nil
 	}
 	return dropped
 }

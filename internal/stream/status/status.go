@@ -1,12 +1,14 @@
 // Package status defines the status that each end of a stream reports over NATS (status.go), how to ask for it
-// (query.go), and how to find a stream's bottleneck from it (bottleneck.go).
+// (query.go), how to find a stream's bottleneck from it (bottleneck.go), and which metrics it gives (metrics.go).
 //
 // A [Query] goes to penstock.v1.status.STREAM. The producer and every consumer answer with an [End], on
 // penstock.v1.report.STREAM.ID. Streams are found by their producers' announcements.
 package status
 
 import (
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
 // The verbs in the subjects. Answers have their own, so that a user can be allowed to watch a stream without being
@@ -41,7 +43,7 @@ type Query struct {
 	control.Header
 	// History asks for that many of the newest Points, up to MaxHistory.
 	History int `json:"history,omitempty"`
-	// Histograms asks for the histograms of latency and of each phase.
+	// Histograms asks for the histograms of latency, of each phase and of each stage.
 	Histograms bool `json:"histograms,omitempty"`
 }
 
@@ -52,11 +54,12 @@ const MaxHistory = 600
 // are of the last five to ten seconds. Times are in microseconds.
 type End struct {
 	control.Header
-	ID      control.ID      `json:"id"`
-	Stream  string          `json:"stream"`
-	Role    string          `json:"role"`
-	Process control.Process `json:"process"`
-	State   string          `json:"state"` // "waiting", "streaming" or "ended"
+	ID       control.ID      `json:"id"`
+	Stream   string          `json:"stream"`
+	Role     string          `json:"role"`
+	Process  control.Process `json:"process"`
+	Pipeline string          `json:"pipeline"`
+	State    string          `json:"state"` // "waiting", "streaming" or "ended"
 
 	Format    string `json:"format,omitempty"`
 	GPU       string `json:"gpu,omitempty"` // empty for a ring in host memory
@@ -69,7 +72,7 @@ type End struct {
 	// Unconfirmed is, at a producer, the sum over all the consumers that it remembers.
 	Unconfirmed uint64  `json:"unconfirmed"`
 	Rate        Rate    `json:"rate"`
-	Stages      []Stage `json:"stages,omitempty"` // before Publish, or after Subscribe
+	Stages      []Stage `json:"stages,omitempty"` // those before Publish or after Subscribe, and then the side stages
 
 	Traced    bool   `json:"traced"`
 	SpansLost uint64 `json:"spans_lost"`
@@ -88,12 +91,13 @@ type End struct {
 	Starved      float64              `json:"starved_seconds"` // the total time with no free slot to grant
 	Idle         float64              `json:"idle_seconds"`    // the time since the last frame
 	Latency      *Quantiles           `json:"latency_us,omitempty"`
+	Age          *Quantiles           `json:"age_us,omitempty"` // at the sink whose frames are oldest
 	Phases       map[string]Quantiles `json:"phases_us,omitempty"`
 	Clock        *Clock               `json:"clock,omitempty"` // nil while unknown
 	Slowest      []Frame              `json:"slowest,omitempty"`
 
-	History    []Point              `json:"history,omitempty"`
-	Histograms map[string]Histogram `json:"histograms,omitempty"` // by phase, and "latency"
+	History    []Point                      `json:"history,omitempty"`
+	Histograms map[string]metrics.Histogram `json:"histograms,omitempty"` // by phase, and "latency"
 }
 
 // A Rate is per second.
@@ -101,9 +105,13 @@ type Rate struct {
 	Frames  float64 `json:"frames"`
 	Bytes   float64 `json:"bytes"`
 	Dropped float64 `json:"dropped"`
-	Lost    float64 `json:"lost"` // the drops that were not intended
+	Lost    float64 `json:"lost"` // the drops for which IsLoss is true
 	Starved float64 `json:"starved"`
 }
+
+// IsLoss reports whether frames with a drop cause were lost because something could not keep up. A failed branch is
+// reported as a failure instead.
+func IsLoss(cause string) bool { return !tracing.Intended(cause) && cause != "branch_failed" }
 
 // A Peer is a present consumer, as its producer sees it.
 type Peer struct {
@@ -155,13 +163,42 @@ type Quantiles struct {
 type Stage struct {
 	Name   string `json:"name"`
 	Source bool   `json:"source,omitempty"`
-	GPU    bool   `json:"gpu,omitempty"`
+	Sink   bool   `json:"sink,omitempty"`
+	// Side says that the stream's frames do not pass through the stage on their way to Publish, or from Subscribe.
+	Side    bool `json:"side,omitempty"`
+	GPU     bool `json:"gpu,omitempty"`
+	Workers int  `json:"workers"`
 	Quantiles
-	// Busy and Blocked are the shares of time spent working, and waiting for a free slot.
+	// Age is how old frames are when the stage starts on them. It is nil for a source, and without recent frames.
+	Age *Quantiles `json:"age_us,omitempty"`
+	// Busy and Blocked are the shares of the workers' time spent working, and waiting for a free slot.
 	Busy    float64 `json:"busy"`
 	Blocked float64 `json:"blocked"`
-	// BusySeconds runs from the start.
-	BusySeconds float64 `json:"busy_seconds"`
+	// Lost is how many frames a second the stage drops with a cause for which IsLoss is true.
+	Lost float64 `json:"lost"`
+
+	// These run from the start. The seconds are sums over the workers.
+	BusySeconds    float64                      `json:"busy_seconds"`
+	BlockedSeconds float64                      `json:"blocked_seconds"`
+	Dropped        map[string]uint64            `json:"dropped,omitempty"`
+	Histograms     map[string]metrics.Histogram `json:"histograms,omitempty"` // "duration" and "age"
+
+	// Error is the failure that ended the stage's branch. It begins with the name of the stage that failed.
+	Error string `json:"error,omitempty"`
+}
+
+// Saturated reports whether the stage is so busy that frames queue for it. A source never is: it may only be waiting
+// for its sensor.
+func (s *Stage) Saturated() bool { return !s.Source && s.Busy >= saturated }
+
+// OldestSink returns the sink on the stream's path whose frames are oldest, or nil if none has had a frame lately.
+func OldestSink(stages []Stage) (oldest *Stage) {
+	for i, s := range stages {
+		if s.Sink && !s.Side && s.Age != nil && (oldest == nil || s.Age.P50 > oldest.Age.P50) {
+			oldest = &stages[i]
+		}
+	}
+	return oldest
 }
 
 // A Clock says how far the producer's clock is ahead of the consumer's.
@@ -188,25 +225,4 @@ type Point struct {
 	Dropped float32 `json:"dropped"`
 	P50     float32 `json:"p50"`
 	P99     float32 `json:"p99"`
-}
-
-// Bounds are the upper bounds, in seconds, of every Histogram's buckets but the last.
-var Bounds = [...]float64{
-	5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 3e-4, 5e-4, 7e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 5e-3, 7e-3,
-	0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.2, 0.5, 1, 2, 5, 10,
-}
-
-// A Histogram counts the times of all frames, in seconds.
-type Histogram struct {
-	Counts    [len(Bounds) + 1]uint64 `json:"counts"`
-	Sum       float64                 `json:"sum"`
-	Exemplars []Exemplar              `json:"exemplars,omitempty"` // the newest of each bucket
-}
-
-// An Exemplar is a traced frame's time.
-type Exemplar struct {
-	Seconds float64 `json:"seconds"`
-	Age     float64 `json:"age_seconds"`
-	Trace   string  `json:"trace_id"`
-	Span    string  `json:"span_id"`
 }

@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -14,7 +15,7 @@ import (
 const (
 	module = "github.com/penstock-go/penstock/"
 	// The packages that a user's program can import.
-	public = "gpu gpuring rdma pipeline/... stages/..."
+	public = "gpu gpuring rdma pipeline/... stages/... telemetry"
 	// Any package may import these, apart from base itself and flow.
 	lowest = "internal/base/... internal/host/... "
 )
@@ -29,6 +30,7 @@ var allowedImports = []struct{ packages, mayImport string }{
 	{"cmd/...", "internal/cli/..."},
 	{"internal/cli/...", lowest + public + " internal/cli/... internal/config/... internal/stagekit/... internal/packet/... " +
 		"internal/stream/... internal/link/... internal/flow internal/observe/... internal/driver/..."},
+	{"telemetry", "gpu pipeline internal/observe/metrics internal/driver/nvml"},
 	{"libpenstock/...", lowest + public + " libpenstock/... internal/config/... internal/stream/control internal/stream/natsclient internal/driver/cuda"},
 	{"internal/config/process internal/config/stageopts", public + " internal/config internal/stagekit"},
 
@@ -51,17 +53,34 @@ var allowedImports = []struct{ packages, mayImport string }{
 	{"rdma", lowest + "internal/driver/verbs"},
 	{"internal/driver/...", lowest + "internal/driver/..."},
 	{"internal/host/...", lowest},
+	{"internal/observe/metrics", "internal/observe/histogram"},
 	{"internal/observe/... internal/base/...", ""},
 }
 
-const mocks = "internal/driver/cuda/cudatest internal/driver/verbs/verbstest internal/link/linktest internal/packet/packettest internal/cli/telemetry/otlptest"
+const mocks = "internal/driver/cuda/cudatest internal/driver/verbs/verbstest internal/link/linktest internal/packet/packettest"
 
 // allowedUsers lists the only packages that may link each large library, directly or not.
 var allowedUsers = map[string]string{
 	"github.com/nats-io/nats-server/v2/server": "cmd/penstock cmd/producer internal/cli internal/cli/produce internal/cli/natsd",
-	"go.opentelemetry.io/otel/sdk/trace":       "cmd/... internal/cli/...",
 	"github.com/nats-io/nats.go":               "cmd/... examples/... libpenstock/... stages internal/cli/... internal/config/... internal/stream/...",
 	"github.com/cilium/ebpf":                   "cmd/penstock cmd/producer stages/capture internal/cli/... internal/packet",
+}
+
+// A program pays for OpenTelemetry's SDK and exporters only if it imports package telemetry.
+func TestOnlyTelemetryLinksTheSDK(t *testing.T) {
+	t.Parallel()
+	heavy := regexp.MustCompile(`(?m)^(go.opentelemetry.io/(otel/sdk|otel/exporters|contrib|proto)|github.com/prometheus/client_golang|google.golang.org/grpc)\b.*`)
+	linked := func(packages string) []string {
+		list := exec.Command(testenv.Tool(t, "go"), strings.Fields("list -deps "+packages)...)
+		list.Dir = testenv.ModuleRoot(t)
+		return heavy.FindAllString(string(testenv.Must(list.Output())), -1)
+	}
+	if got := linked("./gpu ./gpuring ./rdma ./pipeline/... ./stages/... ./libpenstock/... ./examples/consumer"); len(got) > 0 {
+		t.Errorf("a program without telemetry links %v", got)
+	}
+	if got := linked("./telemetry"); !slices.Contains(got, "go.opentelemetry.io/otel/sdk/metric") {
+		t.Errorf("package telemetry links only %v", got)
+	}
 }
 
 // inList reports whether a package is in a list of patterns, as the go command would read them.
@@ -127,7 +146,7 @@ func TestTheArchitecturePageListsEveryInternalFolder(t *testing.T) {
 			t.Errorf("the architecture page does not mention internal/%s", folder.Name())
 		}
 	}
-	for _, path := range matches(t, "`((?:internal|stages|pipeline)/[\\w/]+(?:\\.go)?)`", page) {
+	for _, path := range matches(t, "`((?:internal|stages|pipeline|telemetry)/[\\w/]+(?:\\.go)?)`", page) {
 		if _, err := os.Stat(filepath.Join(root, path)); err != nil {
 			t.Errorf("the architecture page names %s: %v", path, err)
 		}

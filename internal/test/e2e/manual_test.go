@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"io/fs"
-	"log/slog"
 	"maps"
 	"os"
 	"path"
@@ -15,10 +14,11 @@ import (
 
 	"github.com/penstock-go/penstock/internal/cli/audit"
 	"github.com/penstock-go/penstock/internal/cli/doctor"
-	"github.com/penstock-go/penstock/internal/cli/telemetry"
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/otlptest"
 	"github.com/penstock-go/penstock/internal/test/proctest"
 	"github.com/penstock-go/penstock/internal/test/testenv"
+	"github.com/penstock-go/penstock/stages"
 	"github.com/penstock-go/penstock/stages/capture"
 )
 
@@ -130,6 +130,7 @@ func TestEveryDocumentedReportKeyExists(t *testing.T) {
 	}{
 		{"reports.md", "Consumer report", written(consumer), "waiting streaming ended failed evicted local rdma tcp host ipc dmabuf peermem staged"},
 		{"reports.md", "Producer report", written(producer), "packets"},
+		{"reports.md", "Stage report", keysOf(reflect.TypeFor[stages.StageReport]()), ""},
 		{"reports.md", "Sensor report", keysOf(reflect.TypeFor[capture.Report]()), "socket file driver generic"},
 		{"reports.md", "penstock ls --json", keysOf(reflect.TypeFor[status.Stream]()), "unreadable"},
 		{"doctor.md", "JSON output", keysOf(reflect.TypeFor[doctor.Report]()), ""},
@@ -173,22 +174,15 @@ func checkMetrics(t *testing.T, scraped string, metrics map[string][]string) {
 
 // TestMetricsOfTheGPU checks the GPU's metrics, and package telemetry checks those of an RDMA port.
 func TestEveryDocumentedMetricExists(t *testing.T) {
-	t.Setenv("OTEL_TRACES_EXPORTER", "otlp") // enables the count of lost spans; no span is exported
-	t.Setenv("OTEL_METRICS_EXPORTER", "none")
-	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://"+freeAddress(t))
-	address := freeAddress(t)
-	running, err := telemetry.Start(telemetry.Config{Listen: address, Log: slog.New(slog.DiscardHandler), Ends: func() []status.End {
-		return []status.End{{Role: status.Producer}, {Role: status.Consumer, Path: &status.Path{}, Clock: &status.Clock{}, Stages: []status.Stage{{}}}}
-	}})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer running.Stop()
+	t.Parallel()
+	url := proctest.NATS(t)
+	producer := proctest.Producer(t, url, "s", "pattern", "--fps", "100", "--frame-bytes", "64", "--memory", "host", "--metrics", "0").Start()
+	consumer := proctest.Consumer(t, url, "s", "--process", "every:2", "--memory", "host", "--metrics", "0").Env(otlptest.StartCounter(t).Variables...).Start()
+	scraped := awaitMetrics(t, consumer, "text/plain", `(?s)penstock_clock_offset.*penstock_stage_dropped_frames_total\{`) + awaitMetrics(t, producer, "text/plain", "penstock_consumers")
 	metrics := documentedMetrics(t)
 	maps.DeleteFunc(metrics, func(name string, _ []string) bool {
 		return strings.HasPrefix(name, "penstock_gpu_") || name == "penstock_port_events_total"
 	})
-	_, scraped := httpGet(t, "http://"+address+"/metrics")
 	checkMetrics(t, scraped, metrics)
 }
 

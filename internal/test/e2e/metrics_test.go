@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/cli/telemetry/otlptest"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/otlptest"
 	"github.com/penstock-go/penstock/internal/test/proctest"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )

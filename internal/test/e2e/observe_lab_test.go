@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/cli/telemetry/otlptest"
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/otlptest"
 	"github.com/penstock-go/penstock/internal/test/proctest"
 	"github.com/penstock-go/penstock/stages"
 )

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/penstock-go/penstock/internal/cli/telemetry/otlptest"
+	"github.com/penstock-go/penstock/internal/test/otlptest"
 	"github.com/penstock-go/penstock/internal/test/proctest"
 )
 
@@ -106,7 +106,8 @@ func TestBadTelemetrySettingsAreRefused(t *testing.T) {
 	url := proctest.NATS(t)
 	for variable, says := range map[string]string{
 		"OTEL_EXPORTER_OTLP_ENDPOINT=localhost:4317": "must be a URL",
-		"OTEL_TRACES_EXPORTER=zipkin":                "only otlp and none",
+		"OTEL_TRACES_EXPORTER=zipkin":                "choose otlp",
+		"OTEL_METRICS_EXPORTER=console":              "standard output",
 	} {
 		proctest.Consumer(t, url, "s").Env(variable).Start().Exits(2, says)
 	}

@@ -9,7 +9,7 @@ import (
 
 	"gonum.org/v1/gonum/stat"
 
-	"github.com/penstock-go/penstock/internal/cli/telemetry/otlptest"
+	"github.com/penstock-go/penstock/internal/test/otlptest"
 	"github.com/penstock-go/penstock/internal/test/proctest"
 )
 

@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/penstock-go/penstock/internal/cli/telemetry/otlptest"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/otlptest"
 	"github.com/penstock-go/penstock/internal/test/proctest"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/pipeline"
@@ -48,7 +48,7 @@ func TestLsFindsEveryStream(t *testing.T) {
 		t.Errorf("got %+v", streams)
 	}
 	proctest.Eventually(t, "the table", func() bool {
-		return regexp.MustCompile(`site.cam .* video 64×48 nv12.*\n +lossless, group g .* tcp, host to host, not zero-copy .* filtered\n\nsite.cam: .*bottleneck`).MatchString(ls("site.cam").Exits(0).Stdout())
+		return regexp.MustCompile(`site.cam .* video 64×48 nv12.*\n +lossless, group g .* tcp, host to host, not zero-copy .* filtered\n\n(?s:.*)site.cam: .*bottleneck`).MatchString(ls("site.cam").Exits(0).Stdout())
 	})
 	consumer.Signal(syscall.SIGSTOP)
 	proctest.Eventually(t, "the frozen consumer to be named", func() bool {

@@ -1,6 +1,6 @@
 // Fetches the state every second. Shows the producer or consumer that the URL's fragment names, or else the worst one.
 
-import { h, show, ago, bytes, count, percent, plural } from './dom.js';
+import { h, show, ago, bytes, count, percent, plural, time } from './dom.js';
 import { map } from './map.js';
 import { charts } from './charts.js';
 import { waterfall, slowest } from './phases.js';
@@ -34,6 +34,7 @@ function verdict({ stream, end }) {
     : (stream.worst && end?.bottleneck) || stream.bottleneck;
   const facts = !end ? [] : [
     end.path && `${end.path.link}, ${end.path.producer} to ${end.path.consumer}`,
+    end.age_us && `${time(end.age_us.p50)} old at the sink`,
     end.slots > 0 && `${end.slots_used} of ${end.slots} slots in use`,
     end.rate.starved >= 0.005 && `no free slot ${percent(end.rate.starved)} of the time`,
     `${count(end.frames)} frames so far`,

@@ -1,6 +1,6 @@
 // Where the time goes: the waterfall, and the slowest frames.
 
-import { h, ago, percent, time } from './dom.js';
+import { h, ago, count, percent, time } from './dom.js';
 
 const phases = [
   ['capture', 'from the capture time until the source sent it'],
@@ -16,17 +16,18 @@ export function waterfall(stream, end) {
   if (!end.phases_us) {
     return [heading(''), h('p.blank', end.role === 'producer' ? 'Choose a consumer to see its phases.' : 'No recent frames.')];
   }
-  const stagesOf = { producer: stream.producer?.stages?.filter(stage => !stage.source), hold: end.stages };
+  const stagesOf = { producer: stream.producer?.stages, hold: end.stages };
   const rows = phases.flatMap(([name, meaning]) => [
     { name, phase: name, meaning, times: end.phases_us[name] ?? { p50: 0, p99: 0 } },
-    ...(stagesOf[name] ?? []).map(stage => ({ name: stage.name, phase: name, stage, times: stage })),
+    ...(stagesOf[name] ?? []).filter(stage => !stage.source).map(stage => ({ name: stage.name, phase: name, stage, times: stage })),
   ]);
   const columns = ['p50', 'p99'].map(quantile => {
-    let phaseEnd = 0, stageEnd = 0;
+    let phaseStart = 0, phaseEnd = 0, stageEnd = 0;
     const bars = rows.map(row => {
       const length = Math.max(row.times[quantile], 0), start = row.stage ? stageEnd : phaseEnd;
+      if (row.stage?.side) return { start: phaseStart, length }; // it runs beside the other stages
       if (row.stage) stageEnd += length;
-      else [stageEnd, phaseEnd] = [phaseEnd, phaseEnd + length];
+      else [phaseStart, stageEnd, phaseEnd] = [phaseEnd, phaseEnd, phaseEnd + length];
       return { start, length };
     });
     return { quantile, bars, scale: 100 / (Math.max(...bars.map(bar => bar.start + bar.length)) || 1) };
@@ -38,12 +39,22 @@ export function waterfall(stream, end) {
       h('colgroup', h('col'), columns.map(() => [h('col.time'), h('col')])),
       h('thead', h('tr', h('th'), columns.map(({ quantile }) => h('th', { colspan: 2 }, quantile)))),
       h('tbody', rows.map((row, i) => h('tr', { class: `${row.stage ? 'stage' : ''} ${row.phase === phase && row.stage?.name === stage ? 'worst' : ''}` },
-        h('th', { title: row.meaning ?? `${row.name}: ${percent(row.stage.busy)} busy` }, row.name, row.stage?.gpu && h('small', 'GPU')),
+        h('th', { title: row.meaning ?? about(row.stage) }, row.name, row.stage && tags(row.stage) && h('small', tags(row.stage))),
         columns.map(({ quantile, bars, scale }) => [
           h('td.time', time(row.times[quantile])),
           h('td.track', h('div', h('span.bar', { class: row.phase, style: `left:${bars[i].start * scale}%;width:${bars[i].length * scale}%` }))),
         ]))))),
   ];
+}
+
+function tags(stage) {
+  return [stage.gpu && 'GPU', stage.workers > 1 && `×${stage.workers}`, stage.side && 'side', stage.error && 'failed'].filter(Boolean).join(' ');
+}
+
+function about(stage) {
+  const drops = Object.entries(stage.dropped ?? {}).map(([cause, n]) => `${count(n)} ${cause}`);
+  const facts = [`${percent(stage.busy)} busy`, stage.age_us && `frames are ${time(stage.age_us.p50)} old`, ...drops, stage.error];
+  return `${stage.name}: ${facts.filter(Boolean).join(', ')}`;
 }
 
 function clock(end) {

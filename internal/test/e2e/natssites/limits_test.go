@@ -10,6 +10,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/internal/test/proctest"
@@ -83,7 +84,7 @@ func TestAStatusKeepsItsCountsAndNewestHistoryWithinMaxPayload(t *testing.T) {
 			e.History[i].Second = int64(i + 1)
 		}
 		if q.Histograms {
-			e.Slowest, e.Histograms = make([]status.Frame, 100), map[string]status.Histogram{"latency": {Sum: 8, Exemplars: make([]status.Exemplar, 100)}}
+			e.Slowest, e.Histograms = make([]status.Frame, 100), map[string]metrics.Histogram{"latency": {Sum: 8, Exemplars: make([]metrics.Exemplar, 100)}}
 		}
 		return e
 	})

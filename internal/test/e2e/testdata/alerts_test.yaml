@@ -14,6 +14,8 @@ tests:
       - {series: 'penstock_zero_copy{stream="s",host="h",link="tcp"}', values: _x241 0x60}
       - {series: 'penstock_reconnects_total{stream="s",host="h"}', values: 0x240 1+1x60}
       - {series: 'penstock_port_events_total{instance="i",port="p",counter="packet_seq_err"}', values: 4x240 5+1x60}
+      - {series: 'penstock_dropped_frames_total{stream="s",host="h",cause="unconnected"}', values: 0+5x300}
+      - {series: 'penstock_stage_failed{host="h",pipeline="p",stage="x"}', values: 0x240 1x60}
       - {series: 'penstock_lost_spans_total{instance="i"}', values: 0x240 9+9x60}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 119m, exp_samples: []}
@@ -21,6 +23,7 @@ tests:
         eval_time: 135m
         exp_samples:
           - {labels: '{alertname="PenstockFramesDropped"}', value: 1}
+          - {labels: '{alertname="PenstockBranchFailed"}', value: 1}
           - {labels: '{alertname="PenstockStreamStalled"}', value: 1}
           - {labels: '{alertname="PenstockPhaseSlower"}', value: 1}
           - {labels: '{alertname="PenstockZeroCopyLost"}', value: 1}

@@ -172,3 +172,12 @@ frameCfg 0 0 4 0 100 1 0
 		t.Errorf("%d frames of %v", len(got.Frames), got.Format)
 	}
 }
+
+func TestMonitoring(t *testing.T) {
+	together(t, monitoring0)
+	p := snippetVars[2].(*pipeline.Pipeline)
+	printSaturated(p)
+	if got := p.Stats()[0].Frames; got != 100 {
+		t.Errorf("%d frames", got)
+	}
+}

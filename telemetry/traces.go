@@ -10,8 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracegrpc"
-	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
 	"go.opentelemetry.io/otel/sdk/resource"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
@@ -28,7 +26,10 @@ const (
 // parallelExports is how many exports may run at once when every frame may be traced. One SDK processor runs only one.
 const parallelExports = 4
 
-func (t *Telemetry) startTraces(protocol string, res *resource.Resource) (err error) {
+func (t *Telemetry) startTraces(e exporter, res *resource.Resource) error {
+	if e == none {
+		return nil
+	}
 	c := &spanCounter{t: t, capacity: queueSize}
 	if n, err := strconv.Atoi(os.Getenv("OTEL_BSP_MAX_QUEUE_SIZE")); err == nil && n > 0 {
 		c.capacity = uint64(min(n, 1<<24))
@@ -42,28 +43,23 @@ func (t *Telemetry) startTraces(protocol string, res *resource.Resource) (err er
 	}
 	exports := 1
 	if os.Getenv("OTEL_TRACES_SAMPLER") != "" {
-		exports, t.Options = parallelExports, append(t.Options, pipeline.WithTraceRate(math.Inf(1)))
+		t.tracing = append(t.tracing, pipeline.WithTraceRate(math.Inf(1)))
+		if e != other { // several would interleave their output
+			exports = parallelExports
+		}
 	}
 	for range exports {
-		var exporter sdktrace.SpanExporter
-		if protocol == "grpc" {
-			exporter, err = otlptracegrpc.New(context.Background(), otlptracegrpc.WithRetry(otlptracegrpc.RetryConfig(retry)))
-		} else {
-			exporter, err = otlptracehttp.New(context.Background(), otlptracehttp.WithRetry(retry))
-		}
+		exporter, err := e.newSpanExporter(context.Background())
 		if err != nil {
-			return fmt.Errorf("start the OTLP span exporter: %w", err)
+			return fmt.Errorf("export traces: %w", err)
 		}
 		processor := sdktrace.NewBatchSpanProcessor(countingExporter{exporter, c}, batching...)
 		c.processors, t.stops = append(c.processors, processor), append(t.stops, processor.Shutdown)
 	}
 	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(c), sdktrace.WithResource(res))
-	t.spans, t.Options = c, append(t.Options, pipeline.WithTracerProvider(provider))
+	t.spans, t.tracing = c, append(t.tracing, pipeline.WithTracerProvider(provider))
 	return nil
 }
-
-// retry abandons a batch before the queue behind it fills up.
-var retry = otlptracehttp.RetryConfig{Enabled: true, InitialInterval: 200 * time.Millisecond, MaxInterval: time.Second, MaxElapsedTime: 2 * time.Second}
 
 // A spanCounter drops and counts the spans that would overflow the SDK's queue. The SDK would drop them without counting.
 type spanCounter struct {
@@ -89,7 +85,7 @@ func (c *spanCounter) OnEnd(s sdktrace.ReadOnlySpan) {
 }
 
 func (c *spanCounter) warn(err error) {
-	c.t.lossLog.Do(func() { c.t.Log.Warn("spans are being lost", "error", err.Error()) })
+	c.t.lossLog.Do(func() { c.t.log.Warn("spans are being lost", "error", err.Error()) })
 }
 
 type countingExporter struct {

@@ -9,7 +9,7 @@ import (
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
-	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/observe/metrics"
 )
 
 // A slowCollector takes each batch after a delay.
@@ -37,7 +37,7 @@ func TestStopWaitsForACollectorThatKeepsTakingSpans(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Setenv("OTEL_EXPORTER_OTLP_TIMEOUT", c.timeout)
 			synctest.Test(t, func(t *testing.T) {
-				running := &Telemetry{Config: Config{Log: slog.New(slog.DiscardHandler), Ends: func() []status.End { return nil }}}
+				running := &Telemetry{log: slog.New(slog.DiscardHandler), meters: &metrics.Provider{}}
 				spans := &spanCounter{t: running, capacity: batches}
 				processor := sdktrace.NewBatchSpanProcessor(countingExporter{slowCollector{c.delay}, spans}, sdktrace.WithMaxExportBatchSize(1))
 				running.spans, running.stops, spans.processors = spans, append(running.stops, processor.Shutdown), append(spans.processors, processor)

@@ -1,0 +1,103 @@
+package metrics
+
+import (
+	"maps"
+	"math"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/observe/histogram"
+)
+
+func values(s Snapshot, m *Metric) (all []float64) {
+	for _, series := range s {
+		if series.Metric == m {
+			all = append(all, series.Value)
+		}
+	}
+	return all
+}
+
+func TestACounterContinuesAcrossSourcesAndThenExpires(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var r Registry
+		source := func(frames *float64) func() {
+			return r.Add(func(s Snapshot) {
+				s.Add(Frames, *frames, Labels{}.With("stream", "s"))
+				s.Add(Slots, 4, Labels{}.With("stream", "s"))
+			})
+		}
+		check := func(when string, frames, slots []float64) {
+			t.Helper()
+			if s := r.Collect(); !slices.Equal(values(s, Frames), frames) || !slices.Equal(values(s, Slots), slots) {
+				t.Errorf("%s: frames %v and slots %v, want %v and %v", when, values(s, Frames), values(s, Slots), frames, slots)
+			}
+		}
+		first, second := 10.0, 5.0
+		source(&first)()
+		first++
+		check("just after the end", []float64{11}, []float64{4})
+		time.Sleep(time.Minute)
+		check("a minute later", []float64{11}, nil)
+		end := source(&second)
+		time.Sleep(time.Hour)
+		check("an hour into a second run", []float64{16}, []float64{4})
+		check("and again", []float64{16}, []float64{4})
+		end()
+		for range 7 {
+			time.Sleep(time.Minute)
+			r.Collect()
+		}
+		check("seven minutes after that", nil, nil)
+	})
+}
+
+func TestEndedSourcesDoNotPileUpWhenNobodyCollects(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var r Registry
+		for range 3600 { // an hour of streams that last a second
+			labels := Labels{}.With("stream", time.Now().String())
+			end := r.Add(func(s Snapshot) { s.Add(Frames, 1, labels) })
+			time.Sleep(time.Second)
+			end()
+		}
+		if kept := len(r.retired) + len(r.settling); kept > 15*60 {
+			t.Errorf("%d streams are remembered", kept)
+		}
+	})
+}
+
+func TestAReplayKeepsTheBucketsAndTheMean(t *testing.T) {
+	for _, c := range []struct {
+		name   string
+		times  []time.Duration
+		repeat int
+	}{
+		{"few", []time.Duration{time.Microsecond, 4 * time.Millisecond, 8200 * time.Millisecond}, 1},
+		{"beyond the last bound", []time.Duration{time.Millisecond / 4, time.Minute}, 3},
+		{"too many to record", []time.Duration{40 * time.Microsecond, 40 * time.Microsecond, 40 * time.Microsecond, 25 * time.Millisecond}, 100_000},
+	} {
+		var times histogram.Histogram
+		var mean float64
+		want, got := map[int]int{}, map[int]int{}
+		recorded := min(c.repeat, 1000/len(c.times))
+		for _, d := range c.times {
+			for range c.repeat {
+				times.Add(d)
+			}
+			bucket, _ := slices.BinarySearch(Bounds[:], d.Seconds())
+			want[bucket], mean = want[bucket]+recorded, mean+d.Seconds()/float64(len(c.times))
+		}
+		var sum, n float64
+		replay(new(HistogramOf(&times)), func(seconds float64) {
+			bucket, _ := slices.BinarySearch(Bounds[:], seconds)
+			got[bucket]++
+			sum, n = sum+seconds, n+1
+		})
+		if !maps.Equal(got, want) || math.Abs(sum/n/mean-1) > 1e-6 {
+			t.Errorf("%s: the buckets are %v with the mean %v, want %v and %v", c.name, got, sum/n, want, mean)
+		}
+	}
+}

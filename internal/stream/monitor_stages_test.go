@@ -1,0 +1,86 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/penstock-go/penstock/internal/stream/status"
+	"github.com/penstock-go/penstock/internal/test/testenv"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+var nothing = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })
+
+// camera sends 50 frames a second.
+var camera = pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
+	out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 8}, Slots: 16})
+	for ; err == nil; time.Sleep(20 * time.Millisecond) {
+		var d pipeline.Draft
+		if d, err = out.Claim(ctx); err == nil {
+			err = d.Send(8)
+		}
+		err = cmp.Or(err, context.Cause(ctx))
+	}
+	return err
+})
+
+func working(cost func() time.Duration) pipeline.Processor {
+	return pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+		_, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 8}})
+		return func(context.Context, pipeline.Frame) error { time.Sleep(cost()); return nil }, err
+	})
+}
+
+// run runs a pipeline for some seconds, with a view from one node, and then calls check.
+func run(t *testing.T, p *pipeline.Pipeline, end *pipeline.Node, seconds int, check func([]status.Stage)) {
+	done := make(chan error)
+	go func() { done <- p.Run(t.Context()) }()
+	synctest.Wait()
+	v := viewStages(end)
+	for range seconds {
+		time.Sleep(time.Second)
+		v.shared.tick()
+	}
+	check(v.status(status.Query{}))
+	v.close()
+	p.Drain()
+	testenv.NoError(t, <-done)
+}
+
+func TestAStagesLoadIsRecentAndSharedAmongItsWorkers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, start := pipeline.New("test"), time.Now()
+		end := p.From(camera).Then(working(func() time.Duration {
+			if time.Since(start) < 30*time.Second {
+				return time.Millisecond
+			}
+			return 40 * time.Millisecond // two of the four workers are always busy
+		})).Workers(4).To(nothing)
+		run(t, p, end, 45, func(stages []status.Stage) {
+			if s := stages[1]; s.Workers != 4 || math.Abs(s.Busy-0.5) > 0.01 || math.Abs(s.P50-40_000) > 400 {
+				t.Errorf("got %+v", s)
+			}
+		})
+	})
+}
+
+func TestTheBusiestOfManySideStagesIsListed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := pipeline.New("test")
+		end := p.From(camera).To(nothing)
+		for i := range 30 {
+			p.From(camera).Then(working(func() time.Duration { return time.Duration(i) * time.Millisecond / 2 })).Named(fmt.Sprint(i)).To(nothing)
+		}
+		run(t, p, end, 1, func(stages []status.Stage) {
+			if len(stages) != 1+16 || !slices.ContainsFunc(stages, func(s status.Stage) bool { return s.Name == "29" && s.Side }) {
+				t.Errorf("got %+v", stages)
+			}
+		})
+	})
+}
