@@ -99,6 +99,20 @@ func TestThreePoliciesAtOnce(t *testing.T) {
 	})
 }
 
+// The runtime watches only the frames that it counts as retained.
+func TestPublishIsNotBlamedForTheSlotsThatASlowConsumerHoldsUp(t *testing.T) {
+	s := newSite(t)
+	stuck, _ := stuckSink()
+	s.subscribe("s", []stages.SubscribeOption{stages.Slots(2)}, stuck)
+	var publish *pipeline.Node
+	publisher := stages.Publish(s.nc, "s")
+	s.start(func(p *pipeline.Pipeline) { publish = p.From(verifiable(gpu.Host, 0)).To(publisher) })
+	proctest.Eventually(t, "a full ring", func() bool { return publisher.Report().Frames >= 8 })
+	if n := publish.Stats().Retained; n != 0 {
+		t.Errorf("%d frames count as retained", n)
+	}
+}
+
 // dmf-mxl/mxl#691 and #666: a reader got the slot being written, and old frames under new numbers.
 func TestHeldFrameIsUnchangedAndSkipsAreCounted(t *testing.T) {
 	onEveryRoute(t, func(t *testing.T, s site, r route) {

@@ -72,6 +72,7 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 		return nil, errors.New("this Publisher is already used by another stage: call Publish for each")
 	}
 	in := env.Inputs()[0]
+	env.ReleasesLater() // a lossless consumer may take any time
 	p.stopping = ctx.Done()
 	s := p.session.Load()
 	first := s == nil
