@@ -20,11 +20,11 @@ import (
 // when its first frame has waited that long.
 //
 // A batch has a [pipeline.Item] for each of its frames, and [BatchPart] finds a frame's data and its number of rows.
-// Rows that a frame does not have, and absent parts, are filled with zeros. If a frame is short although its format has
-// no [pipeline.Format.VariableRows], the batch is flagged [pipeline.Incomplete] and [pipeline.Padded].
+// Rows that a frame does not have, and absent parts, are filled with zeros. A short frame gets the batch flagged
+// [pipeline.Padded], and also [pipeline.Incomplete] unless its format has [pipeline.Format.VariableRows].
 //
 // A batch has no items if n is over [pipeline.MaxItems], or if they could need more than [pipeline.MaxSideData]. It then
-// gets those flags for any short frame, and frames with parts are refused.
+// gets both flags for any short frame, and frames with parts are refused.
 func Batch(n int, wait time.Duration) pipeline.Processor {
 	return stagekit.Processor("batch", batchStage{n, wait}.open)
 }
@@ -134,8 +134,11 @@ func (b *batcher) place(array gpu.Span, format *pipeline.Format, part pipeline.P
 	if err != nil || n == format.Size {
 		return err
 	}
+	if part.Present {
+		b.flags |= pipeline.Padded
+	}
 	if part.Present && (!b.hasItems || !hasWholeRows(format, n)) {
-		b.flags |= pipeline.Incomplete | pipeline.Padded
+		b.flags |= pipeline.Incomplete
 	}
 	rest := row.Slice(n, format.Size)
 	if !b.in.Memory.OnDevice() {

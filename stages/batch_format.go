@@ -5,6 +5,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strconv"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/pipeline"
@@ -13,6 +14,15 @@ import (
 // BatchKind is the [pipeline.Format.Kind] of the frames that [Batch] sends, and of their parts. The format keeps the
 // input's attributes, and its attribute "batch_of" holds the input's kind.
 const BatchKind = "batch"
+
+// attrFrameBytes is the room that Batch gave each frame. An item's length refers to that, even after a later stage has
+// changed the batch's type.
+const attrFrameBytes = "batch_frame_bytes"
+
+func batchedBytes(f pipeline.Format) int {
+	n, _ := strconv.Atoi(f.Attrs[attrFrameBytes]) // 0 if another stage made the batch
+	return n
+}
 
 // BatchPart returns the data and the rows that one frame of a batch had, without the zeros that fill its place. name
 // is that of one of its parts, or "" if it has none. The result is absent if the frame lacked that part, or if the batch
@@ -31,6 +41,9 @@ func BatchPart(batch pipeline.Frame, item int, name string) pipeline.Part {
 		format, array, length = format.Parts[i], batch.Part(name).Data, items[item].PartLength(i)
 	}
 	size := format.Size / format.Shape[0]
+	if room := batchedBytes(format); room > 0 && length > 0 {
+		length = length * size / room
+	}
 	if len(format.Shape) < 2 || length < 0 || length > size || item*size+length > array.Len() {
 		return pipeline.Part{}
 	}
@@ -72,6 +85,7 @@ func batchOf(in pipeline.Format, n int) pipeline.Format {
 		}
 		return out
 	}
+	out.Attrs[attrFrameBytes] = strconv.Itoa(in.Size)
 	out.Size, out.Shape, out.VariableRows = n*in.Size, slices.Concat([]int{n}, in.Shape), true
 	dense, step := make([]int, len(in.Shape)), max(in.Type.Size(), 1)
 	for i, length := range slices.Backward(in.Shape) {

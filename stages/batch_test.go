@@ -97,7 +97,7 @@ func TestABatchKeepsEachFramesIdentityAndRows(t *testing.T) {
 			return nil
 		}))
 		want := `2 "aabbccddeeff" 0: (0 #0 0s A 3:aabbcc) (1 #10 1ms B 3:ddeeff)
-2 "gg\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00" 0: (0 #20 0s C 1:gg) (1 #30 5ms D 0:)
+2 "gg\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00" 16: (0 #20 0s C 1:gg) (1 #30 5ms D 0:)
 1 "hhi\x00\x00\x00" 17: (0 #40 0s E 1:hhi)
 `
 		if err := p.Run(t.Context()); err != nil || got != want {
@@ -127,7 +127,7 @@ func TestABatchOfPartsHasTheSameParts(t *testing.T) {
 			}
 			return nil
 		}))
-		want := `2 items, flags 1
+		want := `2 items, flags 17
 radar: batch int16[≤3×4×1] 2:aabb............ 0=2:aabb 1=0:
 model.boxes: batch uint8[≤3×3×2] 2:xy....uvwx.. 0=1:xy 1=2:uvwx
 model.mask: batch uint8[≤3×3] 2:mmm... 0=3:mmm
@@ -157,6 +157,26 @@ func TestRawBytesDoNotTakeTheZerosOfMissingRows(t *testing.T) {
 	p := pipeline.New("test")
 	p.From(pipelinetest.Feed(pipeline.Format{VariableRows: true}, []byte("ab"), []byte("c"))).Then(stages.Batch(1, 0)).To(stages.WriteRaw(&file))
 	if refused(t, p.Run(t.Context()), "padded with zeros"); file.String() != "ab" {
+		t.Errorf("the file has %q", &file)
+	}
+}
+
+func TestABatchKeepsItsRowsWhenAKernelChangesItsType(t *testing.T) {
+	widen := stages.Kernel(stages.KernelConfig{Name: "test_gain", PTX: gainPTX, Plan: func(in pipeline.Format) (stages.KernelPlan, error) {
+		plan, err := gainPlan(in)
+		plan.Output, plan.Output.Type, plan.Output.Size = in, pipeline.Int16, 0
+		return plan, err
+	}})
+	in, got := pipelinetest.Feed(pipeline.Format{Size: 2, VariableRows: true}, []byte{1, 2}, []byte{3}), ""
+	err := runInto(t, pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+		got += fmt.Sprint(pipeline.Elements[int16](stages.BatchPart(f, 0, "").Data))
+		return nil
+	}), in, stages.Batch(1, 0), widen)
+	if err != nil || got != "[3 6][9]" {
+		t.Errorf("got %s, %v", got, err)
+	}
+	var file bytes.Buffer
+	if refused(t, runInto(t, stages.WriteRaw(&file), in, stages.Batch(1, 0), widen), "batch 1 holds a short frame"); file.Len() != 4 {
 		t.Errorf("the file has %q", &file)
 	}
 }

@@ -59,11 +59,7 @@ func changedAttr(first, next pipeline.Format) string {
 
 // rejectPadding keeps the zeros that [Batch] adds out of a file, where they would look like data.
 func rejectPadding(f pipeline.Frame) error {
-	padded := f.Flags()&pipeline.Padded != 0
-	if format := f.Format(); format.Kind == BatchKind { // a frame whose rows may vary is padded without that flag
-		padded = padded || slices.ContainsFunc(f.Items(), func(it pipeline.Item) bool { return it.Length < format.Size/format.Shape[0] })
-	}
-	if padded {
+	if f.Flags()&pipeline.Padded != 0 {
 		return fmt.Errorf("batch %d holds a short frame that was padded with zeros, which the file could not tell from data: write a .npz file, or the frames unbatched", f.Sequence())
 	}
 	return nil

@@ -16,6 +16,8 @@ import (
 type jsonArray struct {
 	*array
 	columns []string // names for the last dimension, which is then written as an object
+	// batched is the layout of each frame in an array that is as Batch made it, whose items give their rows. Else it is nil.
+	batched *pipeline.Format
 }
 
 func newJSONArray(a *array) jsonArray {
@@ -24,7 +26,14 @@ func newJSONArray(a *array) jsonArray {
 	if len(a.Shape) < 2 || len(columns) != a.Shape[len(a.Shape)-1] || len(distinct) != len(columns) || distinct[0] == "" {
 		columns = nil
 	}
-	return jsonArray{a, columns}
+	var batched *pipeline.Format
+	if a.Kind == BatchKind && len(a.Shape) > 1 && batchedBytes(a.Format) == a.Size/a.Shape[0] {
+		batched = &pipeline.Format{Type: a.Type, Shape: a.Shape[1:], VariableRows: true}
+		if a.Strides != nil {
+			batched.Strides = a.Strides[1:]
+		}
+	}
+	return jsonArray{a, columns, batched}
 }
 
 // appendFrom appends the array's rows in a frame, or null.
@@ -33,7 +42,31 @@ func (a jsonArray) appendFrom(b []byte, f pipeline.Frame) ([]byte, error) {
 	if rows == pipeline.Absent {
 		return append(b, "null"...), nil
 	}
+	if a.batched != nil && rows == len(f.Items()) && f.Format().Kind == BatchKind {
+		return a.appendBatch(b, f, data), err
+	}
 	return a.append(b, data, rows, a.Shape[1:]), err
+}
+
+// appendBatch appends the frames of a batch without the zeros that fill their places.
+func (a jsonArray) appendBatch(b []byte, f pipeline.Frame, data []byte) []byte {
+	name, index := "", f.Format().PartIndex(a.Name)
+	if a.isPart {
+		name = a.Name
+	}
+	b = append(b, '[')
+	for i := range f.Items() {
+		item, rows := &f.Items()[i], a.Shape[1]
+		if a.isPart && index < item.Parts() && item.PartLength(index) == pipeline.Absent {
+			b = append(b, "null,"...)
+			continue
+		}
+		if part := BatchPart(f, i, name); part.Present && hasWholeRows(a.batched, part.Data.Len()) {
+			rows = part.Rows
+		}
+		b = append(a.append(b, data[i*a.rowBytes:][:rows*(a.rowBytes/a.Shape[1])], rows, a.Shape[2:]), ',')
+	}
+	return closeList(b, ']')
 }
 
 // append appends n entries of the given shape from packed data.

@@ -118,6 +118,17 @@ func TestJSONLNamesDetectionsAndDescribesAPicture(t *testing.T) {
 	}
 }
 
+func TestJSONLLeavesOutTheZerosThatFillABatch(t *testing.T) {
+	if got := jsonLines(t, results(), stages.Batch(3, 0)); !strings.HasSuffix(got,
+		`"parts":{"boxes":[[[1,2],[-3,4]],[]],"mask":[[[1,0],[0,1]],null],"score":[[0.5],[0.25]]}}`+"\n") || !strings.Contains(got, `"part_bytes":[0,-1,4]`) {
+		t.Errorf("got %s", got)
+	}
+	in := pipelinetest.Feed(pipeline.Format{Shape: []int{2, 2}, Strides: []int{3, 1}, VariableRows: true}, []byte{1, 2}, []byte{3, 4, 9, 5})
+	if got := jsonLines(t, in, stages.Batch(2, 0)); !strings.HasSuffix(got, `"data":[[[1,2]],[[3,4],[5,0]]]}`+"\n") {
+		t.Errorf("got %s", got)
+	}
+}
+
 func TestJSONLRefusesWhatItCannotHold(t *testing.T) {
 	var out bytes.Buffer
 	write := func(f pipeline.Format, frames ...[]byte) error {
