@@ -113,6 +113,20 @@ def test_latest_gives_the_newest_and_counts_the_rest(stream):
     assert frames.report()["frames"] + sum(frames.dropped.values()) == offered == 50
 
 
+def test_a_slow_loop_skips_the_stale_frames_of_a_live_stream(stream):
+    with penstock.subscribe(stream.name) as frames:
+        with penstock.publish(stream.name, live=True, wait=1, slots=64) as out:
+            out.send(np.zeros(1))
+            next(frames)
+            for _ in range(5):
+                out.send(np.zeros(1))
+            while frames.report()["dropped"].get("stale", 0) < 4:
+                time.sleep(0.05)
+            assert next(frames).sequence == 5
+        assert list(frames) == []
+    assert (frames.report()["frames"], frames.dropped) == (2, {"stale": 4})
+
+
 def test_a_group_shares_the_frames(stream):
     stream.pattern("--frames", 100, "--wait", 2)
 
