@@ -58,14 +58,14 @@ func textOf(field []C.char) string {
 
 // describe fills in every field but the lease.
 func describe(out *C.penstock_frame, f bridge.Frame) {
-	a := f.Array()
+	a, id := f.Array(), f.ID()
 	*(*uintptr)(unsafe.Pointer(&out.data)) = a.Addr
 	out.gpu, out.ndim, out.packed = C.int32_t(a.GPU), C.int32_t(a.Rank), 0
 	setText(out._type[:], string(a.Type))
 	for i := range out.shape {
 		out.shape[i], out.strides[i] = C.int64_t(a.Shape[i]), C.int64_t(a.Strides[i])
 	}
-	out.flags, out.sequence, out.captured_ns = C.uint32_t(f.Flags()), C.uint64_t(f.Sequence()), C.int64_t(f.Captured().UnixNano())
+	out.flags, out.sequence, out.captured_ns = C.uint32_t(f.Flags()), C.uint64_t(id.Sequence), C.int64_t(f.Captured().UnixNano())
 	if ingested := ingestedField(out); ingested != nil {
 		*ingested = C.int64_t(f.Ingested().UnixNano())
 	}
@@ -73,7 +73,7 @@ func describe(out *C.penstock_frame, f bridge.Frame) {
 	out.metadata_size = C.uint64_t(copy(bytesOf(out.metadata[:]), f.Metadata()))
 	out.size, out.format_number = C.uint64_t(f.Data().Len()), C.uint64_t(f.FormatNumber())
 	if hasIdentity(out) {
-		setIdentity(out, f.ID(), f.Clock())
+		setIdentity(out, id, f.Clock())
 		if out.has_details = 0; f.HasDetails() {
 			out.has_details = 1
 		}

@@ -75,7 +75,8 @@ static PyObject *make_frame(Receiver *self, const penstock_frame *f) {
 // next_frame returns NULL with no exception at the end of the stream.
 static PyObject *next_frame(Receiver *self, int64_t timeout_ns) {
   if (!usable() || PyErr_CheckSignals() < 0) return NULL;
-  struct attempt a = {self->stream, PENSTOCK_FRAME_INIT, self->fast};
+  struct attempt a; // the library fills in the rest of the frame
+  a.stream = self->stream, a.frame.struct_size = sizeof a.frame, a.poll = self->fast;
   int result = lib.receive(a.stream, &a.frame, 0); // keep the GIL here: getting it back could take milliseconds
   if (result == PENSTOCK_TIMEOUT && timeout_ns != 0) {
     int64_t began = now_ns();

@@ -8,7 +8,8 @@ atomic_uint *releases(penstock_stream stream) {
 
 void unref_lease(struct lease *l) {
   if (atomic_fetch_sub(&l->holders, 1) > 1) return;
-  penstock_frame frame = {.struct_size = sizeof frame, .lease = l->number};
+  penstock_frame frame; // the library reads only these fields, and clearing the rest would slow every frame
+  frame.struct_size = sizeof frame, frame.lease = l->number;
   if (!lib.forked) lib.release(&frame, l->streams, l->stream_count);
   atomic_fetch_add(releases(l->stream), 1);
   free(l);

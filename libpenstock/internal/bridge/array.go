@@ -89,7 +89,7 @@ func (a Array) Packed() (strides [MaxDimensions]int) {
 }
 
 // Bytes returns how many bytes the elements of a received array span.
-func (a Array) Bytes() int {
+func (a *Array) Bytes() int {
 	n := a.Type.Size()
 	for i, length := range a.Shape[:a.Rank] {
 		if length == 0 {
