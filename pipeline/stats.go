@@ -128,6 +128,7 @@ type stageTimer struct {
 	blocked   atomic.Int64 // nanoseconds spent waiting for a free slot
 	waiting   atomic.Int32 // claims that are waiting now
 	slowOnGPU atomic.Bool
+	handsOver atomic.Bool // see Env.HandsOver
 
 	mu    sync.Mutex
 	times Times
@@ -153,6 +154,18 @@ func (t *stageTimer) adapt(now int64) {
 		t.mask.Store(min(2*mask+1, sparsest))
 	case mask != 0:
 		t.mask.Store(mask / 2)
+	}
+}
+
+// HandsOver is for a sink whose handler only queues frames for code outside the pipeline. Call it while the stage opens,
+// and call taken, from any goroutine, when that code takes a frame. [Times.Age] then includes the wait in that queue.
+func (e *Env) HandsOver() (taken func(Frame)) {
+	t := &e.stage.timer
+	t.handsOver.Store(true)
+	return func(f Frame) {
+		if t.sample() > 0 { // the handler's calls adapt the rate
+			t.addAge(time.Duration(tracing.Now() - f.live().ingested))
+		}
 	}
 }
 

@@ -43,7 +43,9 @@ func (e *Env) callTimed(f Frame, weight uint32) error {
 	t.marked = t.start
 	if weight > 0 {
 		s.timer.adapt(t.start)
-		s.timer.addAge(time.Duration(t.start - f.header.ingested))
+		if !s.timer.handsOver.Load() {
+			s.timer.addAge(time.Duration(t.start - f.header.ingested))
+		}
 	}
 	if t.trace != nil {
 		t.step = t.trace.StartStage(s.name, t.start)

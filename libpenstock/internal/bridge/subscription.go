@@ -60,6 +60,7 @@ type Subscription struct {
 type input struct {
 	pipeline.Input
 	env    *pipeline.Env
+	taken  func(pipeline.Frame)
 	number uint64
 	whole  Array             // a full frame, at address 0
 	parts  []Array           // likewise
@@ -99,7 +100,7 @@ func (s *Subscription) OpenSink(ctx context.Context, env *pipeline.Env) (pipelin
 	if s.counted {
 		env.KeepAll()
 	}
-	in := &input{Input: env.Inputs()[0], env: env, number: formatNumbers.Add(1), held: new(int)}
+	in := &input{Input: env.Inputs()[0], env: env, taken: env.HandsOver(), number: formatNumbers.Add(1), held: new(int)}
 	in.whole, in.items = arrayOf(in.Format, in.Memory), itemFormats(in.Format)
 	for _, part := range in.Format.Parts {
 		in.parts = append(in.parts, arrayOf(part, in.Memory))
@@ -207,6 +208,7 @@ func (s *Subscription) take() (Frame, error) {
 	case s.queue.Len() > 0:
 		s.skipStale()
 		f := s.queue.Pop()
+		f.input.taken(f.Frame)
 		*f.input.held++
 		if s.queue.Len() > 0 {
 			wake(s.arrived) // for another thread

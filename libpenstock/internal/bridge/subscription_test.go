@@ -103,3 +103,15 @@ func TestASlowCallerSkipsStaleFramesUnlessItCountsThem(t *testing.T) {
 		})
 	}
 }
+
+func TestTheAgeAtTheSinkRunsUntilTheCallerTakesTheFrame(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, sent := fed(t, false, 1)
+		<-sent
+		time.Sleep(8 * time.Second)
+		testenv.Must(s.Receive(0)).Release(nil)
+		if age := s.sink.Summary().Age; age.P50 != 8*time.Second {
+			t.Errorf("the age is %+v", age)
+		}
+	})
+}
