@@ -95,8 +95,8 @@ func secretsOf(join []byte) (secrets []string) {
 	}
 	var j struct {
 		Request struct {
-			TokenHash         string `json:"token_sha256"`
-			Ring, Descriptors *region
+			TokenHash     string `json:"token_sha256"`
+			Ring, Records *region
 		}
 	}
 	if json.Unmarshal(join, &j) != nil {
@@ -105,7 +105,7 @@ func secretsOf(join []byte) (secrets []string) {
 	if j.Request.Ring == nil {
 		return []string{j.Request.TokenHash}
 	}
-	for _, r := range []*region{j.Request.Ring, j.Request.Descriptors} {
+	for _, r := range []*region{j.Request.Ring, j.Request.Records} {
 		secrets = append(secrets, strconv.FormatUint(r.Addr, 10), strconv.FormatUint(r.Addr, 16), fmt.Sprint(`"key":`, r.Key), fmt.Sprint("key=", r.Key))
 	}
 	return secrets
