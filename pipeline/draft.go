@@ -89,7 +89,7 @@ func (d Draft) Inherit(from Frame) {
 	h.trace.Release()
 	h.inheritable, h.linked = parent.inheritable, append(h.linked[:0], parent.linked...)
 	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
-	h.origin.Lost[LostStale] += from.via.edge.stale.Load()
+	h.origin.Lost[LostLater] += from.via.edge.skippedUnrecorded()
 	h.side.reset()
 	if !parent.side.empty() {
 		h.ownSide().inherit(parent, d.format())

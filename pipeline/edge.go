@@ -12,7 +12,8 @@ import (
 // At most queue frames wait at each of its inputs, and the oldest is dropped as "branch_full" to make room.
 //
 // The lossy stages that read one ring together hold at most half of its slots, counting the frames that they retain or
-// pass through. The stage before does not wait for a lossy stage to open, and [Output.Flush] does not wait for it.
+// pass through, but each may hold one. The stage before does not wait for a lossy stage to open, and [Output.Flush]
+// does not wait for it.
 func (n *Node) Lossy(queue int) *Node {
 	if n.stage.source != nil {
 		n.stage.pipeline.invalidate("%s has no input to drop frames from: call Lossy on a later stage, or use Live", n.stage.name)
@@ -33,7 +34,7 @@ type edge struct {
 
 	vias     vias          // for the frames that have passed no lossy edge
 	retained atomic.Int32  // see slots_held.go
-	stale    atomic.Uint32 // see LostStale
+	skipped  atomic.Uint32 // see LostLater
 
 	// The rest is for a lossy edge.
 	queued int          // frames in the inbox, under its lock
@@ -84,8 +85,31 @@ func (e *edge) put(f Frame) {
 	}
 	f.via = e.newHold(held).via(e)
 	if dropped, ok := e.to.inbox.putLossy(f, e.to.lossyQueue, int(e.held.Add(1)) > f.header.ring.lossyShare()); ok {
-		e.to.dropUnhandled(dropped, causeBranchFull)
+		e.skip(dropped, causeBranchFull)
 	}
+}
+
+// skip drops a frame that the stage has no time for.
+func (e *edge) skip(f Frame, cause string) {
+	e.skipped.Add(1)
+	e.to.dropUnhandled(f, cause)
+}
+
+// skippedUnrecorded counts the frames that were skipped here and at the passthroughs just before. The header of a frame
+// that comes by this edge cannot have those, because it is read-only, and other branches share it.
+func (e *edge) skippedUnrecorded() (n uint32) {
+	for ; e != nil; e = e.from.passes.Load() {
+		n += e.skipped.Load()
+	}
+	return n
+}
+
+// skippedSoFar counts the frames that were skipped at this stage and those before it, back to a source or a join.
+func (s *stage) skippedSoFar() (n uint32) {
+	for ; len(s.edges) == 1; s = s.edges[0].from.stage {
+		n += s.edges[0].skipped.Load()
+	}
+	return n
 }
 
 func (e *edge) putControl(c *control) {
@@ -97,7 +121,6 @@ func (e *edge) putControl(c *control) {
 		}
 		e.to.inbox.put(from, c)
 	case c.kind == controlOpen:
-		c.binding.ring.addLossy(e)
 		for _, unused := range e.to.inbox.putLossyFormat(from, &control{kind: controlOpen, binding: c.binding}) {
 			unused.release()
 		}
@@ -110,7 +133,7 @@ func (e *edge) describe(b *binding) Input {
 		return Input{From: e.from.label(), Absent: true}
 	}
 	in := b.Input
-	if e.lossy() {
+	if in.Slots = min(in.Slots, b.ring.readable()); e.lossy() {
 		in.Slots, in.Live = min(in.Slots, b.ring.lossyShare()), true
 	}
 	return in
@@ -178,13 +201,19 @@ type lossyReaders struct {
 	count atomic.Int32
 }
 
-func (r *outputRing) addLossy(e *edge) {
-	if _, known := r.lossy.edges.LoadOrStore(e, nil); !known {
-		r.lossy.count.Add(1)
+// addLossy counts all of a port's lossy edges before any of their stages opens and is told its share.
+func (r *outputRing) addLossy(p *port) {
+	for _, e := range p.edges {
+		if !e.lossy() {
+			continue
+		}
+		if _, known := r.lossy.edges.LoadOrStore(e, nil); !known {
+			r.lossy.count.Add(1)
+		}
 	}
 }
 
 // lossyShare returns how many slots each lossy edge may hold.
 func (r *outputRing) lossyShare() int {
-	return max(len(r.headers)/2/max(int(r.lossy.count.Load()), 1), 1)
+	return max(r.readable()/2/max(int(r.lossy.count.Load()), 1), 1)
 }

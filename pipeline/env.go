@@ -33,13 +33,13 @@ type Env struct {
 	firstWorker *Env        // nil in the first worker itself
 	opened      atomic.Bool // its ports have been checked
 
-	background        context.Context
-	cancel            context.CancelFunc
-	goroutines        sync.WaitGroup
-	runningGoroutines atomic.Int32
+	background context.Context
+	cancel     context.CancelFunc
+	goroutines sync.WaitGroup
 
 	mu       sync.Mutex
 	outputs  []*Output
+	openings []*signal // see dueOpenings
 	onEnd    []func(context.Context, End) error
 	deferred []func() error
 	inputEnd func(context.Context, int) error
@@ -194,9 +194,9 @@ func (e *Env) Defer(f func() error) {
 // Go runs f on a new goroutine, with a context that ends when the stage closes. If f returns an error, the stage
 // fails, and the context of a running handler ends.
 func (e *Env) Go(f func(context.Context) error) {
-	e.runningGoroutines.Add(1)
+	e.stage.goroutines.Add(1)
 	e.goroutines.Go(func() {
-		defer e.runningGoroutines.Add(-1)
+		defer e.stage.goroutines.Add(-1)
 		err := guard(func() error { return f(e.background) })
 		if e.stage.report(e.background, err) {
 			e.cancel() // the handler may be waiting for f
@@ -218,7 +218,7 @@ func (e *Env) close(end *End) (first error) {
 	onEnd := e.onEnd
 	e.mu.Unlock()
 	for _, f := range onEnd {
-		if end != nil && first == nil && e.background.Err() == nil {
+		if end != nil && !s.failed.Load() && e.background.Err() == nil {
 			end.Err = e.Err()
 			note(guard(func() error { return f(e.background, *end) }))
 		}

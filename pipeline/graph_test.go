@@ -65,6 +65,24 @@ func TestPortsRouteFrames(t *testing.T) {
 	}
 }
 
+// The first join has frames waiting when it opens, and its results wait at the second for the port that is made last.
+func TestAStagesPortsFeedSuccessiveJoins(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, out := pipeline.New("p"), &pipelinetest.Recording{}
+		late := p.From(pipeline.SourceFunc(func(_ context.Context, env *pipeline.Env) error {
+			time.Sleep(time.Second)
+			_, err1 := env.NewPort("image", sized(1, 0))
+			_, err2 := env.NewPort("imu", sized(1, 0))
+			return errors.Join(err1, err2)
+		}))
+		first := p.Join(slowCopy(0, 1), p.From(&counter{limit: 20}), late.Port("image")).Slots(8)
+		p.Join(slowCopy(0, 1), first, late.Port("imu")).To(out)
+		if run(t, p); len(out.Frames) != 20 {
+			t.Errorf("%d frames", len(out.Frames))
+		}
+	})
+}
+
 func TestMistakesInAGraphAreNamed(t *testing.T) {
 	changes := pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 		out, err := env.NewOutput(sized(2, 0))
@@ -164,6 +182,20 @@ func TestALossyBranchNeverHoldsUpTheRest(t *testing.T) {
 	}
 }
 
+func TestLossyStagesAreToldTheirShare(t *testing.T) {
+	p := pipeline.New("p")
+	source := p.From(&counter{limit: 1, slots: 1024})
+	for range 256 {
+		source.To(sinkOpener(func(env *pipeline.Env) (pipeline.Handler, error) {
+			if n := env.Inputs()[0].Slots; n != 2 {
+				return nil, fmt.Errorf("a share of %d slots", n)
+			}
+			return pipeline.Handler(ignore), nil
+		})).Lossy(1)
+	}
+	run(t, p)
+}
+
 func TestALossyStageGetsTheNewestFrames(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p, seen := pipeline.New("p"), []uint64{}
@@ -230,6 +262,25 @@ func TestABranchFailsAlone(t *testing.T) {
 		if !errors.Is(head.Stats().Err, broken) || source.Stats().Err != nil || strings.Count(log.String(), "writer: disk full") != 1 {
 			t.Errorf("the branch has %v, the source %v, and the log %q", head.Stats().Err, source.Stats().Err, log)
 		}
+	})
+}
+
+// A slowLog is a terminal that takes a moment over each line.
+type slowLog struct{}
+
+func (slowLog) Write(line []byte) (int, error) { time.Sleep(time.Millisecond); return len(line), nil }
+
+func TestOnEndIsNotCalledForABranchsHeadWhoseGoroutineFailed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := pipeline.New("p", pipeline.WithLogger(slog.New(slog.NewTextHandler(slowLog{}, nil))))
+		source := p.From(camera{frames: 2, period: time.Minute})
+		source.To(ignore)
+		source.To(sinkOpener(func(env *pipeline.Env) (pipeline.Handler, error) {
+			env.Go(func(context.Context) error { time.Sleep(time.Second); return errors.New("broken") })
+			env.OnEnd(func(context.Context, pipeline.End) error { t.Error("OnEnd was called"); return nil })
+			return pipeline.Handler(ignore), nil
+		})).MayFail()
+		run(t, p)
 	})
 }
 

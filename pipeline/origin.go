@@ -26,7 +26,11 @@ type Origin struct {
 }
 
 // Origin returns where and when the frame entered this pipeline.
-func (f Frame) Origin() Origin { return f.live().origin }
+func (f Frame) Origin() Origin {
+	origin := f.live().origin
+	origin.Lost[LostLater] += f.via.edge.skippedUnrecorded()
+	return origin
+}
 
 // Spans returns the frame's trace, to which a stage may add steps. It is nil for a frame that is not traced.
 func (f Frame) Spans() *tracing.Trace { return f.live().trace }
@@ -54,7 +58,7 @@ const (
 	LostOverrun    = iota // dropped as [SourceOverrun]
 	LostIncomplete        // dropped as "incomplete"
 	LostOther             // dropped for any other cause that is not [tracing.Intended], or reported by [Env.NoteGap]
-	LostStale             // dropped as [Stale] by the stages that have since made this frame from the source's
+	LostLater             // dropped as [Stale] or "branch_full" on the way from the source to this stage
 )
 
 // NoteGap tells the later stages that n frames were lost before they reached this source. Unlike [Env.Drop], it does

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -47,7 +48,8 @@ type Input struct {
 	// Buffer holds all the slots, so that a stage can register the memory once. It is valid while the stage is open,
 	// and the stage must not free it. It stays the same when a format change keeps the ring.
 	Buffer *gpu.Buffer
-	// Slots is how many frames the stage could hold at once. That is the depth of the ring, or a lossy stage's share.
+	// Slots is how many frames the stage could hold at once. That is the depth of the ring, without the slots added for
+	// workers, or a lossy stage's share of that.
 	Slots int
 	// SlotSize is the largest frame that the ring could hold, in any format.
 	SlotSize int
@@ -102,6 +104,7 @@ func (e *Env) NewOutput(c OutputConfig) (*Output, error) { return e.NewPort("", 
 
 // NewPort is NewOutput for a named output, which has its own format, ring and sequence numbers. Connect stages to it
 // with [Node.Port]. A processor creates all its ports while it opens, and a source before it sends its first frame.
+// Only the call that creates the last connected port waits for the later stages, and returns the error of any of them.
 // If nothing is connected to a port, its frames are dropped as "unconnected".
 func (e *Env) NewPort(name string, c OutputConfig) (*Output, error) {
 	s := e.stage
@@ -122,6 +125,7 @@ func (e *Env) NewPort(name string, c OutputConfig) (*Output, error) {
 	if err != nil {
 		return nil, err
 	}
+	port.passes.Store(nil)
 	b := &binding{ring: ring, onTake: c.OnTake, close: ring.release, Input: Input{
 		Format: c.Format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Live: c.Live || s.live,
 		Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, SideDataSize: ring.sideDataSize,
@@ -185,6 +189,9 @@ func (e *Env) PassthroughPort(name string, in Input) (*Output, error) {
 	from := in.binding
 	from.users.Add(1)
 	port.keep(nil)
+	if i := slices.IndexFunc(e.inputs, func(own Input) bool { return own.binding == from }); i >= 0 {
+		port.passes.Store(e.stage.edges[i])
+	}
 	return e.openOutput(&Output{port: port}, &binding{Input: in, ring: from.ring, close: from.release})
 }
 
@@ -194,10 +201,24 @@ func (e *Env) openOutput(o *Output, b *binding) (*Output, error) {
 	e.setOutput(o)
 	opened := newSignal()
 	opened.send(o.port, &control{kind: controlOpen, binding: b, signal: opened})
-	if err := <-opened.done; err != nil {
-		return nil, err
+	for _, opening := range e.dueOpenings(opened) {
+		if err := <-opening.done; err != nil {
+			return nil, err
+		}
 	}
 	return o, nil
+}
+
+// dueOpenings adds one, and returns those to wait for now. That is none until every connected port has been created,
+// because a stage after one port may be held up by a join that needs the format of another.
+func (e *Env) dueOpenings(newest *signal) (due []*signal) {
+	complete := !slices.ContainsFunc(e.stage.connected, func(p *port) bool { return e.output(p) == nil })
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.openings = append(e.openings, newest); complete {
+		due, e.openings = e.openings, nil
+	}
+	return due
 }
 
 // shareOutput gives a worker its own handle on the output that the first worker made.
@@ -217,6 +238,7 @@ func (e *Env) shareOutput(port *port, format Format, memory gpu.Memory, passthro
 func (o *Output) bind(b *binding) {
 	b.From, b.binding, b.hostTimed = o.port.label(), b, b.Format.Clock == Realtime && !o.recorded
 	b.users.Store(int32(1 + len(o.port.edges)))
+	b.ring.addLossy(o.port)
 	o.noteInGraph(b.Input)
 	if o.port.paceByFormat {
 		o.port.followRate(b.Format)

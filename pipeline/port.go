@@ -28,6 +28,7 @@ type port struct {
 
 	sequence atomic.Uint64
 	kept     atomic.Pointer[outputRing] // the ring that its next output may reuse
+	passes   atomic.Pointer[edge]       // the input that it passes through, if any
 	info     portInfo                   // under the pipeline's lock
 }
 

@@ -90,7 +90,8 @@ type randomStage struct {
 	failAt, failOpenAt   int64 // the call or opening that fails, from 1
 	retains, twoDrafts   bool
 	lossy, mayFail, aged bool
-	fresh                bool
+	fresh, flushes       bool
+	failsInGoroutine     bool
 
 	calls, opens, handled, filtered atomic.Int64
 	failed                          atomic.Bool
@@ -141,6 +142,12 @@ func (g *randomGraph) add(r *rand.Rand, role string, inputs ...*randomPort) *ran
 		s.node = g.p.From(s)
 	case "sink":
 		s.node = nodes[0].To(s)
+	case "copy":
+		if len(inputs) > 1 && r.IntN(2) == 0 {
+			s.node = g.p.Join(optionalStage{s, time.Duration(r.IntN(3)) * time.Millisecond}, nodes...)
+			break
+		}
+		fallthrough
 	default:
 		s.node = g.p.Join(s, nodes...)
 	}
@@ -151,9 +158,17 @@ func (g *randomGraph) add(r *rand.Rand, role string, inputs ...*randomPort) *ran
 	return s
 }
 
+type optionalStage struct {
+	*randomStage
+	wait time.Duration
+}
+
+func (s optionalStage) OptionalInputs() time.Duration { return s.wait }
+
 func (s *randomStage) configure(r *rand.Rand) {
 	oneIn := func(n int) bool { return r.IntN(n) == 0 }
 	s.frames, s.delay, s.retains, s.fresh = r.IntN(60), time.Duration(1+r.IntN(8))*time.Millisecond, oneIn(5), s.role == "source" && oneIn(5)
+	s.flushes, s.failsInGoroutine = oneIn(5), oneIn(3)
 	if s.twoDrafts = oneIn(4); s.role != "sink" {
 		for _, name := range []string{"", "extra"}[:1+r.IntN(2)] {
 			port := &randomPort{stage: s, name: name}
@@ -231,6 +246,7 @@ func (s *randomStage) Produce(ctx context.Context, env *pipeline.Env) (err error
 		}
 		return nil
 	}
+	time.Sleep(time.Duration(r.IntN(3)) * s.delay) // so that a join may open without it
 	err = open()
 	for key := uint64(1); err == nil && key <= uint64(s.frames); key++ {
 		time.Sleep(time.Duration(r.Int64N(int64(s.delay))) / 2)
@@ -295,7 +311,9 @@ func (s *randomStage) OpenProcessor(_ context.Context, env *pipeline.Env) (_ pip
 	}
 	return func(ctx context.Context, f pipeline.Frame) error {
 		key := s.receive(env, f, inputs[f.Input()])
-		if s.calls.Add(1) == s.failAt {
+		if fails := s.calls.Add(1) == s.failAt; fails && s.failsInGoroutine {
+			env.Go(func(context.Context) error { time.Sleep(s.delay); return s.fail() })
+		} else if fails {
 			return s.fail()
 		}
 		r := s.random(key)
@@ -306,6 +324,11 @@ func (s *randomStage) OpenProcessor(_ context.Context, env *pipeline.Env) (_ pip
 			i := r.IntN(len(outs))
 			if err := s.send(ctx, outs[i], s.ports[i], 4*key+n, version); err != nil {
 				return err
+			}
+			if s.flushes && r.IntN(3) == 0 {
+				if err := outs[i].Flush(ctx); err != nil {
+					return err
+				}
 			}
 		}
 		if s.role == "filter" && r.IntN(5) == 0 {

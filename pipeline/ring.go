@@ -13,6 +13,7 @@ import (
 type outputRing struct {
 	*gpuring.Ring
 	headers []header
+	owner   *port // nil for scratch memory
 	users   atomic.Int32
 	request *ringRequest // nil if the stage supplied the ring
 	scratch scratchSlots
@@ -50,6 +51,10 @@ func (r *outputRing) release() {
 	}
 }
 
+// readable returns how many slots the later stages can count on. The rest may be full of workers' results that wait
+// for their turn.
+func (r *outputRing) readable() int { return len(r.headers) - r.owner.stage.spareSlots() }
+
 func (r *outputRing) checkFit(f Format) error {
 	if holds := r.Layout().SlotSize; holds < f.Size {
 		return fmt.Errorf("the ring's slots hold %d bytes, but the format needs %d: make an output with larger slots", holds, f.Size)
@@ -72,6 +77,7 @@ func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 	sideDataSize := max(min(c.SideDataSize, MaxSideData), f.SideDataSize())
 	if c.Ring != nil {
 		supplied := newOutputRing(c.Ring, nil, sideDataSize)
+		supplied.owner = p
 		if err := supplied.checkFit(f); err != nil {
 			supplied.release()
 			return nil, err
@@ -91,6 +97,7 @@ func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 		return nil, err
 	}
 	made := newOutputRing(ring, &request, sideDataSize)
+	made.owner = p
 	p.keep(made.retain())
 	return made, nil
 }

@@ -40,16 +40,13 @@ func (s *stage) checkHeld() {
 	err := fmt.Errorf("%w: it has retained %d frames of %s, which has %d slots for it, so no more can come: "+
 		"release frames sooner, copy them, or give that stage more with Node.Slots (stages.Slots for a subscription)",
 		ErrSlotsHeld, e.retained.Load(), e.from.label(), e.describe(s.inputs[i]).Slots)
-	if len(s.envs) > 0 && s.envs[0].runningGoroutines.Load() > 0 { // one of them may yet release a frame
-		if !s.warnedHeld {
-			s.warnedHeld = true
-			s.pipeline.logger.Warn(escapeControls(err.Error())+"; if a goroutine is going to release them, call Env.ReleasesLater", "stage", s.name)
-		}
+	if slices.ContainsFunc(s.pipeline.stages, func(other *stage) bool { return other.goroutines.Load() > 0 && s.dependsOn(other, ring) }) {
+		s.warnHeld(err)
 		return
 	}
 	s.report(s.ctx, err)
 	s.closeForGood(err)
-	if !e.lossy() && ring.allRetained() { // it released none as it closed, so end the wait of the ring's owner
+	if !e.lossy() && ring.stuck() { // it released none as it closed, so end the wait of the ring's owner
 		s.pipeline.mu.Lock()
 		s.pipeline.failBranch(&s.pipeline.root, &StageError{s.name, err})
 		s.pipeline.mu.Unlock()
@@ -57,17 +54,39 @@ func (s *stage) checkHeld() {
 	}
 }
 
+// warnHeld replaces the failure if a goroutine from Env.Go may yet free a slot.
+func (s *stage) warnHeld(err error) {
+	if !s.warnedHeld.Swap(true) {
+		s.pipeline.logger.Warn(escapeControls(err.Error())+"; if a goroutine is going to free them, call Env.ReleasesLater", "stage", s.name)
+	}
+}
+
+// dependsOn reports whether the other stage could end this one's wait for the ring, by a release or by sending it a frame.
+func (s *stage) dependsOn(other *stage, r *outputRing) bool {
+	return other == s || other.sharesHold(r) || other.leadsTo(s) && !other.leadsTo(r.owner.stage)
+}
+
+func (s *stage) leadsTo(later *stage) bool {
+	return s == later || slices.Contains(later.upstream, s.node)
+}
+
+// sharesHold reports whether the stage may have retained some of the ring's frames.
+func (s *stage) sharesHold(r *outputRing) bool {
+	return s != r.owner.stage && r.owner.stage.leadsTo(s) && s.retained() > 0
+}
+
+func (s *stage) working() bool { return s.calls.Load() > 0 || !s.inbox.asleep() }
+
 // starves reports whether this stage is the reason that no frame can come by an edge, and nothing is going to change that.
 func (s *stage) starves(e *edge) bool {
 	mine := int(e.retained.Load())
-	if mine == 0 || s.pool.busy() || slices.Contains(s.ended, e.input) {
+	if mine == 0 || s.calls.Load() > 0 || slices.Contains(s.ended, e.input) {
 		return false
 	}
 	ring := s.inputs[e.input].ring
-	for _, other := range s.edges { // a frame from an independent source may make a join release some
-		independent := func(n *Node) bool { return n != e.from.stage.node && !slices.Contains(e.from.stage.upstream, n) }
-		if from := other.from.stage; !slices.Contains(s.ended, other.input) &&
-			(from.source != nil && independent(from.node) || slices.ContainsFunc(from.sources, independent)) {
+	mayBring := func(in *edge) bool { return in.mayBring(ring) }
+	for _, in := range s.edges { // any frame may make the stage release some
+		if (in != e || !e.lossy()) && !slices.Contains(s.ended, in.input) && mayBring(in) {
 			return false
 		}
 	}
@@ -75,20 +94,35 @@ func (s *stage) starves(e *edge) bool {
 		return min(mine, int(e.held.Load())) >= ring.lossyShare()
 	}
 	for _, other := range s.pipeline.stages { // if several stages hold the slots between them, blame the one with most
-		if n := other.retained(); other != s && n > 0 && (!other.inbox.asleep() || n > mine && 2*mine < len(ring.headers)) {
+		if other != s && other.sharesHold(ring) &&
+			(other.working() || slices.ContainsFunc(other.edges, mayBring) || other.retained() > mine && 2*mine < ring.readable()) {
 			return false
 		}
 	}
-	return ring.allRetained()
+	return ring.stuck()
 }
 
-func (r *outputRing) allRetained() bool {
+// mayBring reports whether a frame could still come by the edge although the ring has no free slot.
+func (e *edge) mayBring(r *outputRing) bool {
+	switch from := e.from.stage; {
+	case e.from == r.owner:
+		return false
+	case from.source != nil:
+		return !from.leadsTo(r.owner.stage) || from.timer.waiting.Load() == 0
+	default:
+		return from.working() || from.releasesLater.Load() || slices.ContainsFunc(from.edges, func(in *edge) bool { return in.mayBring(r) })
+	}
+}
+
+// stuck reports whether retained frames leave the ring's owner no slot for its next frame.
+func (r *outputRing) stuck() bool {
+	retained := 0
 	for i := range r.headers {
-		if r.headers[i].retained.Load() == 0 {
-			return false
+		if r.headers[i].retained.Load() > 0 {
+			retained++
 		}
 	}
-	return true
+	return retained == len(r.headers) || retained >= r.readable() && r.owner.stage.timer.waiting.Load() > 0
 }
 
 // claimWatched waits for a slot, but fails if the stage's own unsent drafts are all that it could be waiting for.
@@ -101,8 +135,12 @@ func (o *Output) claimWatched(ctx context.Context) (gpuring.Claim, error) {
 			return claim, err
 		}
 		if o.ring.AllClaimed() {
-			return gpuring.Claim{}, fmt.Errorf("%w: it has claimed all %d slots of its ring, and sent none of them: "+
+			err := fmt.Errorf("%w: it has claimed all %d slots of its ring, and sent none of them: "+
 				"send or discard each draft, or add slots with Node.Slots", ErrSlotsHeld, len(o.ring.headers))
+			if s.goroutines.Load() == 0 {
+				return gpuring.Claim{}, err
+			}
+			s.warnHeld(err)
 		}
 	}
 	return o.ring.Claim(ctx)

@@ -131,3 +131,91 @@ func TestPipelinetestFindsLeaks(t *testing.T) {
 		}
 	})
 }
+
+// pairer is a join that keeps each frame of its first input until a frame comes by its second.
+var pairer = pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	var kept []pipeline.Frame
+	env.Defer(func() error {
+		for _, f := range kept {
+			f.Release(nil)
+		}
+		return nil
+	})
+	_, err := env.NewOutput(sized(1, 0))
+	return func(_ context.Context, f pipeline.Frame) error {
+		if f.Input() == 0 {
+			kept = append(kept, f.Retain())
+		} else if len(kept) > 0 {
+			kept[0].Release(nil)
+			kept = kept[1:]
+		}
+		return nil
+	}, err
+})
+
+// later answers each frame from a goroutine, a minute after it came.
+var later = pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	out, err := env.NewOutput(sized(1, 4))
+	return func(ctx context.Context, _ pipeline.Frame) error {
+		d, err := out.Claim(ctx)
+		if err == nil {
+			env.Go(func(context.Context) error { time.Sleep(time.Minute); return d.Send(1) })
+		}
+		return err
+	}, err
+})
+
+func TestAStageThatWaitsForASlowOneHasNotFailed(t *testing.T) {
+	slowPass := pipeline.ProcessorFunc(func(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+		forward, err := pass.OpenProcessor(ctx, env)
+		return func(ctx context.Context, f pipeline.Frame) error { time.Sleep(time.Minute); return forward(ctx, f) }, err
+	})
+	// The frames with odd numbers are kept for a minute, so only some of the workers have a goroutine.
+	keepsOdd := pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+		_, err := env.NewOutput(sized(1, 0))
+		return func(_ context.Context, f pipeline.Frame) error {
+			if f.Sequence()%2 == 1 {
+				kept := f.Retain()
+				env.Go(func(context.Context) error { time.Sleep(time.Minute); kept.Release(nil); return nil })
+			}
+			return nil
+		}, err
+	})
+	for name, build := range map[string]func(*pipeline.Pipeline, *pipeline.Node){
+		"a join, for a model": func(p *pipeline.Pipeline, n *pipeline.Node) {
+			p.Join(pairer, n, n.Then(slowCopy(time.Minute, 1))).To(ignore)
+		},
+		"a join, for workers": func(p *pipeline.Pipeline, n *pipeline.Node) {
+			p.Join(pairer, n, n.Then(slowCopy(time.Minute, 1)).Workers(8)).To(ignore)
+		},
+		"a join, for a goroutine": func(p *pipeline.Pipeline, n *pipeline.Node) { p.Join(pairer, n, n.Then(later)).To(ignore) },
+		"a join, for a model that reads another ring": func(p *pipeline.Pipeline, n *pipeline.Node) {
+			p.Join(pairer, n.Then(slowCopy(0, 1)).Slots(2), n.Then(slowCopy(time.Minute, 1))).To(ignore)
+		},
+		"a window, for one whose frames come later": func(_ *pipeline.Pipeline, n *pipeline.Node) {
+			n.To(&window{size: 3, setUp: tidy})
+			n.Then(slowPass).To(&window{size: 1, setUp: tidy})
+		},
+		"a claim, for the stage's goroutines": func(_ *pipeline.Pipeline, n *pipeline.Node) { n.Then(later).To(ignore) },
+		"a worker, for another's goroutine":   func(_ *pipeline.Pipeline, n *pipeline.Node) { n.Slots(1).Then(keepsOdd).Workers(2).To(ignore) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				p, _ := logged()
+				build(p, p.From(&counter{limit: 12, slots: 4}))
+				run(t, p)
+			})
+		})
+	}
+}
+
+func TestAJoinThatWaitsInVainFails(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := pipeline.New("p")
+		frames := p.From(&counter{slots: 4})
+		p.Join(pairer, frames, frames.Then(slowCopy(time.Minute, 0))).Named("pairer").To(ignore)
+		if err := p.Run(t.Context()); !errors.Is(err, pipeline.ErrSlotsHeld) || !strings.HasPrefix(err.Error(), "pairer: ") {
+			t.Error(err)
+		}
+	})
+}

@@ -57,22 +57,25 @@ type stage struct {
 	timer         stageTimer
 	keepAll       atomic.Bool
 	releasesLater atomic.Bool
+	warnedHeld    atomic.Bool
+	failed        atomic.Bool
+	calls         atomic.Int32                 // those that its workers are running
+	goroutines    atomic.Int32                 // see Env.Go
 	leaked        atomic.Int32                 // drafts
 	ledger        *ledger                      // a source's
 	lost          [len(Losses{})]atomic.Uint32 // a source's
 
 	// The rest belongs to the stage's goroutine.
 	joinState
-	inputs     []*binding  // nil until that input has a format
-	envs       []*Env      // one for each worker; none while closed
-	pool       *workerPool // nil while closed, or with one worker
-	dead       error       // why the stage will not open again
-	endSent    bool
-	pending    []item // taken from the inbox, but not yet handled
-	caughtUp   bool   // it has waited for a frame since busySince
-	busySince  time.Duration
-	starved    bool // see checkHeld
-	warnedHeld bool
+	inputs    []*binding  // nil until that input has a format
+	envs      []*Env      // one for each worker; none while closed
+	pool      *workerPool // nil while closed, or with one worker
+	dead      error       // why the stage will not open again
+	endSent   bool
+	pending   []item // taken from the inbox, but not yet handled
+	caughtUp  bool   // it has waited for a frame since busySince
+	busySince time.Duration
+	starved   bool // see checkHeld
 }
 
 func (s *stage) run() {
@@ -123,7 +126,7 @@ func (s *stage) take(spent []item) []item {
 	if s.pool != nil && s.inbox.oneByOne {
 		_ = s.pool.reserve() // until then, the next frame stays where a newer one can replace it
 	}
-	watching := timeout == 0 && (s.retained() > 0 || s.pool.busy())
+	watching := timeout == 0 && (s.calls.Load() > 0 || s.retained() > 0)
 	if watching {
 		timeout = heldPatience / 2
 	}
@@ -289,8 +292,7 @@ func (s *stage) handle(f Frame) {
 	case len(s.envs) == 0:
 		s.early = append(s.early, f)
 	case s.stale(f):
-		f.via.edge.stale.Add(1)
-		s.dropUnhandled(f, Stale)
+		f.via.edge.skip(f, Stale)
 	default:
 		s.begin(f)
 	}
@@ -328,6 +330,7 @@ func (s *stage) report(ctx context.Context, err error) bool {
 	if !ok {
 		failure = &StageError{s.name, err}
 	}
+	s.failed.Store(true) // first, because the failure of a branch closes its head
 	s.fail(failure)
 	return true
 }

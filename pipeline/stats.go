@@ -35,7 +35,8 @@ type Stats struct {
 	// DroppedLater counts the frames that any later stage dropped, by their first cause. If the frames also reach a sink
 	// by a path with no lossy stage and none that may fail, drops in such side branches are left out.
 	DroppedLater map[string]uint64
-	// Lost counts the frames that the source lost before it could send them.
+	// Lost counts the frames that the source lost before it could send them. Other stages have only [LostLater], counted
+	// from the last join before them.
 	Lost Losses
 }
 
@@ -43,7 +44,7 @@ type Stats struct {
 func (n *Node) Stats() Stats {
 	s := n.stage
 	stats := Stats{Waiting: int(s.timer.waiting.Load()), Lost: s.losses(), Retained: s.retained(), LeakedDrafts: int(s.leaked.Load())}
-	if s.ledger != nil {
+	if stats.Lost[LostLater] = s.skippedSoFar(); s.ledger != nil {
 		s.ledger.read(&stats)
 	}
 	s.pipeline.mu.Lock()

@@ -143,6 +143,7 @@ func (p *workerPool) dispatch(f Frame) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.calling.Add(1)
+	p.stage.calls.Add(1)
 	p.room <- struct{}{}
 	e := <-p.idle
 	e.worker.call = p.at(p.next)
@@ -153,11 +154,10 @@ func (p *workerPool) dispatch(f Frame) {
 
 func (p *workerPool) at(number uint64) *workerCall { return &p.calls[number%uint64(len(p.calls))] }
 
-func (p *workerPool) busy() bool { return p != nil && len(p.room) > 0 }
-
 // finish ends a worker's call. If that was the oldest, the following calls get their turn.
 func (p *workerPool) finish(e *Env, err error) {
 	defer p.calling.Done()
+	defer p.stage.calls.Add(-1)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	e.worker.call.done, e.worker.call.failed, e.worker.call = true, err != nil, nil
@@ -187,17 +187,24 @@ func (p *workerPool) beginTurn(c *workerCall) {
 	}
 }
 
-// send passes a frame on now, or in its call's turn. What is sent between calls follows the newest call.
+// laterCall returns the call whose turn a worker's frames must wait for, or nil if they need not wait. What is sent
+// between calls follows the newest call. It needs the lock.
+func (p *workerPool) laterCall(e *Env) *workerCall {
+	c := e.worker.call
+	if c == nil && p.oldest < p.next {
+		c = p.at(p.next - 1)
+	}
+	if c == p.at(p.oldest) {
+		return nil
+	}
+	return c
+}
+
+// send passes a frame on now, or in its call's turn.
 func (p *workerPool) send(e *Env, q queuedSend) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var c *workerCall
-	if e.worker.call != nil {
-		c = e.worker.call
-	} else if p.oldest < p.next {
-		c = p.at(p.next - 1)
-	}
-	if c == nil || c == p.at(p.oldest) {
+	if c := p.laterCall(e); c == nil {
 		p.pass(q)
 	} else {
 		c.queued = append(c.queued, q)
@@ -241,8 +248,8 @@ func (p *workerPool) pass(q queuedSend) {
 func (p *workerPool) admit(e *Env, port *port) (retry <-chan struct{}) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	switch c := e.worker.call; {
-	case c == nil || c == p.at(p.oldest):
+	switch c := p.laterCall(e); {
+	case c == nil:
 		return nil
 	case p.spareUsed[port.index] < p.stage.spareSlots():
 		p.spareUsed[port.index]++

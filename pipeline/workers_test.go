@@ -202,3 +202,73 @@ func BenchmarkWorkers(b *testing.B) {
 	b.ReportMetric(workers*float64(took[0])/float64(took[1]), "speed-up")
 	b.ReportMetric(workers*float64(took[2])/float64(took[3]), "bare-speed-up")
 }
+
+// uneven is slow on one frame in sixteen, so that the results of later calls fill the spare slots.
+var uneven = mapper(func(f pipeline.Frame) ([]byte, error) {
+	if f.Sequence()%16 == 15 {
+		time.Sleep(time.Second)
+	}
+	return nil, nil
+})
+
+func TestLaterStagesCannotCountOnTheWorkersSpareSlots(t *testing.T) {
+	t.Run("a stuck lossy stage", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			p, release := pipeline.New("p"), make(chan struct{})
+			results := p.From(&counter{limit: 100}).Then(uneven).Workers(8).Slots(8)
+			results.To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { <-release; return nil })).Lossy(100)
+			var got int
+			results.To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error {
+				select {
+				case <-release:
+				default:
+					got++
+				}
+				return nil
+			}))
+			time.AfterFunc(time.Hour, func() { close(release) })
+			if run(t, p); got != 100 {
+				t.Errorf("the main path got %d of 100 frames while it was stuck", got)
+			}
+		})
+	})
+	for _, extra := range []int{-1, 0} {
+		t.Run(fmt.Sprint("a window of Input.Slots", extra), func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				p, w := pipeline.New("p"), &window{}
+				w.setUp = func(env *pipeline.Env, releaseAll func() error) {
+					w.size = env.Inputs()[0].Slots + extra
+					env.Defer(releaseAll)
+				}
+				p.From(&counter{limit: 100}).Then(uneven).Workers(4).Slots(8).To(w)
+				if err := p.Run(t.Context()); (extra == 0) != errors.Is(err, pipeline.ErrSlotsHeld) || extra < 0 && err != nil {
+					t.Errorf("with a window of %d: %v", w.size, err)
+				}
+			})
+		})
+	}
+}
+
+// What an idle worker's goroutine sends waits behind the newest call, so it must not take the oldest call's slots.
+func TestAWorkersGoroutineLeavesSlotsForTheOldestCall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := pipeline.New("p")
+		p.From(&counter{limit: 2}).Then(pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+			out, err := env.NewOutput(sized(1, 4))
+			env.Go(func(ctx context.Context) (err error) {
+				for err == nil {
+					time.Sleep(time.Second)
+					err = sendFilled(ctx, out)
+				}
+				return err
+			})
+			return func(ctx context.Context, f pipeline.Frame) error {
+				if f.Sequence() == 0 {
+					time.Sleep(time.Minute)
+				}
+				return sendFilled(ctx, out)
+			}, err
+		})).Workers(2).To(ignore)
+		run(t, p)
+	})
+}

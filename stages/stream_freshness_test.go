@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -98,31 +99,43 @@ func TestASlowConsumerOfALiveStreamSkipsItsBacklog(t *testing.T) {
 	}
 }
 
-func TestARelaysStaleFramesAreAGapForItsConsumers(t *testing.T) {
-	s, arrived := newSite(t), make(chan struct{})
-	var slow *pipeline.Node
-	s.publish("camera", liveWhile(func(sent int) bool { return sent < 20 }), stages.WaitFor(1))
-	relay := s.start(func(p *pipeline.Pipeline) {
-		frames := p.From(proctest.Subscribe(t, s.nc, "camera"))
-		slow = frames.Then(ownRing(func(f pipeline.Frame) {
-			if f.Sequence() == 0 {
-				<-arrived
-				time.Sleep(300 * time.Millisecond)
+func TestARelaysDropsAreAGapForItsConsumers(t *testing.T) {
+	for name, build := range map[string]func(frames *pipeline.Node, stall func(pipeline.Frame), publish pipeline.Sink){
+		"stale at a copy": func(n *pipeline.Node, stall func(pipeline.Frame), publish pipeline.Sink) {
+			n.Then(ownRing(stall)).To(publish)
+		},
+		"stale at a filter": func(n *pipeline.Node, stall func(pipeline.Frame), publish pipeline.Sink) {
+			n.Then(stages.Filter(func(f pipeline.Frame) bool { stall(f); return true })).To(publish)
+		},
+		"in a lossy branch": func(n *pipeline.Node, stall func(pipeline.Frame), publish pipeline.Sink) {
+			n.Then(ownRing(stall)).Lossy(1).To(publish)
+		},
+		"all too old to publish": func(n *pipeline.Node, _ func(pipeline.Frame), publish pipeline.Sink) {
+			n.Then(ownRing(func(pipeline.Frame) { time.Sleep(time.Millisecond) })).To(publish).MaxAge(time.Microsecond)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s, arrived := newSite(t), make(chan struct{})
+			stall := sync.OnceFunc(func() { <-arrived; time.Sleep(300 * time.Millisecond) })
+			s.publish("camera", liveWhile(func(sent int) bool { return sent < 20 }), stages.WaitFor(1))
+			relay := s.start(func(p *pipeline.Pipeline) {
+				frames := p.From(proctest.Subscribe(t, s.nc, "camera"))
+				build(frames, func(pipeline.Frame) { stall() }, proctest.Publish(t, s.nc, "results", stages.WaitFor(1)))
+				frames.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+					if f.Sequence() == 19 {
+						close(arrived)
+					}
+					return nil
+				}))
+			})
+			recorder, recording := s.subscribe("results", []stages.SubscribeOption{stages.KeepAll()}, pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
+			relay.succeeds()
+			err, dropped := recording.wait(), relay.Dropped()["stale"]+relay.Dropped()["branch_full"]
+			if r := recorder.Report(); !errors.Is(err, stages.ErrFramesMissing) || dropped == 0 || r.Dropped["source_lost"] != dropped || r.Offered != 20 {
+				t.Errorf("the relay dropped %d, and the recorder ended with %v and %+v", dropped, err, r)
 			}
-		}))
-		slow.To(proctest.Publish(t, s.nc, "results", stages.WaitFor(1)))
-		frames.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-			if f.Sequence() == 19 {
-				close(arrived)
-			}
-			return nil
-		}))
-	})
-	recorder, recording := s.subscribe("results", []stages.SubscribeOption{stages.KeepAll()}, pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil }))
-	relay.succeeds()
-	err, stale := recording.wait(), slow.Stats().Dropped["stale"]
-	if r := recorder.Report(); !errors.Is(err, stages.ErrFramesMissing) || stale == 0 || r.Dropped["source_lost"] != stale || r.Offered != 20 {
-		t.Errorf("the relay dropped %d, and the recorder ended with %v and %+v", stale, err, r)
+		})
 	}
 }
 

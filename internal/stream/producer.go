@@ -180,7 +180,7 @@ func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Fr
 func (p *Producer) lostUpTo(totals pipeline.Losses) (lost flow.SourceLosses) {
 	for i, n := range totals {
 		if more := int32(n - p.losses[i]); more > 0 { // a stage may send an older frame again
-			lost[min(i, pipeline.LostOther)] += uint64(more) // to the consumers, a stale frame is one more that the source lost
+			lost[min(i, pipeline.LostOther)] += uint64(more) // to the consumers, a frame that a stage skipped is one more that the source lost
 			p.losses[i] = n
 		}
 	}
@@ -190,7 +190,9 @@ func (p *Producer) lostUpTo(totals pipeline.Losses) (lost flow.SourceLosses) {
 func (p *Producer) end(ctx context.Context, env *pipeline.Env, s *producerSession, failure error) error {
 	var lost flow.SourceLosses
 	if p.source != nil {
-		lost = p.lostUpTo(p.source.Stats().Lost)
+		totals := p.source.Stats().Lost
+		totals[pipeline.LostLater] = env.Stats().Lost[pipeline.LostLater]
+		lost = p.lostUpTo(totals)
 	}
 	missing, err := s.end(ctx, lost, failure)
 	if missing > 0 && !s.live {
