@@ -13,7 +13,7 @@ import (
 //
 // When a stage of the branch fails, the error is logged, and [Stats.Err] has it. The branch's other stages end as they
 // would in a failed pipeline, and the frames that come afterwards are dropped as "branch_failed". Run still fails if
-// every sink is in a branch that has failed, or if a GPU has faulted, because that affects the whole process.
+// every source or every sink is in a branch that has failed, or if a GPU has faulted, because that affects the whole process.
 func (n *Node) MayFail() *Node {
 	n.stage.mayFail = true
 	return n
@@ -109,7 +109,13 @@ func (p *Pipeline) failBranch(b *branch, failure *StageError) (alone bool) {
 		p.drain()
 		return false
 	}
-	if !slices.ContainsFunc(p.stages, func(s *stage) bool { return s.sink != nil && s.branch.err() == nil }) {
+	var sources, sinks bool // some have not failed
+	for _, s := range p.stages {
+		if s.branch.err() == nil {
+			sources, sinks = sources || s.source != nil, sinks || s.sink != nil
+		}
+	}
+	if !sources || !sinks {
 		return p.failBranch(&p.root, failure)
 	}
 	b.stop(ErrDrain)

@@ -42,11 +42,14 @@ func (n *Node) MaxAge(limit time.Duration) *Node {
 }
 
 // KeepAll says that late frames are better than none, as they are for a recorder. Neither this stage nor those before
-// it then drop frames for their source's [Freshness].
-func (e *Env) KeepAll() {
-	e.stage.keepAll.Store(true)
-	for _, n := range e.stage.upstream {
-		n.stage.keepAll.Store(true)
+// it, back to any lossy stage, then drop frames for their source's [Freshness].
+func (e *Env) KeepAll() { e.stage.keepFromHere() }
+
+func (s *stage) keepFromHere() {
+	if !s.keepAll.Swap(true) && s.lossyQueue == 0 {
+		for _, e := range s.edges {
+			e.from.stage.keepFromHere()
+		}
 	}
 }
 

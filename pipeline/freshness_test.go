@@ -87,6 +87,12 @@ func TestFreshness(t *testing.T) {
 		"a maximum age needs nothing": {stages: fast, sink: ageMeter{takes: 200 * ms}, maxAge: 50 * ms, fewest: 50, most: 51, ancient: 50 * ms},
 		"two slow stages": {freshness: quarter, sink: ageMeter{takes: 150 * ms}, fewest: 66, most: 70, ancient: 550 * ms,
 			stages: func(n *pipeline.Node) *pipeline.Node { return n.Then(slowCopy(100*ms, 1)) }},
+		"a lossy recorder beside it": {freshness: quarter, fewest: 50, most: 53, ancient: 650 * ms,
+			stages: func(n *pipeline.Node) *pipeline.Node {
+				model := n.Then(slowCopy(200*ms, 1))
+				model.To(&ageMeter{keepAll: true}).Lossy(1)
+				return model
+			}},
 		"a model that is slower than the limit": {freshness: quarter, fewest: 10, most: 12, young: time.Second, ancient: 2100 * ms,
 			stages: func(n *pipeline.Node) *pipeline.Node { return n.Then(slowCopy(time.Second, 1)) }},
 		"workers that keep up with such a model": {freshness: quarter, sink: ageMeter{takes: 10 * ms}, fewest: frames, most: frames, young: time.Second, ancient: time.Second,

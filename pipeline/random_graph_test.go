@@ -420,9 +420,12 @@ func (s *randomStage) fails() bool {
 }
 
 func (g *randomGraph) check(err error, reached map[string]int) {
-	wantFailure := !slices.ContainsFunc(g.stages, func(s *randomStage) bool { return s.role == "sink" && !s.fails() })
+	someLeft := func(role string) bool {
+		return slices.ContainsFunc(g.stages, func(s *randomStage) bool { return s.role == role && !s.fails() })
+	}
+	wantFailure := !someLeft("source") || !someLeft("sink")
 	if wantFailure != errors.Is(err, errPlanned) && g.stop == "" || err != nil && !errors.Is(err, errPlanned) && !errors.Is(err, context.Canceled) {
-		g.t.Errorf("Run returned %v, and every sink has failed: %v", err, wantFailure)
+		g.t.Errorf("Run returned %v, and every source or every sink has failed: %v", err, wantFailure)
 	}
 	for _, s := range g.stages {
 		s.check(err == nil && g.stop == "" && !s.fails())

@@ -73,6 +73,11 @@ func (c *Consumer) Free(now time.Duration, slot int) {
 	c.changedAt = min(c.changedAt, now)
 }
 
+// SetReleased changes Summary.Released for a caller that learns of it later than it frees the slots.
+func (c *Consumer) SetReleased(now time.Duration, n uint64) {
+	c.Summary.Released, c.changedAt = n, min(c.changedAt, now)
+}
+
 // Connect starts a connection that reads from the given producer ring. The old connection must have been fenced, because its
 // unused grants become free. Call Grant and then Credit to get the first credit, for the Request.
 func (c *Consumer) Connect(now time.Duration, connection uint64, ring uint32) {

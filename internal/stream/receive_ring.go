@@ -27,8 +27,8 @@ type receiveRing struct {
 	output *pipeline.Output
 	users  atomic.Int32 // references to its memory: the pipeline's, and each connection's
 
-	stopClaiming, stopNewest func() // each waits for its goroutine
-	newest                   chan struct{}
+	stopClaiming, stopFlushing func()        // each waits for its goroutine
+	flushDue                   chan struct{} // for sendNewestLoop or reportLoadLoop
 
 	// sending keeps frames in order while they are sent outside the subscription's lock. Take it before that lock.
 	sending sync.Mutex
@@ -39,7 +39,7 @@ type receiveRing struct {
 	// Under the subscription's lock, except that a slot's entry belongs to its frame from arrival until release.
 	slots   []ringSlot
 	claimed int
-	handled uint64 // the subscription's frames that have been through every stage; only if reportsLoad
+	freed   uint64 // the subscription's frames whose slots have come back; only if reportsLoad
 }
 
 type ringSlot struct {
@@ -102,7 +102,7 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	}
 	r := &receiveRing{
 		Ring: link.Ring{Layout: layout, SideData: link.NewArena(layout.Slots, offer.SideDataBytes)}, sub: s, number: offer.Ring, format: first,
-		slots: make([]ringSlot, layout.Slots), newest: make(chan struct{}, 1),
+		slots: make([]ringSlot, layout.Slots), flushDue: make(chan struct{}, 1),
 	}
 	ring, err := r.allocate(c.memory, shared)
 	if err != nil {
@@ -119,13 +119,15 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	if old == nil {
 		s.before = c.env.Stats()
 	}
-	s.ring, s.format, r.handled = r, first, s.sent
+	s.ring, s.format, r.freed = r, first, s.flow.Received()
 	s.flow.NewRing(layout.Slots, offer.Slots)
 	s.flow.Summary.Released = s.flow.Received() // the stages have reopened, so they have handled the old ring's frames
 	r.offerSlots(nil)
-	r.stopClaiming, r.stopNewest = background(c.env.Context(), r.claimLoop), func() {}
+	r.stopClaiming, r.stopFlushing = background(c.env.Context(), r.claimLoop), func() {}
 	if s.policy == flow.Latest {
-		r.stopNewest = background(c.env.Context(), r.sendNewestLoop)
+		r.stopFlushing = background(c.env.Context(), r.sendNewestLoop)
+	} else if r.reportsLoad() {
+		r.stopFlushing = background(c.env.Context(), r.reportLoadLoop)
 	}
 	return nil
 }
@@ -144,7 +146,7 @@ func (r *receiveRing) close() {
 		return
 	}
 	r.stopClaiming()
-	r.stopNewest()
+	r.stopFlushing()
 	_ = r.sendWaiting() // it fails only if a later stage has failed
 	s := r.sub
 	s.mu.Lock()
@@ -166,14 +168,32 @@ func (r *receiveRing) wanted() bool {
 	return r.sub.limit == 0 || r.sub.sent+uint64(r.claimed) < r.sub.limit
 }
 
-// reportsLoad reports whether a slot is offered again only when its frame has been through every stage. The producer
-// gives a lossy group's frames to the members with fewest unfinished, and a stage that copies frames would hide those.
+// reportsLoad reports whether a frame counts as released only when it has also been through every stage. The producer
+// gives a lossy group's frames to the members with fewest unreleased, and a stage that copies frames would hide its
+// backlog.
 func (r *receiveRing) reportsLoad() bool {
 	return r.sub.policy == flow.Drop && r.sub.consumer.config.Group != ""
 }
 
-func (r *receiveRing) mayOffer() bool {
-	return r.wanted() && (!r.reportsLoad() || uint64(r.claimed)+r.sub.sent-r.handled < uint64(len(r.slots)))
+func (r *receiveRing) reportLoadLoop(ctx context.Context) {
+	s := r.sub
+	for {
+		select {
+		case <-r.flushDue:
+		case <-ctx.Done():
+			return
+		}
+		s.mu.Lock()
+		freed := r.freed
+		s.mu.Unlock()
+		if r.output.Flush(ctx) != nil {
+			return
+		}
+		s.mu.Lock()
+		s.flow.SetReleased(s.consumer.now(), freed)
+		s.wakeIfDue()
+		s.mu.Unlock()
+	}
 }
 
 // offerSlots gives the protocol the draft first, if that is not nil, and every other free slot. The caller holds the
@@ -183,7 +203,7 @@ func (r *receiveRing) offerSlots(first *pipeline.Draft) {
 	now := s.consumer.now()
 	released.Lock()
 	defer released.Unlock()
-	for ; first != nil || r.mayOffer(); first = nil {
+	for ; first != nil || r.wanted(); first = nil {
 		var d pipeline.Draft
 		if first != nil {
 			d = *first
@@ -194,7 +214,10 @@ func (r *receiveRing) offerSlots(first *pipeline.Draft) {
 		}
 		index := d.Slot()
 		slot := &r.slots[index]
-		if slot.state == slotSent {
+		if slot.state == slotSent && r.reportsLoad() {
+			r.freed++
+			signal(r.flushDue)
+		} else if slot.state == slotSent {
 			s.flow.Summary.Released++
 		}
 		slot.draft, slot.state = d, slotClaimed
@@ -217,12 +240,7 @@ func (r *receiveRing) claimLoop(ctx context.Context) {
 			return
 		}
 		s.mu.Lock()
-		if sent := s.sent; r.reportsLoad() {
-			s.mu.Unlock()
-			_ = r.output.Flush(ctx) // if ctx has ended, so does the next claim
-			s.mu.Lock()
-			r.handled = sent
-		}
+
 		r.offerSlots(&d)
 		s.wakeIfDue()
 	}
@@ -244,7 +262,7 @@ func (r *receiveRing) arrived(now time.Duration, a arrival) bool {
 		s.flow.Free(now, old.Slot)
 	}
 	r.held, r.waiting = *a.Transfer, arrival{&r.held, a.format, a.lostBefore}
-	signal(r.newest)
+	signal(r.flushDue)
 	return false
 }
 
@@ -325,7 +343,7 @@ func (r *receiveRing) sendWaiting() error {
 func (r *receiveRing) sendNewestLoop(ctx context.Context) {
 	for {
 		select {
-		case <-r.newest:
+		case <-r.flushDue:
 		case <-ctx.Done():
 			return
 		}
@@ -337,7 +355,7 @@ func (r *receiveRing) sendNewestLoop(ctx context.Context) {
 
 // flush sends the last frame, and waits until the pipeline has handled them all. No more will arrive.
 func (r *receiveRing) flush(ctx context.Context) error {
-	r.stopNewest()
+	r.stopFlushing()
 	_ = r.sendWaiting() // it fails only if a later stage has failed
 	return r.output.Flush(ctx)
 }
