@@ -38,7 +38,7 @@ type ClockConfig struct {
 //     is the kernel's estimate of that clock's error. Otherwise it is followed like a device's clock.
 //   - A live [DeviceClock] is followed by when its frames arrive. The bound covers jitter and drift, but not an error
 //     in [ClockConfig.Latency]. It is [NoBound] for about the first ten frames, and again after a restart or a step.
-//   - A recording keeps its own times, in UTC, with a bound of 0.
+//   - A recording keeps its own times, in UTC, with a bound of 0. If it is played live, it is followed like a device's clock.
 type ClockConverter struct {
 	config ClockConfig
 	clock  Clock
@@ -80,13 +80,14 @@ func (c *ClockConverter) Convert(f Frame) (captured time.Time, bound time.Durati
 	captured = time.Unix(0, h.captured)
 	ingested := h.ingested + h.origin.Skew.Offset // by the capturing host's clock, exactly as that host read it
 	if c.clock == Realtime {
-		if c.hostTimed = c.hostTimed || captured.Sub(time.Unix(0, ingested)).Abs() < maxHostAge; !c.hostTimed {
-			return captured, 0
+		if c.hostTimed = c.hostTimed || captured.Sub(time.Unix(0, ingested)).Abs() < maxHostAge; c.hostTimed {
+			return c.fromOrigin(h, h.captured, 0, true)
 		}
-		return c.fromOrigin(h, h.captured, 0, true)
 	}
 	if !c.live {
-		captured, _ = clock.TAIToUTC(captured)
+		if c.clock == TAI {
+			captured, _ = clock.TAIToUTC(captured)
+		}
 		return captured, 0
 	}
 	if h.flags&Discontinuity != 0 {
@@ -100,6 +101,9 @@ func (c *ClockConverter) Convert(f Frame) (captured time.Time, bound time.Durati
 	}
 	return c.fromOrigin(h, onTime-int64(c.config.Latency), bound, bounded)
 }
+
+// HostTimed reports whether the capture time of the last frame converted was a reading of its own host's clock.
+func (c *ClockConverter) HostTimed() bool { return c.hostTimed }
 
 // fromOrigin converts a reading of the capturing host's clock.
 func (c *ClockConverter) fromOrigin(h *header, at int64, bound time.Duration, bounded bool) (time.Time, time.Duration) {

@@ -150,7 +150,9 @@ func (o *Output) checkSend(h *header, format *Format, n int) error {
 		}
 	}
 	if e := o.env; !e.opened.Load() && e.stage.source != nil && !e.opened.Swap(true) {
-		return e.checkPorts()
+		err := e.checkPorts()
+		e.stage.report(e.stage.ctx, err) // here, because a source may take a failed Send for a passing fault
+		return err
 	}
 	return nil
 }

@@ -119,6 +119,21 @@ func TestMistakesInAGraphAreNamed(t *testing.T) {
 	}
 }
 
+// Subscribe takes a failed Send for a broken link, and reconnects.
+func TestAMisspeltPortFailsASourceThatIgnoresErrors(t *testing.T) {
+	p := pipeline.New("p")
+	p.From(pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
+		out, err := env.NewOutput(sized(1, 0))
+		for err == nil && ctx.Err() == nil {
+			_ = sendFilled(ctx, out)
+		}
+		return err
+	})).Port("x").To(ignore)
+	if err := p.Run(t.Context()); err == nil || !strings.Contains(err.Error(), `connected to the port "x"`) {
+		t.Error(err)
+	}
+}
+
 func TestSlotsOverridesTheStagesDepth(t *testing.T) {
 	p, depth := pipeline.New("p"), 0
 	p.From(&counter{limit: 1, slots: 50}).Slots(3).To(sinkOpener(func(env *pipeline.Env) (pipeline.Handler, error) {

@@ -37,7 +37,11 @@ type captureTime struct {
 	host int64
 }
 
-const unknownHost = -1
+const (
+	unknownHost = -1
+	// recordedTime stands for the clock of all the times that are no host's, such as those of two files that are played live.
+	recordedTime = -2
+)
 
 // before reports whether a clock has stepped back since an earlier frame. Converted times vary within their bounds, so
 // they get a margin.
@@ -98,7 +102,10 @@ func (c AlignConfig) prepareClocks(inputs []pipeline.Input, old []*inputClock) (
 func (c *inputClock) read(f pipeline.Frame) captureTime {
 	t := captureTime{own: f.Captured(), converted: f.Captured(), host: unknownHost}
 	if c.converter != nil {
-		t.converted, t.bound = c.converter.Convert(f)
+		if t.converted, t.bound = c.converter.Convert(f); c.kind == pipeline.Realtime && !c.converter.HostTimed() {
+			t.host = recordedTime
+			return t
+		}
 	}
 	if skew := f.Origin().Skew; c.kind == pipeline.Realtime && (skew.Host != 0 || skew == pipeline.ClockSkew{}) {
 		t.host = int64(skew.Host)

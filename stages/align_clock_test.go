@@ -106,6 +106,8 @@ func TestAlignAcrossClocks(t *testing.T) {
 
 		"a device follows":       {other: farSensor{format: device, ahead: -1e17, host: 2, hostAhead: time.Second, bound: ms}, config: usual, missed: 15},
 		"a device leads":         {lead: farSensor{format: device, ahead: 1e17}, config: usual, missed: 15},
+		"a file played live":     {other: farSensor{ahead: -time.Hour}, config: usual, missed: 15},
+		"two files played live":  {lead: farSensor{ahead: -time.Hour}, other: farSensor{ahead: -time.Hour, latency: 30 * ms}},
 		"a slow device leads":    {lead: farSensor{format: device, every: 25}, config: usual, missed: 10},
 		"a device ends too soon": {other: farSensor{format: device, frames: 3}, config: usual, missed: 500, log: "could not be measured"},
 		"two devices":            {lead: farSensor{format: device, ahead: 1e17}, other: farSensor{format: device}, config: usual, missed: 25},
@@ -126,7 +128,7 @@ func TestAlignAcrossClocks(t *testing.T) {
 		},
 		"the same in a short run":      {lead: farSensor{frames: 3}, other: farSensor{host: 2, bound: 11 * ms, frames: 3}, config: usual, missed: 3, refusal: "tolerance of 10ms"},
 		"an offset that stays unknown": {other: on(2, 120*ms, unknown), config: usual, missed: 130, refusal: "could not be measured"},
-		"a clock that is mislabelled":  {other: farSensor{ahead: -time.Hour}, config: usual, missed: 500, log: "no frame of an input has matched"},
+		"a clock that is mislabelled":  {other: farSensor{ahead: -30 * time.Second}, config: usual, missed: 500, log: "no frame of an input has matched"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

@@ -38,6 +38,7 @@ type Consumer struct {
 	changedAt     time.Duration // when the state first changed after it, or never
 	lastArrival   time.Duration
 	sendNow       bool
+	loadChanged   bool          // see SetReleased
 	nextHeartbeat time.Duration // when the next heartbeat is due
 
 	// The producer echoes the serials that it gets by NATS. One credit at a time is timed, to detect that NATS is lagging.
@@ -73,9 +74,14 @@ func (c *Consumer) Free(now time.Duration, slot int) {
 	c.changedAt = min(c.changedAt, now)
 }
 
-// SetReleased changes Summary.Released for a caller that learns of it later than it frees the slots.
-func (c *Consumer) SetReleased(now time.Duration, n uint64) {
-	c.Summary.Released, c.changedAt = n, min(c.changedAt, now)
+// loadDelay is the least time between the credits that report a change of load.
+const loadDelay = 5 * time.Millisecond
+
+// SetReleased changes Summary.Released for a member of a lossy group. That is not batched like free slots, because the
+// producer would take a member whose releases it had not heard of for one that is behind.
+func (c *Consumer) SetReleased(n uint64) {
+	c.loadChanged = c.loadChanged || n != c.Summary.Released
+	c.Summary.Released = n
 }
 
 // Connect starts a connection that reads from the given producer ring. The old connection must have been fenced, because its
@@ -111,6 +117,8 @@ func (c *Consumer) changesDue() time.Duration {
 		c.policy == Lossless && c.received-c.confirmed >= uint64(c.batch),
 		c.received > c.confirmed && (c.policy == Latest || c.received == c.moveAt):
 		return 0
+	case c.loadChanged:
+		return c.encodedAt + loadDelay
 	}
 	return min(max(c.changedAt, c.lastArrival)+creditDelay, c.changedAt+Heartbeat)
 }
@@ -135,7 +143,7 @@ func (c *Consumer) Grant(now time.Duration, slots []int) []int {
 func (c *Consumer) Credit(now time.Duration) (message []byte, byNATS, byLink bool) {
 	if c.sendNow {
 		c.encode()
-		c.encodedAt, byNATS = now, true
+		c.encodedAt, c.loadChanged, byNATS = now, false, true
 		if c.timedAt == never {
 			c.timedSerial, c.timedAt = c.serial, now
 		}

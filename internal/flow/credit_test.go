@@ -65,6 +65,23 @@ func TestCreditsCoalesce(t *testing.T) {
 	s.want("due, with the producer nearly out of credit", c.Due(), "0s")
 }
 
+// Frames that come within creditDelay of each other put a batched credit off until the next heartbeat.
+func TestALossyMembersLoadIsReportedPromptly(t *testing.T) {
+	s := newStream(t, 64)
+	c := s.join(Drop, "g", 64)
+	c.readStatus()
+	s.offer(1)
+	c.receive()
+	c.SetReleased(1)
+	s.want("due", c.Due(), "5ms")
+	c.Grant(loadDelay, nil)
+	c.Credit(loadDelay)
+	c.SetReleased(1)
+	if due := c.changesDue(); due < creditDelay {
+		t.Errorf("with no change of load, a credit is due at %v", due)
+	}
+}
+
 func TestALargeGroupConfirmsBeforeItFillsTheProducersRing(t *testing.T) {
 	s := newStream(t, 16)
 	var members []*peer

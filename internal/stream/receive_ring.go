@@ -190,7 +190,7 @@ func (r *receiveRing) reportLoadLoop(ctx context.Context) {
 			return
 		}
 		s.mu.Lock()
-		s.flow.SetReleased(s.consumer.now(), freed)
+		s.flow.SetReleased(freed)
 		s.wakeIfDue()
 		s.mu.Unlock()
 	}

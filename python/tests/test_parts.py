@@ -160,6 +160,8 @@ def test_what_cannot_give_a_format_is_refused(pipe):
         send({})
     with pytest.raises(ValueError, match="max_rows names parts"):
         send(np.zeros(1))
+    with pytest.raises(ValueError, match='max_rows names the part "boxs", which the frame lacks'):
+        pipe(".misspelt", max_rows={"boxs": 3})(detections(9))
     with pytest.raises(ValueError, match="max_rows=0: give a whole number from 1"):
         pipe(".other", max_rows=0)
     assert send(detections(1)).sequence == 0

@@ -186,6 +186,11 @@ func (l *layout) next(old pipeline.Format, arrays []Array, h *Header) (pipeline.
 	if len(f.Parts) == 0 {
 		return f, config.Errorf("a frame with no parts cannot give the stream its format: send one that has a part first, even with no rows")
 	}
+	for name := range l.maxRows {
+		if name != "" && f.PartIndex(name) < 0 {
+			return f, config.Errorf("max_rows names the part %.40q, which the frame lacks: check the name, or send that part with no rows", name)
+		}
+	}
 	grown, err := complete(f)
 	if err != nil && len(old.Parts) > 0 { // it may fit without the parts of earlier frames
 		old.Parts = nil
