@@ -97,8 +97,9 @@ func (o *Output) TryClaim() (Draft, bool) {
 func (o *Output) draft(ring *outputRing, claim gpuring.Claim) Draft {
 	d := Draft{claim, o, ring}
 	h := d.header()
-	h.stream, h.epoch, h.flags, h.set, h.source, h.freshness, h.linked = "", 0, 0, 0, sourceFrame{}, nil, h.linked[:0]
-	h.links = h.links[:0]
+	h.flags, h.set, h.source = 0, 0, sourceFrame{}
+	truncate(&h.linked)
+	truncate(&h.links)
 	h.side.reset()
 	o.env.stage.noteClaim(h)
 	return d

@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -49,7 +50,18 @@ func (d Draft) SetSequence(n uint64) {
 // stage that numbers it.
 func (d Draft) SetID(id ID) {
 	h := d.header()
-	h.stream, h.epoch, h.sequence, h.set = id.Stream, id.Epoch, id.Sequence, h.set|hasSequence
+	d.setLineage(h, id.Stream, id.Epoch)
+	h.sequence, h.set = id.Sequence, h.set|hasSequence
+}
+
+// setLineage gives an epoch of 0 the stage's own.
+func (d Draft) setLineage(h *header, stream string, epoch uint64) {
+	if h.set&hasLineage == 0 {
+		update(&h.freshness, d.output.binding.Load().freshness)
+	}
+	update(&h.stream, stream)
+	update(&h.epoch, cmp.Or(epoch, d.output.env.stage.epoch))
+	h.set |= hasLineage
 }
 
 // SetCaptured sets the capture time. The default is the time of Send.
@@ -87,8 +99,12 @@ func (d Draft) Inherit(from Frame) {
 	h, parent := d.header(), from.live()
 	parent.trace.Retain()
 	h.trace.Release()
-	h.inheritable, h.linked = parent.inheritable, append(h.linked[:0], parent.linked...)
-	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
+	h.inheritable = parent.inheritable
+	update(&h.lineage, parent.lineage)
+	if len(h.linked)+len(parent.linked) > 0 {
+		h.linked = append(h.linked[:0], parent.linked...)
+	}
+	h.set = hasSequence | hasCaptured | hasIngested | hasTrace | hasLineage
 	h.origin.Lost[LostLater] += from.via.edge.skippedUnrecorded()
 	h.side.reset()
 	if !parent.side.empty() {
@@ -106,9 +122,9 @@ func (d Draft) Send(n int) error {
 		d.Discard()
 		return err
 	}
-	h.format = &b.Format
-	if h.epoch == 0 {
-		h.epoch = s.epoch
+	update(&h.format, &b.Format)
+	if h.set&hasLineage == 0 {
+		d.setLineage(h, "", 0)
 	}
 	unnumbered := h.set&hasSequence == 0
 	if unnumbered && pool == nil {
@@ -126,7 +142,9 @@ func (d Draft) Send(n int) error {
 		s.addLinks(h)
 	}
 	if s.source != nil && o.port.connected() {
-		h.origin.Source, h.origin.Lost, h.source, h.freshness, h.linked = s.node, s.losses(), s.ledger.send(n), b.freshness, h.linked[:0]
+		h.origin.Source, h.origin.Lost, h.source = s.node, s.losses(), s.ledger.send(n)
+		update(&h.freshness, b.freshness)
+		truncate(&h.linked)
 	}
 	f := Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h}
 	if pool != nil {
