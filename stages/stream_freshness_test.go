@@ -43,6 +43,14 @@ func ownRing(before func(pipeline.Frame)) pipeline.Processor {
 	})
 }
 
+// neverStale is a sink that drops nothing, even if the machine stalls.
+type neverStale pipeline.Handler
+
+func (h neverStale) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	env.KeepAll()
+	return pipeline.Handler(h), nil
+}
+
 // The sink stalls on its first frame until a backlog has built up behind a fast stage, and has aged.
 func TestASlowConsumerOfALiveStreamSkipsItsBacklog(t *testing.T) {
 	const backlog = 30
@@ -122,7 +130,7 @@ func TestARelaysDropsAreAGapForItsConsumers(t *testing.T) {
 			relay := s.start(func(p *pipeline.Pipeline) {
 				frames := p.From(proctest.Subscribe(t, s.nc, "camera"))
 				build(frames, func(pipeline.Frame) { stall() }, proctest.Publish(t, s.nc, "results", stages.WaitFor(1)))
-				frames.To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+				frames.To(neverStale(func(_ context.Context, f pipeline.Frame) error {
 					if f.Sequence() == 19 {
 						close(arrived)
 					}

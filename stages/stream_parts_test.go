@@ -144,13 +144,8 @@ func testDetections(t *testing.T, s site, r route) {
 	producer := s.start(func(p *pipeline.Pipeline) {
 		detections(p, r.memory, frames, true).To(proctest.Publish(t, s.nc, "s", stages.WaitFor(4)))
 	})
-	for _, run := range []*run{a, b, relay, producer} {
+	for _, run := range []*run{a, b, c, d, relay, producer} {
 		run.succeeds()
-	}
-	for _, lossy := range []*run{c, d} { // on a machine that stalls, the producer may not wait for them to answer its END
-		if err := lossy.wait(); err != nil && !errors.Is(err, stages.ErrProducerLost) {
-			t.Error(err)
-		}
 	}
 	if a, b := direct.Report(), relayed.Report(); a.Frames != frames || b.Frames != frames || a.Path.Link != r.link {
 		t.Errorf("they report %+v and %+v", a, b)
@@ -185,9 +180,7 @@ func TestTheFrameThatLatestHoldsBackKeepsItsSideData(t *testing.T) {
 		producer.Drain()
 		producer.succeeds()
 		letGo()
-		if err := consumer.wait(); err != nil && !errors.Is(err, stages.ErrProducerLost) {
-			t.Error(err)
-		}
+		consumer.succeeds()
 	}
 }
 

@@ -10,8 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import penstock
+
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 20  # seconds for anything that should be prompt
+
+
+def assert_no_frame_comes(frames):
+    """For a caller that holds every slot. If the machine stalls, even a short wait learns of that."""
+    with pytest.raises((TimeoutError, penstock.SlotsHeldError)):
+        frames.receive(0.1)
 
 
 def missing(need, reason):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PATIENCE, ROOT, missing, pattern
+from support import PATIENCE, ROOT, assert_no_frame_comes, missing, pattern
 
 import penstock
 
@@ -23,8 +23,7 @@ def frames(stream):
 def test_an_unused_capsule_keeps_the_slot_until_it_goes(frames, max_version, name):
     capsule = next(frames).__dlpack__(max_version=max_version)
     assert name in repr(capsule)
-    with pytest.raises(TimeoutError):
-        frames.receive(0.1)
+    assert_no_frame_comes(frames)
     del capsule
     assert frames.receive(PATIENCE).sequence == 1
 

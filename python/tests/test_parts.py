@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support import PATIENCE
+from support import PATIENCE, assert_no_frame_comes
 
 import penstock
 
@@ -119,8 +119,7 @@ def test_a_part_keeps_the_slot(stream, keep):
         frame.release()
         with pytest.raises(BufferError, match="has been released"):
             frame["boxes"]
-        with pytest.raises(TimeoutError):
-            frames.receive(0.1)
+        assert_no_frame_comes(frames)
         assert (np.from_dlpack(kept).tolist(), frame.keys()) == ([0, 1, 2], ["boxes", "scores"])
         del kept
         assert_parts(frames.receive(PATIENCE), detections(2))

@@ -167,6 +167,14 @@ func freezeProducer(r *rig) {
 	follower.hasAll(sent)
 }
 
+// A holder is a sink that may keep every slot for as long as its test takes.
+type holder pipeline.Handler
+
+func (h holder) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+	env.ReleasesLater()
+	return pipeline.Handler(h), nil
+}
+
 // A local producer writes to the consumer's ring by itself, and cannot be made to stop.
 func TestAProducerThatWakesChangesNoHeldFrame(t *testing.T) {
 	onEachLink(t, func(r *rig) {
@@ -182,7 +190,7 @@ func TestAProducerThatWakesChangesNoHeldFrame(t *testing.T) {
 		}
 		p := pipeline.New("holder")
 		p.From(proctest.Subscribe(r, r.nc, stream, stages.OverLink(r.link), stages.Slots(slots), stages.Follow())).
-			To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+			To(holder(func(_ context.Context, f pipeline.Frame) error {
 				mu.Lock()
 				defer mu.Unlock()
 				if len(held) < slots/2 || f.Sequence() >= 1e6 {
