@@ -142,7 +142,8 @@ func (d Draft) Send(n int) error {
 		s.addLinks(h)
 	}
 	if s.source != nil && o.port.connected() {
-		h.origin.Source, h.origin.Lost, h.source = s.node, s.losses(), s.ledger.send(n)
+		h.source, h.origin.Source = s.ledger.send(n), s.node
+		s.readLosses(&h.origin.Lost)
 		update(&h.freshness, b.freshness)
 		truncate(&h.linked)
 	}

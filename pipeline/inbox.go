@@ -81,7 +81,9 @@ func (b *inbox) put(f Frame, c *control) {
 }
 
 func (b *inbox) pushAndUnlock(f Frame, c *control) {
-	b.items = append(b.items, item{f, c})
+	b.items = append(b.items, item{})
+	added := &b.items[len(b.items)-1] // filled in place, as copying a whole item stalls the processor
+	added.frame, added.control = f, c
 	sleeping := b.sleeping
 	b.sleeping = false
 	b.mu.Unlock()

@@ -77,4 +77,8 @@ func (s *stage) noteLoss(cause string, n int) {
 	}
 }
 
-func (s *stage) losses() Losses { return Losses{s.lost[0].Load(), s.lost[1].Load(), s.lost[2].Load()} }
+func (s *stage) readLosses(into *Losses) {
+	for i := range into {
+		into[i] = s.lost[i].Load()
+	}
+}

@@ -15,20 +15,21 @@ const maxPorts = 64
 // A port is one of a stage's outputs, as the graph sees it. It lasts for the whole run, while each opening of the
 // stage gives it a new [Output].
 type port struct {
-	stage *stage
-	name  string // empty for the stage's main output
-	index int
-	node  Node
-	edges []*edge
+	stage  *stage
+	name   string // empty for the stage's main output
+	index  int
+	node   Node
+	edges  []*edge
+	passes atomic.Pointer[edge] // the input that it passes through, if any
 
 	slots        int         // see Node.Slots; 0 if not set
 	pacer        *pace.Pacer // nil unless paced
 	paceByFormat bool
 	warnedNoRate atomic.Bool
 
+	_        [64]byte // the next stages read the fields above for each frame
 	sequence atomic.Uint64
 	kept     atomic.Pointer[outputRing] // the ring that its next output may reuse
-	passes   atomic.Pointer[edge]       // the input that it passes through, if any
 	info     portInfo                   // under the pipeline's lock
 }
 

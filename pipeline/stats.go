@@ -43,7 +43,8 @@ type Stats struct {
 // Stats returns the stage's counts so far. It may be called from any goroutine, also after the run.
 func (n *Node) Stats() Stats {
 	s := n.stage
-	stats := Stats{Waiting: int(s.timer.waiting.Load()), Lost: s.losses(), Retained: s.retained(), LeakedDrafts: int(s.leaked.Load())}
+	stats := Stats{Waiting: int(s.timer.waiting.Load()), Retained: s.retained(), LeakedDrafts: int(s.leaked.Load())}
+	s.readLosses(&stats.Lost)
 	if stats.Lost[LostLater] = s.skippedSoFar(); s.ledger != nil {
 		s.ledger.read(&stats)
 	}
