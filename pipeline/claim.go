@@ -97,9 +97,7 @@ func (o *Output) TryClaim() (Draft, bool) {
 func (o *Output) draft(ring *outputRing, claim gpuring.Claim) Draft {
 	d := Draft{claim, o, ring}
 	h := d.header()
-	h.flags, h.set, h.source = 0, 0, sourceFrame{}
-	truncate(&h.linked)
-	truncate(&h.links)
+	h.inheritable = inheritable{}
 	h.side.reset()
 	o.env.stage.noteClaim(h)
 	return d

@@ -1,7 +1,6 @@
 package pipeline
 
 import (
-	"cmp"
 	"fmt"
 	"time"
 
@@ -50,18 +49,25 @@ func (d Draft) SetSequence(n uint64) {
 // stage that numbers it.
 func (d Draft) SetID(id ID) {
 	h := d.header()
-	d.setLineage(h, id.Stream, id.Epoch)
+	freshness := d.output.binding.Load().freshness
+	if h.lineage != nil && d.output.env.stage.source == nil {
+		freshness = h.freshness
+	}
+	h.lineage = d.output.lineage(id.Stream, id.Epoch, freshness)
 	h.sequence, h.set = id.Sequence, h.set|hasSequence
 }
 
-// setLineage gives an epoch of 0 the stage's own.
-func (d Draft) setLineage(h *header, stream string, epoch uint64) {
-	if h.set&hasLineage == 0 {
-		update(&h.freshness, d.output.binding.Load().freshness)
+// lineage returns the output's last lineage again, if that fits. An epoch of 0 stands for the stage's own.
+func (o *Output) lineage(stream string, epoch uint64, freshness *Freshness) *lineage {
+	if epoch == 0 {
+		epoch = o.env.stage.epoch
 	}
-	update(&h.stream, stream)
-	update(&h.epoch, cmp.Or(epoch, d.output.env.stage.epoch))
-	h.set |= hasLineage
+	l := o.lastLineage.Load()
+	if l == nil || l.epoch != epoch || l.freshness != freshness || l.stream != stream {
+		l = &lineage{stream, epoch, freshness}
+		o.lastLineage.Store(l)
+	}
+	return l
 }
 
 // SetCaptured sets the capture time. The default is the time of Send.
@@ -100,15 +106,15 @@ func (d Draft) Inherit(from Frame) {
 	parent.trace.Retain()
 	h.trace.Release()
 	h.inheritable = parent.inheritable
-	update(&h.lineage, parent.lineage)
-	if len(h.linked)+len(parent.linked) > 0 {
-		h.linked = append(h.linked[:0], parent.linked...)
-	}
-	h.set = hasSequence | hasCaptured | hasIngested | hasTrace | hasLineage
+
+	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
 	h.origin.Lost[LostLater] += from.via.edge.skippedUnrecorded()
 	h.side.reset()
 	if !parent.side.empty() {
 		h.ownSide().inherit(parent, d.format())
+	}
+	if linked := parent.linked(); len(linked) > 0 {
+		h.ownSide().linked = append(h.linked(), linked...)
 	}
 }
 
@@ -122,9 +128,11 @@ func (d Draft) Send(n int) error {
 		d.Discard()
 		return err
 	}
-	update(&h.format, &b.Format)
-	if h.set&hasLineage == 0 {
-		d.setLineage(h, "", 0)
+	h.format = &b.Format
+	if h.lineage == nil {
+		h.lineage = o.lineage("", 0, b.freshness)
+	} else if s.source != nil && h.freshness != b.freshness { // it has inherited from another pipeline
+		h.lineage = o.lineage(h.stream, h.epoch, b.freshness)
 	}
 	unnumbered := h.set&hasSequence == 0
 	if unnumbered && pool == nil {
@@ -138,14 +146,14 @@ func (d Draft) Send(n int) error {
 	if h.origin.Sent == 0 {
 		s.noteSend(h, b.hostTimed)
 	}
-	if len(h.links) > 0 {
+	if h.side != nil {
 		s.addLinks(h)
 	}
 	if s.source != nil && o.port.connected() {
-		h.source, h.origin.Source = s.ledger.send(n), s.node
 		s.readLosses(&h.origin.Lost)
-		update(&h.freshness, b.freshness)
-		truncate(&h.linked)
+		if h.source = s.ledger.send(n); h.side != nil {
+			h.side.linked = h.side.linked[:0]
+		}
 	}
 	f := Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h}
 	if pool != nil {

@@ -62,7 +62,7 @@ func (e *Env) DropFrame(f Frame, cause string) {
 // that the draft inherits from, and each linked frame, as [Env.DropFrame] does.
 func (d Draft) Drop(cause string) {
 	h := d.header()
-	d.output.env.stage.dropFrame(h, cause, 1+len(h.linked))
+	d.output.env.stage.dropFrame(h, cause, 1+len(h.linked()))
 	d.Discard()
 }
 
@@ -70,7 +70,7 @@ func (d Draft) Drop(cause string) {
 func (s *stage) dropFrame(h *header, cause string, n int) {
 	s.countDrops(cause, n)
 	h.source.drop(s, cause)
-	for _, f := range h.linked {
+	for _, f := range h.linked() {
 		f.drop(s, cause)
 	}
 	if h.trace != nil {

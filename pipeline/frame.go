@@ -25,56 +25,42 @@ const (
 
 // A header is the data that travels with a slot. The holder of the draft writes it, and after Send it is read-only.
 //
-// Another core reads each header, so every cache line that a frame writes has to be fetched twice. The fields that
-// change with each frame therefore come first, and the rest are written only if they differ from the slot's last frame.
+// Another core reads each header, and the cache misses show in the rate of small frames. So all that a plain frame
+// uses fits two cache lines.
 type header struct {
 	inheritable
-	_ [8]byte // to the end of the second cache line
-
-	lineage
 	format *Format
-	linked []sourceFrame       // the other source frames that it was made from; the array stays with the slot
-	side   *sideData           // nil until a frame in this slot has had some
-	links  []trace.SpanContext // from Link, until the draft has a trace of its own
+	side   *sideData // nil until a frame in this slot has had some
 
+	claimed  int64        // when the slot was claimed, if the frame is timed
 	ring     *outputRing  // the one that the slot is in
 	retained atomic.Int32 // see slots_held.go
-	_        [20]byte     // to the end of the fourth
+	_        [44]byte     // to the end of the third line
 }
 
-// A draft copies these two parts of a header from the frame that it is made from.
-type (
-	inheritable struct {
-		sequence uint64
-		captured int64
-		claimed  int64 // when the slot was claimed, if the frame is timed
-		flags    Flags
-		set      fields
-		weight   uint8 // how many frames it stands for in its source's times; 0 if it is not timed
-		ingested int64
-		origin   Origin
-		trace    *tracing.Trace // nil for most frames
-		source   sourceFrame    // the source frame that it is, or inherits from
-	}
-	lineage struct {
-		stream    string
-		epoch     uint64
-		freshness *Freshness // the source's
-	}
-)
-
-// update writes a field only if that changes it.
-func update[T comparable](field *T, value T) {
-	if *field != value {
-		*field = value
+// inheritable is the part of a header that a draft copies from the frame that it is made from.
+type inheritable struct {
+	*lineage // nil in a draft, until it is set or inherited
+	sequence uint64
+	captured int64
+	ingested int64
+	flags    Flags
+	set      fields
+	weight   uint8          // how many frames it stands for in its source's times; 0 if it is not timed
+	trace    *tracing.Trace // nil for most frames
+	source   sourceFrame    // the source frame that it is, or inherits from
+	origin   struct {       // the rest of its Origin
+		Sent int64
+		Skew ClockSkew
+		Lost Losses
 	}
 }
 
-// truncate is update for emptying a slice.
-func truncate[T any](slice *[]T) {
-	if len(*slice) > 0 {
-		*slice = (*slice)[:0]
-	}
+// A lineage holds what a long run of frames has in common. It is never changed.
+type lineage struct {
+	stream    string
+	epoch     uint64
+	freshness *Freshness // the source's
 }
 
 // An ID identifies a frame, even if its producer has been restarted and counts from 0 again. A frame that is made from
@@ -107,7 +93,6 @@ const (
 	hasCaptured
 	hasIngested
 	hasTrace
-	hasLineage
 )
 
 // stamp fills in the times that the source did not set. A capture time in the future, or over a minute ago, must come

@@ -30,21 +30,22 @@ func WithTraceRate(perSecond float64) Option { return func(p *Pipeline) { p.trac
 // after Inherit.
 func (d Draft) Link(from Frame) {
 	h, other := d.header(), from.live()
+	side := h.ownSide()
 	if other.source != h.source {
-		h.linked = append(h.linked, other.source)
+		side.linked = append(side.linked, other.source)
 	}
-	if other.source != h.source || !slices.Equal(h.linked, other.linked) {
-		h.linked = append(h.linked, other.linked...)
+	if other.source != h.source || !slices.Equal(side.linked, other.linked()) {
+		side.linked = append(side.linked, other.linked()...)
 	}
 	if other.trace != nil && h.trace != other.trace {
-		h.links = append(h.links, other.trace.Context())
+		side.links = append(side.links, other.trace.Context())
 	}
 }
 
 // addLinks is called when a draft is sent, because a source's frame has no trace before that.
 func (s *stage) addLinks(h *header) {
 	if h.trace != nil {
-		for _, to := range h.links {
+		for _, to := range h.side.links {
 			h.trace.Link(s.name, to)
 		}
 	}
@@ -64,9 +65,8 @@ func (p *Pipeline) startTracing() {
 	}
 }
 
-// noteClaim resets a new draft's times, and starts timing it if it is a source's and is sampled.
+// noteClaim starts to time a new draft, if it is a source's and is sampled.
 func (s *stage) noteClaim(h *header) {
-	h.ingested, h.origin, h.trace, h.weight = 0, Origin{}, nil, 0
 	if s.source == nil {
 		return
 	}
@@ -80,11 +80,10 @@ func (s *stage) noteClaim(h *header) {
 func (s *stage) noteSend(h *header, hostTimed bool) {
 	now := tracing.Now()
 	h.stamp(now, hostTimed)
-	asOf := now
+	asOf, claimed := now, now
 	if h.weight > 0 {
-		s.timer.add(time.Duration(now-h.claimed), uint32(h.weight), false)
-	} else {
-		h.claimed = now
+		claimed = h.claimed
+		s.timer.add(time.Duration(now-claimed), uint32(h.weight), false)
 	}
 	if h.weight == 0 && s.source != nil {
 		asOf -= int64(20 * time.Millisecond) // so that timed frames get the trace budget first
@@ -97,7 +96,7 @@ func (s *stage) noteSend(h *header, hostTimed bool) {
 	}
 	start := h.ingested
 	if start == now {
-		start = h.claimed // the span shows the source's work
+		start = claimed // the span shows the source's work
 	}
 	if h.trace = s.pipeline.recorder.Begin(start, 0); h.trace != nil {
 		h.trace.SetSequence(h.sequence)

@@ -17,7 +17,9 @@ type sourceFrame struct {
 // after the source, and is moved to a drop cause if any stage drops it. A stage on another branch may drop it before
 // it has been counted.
 type ledger struct {
-	hasMainPath bool // see chooseCountingEdges
+	source      *Node
+	hasMainPath bool     // see chooseCountingEdges
+	_           [64]byte // padding: every stage may read the fields above
 
 	sent atomic.Uint64
 	_    [64]byte // padding: the source writes sent, and the next stage writes the rest
@@ -31,8 +33,8 @@ type ledger struct {
 	droppedSet    indexSet
 }
 
-func newLedger() *ledger {
-	return &ledger{droppedEarly: map[uint64]bool{}, dropped: map[string]uint64{}}
+func newLedger(source *Node) *ledger {
+	return &ledger{source: source, droppedEarly: map[uint64]bool{}, dropped: map[string]uint64{}}
 }
 
 func (l *ledger) send(bytes int) sourceFrame { return sourceFrame{l, l.sent.Add(1) - 1, int64(bytes)} }

@@ -18,7 +18,7 @@ type Node struct {
 // From adds a source.
 func (p *Pipeline) From(source Source) *Node {
 	s := p.add(source, "source")
-	s.source, s.ledger = source, newLedger()
+	s.source, s.ledger = source, newLedger(s.node)
 	return s.node
 }
 

@@ -27,8 +27,14 @@ type Origin struct {
 
 // Origin returns where and when the frame entered this pipeline.
 func (f Frame) Origin() Origin {
-	origin := f.live().origin
-	origin.Lost[LostLater] += f.via.edge.skippedUnrecorded()
+	h := f.live()
+	origin := Origin{Sent: h.origin.Sent, Skew: h.origin.Skew, Lost: h.origin.Lost}
+	if h.source.ledger != nil {
+		origin.Source = h.source.ledger.source
+	}
+	if n := f.via.edge.skippedUnrecorded(); n > 0 {
+		origin.Lost[LostLater] += n
+	}
 	return origin
 }
 

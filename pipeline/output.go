@@ -79,13 +79,14 @@ func (in Input) Retain() (release func()) {
 
 // An Output is where a stage sends its frames. It is safe for concurrent use while the stage is open.
 type Output struct {
-	env      *Env
-	port     *port
-	ring     *outputRing // nil for a passthrough
-	recorded bool
-	binding  atomic.Pointer[binding]
-	closed   atomic.Bool
-	changing sync.Mutex // held to replace or release the binding
+	env         *Env
+	port        *port
+	ring        *outputRing // nil for a passthrough
+	recorded    bool
+	binding     atomic.Pointer[binding]
+	closed      atomic.Bool
+	lastLineage atomic.Pointer[lineage]
+	changing    sync.Mutex // held to replace or release the binding
 
 	neverWaits    bool        // see Node.Live
 	discontinuity atomic.Bool // a dropped frame had the Discontinuity flag, so the next one gets it

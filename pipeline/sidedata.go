@@ -23,6 +23,10 @@ type sideData struct {
 	items     []Item
 	itemBytes []byte // the items' part lengths and metadata
 	scratch   partLengths
+
+	// These stay in this process.
+	linked []sourceFrame       // the other source frames that it was made from
+	links  []trace.SpanContext // from Link, until the draft has a trace of its own
 }
 
 func (h *header) ownSide() *sideData {
@@ -32,6 +36,14 @@ func (h *header) ownSide() *sideData {
 	return h.side
 }
 
+func (h *header) linked() []sourceFrame {
+	if h.side == nil {
+		return nil
+	}
+	return h.side.linked
+}
+
+// empty reports whether there is nothing to carry to another process.
 func (s *sideData) empty() bool {
 	return s == nil || len(s.parts) == 0 && len(s.metadata) == 0 && len(s.items) == 0
 }
@@ -39,6 +51,7 @@ func (s *sideData) empty() bool {
 func (s *sideData) reset() {
 	if s != nil {
 		s.parts, s.metadata, s.items, s.itemBytes = s.parts[:0], s.metadata[:0], s.items[:0], s.itemBytes[:0]
+		s.linked, s.links = s.linked[:0], s.links[:0]
 	}
 }
 
