@@ -115,14 +115,17 @@ func benchmarkPartsAndMetadata(b *testing.B, memory gpu.Memory) {
 		{Name: "scores", Type: pipeline.Float32, Shape: []int{1024}},
 		{Name: "boxes", Type: pipeline.Float32, Shape: []int{256, 4}, VariableRows: true},
 	}}
-	for _, link := range []string{"local", "tcp"} {
-		b.Run(link, func(b *testing.B) {
+	for _, c := range []struct {
+		link  string
+		slots int
+	}{{"local", 16}, {"local", 256}, {"tcp", 16}} { // 16 is the default
+		b.Run(fmt.Sprint(c.link, "/", c.slots), func(b *testing.B) {
 			s := newSite(b)
 			rate := func(format pipeline.Format) float64 {
 				var first, last time.Time
 				var frames uint64
 				var enough atomic.Bool
-				_, consumer := s.subscribe("s", route{link, memory}.options(), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+				_, consumer := s.subscribe("s", route{c.link, memory}.options(stages.Slots(c.slots)), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 					if last, frames = time.Now(), f.Sequence()-warm; frames == 0 {
 						first = last
 					}
@@ -133,7 +136,7 @@ func benchmarkPartsAndMetadata(b *testing.B, memory gpu.Memory) {
 					return nil
 				}))
 				_, producer := s.publish("s", pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
-					out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: memory})
+					out, err := env.NewOutput(pipeline.OutputConfig{Format: format, Memory: memory, Slots: c.slots})
 					for err == nil && !enough.Load() {
 						var d pipeline.Draft
 						if d, err = out.Claim(ctx); err == nil && format.Parts == nil {

@@ -138,7 +138,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 		return net.ErrClosed
 	}
 	defer s.Exit()
-	limit, bytes := postEvery, 0
+	limit, bytes, first := postEvery, 0, 0
 	if s.copier.Stream != nil {
 		limit *= 512 // a GPU copies that much in about the time that it takes to wake the consumer
 	} else if workers := cap(s.pool.wake); workers > 0 {
@@ -146,26 +146,30 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	}
 	for i := range transfers {
 		t := &transfers[i]
-		t.EncodeRecord(s.queue.record(s.written))
 		if slot := s.ring.Slot(t.Slot, t.Data.Len()); s.copier.Stream != nil {
 			s.copier.Add(slot, t.Data)
 		} else {
+			s.writeRecord(t)
 			s.pool.add(slot.Bytes(), t.Data.Bytes())
 		}
-		s.written++
 		bytes += t.Data.Len() + len(t.SideData)
 		if bytes >= limit || i == len(transfers)-1 {
-			if err := s.finish(); err != nil {
+			if err := s.finish(transfers[first : i+1]); err != nil {
 				return err
 			}
-			bytes = 0
+			bytes, first = 0, i+1
 		}
 	}
 	return nil
 }
 
-// finish posts the transfers written so far: at once for host copies, and when the copies are done for GPU copies.
-func (s *sender) finish() error {
+func (s *sender) writeRecord(t *link.Transfer) {
+	t.EncodeRecord(s.queue.record(s.written))
+	s.written++
+}
+
+// finish posts a batch: at once for host copies, and when the copies are done for GPU copies.
+func (s *sender) finish(transfers []link.Transfer) error {
 	if s.copier.Stream == nil {
 		s.pool.flush()
 		return s.post(s.written)
@@ -173,6 +177,9 @@ func (s *sender) finish() error {
 	copied, err := s.copier.Flush()
 	if err != nil {
 		return err
+	}
+	for i := range transfers { // while the GPU copies
+		s.writeRecord(&transfers[i])
 	}
 	s.copier.Stream, s.spare = s.spare, s.copier.Stream
 	select {
