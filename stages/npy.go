@@ -50,7 +50,7 @@ func (n *npyWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		return nil, err
 	}
 	if change := layoutChange(n.format, in.Format); n.frames > 0 && change != "" {
-		return nil, fmt.Errorf("after %d frames %s, and a .npy file holds one layout: write the rest to another file, or use .npz", n.frames, change)
+		return nil, fmt.Errorf("after %d frames %s, and a .npy file holds one layout: %w, or use .npz", n.frames, change, stagekit.ErrNeedsAnotherFile)
 	}
 	n.format, n.array = in.Format, arrays[0]
 	n.file.setEntry(in.Format.Type, rowShape(in.Format))

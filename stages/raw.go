@@ -34,7 +34,7 @@ func (r *rawWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Han
 		return nil, err
 	}
 	if change := r.change(in.Format); r.frames > 0 && change != "" {
-		return nil, fmt.Errorf("after %d frames %s, and raw bytes would not show where: write the rest to another file, or use .npz", r.frames, change)
+		return nil, fmt.Errorf("after %d frames %s, and raw bytes would not show where: %w, or use .npz", r.frames, change, stagekit.ErrNeedsAnotherFile)
 	}
 	r.format = in.Format
 	return func(_ context.Context, f pipeline.Frame) error {

@@ -2,6 +2,7 @@ package codec
 
 import (
 	"fmt"
+	"math"
 
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -78,8 +79,7 @@ func (p *Params) setAspect(index, num, den int) {
 	if index < len(aspects) {
 		p.AspectNum, p.AspectDen = aspects[index][0], aspects[index][1]
 	} else if index == extendedAspect && num > 0 && den > 0 {
-		divisor := int(gcd(int64(num), int64(den)))
-		p.AspectNum, p.AspectDen = num/divisor, den/divisor
+		p.AspectNum, p.AspectDen = LowestTerms(int64(num), int64(den))
 	}
 }
 
@@ -88,16 +88,21 @@ func rateOf(num, den int64) pipeline.Rate {
 	if num < 1 || den < 1 || num > maxStatedRate*den || den > 1000*num {
 		return pipeline.Rate{}
 	}
-	divisor := gcd(num, den)
-	if num, den = num/divisor, den/divisor; max(num, den) >= 1<<31 {
-		return pipeline.Rate{}
-	}
-	return pipeline.Rate{Num: int(num), Den: int(den)}
+	n, d := LowestTerms(num, den)
+	return pipeline.Rate{Num: n, Den: d}
 }
 
-func gcd(a, b int64) int64 {
-	for b != 0 {
-		a, b = b, a%b
+// LowestTerms reduces a fraction. It returns zeros unless both terms are positive, and then fit in 31 bits.
+func LowestTerms(num, den int64) (int, int) {
+	if num < 1 || den < 1 {
+		return 0, 0
 	}
-	return a
+	divisor := num
+	for rest := den; rest != 0; { // Euclid's algorithm: math/big would allocate for each key frame
+		divisor, rest = rest, divisor%rest
+	}
+	if num, den = num/divisor, den/divisor; max(num, den) > math.MaxInt32 {
+		return 0, 0
+	}
+	return int(num), int(den)
 }

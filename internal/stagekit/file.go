@@ -77,6 +77,10 @@ func EverySecond(env *pipeline.Env, f func() error) {
 	OnTick(env, time.Tick(time.Second), func(context.Context) error { return f() })
 }
 
+// ErrNeedsAnotherFile is wrapped by a sink that refuses a new format because of the frames that it has already written.
+// Its file is then whole, and nothing more will be written to it.
+var ErrNeedsAnotherFile = errors.New("write the rest to another file")
+
 // OnFinalClose calls f when the stage closes, unless it is to be reopened for a new format. It also runs after a failure.
 func OnFinalClose(env *pipeline.Env, f func() error) {
 	reopening := false

@@ -6,6 +6,7 @@ import (
 	"crypto/sha512"
 	"encoding/hex"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"hash"
 	"io"
@@ -51,7 +52,8 @@ type sigmfWriter struct {
 func (*sigmfWriter) Name() string { return "write-sigmf" }
 
 func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-	stagekit.OnFinalClose(env, w.finish)
+	finish := sync.OnceValue(w.finish)
+	stagekit.OnFinalClose(env, finish)
 	env.KeepAll()
 	w.env = env
 	s, err := newInputStream(env)
@@ -63,7 +65,9 @@ func (w *sigmfWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.H
 	} else {
 		err = w.resume(s)
 	}
-	if err != nil {
+	if errors.Is(err, stagekit.ErrNeedsAnotherFile) {
+		return nil, cmp.Or(finish(), err)
+	} else if err != nil {
 		return nil, err
 	}
 	stagekit.EverySecond(env, w.refresh)
@@ -86,8 +90,8 @@ func (w *sigmfWriter) resolvePaths() (err error) {
 // resume continues the recording after a change of format.
 func (w *sigmfWriter) resume(s *inputStream) error {
 	if f := w.first; f.Type != s.Type || f.Pairs != s.Pairs || f.Channels != s.Channels || f.SampleRate != s.SampleRate {
-		return fmt.Errorf("after %d samples the stream changed from %s to %s, and a SigMF recording holds one kind of sample: write the rest to another file",
-			w.index.samples, f.sampleFormat(), s.sampleFormat())
+		return fmt.Errorf("after %d samples the stream changed from %s to %s, and a SigMF recording holds one kind of sample: %w",
+			w.index.samples, f.sampleFormat(), s.sampleFormat(), stagekit.ErrNeedsAnotherFile)
 	}
 	if time.Since(w.saved) >= time.Second { // the stage may reopen too often for its timer to fire
 		if err := w.refresh(); err != nil {

@@ -237,26 +237,12 @@ func TestTheWriterRefusesWhatItCannotHold(t *testing.T) {
 	}
 }
 
-// A smallDisk is a file with room for only so many bytes.
-type smallDisk struct {
-	*os.File
-	room int
-}
-
-func (d *smallDisk) Write(p []byte) (int, error) {
-	n, err := d.File.Write(p[:min(len(p), d.room)])
-	if d.room -= n; n < len(p) {
-		err = syscall.ENOSPC
-	}
-	return n, err
-}
-
 func TestAFullDiskLeavesWholeFrames(t *testing.T) {
 	for _, width := range []int{10, singleWriteBytes} {
 		header, frame := fmt.Sprintf("YUV4MPEG2 W%d H1 Cmono\n", width), "FRAME\n"+strings.Repeat("y", width)
 		for _, extra := range []int{0, 3, 6, 9} {
 			path := filepath.Join(t.TempDir(), "out.y4m")
-			disk := &smallDisk{testenv.Must(os.Create(path)), len(header) + len(frame) + extra}
+			disk := &testenv.SmallDisk{File: testenv.Must(os.Create(path)), Room: len(header) + len(frame) + extra}
 			err := pipelinetest.Into(t.Context(), ReadY4M(strings.NewReader(header+frame+frame)), WriteY4M(disk))
 			disk.Close()
 			if got := testenv.Must(os.ReadFile(path)); !errors.Is(err, syscall.ENOSPC) || string(got) != header+frame {

@@ -82,8 +82,8 @@ func (y *y4mWriter) setLayout(l Layout) error {
 	if y.frames == 0 {
 		y.layout, y.header = l, header+"\n"
 	} else if l != y.layout {
-		return fmt.Errorf("after %d frames the video changed from %q to %q, and a Y4M file holds one format: write the rest to another file",
-			y.frames, y.layout.canonicalHeader(), l.canonicalHeader())
+		return fmt.Errorf("after %d frames the video changed from %q to %q, and a Y4M file holds one format: %w",
+			y.frames, y.layout.canonicalHeader(), l.canonicalHeader(), stagekit.ErrNeedsAnotherFile)
 	}
 	return nil
 }

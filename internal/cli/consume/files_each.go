@@ -13,7 +13,6 @@ import (
 
 	"github.com/penstock-go/penstock/internal/cli/command"
 	"github.com/penstock-go/penstock/internal/cli/endpoint"
-	"github.com/penstock-go/penstock/internal/codec/mp4"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/internal/stagekit/outfile"
 	"github.com/penstock-go/penstock/internal/stream/control"
@@ -147,7 +146,7 @@ func (s *streamFiles) sinkFor(stream string) pipeline.Sink {
 	return stagekit.Sink("output", func(env *pipeline.Env) (pipeline.Handler, error) {
 		stagekit.OnFinalClose(env, finish)
 		write, err := open(env)
-		if errors.Is(err, mp4.ErrOneCodec) { // to fail would lose the key frame that brings the change, and so its GOP
+		if errors.Is(err, stagekit.ErrNeedsAnotherFile) { // to fail would lose the frames that are in the ring
 			if err = finish(); err == nil {
 				write, err = open(env)
 			}

@@ -110,9 +110,8 @@ func (d *Description) parseColours(inside box) {
 		}
 	}
 	if pasp := inside.find("pasp"); len(pasp) >= 8 {
-		num, den := int64(be.Uint32(pasp)), int64(be.Uint32(pasp[4:]))
-		if divisor := gcd(num, den); min(num, den) > 0 && max(num, den)/divisor <= 0xffff {
-			d.Stated.AspectNum, d.Stated.AspectDen = int(num/divisor), int(den/divisor)
+		if num, den := codec.LowestTerms(int64(be.Uint32(pasp)), int64(be.Uint32(pasp[4:]))); num > 0 && max(num, den) <= 0xffff {
+			d.Stated.AspectNum, d.Stated.AspectDen = num, den
 		}
 	}
 }

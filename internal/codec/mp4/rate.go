@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/penstock-go/penstock/internal/codec"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -50,16 +51,6 @@ func (r *rateMeter) rate(timescale uint32) pipeline.Rate {
 	if ticks%n != 0 { // the intervals vary
 		num, den = (1000*num+den/2)/den, 1000
 	}
-	divisor := gcd(num, den)
-	if num, den = num/divisor, den/divisor; num == 0 || max(num, den) > math.MaxInt32 {
-		return pipeline.Rate{}
-	}
-	return pipeline.Rate{Num: int(num), Den: int(den)}
-}
-
-func gcd(a, b int64) int64 {
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return a
+	frames, seconds := codec.LowestTerms(num, den)
+	return pipeline.Rate{Num: frames, Den: seconds}
 }

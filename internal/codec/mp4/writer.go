@@ -2,11 +2,11 @@ package mp4
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"time"
 
 	"github.com/penstock-go/penstock/internal/codec"
+	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 // A fragment ends at a key frame, or when it holds this much.
@@ -61,17 +61,14 @@ type Writer struct {
 // NewWriter returns a writer that gives each whole fragment to one call of write.
 func NewWriter(write func([]byte) error) *Writer { return &Writer{write: write} }
 
-// ErrOneCodec says that the codec has changed. The file is then whole, and nothing more will be written to it.
-var ErrOneCodec = errors.New("an MP4 file holds one codec")
-
 // SetParams describes the frames from now on.
 func (w *Writer) SetParams(p codec.Params) error {
 	if w.fragments > 0 && p.Codec != w.params.Codec {
 		if err := w.Flush(); err != nil {
 			return err
 		}
-		return fmt.Errorf("after %d frames the video changed from %s to %s, and %w: write the rest to another file",
-			w.written, w.params.Codec, p.Codec, ErrOneCodec)
+		return fmt.Errorf("after %d frames the video changed from %s to %s, and an MP4 file holds one codec: %w",
+			w.written, w.params.Codec, p.Codec, stagekit.ErrNeedsAnotherFile)
 	}
 	if w.stated = p; w.fragments == 0 {
 		w.params = p

@@ -319,26 +319,13 @@ func TestWhatAFileCannotHold(t *testing.T) {
 	}
 }
 
-type smallDisk struct {
-	*os.File
-	room int
-}
-
-func (d *smallDisk) Write(p []byte) (int, error) {
-	n, err := d.File.Write(p[:min(len(p), d.room)])
-	if d.room -= n; n < len(p) {
-		err = syscall.ENOSPC
-	}
-	return n, err
-}
-
 func TestAFullDiskLeavesWholeFragments(t *testing.T) {
 	t.Parallel()
 	clip := read(t, encode(t, x264+" -f mp4")).part()
 	whole, _ := write(t, clip)
 	path := filepath.Join(t.TempDir(), "out.mp4")
 	synctest.Test(t, func(t *testing.T) {
-		disk := &smallDisk{testenv.Must(os.Create(path)), len(whole) / 2}
+		disk := &testenv.SmallDisk{File: testenv.Must(os.Create(path)), Room: len(whole) / 2}
 		defer disk.Close()
 		err := runPipeline(t, sourceOf(clip), video.WriteMP4(disk)).err
 		if wantError(t, err, "after 12 whole frames"); !errors.Is(err, syscall.ENOSPC) {

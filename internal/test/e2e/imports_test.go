@@ -41,7 +41,7 @@ var allowedImports = []struct{ packages, mayImport string }{
 	// It reaches flow, control and the links only through internal/stream.
 	{"stages", lowest + "gpu gpuring pipeline internal/stagekit/... internal/config internal/stream internal/stream/status internal/stream/results " +
 		"internal/stream/natsclient internal/driver/nvrtc"},
-	{"internal/codec/mp4", "pipeline internal/codec"},
+	{"internal/codec/mp4", "pipeline internal/codec internal/stagekit"},
 	{"internal/codec", lowest + "gpu pipeline internal/stagekit"},
 	{"internal/stagekit/...", lowest + "gpu pipeline internal/stagekit/..."},
 	{"internal/packet/...", lowest + "internal/packet/..."},

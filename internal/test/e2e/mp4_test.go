@@ -131,6 +131,26 @@ func TestAFollowerWithNothingButFailuresEnds(t *testing.T) {
 	f.shell("exec consumer 'cam.*' --follow --process spectrum --duration 10ms --memory host").Exits(1, "no stream gave a frame, and cam.a failed")
 }
 
+func TestAChangeOfSizeStartsTheNextFileAtOnce(t *testing.T) {
+	t.Parallel()
+	testenv.Tool(t, "ffmpeg")
+	f := newFolder(t, proctest.NATS(t), `for size in 96x64 64x48; do ffmpeg -v error -f lavfi -i testsrc2=s=$size:d=0.4 -c:v libx264 -pix_fmt yuv420p $size.ts; done
+		cat 96x64.ts 64x48.ts >all.ts`)
+	f.shell("exec producer cam.a all.ts --wait 2")
+	raw := f.shell("exec consumer 'cam.*' '*.raw' --process decode --memory host")
+	f.shell("exec consumer 'cam.*' '*.y4m' --memory host").Exits(0, "none dropped")
+	raw.Exits(0, "none dropped")
+	for name, original := range map[string]string{"a": "96x64.ts", "a~2": "64x48.ts"} {
+		_, want := f.shownPictures(original)
+		if _, got := f.shownPictures(name + ".y4m"); len(want) != 10 || !slices.Equal(got, want) {
+			t.Errorf("%s.y4m has %d pictures of %d", name, len(got), len(want))
+		}
+	}
+	if files := f.contents(); len(files["a.raw"]) != 10*96*64*3/2 || len(files["a~2.raw"]) != 10*64*48*3/2 {
+		t.Errorf("the raw files have %d and %d bytes", len(files["a.raw"]), len(files["a~2.raw"]))
+	}
+}
+
 func TestAChangeOfCodecStartsTheNextFileAtOnce(t *testing.T) {
 	t.Parallel()
 	testenv.Tool(t, "ffmpeg")
