@@ -2,6 +2,7 @@ package rdma
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -31,6 +32,12 @@ type ConnConfig struct {
 	GID GID
 	// TrafficClass is the IP header's traffic class, DSCP × 4 + ECN. It must select the network's lossless queue.
 	TrafficClass uint8
+	// ServiceLevel selects the virtual lane on InfiniBand, from 0 to 15. On Ethernet it is from 0 to 7, and some NICs take the
+	// packets' priority from it, and not from TrafficClass.
+	ServiceLevel uint8
+	// PKey selects an InfiniBand partition. Its top bit is ignored. The default is the first partition of which the port is a
+	// full member, or else the first of which it is a limited one.
+	PKey PKey
 	// Timeout is roughly how long a request waits for an unresponsive peer, over seven tries, before it fails with
 	// [RetryExceeded]. It is rounded up, by less than a factor of two. The default is 1.8 s. A side that only receives never
 	// learns that its peer has gone.
@@ -48,12 +55,16 @@ const (
 	retries = 6
 	// rnrTimer is the code for 82 ms, the pause before each retry when no receive is posted.
 	rnrTimer = 26
+	// resolveTries is how many times Connect has the kernel look for the peer's Ethernet address. Linux gives up after one
+	// second, which is just when it repeats its ARP request, so one lost packet fails a try. It sends three requests.
+	resolveTries = 3
 )
 
 // An Endpoint is what a peer needs in order to connect to this end. Treat it as opaque.
 type Endpoint struct {
 	GID        GID    `json:"gid"`
 	LID        uint16 `json:"lid,omitempty"`
+	PKey       PKey   `json:"pkey,omitempty"`
 	QPN        uint32 `json:"qpn"`
 	PSN        uint32 `json:"psn"`
 	MTU        int    `json:"mtu"`
@@ -118,13 +129,18 @@ func (d *Domain) NewConn(config ConnConfig) (*Conn, error) {
 		if err := config.applyDefaults(info); err != nil {
 			return nil, err
 		}
+		table := pkeyTable{d.port.nic.device, d.port.number, attr}
+		pkeyIndex, pkey := table.find(config.PKey)
+		if pkey == 0 {
+			return nil, table.missing(info.Name(), config.PKey)
+		}
 		c := &Conn{domain: d, config: config, needsGRH: attr.GRHRequired}
-		if err := c.create(); err != nil {
+		if err := c.create(pkeyIndex); err != nil {
 			return nil, errors.Join(err, c.destroy())
 		}
 		c.local = Endpoint{GID: config.GID, QPN: c.qp.Num(), PSN: rand.Uint32N(1 << 24), MTU: info.MTU, MaxMessage: info.MaxMessage}
 		if !attr.Ethernet {
-			c.local.LID = attr.LID
+			c.local.LID, c.local.PKey = attr.LID, pkey
 		}
 		c.send.entries = make([]sendEntry, config.SendDepth)
 		c.wait.init(config, info.Emulated)
@@ -149,13 +165,15 @@ func (c *ConnConfig) applyDefaults(port PortInfo) error {
 		return fmt.Errorf("rdma: MaxCopy %d and MaxReceive %d must be from 0 to %d", c.MaxCopy, c.MaxReceive, maxCopyLimit)
 	case c.Timeout < 0:
 		return fmt.Errorf("rdma: the timeout %v is negative", c.Timeout)
+	case c.ServiceLevel > 15 || c.ServiceLevel > 7 && port.LinkLayer == "Ethernet":
+		return fmt.Errorf("rdma: port %s has no service level %d: InfiniBand has 0 to 15, and Ethernet 0 to 7", port.Name(), c.ServiceLevel)
 	case !slices.Contains(port.GIDs, c.GID):
 		return fmt.Errorf("rdma: port %s has no %v; %s", port.Name(), c.GID, port.listGIDs())
 	}
 	return nil
 }
 
-func (c *Conn) create() (err error) {
+func (c *Conn) create(pkeyIndex int) (err error) {
 	port, config := c.domain.port, &c.config
 	if bytes := config.SendDepth*config.MaxCopy + config.RecvDepth*config.MaxReceive; bytes > 0 {
 		if c.cells, err = hostmem.Map(bytes); err != nil {
@@ -184,15 +202,21 @@ func (c *Conn) create() (err error) {
 		return wrapPinning("create a queue pair on "+port.Name(), err)
 	}
 	return wrap("initialize a queue pair on "+port.Name(),
-		c.qp.Modify(&verbs.QPAttr{State: verbs.StateInit, Port: port.number, Access: verbs.RemoteWrite}))
+		c.qp.Modify(&verbs.QPAttr{State: verbs.StateInit, Port: port.number, PKeyIndex: pkeyIndex, Access: verbs.RemoteWrite}))
 }
 
 // Endpoint returns this end's address, for the peer's [Conn.Connect].
 func (c *Conn) Endpoint() Endpoint { return c.local }
 
-// Connect connects this end to the peer. Call it once. It sends no packet, so only the first completion proves that the peer is
-// reachable. Neither end may send until both have connected.
-func (c *Conn) Connect(peer Endpoint) error {
+// Connect connects this end to the peer. Call it once. It sends the peer no RDMA packet, so only the first completion proves
+// that the peer is reachable. Neither end may send until both have connected.
+//
+// On Ethernet the kernel looks for the peer's address by ARP. If no reply comes, Connect fails after three tries of one second.
+func (c *Conn) Connect(peer Endpoint) error { return c.ConnectContext(context.Background(), peer) }
+
+// ConnectContext is like [Conn.Connect], but makes no try after ctx has ended, and no second try that would pass its deadline.
+// The kernel cannot be interrupted during a try.
+func (c *Conn) ConnectContext(ctx context.Context, peer Endpoint) error {
 	peer.GID.Addr = peer.GID.Addr.Unmap().WithZone("")
 	op := fmt.Sprintf("connect %s, %v, to %s", c.domain.port.Name(), c.local.GID, peer.GID.Addr)
 	if err := c.local.checkPeer(peer); err != nil {
@@ -206,16 +230,19 @@ func (c *Conn) Connect(peer Endpoint) error {
 	if c.send.connected {
 		return wrap(op, errors.New("this end is already connected"))
 	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
 
 	ours, theirs := c.local.GID.Addr.As16(), peer.GID.Addr.As16()
 	attr := verbs.QPAttr{
 		State: verbs.StateRTR, Port: c.domain.port.number, MTU: min(c.local.MTU, peer.MTU),
 		DestQPN: peer.QPN, RecvPSN: peer.PSN, DestLID: peer.LID, MinRNRTimer: rnrTimer,
 		Global:  c.local.GID.Type != InfiniBand || c.needsGRH || [8]byte(ours[:]) != [8]byte(theirs[:]),
-		DestGID: theirs, GIDIndex: c.local.GID.Index, TrafficClass: c.config.TrafficClass,
+		DestGID: theirs, GIDIndex: c.local.GID.Index, TrafficClass: c.config.TrafficClass, ServiceLevel: c.config.ServiceLevel,
 		SendPSN: c.local.PSN, Timeout: timeoutCode(c.config.Timeout), RetryCount: retries, RNRRetry: retries,
 	}
-	err := c.qp.Modify(&attr)
+	err := c.resolve(ctx, &attr)
 	if err == nil {
 		attr.State = verbs.StateRTS
 		err = c.qp.Modify(&attr)
@@ -224,7 +251,10 @@ func (c *Conn) Connect(peer Endpoint) error {
 	case err == nil:
 		c.send.connected, c.send.maxMessage = true, int(min(c.local.MaxMessage, peer.MaxMessage, 1<<30))
 		return nil
-	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH):
+	case errors.Is(err, syscall.ETIMEDOUT):
+		err = fmt.Errorf("%w: neither the peer nor a router answered ARP on %s; check that ping works between the two addresses",
+			err, cmp.Or(c.local.GID.Netdev, "this port"))
+	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH):
 		err = fmt.Errorf("%w: the kernel has no route to the peer from %s; check that ping works between the two addresses",
 			err, cmp.Or(c.local.GID.Netdev, "this port"))
 	case errors.Is(err, syscall.EINVAL), errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.ENODATA):
@@ -232,6 +262,19 @@ func (c *Conn) Connect(peer Endpoint) error {
 	}
 	c.fail(wrap(op, err))
 	return c.usable()
+}
+
+// resolve takes the queue pair to RTR, the step in which the kernel looks for the peer. A try that fails changes nothing.
+func (c *Conn) resolve(ctx context.Context, attr *verbs.QPAttr) error {
+	deadline, limited := ctx.Deadline()
+	for try := 1; ; try++ {
+		start := time.Now()
+		err := c.qp.Modify(attr)
+		if !errors.Is(err, syscall.ETIMEDOUT) || try == resolveTries || c.closed.Load() || ctx.Err() != nil ||
+			limited && time.Until(deadline) < time.Since(start) {
+			return err
+		}
+	}
 }
 
 // checkPeer validates a peer's endpoint, which is untrusted.
@@ -243,6 +286,10 @@ func (e Endpoint) checkPeer(peer Endpoint) error {
 		return fmt.Errorf("the peer's GID (%.20q) has another type, IP version or scope than this end's; set ConnConfig.GID to one that matches it (see GID.Matches)", peer.GID.Type)
 	case e.GID.Type == InfiniBand && peer.LID == 0:
 		return errors.New("the peer's endpoint has no LID; check that a subnet manager is running")
+	case e.GID.Type == InfiniBand && e.PKey.partition() != peer.PKey.partition():
+		return fmt.Errorf("this end has partition key %v and the peer has %v; set the same partition key on both", e.PKey, peer.PKey)
+	case e.GID.Type == InfiniBand && !e.PKey.Reaches(peer.PKey):
+		return fmt.Errorf("both ends are limited members of partition %v; make one a full member in the subnet manager, or set another partition key", e.PKey)
 	case peer.QPN < 2 || peer.QPN >= 1<<24 || peer.PSN >= 1<<24:
 		return fmt.Errorf("the peer's queue pair number %d or sequence number %d is out of range", peer.QPN, peer.PSN)
 	case peer.MTU < 256 || peer.MTU > 4096 || peer.MTU&(peer.MTU-1) != 0 || peer.MaxMessage < maxCopyLimit:

@@ -26,6 +26,7 @@ type PortInfo struct {
 	Netdev     string // the network interface of the best GID, on Ethernet
 	Emulated   bool   // the NIC is Soft-RoCE, which the kernel emulates
 	GIDs       []GID  // the addresses in use, best first
+	PKey       PKey   // the default for [ConnConfig.PKey]; 0 if the port is in no partition
 }
 
 // Name returns the port's name for [Open], such as "mlx5_0:1".
@@ -108,6 +109,7 @@ func describe(device verbs.Device, nic verbs.DeviceAttr, name string, number int
 	}
 	info.State = cmp.Or(portStates[attr.State], "unknown")
 	info.MTU, info.MaxMessage, info.GIDs = attr.MTU, attr.MaxMessage, rankGIDs(table)
+	_, info.PKey = pkeyTable{device, number, attr}.find(0)
 	if attr.Ethernet {
 		info.LinkLayer = "Ethernet"
 	}

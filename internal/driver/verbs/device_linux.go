@@ -148,7 +148,14 @@ func (d *device) Port(port int) (PortAttr, error) {
 		MaxMessage:  int64(a.max_msg_sz),
 		LID:         uint16(a.lid),
 		GRHRequired: a.flags&C.PV_QPF_GRH_REQUIRED != 0,
+		PKeys:       int(a.pkey_tbl_len),
 	}, nil
+}
+
+func (d *device) PKey(port, index int) (uint16, error) {
+	var key C.uint16_t
+	err := check(C.pv_query_pkey(d.context, C.uint8_t(port), C.int(index), &key))
+	return uint16(key), err
 }
 
 func (d *device) GIDs(port int) ([]GID, error) {

@@ -131,6 +131,7 @@ func (q *queuePair) Modify(to *QPAttr) error {
 	case StateInit:
 		mask |= C.PV_QP_PKEY_INDEX | C.PV_QP_PORT | C.PV_QP_ACCESS_FLAGS
 		attr.port_num = C.uint8_t(to.Port)
+		attr.pkey_index = C.uint16_t(to.PKeyIndex)
 		attr.qp_access_flags = C.uint32_t(to.Access)
 	case StateRTR:
 		mask |= C.PV_QP_AV | C.PV_QP_PATH_MTU | C.PV_QP_DEST_QPN | C.PV_QP_RQ_PSN |
@@ -143,6 +144,7 @@ func (q *queuePair) Modify(to *QPAttr) error {
 		path := &attr.ah_attr
 		path.port_num = C.uint8_t(to.Port)
 		path.dlid = C.uint16_t(to.DestLID)
+		path.sl = C.uint8_t(to.ServiceLevel)
 		if to.Global {
 			path.is_global = 1
 			*(*[16]byte)(unsafe.Pointer(&path.dgid)) = to.DestGID

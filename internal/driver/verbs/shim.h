@@ -40,6 +40,7 @@ struct pv_context *pv_open_device(struct pv_device *device);
 int pv_close_device(struct pv_context *context);
 int pv_query_device(struct pv_context *context, struct pv_device_attr *attr);
 int pv_query_port(struct pv_context *context, uint8_t port, struct pv_port_attr *attr);
+int pv_query_pkey(struct pv_context *context, uint8_t port, int index, uint16_t *key);
 // Returns the number of entries, or a negative errno.
 long pv_query_gid_table(struct pv_context *context, struct pv_gid_entry *entries, size_t n);
 // Takes and acknowledges one event. about is the queue pair's number or the completion queue's address, if the event has one.

@@ -14,6 +14,7 @@
 	X(ibv_close_device, "1.1", 1, int, struct pv_context *) \
 	X(ibv_query_device, "1.1", 1, int, struct pv_context *, struct pv_device_attr *) \
 	X(ibv_query_port, "1.1", 1, int, struct pv_context *, uint8_t, struct pv_port_attr *) \
+	X(ibv_query_pkey, "1.1", 1, int, struct pv_context *, uint8_t, int, uint16_t *) \
 	X(_ibv_query_gid_table, "1.11", 0, long, struct pv_context *, struct pv_gid_entry *, size_t, uint32_t, size_t) \
 	X(ibv_get_async_event, "1.1", 1, int, struct pv_context *, struct pv_async_event *) \
 	X(ibv_ack_async_event, "1.1", 1, void, struct pv_async_event *) \
@@ -59,6 +60,12 @@ int pv_query_device(struct pv_context *context, struct pv_device_attr *attr) {
 
 int pv_query_port(struct pv_context *context, uint8_t port, struct pv_port_attr *attr) {
 	return as_errno(lib.ibv_query_port(context, port, attr));
+}
+
+int pv_query_pkey(struct pv_context *context, uint8_t port, int index, uint16_t *key) {
+	int result = as_errno(lib.ibv_query_pkey(context, port, index, key));
+	*key = ntohs(*key);
+	return result;
 }
 
 long pv_query_gid_table(struct pv_context *context, struct pv_gid_entry *entries, size_t n) {

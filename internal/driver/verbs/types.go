@@ -21,6 +21,7 @@ type PortAttr struct {
 	MaxMessage  int64
 	LID         uint16
 	GRHRequired bool
+	PKeys       int // the length of its table of partition keys
 }
 
 // PortState is enum ibv_port_state.
@@ -84,8 +85,9 @@ type QPAttr struct {
 	State QPState
 
 	// For StateInit.
-	Port   int
-	Access Access
+	Port      int
+	PKeyIndex int
+	Access    Access
 
 	// For StateRTR, which also uses Port.
 	MTU          int // in bytes
@@ -96,6 +98,7 @@ type QPAttr struct {
 	DestGID      [16]byte
 	GIDIndex     int
 	TrafficClass uint8
+	ServiceLevel uint8
 	MinRNRTimer  uint8
 
 	// For StateRTS.

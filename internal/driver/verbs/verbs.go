@@ -31,6 +31,8 @@ type Device interface {
 	Port(port int) (PortAttr, error)
 	// GIDs returns the entries in use, by ascending index.
 	GIDs(port int) ([]GID, error)
+	// PKey returns one entry of a port's table of partition keys, in host byte order.
+	PKey(port, index int) (uint16, error)
 	AllocPD() (PD, error)
 	// CreateCQ makes a completion queue. All of a device's queues share one completion channel, and its reader.
 	CreateCQ(entries int) (CQ, error)

@@ -38,7 +38,27 @@ func (d *device) Port(number int) (verbs.PortAttr, error) {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
 	p, err := d.port(number)
-	return p.Attr, err
+	attr := p.Attr
+	attr.PKeys = max(len(p.PKeys), 128)
+	return attr, err
+}
+
+func (d *device) PKey(number, index int) (uint16, error) {
+	d.f.mu.Lock()
+	defer d.f.mu.Unlock()
+	d.f.counts.PKeyReads++
+	p, err := d.port(number)
+	return p.pkey(index), err
+}
+
+func (p *Port) pkey(index int) uint16 {
+	switch {
+	case p.PKeys == nil && index == 0:
+		return 0xffff
+	case index < len(p.PKeys):
+		return p.PKeys[index]
+	}
+	return 0
 }
 
 func (d *device) GIDs(number int) ([]verbs.GID, error) {

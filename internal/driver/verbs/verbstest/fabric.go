@@ -25,6 +25,8 @@ type Fabric struct {
 	NICs []*NIC
 	// RetryTimeout is how long a request is retried while it finds no peer or no posted receive.
 	RetryTimeout time.Duration
+	// ARPTimeout is how long Modify blocks when an ARP reply is lost. In Linux it is 1 s.
+	ARPTimeout time.Duration
 	// HoldWrites blocks RDMA writes, and the requests queued behind them.
 	HoldWrites bool
 
@@ -48,6 +50,7 @@ type Counts struct {
 	Inlined   int
 	Relaxed   int // registrations with relaxed ordering
 	Flushes   int // GPUDirect flushes
+	PKeyReads int
 }
 
 // Live counts open objects.
@@ -100,6 +103,10 @@ const (
 type Port struct {
 	Attr verbs.PortAttr
 	GIDs []verbs.GID
+	// PKeys is the start of the table of partition keys. If it is nil, the port is a full member of the default partition.
+	PKeys []uint16
+	// LostARPs is how many more of this port's steps to RTR fail with ETIMEDOUT, as they do when no ARP reply comes.
+	LostARPs int
 	// Ports reach each other if they are in the same Network, and by link-local addresses or
 	// RoCE v1 only if they are in the same Segment too.
 	Network, Segment int

@@ -88,7 +88,7 @@ func (qp *queuePair) Modify(to *verbs.QPAttr) error {
 		if err != nil {
 			return err
 		}
-		qp.port, qp.attr.Port, qp.attr.Access = port, to.Port, to.Access
+		qp.port, qp.attr.Port, qp.attr.PKeyIndex, qp.attr.Access = port, to.Port, to.PKeyIndex, to.Access
 
 	case to.State == verbs.StateRTR:
 		i := slices.IndexFunc(qp.port.GIDs, func(g verbs.GID) bool { return g.Index == to.GIDIndex })
@@ -99,16 +99,23 @@ func (qp *queuePair) Modify(to *verbs.QPAttr) error {
 			return f.misused(syscall.EINVAL, "an InfiniBand path without a LID")
 		case to.Port != qp.attr.Port, to.MTU > qp.port.Attr.MTU, !slices.Contains([]int{256, 512, 1024, 2048, 4096}, to.MTU):
 			return f.misused(syscall.EINVAL, "a path through port %d with an MTU of %d", to.Port, to.MTU)
-		case to.DestQPN >= 1<<24 || to.RecvPSN >= 1<<24 || to.MinRNRTimer > 31:
+		case to.DestQPN >= 1<<24 || to.RecvPSN >= 1<<24 || to.MinRNRTimer > 31 || to.ServiceLevel > 15 || qp.port.Attr.Ethernet && to.ServiceLevel > 7:
 			return f.misused(syscall.EINVAL, "a number does not fit its field: %+v", *to)
 		case to.Global && i < 0:
 			return syscall.EINVAL
+		case qp.port.Attr.Ethernet && qp.port.LostARPs > 0:
+			qp.port.LostARPs--
+			wait := f.ARPTimeout
+			f.mu.Unlock()
+			time.Sleep(wait)
+			f.mu.Lock()
+			return syscall.ETIMEDOUT
 		case to.Global:
 			qp.gid = qp.port.GIDs[i]
 		}
-		access := qp.attr.Access
+		initial := qp.attr
 		qp.attr = *to
-		qp.attr.Access = access
+		qp.attr.Access, qp.attr.PKeyIndex = initial.Access, initial.PKeyIndex
 
 	case to.Timeout == 0 || to.Timeout > 31 || to.RetryCount > 6 || to.RNRRetry > 6:
 		return f.misused(syscall.EINVAL, "a queue pair would retry for ever: %+v", *to)
@@ -282,6 +289,10 @@ func (qp *queuePair) reaches(peer *queuePair) bool {
 	}
 	a, b := qp.port, peer.port
 	if a.Cut || a.Attr.State != verbs.PortActive || a.Network != b.Network || a.Attr.Ethernet != b.Attr.Ethernet {
+		return false
+	}
+	// A port drops a packet from another partition, and one that passes between two limited members.
+	if x, y := a.pkey(qp.attr.PKeyIndex), b.pkey(peer.attr.PKeyIndex); x&0x7fff == 0 || (x^y)&0x7fff != 0 || (x|y)&0x8000 == 0 {
 		return false
 	}
 	if !a.Attr.Ethernet {
