@@ -83,7 +83,8 @@ func benchCommand() *cobra.Command {
 	f.StringVar(&b.peer, "peer", "", "receive the frames from the host that runs --serve `NAME`")
 	f.StringVar(&b.cpuProfile, "cpu-profile", "", "write Go CPU profiles to `PREFIX`.producer and PREFIX.consumer")
 	f.BoolVar(&b.withParent, "with-parent", false, "end when standard input does")
-	f.Lookup("with-parent").Hidden = true
+	f.StringVar(&b.Only, "only", "", "for the scripts in lab: run only this `PASS`, with --json and --fps")
+	f.Lookup("with-parent").Hidden, f.Lookup("only").Hidden = true, true
 	f.Memory(&b.memory, command.MemoryHelp)
 	f.Options(config.PathOptions...)
 	f.Options(config.NATSOptions...)
@@ -101,6 +102,8 @@ func (b *benchmark) check() error {
 	switch {
 	case len(b.Sizes) < 1 || len(b.Sizes) > 64:
 		return command.Usagef("--sizes: give from 1 to 64 sizes")
+	case b.Only != "" && (!b.json || b.FPS == 0 || b.svg != ""):
+		return command.Usagef("--only needs --json and --fps, and makes no chart")
 	case b.serve+b.peer == "" && b.flags.Changed("nats"):
 		return command.Usagef("--nats needs --serve or --peer: on one host the benchmark starts a server of its own")
 	case b.serve+b.peer != "":

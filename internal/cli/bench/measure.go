@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -25,6 +26,8 @@ type Plan struct {
 	FPS float64
 	// Kernel adds a pass that measures latency until a GPU kernel has finished. Both ends must share a clock.
 	Kernel bool
+	// Only, if set, names the one pass to run: rate, latency, verify or kernel. The other figures are then 0.
+	Only string
 	// Progress is called at the start of each pass.
 	Progress func(done, total int, pass string)
 }
@@ -51,15 +54,19 @@ func (e End) Measure(ctx context.Context, plan Plan) (results []Result, err erro
 	if err := e.awaitServer(ctx); err != nil {
 		return nil, err
 	}
-	passes := []struct {
-		name string
-		run  func(context.Context, Plan, *Result) error
-	}{{"rate", e.rate}, {"latency", e.latency}, {"verifying", e.verify}, {"latency to a kernel's end", e.kernelLatency}}
-	if !plan.Kernel || e.GPU == nil {
-		passes = passes[:3]
+	type pass struct {
+		key, name string
+		run       func(context.Context, Plan, *Result) error
+	}
+	passes := []pass{{"rate", "rate", e.rate}, {"latency", "latency", e.latency}, {"verify", "verifying", e.verify}}
+	if plan.Kernel && e.GPU != nil {
+		passes = append(passes, pass{"kernel", "latency to a kernel's end", e.kernelLatency})
+	}
+	if passes = slices.DeleteFunc(passes, func(p pass) bool { return plan.Only != "" && p.key != plan.Only }); len(passes) == 0 {
+		return nil, fmt.Errorf("there is no pass %q: choose rate, latency, verify or, with a GPU on one host, kernel", plan.Only)
 	}
 	for i, size := range plan.Sizes {
-		r := Result{FrameBytes: size}
+		r := Result{FrameBytes: size, Offered: plan.FPS}
 		for j, pass := range passes {
 			plan.Progress(i*len(passes)+j, len(plan.Sizes)*len(passes), pass.name)
 			if err := pass.run(ctx, plan, &r); err != nil {
@@ -132,7 +139,7 @@ func (e End) rate(ctx context.Context, plan Plan, r *Result) error {
 }
 
 func (e End) latency(ctx context.Context, plan Plan, r *Result) error {
-	if r.Offered = plan.FPS; r.Offered == 0 {
+	if r.Offered == 0 {
 		r.Offered = math.Ceil(min(r.FramesPerSecond/2, 1000))
 	}
 	s, err := e.runPass(ctx, plan.Pass, passRequest{FrameBytes: r.FrameBytes, FPS: r.Offered}, discard)
@@ -148,7 +155,10 @@ func (e End) verify(ctx context.Context, plan Plan, r *Result) error {
 
 func (e End) kernelLatency(ctx context.Context, plan Plan, r *Result) error {
 	sink := &timedKernel{}
-	_, err := e.runPass(ctx, plan.Pass, passRequest{FrameBytes: r.FrameBytes, FPS: r.Offered, Verifiable: true}, sink)
+	s, err := e.runPass(ctx, plan.Pass, passRequest{FrameBytes: r.FrameBytes, FPS: r.Offered, Verifiable: true}, sink)
+	if r.Phases == nil { // there was no latency pass
+		r.Phases = s.Phases
+	}
 	micros := func(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
 	r.KernelLatency = &stages.Latency{P50: micros(sink.Quantile(0.5)), P99: micros(sink.Quantile(0.99)), Max: micros(sink.Max())}
 	return err
