@@ -163,6 +163,13 @@ func (r *Ring) TryClaim() (Claim, bool) {
 	return c, err == nil
 }
 
+// CanClaim reports whether Claim would return at once.
+func (r *Ring) CanClaim() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.err != nil || r.hasFree()
+}
+
 func (r *Ring) claimAndUnlock() (Claim, error) {
 	var s *slot
 	err := r.err

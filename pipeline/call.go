@@ -32,6 +32,16 @@ func (e *Env) handling(ctx context.Context) *handlerContext {
 	return nil
 }
 
+// TakesUnfinished has the handler called for each frame at once, although GPU work may still be writing it. The stage must
+// order its use of the data after [Frame.Ready], and report that work's failure. Work on the stage's own [Env.Stream] is
+// ordered already, and so is a frame that it forwards. Call it while the stage opens.
+func (e *Env) TakesUnfinished() { e.takesUnfinished.Store(true) }
+
+// waitsOnHost reports whether a frame's GPU work must finish before the handler is called.
+func (e *Env) waitsOnHost() bool {
+	return !e.takesUnfinished.Load() && (e.stage.sink != nil || e.stream.Load() == nil)
+}
+
 // call runs the handler, and releases the frame.
 func (e *Env) call(f Frame) (err error) {
 	s := e.stage
@@ -51,10 +61,10 @@ func (e *Env) call(f Frame) (err error) {
 	}()
 	defer recoverTo(&err)
 
-	if ready, stream := f.lease.Ready(), e.stream.Load(); stream != nil && s.sink == nil {
-		err = stream.After(ready)
-	} else {
-		err = ready.Wait(s.ctx)
+	if e.waitsOnHost() {
+		err = f.lease.Ready().Wait(s.ctx)
+	} else if stream := e.stream.Load(); stream != nil {
+		err = stream.After(f.lease.Ready())
 	}
 	if err != nil {
 		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {

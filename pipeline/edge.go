@@ -89,7 +89,9 @@ func (e *edge) put(f Frame) {
 		if f.via = &e.vias.given; held != nil {
 			f.via = held.via(e)
 		}
-		e.enqueue(f, nil)
+		if !e.to.handleInline(f) {
+			e.enqueue(f, nil)
+		}
 		return
 	}
 	f.via = e.newHold(held).via(e)

@@ -34,12 +34,14 @@ type Env struct {
 	firstWorker *Env        // nil in the first worker itself
 	opened      atomic.Bool // its ports have been checked
 
+	inline, takesUnfinished atomic.Bool
+	outputs                 atomic.Pointer[[]*Output] // replaced under mu, and never changed
+
 	background context.Context
 	cancel     context.CancelFunc
 	goroutines sync.WaitGroup
 
 	mu       sync.Mutex
-	outputs  []*Output
 	openings []*signal // see dueOpenings
 	onEnd    []func(context.Context, End) error
 	deferred []func() error
@@ -96,25 +98,33 @@ func (e *Env) open() (err error) {
 	return e.checkPorts()
 }
 
+func (e *Env) outputList() []*Output {
+	if list := e.outputs.Load(); list != nil {
+		return *list
+	}
+	return nil
+}
+
 // output returns the Env's output for a port, or nil.
 func (e *Env) output(p *port) *Output {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if i := slices.IndexFunc(e.outputs, func(o *Output) bool { return o.port == p }); i >= 0 {
-		return e.outputs[i]
+	for _, o := range e.outputList() {
+		if o.port == p {
+			return o
+		}
 	}
 	return nil
 }
 
 // setOutput closes the output that the port had before, if any.
 func (e *Env) setOutput(o *Output) {
-	var old *Output
 	e.mu.Lock()
-	if i := slices.IndexFunc(e.outputs, func(other *Output) bool { return other.port == o.port }); i >= 0 {
-		old, e.outputs[i] = e.outputs[i], o
+	old, outputs := e.output(o.port), slices.Clone(e.outputList())
+	if old != nil {
+		outputs[slices.Index(outputs, old)] = o
 	} else {
-		e.outputs = append(e.outputs, o)
+		outputs = append(outputs, o)
 	}
+	e.outputs.Store(&outputs)
 	e.mu.Unlock()
 	if old != nil {
 		old.close()
@@ -123,8 +133,8 @@ func (e *Env) setOutput(o *Output) {
 
 func (e *Env) closeOutputs() {
 	e.mu.Lock()
-	outputs := e.outputs
-	e.outputs = nil
+	outputs := e.outputList()
+	e.outputs.Store(nil)
 	e.mu.Unlock()
 	for _, o := range outputs {
 		o.close()

@@ -133,6 +133,9 @@ func (f Frame) live() *header {
 // Data returns the frame's bytes, which are valid until the frame is released.
 func (f Frame) Data() gpu.Span { return f.lease.Data() }
 
+// Ready returns the event after which the frame's bytes are in place: see [Env.TakesUnfinished].
+func (f Frame) Ready() gpu.Event { return f.lease.Ready() }
+
 // Sequence returns the number that the frame's source gave it.
 func (f Frame) Sequence() uint64 { return f.live().sequence }
 

@@ -78,6 +78,27 @@ type inbox struct {
 	wake     chan struct{} // of capacity 1
 
 	timer *time.Timer // only for take
+
+	running  sync.Mutex  // see inline.go; take it before mu
+	lendable atomic.Bool // an inline stage is asleep, and nothing has been queued since
+}
+
+// borrow locks running for a sender, if the stage is inline and has nothing to do before the sender's frame.
+func (b *inbox) borrow() bool {
+	if !b.lendable.Load() || !b.running.TryLock() {
+		return false
+	}
+	if b.lendable.Load() {
+		return true
+	}
+	b.running.Unlock()
+	return false
+}
+
+// interrupt wakes the stage's goroutine, with no item.
+func (b *inbox) interrupt() {
+	b.mu.Lock()
+	b.wakeAndUnlock()
 }
 
 func (b *inbox) put(f Frame, c *control) {
@@ -103,7 +124,9 @@ func (b *inbox) putInLane(l *lane, f Frame, c *control) {
 
 func (b *inbox) wakeAndUnlock() {
 	sleeping := b.sleeping
-	b.sleeping = false
+	if b.sleeping = false; sleeping && b.lendable.Load() {
+		b.lendable.Store(false)
+	}
 	b.mu.Unlock()
 	if sleeping {
 		b.wake <- struct{}{}
@@ -153,14 +176,15 @@ func (b *inbox) putLossyFormat(from Frame, change *control) (unused []*binding) 
 }
 
 // take waits for items and returns them, and says whether it had to wait. It returns none if a timeout that is not 0
-// passes first. It reuses the memory of spent, which is the caller's previous batch.
-func (b *inbox) take(spent []item, timeout time.Duration) (items []item, waited bool) {
+// passes first. It reuses the memory of spent, which is the caller's previous batch. With lend, senders may run the
+// stage while it waits.
+func (b *inbox) take(spent []item, timeout time.Duration, lend bool) (items []item, waited bool) {
 	b.mu.Lock()
 	if b.current != nil {
 		b.endTurn()
 	}
 	if waited = len(b.items) == 0 && b.current == nil && b.turns.Len() == 0; waited {
-		b.sleep(timeout)
+		b.sleep(timeout, lend)
 	}
 	switch {
 	case len(b.items) == 0 && (b.current != nil || b.turns.Len() > 0):
@@ -192,15 +216,25 @@ func (b *inbox) endTurn() {
 	}
 }
 
-// sleep releases the lock until there is an item, or the timeout has passed.
-func (b *inbox) sleep(timeout time.Duration) {
-	b.sleeping = true
+// sleep releases mu until there is an item, or the timeout has passed. With lend, it releases running too.
+func (b *inbox) sleep(timeout time.Duration, lend bool) {
+	if b.sleeping = true; lend {
+		b.lendable.Store(true)
+		b.running.Unlock()
+	}
 	b.mu.Unlock()
 	if timeout == 0 {
 		<-b.wake
-		b.mu.Lock()
-		return
+	} else {
+		b.awaitWake(timeout)
 	}
+	if lend {
+		b.running.Lock()
+	}
+	b.mu.Lock()
+}
+
+func (b *inbox) awaitWake(timeout time.Duration) {
 	if b.timer == nil {
 		b.timer = time.NewTimer(timeout)
 	}
@@ -208,18 +242,19 @@ func (b *inbox) sleep(timeout time.Duration) {
 	defer b.timer.Stop()
 	select {
 	case <-b.wake:
-		b.mu.Lock()
 	case <-b.timer.C:
-		b.mu.Lock()
-		if !b.sleeping { // a sender is about to wake it, and needs no lock for that
-			<-b.wake
-		}
-		b.sleeping = false
+		b.interrupt() // unless a sender has just done so
+		<-b.wake
 	}
 }
 
+// asleep reports whether nobody is running the stage.
 func (b *inbox) asleep() bool {
+	if b.borrow() {
+		b.running.Unlock()
+		return true
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.sleeping
+	return b.sleeping && !b.lendable.Load()
 }

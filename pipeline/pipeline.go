@@ -56,7 +56,7 @@ type Processor interface {
 }
 
 // A Sink consumes frames. It is opened like a [Processor]. Its handler is called only after all GPU work on the frame
-// has finished.
+// has finished, unless it calls [Env.TakesUnfinished].
 type Sink interface {
 	OpenSink(ctx context.Context, env *Env) (Handler, error)
 }

@@ -69,8 +69,6 @@ func (p *port) label() string {
 // checkPorts finds a port that the graph uses, but that the stage has left out although it has created others.
 // Without this, a misspelt name would give a branch that never opens.
 func (e *Env) checkPorts() error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	describe := func(p *port) string {
 		if p.name == "" {
 			return "the main output"
@@ -78,7 +76,7 @@ func (e *Env) checkPorts() error {
 		return "the port " + strconv.Quote(p.name)
 	}
 	var created []string
-	for _, o := range e.outputs {
+	for _, o := range e.outputList() {
 		created = append(created, describe(o.port))
 	}
 	for _, p := range e.stage.connected {

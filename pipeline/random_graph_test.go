@@ -92,6 +92,7 @@ type randomStage struct {
 	lossy, mayFail, aged bool
 	fresh, flushes       bool
 	failsInGoroutine     bool
+	inline               bool // it then takes no time, and claims at most one slot
 
 	calls, opens, handled, filtered atomic.Int64
 	failed                          atomic.Bool
@@ -185,6 +186,10 @@ func (s *randomStage) configure(r *rand.Rand) {
 	if len(s.inputs) == 1 && s.role != "sink" && oneIn(2) {
 		s.workers = 2 + r.IntN(4)
 		s.node.Workers(s.workers)
+	}
+	if s.inline = s.role != "source" && oneIn(2); s.inline {
+		s.node.Inline()
+		s.flushes, s.twoDrafts = false, false
 	}
 	if s.lossy = s.role != "source" && oneIn(5); s.lossy {
 		s.node.Lossy(1 + r.IntN(3))
@@ -322,7 +327,7 @@ func (s *randomStage) OpenProcessor(_ context.Context, env *pipeline.Env) (_ pip
 		}
 		r := s.random(key)
 		for n := range uint64(r.IntN(4)) {
-			if s.role != "copy" {
+			if s.role != "copy" || s.inline && n > 0 {
 				break
 			}
 			i := r.IntN(len(outs))
@@ -362,7 +367,9 @@ func (s *randomStage) receive(env *pipeline.Env, f pipeline.Frame, in pipeline.I
 			s.t.Errorf("%s held frame %d, which became %d", s.node.Name(), key, now)
 		}
 	}
-	unchanged(f)
+	if !s.inline {
+		unchanged(f)
+	}
 	if s.retains {
 		kept := f.Retain()
 		env.Go(func(context.Context) error {

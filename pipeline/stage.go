@@ -38,6 +38,7 @@ type stage struct {
 	maxAge     time.Duration
 	mayFail    bool
 	live       bool
+	inline     bool
 	condition  *condition // nil unless it is from Node.ThenIf
 
 	// Set when the run starts.
@@ -72,7 +73,7 @@ type stage struct {
 	ledger        *ledger                      // a source's
 	lost          [len(Losses{})]atomic.Uint32 // a source's
 
-	// The rest belongs to the stage's goroutine.
+	// The rest belongs to whoever holds inbox.running: the stage's goroutine, or a sender that calls it inline.
 	joinState
 	inputs    []*binding  // nil until that input has a format
 	envs      []*Env      // one for each worker; none while closed
@@ -82,8 +83,10 @@ type stage struct {
 	pending   []item // taken from the inbox, but not yet handled
 	caughtUp  bool   // it has waited for a frame since busySince
 	busySince time.Duration
-	starved   bool    // see checkHeld
 	carried   carried // see Env.Carry
+
+	watching, starved bool // see checkHeld
+	calledInline      bool // since its goroutine last woke
 
 	lanes map[*edge]bool // the edges of the feeds that it has taken; nil unless it follows Each
 }
@@ -95,6 +98,7 @@ func (s *stage) run() {
 		s.produce()
 		return
 	}
+	s.inbox.running.Lock()
 	s.caughtUp = true
 	for batch := []item(nil); len(s.ended) < len(s.inputs); {
 		batch = s.take(batch)
@@ -139,15 +143,17 @@ func (s *stage) take(spent []item) []item {
 	if s.pool != nil && (s.inbox.oneByOne || s.lanes != nil) {
 		_ = s.pool.reserve() // until then, the next frame stays where a newer one can replace it
 	}
-	watching := timeout == 0 && (s.calls.Load() > 0 || s.retained() > 0)
-	if watching {
+	if s.watching = timeout == 0 && (s.calls.Load() > 0 || s.retained() > 0); s.watching {
 		timeout = heldPatience / 2
 	}
-	batch, waited := s.inbox.take(spent, timeout)
+	batch, waited := s.inbox.take(spent, timeout, s.mayLend())
 	s.caughtUp = s.caughtUp || waited
-	if len(batch) > 0 {
-		s.starved = false
-	} else if watching {
+	if s.dead != nil && len(s.envs) > 0 { // an inline call has failed
+		s.closeForGood(s.dead)
+	}
+	if len(batch) > 0 || s.calledInline {
+		s.starved, s.calledInline = false, false
+	} else if s.watching {
 		s.checkHeld()
 	}
 	return batch
@@ -302,6 +308,14 @@ func (s *stage) handle(f Frame) {
 			s.closeForGood(err)
 		}
 	}
+	if err := s.offer(f); err != nil {
+		s.closeForGood(err)
+	}
+}
+
+// offer drops the frame, keeps it until the stage opens, or calls the handler. It returns the handler's error, which it has
+// reported.
+func (s *stage) offer(f Frame) error {
 	switch {
 	case s.dead != nil:
 		s.dropUnhandled(f, s.causeWhenDead())
@@ -316,8 +330,9 @@ func (s *stage) handle(f Frame) {
 	case s.stale(f):
 		s.passOver(f, Stale)
 	default:
-		s.begin(f)
+		return s.begin(f)
 	}
+	return nil
 }
 
 // passOver drops a frame without ending its feed's turn.
@@ -328,7 +343,7 @@ func (s *stage) passOver(f Frame, cause string) {
 	f.via.edge.skip(f, cause)
 }
 
-func (s *stage) begin(f Frame) {
+func (s *stage) begin(f Frame) error {
 	e := f.via.edge
 	if f.header.format.KeyFrames {
 		e.chain.take(f.header)
@@ -345,10 +360,13 @@ func (s *stage) begin(f Frame) {
 	}
 	if s.pool != nil {
 		s.pool.dispatch(f)
-	} else if err := s.envs[0].call(f); err != nil {
-		s.report(s.ctx, err)
-		s.closeForGood(err)
+		return nil
 	}
+	err := s.envs[0].call(f)
+	if err != nil {
+		s.report(s.ctx, err)
+	}
+	return err
 }
 
 // report records err as the failure of the stage's branch, and returns true. It returns false if err is nil, or says only that
