@@ -1,8 +1,10 @@
 package flow
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 )
@@ -31,6 +33,11 @@ type Request struct {
 
 	// Owner identifies a process that takes the stream whole for its group, in place of the owner Replaces, or of none.
 	Owner, Replaces uint64
+
+	// Borrows says that the consumer reads the producer's slots in place: see loans.go. It cannot then stop the frames by
+	// keeping its grants, so it may give a Limit on its transfers, over all its connections.
+	Borrows bool
+	Limit   uint64
 }
 
 // Admit adds a consumer, or resumes one on a new connection. The consumer must have fenced its end of the old connection, so
@@ -41,7 +48,7 @@ func (p *Producer[F]) Admit(now time.Duration, connection uint64, r Request) err
 		return err
 	}
 	switch {
-	case c.connection != connection || p.connections[connection] != nil:
+	case c.connection != connection || p.connections[connection] != nil || p.stranded[connection] != nil:
 		return fmt.Errorf("%w: connection id %x is in use, or differs from the credit's", ErrProtocol, connection)
 	case c.flags&flagDone != 0:
 		return fmt.Errorf("%w: the consumer finished before it was admitted", ErrProtocol)
@@ -66,6 +73,7 @@ func (p *Producer[F]) Admit(now time.Duration, connection uint64, r Request) err
 	}
 	m.ring, m.slots, m.lastHeard, m.lastProgress, m.stalled, m.statusDue = r.Ring, r.Slots, now, now, false, now
 	m.connection, m.link, m.echo, m.awake, m.endSent = connection, up, c.serial, false, false
+	m.loans, m.limit = newLoans[F](now, &r, m.lossy()), cmp.Or(r.Limit, math.MaxUint64)
 	p.connections[connection] = m
 	p.host.Schedule(now)
 	if p.awaitingMover {

@@ -13,9 +13,10 @@ type Consumer struct {
 	// Summary is filled in by the caller, and sent with each new credit.
 	Summary Summary
 
-	policy Policy
-	slots  int
-	batch  int // this many changes trigger a credit without delay
+	policy  Policy
+	slots   int
+	borrows bool
+	batch   int // this many changes trigger a credit without delay
 
 	free        fifo.Queue[uint16]
 	grants      fifo.Queue[uint16] // the unused grants, from number `received` on
@@ -63,7 +64,7 @@ func NewConsumer(policy Policy, inGroup bool) *Consumer {
 // open gets no more grants.
 func (c *Consumer) NewRing(slots, producerSlots int) {
 	c.free, c.grants, c.listed = fifo.Queue[uint16]{}, fifo.Queue[uint16]{}, c.received
-	c.slots, c.batch, c.ringRetired = slots, batchFor(slots, producerSlots), true
+	c.slots, c.batch, c.ringRetired, c.borrows = slots, batchFor(slots, producerSlots), true, false
 }
 
 func batchFor(slots, producerSlots int) int { return max(min(slots, producerSlots)/4, 1) }
@@ -113,6 +114,7 @@ func (c *Consumer) changesDue() time.Duration {
 		return never
 	case c.sendNow,
 		c.free.Len() >= c.batch,
+		c.borrows && c.free.Len() > 0,
 		open < c.batch && (c.free.Len() > 0 || c.grants.Len() > open && c.received > c.confirmed),
 		c.policy == Lossless && c.received-c.confirmed >= uint64(c.batch),
 		c.received > c.confirmed && (c.policy == Latest || c.received == c.moveAt):

@@ -26,6 +26,7 @@ type Descriptor struct {
 	// They let a consumer detect every gap without relying on sequence numbers.
 	Position, SourceLost uint64
 	Format               uint32 // the number of the frame's format within the stream
+	SourceSlot           uint16 // where the frame lies in the producer's ring, for a consumer that reads it there
 
 	Captured  int64 // by the clock that the format declares
 	Ingested  int64 // when its latency starts; this and the next two are by the producer's real-time clock
@@ -73,7 +74,7 @@ func (d *Descriptor) Encode(b []byte) {
 	le.PutUint64(b[144:], d.Position)
 	le.PutUint64(b[152:], d.SourceLost)
 	le.PutUint64(b[160:], d.Epoch)
-	le.PutUint32(b[168:], uint32(d.TraceFlags))
+	le.PutUint32(b[168:], uint32(d.TraceFlags)|uint32(d.SourceSlot)<<16)
 	le.PutUint32(b[172:], d.SkewHost)
 }
 
@@ -94,7 +95,7 @@ func (d *Descriptor) Decode(b []byte, slotSize, sideDataSize int) error {
 	d.SideDataLength = le.Uint32(b[112:])
 	d.InStages, d.Skew, d.SkewError = le.Uint32(b[116:]), int64(le.Uint64(b[120:])), le.Uint32(b[128:])
 	d.Format, d.Ingested, d.Position, d.SourceLost = le.Uint32(b[132:]), int64(le.Uint64(b[136:])), le.Uint64(b[144:]), le.Uint64(b[152:])
-	d.Epoch, d.TraceFlags, d.SkewHost = le.Uint64(b[160:]), b[168], le.Uint32(b[172:])
+	d.Epoch, d.TraceFlags, d.SourceSlot, d.SkewHost = le.Uint64(b[160:]), b[168], le.Uint16(b[170:]), le.Uint32(b[172:])
 	if int64(d.Length) > int64(slotSize) {
 		return fmt.Errorf("%w: a frame of %d bytes for a slot of %d", ErrProtocol, d.Length, slotSize)
 	}

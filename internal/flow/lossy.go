@@ -5,8 +5,10 @@ import "time"
 // lossyLimits returns how many of the producer's slots n lossy consumers may hold. Their budget is 75% of the ring, in equal
 // shares; a single consumer gets half of the budget. So a frozen or disconnected consumer can neither block the producer nor
 // starve the others.
-func (p *Producer[F]) lossyLimits(n int) (budget, share int) {
-	budget = p.slots - max(p.slots/4, 1)
+func (p *Producer[F]) lossyLimits(n int) (budget, share int) { return lossyLimitsOf(p.slots, n) }
+
+func lossyLimitsOf(slots, n int) (budget, share int) {
+	budget = slots - max(slots/4, 1)
 	return budget, max(budget/max(n, 2), 1)
 }
 
@@ -17,7 +19,7 @@ const latestWindow = 2
 // hasRoom reports whether a lossy member may be assigned another frame.
 func (p *Producer[F]) hasRoom(m *member[F], f *frame[F]) bool {
 	_, share := p.lossyLimits(p.lossy)
-	return m.queue.Len() < share && (m.group.policy != Latest || f.kind != Plain || m.assigned()-m.received < latestWindow)
+	return m.holding() < share && (m.group.policy != Latest || f.kind != Plain || m.assigned()-m.received < latestWindow)
 }
 
 // lagsBehindGroup reports whether another member could take the frame, and has at least two fewer that it is not done
@@ -68,7 +70,7 @@ func (p *Producer[F]) waitLimit(g *group[F], f *frame[F], share int) int {
 	for _, m := range g.members {
 		room += share
 		if m.ring == p.ring {
-			room -= m.queue.Len()
+			room -= m.holding()
 		} else {
 			limit = MaxSlots
 		}
@@ -111,11 +113,11 @@ func (p *Producer[F]) dropCause(g *group[F], f *frame[F]) Cause {
 // or there are more consumers than slots. Only closing its link frees them. The frames then count as LinkDown, and the consumer
 // reconnects when it can.
 func (p *Producer[F]) hogsSlots(now time.Duration, m *member[F], n int) bool {
-	if m.outcome != Streaming || !m.lossy() || m.ring != p.ring || m.queue.Len() == 0 || now-m.lastHeard < Stalled {
+	if m.outcome != Streaming || !m.lossy() || m.ring != p.ring || m.holding() == 0 {
 		return false
 	}
 	budget, share := p.lossyLimits(n)
-	return m.queue.Len() > share || n > budget
+	return now-m.lastHeard >= Stalled && (m.holding() > share || n > budget) || p.hoards(now, m, budget, share)
 }
 
 // reclaimShare closes the links that hog slots which a joining consumer needs. It returns ErrFencing until they are closed.

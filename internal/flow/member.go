@@ -58,13 +58,15 @@ type member[F any] struct {
 	statusDue  time.Duration
 	awake      bool // Wake has been called, and Take has not yet run out of transfers
 	endSent    bool // on this connection
+	loans      loans[F]
+	limit      uint64 // on assigned()
 }
 
 func (m *member[F]) lossy() bool      { return m.group.policy != Lossless }
 func (m *member[F]) assigned() uint64 { return m.first + uint64(m.queue.Len()) }
 func (m *member[F]) granted() uint64  { return m.taken + uint64(m.grants.Len()) }
 func (m *member[F]) hasCredit(ring uint32) bool {
-	return m.link == up && m.ring == ring && m.assigned() < m.granted()
+	return m.link == up && m.ring == ring && m.assigned() < min(m.granted(), m.limit)
 }
 func (m *member[F]) sendable() bool {
 	return m.link == up && m.taken < m.assigned() && m.grants.Len() > 0
@@ -139,6 +141,10 @@ func (p *Producer[F]) applyCredit(now time.Duration, m *member[F], c *credit) er
 		slot, n := uint64(le.Uint16(runs)), uint64(le.Uint16(runs[2:]))
 		for i := m.granted() - grant; i < n; i++ {
 			m.grants.Push(uint16(slot + i))
+			if m.loans.count > 0 {
+				p.takeBack(&m.loans, int(slot+i))
+				m.loans.returnedAt = now
+			}
 		}
 		grant += n
 	}
@@ -190,6 +196,7 @@ func (p *Producer[F]) Fenced(connection uint64) {
 		return
 	}
 	delete(p.connections, connection)
+	p.strand(m)
 	m.link, m.sent, m.grants = down, m.taken, fifo.Queue[uint16]{}
 	p.releaseSent(m)
 	if m.outcome != Streaming {

@@ -41,13 +41,14 @@ type Producer[F any] struct {
 	groups      []*group[F]
 	members     map[uint64]*member[F]
 	connections map[uint64]*member[F]
-	joined      []*member[F] // present or departed, in order of joining
-	departed    []*member[F] // in order of departure
-	present     int          // members that have not departed
-	previews    int          // present members that are previews
-	lossy       int          // present members with a lossy policy
-	lossyHeld   int          // frames of the current ring that lossy groups hold
-	held        int          // frames that have not been released
+	stranded    map[uint64]*loans[F] // by connection
+	joined      []*member[F]         // present or departed, in order of joining
+	departed    []*member[F]         // in order of departure
+	present     int                  // members that have not departed
+	previews    int                  // present members that are previews
+	lossy       int                  // present members with a lossy policy
+	lossyHeld   int                  // frames of the current ring that lossy groups hold
+	held        int                  // frames that have not been released
 	lastTick    time.Duration
 	ticking     bool
 
@@ -100,7 +101,9 @@ type group[F any] struct {
 
 // NewProducer returns a producer with the given grace period. Call NewRing next.
 func NewProducer[F any](host Host[F], grace time.Duration) *Producer[F] {
-	return &Producer[F]{host: host, grace: grace, members: map[uint64]*member[F]{}, connections: map[uint64]*member[F]{}}
+	return &Producer[F]{
+		host: host, grace: grace, members: map[uint64]*member[F]{}, connections: map[uint64]*member[F]{}, stranded: map[uint64]*loans[F]{},
+	}
 }
 
 // Consumers returns the number of consumers. It includes those that may still reconnect, and excludes previews.
@@ -111,7 +114,7 @@ func (p *Producer[F]) Subscribed() bool {
 	return slices.ContainsFunc(p.groups, func(g *group[F]) bool { return !g.preview })
 }
 
-// Held returns the number of frames that are waiting for credit or in flight.
+// Held returns the number of frames that are waiting for credit, in flight or on loan.
 func (p *Producer[F]) Held() int { return p.held }
 
 // Idle reports whether every consumer is gone, and every connection fenced.
@@ -270,7 +273,11 @@ func (p *Producer[F]) Take(connection uint64, limit int, each func(handle F, slo
 		d.Transfer, d.Position, d.SourceLost = m.taken, f.index+lost-m.group.skipped, lost-m.group.skippedLost
 		d.Dropped, d.LeadIn = dropped, uint32(m.leadIn)
 		m.taken++
-		each(f.handle, int(m.grants.Pop()), d)
+		slot := int(m.grants.Pop())
+		if m.loans.byToken != nil {
+			p.lend(&m.loans, slot, f)
+		}
+		each(f.handle, slot, d)
 	}
 }
 

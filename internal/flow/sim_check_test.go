@@ -127,10 +127,12 @@ func (p *simProducer) check() {
 			w.reached["finished a chain while leaving"]++
 		}
 	}
+	p.checkLoans()
 	if p.blocked || p.flow.draining {
 		p.checkWait()
 	}
 	if p.ending && p.flow.Idle() {
+		p.retireAll()
 		w.logf("the producer exits")
 		p.finished = true
 		p.exit()
@@ -171,6 +173,7 @@ func (p *simProducer) checkWait() {
 			lossySlots[(*m.group.waiting.At(i)).handle] = true
 		}
 	}
+	lossless = p.addLoans(lossySlots) || lossless
 	if !lossless || len(lossySlots) == len(p.slots) {
 		p.w.fail("the producer waits for lossy consumers, which hold %d slots", len(lossySlots))
 	}

@@ -63,6 +63,7 @@ func (w *world) startConsumer() {
 	} else {
 		c.preview = c.policy == Drop && w.chance(10)
 	}
+	c.usable[0] = c.usable[0] || w.chance(w.borrowing)
 	w.logf("consumer %d starts: %s, group %q, %+v, links %v", c.number, c.policy, c.group, c.config, c.usable)
 	w.consumers = append(w.consumers, c)
 	c.session, c.step = NewSession(w.now, c.config)
@@ -166,7 +167,13 @@ func (c *simConsumer) openRing() {
 	s.flow.NewRing(0, 0)
 	s.whenReleased(func() {
 		s.ring = make(simRing, pick(w, 1, 2, 3, 8, 16))
+		if s.borrows = c.usable[0] && w.chance(w.borrowing); s.borrows {
+			s.ring = s.ring[:min(len(s.ring), Tokens(c.policy, c.offer.slots))]
+		}
 		s.flow.NewRing(len(s.ring), c.offer.slots)
+		if s.borrows {
+			s.flow.Borrow()
+		}
 		for slot := range s.ring {
 			s.flow.Free(w.now, slot)
 		}
@@ -207,7 +214,10 @@ func (c *simConsumer) ready() {
 	s.flow.Connect(w.now, l.id, l.source)
 	l.grants = s.flow.Grant(w.now, nil)
 	first, _, _ := s.flow.Credit(w.now)
-	r := Request{s.id, c.step.Resume, c.config.Follow, c.policy, c.group, c.preview, l.source, len(s.ring), bytes.Clone(first), 0, 0}
+	r := Request{
+		Member: s.id, Resume: c.step.Resume, Follow: c.config.Follow, Policy: c.policy, Group: c.group, Preview: c.preview,
+		Ring: l.source, Slots: len(s.ring), Credit: bytes.Clone(first), Borrows: l.lends,
+	}
 	unanswered := func() {
 		result(func() Step {
 			if s.flow.Received() > 0 {

@@ -39,6 +39,8 @@ type simLink struct {
 	source   uint32 // the producer's ring
 	ring     simRing
 	unfenced bool
+	lends    bool     // the consumer reads the source slots in place
+	onLoan   int      // frames that it holds
 	mover    *process // freezing this process stops the transfer; nil for a NIC, which never freezes
 
 	transfers     []simTransfer
@@ -60,6 +62,7 @@ type simLink struct {
 
 func (w *world) newLink(p *simProducer, s *simSubscription, source uint32, unfenced bool) *simLink {
 	l := &simLink{w: w, id: uint64(len(w.links) + 1), p: p, sub: s, source: source, ring: s.ring, unfenced: unfenced, senderClosed: p.dead}
+	l.lends = s.borrows && unfenced
 	l.mover = pick(w, nil, &p.process, &s.c.process)
 	w.links = append(w.links, l)
 	w.logf("subscription %d has link %d", s.id, l.id)

@@ -20,7 +20,8 @@ type simProducer struct {
 	frames, offered uint64
 	formats         []uint32 // by frame
 	kinds           []Kind
-	chained         bool // the ring's frames are not Plain
+	chained         bool            // the ring's frames are not Plain
+	retired         map[uint32]bool // the rings that are never to be written again
 	ringSince       time.Duration
 	lost            SourceLosses
 	pace            time.Duration
@@ -43,7 +44,7 @@ type sourceSlot struct {
 }
 
 func (w *world) startProducer() {
-	p := &simProducer{w: w, epoch: 1, frames: w.rng.Uint64N(simFrames + 1)}
+	p := &simProducer{w: w, epoch: 1, frames: w.rng.Uint64N(simFrames + 1), retired: map[uint32]bool{}}
 	if w.producer != nil {
 		p.epoch = w.producer.epoch + 1
 	}
@@ -86,7 +87,7 @@ func (p *simProducer) produce() {
 		p.flow.End(w.now, p.endedAs, "reason")
 		return
 	}
-	if w.chance(w.formatChanges) {
+	if w.chance(w.formatChanges) || p.retired[p.ring] {
 		p.CheckDrained()
 		return
 	}
@@ -162,7 +163,9 @@ func (p *simProducer) Release(s *sourceSlot) {
 	case s.readers > 0:
 		p.w.fail("frame %d is released while a link reads it", s.sequence)
 	}
-	s.busy, s.data = false, payload{}
+	if s.busy = false; !p.retired[s.ring] {
+		s.data = payload{} // as the next frame might
+	}
 	p.released |= 1 << s.sequence
 	if p.blocked {
 		p.blocked = false
@@ -263,6 +266,7 @@ func (p *simProducer) Disconnect(connection uint64) {
 		w.logf("link %d is fenced", l.id)
 		l.closeSender()
 		p.flow.Fenced(l.id)
+		p.settleLoans(l)
 	})
 }
 

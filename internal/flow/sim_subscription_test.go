@@ -15,6 +15,7 @@ type simSubscription struct {
 	timer  timer
 
 	ring     simRing
+	borrows  bool
 	held     int
 	released func() // waits for held to be 0
 	waiting  func() // releases the frame that a newer one would supersede
@@ -126,13 +127,13 @@ func (s *simSubscription) arrive(l *simLink) {
 		if l.arrived == 0 && s.p.kinds[d.Sequence] == Dependent {
 			w.reached["chain outlived its link"]++
 		}
-		s.hold(l.ring, slot, d.Sequence)
+		s.hold(l.ring, slot, d.Sequence, l.borrow(d.Sequence))
 	}
 	s.poll()
 }
 
 // hold keeps a frame for a random time, so that slots are freed in any order.
-func (s *simSubscription) hold(ring simRing, slot int, sequence uint64) {
+func (s *simSubscription) hold(ring simRing, slot int, sequence uint64, giveBack func()) {
 	c, w, data, held := s.c, s.c.w, ring[slot].data, true
 	ring[slot].held = true
 	s.held++
@@ -143,6 +144,7 @@ func (s *simSubscription) hold(ring simRing, slot int, sequence uint64) {
 		if ring[slot].data != data {
 			w.fail("a held frame changed: subscription %d, slot %d", s.id, slot)
 		}
+		giveBack()
 		held, ring[slot].held = false, false
 		s.held--
 		if summary := &s.flow.Summary; !s.finished {

@@ -58,6 +58,7 @@ func TestSimulation(t *testing.T) {
 		"producer restarted", "followed", "moved", "asked on the link", "fell back after stalls", "took over a backlog", "left while asking",
 		"no_credit", "link_busy", "link_down", "unsent", "superseded", "source_overrun", "incomplete", "source_lost", "filtered", "abandoned",
 		"awaiting_key_frame", "joined between key frames", "chain outlived its link", "finished a chain while leaving", "assigned without credit", "waited for a mover",
+		"borrowed", "borrower let go", "ring retired", "read from a retired ring", "hoarded",
 		transition{Describe, Unanswered}, transition{Describe, NoProducer},
 		transition{Dial, Unanswered}, transition{Dial, NoProducer}, transition{Dial, LinkUnusable}, transition{Dial, SetupExpired}, transition{Dial, TryAgain},
 		transition{Ready, Unanswered}, transition{Ready, StreamEnding}, transition{Ready, WasEvicted}, transition{Receive, LinkBroken},
@@ -110,6 +111,7 @@ type world struct {
 	formatChanges                int // percent of frames that need a new ring
 	sourceLoss                   int // percent of frames that follow a loss
 	keyFrames                    int // percent of frames that are key frames; 0 for a plain stream
+	borrowing                    int // percent of rings that are the producer's own, if the first link works
 	stageDrops                   int // percent of frames that a consumer's stages filter or abandon
 
 	producer      *simProducer
@@ -235,7 +237,7 @@ func (w *world) plan() {
 	w.policies = pick(w, []Policy{Lossless}, []Policy{Drop, Latest}, []Policy{Lossless, Drop, Latest})
 	w.grouped, w.following, w.slowSetups = pick(w, 0, 50, 100), pick(w, 0, 50), pick(w, 0, 0, 10, 70)
 	w.formatChanges, w.sourceLoss, w.stageDrops = pick(w, 0, 5, 30), pick(w, 0, 0, 20), pick(w, 0, 0, 30)
-	w.keyFrames = pick(w, 0, 0, 0, 10, 30)
+	w.keyFrames, w.borrowing = pick(w, 0, 0, 0, 10, 30), pick(w, 0, 0, 50, 100)
 	w.startProducer()
 	for range 1 + w.rng.IntN(3) {
 		w.at(w.upTo(10*ms), nil, w.startConsumer)
