@@ -97,7 +97,23 @@ func (m Memory) Import(file *os.File, n int) (*Buffer, error) {
 		if !m.OnDevice() {
 			return b.mapHost(m.paging.Import(file, n))
 		}
-		b.addr, err = m.device.ctx.Import(int(file.Fd()), n)
+		b.addr, err = m.device.ctx.Import(int(file.Fd()), n, false)
+		b.free = func() error { return m.device.ctx.Unmap(b.addr, n) }
+		return err
+	})
+}
+
+// ImportReadOnly is like [Memory.Import], but a write to the buffer is a fault: it crashes the process or, from a kernel,
+// makes CUDA fail every later call. It is not for pinned memory.
+func (m Memory) ImportReadOnly(file *os.File, n int) (*Buffer, error) {
+	return m.newBuffer("import", n, func(b *Buffer) (err error) {
+		switch {
+		case m.pinned:
+			return errors.New("a read-only mapping cannot be pinned, so import it as gpu.Host")
+		case !m.OnDevice():
+			return b.mapHost(hostmem.ImportReadOnly(file, n))
+		}
+		b.addr, err = m.device.ctx.Import(int(file.Fd()), n, true)
 		b.free = func() error { return m.device.ctx.Unmap(b.addr, n) }
 		return err
 	})

@@ -122,7 +122,7 @@ func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	r.free.wake, r.committed.wake = make(chan struct{}, 1), make(chan struct{}, 1)
 	for i := range r.slots {
 		s := &r.slots[i]
-		s.ring, s.index, s.first.slot, s.onEvent = r, i, s, s.eventDone
+		s.ring, s.index, s.place, s.first.slot, s.onEvent = r, i, i, s, s.eventDone
 		r.free.Push(s)
 	}
 	return r, nil
@@ -265,6 +265,13 @@ func (r *Ring) Close() {
 	if finished {
 		r.done()
 	}
+}
+
+// Stop makes waiting and later claims fail with err, so that no free slot is written again. Unlike Close, it keeps the memory.
+func (r *Ring) Stop(err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.stop(err)
 }
 
 // finish reports whether the caller must call done. That is true once, when all of a closed ring's slots are free.

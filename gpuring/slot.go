@@ -21,6 +21,7 @@ type slot struct {
 	onEvent   func(error) // s.eventDone, bound once so that passing it does not allocate
 
 	// Written by the claim's holder, then constant until the slot is free.
+	place int // where in the buffer it lies: its index, unless Claim.Place has changed that
 	n     int
 	ready gpu.Event
 }
@@ -72,7 +73,7 @@ func (s *slot) newHandle() handle {
 }
 
 func (s *slot) span(n int) gpu.Span {
-	offset := s.index * s.ring.layout.Stride
+	offset := s.place * s.ring.layout.Stride
 	return s.ring.buffer.Span().Slice(offset, offset+n)
 }
 
@@ -107,9 +108,7 @@ func (s *slot) unref() bool {
 func (s *slot) eventDone(err error) {
 	r := s.ring
 	if err != nil {
-		r.mu.Lock()
-		r.stop(err)
-		r.mu.Unlock()
+		r.Stop(err)
 	}
 	if s.unref() {
 		go r.done() // freeing GPU memory can block, and an event's callback must not
@@ -130,6 +129,11 @@ func (c Claim) Data() gpu.Span {
 	s := c.h.check()
 	return s.span(s.ring.layout.SlotSize)
 }
+
+// Place makes the slot stand for another of the buffer's, until Place is called again. It is for a ring over memory that
+// another process fills, where a slot is only the right to hold a frame. The buffer may have room for more slots than the
+// ring has. Data panics if the place is outside it.
+func (c Claim) Place(slot int) { c.h.check().place = slot }
 
 // Commit queues the slot's first n bytes for [Ring.Lease]. writer is the stream that is writing them,
 // or nil if they are already in place. On a closed ring, Commit discards the slot and returns [ErrClosed].

@@ -102,14 +102,14 @@ func (c *context) AllocShared(n int) (uintptr, int, error) {
 		return 0, 0, err
 	}
 	syscall.CloseOnExec(int(fd))
-	addr, err := c.mapHandle(handle, length)
+	addr, err := c.mapHandle(handle, length, C.PS_ACCESS_READ_WRITE)
 	if err != nil {
 		_ = syscall.Close(int(fd))
 	}
 	return addr, int(fd), err
 }
 
-func (c *context) Import(fd, n int) (uintptr, error) {
+func (c *context) Import(fd, n int, readOnly bool) (uintptr, error) {
 	_, length, err := c.sharedAllocation(n)
 	if err != nil {
 		return 0, err
@@ -119,19 +119,22 @@ func (c *context) Import(fd, n int) (uintptr, error) {
 		return 0, err
 	}
 	defer c.release(handle)
-	return c.mapHandle(handle, length)
+	if readOnly {
+		return c.mapHandle(handle, length, C.PS_ACCESS_READ)
+	}
+	return c.mapHandle(handle, length, C.PS_ACCESS_READ_WRITE)
 }
 
 // release drops a handle. A mapping keeps the memory alive without it.
 func (c *context) release(handle uintptr) { _ = c.call(cuMemRelease, handle) }
 
-func (c *context) mapHandle(handle, length uintptr) (uintptr, error) {
+func (c *context) mapHandle(handle, length uintptr, rights C.int) (uintptr, error) {
 	addr, err := result[uintptr](c, cuMemAddressReserve, length, 0, 0, 0)
 	if err != nil {
 		return 0, err
 	}
 	if err = c.call(cuMemMap, addr, length, 0, handle, 0); err == nil {
-		access := C.ps_access{location: c.location(), flags: C.PS_ACCESS_READ_WRITE}
+		access := C.ps_access{location: c.location(), flags: rights}
 		if err = c.call(cuMemSetAccess, addr, length, uintptr(unsafe.Pointer(&access)), 1); err == nil {
 			return addr, nil
 		}

@@ -91,7 +91,7 @@ type Context interface {
 	// AllocShared returns device memory, and a file descriptor with which another process can import it.
 	// Like Import and Unmap, it rounds n up to the allocation granularity.
 	AllocShared(n int) (addr uintptr, fd int, err error)
-	Import(fd, n int) (uintptr, error)
+	Import(fd, n int, readOnly bool) (uintptr, error)
 	Unmap(addr uintptr, n int) error
 	Pin(addr uintptr, n int) error
 	Unpin(addr uintptr) error

@@ -19,7 +19,7 @@ func (p Paging) Map(n int) ([]byte, error) {
 	if err := checkAvailable(n); err != nil {
 		return nil, err
 	}
-	return p.mmap(-1, n, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	return p.mmap(-1, n, readWrite, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 }
 
 // MapShared is [MapShared] with this paging.
@@ -51,7 +51,14 @@ func (p Paging) MapShared(n int) ([]byte, *os.File, error) {
 
 // Import is [Import] with this paging. The file must be sealed against
 // shrinking: otherwise its owner could crash this process with SIGBUS.
-func (p Paging) Import(f *os.File, n int) ([]byte, error) {
+func (p Paging) Import(f *os.File, n int) ([]byte, error) { return p.mapFile(f, n, readWrite) }
+
+// ImportReadOnly is like [Import], but a write to the memory is a fault.
+func ImportReadOnly(f *os.File, n int) ([]byte, error) { return Resident.mapFile(f, n, unix.PROT_READ) }
+
+const readWrite = unix.PROT_READ | unix.PROT_WRITE
+
+func (p Paging) mapFile(f *os.File, n, rights int) ([]byte, error) {
 	seals, err := unix.FcntlInt(f.Fd(), unix.F_GET_SEALS, 0)
 	if err != nil || seals&unix.F_SEAL_SHRINK == 0 {
 		return nil, errors.New("the file is not a memfd sealed against shrinking")
@@ -63,7 +70,7 @@ func (p Paging) Import(f *os.File, n int) ([]byte, error) {
 	if info.Size() < int64(n) {
 		return nil, fmt.Errorf("the file holds %d bytes, not %d", info.Size(), n)
 	}
-	return p.mmap(int(f.Fd()), n, unix.MAP_SHARED)
+	return p.mmap(int(f.Fd()), n, rights, unix.MAP_SHARED)
 }
 
 // Unmap frees what Map, MapShared or Import returned.
@@ -72,10 +79,10 @@ func Unmap(b []byte) error { return unix.Munmap(b) }
 // mapping limits the calls of mmap in progress. Each holds a thread, and hundreds of streams may start at once.
 var mapping = make(chan struct{}, 4)
 
-func (p Paging) mmap(fd, n, flags int) ([]byte, error) {
+func (p Paging) mmap(fd, n, rights, flags int) ([]byte, error) {
 	mapping <- struct{}{}
 	defer func() { <-mapping }()
-	b, err := unix.Mmap(fd, 0, n, unix.PROT_READ|unix.PROT_WRITE, flags)
+	b, err := unix.Mmap(fd, 0, n, rights, flags)
 	if err != nil {
 		return nil, err
 	}
@@ -84,8 +91,12 @@ func (p Paging) mmap(fd, n, flags int) ([]byte, error) {
 		return b, nil
 	}
 	_ = unix.Madvise(b, unix.MADV_HUGEPAGE) // only advice
+	populate := unix.MADV_POPULATE_WRITE
+	if rights != readWrite {
+		populate = unix.MADV_POPULATE_READ
+	}
 	// Kernels before 5.14 answer EINVAL, and fault the pages in as they are used. EFAULT stands for SIGBUS: see strictOvercommit.
-	if err := unix.Madvise(b, unix.MADV_POPULATE_WRITE); errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EFAULT) {
+	if err := unix.Madvise(b, populate); errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EFAULT) {
 		_ = unix.Munmap(b)
 		return nil, unix.ENOMEM
 	}

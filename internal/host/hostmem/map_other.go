@@ -24,6 +24,9 @@ func (Paging) MapShared(int) ([]byte, *os.File, error) { return nil, nil, errSha
 // Import needs Linux.
 func (Paging) Import(*os.File, int) ([]byte, error) { return nil, errSharing }
 
+// ImportReadOnly needs Linux.
+func ImportReadOnly(*os.File, int) ([]byte, error) { return nil, errSharing }
+
 // MoveTo needs Linux.
 func MoveTo([]byte, int) error { return errors.ErrUnsupported }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"runtime/debug"
 	"strings"
 	"sync"
 
@@ -56,6 +57,7 @@ func (c *Call) Bytes(pointer uint64, n int) []byte {
 }
 
 func (c *Call) run(k Kernel) {
+	debug.SetPanicOnFault(true) // for a write to read-only memory
 	defer func() {
 		if r := recover(); r != nil {
 			c.mock.fault.Store(&cuda.Error{Call: "cuEventQuery", Code: IllegalAddress, Text: fmt.Sprint("an illegal memory access was encountered: ", r)})

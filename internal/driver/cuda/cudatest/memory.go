@@ -16,6 +16,7 @@ import (
 type region struct {
 	guard, data []byte
 	file        *os.File
+	readOnly    bool // data is mapped that way too, so a kernel that writes to it faults
 }
 
 // Bytes returns the bytes at a range of device addresses, or nil if they are not all device memory.
@@ -59,14 +60,14 @@ func (d device) FreeBytes() (int, error) {
 	return free, nil
 }
 
-func (d device) add(data []byte, file *os.File) (uintptr, error) {
+func (d device) add(data []byte, file *os.File, readOnly bool) (uintptr, error) {
 	guard, err := unix.Mmap(-1, 0, len(data), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
 		return 0, err
 	}
 	d.m.mu.Lock()
 	defer d.m.mu.Unlock()
-	d.m.regions = append(d.m.regions, &region{guard, data, file})
+	d.m.regions = append(d.m.regions, &region{guard, data, file, readOnly})
 	return hostmem.Addr(guard), nil
 }
 
@@ -81,7 +82,7 @@ func (d device) Alloc(n int) (uintptr, error) {
 	if err != nil {
 		return 0, err
 	}
-	return d.add(data, file)
+	return d.add(data, file, false)
 }
 
 func (d device) Free(addr uintptr) error {
@@ -112,18 +113,22 @@ func (d device) AllocShared(n int) (uintptr, int, error) {
 	return addr, fd, err
 }
 
-func (d device) Import(fd, n int) (uintptr, error) {
+func (d device) Import(fd, n int, readOnly bool) (uintptr, error) {
 	own, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return 0, err
 	}
 	file := os.NewFile(uintptr(own), "imported")
 	defer file.Close()
-	data, err := hostmem.Import(file, size.RoundUp(n, os.Getpagesize()))
+	mapFile := hostmem.Import
+	if readOnly {
+		mapFile = hostmem.ImportReadOnly
+	}
+	data, err := mapFile(file, size.RoundUp(n, os.Getpagesize()))
 	if err != nil {
 		return 0, invalid("cuMemImportFromShareableHandle", "%v", err)
 	}
-	return d.add(data, nil)
+	return d.add(data, nil, readOnly)
 }
 
 // ExportDMABuf returns the memfd behind a whole allocation, in place of a dma-buf.

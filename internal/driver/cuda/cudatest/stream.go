@@ -176,6 +176,9 @@ func (d device) Copy(s cuda.Stream, dst, src uintptr, n int) error {
 	if op.dst == 0 || op.src == 0 {
 		return invalid("cuMemcpyAsync", "%d bytes from %#x to %#x overrun an allocation", n, src, dst)
 	}
+	if r, _ := d.m.find(dst); r != nil && r.readOnly {
+		return invalid("cuMemcpyAsync", "%#x is mapped read-only", dst)
+	}
 	d.m.Copies.Add(1)
 	return d.m.enqueue("cuMemcpyAsync", s, op)
 }
