@@ -103,16 +103,21 @@ func (s *stage) alloc(m gpu.Memory, n int) (*gpu.Buffer, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.allocReserved(m, n, release)
+	return s.allocReserved(m, n, release, false)
 }
 
 // allocReserved takes over the reservation, also if it fails.
-func (s *stage) allocReserved(m gpu.Memory, n int, release func()) (*gpu.Buffer, error) {
+func (s *stage) allocReserved(m gpu.Memory, n int, release func(), lendable bool) (buffer *gpu.Buffer, err error) {
 	alloc := m.Alloc
 	if s.inFeed() {
 		alloc = m.AllocTransient
 	}
-	buffer, err := alloc(n)
+	if lendable && (m.OnDevice() || m.Device() == nil) { // pinned memory may have to come from CUDA or from its pool
+		buffer, _ = m.AllocShared(n) // otherwise the ring's frames are copied
+	}
+	if buffer == nil {
+		buffer, err = alloc(n)
+	}
 	if err != nil {
 		release()
 		return nil, err

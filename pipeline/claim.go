@@ -12,7 +12,7 @@ import (
 // Claim waits for a free slot. Send or discard the draft, or the slot and its ring are never freed.
 // Given a handler's context, the draft inherits from the frame being handled: see [Draft.Inherit].
 func (o *Output) Claim(ctx context.Context) (Draft, error) {
-	if o.ring == nil {
+	if o.passthrough {
 		return Draft{}, errors.New("a passthrough has no slots to claim: use Forward")
 	}
 	if err := ctx.Err(); err != nil {
@@ -46,8 +46,8 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 	e := o.env
 	admitted := o.admitted()
 	if admitted {
-		if claim, ok := o.ring.TryClaim(); ok {
-			return o.draft(o.ring, claim), nil
+		if d, ok := o.tryClaim(); ok {
+			return d, nil
 		}
 	}
 	if o.neverWaits {
@@ -55,13 +55,13 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 	}
 	start, timer := time.Now(), &e.stage.timer
 	timer.waiting.Add(1)
-	var claim gpuring.Claim
+	var d Draft
 	var err error
 	if !admitted {
 		err = e.worker.pool.awaitAdmission(ctx, e, o.port)
 	}
 	if err == nil {
-		claim, err = o.claimWatched(ctx)
+		d, err = o.awaitSlot(ctx)
 	}
 	timer.waiting.Add(-1)
 	blocked := int64(time.Since(start))
@@ -70,10 +70,39 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 	if call := e.handling(ctx); call != nil && call.timing != nil {
 		call.timing.restart()
 	}
-	if err != nil {
-		return Draft{}, err
+	return d, err
+}
+
+func (o *Output) tryClaim() (Draft, bool) {
+	for {
+		ring := o.ring()
+		if claim, ok := ring.TryClaim(); ok {
+			return o.draft(ring, claim), true
+		}
+		if !ring.replaced() {
+			return Draft{}, false
+		}
+		if err := o.moveOn(ring); err != nil {
+			o.env.stage.report(o.env.background, err)
+			return Draft{}, false
+		}
 	}
-	return o.draft(o.ring, claim), nil
+}
+
+func (o *Output) awaitSlot(ctx context.Context) (Draft, error) {
+	for {
+		ring := o.ring()
+		claim, err := o.claimWatched(ctx, ring)
+		if err == nil {
+			return o.draft(ring, claim), nil
+		}
+		if ring.replaced() && errors.Is(err, ErrRingRetired) {
+			err = o.moveOn(ring)
+		}
+		if err != nil {
+			return Draft{}, err
+		}
+	}
 }
 
 // admitted reports whether a worker may claim now. A stage without workers always may.
@@ -116,14 +145,10 @@ func (o *Output) ClaimInTime(ctx context.Context) (d Draft, ok bool, err error) 
 // TryClaim returns a free slot, if there is one now. A live source that gets none should count the
 // frame as [SourceOverrun]. The draft inherits nothing, and [Node.Pace] does not delay it.
 func (o *Output) TryClaim() (Draft, bool) {
-	if o.ring == nil || o.closed.Load() || !o.admitted() {
+	if o.passthrough || o.closed.Load() || !o.admitted() {
 		return Draft{}, false
 	}
-	claim, ok := o.ring.TryClaim()
-	if !ok {
-		return Draft{}, false
-	}
-	return o.draft(o.ring, claim), true
+	return o.tryClaim()
 }
 
 func (o *Output) draft(ring *outputRing, claim gpuring.Claim) Draft {

@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -38,6 +39,14 @@ func (d Draft) Data() gpu.Span {
 		return slot
 	}
 	return slot.Slice(0, d.output.binding.Load().Format.Size)
+}
+
+// Place is [gpuring.Claim.Place], for a stage that has brought its own ring.
+func (d Draft) Place(slot int) {
+	if d.ring.request != nil {
+		panic(misuse{errors.New("Draft.Place is only for a stage that brings its own ring: see OutputConfig.Ring")})
+	}
+	d.claim.Place(slot)
 }
 
 // SetSequence numbers the frame. The default is one more than the stage's last frame, from 0.
@@ -221,7 +230,7 @@ func (d Draft) Discard() {
 	h.trace.Release()
 	h.trace = nil
 	d.claim.Discard(d.output.env.stream.Load())
-	if own := d.output.ring; d.ring != own {
-		own.scratch.put(d.ring)
+	if d.ring.isScratch() {
+		d.output.ring().scratch.put(d.ring)
 	}
 }

@@ -136,6 +136,9 @@ func (f Frame) Data() gpu.Span { return f.lease.Data() }
 // Ready returns the event after which the frame's bytes are in place: see [Env.TakesUnfinished].
 func (f Frame) Ready() gpu.Event { return f.lease.Ready() }
 
+// Slot returns the frame's [Draft.Slot].
+func (f Frame) Slot() int { return f.lease.Slot() }
+
 // Sequence returns the number that the frame's source gave it.
 func (f Frame) Sequence() uint64 { return f.live().sequence }
 

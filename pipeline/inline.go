@@ -60,7 +60,7 @@ func (e *Env) canCallNow(f Frame) bool {
 		return false
 	}
 	for _, o := range outputs {
-		if o.port.pacer != nil || o.ring != nil && !o.ring.CanClaim() {
+		if o.port.pacer != nil || !o.passthrough && !o.ring().CanClaim() {
 			return false
 		}
 	}

@@ -33,6 +33,8 @@ type scratchSlots struct {
 	reserved func()
 }
 
+func (r *outputRing) isScratch() bool { return r.owner == nil }
+
 func (r *outputRing) takeScratch() (*outputRing, error) {
 	s := &r.scratch
 	s.mu.Lock()
@@ -44,7 +46,7 @@ func (r *outputRing) takeScratch() (*outputRing, error) {
 	}
 	layout := r.Layout()
 	layout.Slots = 1
-	ring, err := r.owner.stage.newRing(r.request.memory, layout, s.reserved)
+	ring, err := r.owner.stage.newRing(r.request.memory, layout, s.reserved, false)
 	s.reserved = nil
 	if err != nil {
 		return nil, fmt.Errorf("make room for a frame that has no slot: %w", err)
@@ -76,13 +78,13 @@ func (s *scratchSlots) close() {
 
 // claimScratch waits only for the source's own GPU work on the memory.
 func (o *Output) claimScratch(ctx context.Context) (Draft, error) {
-	slot, err := o.ring.takeScratch()
+	slot, err := o.ring().takeScratch()
 	if err != nil {
 		return Draft{}, err
 	}
 	claim, err := slot.Claim(ctx)
 	if err != nil {
-		o.ring.scratch.put(slot)
+		o.ring().scratch.put(slot)
 		return Draft{}, err
 	}
 	return o.draft(slot, claim), nil
@@ -92,7 +94,7 @@ func (o *Output) claimScratch(ctx context.Context) (Draft, error) {
 // moves to the next frame that is sent.
 func (d Draft) sendLive(h *header) (dropped bool) {
 	o := d.output
-	if d.ring == o.ring {
+	if !d.ring.isScratch() {
 		if o.discontinuity.Swap(false) {
 			h.flags |= Discontinuity
 		}

@@ -25,19 +25,19 @@ type portInfo struct {
 
 func (o *Output) noteInGraph(out Input) {
 	slotSize := out.Format.Size
-	if o.ring != nil && o.ring.request != nil {
-		slotSize = o.ring.Layout().SlotSize // it may have been made for a larger format
+	if !o.passthrough && o.ring().request != nil {
+		slotSize = o.ring().Layout().SlotSize // it may have been made for a larger format
 	}
 	var moved []string
 	for _, in := range o.env.inputs {
-		if o.ring != nil && in.Memory != out.Memory && in.Format.Equal(out.Format) {
+		if !o.passthrough && in.Memory != out.Memory && in.Format.Equal(out.Format) {
 			moved = append(moved, describeCopy(in.Memory, out.Memory))
 		}
 	}
 	p := o.env.stage.pipeline
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	o.port.info = portInfo{true, o.ring == nil, out.Live, out.Format, out.Memory, out.Slots, slotSize, moved}
+	o.port.info = portInfo{true, o.passthrough, out.Live, out.Format, out.Memory, out.Slots, slotSize, moved}
 }
 
 func describeCopy(from, to gpu.Memory) string { return fmt.Sprintf("copy: %s → %s", from, to) }

@@ -28,6 +28,9 @@ type OutputConfig struct {
 	// Ring, if set, is used in place of Memory and Slots: see [gpuring.Wrap]. The pipeline closes it,
 	// also if NewOutput fails. To count it against the memory budget, take its buffer from [Env.Alloc].
 	Ring *gpuring.Ring
+	// Replaceable lets a [Lender] lend the slots of Ring, if its buffer is from [gpu.Memory.AllocShared]. Claim may then fail
+	// with [ErrRingRetired], and the stage must make a new output in other memory.
+	Replaceable bool
 	// SideDataSize makes room for later formats whose [Format.SideDataSize] is larger: see [Output.SetFormat].
 	SideDataSize int
 	// Live says that the frames come from something that cannot wait, such as a sensor. A
@@ -90,7 +93,7 @@ func (in Input) Retain() (release func()) {
 type Output struct {
 	env         *Env
 	port        *port
-	ring        *outputRing // nil for a passthrough
+	passthrough bool
 	recorded    bool
 	binding     atomic.Pointer[binding]
 	closed      atomic.Bool
@@ -148,7 +151,7 @@ func (e *Env) NewPort(name string, c OutputConfig) (*Output, error) {
 	if fresh := c.Freshness; fresh.Limit > 0 {
 		b.freshness = &fresh
 	}
-	return e.openOutput(&Output{port: port, ring: ring, recorded: c.Recorded, neverWaits: s.live && !c.Live}, b)
+	return e.openOutput(&Output{port: port, recorded: c.Recorded, neverWaits: s.live && !c.Live}, b)
 }
 
 func (e *Env) portFor(name string) (*port, error) {
@@ -206,7 +209,7 @@ func (e *Env) PassthroughPort(name string, in Input) (*Output, error) {
 	if i := slices.IndexFunc(e.inputs, func(own Input) bool { return own.binding == from }); i >= 0 {
 		port.passes.Store(e.stage.edges[i])
 	}
-	return e.openOutput(&Output{port: port}, &binding{Input: in, ring: from.ring, close: from.release})
+	return e.openOutput(&Output{port: port, passthrough: true}, &binding{Input: in, ring: from.ring, close: from.release})
 }
 
 func (e *Env) openOutput(o *Output, b *binding) (*Output, error) {
@@ -238,10 +241,10 @@ func (e *Env) dueOpenings(newest *signal) (due []*signal) {
 // shareOutput gives a worker its own handle on the output that the first worker made.
 func (e *Env) shareOutput(port *port, format Format, memory gpu.Memory, passthrough bool) (*Output, error) {
 	first := e.firstWorker.output(port)
-	if first == nil || !first.Format().Equal(format) || first.binding.Load().Memory != memory || passthrough != (first.ring == nil) {
+	if first == nil || !first.Format().Equal(format) || first.binding.Load().Memory != memory || passthrough != first.passthrough {
 		return nil, fmt.Errorf("one worker sends %s in %s memory, but the first did not: all must create the same outputs, once each", format, memory)
 	}
-	o, b := &Output{env: e, port: port, ring: first.ring, recorded: first.recorded}, first.binding.Load()
+	o, b := &Output{env: e, port: port, passthrough: passthrough, recorded: first.recorded}, first.binding.Load()
 	b.users.Add(1)
 	o.binding.Store(b)
 	e.setOutput(o)
@@ -257,14 +260,18 @@ func (o *Output) bind(b *binding) {
 	if o.port.paceByFormat {
 		o.port.followRate(b.Format)
 	}
+	o.port.announced.set(b)
 	o.binding.Swap(b).release()
 }
+
+// ring returns the ring that the output claims from. It changes if that is retired: see lend.go.
+func (o *Output) ring() *outputRing { return o.binding.Load().ring }
 
 // SetFormat changes the format of the frames sent from now on. It keeps the ring, so the format must fit the slots,
 // and open drafts stay valid. It does not wait: each later stage reopens when the change reaches it, and fails the
 // pipeline if it cannot. Do not call it during a Send, whose frame could then have either format.
 func (o *Output) SetFormat(f Format) error {
-	if o.ring == nil {
+	if o.passthrough {
 		return errors.New("a passthrough has the format of its input: use NewOutput to send another")
 	}
 	if o.env.stage.workers > 1 {
@@ -274,7 +281,7 @@ func (o *Output) SetFormat(f Format) error {
 	if err != nil {
 		return fmt.Errorf("bad format: %w", err)
 	}
-	if err := o.ring.checkFit(f); err != nil {
+	if err := o.ring().checkFit(f); err != nil {
 		return err
 	}
 	o.changing.Lock()
@@ -283,7 +290,7 @@ func (o *Output) SetFormat(f Format) error {
 		return errOutputClosed
 	}
 	old := o.binding.Load()
-	b := &binding{Input: old.Input, ring: o.ring, onTake: old.onTake, freshness: old.freshness, close: o.ring.retain().release}
+	b := &binding{Input: old.Input, ring: old.ring, onTake: old.onTake, freshness: old.freshness, close: old.ring.retain().release}
 	b.Format = f
 	o.bind(b)
 	o.port.broadcast(&control{kind: controlOpen, binding: b})
@@ -294,8 +301,8 @@ func (o *Output) close() {
 	o.changing.Lock()
 	defer o.changing.Unlock()
 	o.closed.Store(true)
-	if o.ring != nil {
-		o.env.stage.countLeaks(o.ring)
+	if !o.passthrough {
+		o.env.stage.countLeaks(o.ring())
 	}
 	o.binding.Load().release()
 }
@@ -312,7 +319,7 @@ func (o *Output) Forward(f Frame) error {
 	if o.closed.Load() {
 		return errOutputClosed
 	}
-	if o.ring != nil || f.Data().Buffer() != o.binding.Load().Buffer {
+	if !o.passthrough || f.Data().Buffer() != o.binding.Load().Buffer {
 		return errors.New("only an output from Env.Passthrough can forward, and only the frames of that input")
 	}
 	if _, err := o.port.pacer.Wait(o.env.background); err != nil {

@@ -27,10 +27,11 @@ type port struct {
 	paceByFormat bool
 	warnedNoRate atomic.Bool
 
-	_        [64]byte // the next stages read the fields above for each frame
-	sequence atomic.Uint64
-	kept     atomic.Pointer[outputRing] // the ring that its next output may reuse
-	info     portInfo                   // under the pipeline's lock
+	_         [64]byte // the next stages read the fields above for each frame
+	sequence  atomic.Uint64
+	kept      atomic.Pointer[outputRing] // the ring that its next output may reuse
+	announced announcedRing
+	info      portInfo // under the pipeline's lock
 }
 
 func (s *stage) addPort(name string) *port {
@@ -89,6 +90,14 @@ func (e *Env) checkPorts() error {
 
 // emit passes a frame to the next stages, and takes over the handle.
 func (p *port) emit(f Frame) {
+	if r := f.header.ring; r.shared != nil && r.owner == p && r.request != nil {
+		p.emitAnnounced(f)
+	} else {
+		p.fanOut(f)
+	}
+}
+
+func (p *port) fanOut(f Frame) {
 	last := len(p.edges) - 1
 	if last < 0 {
 		p.stage.countDrops(causeUnconnected, 1)

@@ -19,6 +19,7 @@ type outputRing struct {
 	owner   *port // nil for scratch memory
 	users   atomic.Int32
 	request *ringRequest // nil if the stage supplied the ring
+	shared  *SharedRing  // nil unless its slots can be lent
 	scratch scratchSlots
 	lossy   lossyReaders
 	leaked  atomic.Int32 // the open drafts that have been reported
@@ -51,6 +52,7 @@ func (r *outputRing) release() {
 	if r != nil && r.users.Add(-1) == 0 {
 		r.Close()
 		r.scratch.close()
+		r.shared.close()
 	}
 }
 
@@ -72,7 +74,7 @@ func (r *outputRing) checkFit(f Format) error {
 // the port's previous one if it suits, or a new one.
 func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 	f, request, kept := c.Format, ringRequest{c.Memory, c.Slots}, p.kept.Swap(nil)
-	if c.Ring == nil && kept != nil && *kept.request == request && c.SideDataSize <= kept.sideDataSize && kept.checkFit(f) == nil {
+	if c.Ring == nil && kept != nil && !kept.replaced() && *kept.request == request && c.SideDataSize <= kept.sideDataSize && kept.checkFit(f) == nil {
 		p.keep(kept.retain())
 		return kept, nil
 	}
@@ -81,6 +83,9 @@ func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 	if c.Ring != nil {
 		supplied := newOutputRing(c.Ring, nil, sideDataSize)
 		supplied.owner = p
+		if c.Replaceable {
+			supplied.share(false)
+		}
 		if err := supplied.checkFit(f); err != nil {
 			supplied.release()
 			return nil, err
@@ -103,30 +108,39 @@ func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 		}
 	}
 	layout.Slots = min(layout.Slots+s.spareSlots(), gpuring.MaxSlots)
-	ring, err := s.newRing(memory, layout, nil)
+	ring, err := s.newRing(memory, layout, nil, !f.KeyFrames && s.precedesLender())
 	if err != nil {
 		return nil, err
 	}
-	made := newOutputRing(ring, &request, sideDataSize)
-	made.owner = p
-	if s.live && !c.Live { // now, so that the source cannot be refused when it is running
-		if made.scratch.reserved, err = s.reserve(c.Memory, f.Size); err != nil {
-			made.release()
+	made, err := p.adopt(ring, &request, sideDataSize, s.live && !c.Live)
+	if err == nil {
+		p.keep(made.retain())
+	}
+	return made, err
+}
+
+// adopt takes over a ring that the pipeline has made for the port, also if it fails.
+func (p *port) adopt(ring *gpuring.Ring, request *ringRequest, sideDataSize int, neverWaits bool) (r *outputRing, err error) {
+	r = newOutputRing(ring, request, sideDataSize)
+	r.owner = p
+	r.share(neverWaits)
+	if neverWaits { // now, so that the source cannot be refused when it is running
+		if r.scratch.reserved, err = p.stage.reserve(request.memory, ring.Layout().SlotSize); err != nil {
+			r.release()
 			return nil, fmt.Errorf("make room for a frame that has no slot: %w", err)
 		}
 	}
-	p.keep(made.retain())
-	return made, nil
+	return r, nil
 }
 
 // newRing allocates a ring within the memory budget. It takes over reserved, if that is not nil.
-func (s *stage) newRing(m gpu.Memory, l gpuring.Layout, reserved func()) (ring *gpuring.Ring, err error) {
+func (s *stage) newRing(m gpu.Memory, l gpuring.Layout, reserved func(), lendable bool) (ring *gpuring.Ring, err error) {
 	if reserved == nil {
 		if reserved, err = s.reserve(m, l.Bytes()); err != nil {
 			return nil, fmt.Errorf("a ring of %d slots of %s is %w", l.Slots, size.String(l.SlotSize), err)
 		}
 	}
-	buffer, err := s.allocReserved(m, l.Bytes(), reserved)
+	buffer, err := s.allocReserved(m, l.Bytes(), reserved, lendable)
 	if err != nil {
 		return nil, fmt.Errorf("a ring of %d slots of %s does not fit, so use fewer slots: %w", l.Slots, size.String(l.SlotSize), err)
 	}

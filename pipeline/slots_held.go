@@ -146,23 +146,23 @@ func (r *outputRing) stuck() bool {
 
 // claimWatched waits for a slot, but fails if the stage's own unsent drafts are all that it could be waiting for.
 // A source is left alone, because it may lend every slot to a device that is idle.
-func (o *Output) claimWatched(ctx context.Context) (gpuring.Claim, error) {
-	if s := o.env.stage; s.source == nil && !s.releasesLater.Load() && o.ring.AllClaimed() {
+func (o *Output) claimWatched(ctx context.Context, ring *outputRing) (gpuring.Claim, error) {
+	if s := o.env.stage; s.source == nil && !s.releasesLater.Load() && ring.AllClaimed() {
 		patient, cancel := context.WithTimeout(ctx, heldPatience)
 		defer cancel()
-		if claim, err := o.ring.Claim(patient); err == nil || ctx.Err() != nil || patient.Err() == nil {
+		if claim, err := ring.Claim(patient); err == nil || ctx.Err() != nil || patient.Err() == nil {
 			return claim, err
 		}
-		if o.ring.AllClaimed() {
+		if ring.AllClaimed() {
 			err := fmt.Errorf("%w: it has claimed all %d slots of its ring, and sent none of them: "+
-				"send or discard each draft, or add slots with Node.Slots", ErrSlotsHeld, len(o.ring.headers))
+				"send or discard each draft, or add slots with Node.Slots", ErrSlotsHeld, len(ring.headers))
 			if s.goroutines.Load() == 0 {
 				return gpuring.Claim{}, err
 			}
 			s.warnHeld(err)
 		}
 	}
-	return o.ring.Claim(ctx)
+	return ring.Claim(ctx)
 }
 
 // countLeaks counts the drafts that are still open when their output has closed. They are not taken back, because a
