@@ -146,6 +146,37 @@ func TestSharedMemory(t *testing.T) {
 	})
 }
 
+func TestAReadOnlyImportSeesTheOwnersWrites(t *testing.T) {
+	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
+		for _, m := range []gpu.Memory{gpu.Host, d.Memory()} {
+			owner := testenv.Must(m.AllocShared(5000))
+			reader := testenv.Must(m.ImportReadOnly(owner.File(), 5000))
+			cudatest.Write(t, owner.Span().Slice(4990, 5000), []byte("0123456789"))
+			testenv.NoError(t, owner.Free()) // the mapping keeps the memory
+			if got := cudatest.Read(t, reader.Span().Slice(4990, 5000)); string(got) != "0123456789" {
+				t.Errorf("%v: the reader finds %q", m, got)
+			}
+			testenv.NoError(t, reader.Free())
+		}
+	})
+}
+
+// On a real GPU the fault would spoil the process.
+func TestAWriteToAReadOnlyImportFaults(t *testing.T) {
+	d := cudatest.Install(t).Device(t)
+	owner := testenv.Must(d.Memory().AllocShared(4096))
+	defer owner.Free()
+	reader := testenv.Must(d.Memory().ImportReadOnly(owner.File(), 4096))
+	defer reader.Free()
+	if err := gpu.Copy(reader.Span(), gpu.WrapBytes([]byte("x")).Span()); err == nil {
+		t.Error("a copy into it succeeded")
+	}
+	s, store := cudatest.Stream(t, d), cudatest.Load(t, d, "test_store")
+	if err := errors.Join(s.Launch(store, gpu.Grid{}, gpu.Pointer(reader.Span()), gpu.Int64(1)), s.Sync(t.Context())); !errors.Is(err, gpu.ErrFault) {
+		t.Errorf("a kernel's write gave %v", err)
+	}
+}
+
 func TestWrappedMemoryStaysItsOwners(t *testing.T) {
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 		owner := cudatest.Alloc(t, d.Memory(), 3*4096)

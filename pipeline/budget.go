@@ -112,8 +112,8 @@ func (s *stage) allocReserved(m gpu.Memory, n int, release func(), lendable bool
 	if s.inFeed() {
 		alloc = m.AllocTransient
 	}
-	if lendable && (m.OnDevice() || m.Device() == nil) { // pinned memory may have to come from CUDA or from its pool
-		buffer, _ = m.AllocShared(n) // otherwise the ring's frames are copied
+	if lendable {
+		buffer = s.allocLendable(m, n)
 	}
 	if buffer == nil {
 		buffer, err = alloc(n)

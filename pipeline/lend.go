@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 )
 
@@ -18,7 +19,7 @@ import (
 var ErrRingRetired = errors.New("the ring is retired, as another process has not given back its frames")
 
 // A Lender is a sink that may lend the slots of its input to other processes. If Lends returns true, the rings before it are
-// allocated with [gpu.Memory.AllocShared], except those in pinned memory or for a format with key frames.
+// allocated with [gpu.Memory.AllocShared], except those for a format with key frames, and a feed's in pinned memory.
 type Lender interface {
 	Sink
 	Lends() bool
@@ -32,6 +33,22 @@ func (s *stage) precedesLender() bool {
 		lender, ok := later.sink.(Lender)
 		return ok && s.leadsTo(later) && lender.Lends()
 	})
+}
+
+// allocLendable returns nil if other processes cannot map such a buffer, or if it would be a worse one than usual.
+func (s *stage) allocLendable(m gpu.Memory, n int) *gpu.Buffer {
+	if s.inFeed() && m.Device() != nil && !m.OnDevice() { // to unpin it would hold up the other feeds
+		return nil
+	}
+	buffer, err := m.AllocShared(n)
+	if err != nil {
+		return nil
+	}
+	if all := buffer.Span(); m.Device() != nil && gpu.Pointer(all) != gpu.Int64(int64(all.Addr())) { // Alloc gives kernels the same address
+		_ = buffer.Free() // nothing has used it
+		return nil
+	}
+	return buffer
 }
 
 // A SharedRing is a ring whose buffer other processes can map, by its [gpu.Buffer.File], and which can be replaced. Its

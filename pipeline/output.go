@@ -256,12 +256,12 @@ func (o *Output) bind(b *binding) {
 	b.From, b.binding, b.hostTimed = o.port.label(), b, b.Format.Clock == Realtime && !o.recorded
 	b.users.Store(int32(1 + len(o.port.edges)))
 	b.ring.addLossy(o.port)
-	o.noteInGraph(b.Input)
 	if o.port.paceByFormat {
 		o.port.followRate(b.Format)
 	}
 	o.port.announced.set(b)
 	o.binding.Swap(b).release()
+	o.noteInGraph(b.Input)
 }
 
 // ring returns the ring that the output claims from. It changes if that is retired: see lend.go.

@@ -45,7 +45,7 @@ func TestRandomGraphs(t *testing.T) {
 			return
 		}
 	}
-	for _, state := range []string{"branch_full", "branch_failed", "stale", "abandoned", "not_joined", "unconnected", "filtered", "failed alone", "overtaken", "whole"} {
+	for _, state := range []string{"branch_full", "branch_failed", "stale", "abandoned", "not_joined", "unconnected", "filtered", "failed alone", "overtaken", "whole", "retired"} {
 		if reached[state] == 0 && reached["graphs"] >= 500 {
 			t.Errorf("no graph reached %q", state)
 		}
@@ -65,6 +65,7 @@ type randomGraph struct {
 
 	stop      string // "", "drain" or "cancel"
 	stopAfter time.Duration
+	retired   atomic.Bool
 	overtaken atomic.Bool // a worker finished before one that had an earlier frame
 }
 
@@ -99,6 +100,7 @@ type randomStage struct {
 	mu                              sync.Mutex
 	last                            [2]uint64 // by input, the newest key
 	joined                          uint64
+	stranded                        []func()
 }
 
 func newRandomGraph(t *testing.T, seed uint64, memory gpu.Memory) *randomGraph {
@@ -361,6 +363,12 @@ func (s *randomStage) receive(env *pipeline.Env, f pipeline.Frame, in pipeline.I
 	if in.Format.Attrs["version"] != version {
 		s.t.Errorf("%s got a frame of version %s while it was open for %v", s.node.Name(), version, in.Format.Attrs)
 	}
+	if f.Data().Buffer() != in.Buffer {
+		s.t.Errorf("%s got a frame from outside its input's buffer", s.node.Name())
+	}
+	if ring := in.SharedRing(); ring != nil && s.role == "sink" && s.random(key).IntN(8) == 0 {
+		s.strand(in, f, key)
+	}
 	unchanged := func(f pipeline.Frame) {
 		time.Sleep(time.Duration(s.random(key).Int64N(int64(s.delay) + 1)))
 		if now := binary.LittleEndian.Uint64(f.Data().Bytes()); now != key {
@@ -390,6 +398,28 @@ func (s *randomStage) receive(env *pipeline.Env, f pipeline.Frame, in pipeline.I
 		return s.joined
 	}
 	return key
+}
+
+func (s *randomStage) Lends() bool { return s.seed%3 == 0 }
+
+// strand retires a frame's ring, as if another process had kept the frame, and checks at the end that nothing has written to it.
+func (s *randomStage) strand(in pipeline.Input, f pipeline.Frame, key uint64) {
+	ring, data, release := in.SharedRing(), f.Data().Bytes(), in.Retain()
+	if key%2 == 0 {
+		if err := errors.Join(ring.Reserve(), ring.Prepare()); err != nil {
+			s.t.Error(err)
+		}
+	}
+	ring.Retire()
+	s.retired.Store(true)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stranded = append(s.stranded, func() {
+		defer release()
+		if now := binary.LittleEndian.Uint64(data); now != key {
+			s.t.Errorf("%s retired the ring of frame %d, which became %d", s.node.Name(), key, now)
+		}
+	})
 }
 
 func sum(counts map[string]uint64) (total int64) {
@@ -448,6 +478,9 @@ func (g *randomGraph) check(err error, reached map[string]int) {
 		reached[cause]++
 	}
 	reached["graphs"]++
+	if g.retired.Load() {
+		reached["retired"]++
+	}
 	if g.overtaken.Load() {
 		reached["overtaken"]++
 	}
@@ -458,6 +491,9 @@ func (g *randomGraph) check(err error, reached map[string]int) {
 
 // check accounts for each frame that came to the stage, and for each that it sent.
 func (s *randomStage) check(undisturbed bool) {
+	for _, check := range s.stranded {
+		check()
+	}
 	stats, name := s.node.Stats(), s.node.Name()
 	var came, emitted, unsent int64
 	for _, in := range s.inputs {
