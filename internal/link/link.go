@@ -59,8 +59,8 @@ type Kind struct {
 	Dial func(ctx context.Context, offer json.RawMessage, join Join, ring Ring, o Options) (Receiver, Path, error)
 	// Unfenced is true if the producer can still write to granted slots after the Receiver has been closed.
 	Unfenced bool
-	// Private is true if, with RequireEncrypted, no frame crosses a socket or a NIC in the clear. That option rules other links out.
-	Private bool
+	// NoPlaintext is true if, with RequireEncrypted, no frame crosses a socket or a NIC in the clear. That option rules other links out.
+	NoPlaintext bool
 }
 
 // Join sends a request, as JSON, to the producer's Listener.Accept, and decodes its reply. If Accept
@@ -70,13 +70,14 @@ type Join func(ctx context.Context, request, reply any) error
 // Options are the user's settings for one end. Package config has already checked their ranges.
 type Options struct {
 	RequireZeroCopy bool
-	// RequireEncrypted makes tcp use TLS even on loopback. The caller must rule out links that are not Private.
+	// RequireEncrypted makes tcp use TLS even on loopback. The caller must rule out links that lack NoPlaintext.
 	RequireEncrypted bool
 	BusyPoll         bool
 
 	Device       string // rdma: "NAME" or "NAME:PORT"; empty to choose
 	GIDIndex     *int   // rdma: nil to choose
 	TrafficClass *int   // rdma: nil for the default
+	RDMAMode     string // rdma: Direct, or the only mode that a ring in GPU memory may use; empty to choose
 
 	Listen, Advertise string // tcp: HOST:PORT to bind, and HOST[:PORT] to tell consumers if that differs
 	NATSAddress       string // tcp: the IP address by which this host reaches NATS; empty if unknown

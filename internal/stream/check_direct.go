@@ -8,8 +8,8 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
+	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
-	"github.com/penstock-go/penstock/rdma"
 )
 
 // CheckDirect implements stages.CheckDirect.
@@ -17,35 +17,22 @@ func CheckDirect(ctx context.Context, device *gpu.Device, nic string) (port, mod
 	if device == nil {
 		return "", "", errors.New("check for a direct path: the GPU is nil")
 	}
-	info, tree := device.Info(), sysfs.Open("/")
-	if o := gpudirect.GPUObstacles(info); o != nil {
+	if o := gpudirect.GPUObstacles(device.Info()); o != nil {
 		return "", "", fmt.Errorf("%w: %v", ErrNoPath, o)
 	}
-	all, err := rdma.Ports()
-	if err != nil {
-		return "", "", fmt.Errorf("%w: %w", ErrNoPath, err)
-	}
-	ports, err := gpudirect.RankPorts(tree, &info, all, nic, nil)
-	if err != nil {
-		return "", "", fmt.Errorf("%w: %w", ErrNoPath, err)
-	}
 	var why []string
-	for _, p := range ports {
-		if p.Unusable != nil {
-			why = append(why, p.Unusable.Error())
-			continue
-		}
-		mode, err := gpudirect.SelectMode(tree, &info, p.Name(), func(mode string) error {
-			if !gpudirect.IsDirect(mode) {
-				return ErrNoPath
-			}
-			return gpudirect.Try(ctx, device.Memory(), mode, p.Name(), nil)
-		}, func(reason string) { why = append(why, reason) })
+	o := link.Options{Device: nic, RDMAMode: link.Direct, OnFallback: func(reason string) { why = append(why, reason) }}
+	selector, err := gpudirect.NewSelector(sysfs.Open("/"), device.Memory(), o)
+	if err != nil {
+		return "", "", fmt.Errorf("%w: %w", ErrNoPath, err)
+	}
+	for _, c := range selector.Choices {
+		err := selector.Try(c.Port.Name(), c.Mode, true, func() error { return gpudirect.Try(ctx, device.Memory(), c.Mode, c.Port.Name(), nil) })
 		if ctx.Err() != nil {
 			return "", "", context.Cause(ctx)
 		}
 		if err == nil {
-			return p.Name(), mode, nil
+			return c.Port.Name(), c.Mode, nil
 		}
 	}
 	return "", "", fmt.Errorf("%w: %s", ErrNoPath, strings.Join(why, "; "))

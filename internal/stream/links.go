@@ -26,7 +26,7 @@ func (c *Config) allows(kind link.Kind) bool { return c.Link == "" || c.Link == 
 var errUnencrypted = errors.New("encryption is required, and RDMA has none")
 
 func (c *Config) lacksEncryption(kind link.Kind) bool {
-	return c.Options.RequireEncrypted && !kind.Private
+	return c.Options.RequireEncrypted && !kind.NoPlaintext
 }
 
 // namesNIC reports whether the user chose a NIC. If that NIC cannot be used, that is an error and not a fallback.

@@ -11,7 +11,7 @@ import (
 func (d *diagnosis) checkTrials() {
 	for _, r := range append([]pairing{{}}, d.pairings...) { // host memory first
 		for _, r.port = range d.ports {
-			for _, mode := range gpudirect.Modes(r.gpu.info()) {
+			for _, mode := range d.modes(r.gpu) {
 				d.checkTrial(r, mode)
 			}
 		}

@@ -66,7 +66,7 @@ func diagnose(f *Facts, tree *sysfs.Tree) *Report {
 	for _, t := range f.Trials {
 		d.trials[Trial{GPU: t.GPU, Port: t.Port, Mode: t.Mode}] = t.Fault
 	}
-	for _, p := range f.rankPorts(tree, nil) {
+	for _, p := range f.rank(tree, nil).Ports {
 		d.ports = append(d.ports, d.port(p))
 	}
 	d.best = d.bestPairing(nil)
@@ -76,8 +76,7 @@ func diagnose(f *Facts, tree *sysfs.Tree) *Report {
 		}
 	}
 	if len(d.pairings) > 0 {
-		cost := func(r pairing) int { return r.distance.Cost(r.port != nil && r.port.Emulated) }
-		d.best = slices.MinFunc(d.pairings, func(a, b pairing) int { return cmp.Or(a.penalty()-b.penalty(), cost(a)-cost(b)) })
+		d.best = slices.MinFunc(d.pairings, func(a, b pairing) int { return cmp.Or(a.penalty()-b.penalty(), a.distance.Cost()-b.distance.Cost()) })
 		d.GPU = d.best.gpu.Index
 	}
 
@@ -124,18 +123,18 @@ func (d *diagnosis) trial(g *GPU, p *Port, mode string) (fault *gpudirect.Fault,
 	return fault, tried
 }
 
-// bestPairing returns the best port and mode for a ring on g. It is a stream's first choice, unless the trials show that a
-// later port is better.
+// bestPairing returns the port and the mode that a stream on g takes: the first of its choices that passed its trial. If none
+// did, it returns the port that is easiest to fix.
 func (d *diagnosis) bestPairing(g *GPU) pairing {
-	best := pairing{gpu: g}
-	for i, p := range d.rankPorts(d.tree, g) {
-		r := pairing{gpu: g, port: d.port(p), distance: p.Distance}
-		for _, mode := range gpudirect.Modes(g.info()) {
-			if fault, tried := d.trial(g, r.port, mode); tried && fault == nil {
-				r.mode = cmp.Or(r.mode, mode)
-			}
+	ranking := d.rank(d.tree, g)
+	for _, c := range ranking.Choices {
+		if fault, tried := d.trial(g, d.port(c.Port), c.Mode); tried && fault == nil {
+			return pairing{g, d.port(c.Port), c.Port.Distance, c.Mode}
 		}
-		if i == 0 || r.penalty() < best.penalty() {
+	}
+	best := pairing{gpu: g}
+	for i, p := range ranking.Ports {
+		if r := (pairing{gpu: g, port: d.port(p), distance: p.Distance}); i == 0 || r.penalty() < best.penalty() {
 			best = r
 		}
 	}

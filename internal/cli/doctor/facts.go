@@ -28,6 +28,7 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/nvdec"
 	"github.com/penstock-go/penstock/internal/driver/nvml"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
+	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/rdma"
@@ -65,6 +66,11 @@ type Choice struct {
 	GPU      *int   `json:",omitempty"`
 	Device   string `json:",omitempty"`
 	GIDIndex *int   `json:",omitempty"`
+	RDMAMode string `json:",omitempty"`
+}
+
+func (c Choice) options() link.Options {
+	return link.Options{Device: c.Device, GIDIndex: c.GIDIndex, RDMAMode: c.RDMAMode}
 }
 
 // CUDA holds the answers of NVIDIA's libraries.

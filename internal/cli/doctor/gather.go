@@ -14,9 +14,6 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// maxPortsTried limits how many ports are tried with each GPU.
-const maxPortsTried = 4
-
 // Gather collects a machine's facts, except NATS and Peer, and runs the trials. It changes nothing on the machine.
 func Gather(ctx context.Context, tree *sysfs.Tree, choice Choice, ask Asker) *Facts {
 	f := &Facts{Version: factsVersion, OS: runtime.GOOS, Choice: choice, XDP: tryXDP(), Clock: readClock(), Files: tree.Record()}
@@ -33,19 +30,23 @@ func Gather(ctx context.Context, tree *sysfs.Tree, choice Choice, ask Asker) *Fa
 	both.Wait()
 
 	var working []string // the ports that pass a trial with host memory
-	for _, p := range f.rankPorts(tree, nil) {
-		if p.Unusable == nil && f.runTrials(ctx, ask, -1, p.Name(), gpudirect.Modes(nil)) != "" {
-			working = append(working, p.Name())
+	for _, c := range f.rank(tree, nil).Choices {
+		if f.runTrials(ctx, ask, -1, c.Port.Name(), []string{c.Mode}) != nil {
+			working = append(working, c.Port.Name())
 		}
 	}
 	for _, g := range f.CUDA.GPUs {
 		if !choice.allowsGPU(g) || g.Error != "" {
 			continue
 		}
-		modes := gpudirect.Modes(&g.Info)
-		ports := slices.DeleteFunc(f.rankPorts(tree, &g), func(p gpudirect.Port) bool { return !slices.Contains(working, p.Name()) })
-		for _, p := range ports[:min(len(ports), maxPortsTried)] {
-			if best := f.runTrials(ctx, ask, g.Index, p.Name(), modes); best == modes[0] || gpudirect.IsDirect(best) {
+		// Go through the choices as a stream does, until one works. A port's modes are all tried together, for the report.
+		passed := map[string][]string{}
+		for _, c := range f.rank(tree, &g).Choices {
+			port := c.Port.Name()
+			if _, tried := passed[port]; !tried && slices.Contains(working, port) {
+				passed[port] = f.runTrials(ctx, ask, g.Index, port, f.modes(&g))
+			}
+			if slices.Contains(passed[port], c.Mode) {
 				break
 			}
 		}
@@ -79,16 +80,16 @@ func (f *Facts) gatherDecoders(ctx context.Context, ask Asker) {
 	found.Crash, f.Decoders = errorText(err), &found
 }
 
-// runTrials runs a trial of each mode, and returns the first mode that passed, or "". A crash fails only the current trial.
-func (f *Facts) runTrials(ctx context.Context, ask Asker, gpu int, port string, modes []string) (best string) {
+// runTrials runs a trial of each mode, and returns the modes that passed. A crash fails only the current trial.
+func (f *Facts) runTrials(ctx context.Context, ask Asker, gpu int, port string, modes []string) (passed []string) {
 	var pending []Trial
 	for _, mode := range modes {
 		pending = append(pending, Trial{GPU: gpu, Port: port, Mode: mode})
 	}
 	done := func(t Trial) {
 		f.Trials, pending = append(f.Trials, t), pending[1:]
-		if t.Fault == nil && best == "" {
-			best = t.Mode
+		if t.Fault == nil {
+			passed = append(passed, t.Mode)
 		}
 	}
 	for len(pending) > 0 && ctx.Err() == nil {
@@ -99,20 +100,22 @@ func (f *Facts) runTrials(ctx context.Context, ask Asker, gpu int, port string, 
 			done(t)
 		}
 	}
-	return best
+	return passed
 }
 
 func (c Choice) allowsGPU(g GPU) bool { return !c.Host && (c.GPU == nil || *c.GPU == g.Index) }
 
-// rankPorts returns the ports that the user's choice allows, in the order in which a stream on g would prefer them.
-func (f *Facts) rankPorts(tree *sysfs.Tree, g *GPU) []gpudirect.Port {
+// rank returns the ranking that a stream on g would go through, given the user's choice.
+func (f *Facts) rank(tree *sysfs.Tree, g *GPU) gpudirect.Ranking {
 	var all []rdma.PortInfo
 	for _, p := range f.Verbs.Ports {
 		all = append(all, p.info())
 	}
-	ports, _ := gpudirect.RankPorts(tree, g.info(), all, f.Choice.Device, f.Choice.GIDIndex) // checkNICs reports an empty list
-	return ports
+	ranking, _ := gpudirect.Rank(g.info(), gpudirect.ReadPorts(tree, g.info(), all), f.Choice.options()) // checkNICs reports an empty list
+	return ranking
 }
+
+func (f *Facts) modes(g *GPU) []string { return gpudirect.Modes(g.info(), f.Choice.RDMAMode) }
 
 // MeasureNATS describes a connection, with the median of a few round trips.
 func MeasureNATS(nc *nats.Conn) NATS {

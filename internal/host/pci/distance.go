@@ -29,12 +29,9 @@ func (d Distance) Meaning() string {
 	}[d]
 }
 
-// Cost ranks a NIC, lowest best. An unknown distance ranks with SYS, and an emulated NIC ranks last.
-func (d Distance) Cost(emulated bool) int {
-	switch {
-	case emulated:
-		return int(SYS) + 1
-	case d == Unknown:
+// Cost ranks a distance, lowest best. An unknown distance ranks with SYS.
+func (d Distance) Cost() int {
+	if d == Unknown {
 		return int(SYS)
 	}
 	return int(d)

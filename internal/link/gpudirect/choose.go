@@ -1,58 +1,117 @@
 // Package gpudirect decides which RDMA port and which registration mode a ring uses, and explains why a mode does not work.
 // The rdma link, stages.CheckDirect and `penstock doctor` all use it, so they make the same choice and give the same reasons.
 //
-//   - choose.go ranks the ports and the modes. Change those rules there, and nowhere else.
+//   - choose.go ranks the ports, GIDs and modes. Change those rules there, and nowhere else.
+//   - select.go goes through a ranking, and reports each fallback.
 //   - obstacles.go turns what is missing, or an error from a driver, into a reason and a fix.
-//   - host.go reads the versions of the kernel and its drivers.
+//   - host.go reads the ports' rates and places, and the versions of the kernel and its drivers.
 //   - trial.go registers memory, and tests a mode with a loopback write.
 package gpudirect
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/pci"
-	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// A Port is a candidate port for a ring. If the user chose a GID index, GIDs holds only that entry.
+// A Port is a candidate port for a ring.
 type Port struct {
 	rdma.PortInfo
+	Rate     int          // in Mb/s; 0 if unknown
 	Distance pci.Distance // from the ring's GPU
-	Unusable error        // why the port cannot be used, or nil
+	Unusable error        // why the port cannot be used, or nil. Rank sets it
 }
 
-// RankPorts returns the ports that match device ("NAME", "NAME:PORT" or "" for all), best first: nearest to the ring's GPU,
-// with emulated ports last. info is nil for a ring in host memory. It fails only if no port matches.
-func RankPorts(tree *sysfs.Tree, info *gpu.Info, all []rdma.PortInfo, device string, gidIndex *int) (ports []Port, err error) {
+// A Choice is one way for a NIC to reach a ring.
+type Choice struct {
+	// Port.GIDs holds the addresses that may be used, best first.
+	Port Port
+	Mode string
+	// Rank counts from 0, which is best. Choices of the same Rank are equally good.
+	Rank int
+}
+
+// A Ranking is the result of Rank.
+type Ranking struct {
+	Ports   []Port   // those that the options allow, best first, including any that are unusable
+	Choices []Choice // best first. A ring takes the first that works
+}
+
+// Rank orders the ways for a NIC to reach a ring. info is nil for a ring in host memory. Of the options, it reads Device,
+// GIDIndex and RDMAMode. It does no I/O, and fails only if no port matches Device.
+//
+// Each of these rules breaks the ties of the one before: a real NIC before Soft-RoCE, a direct mode before staging, the higher
+// rate, the shorter PCI distance, an address that can be routed, and dmabuf before peermem.
+func Rank(info *gpu.Info, ports []Port, o link.Options) (r Ranking, err error) {
 	var names []string
-	for _, candidate := range all {
-		names = append(names, candidate.Name())
-		if device != "" && device != candidate.Device && device != candidate.Name() {
+	for _, p := range ports {
+		names = append(names, p.Name())
+		if o.Device != "" && o.Device != p.Device && o.Device != p.Name() {
 			continue
 		}
-		p := Port{PortInfo: candidate, Unusable: candidate.Usable()}
-		if p.Unusable == nil && gidIndex != nil {
-			p.GIDs = make([]rdma.GID, 1)
-			p.GIDs[0], p.Unusable = candidate.GID(*gidIndex)
+		if p.Unusable = p.Usable(); p.Unusable == nil && o.GIDIndex != nil {
+			var gid rdma.GID
+			gid, p.Unusable = p.GID(*o.GIDIndex)
+			p.GIDs = []rdma.GID{gid}
 		}
-		if info != nil {
-			p.Distance = pci.Between(pci.Device{Tree: tree, Address: info.PCIAddress}, pci.Device{Tree: tree, Address: p.PCIAddress})
+		r.Ports = append(r.Ports, p)
+	}
+	if r.Ports == nil {
+		return r, fmt.Errorf("there is no RDMA port %q; this machine has %s", o.Device, strings.Join(names, ", "))
+	}
+	slices.SortStableFunc(r.Ports, comparePorts)
+
+	modes := Modes(info, o.RDMAMode)
+	for _, p := range r.Ports {
+		for _, mode := range modes {
+			if p.Unusable == nil {
+				r.Choices = append(r.Choices, Choice{Port: p, Mode: mode})
+			}
 		}
-		ports = append(ports, p)
 	}
-	if ports == nil {
-		return nil, fmt.Errorf("there is no RDMA port %q; this machine has %s", device, strings.Join(names, ", "))
+	compare := func(a, b Choice) int {
+		return cmp.Or(
+			cmp.Compare(Handicap(a.Port.Emulated, a.Mode), Handicap(b.Port.Emulated, b.Mode)),
+			comparePorts(a.Port, b.Port),
+			cmp.Compare(slices.Index(modes, a.Mode), slices.Index(modes, b.Mode)),
+		)
 	}
-	slices.SortStableFunc(ports, func(a, b Port) int { return cmp.Compare(a.Distance.Cost(a.Emulated), b.Distance.Cost(b.Emulated)) })
-	return ports, nil
+	slices.SortStableFunc(r.Choices, compare)
+	for i := 1; i < len(r.Choices); i++ {
+		r.Choices[i].Rank = r.Choices[i-1].Rank + compare(r.Choices[i], r.Choices[i-1])
+	}
+	return r, nil
+}
+
+func comparePorts(a, b Port) int {
+	return cmp.Or(
+		cmp.Compare(count(a.Emulated), count(b.Emulated)),
+		cmp.Compare(b.Rate, a.Rate),
+		cmp.Compare(a.Distance.Cost(), b.Distance.Cost()),
+		cmp.Compare(count(a.linkLocal()), count(b.linkLocal())),
+	)
+}
+
+// linkLocal reports whether a RoCE port has only the address that Linux gives to an interface that nobody has configured.
+func (p Port) linkLocal() bool {
+	return len(p.GIDs) > 0 && p.GIDs[0].Type != rdma.InfiniBand && p.GIDs[0].Addr.IsLinkLocalUnicast()
+}
+
+// Handicap is 0 unless the CPU or the GPU must copy the frames, and is highest for Soft-RoCE. Unlike a Rank, it means the same
+// on every host, so those of a connection's two ends can be added.
+func Handicap(emulated bool, mode string) int { return 3*count(emulated) + count(mode == link.Staged) }
+
+func count(b bool) int {
+	if b {
+		return 1
+	}
+	return 0
 }
 
 // DirectModes lists the modes in which a NIC reaches GPU memory without staging, best first.
@@ -61,34 +120,17 @@ var DirectModes = []string{link.DMABuf, link.PeerMem}
 // IsDirect reports whether mode is one of DirectModes.
 func IsDirect(mode string) bool { return slices.Contains(DirectModes, mode) }
 
-// Modes returns the modes that are worth trying for a ring, best first. info is nil for a ring in host memory.
-func Modes(info *gpu.Info) []string {
+// Modes returns the modes that are worth trying for a ring, best first. info is nil for a ring in host memory, which has only
+// one. wanted is the value of link.Options.RDMAMode.
+func Modes(info *gpu.Info, wanted string) []string {
 	if info == nil {
 		return []string{link.Host}
 	}
-	return append(slices.DeleteFunc(slices.Clone(DirectModes), func(mode string) bool {
-		return GPUObstacles(*info) != nil || mode == link.DMABuf && !info.DMABuf
-	}), link.Staged)
+	return slices.DeleteFunc([]string{link.DMABuf, link.PeerMem, link.Staged}, func(mode string) bool {
+		return !allows(wanted, mode) || IsDirect(mode) && GPUObstacles(*info) != nil || mode == link.DMABuf && !info.DMABuf
+	})
 }
 
-// SelectMode calls try with each of Modes(info), and returns the first mode that works, or else the last mode and its error.
-// It passes onFallback the reason and the fix for each direct mode that it skips or that fails.
-func SelectMode(tree *sysfs.Tree, info *gpu.Info, port string, try func(mode string) error, onFallback func(string)) (string, error) {
-	host := sync.OnceValue(func() Host { return ReadHost(tree) }) // slow, so it is read only to explain a fallback
-	modes := Modes(info)
-	switch {
-	case modes[0] == link.Staged:
-		onFallback(GPUObstacles(*info).String())
-	case info != nil && !slices.Contains(modes, link.DMABuf):
-		onFallback("no dmabuf: " + host().ExportObstacles(*info).String())
-	}
-	last := len(modes) - 1
-	for _, mode := range modes[:last] {
-		err := try(mode)
-		if err == nil || errors.As(err, new(link.AllocError)) {
-			return mode, err
-		}
-		onFallback("no " + mode + ": " + host().Explain(mode, port, GPUName(*info), *FaultOf(err)).String())
-	}
-	return modes[last], try(modes[last])
+func allows(wanted, mode string) bool {
+	return wanted == "" || wanted == mode || wanted == link.Direct && IsDirect(mode)
 }

@@ -8,8 +8,28 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
+	"github.com/penstock-go/penstock/rdma"
 )
+
+// ReadPorts adds each port's rate, and its distance from a GPU unless that is nil.
+func ReadPorts(tree *sysfs.Tree, near *gpu.Info, all []rdma.PortInfo) []Port {
+	ports := make([]Port, len(all))
+	for i, info := range all {
+		ports[i].PortInfo = info
+		// Linux writes, for example, "2.5 Gb/sec (1X SDR)". Soft-RoCE's rate says nothing of its speed, which the CPU limits.
+		number, _, _ := strings.Cut(tree.Read(fmt.Sprintf("/sys/class/infiniband/%s/ports/%d/rate", info.Device, info.Number)), " ")
+		if gigabits, err := strconv.ParseFloat(number, 64); err == nil && !info.Emulated {
+			ports[i].Rate = int(gigabits * 1000)
+		}
+		if near != nil {
+			ports[i].Distance = pci.Between(pci.Device{Tree: tree, Address: near.PCIAddress}, pci.Device{Tree: tree, Address: info.PCIAddress})
+		}
+	}
+	return ports
+}
 
 // The two flavours of NVIDIA's kernel module.
 const (

@@ -30,7 +30,7 @@ import (
 )
 
 // Kind is the local link. It is unfenced because the consumer cannot force the producer to unmap the ring.
-var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Unfenced: true, Private: true}
+var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Unfenced: true, NoPlaintext: true}
 
 const socketPrefix = "@penstock-"
 

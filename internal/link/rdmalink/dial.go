@@ -15,11 +15,20 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
+// maxRoutes limits how many routes may lead nowhere before the fallback to tcp. Each takes two to four seconds to fail.
+const maxRoutes = 8
+
+// A dialer tries the best route that is left. Each failure rules out a mode, a port or a route, so it comes to an end.
 type dialer struct {
 	join     link.Join
 	ring     link.Ring
 	options  link.Options
 	zeroCopy bool // either end requires it
+	selector *gpudirect.Selector
+
+	local, remote []offeredPort       // what is left at each end, best first
+	avoid         map[string][]string // by the producer's port: its modes that have failed a probe
+	dead          []string            // the routes that lead nowhere
 }
 
 func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
@@ -27,44 +36,56 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	if err != nil {
 		return nil, link.Path{}, err
 	}
-	ports, err := localPorts(ring.Buffer.Memory(), o)
+	selector, err := gpudirect.NewSelector(system(), ring.Buffer.Memory(), o)
 	if err != nil {
 		return nil, link.Path{}, err
 	}
-	routes, err := routes(ports, offer.Ports)
-	if err != nil {
-		return nil, link.Path{}, err
+	d := &dialer{
+		join: join, ring: ring, options: o, zeroCopy: o.RequireZeroCopy || offer.ZeroCopy, selector: selector,
+		local: portsOf(selector.Choices), remote: offer.Ports, avoid: map[string][]string{},
 	}
-	d := dialer{join, ring, o, o.RequireZeroCopy || offer.ZeroCopy}
-	var failures errorList
-	var badPorts []string // local ports that fail with every address
-	for _, route := range routes {
-		if slices.Contains(badPorts, route.local.Name) {
-			continue
-		}
-		r, path, err := d.dialRoute(ctx, route)
-		if err == nil {
-			// The caller logs a returned error. As there is none, report the failed routes here.
-			for _, err := range failures {
-				o.OnFallback(err.Error())
-			}
+	route, ok := d.next()
+	if !ok {
+		return nil, link.Path{}, fmt.Errorf("this host's RDMA addresses (%s) and the producer's (%s) include no two of the same kind", addresses(d.local), addresses(d.remote))
+	}
+	var failures gpudirect.Failures
+	for ; ok; route, ok = d.next() {
+		r, path, err := d.try(ctx, route)
+		switch {
+		case err == nil:
+			reportFallbacks(o, failures)
 			return r, path, nil
-		}
-		if ctx.Err() != nil {
+		case ctx.Err() != nil:
 			return nil, link.Path{}, context.Cause(ctx)
+		case errors.As(err, new(link.AllocError)):
+			return nil, link.Path{}, err
+		case errors.As(err, new(gpudirect.ModeError)):
+			failures = append(failures, err)
+		default:
+			failures = append(failures, fmt.Errorf("from %v: %w", route, err))
 		}
-		if errors.As(err, new(localError)) {
-			badPorts = append(badPorts, route.local.Name)
-		}
-		failures = append(failures, fmt.Errorf("from %v: %w", route, err))
 	}
 	return nil, link.Path{}, failures
 }
 
-// A localError means that the local port cannot use the ring, whatever the route.
-type localError struct{ error }
+// reportFallbacks reports the failures that came before a success, unless they have been reported.
+func reportFallbacks(o link.Options, failures []error) {
+	for _, err := range failures {
+		if !errors.As(err, new(gpudirect.ModeError)) {
+			o.OnFallback(err.Error())
+		}
+	}
+}
 
-func (e localError) Unwrap() error { return e.error }
+// next returns the best route that is left.
+func (d *dialer) next() (route, bool) {
+	for _, r := range routes(d.local, d.remote) {
+		if len(d.dead) < maxRoutes && !slices.Contains(d.dead, r.id()) {
+			return r, true
+		}
+	}
+	return route{}, false
+}
 
 // An end says which side caused a probe to fail.
 type end int
@@ -75,47 +96,57 @@ const (
 	consumerEnd
 )
 
-// dialRoute joins over one route until a probe succeeds. Each retry rules out a direct mode at one end, so the loop terminates.
-func (d dialer) dialRoute(ctx context.Context, route route) (*receiver, link.Path, error) {
-	var ours, theirs []string // the modes that have failed a probe, at each end
-	for {
-		r := &receiver{ring: d.ring}
-		if err := r.open(route, d.options, ours, d.zeroCopy); err != nil {
-			return nil, link.Path{}, localError{errors.Join(err, r.Close())}
+// try joins over a route, and probes it. If that fails, it rules out whatever is at fault.
+func (d *dialer) try(ctx context.Context, route route) (*receiver, link.Path, error) {
+	local, remote := route.local.Name, route.remote.Name
+	r := &receiver{ring: d.ring}
+	if err := r.open(route, d.selector, d.options, d.zeroCopy); err != nil {
+		mode := "" // the port itself is at fault
+		if errors.As(err, new(gpudirect.ModeError)) {
+			mode = r.mode
 		}
-		answer, err := d.sendJoin(ctx, r, route, theirs)
-		atFault := neither
-		if err == nil {
-			if atFault, err = r.probe(ctx, answer.Nonce); err == nil {
-				return r, describePath(route, r, answer), nil
-			}
-		}
-		if closeErr := r.Close(); closeErr != nil {
-			return nil, link.Path{}, errors.Join(err, closeErr)
-		}
-		switch {
-		case atFault == consumerEnd && gpudirect.IsDirect(r.mode):
-			ours = append(ours, r.mode) // modeSelector reports the reason on the next try
-		case atFault == producerEnd && gpudirect.IsDirect(answer.Mode):
-			theirs = append(theirs, answer.Mode)
-			reason := gpudirect.Obstacles{gpudirect.ProbeFailed(route.remote.Name, "its GPU", gpudirect.ErrProbe.Error())}
-			d.options.OnFallback(fmt.Sprintf("no %s at the producer: %v", answer.Mode, reason))
-		default:
-			return nil, link.Path{}, err
+		d.local = ruleOut(d.local, local, mode)
+		return nil, link.Path{}, errors.Join(err, r.Close())
+	}
+	answer, err := d.sendJoin(ctx, r, route)
+	atFault := neither
+	if err == nil {
+		if atFault, err = r.probe(ctx, answer.Nonce); err == nil {
+			return r, d.describePath(route, answer), nil
 		}
 	}
+	closeErr := r.Close()
+	switch {
+	case closeErr != nil: // the NIC may still hold the ring
+		d.local = nil
+	case atFault == consumerEnd && gpudirect.IsDirect(r.mode):
+		d.local, err = ruleOut(d.local, local, r.mode), d.selector.Failed(local, r.mode, gpudirect.ErrProbe)
+	case atFault == producerEnd && gpudirect.IsDirect(answer.Mode):
+		d.remote, d.avoid[remote] = ruleOut(d.remote, remote, answer.Mode), append(d.avoid[remote], answer.Mode)
+		reason := gpudirect.Obstacles{gpudirect.ProbeFailed(remote, "its GPU", gpudirect.ErrProbe.Error())}
+		err = gpudirect.ModeError(fmt.Sprintf("no %s at the producer: %v", answer.Mode, reason))
+		d.options.OnFallback(err.Error())
+	case errors.Is(err, errUnusable) || errors.Is(err, link.ErrNotZeroCopy):
+		d.remote = ruleOut(d.remote, remote, route.remote.mode())
+	default:
+		d.dead = append(d.dead, route.id())
+	}
+	return nil, link.Path{}, errors.Join(err, closeErr)
 }
 
 // sendJoin sends the join request, and connects to the endpoints in the producer's reply.
-func (d dialer) sendJoin(ctx context.Context, r *receiver, route route, avoid []string) (answer reply, err error) {
+func (d *dialer) sendJoin(ctx context.Context, r *receiver, route route) (answer reply, err error) {
+	avoid := d.avoid[route.remote.Name]
 	err = d.join(ctx, request{
-		Port: route.remote.Name, GID: route.remoteGID, endpoints: r.endpoints(), Mode: r.mode,
-		Ring: r.target.Remote(), Records: r.records.Remote(), Chunk: r.log.chunk, Avoid: avoid, ZeroCopy: d.zeroCopy,
+		Port: route.remote.Name, GID: route.remoteGID, endpoints: r.endpoints(), Mode: r.mode, Ring: r.target.Remote(),
+		Records: r.records.Remote(), Chunk: r.log.chunk, AtLeast: route.remote.mode(), Avoid: avoid, ZeroCopy: d.zeroCopy,
 	}, &answer)
 	if err != nil {
-		// The producer's error arrives as text, so errors.Is cannot find ErrNotZeroCopy in it.
-		if _, why, ok := strings.Cut(err.Error(), link.ErrNotZeroCopy.Error()+": "); ok {
-			return answer, fmt.Errorf("%w: at the producer, %s", link.ErrNotZeroCopy, printable(why, maxWhy))
+		// The producer's error arrives as text, so errors.Is cannot find these in it.
+		for _, known := range []error{link.ErrNotZeroCopy, errUnusable} {
+			if _, why, ok := strings.Cut(err.Error(), known.Error()+": "); ok {
+				return answer, fmt.Errorf("%w: at the producer, %s", known, printable(why, maxWhy))
+			}
 		}
 		return answer, err
 	}
@@ -170,13 +201,13 @@ func (r *receiver) probe(ctx context.Context, nonce []byte) (atFault end, err er
 	return neither, nil
 }
 
-func describePath(route route, r *receiver, answer reply) link.Path {
+func (d *dialer) describePath(route route, answer reply) link.Path {
 	why := fmt.Sprintf("%v to %v, GID %d: %s", route.remote, route.local, route.localGID.Index, route.localGID.Why())
 	if answer.Mode == link.Staged {
 		why += ". The producer is staged: " + answer.Why
 	}
-	if r.mode == link.Staged {
-		why += ". The consumer is staged: " + r.why
+	if route.local.mode() == link.Staged {
+		why += ". The consumer is staged: " + d.selector.WhyStaged(route.local.Name)
 	}
-	return link.Path{Link: link.RDMA, Producer: answer.Mode, Consumer: r.mode, ProducerNIC: route.remote.Name, ConsumerNIC: route.local.Name, Why: why}
+	return link.Path{Link: link.RDMA, Producer: answer.Mode, Consumer: route.local.mode(), ProducerNIC: route.remote.Name, ConsumerNIC: route.local.Name, Why: why}
 }

@@ -25,7 +25,6 @@ func TestDoctorPredictsWhatTheLinkChooses(t *testing.T) {
 		gpu       *cudatest.Mock
 		far, near *verbstest.NIC
 		choice    doctor.Choice
-		zeroCopy  bool // the stream requires it
 	}
 	type faults = map[verbstest.Method]verbstest.Fault
 	for name, c := range map[string]struct {
@@ -48,9 +47,8 @@ func TestDoctorPredictsWhatTheLinkChooses(t *testing.T) {
 		"no NIC is direct": {func(m *machine) {
 			m.near.NoDMABuf, m.near.NoPeerMem, m.far.NoDMABuf, m.far.NoPeerMem = true, true, true, true
 		}, "near:1", link.Staged},
-		// Doctor reports the best path that the machine has. A stream takes it only if it may not stage on the nearer NIC.
 		"only the farther NIC is direct": {
-			func(m *machine) { m.near.NoDMABuf, m.near.NoPeerMem, m.zeroCopy = true, true, true }, "far:1", link.DMABuf,
+			func(m *machine) { m.near.NoDMABuf, m.near.NoPeerMem = true, true }, "far:1", link.DMABuf,
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -71,7 +69,7 @@ func TestDoctorPredictsWhatTheLinkChooses(t *testing.T) {
 			if m.choice.Host {
 				memory = gpu.Host
 			}
-			o := link.Options{Device: m.choice.Device, GIDIndex: m.choice.GIDIndex, RequireZeroCopy: m.zeroCopy}
+			o := link.Options{Device: m.choice.Device, GIDIndex: m.choice.GIDIndex}
 			path := linktest.Connected(t, linktest.Setup{Kind: rdmalink.Kind, From: memory, To: memory, Producer: o, Consumer: o}, 2, 64).Path
 			got, want := fmt.Sprint([]string{path.ProducerNIC, path.Producer, path.ConsumerNIC, path.Consumer}), fmt.Sprint([]string{c.port, c.mode, c.port, c.mode})
 			if got != want {

@@ -23,8 +23,8 @@ const (
 	someEndpoints = `"control":` + someEndpoint + `,"data":` + someEndpoint
 	someRemote    = `{"addr":"4096","size":65536,"key":1}`
 	someRequest   = `{"port":"producer0:1","gid":{"addr":"192.0.2.1","type":"RoCE v2"},` + someEndpoints +
-		`,"mode":"staged","ring":` + someRemote + `,"records":` + someRemote + `,"chunk":64,"avoid":["dmabuf"]}`
-	someOffer = `{"ports":[{"name":"producer0:1","distance":2,"gids":[{"addr":"192.0.2.1","type":"RoCE v2"},{"addr":"fe80::1","type":"RoCE v1"}]}]}`
+		`,"mode":"staged","ring":` + someRemote + `,"records":` + someRemote + `,"chunk":64,"at_least":"host","avoid":["dmabuf"]}`
+	someOffer = `{"ports":[{"name":"producer0:1","distance":2,"modes":[{"mode":"host"}],"gids":[{"addr":"192.0.2.1","type":"RoCE v2"},{"addr":"fe80::1","type":"RoCE v1"}]}]}`
 	someReply = `{` + someEndpoints + `,"mode":"host","why":"x","nonce":"AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA="}`
 )
 

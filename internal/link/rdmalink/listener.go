@@ -15,14 +15,17 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
+// errUnusable starts the producer's refusal of a port and a mode. Other ports or modes may work.
+var errUnusable = errors.New("the port cannot send the ring")
+
 type listener struct {
 	source  link.Source
 	options link.Options
-	modes   modeSelector
 	ports   []offeredPort
 
-	mu   sync.Mutex
-	nics map[string]*nic // by port, opened on first use
+	mu       sync.Mutex
+	selector *gpudirect.Selector
+	nics     map[string]*nic // by port, opened on first use
 }
 
 // A nic is one of the producer's ports. No peer can write to its domain, so all consumers share its registrations.
@@ -39,26 +42,27 @@ type registration struct {
 	probe       *rdma.Region
 	probeBuffer *gpu.Buffer
 	nonce       []byte
+	users       int // the senders; listener.mu guards it
 }
 
-// listen registers the source on the best port that accepts it, so that problems are reported at start-up.
+// listen registers the source by the best choice that works, so that problems are reported at start-up.
 func listen(source link.Source, o link.Options) (link.Listener, error) {
-	ports, err := localPorts(source.Buffer.Memory(), o)
+	selector, err := gpudirect.NewSelector(system(), source.Buffer.Memory(), o)
 	if err != nil {
 		return nil, err
 	}
-	l := &listener{source: source, options: o, modes: modeSelector{source.Buffer, source.Slots, o.OnFallback}, nics: map[string]*nic{}}
-	var failures errorList
-	for i, p := range ports {
-		if _, _, _, err := l.prepare(p.Name, nil, o.RequireZeroCopy); err != nil {
-			failures = append(failures, errors.Join(err, l.Close()))
-			continue
+	l := &listener{source: source, options: o, selector: selector, nics: map[string]*nic{}}
+	var failures gpudirect.Failures
+	for i, c := range selector.Choices {
+		_, _, err := l.register(c.Port.Name(), c.Mode, o.RequireZeroCopy)
+		if err == nil {
+			reportFallbacks(o, failures)
+			l.ports = portsOf(selector.Choices[i:])
+			return l, nil
 		}
-		for _, err := range failures {
-			o.OnFallback(err.Error())
+		if failures = append(failures, errors.Join(err, l.Close())); errors.As(err, new(link.AllocError)) {
+			break
 		}
-		l.ports = ports[i:]
-		return l, nil
 	}
 	return nil, failures
 }
@@ -66,35 +70,92 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 // Offer implements link.Listener.
 func (l *listener) Offer() any { return offer{Ports: l.ports, ZeroCopy: l.options.RequireZeroCopy} }
 
-// prepare registers the source on a port, in the best mode that works. It caches registrations, but retries modes that failed.
-func (l *listener) prepare(port string, avoid []string, zeroCopy bool) (n *nic, r *registration, why string, err error) {
+// acquire returns the source's registration in the best mode that a request allows, for the caller to release. It retries
+// the modes that did not register before, as the cause may have gone. If the result is staged, why holds the reasons.
+func (l *listener) acquire(q request) (n *nic, r *registration, why string, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	err = errors.New("the consumer has ruled out every mode")
+	for _, c := range l.selector.Choices {
+		switch {
+		case c.Port.Name() != q.Port || slices.Index(modes, c.Mode) > slices.Index(modes, q.AtLeast):
+		case gpudirect.IsDirect(c.Mode) && slices.Contains(q.Avoid, c.Mode):
+			err = l.selector.Failed(q.Port, c.Mode, gpudirect.ErrProbe)
+		default:
+			n, r, err = l.register(q.Port, c.Mode, l.options.RequireZeroCopy || q.ZeroCopy)
+			if errors.As(err, new(link.AllocError)) || errors.Is(err, link.ErrNotZeroCopy) {
+				return nil, nil, "", err
+			}
+			if err == nil {
+				if r.users++; c.Mode == link.Staged {
+					why = l.selector.WhyStaged(q.Port)
+				}
+				return n, r, why, nil
+			}
+		}
+	}
+	return nil, nil, "", fmt.Errorf("%w: %w", errUnusable, err)
+}
+
+// release gives back what acquire returned. The last registration stays, so that the next consumer need not wait for one.
+func (l *listener) release(r *registration) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r.users--
+	for _, n := range l.nics {
+		for _, other := range n.registrations {
+			if other != r {
+				return l.closeIdle()
+			}
+		}
+	}
+	return nil
+}
+
+// closeIdle closes the registrations that no sender uses. Each takes its own share of BAR1, or of the locked-memory limit.
+func (l *listener) closeIdle() (err error) {
+	for _, n := range l.nics {
+		for mode, r := range n.registrations {
+			if r.users == 0 {
+				err = errors.Join(err, r.close())
+				delete(n.registrations, mode)
+			}
+		}
+	}
+	return err
+}
+
+// register returns the source's registration on a port in one mode, and makes it if there is none.
+func (l *listener) register(port, mode string, zeroCopy bool) (n *nic, r *registration, err error) {
+	memory := ringMemory{l.source.Buffer, l.source.Slots}
 	if n = l.nics[port]; n == nil {
 		n = &nic{registrations: map[string]*registration{}}
 		if n.port, n.domain, err = gpudirect.OpenDomain(port); err != nil {
-			return nil, nil, "", err
+			return nil, nil, err
 		}
 		l.nics[port] = n
 		if len(l.nics) == 1 {
-			l.modes.moveNear(n.port)
+			memory.moveNear(n.port)
 		}
 	}
-	mode, why, err := l.modes.choose(port, avoid, zeroCopy, func(mode string) error {
+	err = l.selector.Try(port, mode, zeroCopy, func() error {
 		if n.registrations[mode] != nil {
 			return nil
 		}
+		if err := l.closeIdle(); err != nil {
+			return err
+		}
 		r := &registration{mode: mode, nonce: make([]byte, nonceSize)}
-		if err := r.register(n.domain, l.modes, l.options); err != nil {
+		if err := r.register(n.domain, memory, l.options); err != nil {
 			return errors.Join(err, r.close())
 		}
 		n.registrations[mode] = r
 		return nil
 	})
-	return n, n.registrations[mode], why, err
+	return n, n.registrations[mode], err
 }
 
-func (r *registration) register(domain *rdma.Domain, m modeSelector, o link.Options) (err error) {
+func (r *registration) register(domain *rdma.Domain, m ringMemory, o link.Options) (err error) {
 	memory := m.buffer.Memory()
 	if r.mode == link.Staged {
 		memory = memory.Device().Pinned()
@@ -129,23 +190,24 @@ func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sende
 	if l.options.RequireZeroCopy && r.Mode == link.Staged {
 		return nil, nil, fmt.Errorf("%w: the consumer is staged", link.ErrNotZeroCopy)
 	}
-	n, registration, why, err := l.prepare(r.Port, r.Avoid, l.options.RequireZeroCopy || r.ZeroCopy)
+	n, registration, why, err := l.acquire(r)
 	if err != nil {
 		return nil, nil, err
 	}
+	release := func() error { return l.release(registration) }
 	// The GID's index may have changed since it was offered, so look it up again.
 	info, err := n.port.Info()
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, errors.Join(err, release())
 	}
 	i := slices.IndexFunc(info.GIDs, func(g rdma.GID) bool {
 		return same(g) && (l.options.GIDIndex == nil || g.Index == *l.options.GIDIndex)
 	})
 	if i < 0 {
-		return nil, nil, fmt.Errorf("port %s no longer has the address %s; restore it, or restart the producer", r.Port, r.GID.Addr)
+		return nil, nil, errors.Join(fmt.Errorf("port %s no longer has the address %s; restore it, or restart the producer", r.Port, r.GID.Addr), release())
 	}
 
-	s := &sender{source: l.source, registration: registration, peer: r, layout: ring, completed: make(link.Wakeup, 1)}
+	s := &sender{source: l.source, registration: registration, unregister: release, peer: r, layout: ring, completed: make(link.Wakeup, 1)}
 	if err := s.open(n.domain, info.GIDs[i], l.options); err != nil {
 		return nil, nil, errors.Join(err, s.Close())
 	}

@@ -3,8 +3,6 @@ package rdmalink
 import (
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
@@ -14,49 +12,22 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// A modeSelector finds the most direct mode in which a NIC can use one end's ring.
-type modeSelector struct {
-	buffer     *gpu.Buffer
-	slots      int
-	onFallback func(reason string)
-}
-
-// choose calls try with each mode, best first, until one works. It skips the modes in avoid, which have failed a probe.
-// If the result is staged, why holds the reasons.
-func (m modeSelector) choose(port string, avoid []string, zeroCopy bool, try func(mode string) error) (mode, why string, err error) {
-	var reasons []string
-	var info *gpu.Info
-	if memory := m.buffer.Memory(); memory.OnDevice() {
-		info = new(memory.Device().Info())
-	}
-	mode, err = gpudirect.SelectMode(system(), info, port, func(mode string) error {
-		if mode == link.Staged {
-			why = strings.Join(reasons, "; ")
-		}
-		switch {
-		case mode == link.Staged && zeroCopy:
-			return fmt.Errorf("%w: %s", link.ErrNotZeroCopy, why)
-		case gpudirect.IsDirect(mode) && slices.Contains(avoid, mode):
-			return gpudirect.ErrProbe
-		}
-		return try(mode)
-	}, func(reason string) {
-		reasons = append(reasons, reason)
-		m.onFallback(reason)
-	})
-	return mode, why, err
+// A ringMemory is one end's ring, as a NIC registers it.
+type ringMemory struct {
+	buffer *gpu.Buffer
+	slots  int
 }
 
 // moveNear moves a ring in ordinary host memory to the NIC's NUMA node. Call it before registering, which pins the pages.
 // A failure only costs speed, so it is ignored.
-func (m modeSelector) moveNear(port *rdma.Port) {
+func (m ringMemory) moveNear(port *rdma.Port) {
 	if info, err := port.Info(); err == nil && info.NUMANode >= 0 && m.buffer.Memory() == gpu.Host {
 		_ = hostmem.MoveTo(m.buffer.Span().Bytes(), info.NUMANode)
 	}
 }
 
 // register registers the whole ring. If that fails only because the ring is too large, the error says what would fit.
-func (m modeSelector) register(domain *rdma.Domain, mode string, use rdma.Use) (*rdma.Region, error) {
+func (m ringMemory) register(domain *rdma.Domain, mode string, use rdma.Use) (*rdma.Region, error) {
 	region, err := gpudirect.Register(domain, m.buffer, mode, use)
 	const small = 64 << 10 // one page of BAR1
 	if err == nil || mode == link.Host || m.buffer.Len() <= small || errors.Is(err, errors.ErrUnsupported) {

@@ -24,7 +24,6 @@ type receiver struct {
 	port    *rdma.Port
 	ring    link.Ring
 	mode    string
-	why     string // why the mode is staged, if it is
 	target  *rdma.Region
 	records *rdma.Region
 	staging *stagingBuffer // a mirror of the ring; nil unless staged
@@ -42,17 +41,18 @@ func stagingChunk(l gpuring.Layout) int {
 }
 
 // open registers the ring and creates the queue pairs. The caller must call Close, even after an error.
-func (r *receiver) open(route route, o link.Options, avoid []string, zeroCopy bool) (err error) {
+func (r *receiver) open(route route, selector *gpudirect.Selector, o link.Options, zeroCopy bool) (err error) {
 	var domain *rdma.Domain
 	if r.port, domain, err = gpudirect.OpenDomain(route.local.Name); err != nil {
 		return err
 	}
 	layout := r.ring.Layout
-	selector := modeSelector{r.ring.Buffer, layout.Slots, o.OnFallback}
-	selector.moveNear(r.port)
-	r.mode, r.why, err = selector.choose(route.local.Name, avoid, zeroCopy, func(mode string) (err error) {
-		if mode != link.Staged {
-			r.target, err = selector.register(domain, mode, rdma.Target)
+	memory := ringMemory{r.ring.Buffer, layout.Slots}
+	memory.moveNear(r.port)
+	r.mode = route.local.mode()
+	err = selector.Try(route.local.Name, r.mode, zeroCopy, func() (err error) {
+		if r.mode != link.Staged {
+			r.target, err = memory.register(domain, r.mode, rdma.Target)
 		} else if r.staging, err = newStagingBuffer(domain, o, r.ring.Buffer.Memory().Device(), link.RingBytes(layout), rdma.Target); err == nil {
 			r.target, r.log.chunk = r.staging.region, stagingChunk(layout)
 		}

@@ -2,50 +2,46 @@ package rdmalink
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
-	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/pci"
-	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// maxRoutes limits how many routes are tried before falling back to tcp. An unreachable route takes about two seconds to fail.
-const maxRoutes = 8
-
-// localPorts returns the usable ports that the options allow, best first.
-func localPorts(memory gpu.Memory, o link.Options) (ports []offeredPort, err error) {
-	all, err := rdma.Ports()
-	if err != nil {
-		return nil, err
-	}
-	var info *gpu.Info
-	if device := memory.Device(); device != nil { // a pinned ring has a GPU too, and prefers a NIC near it
-		info = new(device.Info())
-	}
-	ranked, err := gpudirect.RankPorts(system(), info, all, o.Device, o.GIDIndex)
-	if err != nil {
-		return nil, err
-	}
-	var unusable errorList
-	for _, p := range ranked {
-		if p.Unusable != nil {
-			unusable = append(unusable, p.Unusable)
-		} else {
-			ports = append(ports, offeredPort{p.Name(), p.GIDs[:min(len(p.GIDs), maxOfferedGIDs)], p.Distance, p.Emulated})
+// portsOf groups choices by their ports, best first.
+func portsOf(choices []gpudirect.Choice) (ports []offeredPort) {
+	for _, c := range choices {
+		p := c.Port
+		i := slices.IndexFunc(ports, func(o offeredPort) bool { return o.Name == p.Name() })
+		if i < 0 {
+			i = len(ports)
+			ports = append(ports, offeredPort{Name: p.Name(), GIDs: p.GIDs[:min(len(p.GIDs), maxOfferedGIDs)], Distance: p.Distance, Emulated: p.Emulated})
 		}
+		ports[i].Modes = append(ports[i].Modes, offeredMode{c.Mode, c.Rank})
 	}
-	if ports == nil {
-		return nil, unusable
-	}
-	return ports[:min(len(ports), maxOfferedPorts)], nil
+	return ports[:min(len(ports), maxOfferedPorts)]
 }
 
-func (p offeredPort) cost() int { return p.Distance.Cost(p.Emulated) }
+// ruleOut removes a mode of a port, or all of its modes if mode is empty. The ports that still have a mode are returned best first.
+func ruleOut(ports []offeredPort, port, mode string) []offeredPort {
+	for i, p := range ports {
+		if p.Name == port {
+			ports[i].Modes = slices.DeleteFunc(slices.Clone(p.Modes), func(m offeredMode) bool { return mode == "" || m.Mode == mode })
+		}
+	}
+	ports = slices.DeleteFunc(ports, func(p offeredPort) bool { return len(p.Modes) == 0 })
+	slices.SortStableFunc(ports, func(a, b offeredPort) int { return cmp.Compare(a.rank(), b.rank()) })
+	return ports
+}
+
+// mode is the mode to try next on the port.
+func (p offeredPort) mode() string { return p.Modes[0].Mode }
+
+// rank is that of the port's next mode. One end's ports of the same rank are equally good.
+func (p offeredPort) rank() int { return p.Modes[0].Rank }
 
 func (p offeredPort) String() string {
 	switch {
@@ -67,15 +63,23 @@ func (r route) String() string {
 	return fmt.Sprintf("%s at %s to %s at %s", r.remote.Name, r.remoteGID.Addr, r.local.Name, r.localGID.Addr)
 }
 
+// id is the same for a route in any mode.
+func (r route) id() string { return r.String() + " by " + string(r.localGID.Type) }
+
 func (r route) commonBits() int { return r.localGID.CommonBits(r.remoteGID) }
 
+func (r route) handicap() int {
+	return gpudirect.Handicap(r.local.Emulated, r.local.mode()) + gpudirect.Handicap(r.remote.Emulated, r.remote.mode())
+}
+
 // routes returns the routes to try, in order. Each local port, best first, uses its best kind of GID that the producer also
-// has. It tries the port nearest to the producer's GPU, which may be behind a router, and then the port most likely to be on
-// its own subnet. The last resort is the next kind of GID, usually link-local.
-func routes(local, remote []offeredPort) ([]route, error) {
-	var found, lastResort []route
+// has. It tries the producer's best port, which may be behind a router, and then the port most likely to be on its own subnet.
+// The long shots come after all of those: the producer's other addresses, and the next kind of GID, usually link-local.
+// Within each of the two groups, the routes that copy least come first.
+func routes(local, remote []offeredPort) []route {
+	var likely, longShots, nextKind []route
 	for _, l := range local {
-		var best, other []route
+		var best []route
 		for _, lg := range l.GIDs {
 			for _, r := range remote {
 				for _, rg := range r.GIDs {
@@ -83,32 +87,32 @@ func routes(local, remote []offeredPort) ([]route, error) {
 					case !lg.Matches(rg):
 					case len(best) == 0 || lg.Matches(best[0].localGID):
 						best = append(best, route{l, r, lg, rg})
-					default:
-						other = append(other, route{l, r, lg, rg})
+					case nextKind == nil:
+						nextKind = []route{{l, r, lg, rg}}
 					}
 				}
 			}
 		}
-		if len(best) == 0 {
-			continue
-		}
-		nearest := slices.MinFunc(best, func(a, b route) int {
-			return cmp.Or(cmp.Compare(a.remote.cost(), b.remote.cost()), cmp.Compare(b.commonBits(), a.commonBits()))
+		slices.SortStableFunc(best, func(a, b route) int {
+			return cmp.Or(cmp.Compare(a.remote.rank(), b.remote.rank()), cmp.Compare(b.commonBits(), a.commonBits()))
 		})
-		found = append(found, nearest)
-		likeliest := slices.MaxFunc(best, func(a, b route) int { return cmp.Compare(a.commonBits(), b.commonBits()) })
-		if likeliest.commonBits() > nearest.commonBits() {
-			found = append(found, likeliest)
+		mostBits := -1
+		for _, r := range best {
+			mostBits = max(mostBits, r.commonBits())
 		}
-		if len(lastResort) == 0 && len(other) > 0 {
-			lastResort = other[:1]
+		likeliest := slices.IndexFunc(best, func(r route) bool { return r.commonBits() == mostBits })
+		for i, r := range best {
+			if i == 0 || i == likeliest {
+				likely = append(likely, r)
+			} else if len(longShots) < maxRoutes*maxOfferedPorts {
+				longShots = append(longShots, r)
+			}
 		}
 	}
-	if len(found) == 0 {
-		return nil, fmt.Errorf("this host's RDMA addresses (%s) and the producer's (%s) include no two of the same kind", addresses(local), addresses(remote))
-	}
-	found = append(found, lastResort...)
-	return found[:min(len(found), maxRoutes)], nil
+	byHandicap := func(a, b route) int { return cmp.Compare(a.handicap(), b.handicap()) }
+	slices.SortStableFunc(likely, byHandicap)
+	slices.SortStableFunc(longShots, byHandicap)
+	return slices.Concat(likely, longShots, nextKind)
 }
 
 // addresses lists the best address of each port.
@@ -121,9 +125,3 @@ func addresses(ports []offeredPort) string {
 	}
 	return strings.Join(texts, "; ")
 }
-
-// An errorList is like errors.Join, but prints on one line.
-type errorList []error
-
-func (f errorList) Error() string   { return strings.ReplaceAll(errors.Join(f...).Error(), "\n", "; ") }
-func (f errorList) Unwrap() []error { return f }

@@ -40,6 +40,7 @@ type sender struct {
 	*conn
 	source       link.Source
 	registration *registration
+	unregister   func() error // gives the registration back
 	peer         request
 	layout       gpuring.Layout // of the consumer's ring
 	handler      link.SenderEvents
@@ -323,7 +324,7 @@ func (s *sender) Close() error {
 		err := s.stop()
 		s.writing.Lock()
 		defer s.writing.Unlock()
-		s.closeErr = errors.Join(err, s.staging.close(), release(s.longRecords, nil))
+		s.closeErr = errors.Join(err, s.staging.close(), release(s.longRecords, nil), s.unregister())
 	})
 	return s.closeErr
 }

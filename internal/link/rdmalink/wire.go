@@ -36,6 +36,14 @@ type offeredPort struct {
 	GIDs     []rdma.GID   `json:"gids"`
 	Distance pci.Distance `json:"distance,omitempty"`
 	Emulated bool         `json:"emulated,omitempty"`
+	// Modes are those that are not known to fail, best first. There is at least one.
+	Modes []offeredMode `json:"modes"`
+}
+
+// An offeredMode is a gpudirect.Choice of its port.
+type offeredMode struct {
+	Mode string `json:"mode"`
+	Rank int    `json:"rank"`
 }
 
 // endpoints are one end's queue pairs.
@@ -54,7 +62,8 @@ type request struct {
 	Records rdma.Remote `json:"records"`
 	// Chunk, if not 0, asks for a notification after every Chunk bytes of a frame, as well as at its end.
 	Chunk int `json:"chunk,omitempty"`
-	// Avoid lists the producer's modes that have failed a probe on this route.
+	// AtLeast is the worst mode that the producer may use. Avoid lists its modes that have failed a probe on this port.
+	AtLeast  string   `json:"at_least"`
 	Avoid    []string `json:"avoid,omitempty"`
 	ZeroCopy bool     `json:"require_zero_copy,omitempty"`
 }
@@ -67,7 +76,7 @@ type reply struct {
 	Nonce []byte `json:"nonce"`         // the seed of the probe's bytes
 }
 
-// modes lists the modes that a peer may name.
+// modes lists the modes that a peer may name, best first.
 var modes = []string{link.Host, link.DMABuf, link.PeerMem, link.Staged}
 
 func malformed(format string, args ...any) error {
@@ -85,6 +94,9 @@ func parseOffer(text json.RawMessage) (o offer, err error) {
 		if p.Name != printable(p.Name, maxName) || len(p.GIDs) > maxOfferedGIDs || p.Distance < 0 || p.Distance > pci.SYS {
 			return o, malformed("it offers port %.80q with %d GIDs at distance %d", p.Name, len(p.GIDs), int(p.Distance))
 		}
+		if len(p.Modes) == 0 || len(p.Modes) > len(modes) || slices.ContainsFunc(p.Modes, func(m offeredMode) bool { return !slices.Contains(modes, m.Mode) }) {
+			return o, malformed("it offers port %s with no mode, too many or an unknown one", p.Name)
+		}
 		for _, g := range p.GIDs {
 			if !g.Addr.IsValid() || g.Addr.Zone() != "" || !slices.Contains([]rdma.GIDType{rdma.InfiniBand, rdma.RoCEv1, rdma.RoCEv2}, g.Type) {
 				return o, malformed("it offers the GID %.80q of type %.20q", g.Addr, g.Type)
@@ -100,8 +112,8 @@ func parseRequest(text json.RawMessage, ring gpuring.Layout, sideDataSize int) (
 		return r, malformed("its rdma join: %s", printable(err.Error(), maxWhy))
 	}
 	switch {
-	case !slices.Contains(modes, r.Mode):
-		return r, malformed("it names the unknown mode %.20q", r.Mode)
+	case !slices.Contains(modes, r.Mode) || !slices.Contains(modes, r.AtLeast):
+		return r, malformed("it names the modes %.20q and %.20q, of which one is unknown", r.Mode, r.AtLeast)
 	case r.Ring.Size < link.RingBytes(ring) || r.Records.Size < recordBytes(ring, sideDataSize):
 		return r, malformed("it exposes %d bytes of ring and %d of records, too few for %d slots", r.Ring.Size, r.Records.Size, ring.Slots)
 	case r.Chunk < 0 || r.Chunk > gpuring.MaxSlotSize || chunks(ring.SlotSize, r.Chunk) > maxChunks:

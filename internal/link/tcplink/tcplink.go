@@ -26,7 +26,7 @@ import (
 )
 
 // Kind is the tcp link.
-var Kind = link.Kind{Name: link.TCP, Listen: listen, Dial: dial, Private: true}
+var Kind = link.Kind{Name: link.TCP, Listen: listen, Dial: dial, NoPlaintext: true}
 
 // MaxConnections is the maximum number of data sockets in a connection.
 const MaxConnections = 32
