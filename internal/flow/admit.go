@@ -12,7 +12,7 @@ import (
 // Admit's errors, besides ErrEvicted, ErrOwned, ErrProtocol and those for an invalid request.
 var (
 	// ErrFencing asks the caller to retry after the next call of Fenced. The connection that is closing is the consumer's old
-	// one, or one that holds slots which the consumer needs.
+	// one, or one that holds slots which the consumer needs. If the old one is paused, retry after its next Sent too.
 	ErrFencing = errors.New("an earlier connection is still closing")
 	// ErrEnding means that the stream has no more frames for a new consumer.
 	ErrEnding = errors.New("the stream is ending")
@@ -40,8 +40,9 @@ type Request struct {
 	Limit   uint64
 }
 
-// Admit adds a consumer, or resumes one on a new connection. The consumer must have fenced its end of the old connection, so
-// that the received count in its credit is final. After an error, the caller still owns the new connection and must close it.
+// Admit adds a consumer, or resumes one on a new connection. The consumer must have fenced its end of the old connection, or
+// paused and drained it, so that the received count in its credit is final. After an error, the caller still owns the new
+// connection and must close it.
 func (p *Producer[F]) Admit(now time.Duration, connection uint64, r Request) error {
 	var c credit
 	if err := c.decode(r.Credit); err != nil {
@@ -72,8 +73,8 @@ func (p *Producer[F]) Admit(now time.Duration, connection uint64, r Request) err
 		return err
 	}
 	m.ring, m.slots, m.lastHeard, m.lastProgress, m.stalled, m.statusDue = r.Ring, r.Slots, now, now, false, now
-	m.connection, m.link, m.echo, m.awake, m.endSent = connection, up, c.serial, false, false
 	m.loans, m.limit = newLoans[F](now, &r, m.lossy()), cmp.Or(r.Limit, math.MaxUint64)
+	m.connection, m.link, m.echo, m.awake, m.endSent, m.paused = connection, up, c.serial, false, false, false
 	p.connections[connection] = m
 	p.host.Schedule(now)
 	if p.awaitingMover {
@@ -150,6 +151,10 @@ func (p *Producer[F]) resume(now time.Duration, m *member[F], r *Request, c *cre
 		return err
 	case m.outcome == Ended, m.outcome == ConsumerFailed, m.outcome == Evicted && !m.mayRejoin(r):
 		return ErrEvicted
+	case m.canHandOver(received):
+		if err := p.handOver(m); err != nil {
+			return err
+		}
 	case m.link != down:
 		m.lastHeard = now // do not evict a consumer that is waiting to retry
 		p.Broken(m.connection)

@@ -6,7 +6,8 @@
 // lossy ones (lossy.go), follows key frames (chain.go), lends its slots (loans.go), evicts the silent ones (eviction.go) and
 // counts each frame (producer_ledger.go).
 // [Consumer] grants slots (consumer.go) and counts gaps (consumer_ledger.go). [Session] decides when a
-// consumer joins, falls back, reconnects and stops (session.go). The wire formats are in message.go and descriptor.go.
+// consumer joins, falls back, reconnects and stops (session.go), and when it tries a better path (session_trial.go), to which
+// the producer then hands it over (handover.go). The wire formats are in message.go and descriptor.go.
 //
 // A fourth, [Balancer], shares a set of streams among a group (balancer.go). Each stream's producer has the last word (owner.go).
 package flow

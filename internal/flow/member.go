@@ -60,6 +60,7 @@ type member[F any] struct {
 	endSent    bool // on this connection
 	loans      loans[F]
 	limit      uint64 // on assigned()
+	paused     bool   // this connection takes no more transfers: see handover.go
 }
 
 func (m *member[F]) lossy() bool      { return m.group.policy != Lossless }
@@ -69,7 +70,7 @@ func (m *member[F]) hasCredit(ring uint32) bool {
 	return m.link == up && m.ring == ring && m.assigned() < min(m.granted(), m.limit)
 }
 func (m *member[F]) sendable() bool {
-	return m.link == up && m.taken < m.assigned() && m.grants.Len() > 0
+	return m.link == up && m.taken < m.assigned() && m.grants.Len() > 0 && !m.paused
 }
 
 // Message handles a message from a connection's link. After an error, the connection is closing.

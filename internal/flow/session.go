@@ -22,6 +22,8 @@ const (
 	maxSetupRetries = 3
 	// minRequestTimeout is the least time that a producer gets to answer, even if the session's timeout is closer.
 	minRequestTimeout = 100 * time.Millisecond
+	// minRedialTimeout is the least time that a link gets to reconnect, however short the grace period.
+	minRedialTimeout = 2 * time.Second
 )
 
 var (
@@ -37,9 +39,10 @@ type Action int
 const (
 	Describe Action = iota // ask for the producer's offer: Offered
 	OpenRing               // allocate a ring for the newest offer, replacing any other: Done
-	Dial                   // join by one link, and probe it: Done
+	Dial                   // join by one link, and probe it: Done or Detoured
+	Drain                  // pause the open connection, and wait for its frames in flight: Done
 	Ready                  // ask for frames on the new connection: Done
-	Receive                // take frames: MustMove or Ended
+	Receive                // take frames: MustMove, StartTrial or Ended
 	Stop
 )
 
@@ -52,9 +55,15 @@ type Step struct {
 	// OnLink says to keep the current connection open, and to send requests over it instead of NATS. Without OnLink, Describe
 	// and Stop close the connection first.
 	OnLink bool
-	After  time.Duration // how long to wait first
+	// Trial marks the steps that try a better path. They must give way if Receive would have ended, except for Drain and Ready.
+	// Ready keeps the drained connection open until it has its answer.
+	Trial bool
+	After time.Duration // how long to wait first
 
-	Within     time.Duration // Describe: the time left until the timeout, or 0 for no limit
+	// Within is 0 for no limit. Describe: the time left until the timeout. Dial: when to report LinkOutage, if a later link
+	// could be used.
+	Within     time.Duration
+	TrialAfter time.Duration // Receive: when to call StartTrial, or 0 for never
 	Link       int           // Dial: the link's index in order of preference
 	RetrySetup bool          // Dial: if the set-up times out, the same link will be retried
 	Resume     bool          // Ready: as in a Request
@@ -72,7 +81,8 @@ type Failure int
 const (
 	Unanswered   Failure = iota // no reply came, or the connection that carried the request broke
 	NoProducer                  // NATS reports that the stream has no producer
-	LinkUnusable                // this link does not work, but another may
+	LinkUnusable                // this link cannot work, but another may
+	LinkOutage                  // like LinkUnusable, but it may work later
 	SetupExpired                // one end was too slow to finish joining
 	LinkBroken                  // while receiving
 	TryAgain                    // the producer is busy, or its offer has changed
@@ -129,6 +139,8 @@ type membership struct {
 	connectedAt time.Duration // when the last connection began
 	lastSeen    time.Duration // the last time at which NATS did not report the producer as absent
 	pastGrace   bool          // the producer counts as lost, and only Follow keeps the consumer trying
+
+	trials trials
 }
 
 // NewSession returns a session, and its first step.
@@ -140,12 +152,13 @@ func NewSession(now time.Duration, config SessionConfig) (*Session, Step) {
 func (s *Session) issue(now time.Duration, step Step) Step {
 	switch {
 	case !s.leaving || step.Do == Receive || step.Do == Stop:
+	case step.Do == Ready && step.Trial: // the paused connection could not bring the frames that come before END
 	case step.OnLink:
 		step = Step{Do: Receive, OnLink: true} // to send the leave flag on the old connection
 	default:
 		step = Step{Do: Stop}
 	}
-	if limit := s.timeout(); step.Do == Describe && limit > 0 {
+	if limit := s.timeout(); step.Do == Describe && !step.Trial && limit > 0 {
 		step.Within = max(s.waitingSince+limit-now-step.After, minRequestTimeout)
 	}
 	step.Subscription, step.Waiting = s.number, !s.admitted || s.pastGrace
@@ -176,6 +189,10 @@ func (s *Session) Offered(now time.Duration, o Offer) Step {
 	s.lastSeen = now
 	var warn error
 	switch {
+	case s.step.Trial && o.Ring != s.offer.Ring:
+		return s.receive(now)
+	case s.step.Trial:
+		return s.tryLink(now, 0)
 	case o.Epoch == s.endedEpoch && s.endedEpoch != 0: // the old producer is still waiting for slower consumers
 		s.waitingSince = now
 		return s.retry(now, Step{})
@@ -198,21 +215,32 @@ func (s *Session) Offered(now time.Duration, o Offer) Step {
 }
 
 func (s *Session) dial(now time.Duration, link int) Step {
-	return s.issue(now, Step{Do: Dial, Link: link, RetrySetup: s.expiredSetups < maxSetupRetries, OnLink: s.step.OnLink})
+	step := Step{Do: Dial, Link: link, RetrySetup: s.expiredSetups < maxSetupRetries, OnLink: s.step.OnLink}
+	if s.admitted && !step.OnLink && !s.config.Unfenced[link] {
+		// The grace period is running out. A link that was only slow is not lost, as a trial will find it.
+		step.Within = max(s.offer.Grace/3, minRedialTimeout)
+	}
+	return s.issue(now, step)
 }
 
-// Done reports that OpenRing, Dial or Ready has succeeded.
+// Done reports that OpenRing, Dial, Drain or Ready has succeeded.
 func (s *Session) Done(now time.Duration) Step {
 	switch s.step.Do {
 	case OpenRing: // the time that the consumer's stages took to open does not count toward timeouts
 		s.unfenced, s.waitingSince, s.lastSeen = false, s.waitingSince+now-s.stepStart, now
 		return s.dial(now, 0)
+	case Drain:
+		return s.issue(now, Step{Do: Ready, Resume: true, OnLink: true, Trial: true})
 	case Dial:
+		s.trials.noteConnected(s.step.Link)
+		if s.step.Trial {
+			return s.issue(now, Step{Do: Drain, OnLink: true, Trial: true})
+		}
 		s.expiredSetups, s.readySent, s.unfenced = 0, true, s.config.Unfenced[s.step.Link]
 		return s.issue(now, Step{Do: Ready, Resume: s.admitted, OnLink: s.step.OnLink})
 	}
 	s.admitted, s.pastGrace, s.connectedAt = true, false, now
-	return s.issue(now, Step{Do: Receive, OnLink: true})
+	return s.receive(now)
 }
 
 // SawFrames tells the session that frames have arrived. That proves admission, even if the reply to Ready is lost.
@@ -263,9 +291,17 @@ func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 	if failure != NoProducer {
 		s.lastSeen = now
 	}
+	switch {
+	case !s.step.Trial:
+	case s.step.Do == Describe || s.step.Do == Dial:
+		return s.trialFailed(now, failure)
+	case s.step.Do == Drain || failure != WasEvicted: // the old connection is paused, so only a new one can go on
+		failure = LinkBroken
+	}
 	var next Step
 	switch failure {
 	case LinkBroken:
+		s.trials.noteBroken(now - s.connectedAt)
 		s.cause, s.waitingSince, s.stepStart, next.Warn = err, now, now, err
 		if now-s.connectedAt > time.Second {
 			s.attempt = 0
@@ -278,7 +314,8 @@ func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 			break
 		}
 		fallthrough
-	case LinkUnusable:
+	case LinkUnusable, LinkOutage:
+		s.noteUnusable(failure)
 		if link := s.step.Link + 1; link < len(s.config.Unfenced) {
 			return s.dial(now, link)
 		}

@@ -291,6 +291,8 @@ func (p *simProducer) checkAccount(s *simSubscription, a Account) {
 		w.fail("the stream is over, but not for %+v", a)
 	case !c.hadFault && (!answered || s.evicted || errors.Is(c.err, ErrProducerLost) && p.endedAs != Failed):
 		w.fail("consumer %d met no fault, and did not end cleanly: %v, %+v", c.number, c.err, a)
+	case !c.hadFault && c.group == "" && p.ring == 1 && a.Dropped[LinkDown] > 0: // only a move to a new ring has a gap between links
+		w.fail("a needless drop: consumer %d met no fault, and lost frames with its link: %+v", c.number, a)
 	case answered && (!s.finished || a.Delivered != own.Received || a.Summary.Bytes != s.flow.Summary.Bytes),
 		s.finished && (a.Delivered+a.Unconfirmed != own.Received || a.Dropped != own.Dropped || a.Offered != own.Offered):
 		w.fail("the counts disagree: subscription %d ends with %+v, and its account is %+v", s.id, own, a)

@@ -15,7 +15,9 @@ type simConsumer struct {
 	group   string
 	preview bool
 	config  SessionConfig
-	usable  []bool        // which links work
+	usable  []bool        // which links can work
+	outage  time.Duration // until when the second link is out of service
+	detour  time.Duration // until when it lacks its best route
 	hold    time.Duration // the longest that it keeps a frame
 
 	session *Session
@@ -26,6 +28,8 @@ type simConsumer struct {
 	sub     *simSubscription
 	link    *simLink // the open connection
 	dialed  *simLink // the one that is to take its place
+	drained *simLink // the one whose place it is taking
+	drainAt uint64   // Drain: the paused connection's last transfer, or noMove until that is known
 
 	leaving, failing bool
 	hurried          bool // it leaves without waiting for a key frame
@@ -35,6 +39,7 @@ type simConsumer struct {
 	// For the checks.
 	hadFault  bool // a fault that could justify an eviction or a reconnection
 	uncounted bool
+	lastTrial time.Duration
 	had       map[*simProducer]bool   // a frame from each producer
 	next      map[*simProducer]uint64 // the next frame that it should get from each producer
 }
@@ -58,6 +63,9 @@ func (w *world) startConsumer() {
 		usable: []bool{w.chance(25), w.chance(50), w.chance(98)}, hadFault: w.producer.frozenUntil > w.now, next: map[*simProducer]uint64{},
 	}
 	c.had, c.hurried = map[*simProducer]bool{}, w.keyFrames > 0 && w.chance(30)
+	if w.chance(w.outages) {
+		*pick(w, &c.outage, &c.detour) = w.now + w.upTo(pick(w, firstTrial, 4*firstTrial))
+	}
 	if w.chance(w.grouped) {
 		c.group = string(c.policy)
 	} else {
@@ -100,19 +108,97 @@ func (c *simConsumer) failure(failure Failure, err error) func() Step {
 func (c *simConsumer) execute(step Step) {
 	w := c.w
 	w.logf("consumer %d: %+v", c.number, step)
-	c.turn, c.asking = c.turn+1, false
+	c.turn, c.asking, c.drainAt = c.turn+1, false, noMove
 	c.step, c.uncounted = step, c.uncounted || step.Uncounted
-	if step.Do != Ready {
+	c.close(&c.drained)
+	if step.Do != Ready && step.Do != Drain {
 		c.close(&c.dialed)
 	}
-	if !step.OnLink || step.Do == Ready {
+	if step.Do == Ready && step.Trial {
+		c.drained, c.link = c.link, nil
+		c.drained.failed, c.drained.retired = true, true
+	} else if !step.OnLink || step.Do == Ready {
 		c.close(&c.link)
 	}
 	if c.sub != nil && c.sub.number != step.Subscription {
 		c.sub = nil
 	}
-	action := [...]func(){c.describe, c.openRing, c.dial, c.ready, c.receive, c.stop}[step.Do]
+	action := [...]func(){c.describe, c.openRing, c.dial, c.drain, c.ready, c.receive, c.stop}[step.Do]
 	w.at(w.now+step.After, &c.process, action)
+	if step.Do == Receive {
+		c.awaitTrial()
+	}
+}
+
+// awaitTrial starts the trial that Receive asks for. It checks that there is one exactly if it could be of use.
+func (c *simConsumer) awaitTrial() {
+	w, result, l := c.w, c.result(), c.link
+	useful := c.usable[1] && (l.kind == 2 || l.detour)
+	switch after := c.step.TrialAfter; {
+	case after == 0 && useful && !c.leaving && c.session.ending == Running:
+		w.fail("no return: consumer %d stays on link %d for good", c.number, l.id)
+	case after == 0:
+	case !useful:
+		w.fail("a useless trial: consumer %d has no better path than link %d", c.number, l.id)
+	default:
+		w.at(w.now+after, &c.process, func() {
+			if c.mustReceive() {
+				return
+			}
+			result(func() Step {
+				if w.now-c.lastTrial < firstTrial {
+					w.fail("a flood of trials: consumer %d", c.number)
+				}
+				c.lastTrial = w.now
+				l.p.hurry()
+				if w.faulty() && w.chance(30) {
+					w.at(w.now+w.upTo(5*ms), nil, pick(w, l.cutOrStall, c.leave, w.freezeConsumer, w.freezeProducer))
+				}
+				return c.session.StartTrial(w.now)
+			})
+		})
+	}
+}
+
+// mustReceive reports whether something has happened that only Receive deals with.
+func (c *simConsumer) mustReceive() bool {
+	if c.link == nil {
+		return true
+	}
+	ending, _ := c.sub.flow.Ending()
+	return ending != Running || c.sub.flow.MustMove() || c.link.failed
+}
+
+// poll is called whenever something has changed.
+func (c *simConsumer) poll() {
+	switch {
+	case c.step.Do == Receive:
+		c.receive()
+	case c.step.Do == Drain && c.sub.flow.Received() == c.drainAt:
+		c.result()(c.done)
+	case c.step.Trial && c.asking && c.mustReceive():
+		c.w.reached["a trial gave way"]++
+		c.result()(c.failure(Unanswered, errUnanswered))
+	}
+}
+
+func (c *simConsumer) drain() {
+	l, result, turn := c.link, c.result(), c.turn
+	l.request(func() {
+		transfers, err := l.p.flow.Pause(l.id)
+		if err != nil {
+			c.w.fail("an honest consumer is refused: %v", err)
+		}
+		if transfers > c.sub.flow.Received() {
+			c.w.reached["paused with frames in flight"]++
+		}
+		l.answer(func() {
+			if turn == c.turn {
+				c.drainAt = transfers
+				c.poll()
+			}
+		})
+	}, func() { result(c.failure(Unanswered, errBroken)) })
 }
 
 func (c *simConsumer) close(l **simLink) {
@@ -187,6 +273,10 @@ func (c *simConsumer) dial() {
 		c.result()(c.failure(LinkUnusable, errNoLink))
 		return
 	}
+	if step.Link == 1 && (w.now < c.outage || w.now < c.detour && step.Trial && c.link.detour) {
+		c.result()(c.failure(LinkOutage, errNoLink))
+		return
+	}
 	c.ask(func(p *simProducer) func() Step {
 		switch {
 		case p != offer.p:
@@ -194,13 +284,17 @@ func (c *simConsumer) dial() {
 		case p.ring != offer.Ring:
 			return c.failure(TryAgain, errMoved)
 		case w.faulty() && w.chance(w.slowSetups):
-			c.hadFault = true
+			c.hadFault = c.hadFault || !step.Trial
 			return c.failure(SetupExpired, errNoLink)
 		}
 		return func() Step {
 			c.dialed = w.newLink(p, s, offer.Ring, c.config.Unfenced[step.Link])
 			if step.Link > 0 && c.usable[0] {
 				w.reached["fell back after stalls"]++
+			}
+			c.dialed.kind, c.dialed.detour = step.Link, step.Link == 1 && w.now < c.detour
+			if c.dialed.detour {
+				return c.session.Detoured(w.now)
 			}
 			return c.done()
 		}

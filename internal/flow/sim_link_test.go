@@ -57,6 +57,9 @@ type simLink struct {
 
 	// At the consumer.
 	started, failed bool
+	kind            int  // its place in the order of preference
+	detour          bool // it is not on its kind's best route
+	retired         bool // it has been drained, and its messages are ignored
 	onFailure       func()
 }
 
@@ -67,12 +70,14 @@ func (w *world) newLink(p *simProducer, s *simSubscription, source uint32, unfen
 	w.links = append(w.links, l)
 	w.logf("subscription %d has link %d", s.id, l.id)
 	if w.faulty() && w.chance(w.slowSetups) {
-		w.at(w.now+w.upTo(2*ms), nil, pick(w, l.scheduleCut, l.stall)) // before its first request, or before the answer
+		w.at(w.now+w.upTo(2*ms), nil, l.cutOrStall) // before its first request, or before the answer
 	} else if w.faulty() && s.c.hadFault && w.chance(20) {
 		l.scheduleCut() // faults often come in bursts
 	}
 	return l
 }
+
+func (l *simLink) cutOrStall() { pick(l.w, l.scheduleCut, l.stall)() }
 
 func (l *simLink) stall() {
 	l.stalled, l.sub.c.hadFault = l.w.faultEnd(), true

@@ -25,7 +25,8 @@ type simProducer struct {
 	ringSince       time.Duration
 	lost            SourceLosses
 	pace            time.Duration
-	blocked         bool // for a slot
+	pause           timer // until the next frame
+	blocked         bool  // for a slot
 	ending          bool
 	endedAs         Ending
 	finished        bool // it ended the stream, and saw Idle
@@ -51,6 +52,7 @@ func (w *world) startProducer() {
 	w.producer = p
 	p.flow = NewProducer(p, simGrace)
 	p.timer = timer{&p.process, p.tick, never}
+	p.pause = timer{&p.process, p.produce, never}
 	p.pace = 3 * max(w.faultsStop-w.now, 50*ms) / time.Duration(p.frames+1)
 	p.newRing()
 }
@@ -119,12 +121,21 @@ func (p *simProducer) produce() {
 	p.offered++
 	next := w.now + w.upTo(ms/4)
 	switch {
+	case w.outages > 0 && w.now < w.faultsOver+2*firstTrial && w.chance(10): // until hurry, or so that there is a trial
+		next += firstTrial + w.upTo(firstTrial)
 	case w.now < w.faultsOver && w.chance(4): // so that there is still a stream to come back to
 		next = w.faultsOver + w.upTo(2*Heartbeat)
 	case w.faulty() && w.chance(50):
 		next += w.upTo(p.pace)
 	}
-	w.at(next, &p.process, p.produce)
+	p.pause.set(w, next)
+}
+
+// hurry ends a pause between two frames within a few steps of a consumer.
+func (p *simProducer) hurry() {
+	if p.pause.due != never {
+		p.pause.set(p.w, p.w.now+p.w.upTo(4*ms))
+	}
 }
 
 // lose sometimes makes the source lose a few frames.
@@ -280,7 +291,14 @@ func (p *simProducer) ready(l *simLink, r Request, answer func(error)) {
 	subscribes := s.member == nil || returning && !s.member.leaving
 	// Its group has been empty, so a lossless consumer may have missed frames.
 	barred := returning && r.Policy == Lossless && !r.Follow && s.ledger.emptied > s.emptied
+	handover := s.member != nil && s.member.link == up
 	err := p.flow.Admit(w.now, l.id, r)
+	if handover && err == nil {
+		w.reached["handed over"]++
+		if s.member.lossy() && s.member.queue.Len() > 0 {
+			w.reached["lossy frames waited for a handover"]++
+		}
+	}
 	w.logf("Admit subscription %d on link %d: %v", s.id, l.id, err)
 	switch {
 	case errors.Is(err, ErrFencing):

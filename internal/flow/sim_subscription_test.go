@@ -93,7 +93,7 @@ func (s *simSubscription) send(message []byte, byNATS, byLink bool) {
 
 func (s *simSubscription) message(l *simLink, message []byte) {
 	w := s.c.w
-	if l.receiverClosed {
+	if l.receiverClosed || l.retired {
 		return
 	}
 	if st := (status{}); w.log != nil && st.decode(message) == nil {
@@ -184,7 +184,7 @@ func (s *simSubscription) whenReleased(do func()) {
 
 func (s *simSubscription) poll() {
 	s.arm()
-	if s.c.sub == s && s.c.step.Do == Receive {
-		s.c.w.at(s.c.w.now, &s.c.process, s.c.receive)
+	if s.c.sub == s && (s.c.step.Do == Receive || s.c.step.Trial) {
+		s.c.w.at(s.c.w.now, &s.c.process, s.c.poll)
 	}
 }

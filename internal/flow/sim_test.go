@@ -59,7 +59,8 @@ func TestSimulation(t *testing.T) {
 		"no_credit", "link_busy", "link_down", "unsent", "superseded", "source_overrun", "incomplete", "source_lost", "filtered", "abandoned",
 		"awaiting_key_frame", "joined between key frames", "chain outlived its link", "finished a chain while leaving", "assigned without credit", "waited for a mover",
 		"borrowed", "borrower let go", "ring retired", "read from a retired ring", "hoarded",
-		transition{Describe, Unanswered}, transition{Describe, NoProducer},
+		"handed over", "paused with frames in flight", "lossy frames waited for a handover", "a trial gave way",
+		transition{Dial, LinkOutage}, transition{Drain, Unanswered}, transition{Describe, Unanswered}, transition{Describe, NoProducer},
 		transition{Dial, Unanswered}, transition{Dial, NoProducer}, transition{Dial, LinkUnusable}, transition{Dial, SetupExpired}, transition{Dial, TryAgain},
 		transition{Ready, Unanswered}, transition{Ready, StreamEnding}, transition{Ready, WasEvicted}, transition{Receive, LinkBroken},
 		stopped{}, stopped{producerLost: true}, stopped{timedOut: true}, stopped{noLink: true}} {
@@ -108,6 +109,7 @@ type world struct {
 	policies                     []Policy
 	grouped, following           int // percent of consumers
 	slowSetups                   int // percent of joins
+	outages                      int // percent of consumers that start without their best path
 	formatChanges                int // percent of frames that need a new ring
 	sourceLoss                   int // percent of frames that follow a loss
 	keyFrames                    int // percent of frames that are key frames; 0 for a plain stream
@@ -238,12 +240,13 @@ func (w *world) plan() {
 	w.grouped, w.following, w.slowSetups = pick(w, 0, 50, 100), pick(w, 0, 50), pick(w, 0, 0, 10, 70)
 	w.formatChanges, w.sourceLoss, w.stageDrops = pick(w, 0, 5, 30), pick(w, 0, 0, 20), pick(w, 0, 0, 30)
 	w.keyFrames, w.borrowing = pick(w, 0, 0, 0, 10, 30), pick(w, 0, 0, 50, 100)
+	w.outages = pick(w, 0, 0, 80)
 	w.startProducer()
 	for range 1 + w.rng.IntN(3) {
 		w.at(w.upTo(10*ms), nil, w.startConsumer)
 	}
 	faults := []func(){w.breakLink, w.breakLink, w.breakLink, w.stallLink, w.stopNATS, w.startConsumer, w.leave, w.failConsumer,
-		w.freezeConsumer, w.freezeConsumer, w.killConsumer, w.freezeProducer, w.killProducer}
+		w.freezeConsumer, w.freezeConsumer, w.killConsumer, w.freezeProducer, w.killProducer, w.startOutage}
 	w.rng.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 	faults = faults[:1+w.rng.IntN(len(faults))]
 	for range w.rng.IntN(8) {
@@ -282,6 +285,16 @@ func (w *world) anyLink(do func(*simLink)) {
 func (w *world) breakLink() { w.anyLink((*simLink).scheduleCut) }
 func (w *world) stallLink() { w.anyLink((*simLink).stall) }
 
+// startOutage takes a consumer's second link out of service, or that link's best route.
+func (w *world) startOutage() {
+	w.anyConsumer(func(c *simConsumer) {
+		*pick(w, &c.outage, &c.detour) = w.faultEnd()
+		if c.link != nil && c.link.kind == 1 {
+			c.link.scheduleCut()
+		}
+	})
+}
+
 func (w *world) stopNATS() {
 	w.natsBack = w.faultEnd()
 	w.logf("NATS is down until %v", w.natsBack)
@@ -309,6 +322,7 @@ func (w *world) killConsumer() {
 		c.dead, c.hadFault = true, true
 		c.close(&c.link)
 		c.close(&c.dialed)
+		c.close(&c.drained)
 		if w.chance(50) {
 			w.at(w.faultEnd(), nil, w.startConsumer)
 		}

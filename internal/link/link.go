@@ -48,6 +48,12 @@ var ErrNotZeroCopy = errors.New("the path would not be zero-copy")
 // slow, so joining again may succeed.
 var ErrRejected = errors.New("the producer did not take the connection")
 
+// An Outage is an error from Dial that may pass by itself, as when a port is down. The consumer tries that link again later.
+type Outage struct{ Err error }
+
+func (e Outage) Error() string { return e.Err.Error() }
+func (e Outage) Unwrap() error { return e.Err }
+
 // A Kind is one implementation of the link interface.
 type Kind struct {
 	Name string
@@ -161,7 +167,8 @@ func (r Ring) Probe() gpu.Span {
 
 // A Listener is the producer's side of one kind of link. It is safe for concurrent use.
 type Listener interface {
-	// Offer returns what a consumer needs in order to dial, to be sent as JSON.
+	// Offer returns what a consumer needs in order to dial, to be sent as JSON. It is called for each consumer that asks, and
+	// possibly after Close.
 	Offer() any
 	// Accept answers a join without waiting for the consumer. The request is untrusted. The caller has validated the layout of
 	// the consumer's ring, and has checked that its slots are as large as the source's.

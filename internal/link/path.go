@@ -37,6 +37,8 @@ type Path struct {
 	ConsumerNIC string `json:"consumer_card,omitempty"`
 	// Why gives details for the user, such as the NICs in use, or the reason why an end is staged.
 	Why string `json:"why"`
+	// Detour says that the link may have a better route, which is out of service.
+	Detour bool `json:"-"`
 }
 
 // ZeroCopy reports whether no CPU and no staging buffer touches the payload between the rings.

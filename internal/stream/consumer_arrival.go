@@ -28,7 +28,9 @@ func (c *consumerConn) Message(message []byte) {
 		s.mu.Lock()
 		now := s.consumer.now()
 		c.beats.heard(now, message)
-		err = s.flow.Message(now, message)
+		if !c.retired {
+			err = s.flow.Message(now, message)
+		}
 		s.wakeIfDue()
 		level := s.noteAwaiting()
 		s.mu.Unlock()

@@ -33,6 +33,7 @@ type consumerConn struct {
 	answered chan struct{} // closed when NATS has the acknowledgement of END
 	silent   chan struct{} // signalled when the producer has been silent for a while
 
+	retired  bool   // its successor has taken over; under the subscription's lock
 	requests uint32 // only for the session
 	granting []int  // only for whoever sends credits
 
@@ -62,7 +63,7 @@ func newConsumerConn(s *subscription, id control.ID, receiver link.Receiver, pat
 }
 
 // start grants the free slots, asks the producer for frames, and begins to send credits. Any older connection
-// has been closed.
+// has been closed or retired.
 func (c *consumerConn) start(ctx context.Context, offer *control.Offer, resume bool) (err error) {
 	s, consumer := c.sub, c.sub.consumer
 	config := &consumer.config

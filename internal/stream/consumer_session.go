@@ -37,6 +37,8 @@ type consumerSession struct {
 	sub      *subscription
 	conn     *consumerConn // the one that frames come on
 	dialed   *consumerConn // the one that will replace conn
+	retired  *consumerConn // the one that conn is replacing
+	turn     *trialTurn    // nil outside a trial
 	why      reasons       // why the links tried so far could not be used
 
 	saidWaiting bool
@@ -70,17 +72,19 @@ func (s *consumerSession) run(ctx context.Context) (err error) {
 			step, err = s.openRing(ctx, step)
 		case flow.Dial:
 			step, err = s.dial(ctx, step)
+		case flow.Drain:
+			step, err = s.drain(ctx)
 		case flow.Ready:
 			step, err = s.ready(ctx, step)
 		case flow.Receive:
-			step, err = s.receive(ctx)
+			step, err = s.receive(ctx, step.TrialAfter)
 		case flow.Stop:
 			return step.Err
 		}
 		if err != nil {
 			if moving { // for example, a stage refused the new format: leave, so that the producer does not wait
 				s.sub.leave(ctx.Err() == nil)
-				_, _ = s.receive(ctx) // err is returned whatever happens here
+				_, _ = s.receive(ctx, 0) // err is returned whatever happens here
 			}
 			return err
 		}
@@ -90,10 +94,18 @@ func (s *consumerSession) run(ctx context.Context) (err error) {
 // prepare closes whatever the next step no longer needs, and waits for the step's back-off.
 func (s *consumerSession) prepare(ctx context.Context, step flow.Step) {
 	c := s.consumer
-	if step.Do != flow.Ready {
+	s.close(&s.retired)
+	if step.Do != flow.Ready && step.Do != flow.Drain {
 		s.close(&s.dialed)
 	}
-	if !step.OnLink || step.Do == flow.Ready {
+	if !step.Trial {
+		s.turn.end()
+		s.turn = nil
+	}
+	if step.Do == flow.Ready && step.Trial { // closing it takes time, in which no frame would flow
+		s.conn.retire()
+		s.retired, s.conn = s.conn, nil
+	} else if !step.OnLink || step.Do == flow.Ready {
 		s.close(&s.conn)
 	}
 	if s.sub != nil && s.sub.number != step.Subscription {
@@ -173,7 +185,9 @@ func (s *consumerSession) requestFailed(ctx context.Context, err error) (flow.St
 
 func (s *consumerSession) describe(ctx context.Context, step flow.Step) (flow.Step, error) {
 	c := s.consumer
-	offer, err := s.fetchOffer(ctx, step)
+	asking, stop := s.giveWay(ctx, step)
+	offer, err := s.fetchOffer(asking, step)
+	stop()
 	if err != nil {
 		if s.offer == nil && !s.saidWaiting && errors.Is(err, control.ErrUnanswered) {
 			s.saidWaiting = true
@@ -249,6 +263,8 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 	message := "joined"
 	if moved := s.sub.connectedTo != s.offer.Ring; step.Resume && moved {
 		message = "moved to the producer's new ring"
+	} else if step.Trial {
+		message = "moved to a better path"
 	} else if step.Resume {
 		message = "reconnected"
 		c.reconnects++
@@ -268,9 +284,11 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 	return s.machine.Done(s.poll(ctx)), nil
 }
 
-// receive waits while frames flow.
-func (s *consumerSession) receive(ctx context.Context) (flow.Step, error) {
+// receive waits while frames flow. Unless trialAfter is 0, it ends after that time, once it is this stream's turn for a trial.
+func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration) (flow.Step, error) {
 	conn := s.conn
+	turns, stopWaiting := s.awaitTurn(ctx, trialAfter)
+	defer stopWaiting()
 	// Before moving to a new ring, the stages must finish the old ring's frames. END may arrive during that wait.
 	var flushed chan struct{}
 	stopFlushing := func() {}
@@ -301,6 +319,10 @@ func (s *consumerSession) receive(ctx context.Context) (flow.Step, error) {
 		case <-s.sub.changed:
 		case <-flushed:
 			canMove = true
+		case s.turn = <-turns:
+			if flushed == nil {
+				return s.machine.StartTrial(s.poll(ctx)), nil
+			}
 		case <-conn.ctx.Done():
 		case <-leaving:
 			leaving = nil

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -15,7 +16,10 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
-var errSlowDial = errors.New("joining was not finished in time")
+var (
+	errSlowDial   = errors.New("joining was not finished in time")
+	errSlowRedial = errors.New("it did not reconnect in time")
+)
 
 // canTry reports whether a link is worth trying. If skipping it is a fallback, why gives the reason.
 func (s *consumerSession) canTry(kind link.Kind) (ok bool, why string) {
@@ -39,12 +43,15 @@ func (s *consumerSession) canTry(kind link.Kind) (ok bool, why string) {
 // dial joins by one link.
 func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, error) {
 	c, kind := s.consumer, linkPreference[step.Link]
-	if step.Link == 0 {
+	if step.Link == 0 || step.Trial {
 		s.why = nil
 	}
 	unusable := func(failure flow.Failure, why string) (flow.Step, error) {
 		if why != "" {
 			s.why.add(kind.Name, why)
+		}
+		if step.Trial {
+			c.log.Debug("no better path", "reason", s.why.String())
 		}
 		return s.failed(ctx, failure, c.config.explainZeroCopy(s.why.err(c.config.strict() || s.offer.Strict), &s.offer.Format))
 	}
@@ -57,33 +64,68 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	if o.Connections == 0 && (c.env.Node().Feed() != "" || compressed(&s.offer.Format)) {
 		o.Connections = feedConnections(s.offer)
 	}
-	timeout := 3 * link.SetupTimeout // for all of this link's joins, as it may try several routes and modes
-	dialing, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("%w (%v)", errSlowDial, timeout))
-	defer cancel()
+	var modeFallbacks reasons // of a trial, which matter only if it works
+	if step.Trial {
+		o.OnFallback = func(reason string) { modeFallbacks = append(modeFallbacks, reason) }
+	}
+	dialing, cancel := s.dialContext(ctx, step)
 	receiver, path, err := kind.Dial(dialing, s.offer.Links[kind.Name], j.join, s.sub.ring.Ring, o)
+	cancel()
+	outage := errors.As(err, new(link.Outage))
 	switch {
 	case err == nil:
 	case errors.Is(err, gpu.ErrFault):
 		return flow.Step{}, err
+	case step.Trial && (outage || exhausted(err) || j.interrupted != nil):
+		s.turn.failed = true
+		return unusable(flow.LinkOutage, control.Printable(err.Error(), 2048))
+	case step.Trial:
+		return unusable(flow.LinkUnusable, control.Printable(err.Error(), 2048))
 	case exhausted(err):
 		return flow.Step{}, cmp.Or(openfiles.CheckRoom(), err)
 	case ctx.Err() != nil:
 		return s.requestFailed(ctx, err)
 	case j.interrupted != nil:
 		return s.requestFailed(ctx, j.interrupted)
+	case errors.Is(err, errSlowRedial):
+		return unusable(flow.LinkOutage, control.Printable(err.Error(), 2048))
 	case errors.Is(err, link.ErrRejected) || errors.Is(err, errSlowDial) || j.expired():
 		return unusable(flow.SetupExpired, control.Printable(err.Error(), 2048))
 	case s.ringHasChanged(ctx, step):
 		return s.failed(ctx, flow.TryAgain, err)
+	case outage:
+		return unusable(flow.LinkOutage, control.Printable(err.Error(), 2048))
 	default:
 		return unusable(flow.LinkUnusable, control.Printable(err.Error(), 2048))
 	}
-	for _, reason := range s.why {
+	for _, reason := range append(modeFallbacks, s.why...) {
 		c.fallbacks.note(reason)
 	}
 	path.Why = append(reasons{path.Why}, s.why...).String()
 	s.dialed = newConsumerConn(s.sub, j.connection, receiver, path)
+	if path.Detour {
+		return s.machine.Detoured(s.poll(ctx)), nil
+	}
 	return s.machine.Done(s.poll(ctx)), nil
+}
+
+// dialContext limits the time for all of a link's joins, as it may try several routes and modes.
+func (s *consumerSession) dialContext(ctx context.Context, step flow.Step) (context.Context, func()) {
+	timeout, cause := 3*link.SetupTimeout, errSlowDial
+	if step.Within > 0 && step.Within < timeout && s.canFallBack(step.Link) {
+		timeout, cause = step.Within, errSlowRedial
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("%w (%v)", cause, timeout.Round(100*time.Millisecond)))
+	ctx, stop := s.giveWay(ctx, step)
+	return ctx, func() { stop(); cancel() }
+}
+
+// canFallBack reports whether any link after the given one is worth trying.
+func (s *consumerSession) canFallBack(from int) bool {
+	return !s.consumer.config.Options.RequireZeroCopy && slices.ContainsFunc(linkPreference[from+1:], func(kind link.Kind) bool {
+		ok, _ := s.canTry(kind)
+		return ok
+	})
 }
 
 // ringHasChanged reports whether the producer has just replaced the ring that a dial was for. The dial then failed
@@ -128,6 +170,7 @@ func (j *joiner) join(ctx context.Context, request, reply any) error {
 	join := &control.Join{
 		Header: control.Header{Epoch: s.offer.Epoch}, Consumer: control.Self(), Member: s.sub.member, Connection: j.connection,
 		Ring: s.offer.Ring, Slots: layout.Slots, SlotBytes: layout.SlotSize, Stride: layout.Stride, Link: j.link, Request: text,
+		Trial: j.step.Trial,
 	}
 	var accept control.Accept
 	if j.step.OnLink {

@@ -41,8 +41,9 @@ type producerConn struct {
 	sender link.Sender
 	inBand *control.InBand
 
-	// Under the session's lock. Only status changes after the consumer is admitted.
+	// Under the session's lock. Only paused and status change after the consumer is admitted.
 	admitted   bool
+	paused     bool
 	status     []byte
 	attributes *spanAttributes // nil for a preview
 	counter    bytecount.Flow
@@ -62,7 +63,7 @@ func newProducerConn(s *producerSession, join *control.Join) *producerConn {
 	c.ctx, c.cancel = context.WithCancel(s.ctx)
 	c.expiry = time.AfterFunc(link.SetupTimeout, func() {
 		c.cancel()
-		s.logRefusal(c.consumer, fmt.Errorf("it did not finish joining by %s within %v", join.Link, link.SetupTimeout))
+		c.logFailedJoin(fmt.Errorf("it did not finish joining by %s within %v", join.Link, link.SetupTimeout))
 	})
 	return c
 }
@@ -104,7 +105,7 @@ func (c *producerConn) run(from requester) {
 	from.reply(&control.Accept{Header: control.Header{Epoch: s.epoch}, Reply: text})
 	if err := sender.Establish(c.ctx); err != nil {
 		if c.ctx.Err() == nil {
-			s.logRefusal(c.consumer, err)
+			c.logFailedJoin(err)
 		}
 		c.failOnFault(err)
 		return // the link tells the consumer why, and the consumer falls back
@@ -112,6 +113,12 @@ func (c *producerConn) run(from requester) {
 	sender.Start(c)
 	if err := c.writeLoop(); err != nil {
 		c.Broken(err)
+	}
+}
+
+func (c *producerConn) logFailedJoin(reason error) {
+	if !c.join.Trial {
+		c.session.logRefusal(c.consumer, reason)
 	}
 }
 
@@ -191,6 +198,9 @@ func (c *producerConn) Sent(n int) {
 	c.session.mu.Lock()
 	defer c.session.mu.Unlock()
 	c.session.flow.Sent(c.id, n)
+	if c.paused {
+		c.session.notify() // its successor may be waiting to be admitted
+	}
 }
 
 // Message implements link.Events.
@@ -241,6 +251,8 @@ func (c *producerConn) serve(p *control.Packet) error {
 			s.onDescribe(p.JSON, from)
 		case control.KindJoin:
 			s.onJoin(p.JSON, from)
+		case control.KindPause:
+			s.onPause(c, from)
 		case control.KindReady:
 			s.onReady(c, p.JSON, from)
 		default:

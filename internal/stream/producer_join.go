@@ -22,6 +22,7 @@ var errNewRing = errors.New("the stream's producer is moving to a new ring")
 type requester struct {
 	name   string
 	onLink bool
+	trial  bool // its refusal is not logged
 	reply  func(control.Message)
 }
 
@@ -37,7 +38,7 @@ func (s *producerSession) decode(data []byte, from requester, into control.Messa
 }
 
 func (s *producerSession) refuse(to requester, code string, reason error) {
-	if code != control.Busy && code != control.Ending && code != control.Owned {
+	if code != control.Busy && code != control.Ending && code != control.Owned && !to.trial {
 		s.logRefusal(to.name, reason)
 	}
 	to.reply(&control.Header{Epoch: s.epoch, Refusal: &control.Refusal{Code: code, Reason: reason.Error()}})
@@ -48,12 +49,12 @@ func (s *producerSession) onDescribe(data []byte, from requester) {
 	switch {
 	case !s.decode(data, from, &d, &d.Header):
 	case d.Epoch == 0:
-		offer, f := s.describe(d.Rejoining)
+		offer, f, ring := s.describe(d.Rejoining)
 		if offer == nil {
 			s.refuse(from, control.Busy, errNewRing)
 			return
 		}
-		offer.FormatJSON = f.encoded()
+		offer.FormatJSON, offer.Links = f.encoded(), ring.offers()
 		if !from.onLink {
 			s.stream.DetachFormat(offer)
 		}
@@ -68,12 +69,12 @@ func (s *producerSession) onDescribe(data []byte, from requester) {
 }
 
 // describe returns nil while the stream is between two rings.
-func (s *producerSession) describe(rejoining bool) (*control.Offer, *format) {
+func (s *producerSession) describe(rejoining bool) (*control.Offer, *format, *sourceRing) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r, f := s.ring, s.format
 	if r.retiring {
-		return nil, nil
+		return nil, nil, nil
 	}
 	if rejoining {
 		f = cmp.Or(r.first, f)
@@ -81,9 +82,9 @@ func (s *producerSession) describe(rejoining bool) (*control.Offer, *format) {
 	s.described = f
 	return &control.Offer{
 		Header: control.Header{Epoch: s.epoch}, Producer: control.Self(), FormatNumber: f.number, SideDataBytes: r.source.SideDataSize,
-		Ring: r.number, Slots: r.source.Slots, SlotBytes: r.source.SlotSize, GPU: gpuOf(r.memory()), Links: r.offers, Missing: r.missing,
+		Ring: r.number, Slots: r.source.Slots, SlotBytes: r.source.SlotSize, GPU: gpuOf(r.memory()), Missing: r.missing,
 		Live: s.live, Traced: s.recorder != nil, GraceMS: s.config.grace().Milliseconds(), Strict: s.config.strict(),
-	}, f
+	}, f, r
 }
 
 func (s *producerSession) formatNumbered(n uint32) *format {
@@ -103,7 +104,7 @@ func (s *producerSession) onJoin(data []byte, from requester) {
 	if !s.decode(data, from, &join, &join.Header) {
 		return
 	}
-	from.name = join.Consumer.String()
+	from.name, from.trial = join.Consumer.String(), join.Trial
 	if code, err := s.startConn(&join, from); err != nil {
 		s.refuse(from, code, err)
 	}
@@ -137,6 +138,17 @@ func (s *producerSession) startConn(join *control.Join, from requester) (code st
 	s.halfOpen++
 	s.workers.Go(func() { c.run(from) })
 	return "", nil
+}
+
+// onPause stops the frames on a connection, so that the consumer can move to another between two of them.
+func (s *producerSession) onPause(c *producerConn, from requester) {
+	s.mu.Lock()
+	c.paused = true
+	transfers, err := s.flow.Pause(c.id)
+	s.mu.Unlock()
+	if err == nil { // or else the consumer sees the link close
+		from.reply(&control.Paused{Header: control.Header{Epoch: s.epoch}, Transfers: transfers})
+	}
 }
 
 // onReady admits a consumer on the connection that carried its request.
@@ -201,6 +213,8 @@ func (s *producerSession) recordAdmission(c *producerConn, r *control.Ready) {
 		s.peers[member] = who
 	case who.ring != c.join.Ring:
 		message = "consumer moved to the new ring"
+	case c.join.Trial:
+		message = "consumer moved to a better path"
 	default:
 		who.reconnects++
 	}

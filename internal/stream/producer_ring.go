@@ -2,7 +2,6 @@ package stream
 
 import (
 	"encoding/json"
-	"errors"
 	"sync/atomic"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -15,7 +14,6 @@ import (
 type sourceRing struct {
 	source    link.Source
 	listeners map[string]link.Listener
-	offers    map[string]json.RawMessage
 	missing   map[string]string // why each of the other links is not available
 	users     atomic.Int32      // the session, and the connections
 	free      func()            // releases the buffer, which must outlive its registrations
@@ -28,6 +26,15 @@ type sourceRing struct {
 }
 
 func (r *sourceRing) memory() gpu.Memory { return r.source.Buffer.Memory() }
+
+// offers asks each link afresh, as ports come and go. That can be slow, so the caller does not hold the session's lock.
+func (r *sourceRing) offers() map[string]json.RawMessage {
+	offers := map[string]json.RawMessage{}
+	for name, l := range r.listeners {
+		offers[name], _ = json.Marshal(l.Offer()) // it cannot fail, as the links' conformance suite shows
+	}
+	return offers
+}
 
 func (r *sourceRing) release() error {
 	if r == nil || r.users.Add(-1) > 0 {
@@ -83,17 +90,12 @@ func (s *producerSession) openRing(env *pipeline.Env, source link.Source) (r *so
 		s.natsAddress = address
 	}
 	o.OnFallback, o.OnRefusal, o.NATSAddress = s.fallbacks.note, s.logRefusal, s.natsAddress
-	r = &sourceRing{source: source, offers: map[string]json.RawMessage{}}
+	r = &sourceRing{source: source}
 	if r.listeners, r.missing, err = s.config.listen(r.source, o); err != nil {
 		return nil, s.config.explainZeroCopy(err, &env.Inputs()[0].Format)
 	}
 	r.free = env.Inputs()[0].Retain()
 	r.users.Store(1)
-	for name, l := range r.listeners {
-		if r.offers[name], err = json.Marshal(l.Offer()); err != nil {
-			return nil, errors.Join(err, r.release())
-		}
-	}
 	return r, nil
 }
 

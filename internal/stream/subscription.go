@@ -28,7 +28,7 @@ type subscription struct {
 	clock        *producerClock
 	releaseClock func()
 	wake         chan struct{} // for the connection's creditLoop
-	changed      chan struct{} // for the session: there may be an ending, or a new ring
+	changed      chan struct{} // for the session: there may be an ending, a new ring, or a frame that it waits for
 
 	connectedTo uint32 // the producer's ring; only for the session
 	violations  int    // the protocol errors since violatedAt frames had been received; only for the session
@@ -43,6 +43,7 @@ type subscription struct {
 	before      pipeline.Stats // when the subscription began
 	superseded  uint64
 	finished    bool
+	draining    bool          // the session is waiting for a paused connection's last frame
 	nextWake    time.Duration // when creditLoop's timer fires
 	summarized  time.Duration
 	awaitingLog *slog.Level // the level at which its join was logged, until noteAwaiting has used it
@@ -237,7 +238,7 @@ func (s *subscription) wakeIfDue() {
 		s.nextWake = due
 		signal(s.wake)
 	}
-	if ending, _ := s.flow.Ending(); ending != flow.Running || s.flow.MustMove() {
+	if ending, _ := s.flow.Ending(); ending != flow.Running || s.flow.MustMove() || s.draining {
 		signal(s.changed)
 	}
 }

@@ -17,6 +17,7 @@ type Kind byte
 const (
 	KindDescribe Kind = 'd'
 	KindJoin     Kind = 'j'
+	KindPause    Kind = 'p'
 	KindReady    Kind = 'r'
 	KindAnswer   Kind = 'a' // its number is that of the request
 	KindFormat   Kind = 'f' // its number is the format's

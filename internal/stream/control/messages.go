@@ -143,12 +143,20 @@ type Join struct {
 	Stride     int             `json:"stride"`
 	Link       string          `json:"link"`
 	Request    json.RawMessage `json:"request"`
+	// Trial says that the consumer has a connection that works, so a failure of this one is no news.
+	Trial bool `json:"trial,omitempty"`
 }
 
 // An Accept answers a Join.
 type Accept struct {
 	Header
 	Reply json.RawMessage `json:"reply"`
+}
+
+// A Paused answers a request to pause the connection that carried it, which is a Header.
+type Paused struct {
+	Header
+	Transfers uint64 `json:"transfers"` // that the consumer has been sent, on all its connections
 }
 
 // A Ready requests frames on a connection that has been probed. It is sent on that connection, and the reply is a Header.
