@@ -59,8 +59,9 @@ type Latency = stream.Latency
 //   - ZeroCopy says that no CPU and no staging buffer touches the payload between the two rings.
 //   - Encrypted says that the frames travel in TLS, which only the tcp link has.
 //   - Why gives the reason for each fallback from a better path.
+//   - ProducerNIC and ConsumerNIC are the ports of an rdma link, such as "mlx5_0:1".
 //
-// Its String method leaves out the reasons: "rdma, dmabuf to staged, not zero-copy".
+// Its String method leaves out the reasons and the ports: "rdma, dmabuf to staged, not zero-copy". WithNICs adds the ports.
 type Path = status.Path
 
 // A Status is what one end of a stream reports about itself: its counts, recent rates, phases and stages. It is what

@@ -248,7 +248,7 @@ func (streams listings) String() string {
 				label += ", group " + text(c.Group, 32)
 			}
 			if c.Path != nil && c.State == "streaming" {
-				path = c.Path.String()
+				path = c.Path.WithNICs()
 			}
 			row(label, &c.End, path)
 		}

@@ -184,6 +184,9 @@ func (c *simConsumer) poll() {
 
 func (c *simConsumer) drain() {
 	l, result, turn := c.link, c.result(), c.turn
+	if c.w.faulty() && c.w.chance(20) {
+		l.cutOrStall()
+	}
 	l.request(func() {
 		transfers, err := l.p.flow.Pause(l.id)
 		if err != nil {

@@ -280,7 +280,7 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 		s.sub.mu.Unlock()
 	}
 	c.log.Log(ctx, level, message, "producer", s.offer.Producer.String(), "format", describeFormat(s.offer.Format),
-		"policy", s.sub.policy, "path", pathOf(s.conn.path).String())
+		"policy", s.sub.policy, "path", pathOf(s.conn.path).WithNICs())
 	return s.machine.Done(s.poll(ctx)), nil
 }
 

@@ -146,6 +146,7 @@ func pathOf(p link.Path) *status.Path {
 	return &status.Path{
 		Link: text(p.Link, 16), Producer: text(p.Producer, 16), Consumer: text(p.Consumer, 16),
 		ZeroCopy: p.ZeroCopy(), Encrypted: p.Encrypted, Why: text(p.Why, 4096),
+		ProducerNIC: text(p.ProducerNIC, 80), ConsumerNIC: text(p.ConsumerNIC, 80),
 	}
 }
 

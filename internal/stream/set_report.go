@@ -209,11 +209,21 @@ func (r *SetReport) summarize() {
 		if s.Policy != r.Policy {
 			r.Policy = "mixed"
 		}
-		if r.Path != nil && *s.Path != *r.Path {
-			r.Path = nil
-		}
+		r.Path = commonPath(r.Path, *s.Path)
 		if s.Age != nil && (r.Age == nil || s.Age.P50 > r.Age.P50) {
 			r.Age = s.Age
 		}
 	}
+}
+
+// commonPath returns nil if a is nil, or if the paths differ in more than their NICs.
+func commonPath(a *status.Path, b status.Path) *status.Path {
+	switch {
+	case a == nil || *a == b:
+		return a
+	case b.ProducerNIC == "" || a.String() != b.String():
+		return nil
+	}
+	b.ProducerNIC, b.ConsumerNIC, b.Why = "", "", "the streams use several NICs: see the path of each"
+	return &b
 }

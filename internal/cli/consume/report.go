@@ -159,8 +159,8 @@ func (r *report) listStreams() (lines []string) {
 		if s.Frames > 0 {
 			line += ", p99 " + command.Micros(s.Latency.P99)
 		}
-		if r.Path == nil && s.Path != nil { // they differ
-			line += ", " + s.Path.String()
+		if s.Path != nil && (r.Path == nil || *r.Path != *s.Path) { // they differ
+			line += ", " + s.Path.WithNICs()
 		}
 		if s.Error != "" {
 			line += "; failed: " + control.Printable(s.Error, 300)

@@ -144,6 +144,17 @@ type Path struct {
 	ZeroCopy  bool   `json:"zero_copy"`
 	Encrypted bool   `json:"encrypted"`
 	Why       string `json:"why"`
+
+	ProducerNIC string `json:"producer_nic,omitempty"`
+	ConsumerNIC string `json:"consumer_nic,omitempty"`
+}
+
+// WithNICs is String, followed by the ports of an rdma link: "rdma, host to host, zero-copy, mlx5_0:1 to mlx5_2:1".
+func (p Path) WithNICs() string {
+	if p.ProducerNIC == "" {
+		return p.String()
+	}
+	return p.String() + ", " + p.ProducerNIC + " to " + p.ConsumerNIC
 }
 
 // String gives the path without the reasons: "rdma, dmabuf to staged, not zero-copy".

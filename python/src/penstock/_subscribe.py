@@ -31,6 +31,10 @@ class Path:
     """Whether the frames are sent over TLS, which only the tcp link can do."""
     why: str
     """Why each better path was not used."""
+    producer_nic: str = ""
+    """The producer's port on an rdma link, such as "mlx5_0:1"."""
+    consumer_nic: str = ""
+    """The same for the consumer."""
 
 
 class Subscription(Receiver):

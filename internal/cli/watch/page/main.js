@@ -34,6 +34,7 @@ function verdict({ stream, end }) {
     : (stream.worst && end?.bottleneck) || stream.bottleneck;
   const facts = !end ? [] : [
     end.path && `${end.path.link}, ${end.path.producer} to ${end.path.consumer}`,
+    end.path?.producer_nic && `${end.path.producer_nic} to ${end.path.consumer_nic}`,
     end.age_us && `${time(end.age_us.p50)} old at the sink`,
     end.slots > 0 && `${end.slots_used} of ${end.slots} slots in use`,
     end.rate.starved >= 0.005 && `no free slot ${percent(end.rate.starved)} of the time`,
