@@ -121,7 +121,7 @@ type recvQueue struct {
 
 // NewConn creates one end of a connection. You can call [Conn.Expect] at once, and send after [Conn.Connect].
 func (d *Domain) NewConn(config ConnConfig) (*Conn, error) {
-	return d.conns.add(func() (*Conn, error) {
+	c, err := d.conns.add(func() (*Conn, error) {
 		info, attr, err := d.port.describe()
 		if err != nil {
 			return nil, err
@@ -147,6 +147,10 @@ func (d *Domain) NewConn(config ConnConfig) (*Conn, error) {
 		c.closeOnce = sync.OnceValue(c.close)
 		return c, nil
 	})
+	if err == nil && d.port.Err() != nil { // the NIC failed before it knew of this connection
+		c.fail(d.port.Err())
+	}
+	return c, err
 }
 
 // applyDefaults fills in the defaults and checks the limits.
@@ -179,7 +183,7 @@ func (c *Conn) create(pkeyIndex int) (err error) {
 		if c.cells, err = hostmem.Map(bytes); err != nil {
 			return wrap("allocate "+size.String(bytes)+" for messages", err)
 		}
-		if c.cellsMR, err = c.domain.pd.RegMR(hostmem.Addr(c.cells), bytes, verbs.LocalWrite); err != nil {
+		if c.cellsMR, err = c.domain.newMR(hostmem.Addr(c.cells), bytes, verbs.LocalWrite, c.domain.pd.RegMR); err != nil {
 			return wrapPinning(c.domain.describeRegistration(bytes, "message buffers"), err)
 		}
 		c.cellsKey, _ = c.cellsMR.Keys()
@@ -188,10 +192,11 @@ func (c *Conn) create(pkeyIndex int) (err error) {
 	if c.cq, err = port.nic.device.CreateCQ(config.SendDepth + config.RecvDepth); err != nil {
 		return wrapPinning("create a completion queue on "+port.Name(), err)
 	}
-	// The limit on inline data cannot be queried, so halve the size until the NIC accepts it.
+	// The limit on inline data cannot be queried, so halve the size until the NIC accepts it. Any error may mean that it is
+	// too large: Broadcom's provider sets no errno.
 	for c.send.inline = min(config.MaxCopy, maxInline); ; c.send.inline /= 2 {
 		c.qp, err = c.domain.pd.CreateQP(c.cq, verbs.QPCap{SendWR: config.SendDepth, RecvWR: config.RecvDepth, Inline: c.send.inline})
-		if c.send.inline == 0 || !errors.Is(err, syscall.EINVAL) {
+		if err == nil || c.send.inline == 0 {
 			break
 		}
 	}
@@ -258,7 +263,7 @@ func (c *Conn) ConnectContext(ctx context.Context, peer Endpoint) error {
 		err = fmt.Errorf("%w: the kernel has no route to the peer from %s; check that ping works between the two addresses",
 			err, cmp.Or(c.local.GID.Netdev, "this port"))
 	case errors.Is(err, syscall.EINVAL), errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.ENODATA):
-		err = fmt.Errorf("%w: the GID no longer exists, or the route to the peer uses another interface", err)
+		err = fmt.Errorf("%w: the GID no longer exists or is in another network namespace, or the route to the peer uses another interface", err)
 	}
 	c.fail(wrap(op, err))
 	return c.usable()
@@ -363,21 +368,22 @@ func (c *Conn) close() error {
 
 // destroy frees what create made. It stops at the first step that fails, because the NIC may still use the rest.
 func (c *Conn) destroy() error {
+	nic := c.domain.port.nic
 	if c.qp != nil {
 		// Destroying the queue pair is the fence. The error state stops the NIC sooner, but setting it fails on a dead NIC.
 		_ = c.qp.Modify(&verbs.QPAttr{State: verbs.StateError})
-		if err := c.qp.Close(); err != nil {
-			return wrap("destroy a queue pair", err)
+		if err := nic.destroy("destroy a queue pair", c.qp); err != nil {
+			return err
 		}
 	}
 	if c.cq != nil {
-		if err := c.cq.Close(); err != nil {
-			return wrap("destroy a completion queue", err)
+		if err := nic.destroy("destroy a completion queue", c.cq); err != nil {
+			return err
 		}
 	}
 	if c.cellsMR != nil {
-		if err := c.cellsMR.Close(); err != nil {
-			return wrap("deregister message buffers", err)
+		if err := nic.destroy("deregister message buffers", c.cellsMR); err != nil {
+			return err
 		}
 	}
 	if c.cells != nil {

@@ -345,7 +345,7 @@ func TestVerbsCallsThatReachTheNIC(t *testing.T) {
 	testenv.NoError(t, from.Write(1, rdma.Write{Data: make([]byte, 50), To: remote}, rdma.Write{Data: make([]byte, 200), To: remote},
 		rdma.Write{From: from.region, Len: 8192, To: remote}))
 	from.want(t, rdma.Written, 1, 0)
-	if c := fabric.Counts(); c.Doorbells != 1 || c.Requests != 3 || c.Signalled != 1 || c.Inlined != 1 || c.Relaxed != 2 || c.Exposed != 8192 {
+	if c := fabric.Counts(); c.Doorbells != 1 || c.Requests != 3 || c.Signalled != 1 || c.Inlined != 1 || c.Relaxed != 4 || c.Exposed != 8192 {
 		t.Errorf("counts %+v", c)
 	}
 }
@@ -364,7 +364,7 @@ func TestAsynchronousEventsFailTheirConnections(t *testing.T) {
 	a.wantFailure(t, nil, "aborted the connection")
 	testenv.NoError(t, b.Expect(1))
 	fabric.Raise(fabric.NICs[0], verbs.Event{Type: verbs.EventDeviceFatal})
-	b.wantFailure(t, nil, "NIC mock0 failed")
+	b.wantFailure(t, rdma.ErrNICFailed, "mock0")
 
 	c, _ := pair(t, open(t, ""), rdma.ConnConfig{}, 64)
 	cq := uintptr(c.Endpoint().QPN) - 1 // the mock numbers its objects in order

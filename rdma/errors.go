@@ -19,6 +19,9 @@ var (
 	ErrClosed = errors.New("rdma: closed")
 	// ErrFull means that a queue had no room, so nothing was posted. Call [Conn.Wait] to make room, and try again.
 	ErrFull = errors.New("rdma: the queue is full")
+	// ErrNICFailed means that the NIC failed, or was reset or removed. Its open ports never work again: close them, and call
+	// [Open] once the NIC is back.
+	ErrNICFailed = errors.New("the NIC failed, or was reset or removed")
 	// ErrLockedMemory means that a call would exceed the limit on locked memory (ulimit -l).
 	ErrLockedMemory = errors.New("over the locked-memory limit")
 )

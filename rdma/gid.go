@@ -63,21 +63,31 @@ func (g GID) Matches(peer GID) bool {
 
 var gidTypes = map[verbs.GIDType]GIDType{verbs.GIDInfiniBand: InfiniBand, verbs.GIDRoCEv1: RoCEv1, verbs.GIDRoCEv2: RoCEv2}
 
-func rankGIDs(table []verbs.GID) []GID {
-	var gids []GID
+// usableGIDs returns the entries that this process should use, best first. Containers that share a port through macvlan or
+// ipvlan share its table too. Their addresses come and go, so they are returned only if this namespace has none.
+func usableGIDs(table []verbs.GID) (gids []GID, foreign bool) {
+	var others []GID
 	for _, entry := range table {
 		g := GID{Addr: netip.AddrFrom16(entry.Raw).Unmap(), Type: gidTypes[entry.Type], Index: entry.Index, Netdev: entry.Netdev}
-		// A queue pair's address has only one byte for the index.
-		if g.Type != "" && !g.Addr.IsUnspecified() && g.Index <= 255 {
+		switch {
+		case g.Type == "", g.Addr.IsUnspecified():
+		case g.Index > 255: // a queue pair's address has only one byte for the index
+		case g.Type != InfiniBand && g.Netdev == "": // the kernel hides it from this namespace, and would refuse it
+		case entry.Foreign:
+			others = append(others, g)
+		default:
 			gids = append(gids, g)
 		}
+	}
+	if foreign = gids == nil && others != nil; foreign {
+		gids = others
 	}
 	slices.SortStableFunc(gids, func(a, b GID) int {
 		x, _ := a.rank()
 		y, _ := b.rank()
 		return cmp.Compare(x, y)
 	})
-	return gids
+	return gids, foreign
 }
 
 // GID returns the entry with the given index. If there is none, the error lists the port's GIDs.

@@ -26,6 +26,9 @@ type Domain struct {
 // NewDomain creates a protection domain.
 func (p *Port) NewDomain() (*Domain, error) {
 	return p.domains.add(func() (*Domain, error) {
+		if err := p.Err(); err != nil {
+			return nil, err
+		}
 		pd, err := p.nic.device.AllocPD()
 		if err != nil {
 			return nil, wrap("create a protection domain on "+p.Name(), err)
@@ -41,7 +44,7 @@ func (d *Domain) Close() error { return d.closeOnce() }
 
 func (d *Domain) close() error {
 	defer d.port.domains.remove(d)
-	return errors.Join(d.conns.closeAll(), d.regions.closeAll(), wrap("close a protection domain", d.pd.Close()))
+	return errors.Join(d.conns.closeAll(), d.regions.closeAll(), d.port.nic.destroy("close a protection domain", d.pd))
 }
 
 // A Use says what a region is for. Peers can never read a region.
@@ -146,7 +149,29 @@ func (d *Domain) describeRegistration(size int, what string) string {
 	return fmt.Sprintf("register %s of %s with %s", bytesize.String(size), what, d.port.Name())
 }
 
-func (d *Domain) register(addr uintptr, size int, use Use, own []byte, call func(uintptr, int, verbs.Access) (verbs.MR, error)) (*Region, error) {
+// A registerFunc is one of the ways to make a memory region.
+type registerFunc func(addr uintptr, size int, access verbs.Access) (verbs.MR, error)
+
+// newMR makes every one of the domain's memory regions.
+//
+// It asks first for relaxed ordering, which is much faster on some PCIe root complexes, and which some mlx5 firmware requires.
+// That is safe, as a completion still covers all earlier writes. Old libraries and some drivers refuse it.
+func (d *Domain) newMR(addr uintptr, size int, access verbs.Access, call registerFunc) (verbs.MR, error) {
+	if err := d.port.Err(); err != nil {
+		return nil, err
+	}
+	mr, relaxedErr := call(addr, size, access|verbs.RelaxedOrdering)
+	if relaxedErr == nil {
+		return mr, nil
+	}
+	mr, err := call(addr, size, access)
+	if errors.Is(err, syscall.EINVAL) { // which may only mean that the ordering is required, so the first error says more
+		err = relaxedErr
+	}
+	return mr, err
+}
+
+func (d *Domain) register(addr uintptr, size int, use Use, own []byte, call registerFunc) (*Region, error) {
 	if addr == 0 || size <= 0 || use != Source && use != Target {
 		return nil, fmt.Errorf("invalid address %#x, size %d or use %d", addr, size, use)
 	}
@@ -155,12 +180,7 @@ func (d *Domain) register(addr uintptr, size int, use Use, own []byte, call func
 		if use == Target {
 			access = verbs.LocalWrite | verbs.RemoteWrite
 		}
-		// Relaxed ordering is much faster on some PCIe root complexes. It is safe, as a completion still covers all earlier
-		// writes.
-		mr, err := call(addr, size, access|verbs.RelaxedOrdering)
-		if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EOPNOTSUPP) {
-			mr, err = call(addr, size, access)
-		}
+		mr, err := d.newMR(addr, size, access, call)
 		if err != nil {
 			return nil, err
 		}
@@ -193,8 +213,8 @@ func (r *Region) Close() error { return r.closeOnce() }
 func (r *Region) close() error {
 	defer r.domain.regions.remove(r)
 	r.closed.Store(true)
-	if err := r.mr.Close(); err != nil {
-		return wrap("deregister "+bytesize.String(r.size), err)
+	if err := r.domain.port.nic.destroy("deregister "+bytesize.String(r.size), r.mr); err != nil {
+		return err
 	}
 	r.kept.Store(nil)
 	if r.pages == nil {

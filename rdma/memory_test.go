@@ -41,15 +41,6 @@ func TestRegisterTheCallersMemory(t *testing.T) {
 	})
 }
 
-func TestRegistrationWithoutRelaxedOrdering(t *testing.T) {
-	fabric := verbstest.Install(t)
-	fabric.NICs[0].NoRelaxedOrdering = true
-	testenv.Must(testenv.Must(open(t, "").NewDomain()).Alloc(64, rdma.Target))
-	if c := fabric.Counts(); c.MRs != 1 || c.Relaxed != 0 {
-		t.Errorf("counts %+v", c)
-	}
-}
-
 func TestSoftRoCERefusesGPUMemory(t *testing.T) {
 	port := open(t, "")
 	if !testenv.Must(port.Info()).Emulated {

@@ -1,10 +1,14 @@
 package rdma
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"io"
+	"os"
 	"sync"
-	"sync/atomic"
+	"syscall"
+	"time"
 
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
@@ -16,9 +20,17 @@ type nic struct {
 	device  verbs.Device
 	users   int // under openNICs.mu
 	ports   childSet[*Port]
-	failed  atomic.Bool   // later users need a new context
 	stopped chan struct{} // closed when readEvents has returned
+
+	// alive ends when the NIC fails. Later users then get a new context.
+	alive context.Context
+	end   context.CancelCauseFunc
+	// halted is closed when the kernel says that the NIC has stopped, and so no longer uses any memory.
+	halted chan struct{}
 }
+
+// haltTimeout is how long the kernel may take to destroy the objects of a NIC that it is removing.
+const haltTimeout = 10 * time.Second
 
 type nicKey struct {
 	driver verbs.Driver
@@ -32,14 +44,22 @@ var openNICs = struct {
 
 // openNIC returns the NIC, which the caller must release, and its present attributes.
 func openNIC(driver verbs.Driver, name string) (*nic, verbs.DeviceAttr, error) {
+	n, attr, err := tryOpenNIC(driver, name)
+	if errors.Is(err, syscall.EIO) { // the shared context was from before a reset, whose event had not been read
+		return tryOpenNIC(driver, name)
+	}
+	return n, attr, err
+}
+
+func tryOpenNIC(driver verbs.Driver, name string) (*nic, verbs.DeviceAttr, error) {
 	n, err := retainNIC(nicKey{driver, name})
 	if err != nil {
 		return nil, verbs.DeviceAttr{}, fmt.Errorf("rdma: open %s: %w (it needs access to /dev/infiniband/uverbs*)", name, err)
 	}
 	attr, err := n.device.Attr()
-	if err != nil {
-		n.failed.Store(true)
-	} else if attr.IWarp {
+	if errors.Is(err, syscall.EIO) {
+		n.fail()
+	} else if err == nil && attr.IWarp {
 		err = fmt.Errorf("iWARP: %w; switch the NIC to RoCE", errors.ErrUnsupported)
 	}
 	if err != nil {
@@ -52,12 +72,13 @@ func retainNIC(key nicKey) (*nic, error) {
 	openNICs.mu.Lock()
 	defer openNICs.mu.Unlock()
 	n := openNICs.all[key]
-	if n == nil || n.failed.Load() {
+	if n == nil || n.alive.Err() != nil {
 		device, err := key.driver.Open(key.name)
 		if err != nil {
 			return nil, err
 		}
-		n = &nic{nicKey: key, device: device, stopped: make(chan struct{})}
+		n = &nic{nicKey: key, device: device, stopped: make(chan struct{}), halted: make(chan struct{})}
+		n.alive, n.end = context.WithCancelCause(context.Background())
 		openNICs.all[key] = n
 		go n.readEvents()
 	}
@@ -80,6 +101,33 @@ func (n *nic) release() error {
 	return wrap("close "+n.name, n.device.Close())
 }
 
+// err returns nil until the NIC has failed.
+func (n *nic) err() error { return context.Cause(n.alive) }
+
+// fail ends every connection on the NIC.
+func (n *nic) fail() {
+	n.end(fmt.Errorf("rdma: %s: %w; see the kernel's log", n.name, ErrNICFailed))
+	for _, c := range n.conns() {
+		c.fail(n.err())
+	}
+}
+
+// destroy closes one of the NIC's objects. If it returns nil, the NIC no longer uses the object's memory.
+//
+// Closing fails with EIO from the moment that the kernel begins to remove a NIC. The kernel destroys the object itself, but
+// only a little later, so destroy waits for that.
+func (n *nic) destroy(op string, object io.Closer) error {
+	err := object.Close()
+	if errors.Is(err, syscall.EIO) {
+		select {
+		case <-n.halted:
+			return nil
+		case <-time.After(haltTimeout):
+		}
+	}
+	return wrap(op, err)
+}
+
 // connEvents lists the asynchronous events that end one connection.
 var connEvents = map[verbs.EventType]error{
 	verbs.EventCQError:   errors.New("rdma: the completion queue overran or failed"),
@@ -91,25 +139,34 @@ var connEvents = map[verbs.EventType]error{
 // readEvents fails the connections that an asynchronous event affects. It is the only reader of the device's events.
 func (n *nic) readEvents() {
 	defer close(n.stopped)
-	defer n.failed.Store(true)
+	halt := sync.OnceFunc(func() { close(n.halted) })
 	for {
 		event, err := n.device.NextEvent()
-		if err != nil {
+		switch {
+		case errors.Is(err, os.ErrDeadlineExceeded): // release stopped it
 			return
+		case err != nil:
+			n.fail()
+			return
+		case event.Type == verbs.EventDeviceFatal:
+			n.fail()
+			halt()
+		case event.Type == verbs.EventRemoving:
+			n.fail()
+		case connEvents[event.Type] != nil:
+			n.failConn(event)
 		}
-		cause, fatal := connEvents[event.Type], event.Type == verbs.EventDeviceFatal
-		if fatal {
-			n.failed.Store(true)
-			cause = fmt.Errorf("rdma: NIC %s failed; see the kernel's log", n.name)
+	}
+}
+
+func (n *nic) failConn(event verbs.Event) {
+	for _, c := range n.conns() {
+		id := uintptr(c.local.QPN)
+		if event.Type == verbs.EventCQError {
+			id = c.cq.ID()
 		}
-		for _, c := range n.conns() {
-			id := uintptr(c.local.QPN)
-			if event.Type == verbs.EventCQError {
-				id = c.cq.ID()
-			}
-			if fatal || cause != nil && event.About == id {
-				c.fail(cause)
-			}
+		if event.About == id {
+			c.fail(connEvents[event.Type])
 		}
 	}
 }

@@ -2,6 +2,7 @@ package rdma
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -26,7 +27,10 @@ type PortInfo struct {
 	Netdev     string // the network interface of the best GID, on Ethernet
 	Emulated   bool   // the NIC is Soft-RoCE, which the kernel emulates
 	GIDs       []GID  // the addresses in use, best first
-	PKey       PKey   // the default for [ConnConfig.PKey]; 0 if the port is in no partition
+	// Foreign says that the port has no address in this network namespace, so that GIDs holds those of others, such as the
+	// host's. Such a port is a last resort.
+	Foreign bool
+	PKey    PKey // the default for [ConnConfig.PKey]; 0 if the port is in no partition
 }
 
 // Name returns the port's name for [Open], such as "mlx5_0:1".
@@ -108,7 +112,8 @@ func describe(device verbs.Device, nic verbs.DeviceAttr, name string, number int
 		return info, attr, fmt.Errorf("rdma: read the GIDs of %s: %w", info.Name(), err)
 	}
 	info.State = cmp.Or(portStates[attr.State], "unknown")
-	info.MTU, info.MaxMessage, info.GIDs = attr.MTU, attr.MaxMessage, rankGIDs(table)
+	info.MTU, info.MaxMessage = attr.MTU, attr.MaxMessage
+	info.GIDs, info.Foreign = usableGIDs(table)
 	_, info.PKey = pkeyTable{device, number, attr}.find(0)
 	if attr.Ethernet {
 		info.LinkLayer = "Ethernet"
@@ -131,7 +136,7 @@ type Port struct {
 }
 
 // Open opens a port. The name is "NIC:NUMBER", such as "mlx5_0:1", or "NIC" for that NIC's first usable port. An empty name
-// selects the first usable port of any NIC, and prefers a real NIC to an emulated one.
+// selects the first usable port of any NIC, and prefers a real NIC to an emulated one, and then a port that is not Foreign.
 func Open(name string) (*Port, error) {
 	driver, err := verbs.Current()
 	if err != nil {
@@ -175,11 +180,21 @@ func findPort(ports []PortInfo, name string) (PortInfo, error) {
 	}
 	switch {
 	case len(usable) > 0:
-		return usable[max(0, slices.IndexFunc(usable, func(p PortInfo) bool { return !p.Emulated }))], nil
+		return slices.MinFunc(usable, func(a, b PortInfo) int { return a.handicap() - b.handicap() }), nil
 	case len(reasons) > 0:
 		return PortInfo{}, errors.Join(reasons...)
 	}
 	return PortInfo{}, fmt.Errorf("rdma: there is no port %q; this machine has %s", name, strings.Join(names, ", "))
+}
+
+func (p PortInfo) handicap() (n int) {
+	if p.Emulated {
+		n += 2
+	}
+	if p.Foreign {
+		n++
+	}
+	return n
 }
 
 // Name returns "NIC:NUMBER".
@@ -194,7 +209,18 @@ func (p *Port) Info() (info PortInfo, err error) {
 	return info, err
 }
 
+// Err returns nil while the NIC works, whatever the state of its link. After that it returns an error that wraps
+// [ErrNICFailed], and so do the port's connections.
+func (p *Port) Err() error { return p.nic.err() }
+
+// AfterFailure calls f in its own goroutine once [Port.Err] is not nil, unless stop is called first. Use it to close a port that
+// has no connection to report the failure: some drivers cannot finish removing a NIC while a port is open.
+func (p *Port) AfterFailure(f func()) (stop func() bool) { return context.AfterFunc(p.nic.alive, f) }
+
 func (p *Port) describe() (PortInfo, verbs.PortAttr, error) {
+	if err := p.Err(); err != nil {
+		return PortInfo{}, verbs.PortAttr{}, err
+	}
 	return describe(p.nic.device, p.attr, p.nic.name, p.number)
 }
 

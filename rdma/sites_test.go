@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/driver/verbs"
 	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
@@ -133,4 +134,110 @@ func TestLostARPReplyOnMock(t *testing.T) {
 			})
 		})
 	}
+}
+
+// sharedNIC returns a NIC whose table starts with the entries of the host and of another container.
+func sharedNIC(name string, ofed bool, own ...string) *verbstest.NIC {
+	nic := verbstest.NewNIC(name, append([]string{"192.0.2.1", "192.0.2.50"}, own...)...)
+	nic.OFED = ofed
+	for i := range 6 {
+		nic.Ports[0].GIDs[i].Foreign = true
+	}
+	return nic
+}
+
+func TestGIDsOfOtherNamespacesOnMock(t *testing.T) {
+	verbstest.Install(t, sharedNIC("hidden", true), sharedNIC("host", false), sharedNIC("ofed", true, "192.0.2.51"), sharedNIC("linux", false, "fd00::52"))
+	for name, want := range map[string]string{"": "192.0.2.51", "ofed": "192.0.2.51", "linux": "fd00::52", "host": "192.0.2.1"} {
+		port := open(t, name)
+		info := testenv.Must(port.Info())
+		foreign := name == "host"
+		if info.GIDs[0].Addr.String() != want || info.Foreign != foreign || !foreign && len(info.GIDs) != 2 {
+			t.Errorf("Open(%q): %+v, want %s", name, info, want)
+		}
+		from, to := pair(t, port, rdma.ConnConfig{}, 1)
+		ping(t, from, to)
+	}
+	_, err := rdma.Open("hidden")
+	wantError(t, err, nil, "in this network namespace")
+}
+
+func TestEitherOrderingOnMock(t *testing.T) {
+	for _, relaxed := range []bool{true, false} {
+		nic := verbstest.NewNIC("mock0", "192.0.2.1")
+		nic.OnlyRelaxedOrdering, nic.NoRelaxedOrdering, nic.HostLimit = relaxed, !relaxed, 1<<20
+		verbstest.Install(t, nic)
+		from, to := pair(t, open(t, ""), rdma.ConnConfig{MaxCopy: 8, MaxReceive: 8}, 64)
+		ping(t, from, to)
+		_, err := to.domain.Alloc(1<<20, rdma.Target)
+		wantError(t, err, syscall.ENOMEM) // the true cause, from whichever try found it
+	}
+}
+
+func TestBroadcomInlineLimitOnMock(t *testing.T) {
+	fabric := verbstest.Install(t)
+	fabric.NICs[0].MaxInline, fabric.NICs[0].InlineError = 96, syscall.EIO
+	from, to := pair(t, open(t, ""), rdma.ConnConfig{MaxCopy: 1024, MaxReceive: 1024}, 1)
+	testenv.NoError(t, to.Expect(2))
+	for _, size := range []int{64, 97} {
+		testenv.NoError(t, from.Send(1, make([]byte, size)))
+		from.want(t, rdma.Sent, 1, 0)
+	}
+	if n := fabric.Counts().Inlined; n != 1 {
+		t.Errorf("%d messages went inline, want 1", n)
+	}
+}
+
+func TestResetNICIsOpenedAgainOnMock(t *testing.T) {
+	for name, reset := range map[string]func(*verbstest.Fabric, *verbstest.NIC){
+		"the kernel ends its contexts": func(f *verbstest.Fabric, nic *verbstest.NIC) { f.Remove(nic); f.Add(nic) },
+		"the kernel waits for them":    func(f *verbstest.Fabric, nic *verbstest.NIC) { f.Raise(nic, verbs.Event{Type: verbs.EventRemoving}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			fabric := verbstest.Install(t)
+			old, failed := open(t, ""), make(chan struct{})
+			from, to := pair(t, old, rdma.ConnConfig{MaxCopy: 8}, 64)
+			old.AfterFailure(func() { close(failed) })
+			testenv.NoError(t, old.Err())
+
+			reset(fabric, fabric.NICs[0])
+			from.wantFailure(t, rdma.ErrNICFailed, "mock0")
+			to.wantFailure(t, rdma.ErrNICFailed)
+			<-failed
+			_, infoErr := old.Info()
+			_, domainErr := old.NewDomain()
+			_, connErr := to.domain.NewConn(rdma.ConnConfig{})
+			_, regionErr := to.domain.Alloc(1, rdma.Source)
+			for _, err := range []error{old.Err(), infoErr, domainErr, connErr, regionErr} {
+				wantError(t, err, rdma.ErrNICFailed)
+			}
+
+			a, b := pair(t, open(t, ""), rdma.ConnConfig{}, 64) // while the old port is still open
+			testenv.NoError(t, old.Close())
+			ping(t, a, b)
+		})
+	}
+}
+
+// Close is a fence, even though the kernel refuses it before it has stopped the NIC.
+func TestCloseOutlastsARemovalOnMock(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		fabric := verbstest.Install(t)
+		nic, port := fabric.NICs[0], open(t, "")
+		spare := testenv.Must(port.NewDomain())
+		to := newEnd(port, rdma.ConnConfig{}, 64, rdma.Target)
+		finish := fabric.BeginRemoval(nic)
+		wantError(t, spare.Close(), syscall.EIO) // the kernel takes too long
+		closed := make(chan error, 1)
+		go func() { closed <- to.domain.Close() }()
+		if synctest.Wait(); len(closed) > 0 {
+			t.Error("Close returned while the NIC could still write")
+		}
+
+		fabric.Add(nic)
+		a, b := pair(t, open(t, ""), rdma.ConnConfig{}, 64) // no event has yet said that the shared context is dead
+		ping(t, a, b)
+		finish()
+		testenv.NoError(t, <-closed)
+	})
 }

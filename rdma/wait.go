@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/penstock-go/penstock/internal/driver/verbs"
@@ -128,6 +129,9 @@ func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
 		} else {
 			err = c.cq.Sleep()
 			w.quiet = w.spin > 0 && time.Since(idleSince) > longSleep
+		}
+		if errors.Is(err, syscall.EIO) { // the kernel has closed the completion channel, which all the NIC's connections share
+			c.domain.port.nic.fail()
 		}
 		if err != nil {
 			c.fail(wrap("wait for a completion", err))

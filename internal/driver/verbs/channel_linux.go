@@ -9,7 +9,11 @@ package verbs
 */
 import "C"
 
-import "sync"
+import (
+	"errors"
+	"sync"
+	"syscall"
+)
 
 // A channel is the completion channel of all a device's queues. One goroutine reads it, and wakes each queue's sleeper.
 type channel struct {
@@ -78,5 +82,9 @@ func (c *channel) close() error {
 	c.waiter.interrupt()
 	<-c.stopped
 	c.waiter.close()
-	return check(C.pv_destroy_comp_channel(c.handle))
+	err := check(C.pv_destroy_comp_channel(c.handle))
+	if errors.Is(err, syscall.EBUSY) { // the library still counts the queues of a removed NIC, so it would never close the file
+		return syscall.Close(int(c.handle.fd))
+	}
+	return err
 }

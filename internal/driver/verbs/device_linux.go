@@ -17,9 +17,6 @@ import (
 )
 
 // system loads libibverbs and fills in the shim's function pointers.
-//
-// It does not call ibv_fork_init. That is not needed, as os/exec starts children without copying the
-// address space. It would also add a madvise to every registration, which fails on GPU memory.
 var system = sync.OnceValues(func() (Driver, error) {
 	var lib dynlib.Library
 	funcs := map[*uintptr]*dynlib.Func{}
@@ -36,6 +33,10 @@ var system = sync.OnceValues(func() (Driver, error) {
 	for pointer, f := range funcs {
 		*pointer = f.Addr()
 	}
+	// Go never copies its address space, but a Python or C program that holds this code may fork. Before Linux 5.12 the parent
+	// then gets new pages when it writes, while the NIC goes on using the old ones. This keeps registered memory out of the
+	// child, on such kernels only. It fails if other code has already registered memory, and nothing can be done about that.
+	C.pv_fork_init()
 	return library{}, nil
 })
 
@@ -98,7 +99,7 @@ func (library) Open(name string) (Device, error) {
 	if d.context == nil {
 		return nil, errnoOf(errno)
 	}
-	if d.events, err = newWaiter(int(d.context.async_fd), d.takeEvent); err != nil {
+	if err := d.events.open(d.context); err != nil {
 		C.pv_close_device(d.context)
 		return nil, err
 	}
@@ -116,11 +117,10 @@ func tryNode(name string) error {
 }
 
 type device struct {
+	events
 	context *C.struct_pv_context
 	sysfs   sysfsDevice
 	iwarp   bool
-	events  *waiter
-	event   Event // the last that takeEvent took
 
 	mu      sync.Mutex
 	channel *channel // nil until the first completion queue
@@ -163,14 +163,22 @@ func (d *device) GIDs(port int) ([]GID, error) {
 	if err := check(C.pv_query_port(d.context, C.uint8_t(port), &a)); err != nil {
 		return nil, err
 	}
+	ethernet := a.link_layer == C.PV_LINK_LAYER_ETHERNET
+	gids := d.gidTable(port, int(a.gid_tbl_len), ethernet)
+	if ethernet {
+		markForeign(gids)
+	}
+	return gids, nil
+}
+
+func (d *device) gidTable(port, length int, ethernet bool) (gids []GID) {
 	// One call returns the entries in use of all ports, and fails if they do not fit. In that case, or
 	// if the library is too old to have the call, fall back to sysfs. The buffer must be under 64 KiB.
 	entries := make([]C.struct_pv_gid_entry, 1024)
 	n := C.pv_query_gid_table(d.context, &entries[0], C.size_t(len(entries)))
 	if n < 0 {
-		return d.sysfs.gids(port, int(a.gid_tbl_len), a.link_layer == C.PV_LINK_LAYER_ETHERNET), nil
+		return d.sysfs.gids(port, length, ethernet)
 	}
-	var gids []GID
 	for _, e := range entries[:n] {
 		if int(e.port_num) == port {
 			index := int(e.gid_index)
@@ -178,23 +186,8 @@ func (d *device) GIDs(port int) ([]GID, error) {
 			gids = append(gids, GID{Index: index, Raw: raw, Type: GIDType(e.gid_type), Netdev: d.sysfs.netdev(port, index)})
 		}
 	}
-	return gids, nil
+	return gids
 }
-
-func (d *device) takeEvent() error {
-	var kind C.int
-	var about C.uintptr_t
-	err := check(C.pv_take_async_event(d.context, &kind, &about))
-	d.event = Event{EventType(kind), uintptr(about)}
-	return err
-}
-
-func (d *device) NextEvent() (Event, error) {
-	err := d.events.wait()
-	return d.event, err
-}
-
-func (d *device) StopEvents() { d.events.interrupt() }
 
 func (d *device) Close() error {
 	d.events.close()

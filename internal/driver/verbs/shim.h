@@ -34,6 +34,7 @@ struct pv_symbol {
 extern const struct pv_symbol pv_symbols[];
 extern const int pv_symbol_count;
 
+int pv_fork_init(void);
 struct pv_device **pv_get_device_list(int *n);
 void pv_free_device_list(struct pv_device **list);
 struct pv_context *pv_open_device(struct pv_device *device);

@@ -8,6 +8,7 @@
 // Name, symbol version, whether it must exist, result, parameters. The version matters: an older
 // ABI is exported under the same names.
 #define FUNCTIONS(X) \
+	X(ibv_fork_init, "1.1", 1, int, void) \
 	X(ibv_get_device_list, "1.1", 1, struct pv_device **, int *) \
 	X(ibv_free_device_list, "1.1", 1, void, struct pv_device **) \
 	X(ibv_open_device, "1.1", 1, struct pv_context *, struct pv_device *) \
@@ -49,6 +50,7 @@ static int as_errno(int result) {
 	return result < 0 ? -result : result;
 }
 
+int pv_fork_init(void) { return as_errno(lib.ibv_fork_init()); }
 struct pv_device **pv_get_device_list(int *n) { return lib.ibv_get_device_list(n); }
 void pv_free_device_list(struct pv_device **list) { lib.ibv_free_device_list(list); }
 struct pv_context *pv_open_device(struct pv_device *device) { return lib.ibv_open_device(device); }

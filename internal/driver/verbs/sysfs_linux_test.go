@@ -69,8 +69,8 @@ func TestSysfsAgreesWithTheLibrary(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	want, err := opened.GIDs(1)
-	if got := opened.(*device).sysfs.gids(1, 256, port.Ethernet); err != nil || !slices.Equal(got, want) {
-		t.Errorf("sysfs has %v; the library %v (%v)", got, want, err)
+	want := slices.DeleteFunc(opened.(*device).gidTable(1, 256, port.Ethernet), func(g GID) bool { return port.Ethernet && g.Netdev == "" })
+	if got := opened.(*device).sysfs.gids(1, 256, port.Ethernet); !slices.Equal(got, want) {
+		t.Errorf("sysfs has %v; the library %v", got, want)
 	}
 }

@@ -37,10 +37,14 @@ const (
 
 // GID is an entry of a port's address table.
 type GID struct {
-	Index  int
-	Raw    [16]byte
-	Type   GIDType
+	Index int
+	Raw   [16]byte
+	Type  GIDType
+	// Netdev is empty on InfiniBand. On Ethernet, NVIDIA's OFED hides it for another network namespace's entry, and refuses
+	// to connect with that entry.
 	Netdev string
+	// Foreign says that the address is in another network namespace. Unlike OFED, Linux itself lets any process use it.
+	Foreign bool
 }
 
 // GIDType is enum ibv_gid_type.
@@ -202,4 +206,7 @@ const (
 	EventQPRequest   EventType = 2
 	EventQPAccess    EventType = 3
 	EventDeviceFatal EventType = 8
+	// EventRemoving is not the library's. It says that the NIC's removal has begun. Some drivers, such as Soft-RoCE, then raise
+	// no event, and wait until every context has been closed.
+	EventRemoving EventType = -1
 )

@@ -1,11 +1,14 @@
 // Package verbs calls libibverbs, which it loads at run time. Package rdma is built on it.
 //
 // verbs.go and types.go define the interfaces, which package verbstest implements as a mock NIC.
-// device_linux.go, queue_linux.go and channel_linux.go implement them on libibverbs, through the C in shim_linux.c.
+// device_linux.go, queue_linux.go, channel_linux.go and events_linux.go implement them on libibverbs, through the C in shim_linux.c.
 //
 // The interfaces follow the library closely and add no safety. Failures are [syscall.Errno] values.
 // Children must be closed before their parents, and nothing may be closed while a call on it runs,
 // except where a method says so.
+//
+// When a NIC is reset or removed, most drivers fail every call on its contexts with EIO, Close included. The kernel then destroys
+// the objects itself, and raises EventDeviceFatal.
 package verbs
 
 import (
@@ -38,7 +41,7 @@ type Device interface {
 	CreateCQ(entries int) (CQ, error)
 	// NextEvent waits for an asynchronous event and acknowledges it. One goroutine calls it.
 	NextEvent() (Event, error)
-	// StopEvents makes the current and all later calls of NextEvent fail. Any goroutine may call it.
+	// StopEvents makes the current and all later calls of NextEvent fail with os.ErrDeadlineExceeded. Any goroutine may call it.
 	StopEvents()
 	Close() error
 }

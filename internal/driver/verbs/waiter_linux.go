@@ -55,5 +55,6 @@ func (w *waiter) wait() error {
 }
 
 // Setting a deadline fails only on a closed file, on which nobody waits.
-func (w *waiter) interrupt() { _ = w.file.SetReadDeadline(time.Unix(1, 0)) }
-func (w *waiter) close()     { w.file.Close() }
+func (w *waiter) interruptAt(t time.Time) { _ = w.file.SetReadDeadline(t) }
+func (w *waiter) interrupt()              { w.interruptAt(time.Unix(1, 0)) }
+func (w *waiter) close()                  { w.file.Close() }

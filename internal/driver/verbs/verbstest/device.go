@@ -1,6 +1,7 @@
 package verbstest
 
 import (
+	"cmp"
 	"os"
 	"slices"
 	"sync"
@@ -17,6 +18,24 @@ type device struct {
 	eventAdded sync.Cond
 	readers    int
 	stopped    bool
+	removed    bool          // calls that enter the kernel fail
+	destroyed  chan struct{} // closed once the kernel has destroyed a removed NIC's objects
+}
+
+func (d *device) gone() error {
+	if d.removed {
+		return syscall.EIO
+	}
+	return nil
+}
+
+func (d *device) isDestroyed() bool {
+	select {
+	case <-d.destroyed:
+		return true
+	default:
+		return false
+	}
 }
 
 func (d *device) Attr() (verbs.DeviceAttr, error) {
@@ -24,14 +43,14 @@ func (d *device) Attr() (verbs.DeviceAttr, error) {
 	defer d.f.mu.Unlock()
 	attr := d.nic.Attr
 	attr.Ports = len(d.nic.Ports)
-	return attr, d.check()
+	return attr, d.checkKernel()
 }
 
 func (d *device) port(number int) (*Port, error) {
 	if number < 1 || number > len(d.nic.Ports) {
 		return &Port{}, syscall.EINVAL
 	}
-	return d.nic.Ports[number-1], d.check()
+	return d.nic.Ports[number-1], d.checkKernel()
 }
 
 func (d *device) Port(number int) (verbs.PortAttr, error) {
@@ -65,7 +84,13 @@ func (d *device) GIDs(number int) ([]verbs.GID, error) {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
 	p, err := d.port(number)
-	return slices.Clone(p.GIDs), err
+	gids := slices.Clone(p.GIDs)
+	for i := range gids {
+		if gids[i].Foreign && d.nic.OFED {
+			gids[i].Netdev = ""
+		}
+	}
+	return gids, err
 }
 
 func (d *device) raise(event verbs.Event) {
@@ -131,7 +156,10 @@ type completion struct {
 func (d *device) CreateCQ(entries int) (verbs.CQ, error) {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
-	if d.check() != nil || entries < 1 || entries > d.nic.Attr.MaxCQE {
+	if err := d.checkKernel(); err != nil {
+		return nil, err
+	}
+	if entries < 1 || entries > d.nic.Attr.MaxCQE {
 		return nil, syscall.EINVAL
 	}
 	cq := &completionQueue{device: d, id: uintptr(d.f.newID()), size: entries, notified: make(chan struct{}, 1)}
@@ -143,7 +171,7 @@ func (cq *completionQueue) ID() uintptr { return cq.id }
 
 func (cq *completionQueue) add(c completion) {
 	switch {
-	case cq.overrun:
+	case cq.overrun, cq.device.isDestroyed():
 	case cq.entries.Len() == cq.size:
 		cq.overrun = true
 		_ = cq.f.misused(0, "a completion queue of %d entries overran", cq.size)
@@ -191,10 +219,15 @@ func (cq *completionQueue) Sleep() error {
 	}
 	cq.sleeping = true
 	cq.f.mu.Unlock()
-	<-cq.notified
+	var err error
+	select {
+	case <-cq.notified:
+	case <-cq.device.destroyed:
+		err = syscall.EIO
+	}
 	cq.f.mu.Lock()
 	cq.sleeping = false
-	return nil
+	return err
 }
 
 func (cq *completionQueue) Wake() {
@@ -210,5 +243,5 @@ func (cq *completionQueue) Close() error {
 	if cq.sleeping {
 		return cq.f.misused(syscall.EBUSY, "a completion queue was closed while Sleep was waiting")
 	}
-	return cq.close()
+	return cmp.Or(cq.close(), cq.device.gone())
 }

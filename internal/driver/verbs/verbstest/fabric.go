@@ -66,10 +66,17 @@ type NIC struct {
 	Attr      verbs.DeviceAttr // its Ports field is ignored
 	Ports     []*Port
 	MaxInline int
+	// InlineError is the error for a queue pair with more inline data. If it is 0, that is EINVAL. Broadcom's provider sets no
+	// errno, which package verbs reports as EIO.
+	InlineError syscall.Errno
+	// OFED refuses the GIDs of other network namespaces, and hides their interfaces, as NVIDIA's kernel modules do.
+	OFED bool
 
 	NoDMABuf          bool // EOPNOTSUPP
 	NoPeerMem         bool // EFAULT
 	NoRelaxedOrdering bool // EINVAL
+	// OnlyRelaxedOrdering refuses other registrations with EINVAL, as some mlx5 firmware does.
+	OnlyRelaxedOrdering bool
 	// BAR1 and HostLimit, unless 0, limit the registered bytes of GPU and of host memory. Beyond that: ENOMEM.
 	BAR1, HostLimit int
 	// Faults breaks the NIC's access to memory that was registered by a given method.
@@ -210,6 +217,33 @@ func (f *Fabric) Raise(nic *NIC, event verbs.Event) {
 	}
 }
 
+// Remove takes a NIC away, as Linux does when it resets an mlx5 or unloads its driver. Its open contexts never work again.
+func (f *Fabric) Remove(nic *NIC) { f.BeginRemoval(nic)() }
+
+// BeginRemoval is the first half of Remove: calls on the NIC fail with EIO, but its queue pairs go on working until finish.
+func (f *Fabric) BeginRemoval(nic *NIC) (finish func()) {
+	var contexts []*device
+	f.Do(func() {
+		f.NICs = slices.DeleteFunc(slices.Clone(f.NICs), func(c *NIC) bool { return c == nic })
+		for _, d := range f.contexts {
+			if d.nic == nic && !d.removed {
+				d.removed, contexts = true, append(contexts, d)
+			}
+		}
+	})
+	return func() {
+		f.Do(func() {
+			for _, d := range contexts {
+				close(d.destroyed)
+				d.raise(verbs.Event{Type: verbs.EventDeviceFatal})
+			}
+		})
+	}
+}
+
+// Add adds a NIC, or brings back one that was removed.
+func (f *Fabric) Add(nic *NIC) { f.Do(func() { f.NICs = append(f.NICs, nic) }) }
+
 // misused records misuse, and returns the errno for it.
 func (f *Fabric) misused(errno syscall.Errno, format string, args ...any) error {
 	f.misuse = append(f.misuse, fmt.Sprintf(format, args...))
@@ -240,8 +274,9 @@ func (f *Fabric) Open(name string) (verbs.Device, error) {
 	if i < 0 {
 		return nil, syscall.ENODEV
 	}
-	d := &device{nic: f.NICs[i]}
+	d := &device{nic: f.NICs[i], destroyed: make(chan struct{})}
 	d.open(f, "device", &f.counts.Devices)
+	d.context = d
 	d.eventAdded.L = &f.mu
 	f.contexts = append(f.contexts, d)
 	return d, nil
@@ -252,6 +287,7 @@ type object struct {
 	f        *Fabric
 	kind     string
 	live     *int
+	context  *device
 	parents  []*object
 	children int
 	closed   bool
@@ -262,6 +298,7 @@ func (o *object) open(f *Fabric, kind string, live *int, parents ...*object) {
 	*live++
 	for _, p := range parents {
 		p.children++
+		o.context = p.context
 	}
 }
 
@@ -271,6 +308,14 @@ func (o *object) check() error {
 		return o.f.misused(syscall.EINVAL, "a %s was used after it was closed", o.kind)
 	}
 	return nil
+}
+
+// checkKernel is check for a call that enters the kernel.
+func (o *object) checkKernel() error {
+	if err := o.check(); err != nil {
+		return err
+	}
+	return o.context.gone()
 }
 
 func (o *object) close() error {

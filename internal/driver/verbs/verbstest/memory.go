@@ -2,6 +2,7 @@ package verbstest
 
 import (
 	"bytes"
+	"cmp"
 	"os"
 	"runtime"
 	"syscall"
@@ -20,7 +21,7 @@ type domain struct {
 func (d *device) AllocPD() (verbs.PD, error) {
 	d.f.mu.Lock()
 	defer d.f.mu.Unlock()
-	if err := d.check(); err != nil {
+	if err := d.checkKernel(); err != nil {
 		return nil, err
 	}
 	pd := &domain{device: d}
@@ -31,7 +32,7 @@ func (d *device) AllocPD() (verbs.PD, error) {
 func (pd *domain) Close() error {
 	pd.f.mu.Lock()
 	defer pd.f.mu.Unlock()
-	return pd.close()
+	return cmp.Or(pd.close(), pd.device.gone())
 }
 
 // A region maps the addresses that requests use, from iova, onto the real ones, from addr.
@@ -95,14 +96,17 @@ func (pd *domain) register(r *region) (verbs.MR, error) {
 	f, nic := pd.f, pd.device.nic
 	r.pd = pd
 	used, limit := r.budget()
+	if err := pd.checkKernel(); err != nil {
+		return nil, err
+	}
 	switch {
-	case pd.check() != nil, r.size <= 0:
+	case r.size <= 0:
 		return nil, syscall.EINVAL
 	case r.access&^(verbs.LocalWrite|verbs.RemoteWrite|verbs.RelaxedOrdering) != 0:
 		return nil, f.misused(syscall.EINVAL, "access flags %#x include remote reads, atomics or on-demand paging", r.access)
 	case r.access&verbs.RemoteWrite != 0 && r.access&verbs.LocalWrite == 0:
 		return nil, f.misused(syscall.EINVAL, "remote write access without local write access")
-	case r.access&verbs.RelaxedOrdering != 0 && nic.NoRelaxedOrdering:
+	case r.access&verbs.RelaxedOrdering != 0 && nic.NoRelaxedOrdering, r.access&verbs.RelaxedOrdering == 0 && nic.OnlyRelaxedOrdering:
 		return nil, syscall.EINVAL
 	case limit > 0 && *used+r.size > limit:
 		return nil, syscall.ENOMEM
@@ -147,7 +151,7 @@ func (r *region) Close() error {
 	if r.method == Host && !mapped(r.addr, r.size) {
 		return r.f.misused(syscall.EFAULT, "host memory was unmapped while it was registered")
 	}
-	return nil
+	return r.context.gone()
 }
 
 // A dmaRange is a range of real memory whose key has been checked.

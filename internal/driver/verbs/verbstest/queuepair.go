@@ -1,6 +1,7 @@
 package verbstest
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"sync"
@@ -41,9 +42,13 @@ func (pd *domain) CreateQP(queue verbs.CQ, caps verbs.QPCap) (verbs.QP, error) {
 	f, cq, nic := pd.f, queue.(*completionQueue), pd.device.nic
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if pd.check() != nil || cq.check() != nil || cq.device != pd.device ||
-		min(caps.SendWR, caps.RecvWR) < 1 || max(caps.SendWR, caps.RecvWR) > nic.Attr.MaxQPWR || caps.Inline > nic.MaxInline {
+	switch err := pd.checkKernel(); {
+	case err != nil:
+		return nil, err
+	case cq.check() != nil, cq.device != pd.device, min(caps.SendWR, caps.RecvWR) < 1, max(caps.SendWR, caps.RecvWR) > nic.Attr.MaxQPWR:
 		return nil, syscall.EINVAL
+	case caps.Inline > nic.MaxInline:
+		return nil, cmp.Or(nic.InlineError, syscall.EINVAL)
 	}
 	qp := &queuePair{pd: pd, cq: cq, num: f.newID(), caps: caps, sends: make([]sendEntry, caps.SendWR), stopped: make(chan struct{})}
 	inline := make([]byte, caps.SendWR*caps.Inline)
@@ -61,7 +66,7 @@ func (qp *queuePair) Num() uint32 { return qp.num }
 
 func (qp *queuePair) Close() error {
 	qp.f.mu.Lock()
-	err := qp.close()
+	err := cmp.Or(qp.close(), qp.context.gone())
 	delete(qp.f.qps, qp.num)
 	qp.work.Signal()
 	qp.f.mu.Unlock()
@@ -73,7 +78,7 @@ func (qp *queuePair) Modify(to *verbs.QPAttr) error {
 	f := qp.f
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err := qp.check(); err != nil {
+	if err := qp.checkKernel(); err != nil {
 		return err
 	}
 	switch {
@@ -103,6 +108,8 @@ func (qp *queuePair) Modify(to *verbs.QPAttr) error {
 			return f.misused(syscall.EINVAL, "a number does not fit its field: %+v", *to)
 		case to.Global && i < 0:
 			return syscall.EINVAL
+		case to.Global && qp.port.GIDs[i].Foreign && qp.context.nic.OFED:
+			return syscall.ENODEV
 		case qp.port.Attr.Ethernet && qp.port.LostARPs > 0:
 			qp.port.LostARPs--
 			wait := f.ARPTimeout
@@ -288,7 +295,7 @@ func (qp *queuePair) reaches(peer *queuePair) bool {
 		return false
 	}
 	a, b := qp.port, peer.port
-	if a.Cut || a.Attr.State != verbs.PortActive || a.Network != b.Network || a.Attr.Ethernet != b.Attr.Ethernet {
+	if a.Cut || qp.context.isDestroyed() || a.Attr.State != verbs.PortActive || a.Network != b.Network || a.Attr.Ethernet != b.Attr.Ethernet {
 		return false
 	}
 	// A port drops a packet from another partition, and one that passes between two limited members.
