@@ -85,6 +85,7 @@ type Ring struct {
 	_         [64]byte
 	returned  atomic.Pointer[slot]
 	needsWake atomic.Bool
+	onFree    atomic.Pointer[func() bool] // nil once the ring is closed
 	_         [64]byte
 
 	mu        sync.Mutex
@@ -149,8 +150,13 @@ func (r *Ring) Claim(ctx context.Context) (Claim, error) {
 			return Claim{}, err
 		}
 	}
-	return r.claimAndUnlock()
+	return r.claimAndUnlock(true)
 }
+
+// OnFree lets the goroutine that frees a slot claim it again, which saves waking another. While a Claim is waiting, each
+// release calls f first. If f returns true, that Claim sleeps on, so f must see to it that [Ring.TryClaim] is called until it
+// fails. f may run on any goroutine, under any of the releaser's locks, and must not block. Call OnFree before Close.
+func (r *Ring) OnFree(f func() bool) { r.onFree.Store(&f) }
 
 // TryClaim is like Claim, but never waits. It returns false if Claim would wait or fail.
 func (r *Ring) TryClaim() (Claim, bool) {
@@ -159,7 +165,7 @@ func (r *Ring) TryClaim() (Claim, bool) {
 		r.mu.Unlock()
 		return Claim{}, false
 	}
-	c, err := r.claimAndUnlock()
+	c, err := r.claimAndUnlock(false)
 	return c, err == nil
 }
 
@@ -170,14 +176,14 @@ func (r *Ring) CanClaim() bool {
 	return r.err != nil || r.hasFree()
 }
 
-func (r *Ring) claimAndUnlock() (Claim, error) {
+func (r *Ring) claimAndUnlock(mayHaveWaited bool) (Claim, error) {
 	var s *slot
 	err := r.err
 	if err == nil {
 		s = r.free.Pop()
 		s.claimEnd = s.first.number.Load() + 1
 	}
-	if r.free.waiting > 0 {
+	if mayHaveWaited && r.free.waiting > 0 {
 		r.needsWake.Store(true)
 		if err != nil || r.hasFree() {
 			r.free.signal() // pass the wake-up on to the next waiter
@@ -257,6 +263,7 @@ func (r *Ring) Lease(ctx context.Context) (Lease, error) {
 func (r *Ring) Close() {
 	r.mu.Lock()
 	r.closed = true
+	r.onFree.Store(nil)
 	r.needsWake.Store(true)
 	r.stop(ErrClosed)
 	r.committed.signal()
@@ -297,6 +304,9 @@ func (r *Ring) put(s *slot) bool {
 		s.next = r.returned.Load()
 	}
 	if !r.needsWake.Load() {
+		return false
+	}
+	if f := r.onFree.Load(); f != nil && (*f)() {
 		return false
 	}
 	r.mu.Lock()

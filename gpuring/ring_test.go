@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 
 	"pgregory.net/rapid"
 
@@ -221,4 +222,36 @@ func TestACommitAfterCloseGivesTheSlotBack(t *testing.T) {
 	if err := c.Commit(8, nil); !errors.Is(err, gpuring.ErrClosed) || !done {
 		t.Errorf("Commit returned %v; memory given up: %v", err, done)
 	}
+}
+
+func TestOnFreeDecidesWhetherAWaitingClaimWakes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		freed, takes := false, true
+		r := testenv.Must(gpuring.Wrap(gpu.WrapBytes(make([]byte, 512)), testenv.Must(gpuring.NewLayout(2, 8)), func() { freed = true }))
+		first, second := testenv.Must(r.Claim(t.Context())), testenv.Must(r.Claim(t.Context()))
+		r.OnFree(func() bool { return takes })
+		waiter := make(chan gpuring.Claim, 1)
+		go func() { waiter <- testenv.Must(r.Claim(t.Context())) }()
+		synctest.Wait()
+
+		first.Discard(nil)
+		second.Discard(nil)
+		first, _ = r.TryClaim()
+		synctest.Wait()
+		second, ok := r.TryClaim()
+		if !ok || len(waiter) > 0 {
+			t.Fatal("the waiting claim took a slot that was left for TryClaim")
+		}
+		takes = false
+		first.Discard(nil)
+		first = <-waiter
+
+		takes = true
+		r.Close()
+		first.Discard(nil)
+		second.Discard(nil)
+		if !freed {
+			t.Error("the closed ring's memory was not given up")
+		}
+	})
 }
