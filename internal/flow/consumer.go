@@ -171,6 +171,17 @@ func (c *Consumer) Credit(now time.Duration) (message []byte, byNATS, byLink boo
 	return c.encoded, byNATS, byLink
 }
 
+// Post returns the new credit, if there is one, for a link that has a mailbox. Call it between Grant and Credit, which then has
+// only the heartbeats to send. It leaves a credit with flags to Credit, because the producer must hear of those at once.
+func (c *Consumer) Post(now time.Duration) []byte {
+	if !c.sendNow || c.flags != 0 {
+		return nil
+	}
+	c.encode()
+	c.encodedAt, c.loadChanged, c.serialOnLink = now, false, c.serial
+	return c.encoded
+}
+
 // Lagging reports whether NATS is delivering credits too slowly. They are then also sent on the link.
 func (c *Consumer) Lagging(now time.Duration) bool { return now >= c.echoDeadline() }
 

@@ -83,6 +83,23 @@ func (p *Producer[F]) Message(now time.Duration, connection uint64, message []by
 	if len(message) > 0 && message[0] != typeCredit {
 		return nil
 	}
+	return p.Posted(now, connection, message)
+}
+
+// NeedsCredit reports whether a credit from the connection could release a frame, or let one be sent. Otherwise a credit can
+// stay in the link's mailbox until the next Offer. Only Offer and Admit make it true.
+func (p *Producer[F]) NeedsCredit(connection uint64) bool {
+	m := p.connections[connection]
+	return m != nil && m.link == up && (m.group.waiting.Len() > 0 || m.assigned() > m.granted() || !m.lossy() && m.assigned() > m.received)
+}
+
+// Posted handles a credit from a link's mailbox. It may have waited there, so it does not show that the consumer is alive.
+// After an error, the connection is closing.
+func (p *Producer[F]) Posted(now time.Duration, connection uint64, message []byte) error {
+	m := p.connections[connection]
+	if m == nil || m.link != up {
+		return nil
+	}
 	var c credit
 	err := c.decode(message)
 	if err == nil && c.connection != connection {

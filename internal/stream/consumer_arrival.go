@@ -88,6 +88,8 @@ func (c *consumerConn) deliver(transfers []link.Transfer) (err error) {
 	s, at, n := c.sub, time.Now(), 0
 	now := at.Sub(s.consumer.origin)
 	c.accepted = c.accepted[:0]
+	c.ring.deferClaims(now)
+	defer c.ring.claimDeferred()
 	s.mu.Lock()
 	for ; n < len(transfers); n++ {
 		var ok bool
@@ -95,7 +97,7 @@ func (c *consumerConn) deliver(transfers []link.Transfer) (err error) {
 			break
 		}
 	}
-	s.wakeIfDue()
+	s.creditIfDue(now)
 	s.mu.Unlock()
 	for _, a := range c.accepted {
 		err = cmp.Or(err, c.ring.send(a))

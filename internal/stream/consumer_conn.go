@@ -21,6 +21,7 @@ type consumerConn struct {
 	ring       *receiveRing
 	id         control.ID
 	receiver   link.Receiver
+	poster     link.Poster // nil if the link has no mailbox
 	path       link.Path
 	inBand     *control.InBand
 	attributes *spanAttributes
@@ -33,9 +34,10 @@ type consumerConn struct {
 	answered chan struct{} // closed when NATS has the acknowledgement of END
 	silent   chan struct{} // signalled when the producer has been silent for a while
 
-	retired  bool   // its successor has taken over; under the subscription's lock
-	requests uint32 // only for the session
-	granting []int  // only for whoever sends credits
+	retired   bool   // its successor has taken over; under the subscription's lock
+	requests  uint32 // only for the session
+	heartbeat []byte // only for creditLoop
+	granting  []int  // only for creditLoop, or under the subscription's lock while the connection is posting
 
 	// Under the ring's sending lock. A frame may arrive before its format, and then waits in early.
 	formats  fifo.Queue[*format]
@@ -43,7 +45,7 @@ type consumerConn struct {
 	accepted []arrival
 
 	// The newest credit, for publishLoop. Publishing on NATS can block, so creditLoop does not do it.
-	mailbox struct {
+	forNATS struct {
 		sync.Mutex
 		credit []byte
 		full   chan struct{}
@@ -55,9 +57,10 @@ func newConsumerConn(s *subscription, id control.ID, receiver link.Receiver, pat
 		sub: s, ring: s.ring, id: id, receiver: receiver, path: path, inBand: control.NewConsumerInBand(receiver),
 		answers: make(chan *control.Packet, 1), answered: make(chan struct{}), silent: make(chan struct{}, 1),
 	}
+	c.poster, _ = receiver.(link.Poster)
 	c.ring.users.Add(1)
 	c.beats = newHeartbeats(s.producer, s.consumer.origin, s.grace)
-	c.mailbox.full = make(chan struct{}, 1)
+	c.forNATS.full = make(chan struct{}, 1)
 	c.ctx, c.fail = context.WithCancelCause(context.Background())
 	return c
 }
@@ -149,6 +152,10 @@ func (c *consumerConn) creditLoop() error {
 	timer := time.NewTimer(never)
 	defer timer.Stop()
 	defer s.clock.pingOver(c.receiver)()
+	if c.poster != nil {
+		s.setPosting(c)
+		defer s.setPosting(nil)
+	}
 	awake := s.consumer.now()
 	defer func() { s.notePause(s.consumer.now() - awake) }()
 	for lagging := false; ; {
@@ -188,24 +195,47 @@ func (c *consumerConn) creditLoop() error {
 func (c *consumerConn) credit() (message []byte, byNATS, byLink bool, err error) {
 	s := c.sub
 	s.mu.Lock()
-	c.granting = s.flow.Grant(s.consumer.now(), c.granting[:0])
-	s.mu.Unlock()
-	if len(c.granting) > 0 {
-		if err := c.receiver.Grant(c.granting); err != nil {
-			return nil, false, false, err
-		}
-	}
-	s.mu.Lock()
 	defer s.mu.Unlock()
+	if err := c.grant(s.consumer.now()); err != nil {
+		return nil, false, false, err
+	}
 	now := s.consumer.now()
 	if s.flow.Changed() && now-s.summarized >= flow.Heartbeat && !s.finished {
 		s.summarize(now)
 	}
+	if s.posting == c {
+		c.post(now)
+	}
 	message, byNATS, byLink = s.flow.Credit(now)
-	if c.path.Link == link.Local { // a local frame is faster than a round trip to NATS, which may be on another host
+	if c.poster != nil { // such a link is faster than a round trip to NATS, which may be on another host
 		byLink, byNATS = byLink || byNATS, byNATS && flow.AcksEnd(message)
 	}
+	if s.posting == c { // the next post overwrites it
+		c.heartbeat = append(c.heartbeat[:0], message...)
+		message = c.heartbeat
+	}
 	return message, byNATS, byLink, nil
+}
+
+// grant gives the link the free slots, if a credit is due. The caller holds the subscription's lock. That is released while
+// the link works, unless another goroutine could then post a credit for slots that the link does not have yet.
+func (c *consumerConn) grant(now time.Duration) error {
+	s := c.sub
+	if c.granting = s.flow.Grant(now, c.granting[:0]); len(c.granting) == 0 {
+		return nil
+	}
+	if s.posting != c {
+		s.mu.Unlock()
+		defer s.mu.Lock()
+	}
+	return c.receiver.Grant(c.granting)
+}
+
+// post puts the new credit, if there is one, in the link's mailbox. The caller holds the subscription's lock.
+func (c *consumerConn) post(now time.Duration) {
+	if credit := c.sub.flow.Post(now); credit != nil {
+		c.poster.Post(credit)
+	}
 }
 
 func (c *consumerConn) sendCredit() error {
@@ -216,10 +246,10 @@ func (c *consumerConn) sendCredit() error {
 		}
 	}
 	if byNATS {
-		c.mailbox.Lock()
-		c.mailbox.credit = append(c.mailbox.credit[:0], message...)
-		c.mailbox.Unlock()
-		signal(c.mailbox.full)
+		c.forNATS.Lock()
+		c.forNATS.credit = append(c.forNATS.credit[:0], message...)
+		c.forNATS.Unlock()
+		signal(c.forNATS.full)
 	}
 	return err
 }
@@ -230,13 +260,13 @@ func (c *consumerConn) publishLoop() {
 	var credit []byte
 	for {
 		select {
-		case <-c.mailbox.full:
+		case <-c.forNATS.full:
 		case <-c.ctx.Done():
 			return
 		}
-		c.mailbox.Lock()
-		credit = append(credit[:0], c.mailbox.credit...)
-		c.mailbox.Unlock()
+		c.forNATS.Lock()
+		credit = append(credit[:0], c.forNATS.credit...)
+		c.forNATS.Unlock()
 		if !flow.AcksEnd(credit) {
 			stream.SendCredit(credit, 0)
 		} else if stream.SendCredit(credit, endAckTimeout) {

@@ -44,6 +44,7 @@ type producerConn struct {
 	// Under the session's lock. Only paused and status change after the consumer is admitted.
 	admitted   bool
 	paused     bool
+	mailbox    link.Mailbox // nil unless the link has one
 	status     []byte
 	attributes *spanAttributes // nil for a preview
 	counter    bytecount.Flow
@@ -89,6 +90,7 @@ func (c *producerConn) run(from requester) {
 	// Only Close can end a blocked write, so it must run on another goroutine.
 	closed := make(chan struct{})
 	context.AfterFunc(c.ctx, func() {
+		s.closeMailbox(c)
 		sender.Close()
 		close(closed)
 	})

@@ -190,6 +190,7 @@ func (s *producerSession) admit(c *producerConn, r *control.Ready) (err error) {
 		}
 		if err = s.flow.Admit(s.now(), c.id, request); err == nil {
 			s.recordAdmission(c, r)
+			s.openMailbox(c)
 		} else if !errors.Is(err, flow.ErrFencing) || !s.waitForChange(c.ctx.Done()) {
 			return err
 		}

@@ -61,6 +61,7 @@ type producerSession struct {
 	format        *format
 	described     *format // the last format sent in an offer, kept so that consumers can fetch it in pages
 	conns         map[uint64]*producerConn
+	mailboxes     []*producerConn     // the admitted connections whose links have one
 	peers         map[uint64]*peer    // by member
 	spareSideData fifo.Queue[*[]byte] // the buffers of released frames
 	halfOpen      int
@@ -164,7 +165,9 @@ func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.So
 		}
 		f.sideData, s.sideData = s.sideData, s.spareSideData.Pop()
 	}
+	s.collectCredits(false)
 	s.flow.Offer(f, d, f.kind(d))
+	s.collectCredits(true)
 	return s.flow.Subscribed()
 }
 

@@ -35,6 +35,8 @@ type receiveRing struct {
 	stopClaiming, stopFlushing func()        // each waits for its goroutine
 	flushDue                   chan struct{} // for sendNewestLoop or reportLoadLoop
 
+	deferredAt atomic.Int64 // see deferClaims
+
 	// sending keeps frames in order while they are sent outside the subscription's lock. Take it before that lock.
 	sending sync.Mutex
 	format  *format       // the output's
@@ -42,9 +44,10 @@ type receiveRing struct {
 	held    link.Transfer // the storage for waiting.Transfer
 
 	// Under the subscription's lock, except that a slot's entry belongs to its frame from arrival until release.
-	slots   []ringSlot
-	claimed int
-	freed   uint64 // the subscription's frames whose slots have come back; only if reportsLoad
+	slots    []ringSlot
+	claiming bool // the ring is open
+	claimed  int
+	freed    uint64 // the subscription's frames whose slots have come back; only if reportsLoad
 }
 
 type ringSlot struct {
@@ -160,7 +163,9 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	s.ring, s.format, r.freed = r, first, s.flow.Received()
 	s.flow.NewRing(layout.Slots, offer.Slots)
 	s.flow.Summary.Released = s.flow.Received() // the stages have reopened, so they have handled the old ring's frames
-	r.offerSlots(nil)
+	r.claiming = true
+	r.offerSlots(c.now(), nil)
+	ring.OnFree(r.onFree)
 	r.stopClaiming, r.stopFlushing = background(c.env.Context(), r.claimLoop), func() {}
 	if r.newestOnly {
 		r.stopFlushing = background(c.env.Context(), r.sendNewestLoop)
@@ -189,6 +194,7 @@ func (r *receiveRing) close() {
 	s := r.sub
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	r.claiming = false
 	s.flow.NewRing(0, 0)
 	s.consumer.released.Lock()
 	s.consumer.released.freed(s.consumer.now(), &frameTimes{})
@@ -232,57 +238,6 @@ func (r *receiveRing) reportLoadLoop(ctx context.Context) {
 		s.wakeIfDue()
 		s.mu.Unlock()
 	}
-}
-
-// offerSlots gives the protocol the draft first, if that is not nil, and every other free slot. The caller holds the
-// subscription's lock.
-func (r *receiveRing) offerSlots(first *pipeline.Draft) {
-	s, released := r.sub, &r.sub.consumer.released
-	now := s.consumer.now()
-	released.Lock()
-	defer released.Unlock()
-	for ; first != nil || r.wanted(); first = nil {
-		var d pipeline.Draft
-		if first != nil {
-			d = *first
-		} else if next, ok := r.output.TryClaim(); ok {
-			d = next
-		} else {
-			return
-		}
-		index := d.Slot()
-		slot := &r.slots[index]
-		if slot.state == slotSent && r.reportsLoad() {
-			r.freed++
-			signal(r.flushDue)
-		} else if slot.state == slotSent {
-			s.flow.Summary.Released++
-		}
-		slot.draft, slot.state = d, slotClaimed
-		r.claimed++
-		released.freed(now, &slot.times)
-		s.flow.Free(now, index)
-	}
-}
-
-func (r *receiveRing) claimLoop(ctx context.Context) {
-	s := r.sub
-	s.mu.Lock()
-	for r.wanted() {
-		s.mu.Unlock()
-		d, err := r.output.Claim(ctx)
-		if err != nil {
-			if ctx.Err() == nil {
-				s.consumer.env.Go(func(context.Context) error { return err }) // the GPU has failed
-			}
-			return
-		}
-		s.mu.Lock()
-
-		r.offerSlots(&d)
-		s.wakeIfDue()
-	}
-	s.mu.Unlock()
 }
 
 // arrived takes a frame that the protocol has accepted, and reports whether to send it now. The caller holds both locks.
@@ -358,7 +313,9 @@ func (r *receiveRing) send(a arrival) error {
 func (r *receiveRing) taken(f pipeline.Frame) {
 	c := r.sub.consumer
 	at := c.taken.clock.now()
-	c.taken.add(&r.slots[f.Data().Offset()/r.Layout.Stride].times, at, at.Sub(c.origin))
+	now := at.Sub(c.origin)
+	c.taken.add(&r.slots[f.Data().Offset()/r.Layout.Stride].times, at, now)
+	r.claimIfOverdue(now)
 }
 
 // sendWaiting sends the frame that the latest policy holds back, if there is one.

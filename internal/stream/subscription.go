@@ -38,6 +38,7 @@ type subscription struct {
 	mu          sync.Mutex
 	flow        *flow.Consumer
 	ring        *receiveRing   // only the session changes it, so the session may read it without the lock
+	posting     *consumerConn  // the connection, if it has started and its link has a mailbox
 	format      *format        // the newest frame's, or the ring's first
 	sent        uint64         // frames that have gone into the pipeline
 	before      pipeline.Stats // when the subscription began
@@ -229,6 +230,25 @@ func (s *subscription) noteAwaiting() (level *slog.Level) {
 		level, s.awaitingLog = s.awaitingLog, nil
 	}
 	return level
+}
+
+func (s *subscription) setPosting(c *consumerConn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.posting = c
+}
+
+// creditIfDue is wakeIfDue for the hot path. It posts a credit itself, if the link has a mailbox, so that no goroutine is woken.
+// It leaves a new summary to creditLoop, as that takes the pipeline's locks. The caller holds the lock.
+func (s *subscription) creditIfDue(now time.Duration) {
+	if c := s.posting; c != nil && now-s.summarized < flow.Heartbeat {
+		if err := c.grant(now); err != nil {
+			c.fail(err)
+			return
+		}
+		c.post(now)
+	}
+	s.wakeIfDue()
 }
 
 // wakeIfDue wakes creditLoop if a credit is due before its timer fires, and the session if the stream has ended or

@@ -2,9 +2,11 @@
 //
 // The consumer passes its ring to the producer as a file descriptor, and the producer copies each frame into it. So the
 // consumer gives the GPU no work, and the link causes no GPU context switch between the two processes. Descriptors and side data
-// go through a queue in shared host memory, and a socket wakes the consumer only if it is asleep.
+// go through a queue in shared host memory, and credits come back through a mailbox beside it. A socket wakes either end, only
+// if it is asleep.
 //
-// This file holds the set-up and the shared queue. sender_linux.go and receiver_linux.go are the hot path, and pool_linux.go
+// This file holds the set-up, and queue_linux.go the layout of the shared memory. sender_linux.go and receiver_linux.go are the
+// frames' way, and mailbox_linux.go is the credits'. wait_linux.go says how each end waits for the other, and pool_linux.go
 // spreads large host copies over several cores.
 package locallink
 
@@ -17,8 +19,6 @@ import (
 	"fmt"
 	"net"
 	"strings"
-	"sync/atomic"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -93,6 +93,7 @@ func (l *listener) Accept(text json.RawMessage, layout gpuring.Layout) (link.Sen
 	}
 	from := l.source.Buffer.Memory()
 	s := &sender{Conn: conn, from: from, request: r, ring: link.Ring{Layout: layout}, sideDataSize: l.source.SideDataSize}
+	s.mail.options, s.mail.buffer = l.options, 2
 	return s, reply{link.Mode(from, link.IPC)}, nil
 }
 
@@ -132,9 +133,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	if err != nil {
 		return nil, link.Path{}, fmt.Errorf("%w: containers must share a network namespace to use the local link", err)
 	}
-	busy, stopPolling := o.StartBusyPoll()
-	conn.Defer(stopPolling)
-	receiver := &receiver{Conn: conn, ring: ring, busyPoll: busy}
+	receiver := &receiver{Conn: conn, ring: ring, spinner: newSpinner(conn, o), bell: newBell(conn), mailBuffer: 1}
 	if err := receiver.share(ctx, req.Nonce); err != nil {
 		conn.Close()
 		return nil, link.Path{}, err
@@ -168,31 +167,3 @@ func (r *receiver) share(ctx context.Context, nonce string) error {
 	}
 	return nil
 }
-
-// A sharedQueue is the memory through which the producer announces frames. Each of its two counters has its own cache line. The
-// record of transfer n is in entry n modulo the number of slots, since no more grants than that are ever open.
-type sharedQueue struct {
-	posted            *uint64 // the number of transfers that are in their slots; only the producer writes it
-	sleeping          *uint64 // set by the consumer before it waits on the socket, and cleared by the producer that wakes it
-	records           []byte
-	slots, recordSize uint64
-}
-
-const queueHeader = 256
-
-func queueSize(l gpuring.Layout, sideDataSize int) int {
-	return queueHeader + l.Slots*link.RecordSize(sideDataSize)
-}
-
-func newSharedQueue(data []byte, l gpuring.Layout) sharedQueue {
-	return sharedQueue{
-		posted: (*uint64)(unsafe.Pointer(&data[0])), sleeping: (*uint64)(unsafe.Pointer(&data[queueHeader/2])),
-		records: data[queueHeader:], slots: uint64(l.Slots), recordSize: uint64((len(data) - queueHeader) / l.Slots),
-	}
-}
-
-func (q *sharedQueue) record(transfer uint64) []byte {
-	return q.records[transfer%q.slots*q.recordSize:][:q.recordSize]
-}
-
-func (q *sharedQueue) count() uint64 { return atomic.LoadUint64(q.posted) }

@@ -91,11 +91,11 @@ func TestOnlySomeConnectionsPollWithoutSleeping(t *testing.T) {
 	setup := linktest.Setup{Kind: Kind, Consumer: link.Options{BusyPoll: true, OnFallback: func(why string) { reasons = append(reasons, why) }}}
 	connect := func() *receiver { return linktest.Connected(t, setup, 2, 64).Receiver.(*receiver) }
 	first, second, third := connect(), connect(), connect()
-	if !first.busyPoll || !second.busyPoll || third.busyPoll || len(reasons) != 1 {
-		t.Errorf("with four cores, they poll: %v, %v and %v. The log has %q", first.busyPoll, second.busyPoll, third.busyPoll, reasons)
+	if !first.spinner.always || !second.spinner.always || third.spinner.always || len(reasons) != 1 {
+		t.Errorf("with four cores, they poll: %v, %v and %v. The log has %q", first.spinner.always, second.spinner.always, third.spinner.always, reasons)
 	}
 	first.Close()
-	if !connect().busyPoll {
+	if !connect().spinner.always {
 		t.Error("a closed connection kept its core")
 	}
 }

@@ -2,7 +2,6 @@ package locallink
 
 import (
 	"fmt"
-	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -16,9 +15,11 @@ const maxArrivals = 64
 
 type receiver struct {
 	*sock.Conn
-	ring     link.Ring
-	queue    sharedQueue
-	busyPoll bool
+	ring       link.Ring
+	queue      sharedQueue
+	spinner    spinner
+	bell       *bell
+	mailBuffer uint64 // the mailbox's buffer that this end may write to
 
 	mu     sync.Mutex
 	grants fifo.Queue[int]
@@ -81,14 +82,14 @@ func (r *receiver) takeGrants(n uint64, batch []link.Transfer) bool {
 
 // await returns when the producer may have posted more frames than have been received.
 func (r *receiver) await(received uint64, wakeups []byte) error {
-	if r.busyPoll {
-		runtime.Gosched()
+	if r.spinner.spin(r.queue.posted, received, received) {
 		return nil
 	}
 	// Set the flag before the last check of the count. The producer reads the flag after it posts, so at least one side sees
 	// the other's write, and no wake-up is lost.
 	atomic.StoreUint64(r.queue.sleeping, 1)
 	if r.queue.count() != received {
+		atomic.StoreUint64(r.queue.sleeping, 0)
 		return nil
 	}
 	_, err := r.Sockets[1].Read(wakeups)

@@ -26,6 +26,7 @@ type sender struct {
 	ring    link.Ring // the consumer's, mapped here
 	queue   sharedQueue
 	events  link.SenderEvents
+	mail    mailReader
 
 	sideDataSize int
 

@@ -1,0 +1,22 @@
+package link
+
+// A mailbox is a way from the consumer to the producer that needs no system call. It holds one message, which the next
+// replaces, so it suits credits. A link has one if its Receiver is a Poster and its Sender is a Mailbox. A message there may
+// have waited for any time, so it does not show that the peer is alive.
+
+// A Poster is the consumer's end of a mailbox.
+type Poster interface {
+	// Post replaces the mailbox's message with one of 1 to flow.MaxMessage bytes. It does not block, allocate or keep the
+	// slice. Calls never overlap each other or Close, and none follows Close.
+	Post(message []byte)
+}
+
+// A Mailbox is the producer's end of a mailbox.
+type Mailbox interface {
+	// OnMail is called once, after Start. The link calls f as it does a method of Events, and f must call Collect.
+	OnMail(f func())
+	// Collect returns the newest message, or nil if it has returned that before. The bytes are valid until the next call.
+	// With wake, the function of OnMail is called when there is a newer one, at the latest. It may also be called when there
+	// is none, and each call uses up the request. Calls never overlap each other or Close, and none follows Close.
+	Collect(wake bool) ([]byte, error)
+}
