@@ -222,8 +222,8 @@ func TestBadGraphs(t *testing.T) {
 }
 
 func TestFramesDoNotAllocate(t *testing.T) {
-	few := testing.AllocsPerRun(1, func() { chainOfStages(t, 1000) })
-	many := testing.AllocsPerRun(1, func() { chainOfStages(t, 101_000) })
+	few := testing.AllocsPerRun(1, func() { chainOfStages(t, 1000, ordinary) })
+	many := testing.AllocsPerRun(1, func() { chainOfStages(t, 101_000, ordinary) })
 	if many-few > 100 { // the scheduler's own, and queues that grow to the rings' depth
 		t.Errorf("100,000 more frames took %v more allocations", many-few)
 	}
