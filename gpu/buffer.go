@@ -99,9 +99,16 @@ func (s Span) Memory() Memory {
 // Slice returns the bytes from lo up to hi. It panics if they are out of range.
 func (s Span) Slice(lo, hi int) Span {
 	if lo < 0 || hi < lo || hi > s.n {
-		panic(fmt.Sprintf("gpu: slice [%d:%d] of a span of %d bytes", lo, hi, s.n))
+		panic(sliceError{lo, hi, s.n})
 	}
 	return Span{s.buffer, s.offset + lo, hi - lo}
+}
+
+// A sliceError is formatted only when it is printed, which lets the compiler inline Slice.
+type sliceError struct{ lo, hi, n int }
+
+func (e sliceError) Error() string {
+	return fmt.Sprintf("gpu: slice [%d:%d] of a span of %d bytes", e.lo, e.hi, e.n)
 }
 
 // Addr returns the address of the first byte, for a NIC or another library. For a kernel, use

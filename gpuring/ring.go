@@ -80,7 +80,7 @@ type Ring struct {
 	slots  []slot
 	done   func()
 
-	// Released slots go on a lock-free stack, so that releasing and claiming do not contend for mu.
+	// Released slots go on a lock-free stack, from which a claim fills the free list when that is empty.
 	// A release takes mu only if needsWake is set: a claim is waiting, or the ring is closed.
 	_         [64]byte
 	returned  atomic.Pointer[slot]
@@ -88,11 +88,15 @@ type Ring struct {
 	onFree    atomic.Pointer[func() bool] // nil once the ring is closed
 	_         [64]byte
 
+	free freeList
+
 	mu        sync.Mutex
-	free      waitList[*slot]
-	committed waitList[Lease]
+	claimers  waitList
+	committed fifo.Queue[Lease]
+	readers   waitList
 	err       error // once set, Claim fails with it
 	closed    bool
+	retired   int  // the slots that have been returned since then
 	finished  bool // done has been called
 }
 
@@ -120,11 +124,12 @@ func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 		return nil, fmt.Errorf("%d slots at a stride of %d need %d bytes, but the buffer has %d", l.Slots, l.Stride, l.Bytes(), buffer.Len())
 	}
 	r := &Ring{buffer: buffer, layout: l, slots: make([]slot, l.Slots), done: done}
-	r.free.wake, r.committed.wake = make(chan struct{}, 1), make(chan struct{}, 1)
+	r.free.indexes = make([]atomic.Uint64, (l.Slots+3)/4)
+	r.claimers.wake, r.readers.wake = make(chan struct{}, 1), make(chan struct{}, 1)
 	for i := range r.slots {
 		s := &r.slots[i]
 		s.ring, s.index, s.place, s.first.slot, s.onEvent = r, i, i, s, s.eventDone
-		r.free.Push(s)
+		r.put(s)
 	}
 	return r, nil
 }
@@ -140,17 +145,26 @@ func (r *Ring) Layout() Layout { return r.layout }
 // ring is closed, or if GPU work on one of its slots has failed.
 func (r *Ring) Claim(ctx context.Context) (Claim, error) {
 	r.mu.Lock()
-	for r.err == nil && !r.hasFree() {
-		// Set the flag, then check again. put pushes, then reads the flag. So one of the two sees the other.
+	c, ok := r.claim()
+	for !ok && r.err == nil {
+		// Set the flag, then try again. put pushes, then reads the flag. So one of the two sees the other.
 		r.needsWake.Store(true)
-		if r.hasFree() {
+		if c, ok = r.claim(); ok {
 			break
 		}
-		if err := r.free.wait(ctx, &r.mu); err != nil {
+		if err := r.claimers.wait(ctx, &r.mu); err != nil {
 			return Claim{}, err
 		}
+		c, ok = r.claim()
 	}
-	return r.claimAndUnlock(true)
+	defer r.mu.Unlock()
+	if r.claimers.waiting > 0 {
+		r.needsWake.Store(true)
+		if r.err != nil || r.CanClaim() {
+			r.claimers.signal() // pass the wake-up on to the next waiter
+		}
+	}
+	return c, r.err
 }
 
 // OnFree lets the goroutine that frees a slot claim it again, which saves waking another. While a Claim is waiting, each
@@ -160,52 +174,44 @@ func (r *Ring) OnFree(f func() bool) { r.onFree.Store(&f) }
 
 // TryClaim is like Claim, but never waits. It returns false if Claim would wait or fail.
 func (r *Ring) TryClaim() (Claim, bool) {
-	r.mu.Lock()
-	if !r.hasFree() {
-		r.mu.Unlock()
-		return Claim{}, false
+	if index, ok := r.free.take(); ok {
+		return r.slots[index].claim(), true
 	}
-	c, err := r.claimAndUnlock(false)
-	return c, err == nil
-}
-
-// CanClaim reports whether Claim would return at once.
-func (r *Ring) CanClaim() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.err != nil || r.hasFree()
+	return r.claim()
 }
 
-func (r *Ring) claimAndUnlock(mayHaveWaited bool) (Claim, error) {
-	var s *slot
-	err := r.err
-	if err == nil {
-		s = r.free.Pop()
-		s.claimEnd = s.first.number.Load() + 1
-	}
-	if mayHaveWaited && r.free.waiting > 0 {
-		r.needsWake.Store(true)
-		if err != nil || r.hasFree() {
-			r.free.signal() // pass the wake-up on to the next waiter
+// CanClaim reports whether TryClaim would succeed. If other goroutines are claiming, the answer may be out of date.
+func (r *Ring) CanClaim() bool {
+	c := r.free.load()
+	return c&stopped == 0 && (c.left() > 0 || r.returned.Load() != nil)
+}
+
+// claim is TryClaim with the lock held.
+func (r *Ring) claim() (Claim, bool) {
+	for {
+		if index, ok := r.free.take(); ok {
+			return r.slots[index].claim(), true
 		}
+		if r.err != nil || r.returned.Load() == nil {
+			return Claim{}, false
+		}
+		r.free.fill(r.returned.Swap(nil))
 	}
-	r.mu.Unlock()
-	if err != nil {
-		return Claim{}, err
-	}
-	return Claim{handle{&s.first, s.first.number.Load()}}, nil
 }
 
 // Claimed returns how many slots are claimed, and not yet committed or discarded.
 func (r *Ring) Claimed() (n int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	free := r.free.load().left()
 	for i := range r.slots {
-		if r.slots[i].claimed() {
+		if r.slots[i].listedOrClaimed() {
 			n++
 		}
 	}
-	return n
+	return max(n-free, 0)
 }
 
 // AllClaimed reports whether [Ring.Claimed] counts every slot. It is quick if that is not so.
@@ -213,44 +219,24 @@ func (r *Ring) AllClaimed() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i := range r.slots {
-		if !r.slots[i].claimed() {
+		if !r.slots[i].listedOrClaimed() {
 			return false
 		}
 	}
-	return true
-}
-
-// hasFree is called with the lock held.
-func (r *Ring) hasFree() bool {
-	if r.free.Len() == 0 && r.returned.Load() != nil {
-		r.collectReturned()
-	}
-	return r.free.Len() > 0
-}
-
-// collectReturned moves the returned slots to the free list, oldest first. That keeps neighbouring slots
-// in order, so that their copies can be merged.
-func (r *Ring) collectReturned() {
-	var oldest *slot
-	for s := r.returned.Swap(nil); s != nil; {
-		s, s.next, oldest = s.next, oldest, s
-	}
-	for s := oldest; s != nil; s = s.next {
-		r.free.Push(s)
-	}
+	return r.free.load().left() == 0
 }
 
 // Lease waits for the oldest committed slot, and returns io.EOF once the ring is closed and has none left.
 func (r *Ring) Lease(ctx context.Context) (Lease, error) {
 	r.mu.Lock()
 	for !r.closed && r.committed.Len() == 0 {
-		if err := r.committed.wait(ctx, &r.mu); err != nil {
+		if err := r.readers.wait(ctx, &r.mu); err != nil {
 			return Lease{}, err
 		}
 	}
 	defer r.mu.Unlock()
 	if r.closed || r.committed.Len() > 1 {
-		r.committed.signal()
+		r.readers.signal()
 	}
 	if r.committed.Len() == 0 {
 		return Lease{}, io.EOF
@@ -266,7 +252,7 @@ func (r *Ring) Close() {
 	r.onFree.Store(nil)
 	r.needsWake.Store(true)
 	r.stop(ErrClosed)
-	r.committed.signal()
+	r.readers.signal()
 	finished := r.finish()
 	r.mu.Unlock()
 	if finished {
@@ -283,8 +269,10 @@ func (r *Ring) Stop(err error) {
 
 // finish reports whether the caller must call done. That is true once, when all of a closed ring's slots are free.
 func (r *Ring) finish() bool {
-	r.collectReturned()
-	if r.finished || r.free.Len() < len(r.slots) {
+	for s := r.returned.Swap(nil); s != nil; s = s.next {
+		r.retired++
+	}
+	if r.finished || r.retired+r.free.load().left() < len(r.slots) {
 		return false
 	}
 	r.finished = true
@@ -294,8 +282,9 @@ func (r *Ring) finish() bool {
 func (r *Ring) stop(err error) {
 	if r.err == nil {
 		r.err = err
+		r.free.stop()
 	}
-	r.free.signal()
+	r.claimers.signal()
 }
 
 // put takes a slot back, and reports whether the caller must now call done.
@@ -312,20 +301,19 @@ func (r *Ring) put(s *slot) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.needsWake.Store(r.closed) // the woken goroutine sets it again if others are waiting
-	r.free.signal()
+	r.claimers.signal()
 	return r.closed && r.finish()
 }
 
-// A waitList is a queue under the ring's lock, with the goroutines that wait for it to fill.
-type waitList[T any] struct {
-	fifo.Queue[T]
+// A waitList is the goroutines that wait for a slot. It is under the ring's lock.
+type waitList struct {
 	waiting  int
 	signaled bool
 	wake     chan struct{}
 }
 
 // wait unlocks mu and sleeps. It returns with mu locked, unless it returns an error.
-func (l *waitList[T]) wait(ctx context.Context, mu *sync.Mutex) error {
+func (l *waitList) wait(ctx context.Context, mu *sync.Mutex) error {
 	l.waiting++
 	mu.Unlock()
 	select {
@@ -342,7 +330,7 @@ func (l *waitList[T]) wait(ctx context.Context, mu *sync.Mutex) error {
 	}
 }
 
-func (l *waitList[T]) signal() {
+func (l *waitList) signal() {
 	if l.waiting > 0 && !l.signaled {
 		l.signaled = true
 		l.wake <- struct{}{}

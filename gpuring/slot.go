@@ -11,7 +11,8 @@ type slot struct {
 	ring  *Ring
 	index int
 	next  *slot // on the ring's stack of returned slots
-	// claimEnd is the number that first will have when the slot's newest claim has ended. It is under the ring's lock.
+	// claimEnd is the number that first will have when the slot's claim has ended. It is set, under the ring's lock,
+	// when the slot joins the free list.
 	claimEnd uint64
 
 	first generation // for the claim and its lease. Retain uses the generations linked after it.
@@ -115,8 +116,10 @@ func (s *slot) eventDone(err error) {
 	}
 }
 
-// claimed is called with the ring's lock held.
-func (s *slot) claimed() bool { return s.first.number.Load() < s.claimEnd }
+func (s *slot) claim() Claim { return Claim{handle{&s.first, s.first.number.Load()}} }
+
+// listedOrClaimed reports whether the slot is on the free list, or has a claim. It is called with the ring's lock held.
+func (s *slot) listedOrClaimed() bool { return s.first.number.Load() < s.claimEnd }
 
 // A Claim is the sole right to write one slot. It ends with Commit, Lease or Discard.
 type Claim struct{ h handle }
@@ -143,7 +146,7 @@ func (c Claim) Commit(n int, writer *gpu.Stream) error {
 	closed := r.closed
 	if !closed {
 		r.committed.Push(l)
-		r.committed.signal()
+		r.readers.signal()
 	}
 	r.mu.Unlock()
 	if closed {

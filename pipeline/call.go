@@ -1,9 +1,11 @@
 package pipeline
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
@@ -26,7 +28,11 @@ func (c *handlerContext) Value(key any) any {
 
 // handling returns the state of the call that ctx belongs to, or nil if it is not from this Env's handler.
 func (e *Env) handling(ctx context.Context) *handlerContext {
-	if c, ok := ctx.Value(handlerKey{}).(*handlerContext); ok && c.env == e {
+	c, ok := ctx.(*handlerContext)
+	if !ok {
+		c, ok = ctx.Value(handlerKey{}).(*handlerContext)
+	}
+	if ok && c.env == e {
 		return c
 	}
 	return nil
@@ -44,40 +50,59 @@ func (e *Env) waitsOnHost() bool {
 
 // call runs the handler, and releases the frame.
 func (e *Env) call(f Frame) (err error) {
-	s := e.stage
-	defer recoverTo(&err) // catches the second release, if the handler has released the frame itself
+	finished := false
 	defer func() {
-		e.context.frame = Frame{}
-		h, stream := f.live(), e.stream.Load()
-		if err != nil {
-			s.dropFrame(h, causeAbandoned, 1)
-			e.failedOn.Store(h)
-		}
-		limit := stream != nil && (h.freshness != nil || s.maxAge > 0) && s.timer.slowOnGPU.Load()
-		f.Release(stream)
-		if limit {
-			e.limitGPUQueue(stream)
+		if !finished { // it has panicked, or its goroutine is exiting
+			err = cmp.Or(err, panicError(recover()))
+			_ = guard(func() error { e.finish(f, err); return nil }) // it fails if the handler has released the frame itself
 		}
 	}()
-	defer recoverTo(&err)
+	err = e.handle(f)
+	e.finish(f, err)
+	finished = true
+	return err
+}
 
-	if e.waitsOnHost() {
-		err = f.lease.Ready().Wait(s.ctx)
-	} else if stream := e.stream.Load(); stream != nil {
-		err = stream.After(f.lease.Ready())
-	}
-	if err != nil {
-		if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
+func (e *Env) handle(f Frame) error {
+	s := e.stage
+	if ready := f.lease.Ready(); ready != (gpu.Event{}) {
+		if err := e.follow(ready); errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 			return err
+		} else if err != nil {
+			return &StageError{f.via.edge.sender().stage.name, err} // name the stage whose GPU work failed, not the one that waited for it
 		}
-		return &StageError{f.via.edge.sender().stage.name, err} // name the stage whose GPU work failed, not the one that waited for it
 	}
 	e.context.frame = f
 	if side := f.header.side; side != nil && len(side.items) > 0 && s.pipeline.recorder != nil {
 		side.taken.Store(tracing.Now())
 	}
-	if weight := s.timer.sample(); weight > 0 || f.header.trace != nil {
+	if weight := s.timer.sample(e.dice.roll()); weight > 0 || f.header.trace != nil {
 		return e.callTimed(f, weight)
 	}
 	return e.handler(&e.context, f)
+}
+
+// follow orders the call after the GPU work that writes its frame.
+func (e *Env) follow(ready gpu.Event) error {
+	if e.waitsOnHost() {
+		return ready.Wait(e.stage.ctx)
+	} else if stream := e.stream.Load(); stream != nil {
+		return stream.After(ready)
+	}
+	return nil
+}
+
+// finish releases the frame of a call that has returned err.
+func (e *Env) finish(f Frame, err error) {
+	e.context.frame = Frame{}
+	s, h, stream := e.stage, f.live(), e.stream.Load()
+	if err != nil {
+		s.dropFrame(h, causeAbandoned, 1)
+		e.failedOn.Store(h)
+	}
+	limit := stream != nil && (h.freshness != nil || s.maxAge > 0) && s.timer.slowOnGPU.Load()
+	f.Release(stream)
+	if limit {
+		e.limitGPUQueue(stream)
+	}
 }

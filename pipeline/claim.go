@@ -21,38 +21,41 @@ func (o *Output) Claim(ctx context.Context) (Draft, error) {
 	if o.closed.Load() { // its ring may live on, in the next output
 		return Draft{}, errOutputClosed
 	}
+	if o.port.pacer != nil {
+		return o.claimPaced(ctx)
+	}
+	return o.claim(ctx)
+}
+
+func (o *Output) claimPaced(ctx context.Context) (Draft, error) {
 	due, err := o.port.pacer.Wait(ctx)
 	if err != nil {
 		return Draft{}, err
 	}
 	d, err := o.claim(ctx)
-	if err != nil {
-		return Draft{}, err
-	}
-	if !due.IsZero() {
+	if err == nil && !due.IsZero() && d.header().set&hasCaptured == 0 { // unless it has inherited its times
 		d.SetCaptured(due)
 		d.header().ingested = due.UnixNano() // kept even if the source then sets a recording's capture time
 	}
-	if o.env.stage.source == nil {
-		if call := o.env.handling(ctx); call != nil && call.frame.header != nil {
-			d.Inherit(call.frame)
-		}
-	}
-	return d, nil
+	return d, err
 }
 
-// claim waits for a slot. The wait counts as the stage's blocked time, and not as its work.
 func (o *Output) claim(ctx context.Context) (Draft, error) {
-	e := o.env
 	admitted := o.admitted()
 	if admitted {
-		if d, ok := o.tryClaim(); ok {
+		if d, ok := o.tryClaim(ctx); ok {
 			return d, nil
 		}
 	}
 	if o.neverWaits {
 		return o.claimScratch(ctx)
 	}
+	return o.claimBlocked(ctx, admitted)
+}
+
+// claimBlocked waits for a slot. The wait counts as the stage's blocked time, and not as its work.
+func (o *Output) claimBlocked(ctx context.Context, admitted bool) (Draft, error) {
+	e := o.env
 	start, timer := time.Now(), &e.stage.timer
 	timer.waiting.Add(1)
 	var d Draft
@@ -73,11 +76,11 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 	return d, err
 }
 
-func (o *Output) tryClaim() (Draft, bool) {
+func (o *Output) tryClaim(ctx context.Context) (Draft, bool) {
 	for {
 		ring := o.ring()
 		if claim, ok := ring.TryClaim(); ok {
-			return o.draft(ring, claim), true
+			return o.draft(ctx, ring, claim), true
 		}
 		if !ring.replaced() {
 			return Draft{}, false
@@ -94,7 +97,7 @@ func (o *Output) awaitSlot(ctx context.Context) (Draft, error) {
 		ring := o.ring()
 		claim, err := o.claimWatched(ctx, ring)
 		if err == nil {
-			return o.draft(ring, claim), nil
+			return o.draft(ctx, ring, claim), nil
 		}
 		if ring.replaced() && errors.Is(err, ErrRingRetired) {
 			err = o.moveOn(ring)
@@ -148,14 +151,24 @@ func (o *Output) TryClaim() (Draft, bool) {
 	if o.passthrough || o.closed.Load() || !o.admitted() {
 		return Draft{}, false
 	}
-	return o.tryClaim()
+	return o.tryClaim(context.Background())
 }
 
-func (o *Output) draft(ring *outputRing, claim gpuring.Claim) Draft {
+// draft gives a slot a fresh header, which inherits from the frame being handled if ctx is the handler's.
+func (o *Output) draft(ctx context.Context, ring *outputRing, claim gpuring.Claim) Draft {
 	d := Draft{claim, o, ring}
-	h := d.header()
+	h, s := d.header(), o.env.stage
+	if s.source == nil {
+		if call := o.env.handling(ctx); call != nil && call.frame.header != nil {
+			h.trace = nil // the slot's last frame has released it
+			h.inheritFrame(call.frame, d.format())
+			return d
+		}
+	}
 	h.inheritable = inheritable{}
 	h.side.reset()
-	o.env.stage.noteClaim(h)
+	if s.source != nil {
+		s.noteClaim(h)
+	}
 	return d
 }

@@ -129,9 +129,10 @@ func (d Draft) SetTrace(root trace.SpanContext) {
 // Inherit copies a frame's identity, times, flags, metadata and trace. It also copies the lengths of its parts, if
 // the output has the same parts, and its items, if the output declares as many. A draft claimed with a handler's
 // context has already inherited from the handler's frame.
-func (d Draft) Inherit(from Frame) {
-	h := d.header()
-	h.inherit(from.live(), d.format())
+func (d Draft) Inherit(from Frame) { d.header().inheritFrame(from, d.format()) }
+
+func (h *header) inheritFrame(from Frame, format *Format) {
+	h.inherit(from.live(), format)
 	h.origin.Lost[LostLater] += from.via.edge.skippedUnrecorded()
 }
 
@@ -143,6 +144,9 @@ func (h *header) inherit(parent *header, format *Format) {
 
 	h.set = hasSequence | hasCaptured | hasIngested | hasTrace
 	h.side.reset()
+	if parent.side == nil {
+		return
+	}
 	if !parent.side.empty() {
 		h.ownSide().inherit(parent, format)
 	}
@@ -192,7 +196,7 @@ func (d Draft) Send(n int) error {
 	if pool != nil {
 		pool.send(o.env, queuedSend{port: o.port, frame: f, unnumbered: unnumbered})
 	} else {
-		o.port.emit(f)
+		o.env.emit(o.port, f)
 	}
 	return nil
 }

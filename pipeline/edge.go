@@ -139,7 +139,9 @@ func (e *edge) putControl(c *control) {
 		if c.signal != nil {
 			c.signal.awaited.Add(1)
 		}
-		e.enqueue(from, c)
+		if c.kind != controlFlush || !e.to.flushInline(c) {
+			e.enqueue(from, c)
+		}
 	case c.kind == controlOpen:
 		for _, unused := range e.to.inbox.putLossyFormat(from, &control{kind: controlOpen, binding: c.binding}) {
 			unused.release()

@@ -28,6 +28,9 @@ type Env struct {
 	onFeed      func(Feed) (Handler, func(), error)
 	context     handlerContext
 	blocked     atomic.Int64           // nanoseconds spent waiting for slots
+	timedCall   atomic.Bool            // the call that is running is timed
+	lent        atomic.Int64           // nanoseconds that timed calls have spent in later, inline stages
+	dice        dice                   // for sampling its calls
 	failedOn    atomic.Pointer[header] // the frame that the handler failed on, already counted as dropped
 	lastCall    gpu.Event              // see limitGPUQueue
 	worker      worker
@@ -58,7 +61,7 @@ type End struct {
 
 // addEnv adds the Env of a worker that is about to open.
 func (s *stage) addEnv() *Env {
-	e := &Env{stage: s, worker: worker{pool: s.pool}}
+	e := &Env{stage: s, worker: worker{pool: s.pool}, dice: newDice()}
 	if len(s.envs) > 0 {
 		e.firstWorker, e.inputs = s.envs[0], s.envs[0].inputs
 	} else {

@@ -37,7 +37,8 @@ type header struct {
 	claimed  int64        // when the slot was claimed, if the frame is timed
 	ring     *outputRing  // the one that the slot is in
 	retained atomic.Int32 // see slots_held.go
-	_        [44]byte     // to the end of the third line
+	dice     dice         // for sampling a source's frames
+	_        [40]byte     // to the end of the third line
 }
 
 // inheritable is the part of a header that a draft copies from the frame that it is made from.

@@ -68,12 +68,9 @@ func (p *Pipeline) startTracing() {
 	}
 }
 
-// noteClaim starts to time a new draft, if it is a source's and is sampled.
+// noteClaim starts to time a source's new draft, if it is sampled.
 func (s *stage) noteClaim(h *header) {
-	if s.source == nil {
-		return
-	}
-	if h.weight = uint8(s.timer.sample()); h.weight > 0 {
+	if h.weight = uint8(s.timer.sample(h.dice.roll())); h.weight > 0 {
 		h.claimed = tracing.Now()
 		s.timer.adapt(h.claimed)
 	}

@@ -64,7 +64,7 @@ func (s *stage) tooOld(f Frame) bool {
 	if s.maxAge > 0 {
 		return tracing.Now()-h.ingested > int64(s.maxAge)
 	}
-	if s.keepAll.Load() {
+	if s.keepAll.Load() || s.inbox.loan.Load()&borrowed != 0 { // nothing is queued before an inline call
 		return false
 	}
 	// A stage that gets through a burst quickly is not behind, however old the frames are.

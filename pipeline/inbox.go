@@ -79,20 +79,7 @@ type inbox struct {
 
 	timer *time.Timer // only for take
 
-	running  sync.Mutex  // see inline.go; take it before mu
-	lendable atomic.Bool // an inline stage is asleep, and nothing has been queued since
-}
-
-// borrow locks running for a sender, if the stage is inline and has nothing to do before the sender's frame.
-func (b *inbox) borrow() bool {
-	if !b.lendable.Load() || !b.running.TryLock() {
-		return false
-	}
-	if b.lendable.Load() {
-		return true
-	}
-	b.running.Unlock()
-	return false
+	loan atomic.Int32 // see inline.go
 }
 
 // interrupt wakes the stage's goroutine, with no item.
@@ -123,12 +110,10 @@ func (b *inbox) putInLane(l *lane, f Frame, c *control) {
 }
 
 func (b *inbox) wakeAndUnlock() {
-	sleeping := b.sleeping
-	if b.sleeping = false; sleeping && b.lendable.Load() {
-		b.lendable.Store(false)
-	}
+	wake := b.sleeping && b.recall()
+	b.sleeping = false
 	b.mu.Unlock()
-	if sleeping {
+	if wake {
 		b.wake <- struct{}{}
 	}
 }
@@ -216,20 +201,15 @@ func (b *inbox) endTurn() {
 	}
 }
 
-// sleep releases mu until there is an item, or the timeout has passed. With lend, it releases running too.
+// sleep releases mu until there is an item, or the timeout has passed. With lend, senders may run the stage meanwhile.
 func (b *inbox) sleep(timeout time.Duration, lend bool) {
-	if b.sleeping = true; lend {
-		b.lendable.Store(true)
-		b.running.Unlock()
-	}
+	b.sleeping = true
+	b.offerLoan(lend)
 	b.mu.Unlock()
 	if timeout == 0 {
 		<-b.wake
 	} else {
 		b.awaitWake(timeout)
-	}
-	if lend {
-		b.running.Lock()
 	}
 	b.mu.Lock()
 }
@@ -250,11 +230,7 @@ func (b *inbox) awaitWake(timeout time.Duration) {
 
 // asleep reports whether nobody is running the stage.
 func (b *inbox) asleep() bool {
-	if b.borrow() {
-		b.running.Unlock()
-		return true
-	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.sleeping && !b.lendable.Load()
+	return b.sleeping && b.loan.Load()&borrowed == 0
 }

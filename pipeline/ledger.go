@@ -2,6 +2,7 @@ package pipeline
 
 import (
 	"maps"
+	"math"
 	"sync"
 	"sync/atomic"
 )
@@ -24,6 +25,10 @@ type ledger struct {
 	sent atomic.Uint64
 	_    [64]byte // padding: the source writes sent, and the next stage writes the rest
 
+	// Most frames arrive in order and have the same size, so they need only advance run: see arrive.
+	run     atomic.Uint64
+	runSize atomic.Int64
+
 	mu            sync.Mutex
 	frames, bytes int64           // briefly negative if a drop is counted before its frame
 	next          uint64          // one more than the highest index that has arrived
@@ -44,15 +49,44 @@ func (f sourceFrame) sentSince() uint64 { return f.ledger.sent.Load() - 1 - f.in
 
 // arrive is called once for each frame, when the first stage after the source handles or drops it.
 func (l *ledger) arrive(f sourceFrame) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.next = max(l.next, f.index+1)
+	if l.run.Load() != f.index || l.runSize.Load() != f.bytes || !l.run.CompareAndSwap(f.index, f.index+1) {
+		l.arriveOutOfRun(f)
+	}
+}
+
+func (l *ledger) arriveOutOfRun(f sourceFrame) {
+	l.lock()
+	defer l.unlock()
+	if f.index >= l.next {
+		l.next = f.index + 1
+		l.runSize.Store(f.bytes) // only as next advances, which fails any arrival that has read the old size
+	}
 	if len(l.droppedEarly) > 0 && l.droppedEarly[f.index] {
 		delete(l.droppedEarly, f.index)
 		return
 	}
 	l.frames++
 	l.bytes += f.bytes
+}
+
+// noRun is an index that no frame has.
+const noRun = math.MaxUint64
+
+// lock ends the run, and counts its frames.
+func (l *ledger) lock() {
+	l.mu.Lock()
+	if end := l.run.Swap(noRun); end != noRun {
+		n := int64(end - l.next)
+		l.next, l.frames, l.bytes = end, l.frames+n, l.bytes+n*l.runSize.Load()
+	}
+}
+
+// unlock begins a run, unless a frame that has been dropped has yet to arrive.
+func (l *ledger) unlock() {
+	if len(l.droppedEarly) == 0 {
+		l.run.Store(l.next)
+	}
+	l.mu.Unlock()
 }
 
 // charges reports whether a stage's drops count against this source. The ledger may be nil.
@@ -64,8 +98,8 @@ func (f sourceFrame) drop(by *stage, cause string) {
 	if !l.charges(by) {
 		return
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.lock()
+	defer l.unlock()
 	if l.droppedTotal == l.sent.Load() || !l.droppedSet.add(f.index) {
 		return
 	}
@@ -81,8 +115,8 @@ func (f sourceFrame) drop(by *stage, cause string) {
 
 // dropUnseen counts drops of frames that the stage did not identify. It assumes that they have the mean size.
 func (l *ledger) dropUnseen(cause string, n uint64) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.lock()
+	defer l.unlock()
 	if n = min(n, l.sent.Load()-l.droppedTotal); n == 0 {
 		return
 	}
@@ -95,8 +129,8 @@ func (l *ledger) dropUnseen(cause string, n uint64) {
 }
 
 func (l *ledger) read(into *Stats) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.lock()
+	defer l.unlock()
 	into.DroppedLater = maps.Clone(l.dropped)
 	if l.frames > 0 {
 		into.Frames, into.Bytes = uint64(l.frames), uint64(max(l.bytes, 0))

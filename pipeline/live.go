@@ -87,7 +87,7 @@ func (o *Output) claimScratch(ctx context.Context) (Draft, error) {
 		o.ring().scratch.put(slot)
 		return Draft{}, err
 	}
-	return o.draft(slot, claim), nil
+	return o.draft(ctx, slot, claim), nil
 }
 
 // sendLive drops the draft if it is scratch memory, and reports whether it did. A dropped frame's Discontinuity flag

@@ -328,7 +328,7 @@ func (o *Output) Forward(f Frame) error {
 	if pool := o.env.worker.pool; pool != nil {
 		pool.send(o.env, queuedSend{port: o.port, frame: f.share()})
 	} else {
-		o.port.emit(f.share())
+		o.env.emit(o.port, f.share())
 	}
 	return nil
 }

@@ -98,16 +98,33 @@ func (p *port) emit(f Frame) {
 }
 
 func (p *port) fanOut(f Frame) {
-	last := len(p.edges) - 1
-	if last < 0 {
+	switch len(p.edges) {
+	case 0:
 		p.stage.countDrops(causeUnconnected, 1)
 		f.Release(nil)
-		return
+	case 1:
+		p.edges[0].put(f)
+	default:
+		p.share(f)
 	}
-	for _, e := range p.edges[:last] {
+}
+
+// share leaves the inline stages until last, so that the others can work meanwhile.
+func (p *port) share(f Frame) {
+	var room [8]*edge
+	later := room[:0]
+	for i, e := range p.edges {
+		if len(later) < len(room) && e.to.inbox.onOffer() || i == len(p.edges)-1 && len(later) == 0 {
+			later = append(later, e)
+		} else {
+			e.put(f.share())
+		}
+	}
+	last := len(later) - 1
+	for _, e := range later[:last] {
 		e.put(f.share())
 	}
-	p.edges[last].put(f)
+	later[last].put(f)
 }
 
 // broadcast sends a control message to the next stages. It never waits, but counts those that will answer.

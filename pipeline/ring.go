@@ -37,7 +37,7 @@ type ringRequest struct {
 func newOutputRing(ring *gpuring.Ring, request *ringRequest, sideDataSize int) *outputRing {
 	r := &outputRing{Ring: ring, headers: make([]header, ring.Layout().Slots), request: request, sideDataSize: sideDataSize}
 	for i := range r.headers {
-		r.headers[i].ring = r
+		r.headers[i].ring, r.headers[i].dice = r, newDice()
 	}
 	r.users.Store(1)
 	return r

@@ -73,7 +73,7 @@ type stage struct {
 	ledger        *ledger                      // a source's
 	lost          [len(Losses{})]atomic.Uint32 // a source's
 
-	// The rest belongs to whoever holds inbox.running: the stage's goroutine, or a sender that calls it inline.
+	// The rest belongs to the stage's goroutine, or while that sleeps, to a sender that has borrowed the stage.
 	joinState
 	inputs    []*binding  // nil until that input has a format
 	envs      []*Env      // one for each worker; none while closed
@@ -87,6 +87,7 @@ type stage struct {
 
 	watching, starved bool // see checkHeld
 	calledInline      bool // since its goroutine last woke
+	load              load
 
 	lanes map[*edge]bool // the edges of the feeds that it has taken; nil unless it follows Each
 }
@@ -98,7 +99,6 @@ func (s *stage) run() {
 		s.produce()
 		return
 	}
-	s.inbox.running.Lock()
 	s.caughtUp = true
 	for batch := []item(nil); len(s.ended) < len(s.inputs); {
 		batch = s.take(batch)
@@ -400,17 +400,21 @@ type misuse struct{ error }
 
 // recoverTo turns a panic into an error, unless there is an error already.
 func recoverTo(err *error) {
-	r := recover()
-	if r == nil || *err != nil {
-		return
+	if r := recover(); *err == nil {
+		*err = panicError(r)
 	}
-	if m, ok := r.(misuse); ok {
-		*err = m.error
-		return
+}
+
+// panicError describes what recover has returned. Call it from the deferred function, so that the stack is the panic's.
+func panicError(r any) error {
+	switch cause := r.(type) {
+	case nil:
+		return nil
+	case misuse:
+		return cause.error
+	case error:
+		return fmt.Errorf("panic: %w\n\n%s", cause, debug.Stack())
+	default:
+		return fmt.Errorf("panic: %v\n\n%s", cause, debug.Stack())
 	}
-	cause, ok := r.(error)
-	if !ok {
-		cause = fmt.Errorf("%v", r)
-	}
-	*err = fmt.Errorf("panic: %w\n\n%s", cause, debug.Stack())
 }

@@ -161,12 +161,22 @@ type stageTimer struct {
 
 // sample decides whether to time the next frame, without reading a clock. It returns how many frames this one stands
 // for, or 0. If that is not 0, the caller must call adapt.
-func (t *stageTimer) sample() (weight uint32) {
+func (t *stageTimer) sample(random uint32) (weight uint32) {
 	mask := t.mask.Load()
-	if mask != 0 && rand.Uint32()&mask != 0 {
+	if random&mask != 0 {
 		return 0
 	}
 	return mask + 1
+}
+
+// dice is a linear congruential generator, which costs a tenth as much as the runtime's. It is not safe for concurrent use.
+type dice uint32
+
+func newDice() dice { return dice(rand.Uint32()) }
+
+func (d *dice) roll() uint32 {
+	*d = *d*1664525 + 1013904223
+	return uint32(*d >> 24) // the low bits have short periods
 }
 
 // adapt adjusts the sampling probability to the frame rate. It is called for each frame that is timed.
@@ -188,7 +198,7 @@ func (e *Env) HandsOver() (taken func(Frame)) {
 	t := &e.stage.timer
 	t.handsOver.Store(true)
 	return func(f Frame) {
-		if t.sample() > 0 { // the handler's calls adapt the rate
+		if t.sample(rand.Uint32()) > 0 { // the handler's calls adapt the rate
 			t.addAge(time.Duration(tracing.Now() - f.live().ingested))
 		}
 	}

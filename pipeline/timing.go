@@ -27,6 +27,7 @@ type timing struct {
 	timer     *gpu.Timer
 	marked    int64 // when the timer was started
 	restarted bool
+	paused    gpu.Event   // when the timer was stopped for an inline stage, if it was
 	settle    func(error) // t.settled, bound once
 }
 
@@ -51,9 +52,15 @@ func (e *Env) callTimed(f Frame, weight uint32) error {
 		t.step = t.trace.StartStage(s.name, t.start)
 		ctx = t.step.Context(&e.context)
 	}
-	blocked := e.blocked.Load()
+	blocked, lent := e.blocked.Load(), e.lent.Load()
+	e.timedCall.Store(true)
 	defer func() {
-		t.end, t.blocked = tracing.Now(), time.Duration(e.blocked.Load()-blocked)
+		e.timedCall.Store(false)
+		now := tracing.Now()
+		t.end, t.blocked = max(now-(e.lent.Load()-lent), t.start), time.Duration(e.blocked.Load()-blocked)
+		if weight > 0 && e.worker.pool == nil {
+			s.load.add(t.start, time.Duration(now-t.start)-t.blocked, weight)
+		}
 		e.context.timing = nil
 		if onGPU != nil {
 			onGPU.stop()
@@ -92,14 +99,32 @@ func (t *timing) record(onGPU time.Duration, seen int64) {
 
 // restart restarts the GPU timer after the handler's first wait for a slot, so that the wait is not counted as work.
 func (t *timing) restart() {
+	t.timers.mu.Lock()
+	defer t.timers.mu.Unlock()
 	if !t.restarted && t.timer.Start() == nil {
-		t.restarted, t.marked = true, tracing.Now()
+		t.restarted, t.marked, t.paused = true, tracing.Now(), gpu.Event{}
+	}
+}
+
+// pause stops the running call's GPU timer, which would otherwise count the time for which an inline stage leaves the stream idle.
+func (ts *timers) pause() {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	if t := ts.running; t != nil {
+		if done, err := t.timer.Stop(); err == nil { // otherwise stop tries again
+			t.paused = done
+		}
 	}
 }
 
 func (t *timing) stop() {
+	t.timers.mu.Lock()
+	t.timers.running = nil
+	t.timers.mu.Unlock()
 	t.trace.Retain()
-	if done, err := t.timer.Stop(); err != nil {
+	if t.paused != (gpu.Event{}) && t.paused == t.timers.stream.Record() { // it has enqueued nothing since
+		t.paused.Notify(t.settle)
+	} else if done, err := t.timer.Stop(); err != nil {
 		t.settled(err)
 	} else {
 		done.Notify(t.settle)
@@ -126,10 +151,12 @@ func (t *timing) settled(err error) {
 // timers is a pool of timings for a stage with a CUDA stream. It lasts until the stage closes.
 type timers struct {
 	device attribute.KeyValue // set with the first timing
+	stream *gpu.Stream        // likewise
 	busy   sync.WaitGroup
 
-	mu   sync.Mutex
-	free []*timing
+	mu      sync.Mutex
+	free    []*timing
+	running *timing // that of the call which is running
 }
 
 // start returns a timing whose timer is running, or nil if the stage has no stream or the GPU fails.
@@ -153,15 +180,19 @@ func (ts *timers) start(env *Env) *timing {
 		t.settle = t.settled
 		if !ts.device.Valid() {
 			ts.device = attribute.String("penstock.gpu.uuid", stream.Device().Info().UUID)
+			ts.stream = stream
 			env.Defer(ts.close)
 		}
 	}
 	ts.busy.Add(1)
-	t.restarted = false
+	t.restarted, t.paused = false, gpu.Event{}
 	if t.timer.Start() != nil {
 		ts.put(t)
 		return nil
 	}
+	ts.mu.Lock()
+	ts.running = t
+	ts.mu.Unlock()
 	return t
 }
 

@@ -48,12 +48,13 @@ func copyTo(name string, target func(from gpu.Memory) (gpu.Memory, error)) pipel
 			to = in.Memory
 		}
 		if to == in.Memory {
-			out, err := env.Passthrough(in)
-			return func(_ context.Context, f pipeline.Frame) error { return out.Forward(f) }, err
+			return stagekit.PassOn(env, in)
 		}
 		newStream := env.Stream
 		if in.Memory == gpu.Host { // no kernel can be writing it, so the copies wait for nothing
 			newStream = env.SharedStream
+		} else { // only a copy from unpinned memory blocks
+			env.Inline()
 		}
 		stream, err := newStream(to.Device())
 		if err != nil {

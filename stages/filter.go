@@ -12,7 +12,7 @@ import (
 // as "filtered". keep is called for one frame at a time, after any GPU work on that frame has finished.
 //
 // With [pipeline.Node.Workers], keep is called for several frames at once, and in any order, so it must keep no state.
-// The frames still leave in order.
+// The frames still leave in order. If keep is quick and never blocks, [pipeline.Node.Inline] saves waking a goroutine for it.
 func Filter(keep func(pipeline.Frame) bool) pipeline.Processor {
 	return stagekit.Processor("filter", func(env *pipeline.Env) (pipeline.Handler, error) {
 		in, err := stagekit.SoleInput(env)

@@ -67,6 +67,7 @@ func (c KernelConfig) open(env *pipeline.Env) (pipeline.Handler, error) {
 	}
 	run := func(dst, src gpu.Span, _ int) error { return plan.Host(dst.Bytes(), src.Bytes()) }
 	if in.Memory.OnDevice() {
+		env.Inline()
 		run, err = c.load(env, in, plan)
 	} else if plan.Host == nil {
 		err = in.Mismatch("frames on a GPU (put stages.ToGPU before it, or give its plan a Host function)")

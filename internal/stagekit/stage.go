@@ -55,12 +55,23 @@ func Send(ctx context.Context, out *pipeline.Output, fill func(pipeline.Draft) (
 	return d.Send(n)
 }
 
+// PassOn opens a processor that has nothing to do for this input. It forwards each frame at once, on its sender's goroutine.
+func PassOn(env *pipeline.Env, in pipeline.Input) (pipeline.Handler, error) {
+	env.Inline()
+	env.TakesUnfinished()
+	out, err := env.Passthrough(in)
+	return func(_ context.Context, f pipeline.Frame) error { return out.Forward(f) }, err
+}
+
 // A Step computes an output frame from an input frame, or enqueues that work on the stage's CUDA stream.
 type Step func(dst, src gpu.Span) error
 
 // Transform opens a processor's output, and returns a handler that sends one full-size frame for each input frame.
 // An input frame of fewer than inputBytes is an error. The output keeps the input's items.
 func Transform(env *pipeline.Env, output pipeline.OutputConfig, inputBytes int, step Step) (pipeline.Handler, error) {
+	if output.Memory.OnDevice() { // step only enqueues
+		env.Inline()
+	}
 	output.Format.Items = env.Inputs()[0].Format.Items
 	out, err := env.NewOutput(output)
 	return func(ctx context.Context, f pipeline.Frame) error {

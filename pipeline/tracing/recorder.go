@@ -11,9 +11,6 @@ import (
 	"go.opentelemetry.io/otel/trace"
 )
 
-// Now reads this host's clock, in Unix nanoseconds.
-func Now() int64 { return time.Now().UnixNano() }
-
 const (
 	// batchDelay is how long finished traces are collected before their spans are built, so that few frames pay for a
 	// wake-up.

@@ -125,8 +125,7 @@ func (s *decodeStage) open(env *pipeline.Env) (pipeline.Handler, error) {
 			return nil, err
 		}
 		env.NoteMethod("", "")
-		out, err := env.Passthrough(in)
-		return func(_ context.Context, f pipeline.Frame) error { return out.Forward(f) }, err
+		return stagekit.PassOn(env, in)
 	}
 	stated, device, err := s.check(env, in)
 	if err != nil {

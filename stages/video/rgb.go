@@ -218,6 +218,9 @@ func (s *rgbStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipeline
 	} else if convert, err = p.loadKernel(env, in.Memory.Device()); err != nil {
 		return nil, err
 	}
+	if in.Memory.OnDevice() {
+		env.Inline()
+	}
 	out, err := env.NewOutput(pipeline.OutputConfig{Format: c.Format, Memory: in.Memory})
 	return func(ctx context.Context, f pipeline.Frame) error {
 		if err := stagekit.CheckLength(f, c.InputBytes); err != nil {

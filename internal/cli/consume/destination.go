@@ -99,7 +99,7 @@ func (c *consumer) build(graph *pipeline.Pipeline, nc *nats.Conn, d destination,
 		case c.verify && c.chain.Empty():
 			return nil
 		}
-		return node.To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })).Named("discard")
+		return node.To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })).Named("discard").Inline()
 	}
 
 	if !c.many {

@@ -26,6 +26,8 @@ func (n every) OpenProcessor(ctx context.Context, env *pipeline.Env) (pipeline.H
 		env.Carry(order, func() {})
 		return nil
 	})
+	env.Inline()
+	env.TakesUnfinished() // it reads only the header
 	number := order.number
 	if env.Inputs()[0].Format.Kind == stages.BatchKind { // its flags are those of many frames
 		number = pipeline.Frame.Sequence

@@ -60,6 +60,9 @@ func (q *queue) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handl
 	if s.counted {
 		env.KeepAll()
 	}
+	if !s.waitsForCaller() {
+		env.Inline()
+	}
 	env.OnEnd(q.end)
 	env.Defer(q.close)
 	s.mu.Lock()
@@ -94,11 +97,15 @@ func (q *queue) add(ctx context.Context, f pipeline.Frame) error {
 	}
 	q.skipStale()
 	wake(s.arrived)
-	if s.inGroup && !s.latest { // once this returns, the producer counts the frame as done, and gives it to no other member
+	if s.waitsForCaller() {
 		q.awaitEmpty(ctx)
 	}
 	return nil
 }
+
+// waitsForCaller reports whether add returns only when the caller has the frame. Once it has returned, the producer counts
+// the frame as done, and gives it to no other member of the group.
+func (s *Subscription) waitsForCaller() bool { return s.inGroup && !s.latest }
 
 // end keeps a feed until the caller has its frames. They then stay ahead of those of the stream's next producer, and
 // any that are dropped are in the stream's last report.
