@@ -90,12 +90,24 @@ type Options struct {
 	Connections       int    // tcp: the number of data sockets; 0 to choose
 	Plaintext         bool   // tcp: skip TLS, if the peer allows that too
 
+	// The stream sets these three. They are no settings of the user's.
+	Load      int64  // rdma, at the producer: the bytes a second that a connection is expected to carry
+	AwaitPort bool   // rdma, at the producer: listen even if every port is down, as other links can stand in
+	Rejoin    Rejoin // rdma, at the consumer
+
 	// OnFallback is called with the reason and the fix for each mode or port that failed or was ruled out. It is never nil.
 	OnFallback func(reason string)
 	// OnRefusal, if set, is called for each socket that a Listener rejects.
 	OnRefusal func(peer string, reason error)
 	// Allocator, if set, provides the link's buffers, so that they count against the memory budget.
 	Allocator func(gpu.Memory, int) (*gpu.Buffer, error)
+}
+
+// A Rejoin tells Dial about the consumer's earlier connections. A Path is zero if there is no such connection.
+type Rejoin struct {
+	Open   Path // the one that the new connection is to replace
+	Broken Path // the last one that broke, unless its route is known to be of no more interest
+	Trial  bool // Dial must fail unless it has a better path than Open
 }
 
 // An AllocError is a failure of Options.Allocator. It says nothing about the mode that was being tried.
@@ -179,6 +191,12 @@ type Listener interface {
 	Close() error
 }
 
+// A Reserver is a Listener that spreads its connections over several ports.
+type Reserver interface {
+	// Reserve is Offer for a consumer that is about to join.
+	Reserve() any
+}
+
 // A Conn is either end of a connection.
 type Conn interface {
 	// Send sends a message of at most flow.MaxMessage bytes. Messages never wait behind transfers, and are not ordered relative
@@ -246,6 +264,12 @@ type Receiver interface {
 	// Grant appends slots to the log of slots that the producer may write to. It does not block. The caller tells the producer
 	// after Grant has returned. Calls never overlap.
 	Grant(slots []int) error
+}
+
+// A PortChecker is a Receiver that can tell that it will never hear from its producer again, long before its retries run out.
+type PortChecker interface {
+	// CheckPorts returns an error if a port of the connection is down. The offer is the producer's newest, or nil if unknown.
+	CheckPorts(offer json.RawMessage) error
 }
 
 // ReceiverEvents is what a Receiver reports.

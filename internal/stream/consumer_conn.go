@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
@@ -102,8 +103,8 @@ func (c *consumerConn) start(ctx context.Context, offer *control.Offer, resume b
 	s.evicted.Store(false) // if it was evicted, the producer has now counted the frames that it missed
 	c.workers.Go(func() { c.fail(c.creditLoop()) })
 	c.workers.Go(c.publishLoop)
-	if config.Follow || consumer.feed.discovered() {
-		c.workers.Go(c.watchForSuccessor)
+	if follows := config.Follow || consumer.feed.discovered(); follows || c.path.Link == link.RDMA {
+		c.workers.Go(func() { c.explainSilence(follows) })
 	}
 	return nil
 }
@@ -276,15 +277,27 @@ func (c *consumerConn) publishLoop() {
 	}
 }
 
-// watchForSuccessor asks whether a silent producer has been replaced, which a link may take seconds to notice.
-func (c *consumerConn) watchForSuccessor() {
+// explainSilence asks whether a silent producer has been replaced, or a port is down. A link may take seconds to notice either.
+func (c *consumerConn) explainSilence(follows bool) {
+	checkPorts := func(offer json.RawMessage) {
+		if r, ok := c.receiver.(link.PortChecker); ok {
+			if err := r.CheckPorts(offer); err != nil {
+				c.fail(err)
+			}
+		}
+	}
 	for {
 		select {
 		case <-c.silent:
 		case <-c.ctx.Done():
 			return
 		}
-		if offer, err := c.sub.consumer.askForOffer(c.ctx, describeTimeout, &control.Describe{}); err == nil && offer.Epoch != c.sub.epoch {
+		checkPorts(nil) // first, as NATS may use the same port
+		switch offer, err := c.sub.consumer.askForOffer(c.ctx, describeTimeout, &control.Describe{}); {
+		case err != nil:
+		case offer.Epoch == c.sub.epoch:
+			checkPorts(offer.Links[c.path.Link])
+		case follows:
 			c.fail(errors.New("the link went silent"))
 		}
 	}

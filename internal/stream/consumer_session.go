@@ -11,7 +11,9 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/locallink"
+	"github.com/penstock-go/penstock/internal/link/rdmalink"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -39,6 +41,7 @@ type consumerSession struct {
 	dialed   *consumerConn // the one that will replace conn
 	retired  *consumerConn // the one that conn is replacing
 	turn     *trialTurn    // nil outside a trial
+	broken   link.Path     // as in a link.Rejoin
 	why      reasons       // why the links tried so far could not be used
 
 	saidWaiting bool
@@ -200,15 +203,17 @@ func (s *consumerSession) describe(ctx context.Context, step flow.Step) (flow.St
 }
 
 func (s *consumerSession) fetchOffer(ctx context.Context, step flow.Step) (*control.Offer, error) {
+	// Trials take turns, and so need no reservation.
+	reserve := step.Do == flow.Describe && !step.Trial && s.consumer.config.allows(rdmalink.Kind)
 	if step.OnLink { // no timeout is needed, because the connection fails if its heartbeats stop
 		var offer control.Offer
-		if err := s.conn.request(ctx, control.KindDescribe, &control.Describe{Rejoining: true}, &offer); err != nil {
+		if err := s.conn.request(ctx, control.KindDescribe, &control.Describe{Rejoining: true, Reserve: reserve}, &offer); err != nil {
 			return nil, err
 		}
 		return &offer, s.consumer.stream.FetchFormat(ctx, &offer)
 	}
 	c, timeout := s.consumer, min(describeTimeout, cmp.Or(step.Within, never))
-	offer, err := c.askForOffer(ctx, timeout, &control.Describe{Rejoining: s.sub != nil})
+	offer, err := c.askForOffer(ctx, timeout, &control.Describe{Rejoining: s.sub != nil, Reserve: reserve})
 	if err == nil && s.sub != nil && offer.Epoch != s.sub.epoch { // a new producer, which has never seen this consumer
 		offer, err = c.askForOffer(ctx, timeout, &control.Describe{})
 	}
@@ -305,6 +310,9 @@ func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration)
 			}
 			return s.machine.Ended(s.poll(ctx)), nil
 		case broken != nil:
+			if conn.path.Link == link.RDMA {
+				s.broken = conn.path
+			}
 			return s.failed(ctx, flow.LinkBroken, broken)
 		case mustMove && canMove && ctx.Err() == nil:
 			return s.machine.MustMove(s.poll(ctx)), nil

@@ -2,13 +2,11 @@ package stream
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
 	"time"
 
 	"github.com/penstock-go/penstock/internal/base/shared"
 	"github.com/penstock-go/penstock/internal/flow"
-	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -17,7 +15,8 @@ import (
 // trialPause is how long a trial that fails holds up the next one in its queue.
 const trialPause = time.Second
 
-var errGaveWay = link.Outage{Err: errors.New("the open connection needed attention")}
+// trialSpeedup divides the waits for trials. Tests raise it, before any stream starts.
+var trialSpeedup time.Duration = 1
 
 // Streams that come from one process over one kind of link share their outages. So they make their trials one at a time, in the
 // order in which those fell due: 500 of them fail no more than one trial a second, and still return in quick succession.
@@ -39,7 +38,7 @@ func (t *trialTurn) end() {
 	switch {
 	case t == nil:
 	case t.failed:
-		time.AfterFunc(trialPause, t.leave)
+		time.AfterFunc(trialPause/trialSpeedup, t.leave)
 	default:
 		t.leave()
 	}
@@ -53,7 +52,7 @@ func (s *consumerSession) awaitTurn(ctx context.Context, after time.Duration) (_
 	turns, key := make(chan *trialTurn), trialQueue{s.sub.producer, s.conn.path.Link}
 	return turns, background(ctx, func(ctx context.Context) {
 		select {
-		case <-time.After(after - rand.N(after/4)): // with jitter, so that consumers do not try together
+		case <-time.After((after - rand.N(after/4)) / trialSpeedup): // with jitter, so that consumers do not try together
 		case <-ctx.Done():
 			return
 		}
@@ -79,10 +78,10 @@ func (s *consumerSession) giveWay(ctx context.Context, step flow.Step) (_ contex
 	if !step.Trial {
 		return ctx, func() {}
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
+	ctx, cancel := context.WithCancel(ctx)
 	sub, conn := s.sub, s.conn
 	return ctx, background(ctx, func(ctx context.Context) {
-		defer cancel(errGaveWay)
+		defer cancel()
 		for {
 			if ending, _, mustMove := sub.progress(); ending != flow.Running || mustMove {
 				return

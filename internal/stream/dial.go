@@ -64,14 +64,21 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	if o.Connections == 0 && (c.env.Node().Feed() != "" || compressed(&s.offer.Format)) {
 		o.Connections = feedConnections(s.offer)
 	}
+	o.Rejoin = link.Rejoin{Broken: s.broken, Trial: step.Trial}
+	if step.OnLink {
+		o.Rejoin.Open = s.conn.path
+	}
 	var modeFallbacks reasons // of a trial, which matter only if it works
 	if step.Trial {
 		o.OnFallback = func(reason string) { modeFallbacks = append(modeFallbacks, reason) }
 	}
 	dialing, cancel := s.dialContext(ctx, step)
 	receiver, path, err := kind.Dial(dialing, s.offer.Links[kind.Name], j.join, s.sub.ring.Ring, o)
+	outage := errors.As(err, new(link.Outage)) || dialing.Err() != nil
 	cancel()
-	outage := errors.As(err, new(link.Outage))
+	if kind.Name == link.RDMA && !outage && !path.Detour && (err == nil || step.Trial) {
+		s.broken = link.Path{}
+	}
 	switch {
 	case err == nil:
 	case errors.Is(err, gpu.ErrFault):

@@ -129,3 +129,15 @@ func (l *fallbackLog) note(reason string) {
 	l.seen[reason] = true
 	l.log.Warn("falling back", "reason", reason)
 }
+
+// expectedLoad guesses a stream's bytes a second from its format, so that heavy streams are not given the same NIC.
+func expectedLoad(f *pipeline.Format) int64 {
+	size, rate := float64(f.Size), 30.0
+	if f.Rate.Num > 0 && f.Rate.Den > 0 {
+		rate = float64(f.Rate.Num) / float64(f.Rate.Den)
+	}
+	if compressed(f) {
+		size /= 32 // few frames come near the size of a slot
+	}
+	return int64(min(size*rate, 1e15))
+}

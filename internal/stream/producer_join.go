@@ -54,7 +54,7 @@ func (s *producerSession) onDescribe(data []byte, from requester) {
 			s.refuse(from, control.Busy, errNewRing)
 			return
 		}
-		offer.FormatJSON, offer.Links = f.encoded(), ring.offers()
+		offer.FormatJSON, offer.Links = f.encoded(), ring.offers(d.Reserve)
 		if !from.onLink {
 			s.stream.DetachFormat(offer)
 		}

@@ -28,10 +28,14 @@ type sourceRing struct {
 func (r *sourceRing) memory() gpu.Memory { return r.source.Buffer.Memory() }
 
 // offers asks each link afresh, as ports come and go. That can be slow, so the caller does not hold the session's lock.
-func (r *sourceRing) offers() map[string]json.RawMessage {
+func (r *sourceRing) offers(reserve bool) map[string]json.RawMessage {
 	offers := map[string]json.RawMessage{}
 	for name, l := range r.listeners {
-		offers[name], _ = json.Marshal(l.Offer()) // it cannot fail, as the links' conformance suite shows
+		offer := l.Offer
+		if reserver, ok := l.(link.Reserver); ok && reserve {
+			offer = reserver.Reserve
+		}
+		offers[name], _ = json.Marshal(offer()) // it cannot fail, as the links' conformance suite shows
 	}
 	return offers
 }
@@ -85,7 +89,7 @@ func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 
 func (s *producerSession) openRing(env *pipeline.Env, source link.Source) (r *sourceRing, err error) {
 	o := s.config.Options
-	o.Allocator = env.Alloc
+	o.Allocator, o.Load, o.AwaitPort = env.Alloc, expectedLoad(&env.Inputs()[0].Format), !s.config.strict() && !s.config.namesNIC()
 	if address := s.stream.LocalIP(); address != "" {
 		s.natsAddress = address
 	}

@@ -16,7 +16,9 @@ import (
 
 // A Selector holds a ring's choices on this machine, and the reasons why some have failed. It is not safe for concurrent use.
 type Selector struct {
-	Choices []Choice
+	Choices  []Choice
+	Unusable Failures        // why each of the other ports cannot be used now
+	Seen     []rdma.PortInfo // all the ports, as they were when they were ranked
 
 	info       *gpu.Info // nil for a ring in host memory
 	host       func() Host
@@ -25,13 +27,14 @@ type Selector struct {
 	failed     map[[2]string]string // the reasons, by port and mode
 }
 
-// NewSelector ranks this machine's ports for a ring in the given memory. It fails if there is no choice.
+// NewSelector ranks this machine's ports for a ring in the given memory. It fails if there is no choice, with a link.Outage
+// if that is because every port is down.
 func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector, error) {
 	all, err := rdma.Ports()
 	if err != nil {
 		return nil, err
 	}
-	s := &Selector{onFallback: o.OnFallback, failed: map[[2]string]string{}}
+	s := &Selector{Seen: all, onFallback: o.OnFallback, failed: map[[2]string]string{}}
 	s.host = sync.OnceValue(func() Host { return ReadHost(tree) }) // slow, so it is read only to explain a fallback
 
 	var near *gpu.Info
@@ -45,14 +48,13 @@ func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector
 	if err != nil {
 		return nil, err
 	}
-	var unusable Failures
 	for _, p := range ranking.Ports {
 		if p.Unusable != nil {
-			unusable = append(unusable, p.Unusable)
+			s.Unusable = append(s.Unusable, p.Unusable)
 		}
 	}
-	if len(unusable) == len(ranking.Ports) {
-		return nil, unusable
+	if len(s.Unusable) == len(ranking.Ports) {
+		return nil, link.Outage{Err: s.Unusable}
 	}
 	switch {
 	case s.info == nil:

@@ -26,6 +26,11 @@ type dialer struct {
 	zeroCopy bool // either end requires it
 	selector *gpudirect.Selector
 
+	// See spread.go.
+	offer     offer
+	portsDown bool
+	unclaim   func() // the load on the local port of the route that is being tried
+
 	local, remote []offeredPort       // what is left at each end, best first
 	avoid         map[string][]string // by the producer's port: its modes that have failed a probe
 	dead          []string            // the routes that lead nowhere
@@ -36,17 +41,25 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	if err != nil {
 		return nil, link.Path{}, err
 	}
+	if len(offer.Ports) == 0 {
+		return nil, link.Path{}, link.Outage{Err: fmt.Errorf("at the producer: %s", offer.Unusable)}
+	}
 	selector, err := gpudirect.NewSelector(system(), ring.Buffer.Memory(), o)
 	if err != nil {
 		return nil, link.Path{}, err
 	}
 	d := &dialer{
 		join: join, ring: ring, options: o, zeroCopy: o.RequireZeroCopy || offer.ZeroCopy, selector: selector,
-		local: portsOf(selector.Choices), remote: offer.Ports, avoid: map[string][]string{},
+		local: portsOf(selector.Choices), remote: offer.Ports, avoid: map[string][]string{}, offer: offer, unclaim: func() {},
 	}
+	defer func() { d.unclaim() }()
+	d.portsDown = d.lacksPorts()
+	d.skipFailedModes()
 	route, ok := d.next()
-	if !ok {
-		return nil, link.Path{}, fmt.Errorf("this host's RDMA addresses (%s) and the producer's (%s) include no two of the same kind", addresses(d.local), addresses(d.remote))
+	if !ok && o.Rejoin.Open.Link == link.RDMA && o.Rejoin.Trial {
+		return nil, link.Path{}, d.failure(errNoBetterRoute)
+	} else if !ok {
+		return nil, link.Path{}, d.failure(fmt.Errorf("this host's RDMA addresses (%s) and the producer's (%s) include no two of the same kind", addresses(d.local), addresses(d.remote)))
 	}
 	var failures gpudirect.Failures
 	for ; ok; route, ok = d.next() {
@@ -54,6 +67,8 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		switch {
 		case err == nil:
 			reportFallbacks(o, failures)
+			path.Detour, r.peerPort = d.isDetour(route), route.remote.Name
+			r.unclaim, d.unclaim = d.unclaim, func() {}
 			return r, path, nil
 		case ctx.Err() != nil:
 			return nil, link.Path{}, context.Cause(ctx)
@@ -65,7 +80,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 			failures = append(failures, fmt.Errorf("from %v: %w", route, err))
 		}
 	}
-	return nil, link.Path{}, failures
+	return nil, link.Path{}, d.failure(failures)
 }
 
 // reportFallbacks reports the failures that came before a success, unless they have been reported.
@@ -79,12 +94,11 @@ func reportFallbacks(o link.Options, failures []error) {
 
 // next returns the best route that is left.
 func (d *dialer) next() (route, bool) {
-	for _, r := range routes(d.local, d.remote) {
-		if len(d.dead) < maxRoutes && !slices.Contains(d.dead, r.id()) {
-			return r, true
-		}
+	left := slices.DeleteFunc(routes(d.local, d.remote), func(r route) bool { return slices.Contains(d.dead, r.id()) })
+	if len(left) == 0 || len(d.dead) >= maxRoutes {
+		return route{}, false
 	}
-	return route{}, false
+	return d.choose(left)
 }
 
 // An end says which side caused a probe to fail.

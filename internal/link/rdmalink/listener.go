@@ -21,11 +21,17 @@ var errUnusable = errors.New("the port cannot send the ring")
 type listener struct {
 	source  link.Source
 	options link.Options
-	ports   []offeredPort
+	failed  []gpudirect.Choice // at start-up
 
 	mu       sync.Mutex
 	selector *gpudirect.Selector
 	nics     map[string]*nic // by port, opened on first use
+
+	// See offer.go.
+	ports      []offeredPort
+	unusable   string // why the other ports are not offered
+	portStates string // as they were ranked
+	expected   []*expectedJoin
 }
 
 // A nic is one of the producer's ports. No peer can write to its domain, so all consumers share its registrations.
@@ -47,17 +53,22 @@ type registration struct {
 
 // listen registers the source by the best choice that works, so that problems are reported at start-up.
 func listen(source link.Source, o link.Options) (link.Listener, error) {
+	l := &listener{source: source, options: o, nics: map[string]*nic{}}
 	selector, err := gpudirect.NewSelector(system(), source.Buffer.Memory(), o)
-	if err != nil {
+	if o.AwaitPort && errors.As(err, new(link.Outage)) {
+		l.unusable = err.Error()
+		return l, nil
+	} else if err != nil {
 		return nil, err
 	}
-	l := &listener{source: source, options: o, selector: selector, nics: map[string]*nic{}}
+	l.selector = selector
 	var failures gpudirect.Failures
 	for i, c := range selector.Choices {
 		_, _, err := l.register(c.Port.Name(), c.Mode, o.RequireZeroCopy)
 		if err == nil {
 			reportFallbacks(o, failures)
-			l.ports = portsOf(selector.Choices[i:])
+			l.failed = selector.Choices[:i]
+			l.useSelector(selector)
 			return l, nil
 		}
 		if failures = append(failures, errors.Join(err, l.Close())); errors.As(err, new(link.AllocError)) {
@@ -66,9 +77,6 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	}
 	return nil, failures
 }
-
-// Offer implements link.Listener.
-func (l *listener) Offer() any { return offer{Ports: l.ports, ZeroCopy: l.options.RequireZeroCopy} }
 
 // acquire returns the source's registration in the best mode that a request allows, for the caller to release. It retries
 // the modes that did not register before, as the cause may have gone. If the result is staged, why holds the reasons.
@@ -184,8 +192,8 @@ func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sende
 		return nil, nil, err
 	}
 	same := func(g rdma.GID) bool { return g.Addr == r.GID.Addr && g.Type == r.GID.Type }
-	if !slices.ContainsFunc(l.ports, func(p offeredPort) bool { return p.Name == r.Port && slices.ContainsFunc(p.GIDs, same) }) {
-		return nil, nil, malformed("it asks for port %.80q at %.80q, which was not offered", r.Port, r.GID.Addr)
+	if !slices.ContainsFunc(l.offer().Ports, func(p offeredPort) bool { return p.Name == r.Port && slices.ContainsFunc(p.GIDs, same) }) {
+		return nil, nil, fmt.Errorf("port %.80q at %.80q was not offered, or has gone down", r.Port, r.GID.Addr)
 	}
 	if l.options.RequireZeroCopy && r.Mode == link.Staged {
 		return nil, nil, fmt.Errorf("%w: the consumer is staged", link.ErrNotZeroCopy)
@@ -204,10 +212,11 @@ func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sende
 		return same(g) && (l.options.GIDIndex == nil || g.Index == *l.options.GIDIndex)
 	})
 	if i < 0 {
-		return nil, nil, errors.Join(fmt.Errorf("port %s no longer has the address %s; restore it, or restart the producer", r.Port, r.GID.Addr), release())
+		return nil, nil, errors.Join(fmt.Errorf("port %s no longer has the address %s", r.Port, r.GID.Addr), release())
 	}
 
 	s := &sender{source: l.source, registration: registration, unregister: release, peer: r, layout: ring, completed: make(link.Wakeup, 1)}
+	s.claim = func() func() { return l.claim(r.Port) }
 	if err := s.open(n.domain, info.GIDs[i], l.options); err != nil {
 		return nil, nil, errors.Join(err, s.Close())
 	}
@@ -228,5 +237,8 @@ func (l *listener) Close() (err error) {
 		}
 	}
 	clear(l.nics)
+	for len(l.expected) > 0 {
+		l.stopExpecting(0)
+	}
 	return err
 }

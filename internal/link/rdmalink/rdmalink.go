@@ -5,6 +5,9 @@
 // (route.go), and each end uses the best mode in which its ring registers (modes.go). A probe write then tests the connection.
 // If it fails, the end at fault falls back to its next mode, and the consumer joins again.
 //
+// Among equally good routes, the consumer takes the least loaded (spread.go, load.go). The producer offers the ports that are up
+// at that moment, with their loads (offer.go).
+//
 // sender.go and receiver.go are the hot path. conn.go and window.go carry the messages.
 package rdmalink
 

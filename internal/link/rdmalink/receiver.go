@@ -21,14 +21,16 @@ const maxReceives = 8192
 // A receiver has its own protection domain, so the producer can write only to its ring and its records.
 type receiver struct {
 	*conn
-	port    *rdma.Port
-	ring    link.Ring
-	mode    string
-	target  *rdma.Region
-	records *rdma.Region
-	staging *stagingBuffer // a mirror of the ring; nil unless staged
-	handler link.ReceiverEvents
-	log     grantLog
+	port     *rdma.Port
+	peerPort string
+	unclaim  func() // its load on the port; nil until the dial has succeeded
+	ring     link.Ring
+	mode     string
+	target   *rdma.Region
+	records  *rdma.Region
+	staging  *stagingBuffer // a mirror of the ring; nil unless staged
+	handler  link.ReceiverEvents
+	log      grantLog
 
 	closeOnce sync.Once
 	closeErr  error
@@ -138,6 +140,9 @@ func (r *receiver) makeVisible() error {
 // Close implements link.Conn.
 func (r *receiver) Close() error {
 	r.closeOnce.Do(func() {
+		if r.unclaim != nil {
+			r.unclaim()
+		}
 		if r.conn != nil {
 			r.closeErr = r.stop()
 		}

@@ -40,7 +40,8 @@ type sender struct {
 	*conn
 	source       link.Source
 	registration *registration
-	unregister   func() error // gives the registration back
+	unregister   func() error            // gives the registration back
+	claim        func() (release func()) // counts the sender as load on its port
 	peer         request
 	layout       gpuring.Layout // of the consumer's ring
 	handler      link.SenderEvents
@@ -136,6 +137,7 @@ func (s *sender) Establish(ctx context.Context) error {
 // Start implements link.Sender.
 func (s *sender) Start(events link.SenderEvents) {
 	s.handler = events
+	context.AfterFunc(s.alive, s.claim())
 	s.start(events)
 }
 

@@ -27,8 +27,11 @@ const (
 
 // An offer lists the producer's ports, best first.
 type offer struct {
-	Ports    []offeredPort `json:"ports"`
-	ZeroCopy bool          `json:"require_zero_copy,omitempty"`
+	Ports []offeredPort `json:"ports"`
+	// Unusable says why other ports are left out, if they may come back. There may then be none.
+	Unusable string `json:"unusable,omitempty"`
+	Load     int64  `json:"load"` // that the connection will add: see loadTable
+	ZeroCopy bool   `json:"require_zero_copy,omitempty"`
 }
 
 type offeredPort struct {
@@ -36,6 +39,7 @@ type offeredPort struct {
 	GIDs     []rdma.GID   `json:"gids"`
 	Distance pci.Distance `json:"distance,omitempty"`
 	Emulated bool         `json:"emulated,omitempty"`
+	Load     int64        `json:"load,omitempty"`
 	// Modes are those that are not known to fail, best first. There is at least one.
 	Modes []offeredMode `json:"modes"`
 }
@@ -87,7 +91,8 @@ func parseOffer(text json.RawMessage) (o offer, err error) {
 	if err := json.Unmarshal(text, &o); err != nil {
 		return o, malformed("its rdma offer: %s", printable(err.Error(), maxWhy))
 	}
-	if len(o.Ports) == 0 || len(o.Ports) > maxOfferedPorts {
+	o.Unusable, o.Load = printable(o.Unusable, maxWhy), min(max(o.Load, 1), maxLoad)
+	if len(o.Ports) == 0 && o.Unusable == "" || len(o.Ports) > maxOfferedPorts {
 		return o, malformed("it offers %d ports, not from 1 to %d", len(o.Ports), maxOfferedPorts)
 	}
 	for _, p := range o.Ports {

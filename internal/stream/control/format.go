@@ -23,7 +23,9 @@ const (
 type Describe struct {
 	Header
 	// Rejoining requests the ring's first format instead of its newest, because frames in that format may be waiting.
-	Rejoining    bool   `json:"rejoining,omitempty"`
+	Rejoining bool `json:"rejoining,omitempty"`
+	// Reserve says that the consumer is about to join, perhaps by rdma.
+	Reserve      bool   `json:"reserve,omitempty"`
 	FormatNumber uint32 `json:"format_number,omitempty"`
 	FormatFrom   int    `json:"format_from,omitempty"`
 }
