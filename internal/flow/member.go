@@ -90,7 +90,16 @@ func (p *Producer[F]) Message(now time.Duration, connection uint64, message []by
 // stay in the link's mailbox until the next Offer. Only Offer and Admit make it true.
 func (p *Producer[F]) NeedsCredit(connection uint64) bool {
 	m := p.connections[connection]
-	return m != nil && m.link == up && (m.group.waiting.Len() > 0 || m.assigned() > m.granted() || !m.lossy() && m.assigned() > m.received)
+	if m == nil || m.link != up {
+		return false
+	}
+	if m.group.waiting.Len() > 0 || m.assigned() > m.granted() {
+		return true
+	}
+	if m.loans.byToken != nil {
+		return m.holding() > 0
+	}
+	return !m.lossy() && m.assigned() > m.received
 }
 
 // Posted handles a credit from a link's mailbox. It may have waited there, so it does not show that the consumer is alive.

@@ -109,6 +109,7 @@ func (p *simProducer) check() {
 	}
 	for _, s := range p.members {
 		m := s.member
+		p.checkMailbox(m)
 		// Heartbeats would hide a missing wake-up, so look for pending work that nothing is scheduled to do.
 		backlog := m.group.waiting.Len() > 0
 		switch {

@@ -43,6 +43,7 @@ type simLink struct {
 	onLoan   int      // frames that it holds
 	mover    *process // freezing this process stops the transfer; nil for a NIC, which never freezes
 
+	mailbox       simMailbox
 	transfers     []simTransfer
 	read, landed  int   // words
 	sent, arrived int   // transfers, as told to each end

@@ -117,7 +117,9 @@ func (p *simProducer) produce() {
 			g.offered |= 1 << p.offered
 		}
 	}
+	p.collectCredits(false)
 	p.flow.Offer(&p.slots[i], &Descriptor{Sequence: p.offered, Length: words, Format: p.formats[p.offered]}, kind)
+	p.collectCredits(true)
 	p.offered++
 	next := w.now + w.upTo(ms/4)
 	switch {
@@ -329,6 +331,7 @@ func (p *simProducer) ready(l *simLink, r Request, answer func(error)) {
 	}
 	if err == nil {
 		l.admitted, s.heard = true, w.now
+		defer p.collectCredits(true)
 		if subscribes {
 			s.ledger.subscribe(p.offered, returning)
 			s.present = true

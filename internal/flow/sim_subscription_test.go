@@ -64,6 +64,9 @@ func (s *simSubscription) tick() {
 	}
 	if w.now >= s.flow.Due() {
 		l.grants = s.flow.Grant(w.now, l.grants)
+		if l.hasMailbox() {
+			l.post(s.flow.Post(w.now))
+		}
 		s.send(s.flow.Credit(w.now))
 		if s.flow.Due() <= w.now {
 			w.fail("a busy loop: subscription %d is due again at once", s.id)
@@ -77,8 +80,11 @@ func (s *simSubscription) tick() {
 
 func (s *simSubscription) send(message []byte, byNATS, byLink bool) {
 	w, l := s.c.w, s.link()
+	if l.hasMailbox() {
+		byLink, byNATS = byLink || byNATS, byNATS && AcksEnd(message)
+	}
 	if byLink {
-		if s.flow.Lagging(w.now) {
+		if s.flow.Lagging(w.now) && !l.hasMailbox() {
 			w.reached["credit on the link"]++
 		}
 		l.send(&l.p.process, message, func(b []byte) { l.p.message(l, b) })

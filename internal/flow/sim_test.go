@@ -58,6 +58,7 @@ func TestSimulation(t *testing.T) {
 		"producer restarted", "followed", "moved", "asked on the link", "fell back after stalls", "took over a backlog", "left while asking",
 		"no_credit", "link_busy", "link_down", "unsent", "superseded", "source_overrun", "incomplete", "source_lost", "filtered", "abandoned",
 		"awaiting_key_frame", "joined between key frames", "chain outlived its link", "finished a chain while leaving", "assigned without credit", "waited for a mover",
+		"woken by a credit", "credit replaced unread",
 		"borrowed", "borrower let go", "ring retired", "read from a retired ring", "hoarded",
 		"handed over", "paused with frames in flight", "lossy frames waited for a handover", "a trial gave way",
 		transition{Dial, LinkOutage}, transition{Drain, Unanswered}, transition{Describe, Unanswered}, transition{Describe, NoProducer},

@@ -1,4 +1,4 @@
-// Package linktest is the conformance suite that every link must pass (suite.go), and a way to connect both ends of a link in
+// Package linktest is the conformance suite that every link must pass (suite.go and mailbox.go), and a way to connect both ends of a link in
 // one process (pair.go). Only tests import it.
 package linktest
 

@@ -48,6 +48,8 @@ func Run(t *testing.T, s Setup) {
 		{"Messages", testMessages},
 		{"DeliveredMessagesAllArriveInOrder", testDeliver},
 		{"MessagesNeverBlock", testMessagesNeverBlock},
+		{"MailboxKeepsTheNewestMessage", testMailboxKeepsTheNewest},
+		{"MailboxLosesNoWakeup", testMailboxLosesNoWakeup},
 		{"OversizedFrameBreaksTheConnection", testOversized},
 		{"OversizedSideDataBreaksTheConnection", testOversizedSideData},
 		{"ReceiverCloseIsAFence", testReceiverFence},

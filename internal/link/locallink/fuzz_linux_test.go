@@ -1,6 +1,7 @@
 package locallink
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"net"
@@ -82,6 +83,30 @@ func FuzzSharedQueue(f *testing.F) {
 			if slices.Index(granted, a.Slot) != i || int(a.Descriptor.Length) > layout.SlotSize || len(a.SideData) > sideDataSize {
 				t.Fatalf("arrival %d is %+v", i, a)
 			}
+		}
+	})
+}
+
+// Whatever the consumer writes to the mailbox, the producer gets its own copy of at most one buffer, or an error.
+func FuzzMailbox(f *testing.F) {
+	for _, word := range []uint64{0, mailUnread, mailUnread | 200 | flow.MaxMessage<<mailLengthShift, mailUnread | (flow.MaxMessage+1)<<mailLengthShift, 1<<64 - 1} {
+		f.Add(word, true)
+	}
+	layout := gpuring.Layout{Slots: 1, SlotSize: 1, Stride: 256}
+	f.Fuzz(func(t *testing.T, word uint64, wake bool) {
+		data := bytes.Repeat([]byte{7}, queueSize(layout, 0))
+		s := &sender{queue: newSharedQueue(data, layout)}
+		*s.queue.mailbox = word
+		got, err := s.Collect(wake)
+		clear(data)
+		length, unread := word>>16, word&256 != 0
+		if valid := length >= 1 && length <= 1024; errors.Is(err, flow.ErrProtocol) != (unread && !valid) {
+			t.Fatalf("a length of %d gave %v", length, err)
+		} else if !unread || !valid {
+			length = 0
+		}
+		if !bytes.Equal(got, bytes.Repeat([]byte{7}, int(length))) {
+			t.Fatalf("got %d bytes, want a copy of %d", len(got), length)
 		}
 	})
 }
