@@ -19,6 +19,18 @@ func TestOnlySilenceEvicts(t *testing.T) {
 	s.refused(silent.rejoin(), ErrEvicted)
 }
 
+func TestACreditLeftInTheMailboxDoesNotPostponeEviction(t *testing.T) {
+	s := newStream(t, 8)
+	c := s.join(Drop, "", 2)
+	s.offer(1)
+	c.receive()
+	s.wait(DefaultGrace - 1)
+	s.must(s.p.Posted(s.now, c.connection, c.credit()))
+	s.want("account", c.account(), "streaming under_way=1")
+	s.wait(1)
+	s.want("consumers", s.p.Consumers(), "0")
+}
+
 func TestAnEvictedConsumersFramesWaitForTheFence(t *testing.T) {
 	s := newStream(t, 8)
 	c := s.join(Lossless, "", 2)
