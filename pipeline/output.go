@@ -24,7 +24,10 @@ type OutputConfig struct {
 	Device *gpu.Device
 	// Slots is the ring's depth, unless [Node.Slots] sets that. The default is [Env.DefaultSlots]. With [Format.KeyFrames]
 	// it is 3 s of frames and at least 96. That shrinks to 256 MiB and to [Env.SpareMemory], but not below 16 MiB.
+	// A source that feeds a [Lender], and is neither live nor paced and states no rate, gets at least [Env.FullSpeedSlots].
 	Slots int
+	// Slow says that the source sends far fewer frames than its GPU could copy, so that it has no use for [Env.FullSpeedSlots].
+	Slow bool
 	// Ring, if set, is used in place of Memory and Slots: see [gpuring.Wrap]. The pipeline closes it,
 	// also if NewOutput fails. To count it against the memory budget, take its buffer from [Env.Alloc].
 	Ring *gpuring.Ring

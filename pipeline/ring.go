@@ -99,6 +99,9 @@ func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 	}
 	if c.Slots == 0 { // frames may be tiny and their side data large
 		layout.Slots = s.defaultSlots(max(f.Size, sideDataSize), rate)
+		if p.runsAtFullSpeed(&c) {
+			layout.Slots = max(layout.Slots, s.fullSpeedSlots(c.Memory, max(f.Size, sideDataSize)))
+		}
 	}
 	memory := c.Memory
 	if f.KeyFrames { // most frames fill little of a slot

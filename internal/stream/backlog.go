@@ -8,6 +8,7 @@ import (
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link/locallink"
 	"github.com/penstock-go/penstock/internal/link/tcplink"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
@@ -69,6 +70,9 @@ func (s *subscription) ringLayout(offer *control.Offer, memory gpu.Memory) (gpur
 		room := min(max(c.env.SpareMemory(memory), leastChainBytes), mostChainBytes)
 		least = max(least, min(s.chainSlots(offer), room/max(layout.Stride, offer.SideDataBytes)))
 	}
+	if s.keepsUpWithGPU(offer) {
+		least = max(least, min(offer.Slots, c.env.FullSpeedSlots(memory, max(offer.SlotBytes, offer.SideDataBytes))))
+	}
 	if !offer.Live || !config.KeepAll && (s.policy != flow.Lossless || config.Group != "") { // a deep ring would hoard a group's frames
 		return gpuring.NewLayout(least, offer.SlotBytes)
 	}
@@ -79,6 +83,14 @@ func (s *subscription) ringLayout(offer *control.Offer, memory gpu.Memory) (gpur
 	sideData := min(recordSideData, c.env.SpareMemory(gpu.Host))
 	slots = min(max(slots, layout.Slots), gpuring.MaxSlots, sideData/offer.SideDataBytes, c.env.SpareMemory(memory)/layout.Stride)
 	return gpuring.NewLayout(max(slots, least), offer.SlotBytes)
+}
+
+// keepsUpWithGPU reports whether the ring should be as deep as the producer's, which is deeper than usual if its GPU copies
+// frames as fast as they are taken. A lossy consumer's frames would only grow older, and a group's would be hoarded.
+func (s *subscription) keepsUpWithGPU(offer *control.Offer) bool {
+	config := &s.consumer.config
+	local := s.clock.isOwn() && config.allows(locallink.Kind)
+	return local && offer.GPU != "" && !offer.Live && offer.Format.Rate.Num == 0 && s.policy == flow.Lossless && config.Group == ""
 }
 
 func (s *subscription) chainSlots(offer *control.Offer) int {

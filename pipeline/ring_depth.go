@@ -1,0 +1,45 @@
+package pipeline
+
+import (
+	"slices"
+
+	"github.com/penstock-go/penstock/gpu"
+)
+
+// A slot takes 100 to 250 µs to go to another process and come back, and a large GPU copies a 4K frame in 8 µs. So it needs
+// fullSpeedSlots to stay busy. A smaller GPU copies more slowly, and a NIC may reach only 256 MiB of its memory.
+const (
+	fullSpeedSlots = 32
+
+	largeGPU                     = 64 << 30
+	largeGPUBytes, smallGPUBytes = 384 << 20, 128 << 20
+)
+
+// FullSpeedSlots returns the depth at which a ring keeps its GPU busy copying frames to or from another process. That is 32
+// slots within 384 MiB, or within 128 MiB on a GPU of less than 64 GiB, and within a quarter of [Env.SpareMemory]. It may be
+// less than [Env.DefaultSlots]. It is 0 in host memory, in a feed, and under [WithMemoryBudget], where memory counts for more.
+func (e *Env) FullSpeedSlots(m gpu.Memory, slotSize int) int {
+	return e.stage.fullSpeedSlots(m, slotSize)
+}
+
+func (s *stage) fullSpeedSlots(m gpu.Memory, slotSize int) int {
+	if !m.OnDevice() || s.inFeed() || s.pipeline.budget.limit != 0 {
+		return 0
+	}
+	bytes := smallGPUBytes
+	if m.Device().Info().Bytes >= largeGPU {
+		bytes = largeGPUBytes
+	}
+	return min(min(bytes, s.spareMemory(m)/4)/max(slotSize, 1), fullSpeedSlots)
+}
+
+// runsAtFullSpeed reports whether the port is a source's, whose frames go straight to another process as fast as that takes them.
+func (p *port) runsAtFullSpeed(c *OutputConfig) bool {
+	if s := p.stage; s.source == nil || s.live || c.Live || c.Slow || p.pacer != nil || c.Format.Rate.perSecond() > 0 {
+		return false
+	}
+	return slices.ContainsFunc(p.edges, func(e *edge) bool {
+		lender, ok := e.to.sink.(Lender)
+		return ok && lender.Lends()
+	})
+}

@@ -1,0 +1,60 @@
+//go:build linux
+
+package pipeline_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/test/testenv"
+	"github.com/penstock-go/penstock/pipeline"
+)
+
+func TestOnlyASourceAtFullSpeedGetsADeeperRing(t *testing.T) {
+	device := cudatest.Install(t).Device(t).Memory() // it has 4 GiB
+	type setup struct {
+		pipeline.OutputConfig
+		budget int
+		pace   float64
+		sink   pipeline.Sink
+	}
+	for _, c := range []struct {
+		name   string
+		change func(*setup)
+		want   int
+	}{
+		{"1 MiB", func(*setup) {}, 32},
+		{"4K, within 128 MiB", func(s *setup) { s.Format.Size = 3840 * 2160 * 3 / 2 }, 10},
+		{"small frames", func(s *setup) { s.Format.Size = 64 << 10 }, 256},
+		{"host memory", func(s *setup) { s.Memory = gpu.Host }, 16},
+		{"live", func(s *setup) { s.Live = true }, 16},
+		{"slow", func(s *setup) { s.Slow = true }, 16},
+		{"with a rate", func(s *setup) { s.Format.Rate = pipeline.Rate{Num: 30, Den: 1} }, 16},
+		{"paced", func(s *setup) { s.pace = 30 }, 16},
+		{"with a budget", func(s *setup) { s.budget = 1 << 30 }, 16},
+		{"not published", func(s *setup) {
+			s.sink = pipeline.SinkFunc(func(context.Context, pipeline.Frame) error { return nil })
+		}, 16},
+	} {
+		s := setup{OutputConfig: pipeline.OutputConfig{Format: pipeline.Format{Size: 1 << 20}, Memory: device}}
+		s.sink = lender(func(pipeline.Input) pipeline.Handler {
+			return func(context.Context, pipeline.Frame) error { return nil }
+		})
+		c.change(&s)
+		p := pipeline.New("test", pipeline.WithMemoryBudget(s.budget))
+		source := p.From(pipeline.SourceFunc(func(_ context.Context, env *pipeline.Env) error {
+			out, err := env.NewOutput(s.OutputConfig)
+			if err == nil && out.Slots() != c.want {
+				t.Errorf("%s: %d slots, want %d", c.name, out.Slots(), c.want)
+			}
+			return err
+		}))
+		if s.pace > 0 {
+			source.Pace(s.pace)
+		}
+		source.To(s.sink)
+		testenv.NoError(t, p.Run(t.Context()))
+	}
+}
