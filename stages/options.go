@@ -179,5 +179,12 @@ func Group(name string) SubscribeOption {
 // Follow waits for the next producer when one ends or is lost. By default the subscription ends with its producer.
 func Follow() SubscribeOption { return subscribeOption(func(s *settings) { s.Follow = true }) }
 
+// SharedRing reads the producer's own slots, mapped read-only, so that no frame is copied. The consumer must be on the
+// producer's host, and want its frames in the same memory. Otherwise it gets copies as usual, and its [Path] says why.
+//
+// Each frame that it holds keeps one of the producer's slots, so that ring's depth limits how many it can hold, and
+// [Slots] can only lower the limit. Writing to a frame crashes the process, or faults the GPU.
+func SharedRing() SubscribeOption { return subscribeOption(func(s *settings) { s.SharedRing = true }) }
+
 // Frames ends the subscription after n frames. A member of a group is never sent more than n.
 func Frames(n uint64) SubscribeOption { return subscribeOption(func(s *settings) { s.Limit = n }) }

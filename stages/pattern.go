@@ -112,7 +112,7 @@ func (p PatternConfig) produceInBatches(ctx context.Context, out *pipeline.Outpu
 		}
 		for unsent = drafts; len(unsent) > 0; {
 			n := 1
-			for n < len(unsent) && unsent[n].Slot() == unsent[0].Slot()+n {
+			for n < len(unsent) && unsent[n].Data().Addr() == unsent[0].Data().Addr()+uintptr(n*layout.Stride) { // the ring may have changed
 				n++
 			}
 			if err := g.Stream.Launch(stamp, gpu.Cover(n), gpu.Pointer(unsent[0].Data()), gpu.Int64(int64(layout.Stride)),

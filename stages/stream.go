@@ -57,6 +57,7 @@ type Latency = stream.Latency
 //   - Producer and Consumer say how each end's ring is reached: "host", or for GPU memory "ipc", "dmabuf", "peermem"
 //     or "staged".
 //   - ZeroCopy says that no CPU and no staging buffer touches the payload between the two rings.
+//   - SharedRing says that there is only one ring, which the consumer reads in place: see [SharedRing].
 //   - Encrypted says that the frames travel in TLS, which only the tcp link has.
 //   - Why gives the reason for each fallback from a better path.
 //   - ProducerNIC and ConsumerNIC are the ports of an rdma link, such as "mlx5_0:1".
@@ -93,6 +94,9 @@ func (p *Publisher) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.H
 	p.producer.AddOutputOf(setsAround(env.Node()))
 	return p.producer.OpenSink(ctx, env)
 }
+
+// Lends implements [pipeline.Lender].
+func (p *Publisher) Lends() bool { return p.producer.Lends() }
 
 // Report returns the stream's counts so far. It may be called at any time, from any goroutine.
 func (p *Publisher) Report() ProducerReport { return p.producer.Report() }

@@ -87,6 +87,7 @@ func benchCommand() *cobra.Command {
 	f.Lookup("with-parent").Hidden, f.Lookup("only").Hidden = true, true
 	f.Memory(&b.memory, command.MemoryHelp)
 	f.Options(config.PathOptions...)
+	f.Options(config.SharedRing)
 	f.Options(config.NATSOptions...)
 	b.flags = f
 	cmd.MarkFlagsMutuallyExclusive("serve", "peer")

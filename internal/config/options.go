@@ -18,7 +18,7 @@ import (
 var (
 	PathOptions     = []*Option{Slots, Link, Require, Plaintext, Device, GIDIndex, TrafficClass, Connections, BusyPoll}
 	ProducerOptions = []*Option{Wait, Listen, Advertise, Grace}
-	ConsumerOptions = []*Option{Policy, Group, Follow}
+	ConsumerOptions = []*Option{Policy, Group, Follow, SharedRing}
 	NATSOptions     = []*Option{NATS, User, Password, Token, Creds, NKey, TLSCert, TLSKey, TLSCA, Context, TLSFirst}
 )
 
@@ -70,6 +70,8 @@ var (
 		Help: "share the stream's frames with the other consumers in group `NAME`"}
 	Follow = &Option{Name: "follow", Go: "stages.Follow", Switch: true,
 		Help: "when the producer ends, wait for the next one"}
+	SharedRing = &Option{Name: "shared-ring", Go: "stages.SharedRing", Switch: true,
+		Help: "on the producer's host, read its own slots, with no copy; each frame that is held keeps one of them"}
 	GPU = &Option{Name: "gpu", Go: "stages.OnGPU", Parser: Between(0, NoLimit)} // the commands have --memory instead
 )
 

@@ -286,7 +286,7 @@ func (s *Session) lostError(why string) error {
 	return fmt.Errorf("%w: %w, and %s", ErrProducerLost, s.cause, why)
 }
 
-// Failed reports the failure of any action except OpenRing.
+// Failed reports the failure of any action. OpenRing can fail only in a request, if it maps the producer's ring.
 func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 	if failure != NoProducer {
 		s.lastSeen = now
@@ -298,6 +298,7 @@ func (s *Session) Failed(now time.Duration, failure Failure, err error) Step {
 	case s.step.Do == Drain || failure != WasEvicted: // the old connection is paused, so only a new one can go on
 		failure = LinkBroken
 	}
+	s.unfenced = s.unfenced || s.step.Do == OpenRing // so that it is done again
 	var next Step
 	switch failure {
 	case LinkBroken:

@@ -253,6 +253,11 @@ func (c *simConsumer) openRing() {
 		c.sub = c.subscribe()
 	}
 	s, result := c.sub, c.result()
+	if w.faulty() && w.chance(w.borrowing/10) { // it asks for the producer's ring in vain
+		c.hadFault = true
+		result(c.failure(pick(w, TryAgain, Unanswered), errUnanswered))
+		return
+	}
 	s.flow.NewRing(0, 0)
 	s.whenReleased(func() {
 		s.ring = make(simRing, pick(w, 1, 2, 3, 8, 16))

@@ -63,6 +63,9 @@ type Kind struct {
 	// falls back to; each call abandons the previous one. Its error says why the link is unavailable, and how to fix that.
 	// After an error the ring's slots are unchanged, and no peer can write to them.
 	Dial func(ctx context.Context, offer json.RawMessage, join Join, ring Ring, o Options) (Receiver, Path, error)
+	// Map is nil unless the link can lend: see lend.go. It maps the producer's ring read-only, with one call of join. The caller
+	// may lower the ring's Layout.Slots, adds its SideData, and frees its Buffer.
+	Map func(ctx context.Context, offer json.RawMessage, join Join, memory gpu.Memory, slotSize int) (Ring, error)
 	// Unfenced is true if the producer can still write to granted slots after the Receiver has been closed.
 	Unfenced bool
 	// NoPlaintext is true if, with RequireEncrypted, no frame crosses a socket or a NIC in the clear. That option rules other links out.
@@ -134,6 +137,8 @@ type Source struct {
 	SlotSize int
 	// SideDataSize is the most side data that a transfer has. A consumer's ring has the same.
 	SideDataSize int
+	// Shared places the slots in the buffer, if they may be lent. It is zero otherwise.
+	Shared gpuring.Layout
 }
 
 // A Ring is the consumer's ring. It outlives the Receiver.
@@ -144,6 +149,8 @@ type Ring struct {
 	SideData Arena
 	// Sparse says that the buffer is from [gpu.Memory.Sparse], so a link should touch only the bytes of frames.
 	Sparse bool
+	// SourceSlots, unless it is 0, says that Buffer is the producer's ring, and has that many slots. There is then no Probe.
+	SourceSlots int
 }
 
 // An Arena is host memory with the same room for each slot of a ring.

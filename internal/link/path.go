@@ -30,6 +30,8 @@ type Path struct {
 	Link     string `json:"link"`
 	Producer string `json:"producer"`
 	Consumer string `json:"consumer"`
+	// Shared is true if the consumer reads the producer's ring in place.
+	Shared bool `json:"shared,omitempty"`
 	// Encrypted is true if a tcp link uses TLS.
 	Encrypted bool `json:"encrypted"`
 	// The NIC ports of an rdma link, as "NAME:PORT".
@@ -47,7 +49,7 @@ func (p Path) ZeroCopy() bool {
 	case RDMA:
 		return p.Producer != Staged && p.Consumer != Staged
 	case Local:
-		return p.Producer == IPC && p.Consumer == IPC
+		return p.Shared || p.Producer == IPC && p.Consumer == IPC
 	}
 	return false
 }

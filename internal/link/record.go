@@ -1,6 +1,8 @@
 package link
 
 import (
+	"fmt"
+
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/flow"
 )
@@ -21,6 +23,9 @@ func (t *Transfer) DecodeRecord(b []byte, ring *Ring) error {
 	t.SideData = nil
 	if err := t.Descriptor.Decode(b, ring.Layout.SlotSize, ring.SideData.Size()); err != nil {
 		return err
+	}
+	if slot := int(t.Descriptor.SourceSlot); ring.Borrowed() && slot >= ring.SourceSlots {
+		return fmt.Errorf("%w: a frame in slot %d of a ring of %d", flow.ErrProtocol, slot, ring.SourceSlots)
 	}
 	if n := int(t.Descriptor.SideDataLength); n > 0 {
 		t.SideData = ring.SideData.Slot(t.Slot, n)

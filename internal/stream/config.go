@@ -64,7 +64,9 @@ type Config struct {
 	Group   string
 	Follow  bool
 	KeepAll bool
-	Limit   uint64 // frames to receive; 0 for no limit
+	// SharedRing reads the producer's slots in place, where that is possible.
+	SharedRing bool
+	Limit      uint64 // frames to receive; 0 for no limit
 	// WaitForStreams is only for a Set.
 	WaitForStreams int
 	// Preview makes a consumer that only samples the stream, for display. The producer does not wait for it,

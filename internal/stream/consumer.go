@@ -16,6 +16,7 @@ import (
 	"github.com/penstock-go/penstock/internal/base/beat"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/locallink"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
@@ -129,6 +130,9 @@ func (c *Consumer) prepare() (memory gpu.Memory, err error) {
 		return memory, nil
 	}
 	if config.Link == link.TCP && !config.Options.RequireZeroCopy || !config.strict() && !config.namesNIC() {
+		return memory, nil
+	}
+	if config.SharedRing && config.allows(locallink.Kind) && !config.namesNIC() { // that is zero-copy in any memory
 		return memory, nil
 	}
 	// Try the links as a producer would: a link that cannot send from this memory cannot receive into it either.

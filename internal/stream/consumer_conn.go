@@ -84,6 +84,9 @@ func (c *consumerConn) start(ctx context.Context, offer *control.Offer, resume b
 	if f := consumer.feed; f.whole() {
 		ready.Owner, ready.Replaces = f.owner, f.replaces
 	}
+	if c.ring.Borrowed() && !c.ring.newestOnly {
+		ready.Limit = s.limit
+	}
 	ready.Path.Why = control.Printable(c.path.Why, 4096)
 	s.mu.Lock()
 	s.flow.Connect(consumer.now(), uint64(c.id), offer.Ring)

@@ -15,6 +15,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/locallink"
 	"github.com/penstock-go/penstock/internal/link/rdmalink"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/pipeline"
 )
 
 const (
@@ -220,7 +221,7 @@ func (s *consumerSession) fetchOffer(ctx context.Context, step flow.Step) (*cont
 	if err != nil {
 		return nil, err
 	}
-	if sub := s.sub; sub != nil && offer.Epoch == sub.epoch && offer.Ring == sub.ring.number { // it goes on as it was
+	if sub := s.sub; sub != nil && sub.ring != nil && offer.Epoch == sub.epoch && offer.Ring == sub.ring.number { // it goes on as it was
 		f := sub.newestFormat()
 		offer.Format, offer.FormatNumber, offer.SideDataBytes = f.Format, f.number, sub.ring.SideData.Size()
 		return offer, nil
@@ -241,8 +242,12 @@ func (s *consumerSession) openRing(ctx context.Context, step flow.Step) (flow.St
 	if s.sub == nil {
 		s.sub = newSubscription(s.consumer, step.Subscription, s.offer)
 	}
-	shared, _ := s.canTry(locallink.Kind)
-	if err := s.sub.openRing(s.offer, shared); err != nil {
+	mapped, err := s.mapRing(ctx, step)
+	if err != nil {
+		return s.requestFailed(ctx, err)
+	}
+	local, _ := s.canTry(locallink.Kind)
+	if err := s.sub.openRing(s.offer, mapped, local); err != nil {
 		return flow.Step{}, err
 	}
 	s.consumer.feed.awaitOthers(ctx)
@@ -314,6 +319,9 @@ func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration)
 				s.broken = conn.path
 			}
 			return s.failed(ctx, flow.LinkBroken, broken)
+		case s.sub.ring.retired.Load() && ctx.Err() == nil:
+			s.machine.RingUnfenced()
+			return s.failed(ctx, flow.LinkBroken, pipeline.ErrRingRetired)
 		case mustMove && canMove && ctx.Err() == nil:
 			return s.machine.MustMove(s.poll(ctx)), nil
 		case mustMove && flushed == nil:

@@ -44,9 +44,14 @@ func (s *consumerSession) canTry(kind link.Kind) (ok bool, why string) {
 func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, error) {
 	c, kind := s.consumer, linkPreference[step.Link]
 	if step.Link == 0 || step.Trial {
-		s.why = nil
+		if s.why = nil; s.sub.unshared != "" {
+			s.why.add("shared ring", s.sub.unshared)
+		}
 	}
 	unusable := func(failure flow.Failure, why string) (flow.Step, error) {
+		if s.sub.ring.Borrowed() && (failure != flow.SetupExpired || !step.RetrySetup) {
+			return s.stopSharing(ctx, why)
+		}
 		if why != "" {
 			s.why.add(kind.Name, why)
 		}
@@ -59,7 +64,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 		return unusable(flow.LinkUnusable, why)
 	}
 
-	o, j := c.config.Options, &joiner{session: s, step: step, link: kind.Name}
+	o, j := c.config.Options, &joiner{session: s, step: step, link: kind.Name, ring: s.sub.ring.Ring}
 	o.OnFallback, o.Allocator = c.fallbacks.note, c.env.Alloc
 	if o.Connections == 0 && (c.env.Node().Feed() != "" || compressed(&s.offer.Format)) {
 		o.Connections = feedConnections(s.offer)
@@ -150,6 +155,7 @@ type joiner struct {
 	session *consumerSession
 	step    flow.Step
 	link    string
+	ring    link.Ring
 
 	connection  control.ID // in the newest join
 	asked       time.Time  // when the newest join was sent
@@ -173,11 +179,11 @@ func (j *joiner) join(ctx context.Context, request, reply any) error {
 	}
 	s := j.session
 	j.connection, j.asked = control.NewID(), time.Now()
-	layout := s.sub.ring.Layout
+	layout := j.ring.Layout
 	join := &control.Join{
 		Header: control.Header{Epoch: s.offer.Epoch}, Consumer: control.Self(), Member: s.sub.member, Connection: j.connection,
 		Ring: s.offer.Ring, Slots: layout.Slots, SlotBytes: layout.SlotSize, Stride: layout.Stride, Link: j.link, Request: text,
-		Trial: j.step.Trial,
+		Trial: j.step.Trial, Borrows: j.ring.Borrowed(),
 	}
 	var accept control.Accept
 	if j.step.OnLink {

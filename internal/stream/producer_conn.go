@@ -80,6 +80,12 @@ func (c *producerConn) run(from requester) {
 			return
 		}
 	}
+	if c.join.Borrows {
+		if err := c.ring.checkLending(c.join.Link); err != nil {
+			s.refuse(from, control.NoLink, err)
+			return
+		}
+	}
 	layout := gpuring.Layout{Slots: c.join.Slots, SlotSize: c.join.SlotBytes, Stride: c.join.Stride}
 	sender, reply, err := c.ring.listeners[c.join.Link].Accept(c.join.Request, layout)
 	if err != nil {
@@ -124,15 +130,24 @@ func (c *producerConn) logFailedJoin(reason error) {
 	}
 }
 
+func (c *producerConn) releaseRing() {
+	if err := c.ring.release(); err != nil {
+		c.session.fail(err)
+	}
+}
+
 // cleanUp is called once the link is closed.
 func (c *producerConn) cleanUp() {
 	s := c.session
 	c.cancel()
 	c.expiry.Stop()
 	c.beats.close()
-	if err := c.ring.release(); err != nil {
-		s.fail(err)
+	if c.join.Borrows {
+		c.ring.users.Add(1)
+		defer c.releaseRing()
 	}
+	defer c.settleLoans() // once it is fenced
+	c.releaseRing()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c.admitted {

@@ -178,9 +178,14 @@ func (s *producerSession) admit(c *producerConn, r *control.Ready) (err error) {
 			return err
 		}
 	}
+	_, lends := c.sender.(link.Lender)
+	if lends != c.join.Borrows {
+		return fmt.Errorf("%w: its join and its link disagree on whether it shares the ring", flow.ErrProtocol)
+	}
 	request := flow.Request{
 		Member: uint64(c.join.Member), Resume: r.Resume, Follow: r.Follow, Policy: r.Policy, Group: r.Group, Preview: r.Preview,
 		Ring: c.join.Ring, Slots: c.join.Slots, Credit: r.Credit, Owner: uint64(r.Owner), Replaces: uint64(r.Replaces),
+		Borrows: lends, Limit: r.Limit,
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -13,6 +13,7 @@ import (
 // moves to a new ring, the old one lasts until its last connection closes, so a frozen consumer delays nobody else.
 type sourceRing struct {
 	source    link.Source
+	shared    *pipeline.SharedRing // nil unless its slots can be lent
 	listeners map[string]link.Listener
 	missing   map[string]string // why each of the other links is not available
 	users     atomic.Int32      // the session, and the connections
@@ -53,6 +54,9 @@ func (r *sourceRing) release() error {
 func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 	in := env.Inputs()[0]
 	source := link.Source{Buffer: in.Buffer, Slots: in.Slots, SlotSize: in.SlotSize, SideDataSize: in.SideDataSize}
+	if shared := in.SharedRing(); shared != nil {
+		source.Shared = shared.Layout()
+	}
 	s.mu.Lock()
 	s.env = env
 	old := s.ring
@@ -94,7 +98,7 @@ func (s *producerSession) openRing(env *pipeline.Env, source link.Source) (r *so
 		s.natsAddress = address
 	}
 	o.OnFallback, o.OnRefusal, o.NATSAddress = s.fallbacks.note, s.logRefusal, s.natsAddress
-	r = &sourceRing{source: source}
+	r = &sourceRing{source: source, shared: env.Inputs()[0].SharedRing()}
 	if r.listeners, r.missing, err = s.config.listen(r.source, o); err != nil {
 		return nil, s.config.explainZeroCopy(err, &env.Inputs()[0].Format)
 	}

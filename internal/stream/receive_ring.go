@@ -31,6 +31,7 @@ type receiveRing struct {
 	// newestOnly says that the latest policy holds frames back. With key frames, it relies on their freshness instead.
 	newestOnly bool
 	users      atomic.Int32 // references to its memory: the pipeline's, and each connection's
+	retired    atomic.Bool  // a later stage has lent its slots, and wants another ring
 
 	stopClaiming, stopFlushing func()        // each waits for its goroutine
 	flushDue                   chan struct{} // for sendNewestLoop or reportLoadLoop
@@ -78,7 +79,7 @@ func (r *receiveRing) allocate(sideDataSize int, shared bool) (ring *gpuring.Rin
 		memory = memory.Sparse()
 	}
 	releaseSideData, err := env.Reserve(gpu.Host, l.Slots*sideDataSize)
-	if err == nil {
+	if err == nil && !r.Borrowed() {
 		if r.Buffer, err = allocBuffer(env, memory, link.RingBytes(l), shared); err != nil {
 			releaseSideData()
 		}
@@ -119,9 +120,14 @@ func (r *receiveRing) release() {
 }
 
 // openRing replaces the ring, reopens the later stages, and starts to claim slots. The caller ensures that no frame
-// is arriving.
-func (s *subscription) openRing(offer *control.Offer, shared bool) error {
+// is arriving. It takes over mapped, which is the producer's own ring or none.
+func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bool) error {
 	c, old := s.consumer, s.ring
+	defer func() {
+		if mapped.Borrowed() {
+			_ = mapped.Buffer.Free() // nothing has used it
+		}
+	}()
 	first := &format{Format: offer.Format, number: offer.FormatNumber}
 	if old != nil && old.number == offer.Ring {
 		first = s.format
@@ -136,21 +142,27 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	if compressed(&first.Format) {
 		memory = gpu.Host
 	}
-	layout, err := s.ringLayout(offer, memory)
-	if err != nil {
+	own, err := mapped, error(nil)
+	if mapped.Borrowed() {
+		own.Layout.Slots = s.tokens(offer, mapped.SourceSlots)
+	} else if own.Layout, err = s.ringLayout(offer, memory); err != nil {
 		return err
 	}
+	layout := own.Layout
+	own.Sparse = compressed(&first.Format)
 	r := &receiveRing{
-		Ring: link.Ring{Layout: layout, Sparse: compressed(&first.Format)}, sub: s, number: offer.Ring, format: first,
+		Ring: own, sub: s, number: offer.Ring, format: first,
 		memory: memory, newestOnly: s.policy == flow.Latest && !first.KeyFrames,
 		slots: make([]ringSlot, layout.Slots), flushDue: make(chan struct{}, 1),
 	}
-	ring, err := r.allocate(offer.SideDataBytes, shared)
+	lendable := !r.Sparse && !first.KeyFrames && c.env.PrecedesLender()
+	ring, err := r.allocate(offer.SideDataBytes, local || lendable)
 	if err != nil {
 		return err
 	}
+	mapped = link.Ring{}
 	output := pipeline.OutputConfig{Format: first.Format, Ring: ring, SideDataSize: offer.SideDataBytes, Live: offer.Live, OnTake: r.taken}
-	output.Freshness, output.Device = s.freshness(offer), c.memory.Device()
+	output.Freshness, output.Device, output.Replaceable = s.freshness(offer), c.memory.Device(), lendable
 	if r.output, err = c.env.NewOutput(output); err != nil {
 		return err
 	}
@@ -162,6 +174,9 @@ func (s *subscription) openRing(offer *control.Offer, shared bool) error {
 	}
 	s.ring, s.format, r.freed = r, first, s.flow.Received()
 	s.flow.NewRing(layout.Slots, offer.Slots)
+	if r.Borrowed() {
+		s.flow.Borrow()
+	}
 	s.flow.Summary.Released = s.flow.Received() // the stages have reopened, so they have handled the old ring's frames
 	r.claiming = true
 	r.offerSlots(c.now(), nil)
@@ -207,9 +222,10 @@ func (r *receiveRing) close() {
 	}
 }
 
-// wanted reports whether another slot could be filled without passing the limit on frames.
+// wanted reports whether another slot could be filled without passing the limit on frames. A token always goes
+// back, as it keeps one of the producer's slots.
 func (r *receiveRing) wanted() bool {
-	return r.sub.limit == 0 || r.sub.sent+uint64(r.claimed) < r.sub.limit
+	return r.sub.limit == 0 || r.Borrowed() || r.sub.sent+uint64(r.claimed) < r.sub.limit
 }
 
 // reportsLoad reports whether a frame counts as released only when it has also been through every stage. The producer
@@ -242,21 +258,26 @@ func (r *receiveRing) reportLoadLoop(ctx context.Context) {
 
 // arrived takes a frame that the protocol has accepted, and reports whether to send it now. The caller holds both locks.
 func (r *receiveRing) arrived(now time.Duration, a arrival) bool {
-	s := r.sub
 	if !r.newestOnly {
 		r.countSent(now, a.Slot)
 		return true
 	}
 	if old := r.waiting.Transfer; old != nil {
-		r.slots[old.Slot].times.supersede(s.consumer.env.Recorder(), &old.Descriptor, tracing.Now())
-		s.superseded++
-		s.flow.Summary.Superseded++
-		s.flow.Summary.Released++
-		s.flow.Free(now, old.Slot)
+		r.supersede(now, old)
 	}
 	r.held, r.waiting = *a.Transfer, arrival{&r.held, a.format, a.lostBefore}
 	signal(r.flushDue)
 	return false
+}
+
+// supersede drops the frame that was waiting. The caller holds both locks.
+func (r *receiveRing) supersede(now time.Duration, old *link.Transfer) {
+	s := r.sub
+	r.slots[old.Slot].times.supersede(s.consumer.env.Recorder(), &old.Descriptor, tracing.Now())
+	s.superseded++
+	s.flow.Summary.Superseded++
+	s.flow.Summary.Released++
+	s.flow.Free(now, old.Slot)
 }
 
 // countSent counts a frame that is about to be sent into the pipeline. The caller holds the subscription's lock.
@@ -289,6 +310,9 @@ func (r *receiveRing) send(a arrival) error {
 		}
 		r.format = a.format
 	}
+	if r.Borrowed() {
+		draft.Place(int(d.SourceSlot))
+	}
 	draft.SetID(pipeline.ID{Stream: s.consumer.stream.Name, Epoch: d.Epoch, Sequence: d.Sequence})
 	draft.SetCaptured(time.Unix(0, d.Captured))
 	s.consumer.noteContinuity(d)
@@ -314,7 +338,7 @@ func (r *receiveRing) taken(f pipeline.Frame) {
 	c := r.sub.consumer
 	at := c.taken.clock.now()
 	now := at.Sub(c.origin)
-	c.taken.add(&r.slots[f.Data().Offset()/r.Layout.Stride].times, at, now)
+	c.taken.add(&r.slots[f.Slot()].times, at, now)
 	r.claimIfOverdue(now)
 }
 
@@ -329,9 +353,17 @@ func (r *receiveRing) sendWaiting() error {
 	}
 	r.waiting = arrival{}
 	s.mu.Lock()
-	r.countSent(s.consumer.now(), a.Slot)
+	surplus := s.limit > 0 && s.sent >= s.limit // tokens go back whatever the limit
+	if surplus {
+		r.supersede(s.consumer.now(), a.Transfer)
+	} else {
+		r.countSent(s.consumer.now(), a.Slot)
+	}
 	s.wakeIfDue()
 	s.mu.Unlock()
+	if surplus {
+		return nil
+	}
 	return r.send(a)
 }
 

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/penstock-go/penstock/pipeline"
@@ -95,7 +96,10 @@ func (r *receiveRing) claimLoop(ctx context.Context) {
 		s.mu.Unlock()
 		d, err := r.output.Claim(ctx)
 		if err != nil {
-			if ctx.Err() == nil {
+			if errors.Is(err, pipeline.ErrRingRetired) {
+				r.retired.Store(true)
+				signal(s.changed)
+			} else if ctx.Err() == nil {
 				s.consumer.env.Go(func(context.Context) error { return err }) // the GPU has failed
 			}
 			return

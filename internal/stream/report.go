@@ -145,7 +145,7 @@ func pathOf(p link.Path) *status.Path {
 	text := control.Printable
 	return &status.Path{
 		Link: text(p.Link, 16), Producer: text(p.Producer, 16), Consumer: text(p.Consumer, 16),
-		ZeroCopy: p.ZeroCopy(), Encrypted: p.Encrypted, Why: text(p.Why, 4096),
+		ZeroCopy: p.ZeroCopy(), SharedRing: p.Shared, Encrypted: p.Encrypted, Why: text(p.Why, 4096),
 		ProducerNIC: text(p.ProducerNIC, 80), ConsumerNIC: text(p.ConsumerNIC, 80),
 	}
 }

@@ -33,7 +33,10 @@ type subscription struct {
 	connectedTo uint32 // the producer's ring; only for the session
 	violations  int    // the protocol errors since violatedAt frames had been received; only for the session
 	violatedAt  uint64
-	evicted     atomic.Bool // this process was paused for the grace period, so the producer must have evicted it
+	// Only for the session: why this ring is not the producer's own, why no later one can be, and how often mapping timed out.
+	unshared, cannotShare string
+	slowMaps              int
+	evicted               atomic.Bool // this process was paused for the grace period, so the producer must have evicted it
 
 	mu          sync.Mutex
 	flow        *flow.Consumer

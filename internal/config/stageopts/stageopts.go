@@ -45,6 +45,7 @@ func Subscribe(v config.Values) (list []stages.SubscribeOption) {
 	add(&list, v, config.Group, stages.Group)
 	add(&list, v, config.GPU, stages.OnGPU)
 	addSwitch(&list, v, config.Follow, stages.Follow)
+	addSwitch(&list, v, config.SharedRing, stages.SharedRing)
 	return list
 }
 

@@ -26,6 +26,7 @@ type Setup struct {
 	From, To           gpu.Memory
 	Producer, Consumer link.Options
 	SideDataSize       int
+	Lend               bool      // the consumer maps the producer's ring
 	Want               link.Path // Why is not compared
 }
 
@@ -45,6 +46,9 @@ type Pair struct {
 func NewPair(t testing.TB, s Setup, slots, slotSize int) *Pair {
 	t.Helper()
 	layout := testenv.Must(gpuring.NewLayout(slots, slotSize))
+	if s.Lend {
+		return newLendingPair(t, s, layout)
+	}
 	source := testenv.Must(s.From.Alloc(link.RingBytes(layout)))
 	t.Cleanup(func() { testenv.NoError(t, source.Free()) })
 	alloc := s.To.Alloc
@@ -96,6 +100,9 @@ func (p *Pair) Connect(t testing.TB, s Setup) error {
 	if err != nil {
 		abandon()
 		return err
+	}
+	if lender, ok := sender.(link.Lender); ok {
+		t.Cleanup(lender.Forget)
 	}
 	t.Cleanup(func() { sender.Close(); receiver.Close() })
 	if err := <-established; err != nil {

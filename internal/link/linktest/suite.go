@@ -25,9 +25,17 @@ func RunEverywhere(t *testing.T, s Setup, mode string) {
 		s.Want = link.Path{Link: s.Kind.Name, Producer: link.Mode(from, mode), Consumer: link.Mode(to, mode)}
 		t.Run(name, func(t *testing.T) { Run(t, s) })
 	}
+	lending := func(name string, t *testing.T, m gpu.Memory) {
+		if s.Lend = s.Kind.Map != nil; s.Lend {
+			between(name, t, m, m)
+		}
+		s.Lend = false
+	}
 	between("host-host", t, gpu.Host, gpu.Host)
+	lending("host-shared", t, gpu.Host)
 	cudatest.Both(t, func(t *testing.T, d *gpu.Device) {
 		between("gpu-gpu", t, d.Memory(), d.Memory())
+		lending("gpu-shared", t, d.Memory())
 		between("gpu-host", t, d.Memory(), gpu.Host)
 		between("pinned-gpu", t, d.Pinned(), d.Memory())
 	})
@@ -59,6 +67,10 @@ func Run(t *testing.T, s Setup) {
 		{"NoAllocation", testNoAllocation},
 	} {
 		t.Run(c.name, func(t *testing.T) { c.test(t, s) })
+	}
+	if s.Lend {
+		t.Run("ALenderKnowsWhenItsRingIsUnmapped", func(t *testing.T) { testUnmapped(t, s) })
+		t.Run("AFrameOutsideTheRingBreaksTheConnection", func(t *testing.T) { testOutsideTheRing(t, s) })
 	}
 }
 
@@ -95,8 +107,11 @@ func (p *Pair) Fill(t testing.TB, from, to int, sequence uint64, n int) link.Tra
 // CheckOnArrival fails the test if a frame is not whole at the moment that the link reports it.
 func (p *Pair) CheckOnArrival(t testing.TB) {
 	p.ConsumerSide.OnArrival(func(a link.Transfer) {
-		got := make([]byte, a.Descriptor.Length)
-		err := gpu.Copy(gpu.WrapBytes(got).Span(), p.Ring.Slot(a.Slot, len(got)))
+		got, slot := make([]byte, a.Descriptor.Length), a.Slot
+		if p.Ring.Borrowed() {
+			slot = int(a.Descriptor.SourceSlot)
+		}
+		err := gpu.Copy(gpu.WrapBytes(got).Span(), p.Ring.Slot(slot, len(got)))
 		if err != nil || !bytes.Equal(got, Payload(a.Descriptor.Sequence, len(got))) {
 			t.Errorf("frame %d was reported before its bytes were in slot %d (%v)", a.Descriptor.Sequence, a.Slot, err)
 		}
@@ -108,7 +123,7 @@ func (p *Pair) CheckOnArrival(t testing.TB) {
 
 func testPath(t *testing.T, s Setup) {
 	got := Connected(t, s, 2, 64).Path
-	if got.Link != s.Want.Link || got.Producer != s.Want.Producer || got.Consumer != s.Want.Consumer {
+	if got.Link != s.Want.Link || got.Producer != s.Want.Producer || got.Consumer != s.Want.Consumer || got.Shared != s.Lend {
 		t.Errorf("path = %v, want %v", got, s.Want)
 	}
 }
@@ -116,6 +131,10 @@ func testPath(t *testing.T, s Setup) {
 // testStream sends frames of all lengths in batches of all sizes, across sequence number 2^32, into
 // slots granted in random order or in runs, and checks that nothing else in the ring changes.
 func testStream(t *testing.T, s Setup, slots, slotSize, frames int) {
+	if s.Lend {
+		testLending(t, s, slots, slotSize, frames)
+		return
+	}
 	p, random := Connected(t, s, slots, slotSize), rand.New(rand.NewPCG(1, 2))
 	p.CheckOnArrival(t)
 	want := Payload(7, p.Ring.Layout.Bytes())
@@ -333,7 +352,9 @@ func testSenderClose(t *testing.T, s Setup) {
 	written := writeInBackground(p, burst(t, p))
 	p.ConsumerSide.Await(t, "the first frame", func(s Seen) bool { return s.Count > 0 })
 	testenv.NoError(t, p.Sender.Close())
-	cudatest.Write(t, p.Source.Buffer.Span(), make([]byte, p.Source.Buffer.Len()))
+	if !s.Lend { // lent frames stay as they are
+		cudatest.Write(t, p.Source.Buffer.Span(), make([]byte, p.Source.Buffer.Len()))
+	}
 	<-written
 	// With RDMA, a receiver learns that its peer has gone only by sending.
 	for start := time.Now(); len(p.ConsumerSide.Seen().Broken) == 0; time.Sleep(20 * time.Millisecond) {

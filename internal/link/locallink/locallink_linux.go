@@ -20,8 +20,6 @@ import (
 	"net"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
@@ -30,7 +28,7 @@ import (
 )
 
 // Kind is the local link. It is unfenced because the consumer cannot force the producer to unmap the ring.
-var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Unfenced: true, NoPlaintext: true}
+var Kind = link.Kind{Name: link.Local, Listen: listen, Dial: dial, Map: mapSource, Unfenced: true, NoPlaintext: true}
 
 const socketPrefix = "@penstock-"
 
@@ -43,10 +41,14 @@ type request struct {
 	Nonce     string `json:"nonce"`         // for the probe write
 	TokenHash string `json:"token_sha256"`
 	Sparse    bool   `json:"sparse,omitempty"` // as in link.Ring
+	Ring      string `json:"ring,omitempty"`   // empty if the consumer has its own: see lend_linux.go
 }
 
 type reply struct {
 	Memory string `json:"memory"`
+	// The layout of a ring that is lent.
+	Slots  int `json:"slots,omitempty"`
+	Stride int `json:"stride,omitempty"`
 }
 
 func checkZeroCopy(o link.Options, m gpu.Memory) error {
@@ -79,7 +81,11 @@ func (l *listener) Offer() any { return offer{l.socket} }
 
 func (l *listener) Accept(text json.RawMessage, layout gpuring.Layout) (link.Sender, any, error) {
 	var r request
-	if err := json.Unmarshal(text, &r); err != nil || r.Nonce == "" || len(r.Nonce) > link.ProbeSize {
+	err := json.Unmarshal(text, &r)
+	if err == nil && r.Ring != "" {
+		return l.acceptBorrower(r, layout)
+	}
+	if err != nil || r.Nonce == "" || len(r.Nonce) > link.ProbeSize {
 		return nil, nil, errors.New("bad local request: it needs a nonce")
 	}
 	if r.GPU == "" {
@@ -91,35 +97,37 @@ func (l *listener) Accept(text json.RawMessage, layout gpuring.Layout) (link.Sen
 	if err != nil {
 		return nil, nil, err
 	}
-	from := l.source.Buffer.Memory()
-	s := &sender{Conn: conn, from: from, request: r, ring: link.Ring{Layout: layout}, sideDataSize: l.source.SideDataSize}
+	return l.newSender(conn, r, layout), reply{Memory: link.Mode(l.source.Buffer.Memory(), link.IPC)}, nil
+}
+
+func (l *listener) newSender(conn *sock.Conn, r request, layout gpuring.Layout) *sender {
+	s := &sender{Conn: conn, from: l.source.Buffer.Memory(), request: r, ring: link.Ring{Layout: layout}, sideDataSize: l.source.SideDataSize}
 	s.mail.options, s.mail.buffer = l.options, 2
-	return s, reply{link.Mode(from, link.IPC)}, nil
+	return s
 }
 
 func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
-	var offered offer
-	memory := ring.Buffer.Memory()
-	if json.Unmarshal(text, &offered) != nil || !strings.HasPrefix(offered.Socket, socketPrefix) {
-		return nil, link.Path{}, errors.New("the producer's local offer has no socket")
-	}
-	if err := checkZeroCopy(o, memory); err != nil {
+	offered, err := decodeOffer(text)
+	if err != nil {
 		return nil, link.Path{}, err
 	}
-	if ring.Buffer.File() == nil {
+	memory, token := ring.Buffer.Memory(), sock.NewToken()
+	req := request{GPU: gpuOf(memory), Nonce: rand.Text(), TokenHash: token.Hash(), Sparse: ring.Sparse}
+	if ring.Borrowed() {
+		req.Ring = borrowRing
+	} else if err := checkZeroCopy(o, memory); err != nil {
+		return nil, link.Path{}, err
+	} else if ring.Buffer.File() == nil {
 		return nil, link.Path{}, fmt.Errorf("this %s memory cannot be shared with another process", memory)
-	}
-	token := sock.NewToken()
-	req := request{Nonce: rand.Text(), TokenHash: token.Hash(), Sparse: ring.Sparse}
-	if memory.OnDevice() {
-		req.GPU = memory.Device().Info().UUID
 	}
 	var r reply
 	if err := join(ctx, req, &r); err != nil {
 		return nil, link.Path{}, err
 	}
-	path := link.Path{Link: link.Local, Producer: r.Memory, Consumer: link.Mode(memory, link.IPC)}
+	path := link.Path{Link: link.Local, Producer: r.Memory, Consumer: link.Mode(memory, link.IPC), Shared: ring.Borrowed()}
 	switch {
+	case path.Shared:
+		path.Why = fmt.Sprintf("no copy: it reads the producer's ring in place, and may hold %d of its %d slots", ring.Layout.Slots, ring.SourceSlots)
 	case path.ZeroCopy():
 		path.Why = "one GPU-to-GPU copy on this host"
 	case r.Memory != link.Host && r.Memory != link.IPC:
@@ -129,9 +137,9 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	default:
 		path.Why = "one copy on this host, with a ring in host memory"
 	}
-	conn, err := sock.Dial(ctx, "unix", offered.Socket, sock.NoUpgrade, token, 2)
+	conn, err := connect(ctx, offered, token)
 	if err != nil {
-		return nil, link.Path{}, fmt.Errorf("%w: containers must share a network namespace to use the local link", err)
+		return nil, link.Path{}, err
 	}
 	receiver := &receiver{Conn: conn, ring: ring, spinner: newSpinner(conn, o), bell: newBell(conn), mailBuffer: 1}
 	if err := receiver.share(ctx, req.Nonce); err != nil {
@@ -141,7 +149,23 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	return receiver, path, nil
 }
 
-// share passes the ring and a new shared queue to the producer, and checks the producer's probe write.
+func decodeOffer(text json.RawMessage) (offered offer, err error) {
+	if json.Unmarshal(text, &offered) != nil || !strings.HasPrefix(offered.Socket, socketPrefix) {
+		return offered, errors.New("the producer's local offer has no socket")
+	}
+	return offered, nil
+}
+
+func connect(ctx context.Context, offered offer, token sock.Token) (*sock.Conn, error) {
+	conn, err := sock.Dial(ctx, "unix", offered.Socket, sock.NoUpgrade, token, 2)
+	if err != nil {
+		return nil, fmt.Errorf("%w: containers must share a network namespace to use the local link", err)
+	}
+	return conn, nil
+}
+
+// share passes the ring and a new shared queue to the producer, and checks the producer's probe write. For a borrowed ring,
+// it passes a lifeline instead, and nothing is written.
 func (r *receiver) share(ctx context.Context, nonce string) error {
 	ring := &r.ring
 	data, file, err := hostmem.MapShared(queueSize(ring.Layout, ring.SideData.Size()))
@@ -151,11 +175,17 @@ func (r *receiver) share(ctx context.Context, nonce string) error {
 	defer file.Close()
 	r.Defer(func() { _ = hostmem.Unmap(data) })
 	r.queue = newSharedQueue(data, ring.Layout)
-	rights := unix.UnixRights(int(ring.Buffer.File().Fd()), int(file.Fd()))
-	if _, _, err := r.Sockets[1].(*net.UnixConn).WriteMsgUnix([]byte{0}, rights, nil); err != nil {
+	first := ring.Buffer.File()
+	if ring.Borrowed() {
+		if first, err = newLifeline(ring.Buffer); err != nil {
+			return err
+		}
+		defer first.Close()
+	}
+	if err := sendFiles(r.Conn, first, file); err != nil {
 		return fmt.Errorf("%w: %w", link.ErrRejected, err)
 	}
-	if err := r.AwaitEstablished(ctx); err != nil {
+	if err := r.AwaitEstablished(ctx); err != nil || ring.Borrowed() {
 		return err
 	}
 	got := make([]byte, len(nonce))

@@ -2,13 +2,10 @@ package locallink
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"sync/atomic"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
@@ -49,27 +46,35 @@ func (s *sender) Establish(ctx context.Context) error {
 	return s.Conn.Establish(ctx, func() error { return s.prepare(ctx) })
 }
 
-// prepare maps the consumer's ring and shared queue, and makes the probe write.
-func (s *sender) prepare(ctx context.Context) error {
-	files, err := receiveFiles(ctx, s.Sockets[1].(*net.UnixConn))
-	for _, f := range files {
-		defer f.Close()
-	}
+// mapQueue maps the consumer's shared queue. It returns the other file that the consumer passes, which the caller must close.
+func (s *sender) mapQueue(ctx context.Context) (*os.File, error) {
+	files, err := receiveFiles(ctx, s.Conn, 2)
 	if err != nil {
-		return err
+		return nil, err
 	}
+	defer files[1].Close()
 	data, err := hostmem.Import(files[1], queueSize(s.ring.Layout, s.sideDataSize))
 	if err != nil {
-		return fmt.Errorf("map the consumer's shared queue: %w", err)
+		files[0].Close()
+		return nil, fmt.Errorf("map the consumer's shared queue: %w", err)
 	}
 	s.Defer(func() { _ = hostmem.Unmap(data) })
 	s.queue = newSharedQueue(data, s.ring.Layout)
+	return files[0], nil
+}
 
+// prepare maps the consumer's ring and shared queue, and makes the probe write.
+func (s *sender) prepare(ctx context.Context) error {
+	ring, err := s.mapQueue(ctx)
+	if err != nil {
+		return err
+	}
+	defer ring.Close()
 	memory, err := s.targetMemory()
 	if err != nil {
 		return err
 	}
-	if s.ring.Buffer, err = memory.Import(files[0], link.RingBytes(s.ring.Layout)); err != nil {
+	if s.ring.Buffer, err = memory.Import(ring, link.RingBytes(s.ring.Layout)); err != nil {
 		return err
 	}
 	s.Defer(func() { _ = s.ring.Buffer.Free() })
@@ -106,25 +111,6 @@ func (s *sender) targetMemory() (gpu.Memory, error) {
 		return gpu.Host, fmt.Errorf("open the consumer's GPU: %w", err)
 	}
 	return device.Memory(), nil
-}
-
-func receiveFiles(ctx context.Context, socket *net.UnixConn) (files []*os.File, err error) {
-	control, n := make([]byte, unix.CmsgSpace(2*4)), 0
-	err = sock.WithContext(ctx, socket, func() (err error) {
-		_, n, _, _, err = socket.ReadMsgUnix(make([]byte, 1), control)
-		return err
-	})
-	messages, _ := unix.ParseSocketControlMessage(control[:max(n, 0)]) // a parse error shows up below, as missing files
-	for i := range messages {
-		fds, _ := unix.ParseUnixRights(&messages[i])
-		for _, fd := range fds {
-			files = append(files, os.NewFile(uintptr(fd), "shared"))
-		}
-	}
-	if err == nil && len(files) != 2 {
-		err = errors.New("the consumer did not pass the file descriptors of its ring and its shared queue")
-	}
-	return files, err
 }
 
 func (s *sender) Start(events link.SenderEvents) {

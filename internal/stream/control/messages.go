@@ -141,6 +141,7 @@ type Join struct {
 	Slots      int             `json:"slots"`
 	SlotBytes  int             `json:"slot_bytes"`
 	Stride     int             `json:"stride"`
+	Borrows    bool            `json:"borrows,omitempty"` // it maps the producer's ring, and its slots are tokens
 	Link       string          `json:"link"`
 	Request    json.RawMessage `json:"request"`
 	// Trial says that the consumer has a connection that works, so a failure of this one is no news.
@@ -171,6 +172,7 @@ type Ready struct {
 	Credit   []byte      `json:"credit"`
 	Owner    ID          `json:"owner,omitempty"`
 	Replaces ID          `json:"replaces,omitempty"`
+	Limit    uint64      `json:"limit,omitempty"`
 
 	Path link.Path `json:"path"`
 	// FormatNumber identifies the format that the consumer already has.

@@ -138,12 +138,13 @@ type Group struct {
 
 // A Path says how a subscription's bytes travel. It is public as stages.Path, which documents the fields.
 type Path struct {
-	Link      string `json:"link"`
-	Producer  string `json:"producer"`
-	Consumer  string `json:"consumer"`
-	ZeroCopy  bool   `json:"zero_copy"`
-	Encrypted bool   `json:"encrypted"`
-	Why       string `json:"why"`
+	Link       string `json:"link"`
+	Producer   string `json:"producer"`
+	Consumer   string `json:"consumer"`
+	ZeroCopy   bool   `json:"zero_copy"`
+	SharedRing bool   `json:"shared_ring"`
+	Encrypted  bool   `json:"encrypted"`
+	Why        string `json:"why"`
 
 	ProducerNIC string `json:"producer_nic,omitempty"`
 	ConsumerNIC string `json:"consumer_nic,omitempty"`
@@ -162,6 +163,9 @@ func (p Path) String() string {
 	verdict := "not zero-copy"
 	if p.ZeroCopy {
 		verdict = "zero-copy"
+	}
+	if p.SharedRing {
+		verdict += ", shared ring"
 	}
 	if p.Encrypted {
 		verdict += ", encrypted"

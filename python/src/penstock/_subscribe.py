@@ -27,6 +27,8 @@ class Path:
     consumer: str
     """The same for the consumer's ring."""
     zero_copy: bool
+    shared_ring: bool
+    """Whether the frames are the producer's own slots, read in place."""
     encrypted: bool
     """Whether the frames are sent over TLS, which only the tcp link can do."""
     why: str
@@ -135,6 +137,7 @@ def subscribe(
     policy: Literal["lossless", "drop", "latest"] | None = None,
     group: str | None = None,
     follow: bool = False,
+    shared_ring: bool = False,
     frames: int | None = None,
     wait: int | None = None,
     process: str | None = None,
@@ -154,6 +157,8 @@ def subscribe(
         group: Share the frames with the other consumers that give this name. With a pattern, share whole streams.
         follow: Wait for the next producer, instead of ending with this one. With a pattern, also wait when no
             stream is left.
+        shared_ring: On the producer's host, read its own slots, with no copy. Each frame that is held keeps one of them,
+            and writing to a frame crashes the process or faults the GPU. `path.why` says why if it cannot share.
         frames: End after this many.
         wait: With a pattern, start when this many streams have joined.
         process: Stages for the frames to pass through, as in the consumer command's --process, such as
@@ -166,4 +171,5 @@ def subscribe(
     if fence not in ("gpu", "stream"):
         raise ValueError(f"fence={fence}: choose gpu or stream")
     own = {"gpu": gpu, "policy": policy, "group": group, "follow": follow, "frames": frames, "wait": wait}
-    return Subscription(stream, {**own, "process": process, **options}, any_stream=fence == "gpu")
+    own |= {"shared_ring": shared_ring, "process": process}
+    return Subscription(stream, {**own, **options}, any_stream=fence == "gpu")
