@@ -219,7 +219,7 @@ func TestAConsumerThatCannotShareGetsCopiesAndSaysWhy(t *testing.T) {
 		"wants its frames in host":          {source: from(verifiable(device, frames))},
 		"key frames":                        {source: from(chained)},
 		"has no room to replace its ring":   {source: from(verifiable(gpu.Host, frames)), budget: ringBytes * 3 / 2},
-		"such as a device's own buffers or": {source: from(ownRing(frames))},
+		"such as a device's own buffers or": {source: from(fixedRing(frames))},
 		"another process's ring": {source: func(s site, p *pipeline.Pipeline) *pipeline.Node {
 			s.publish("first", verifiable(gpu.Host, frames))
 			return p.From(stages.Subscribe(s.nc, "first", stages.SharedRing()))
@@ -240,8 +240,8 @@ func TestAConsumerThatCannotShareGetsCopiesAndSaysWhy(t *testing.T) {
 	}
 }
 
-// ownRing is a source whose memory could be mapped, but which cannot replace it.
-func ownRing(frames int) pipeline.Source {
+// fixedRing is a source whose memory could be mapped, but which cannot replace it.
+func fixedRing(frames int) pipeline.Source {
 	return pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
 		buffer := testenv.Must(gpu.Host.AllocShared(4096))
 		ring := testenv.Must(gpuring.Wrap(buffer, testenv.Must(gpuring.NewLayout(4, 8)), func() { _ = buffer.Free() }))
