@@ -97,7 +97,8 @@ func (k *soak) pause(longest time.Duration) { time.Sleep(time.Duration(k.rng.Int
 
 func (k *soak) newcomer() *sink {
 	kind := []string{"--group=workers", "--group=workers", "--policy=drop", "--policy=latest", "--policy=lossless"}[k.rng.IntN(5)]
-	return k.sink(kind, "--link="+[]string{k.link, "tcp"}[k.rng.IntN(2)], fmt.Sprint("--slots=", 1+k.rng.IntN(16)))
+	how := []string{"--link=" + k.link, "--link=tcp", "--shared-ring"}[k.rng.IntN(either(k.resizing, 2, 3))] // the recorder lacks that flag
+	return k.sink(kind, how, fmt.Sprint("--slots=", 1+k.rng.IntN(16)))
 }
 
 func (k *soak) faults() map[string]func() {
