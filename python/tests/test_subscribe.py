@@ -37,6 +37,18 @@ def test_a_real_clip_arrives_in_its_slots(stream, clip, link):
     assert producer.report()["frames"] == frames.report()["frames"] == count
 
 
+def test_a_real_clip_is_read_in_the_producers_own_slots(stream):
+    clip, (_, count, md5) = next(iter(CLIPS.items()))
+    producer = stream.producer(sample(f"video/{clip}"))
+    digest = hashlib.md5()
+    with penstock.subscribe(stream.name, shared_ring=True, require="zero-copy") as frames:
+        for frame in frames:
+            digest.update(np.from_dlpack(frame))
+    assert digest.hexdigest() == md5
+    assert frames.path.shared_ring
+    assert producer.report()["frames"] == count
+
+
 def test_complex_integers_gain_a_dimension(stream):
     recording = sample("iq/V16-beacon-NB-IoT-uplink.sigmf-meta")
     stream.producer(recording)
