@@ -179,7 +179,7 @@ func (d *diagnosis) checkPort(p *Port) {
 		giveAddress += "; a container needs --network host, or an interface of its own on the NIC (macvlan or SR-IOV)"
 	}
 	if len(info.GIDs) == 0 {
-		fail("gid", "port "+p.Name()+" has no GID, and RoCE needs one as its address", giveAddress)
+		fail("gid", "port "+p.Name()+" has no GID in this network namespace, and RoCE needs one as its address", giveAddress)
 	} else if g, err := info.GID(*cmp.Or(d.Choice.GIDIndex, &info.GIDs[0].Index)); err != nil {
 		fail("gid", strings.TrimPrefix(err.Error(), "rdma: "), fmt.Sprintf("leave out --gid-index, or give --gid-index %d", info.GIDs[0].Index))
 	} else {
@@ -190,6 +190,8 @@ func (d *diagnosis) checkPort(p *Port) {
 		switch {
 		case g.Why() != info.GIDs[0].Why():
 			d.add(id+"gid", Warn, text, "leave out --gid-index, to use "+info.GIDs[0].String())
+		case p.Foreign:
+			d.add(id+"gid", Warn, text+"; the address belongs to another network namespace, which NVIDIA's OFED does not allow", giveAddress)
 		case ethernet && g.Addr.IsLinkLocalUnicast():
 			d.add(id+"gid", Warn, text, giveAddress)
 		default:

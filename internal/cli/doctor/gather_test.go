@@ -108,3 +108,19 @@ func TestChildThatHangsIsLeftBehind(t *testing.T) {
 	err := Child(50*time.Millisecond, "/bin/sh", "-c", "exec sleep 600")(t.Context(), Question{}, func(Answer) { t.Error("an answer") })
 	wantWords(t, "the error", errorText(err), "no answer within 50ms")
 }
+
+func TestGIDsOfOtherNamespacesOnMock(t *testing.T) {
+	var nics []*verbstest.NIC
+	for _, name := range []string{"hidden", "host", "shared"} {
+		nic := verbstest.NewNIC(name, "192.0.2.1", "192.0.2.200")
+		for i := range nic.Ports[0].GIDs {
+			nic.Ports[0].GIDs[i].Foreign = i < 4 || name != "shared"
+		}
+		nic.OFED, nics = name != "host", append(nics, nic)
+	}
+	verbstest.Install(t, nics...)
+	r := Diagnose(Gather(t.Context(), tree(t, nil), Choice{}, Ask))
+	wantWords(t, "the report", strings.Join(strings.Fields(r.String()), " "),
+		"hidden:1 has no GID in this network namespace|belongs to another network namespace|GID 5, 192.0.2.200")
+	wantWords(t, "the reason", r.BestPath.Why, "shared:1")
+}

@@ -46,8 +46,8 @@ type Ranking struct {
 // Rank orders the ways for a NIC to reach a ring. info is nil for a ring in host memory. Of the options, it reads Device,
 // GIDIndex and RDMAMode. It does no I/O, and fails only if no port matches Device.
 //
-// Each of these rules breaks the ties of the one before: a real NIC before Soft-RoCE, a direct mode before staging, the higher
-// rate, the shorter PCI distance, an address that can be routed, and dmabuf before peermem.
+// Each of these rules breaks the ties of the one before: a real NIC before Soft-RoCE, a direct mode before staging, an address in
+// this network namespace, the higher rate, the shorter PCI distance, an address that can be routed, and dmabuf before peermem.
 func Rank(info *gpu.Info, ports []Port, o link.Options) (r Ranking, err error) {
 	var names []string
 	for _, p := range ports {
@@ -92,6 +92,7 @@ func Rank(info *gpu.Info, ports []Port, o link.Options) (r Ranking, err error) {
 func comparePorts(a, b Port) int {
 	return cmp.Or(
 		cmp.Compare(count(a.Emulated), count(b.Emulated)),
+		cmp.Compare(count(a.Foreign), count(b.Foreign)),
 		cmp.Compare(b.Rate, a.Rate),
 		cmp.Compare(a.Distance.Cost(), b.Distance.Cost()),
 		cmp.Compare(count(a.linkLocal()), count(b.linkLocal())),

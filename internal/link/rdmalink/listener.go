@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 
@@ -32,6 +33,10 @@ type listener struct {
 	unusable   string // why the other ports are not offered
 	portStates string // as they were ranked
 	expected   []*expectedJoin
+
+	// See reset.go.
+	retired   []*nic
+	retireErr error
 }
 
 // A nic is one of the producer's ports. No peer can write to its domain, so all consumers share its registrations.
@@ -39,6 +44,7 @@ type nic struct {
 	port          *rdma.Port
 	domain        *rdma.Domain
 	registrations map[string]*registration // by mode
+	unwatch       func() bool              // stops waiting for the NIC to fail
 }
 
 // A registration is the source ring registered in one mode, with a probe buffer in the same kind of memory.
@@ -64,7 +70,9 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	l.selector = selector
 	var failures gpudirect.Failures
 	for i, c := range selector.Choices {
+		l.mu.Lock() // onNICFailure may already run
 		_, _, err := l.register(c.Port.Name(), c.Mode, o.RequireZeroCopy)
+		l.mu.Unlock()
 		if err == nil {
 			reportFallbacks(o, failures)
 			l.failed = selector.Choices[:i]
@@ -110,6 +118,7 @@ func (l *listener) release(r *registration) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	r.users--
+	l.retireFailed()
 	for _, n := range l.nics {
 		for _, other := range n.registrations {
 			if other != r {
@@ -136,12 +145,13 @@ func (l *listener) closeIdle() (err error) {
 // register returns the source's registration on a port in one mode, and makes it if there is none.
 func (l *listener) register(port, mode string, zeroCopy bool) (n *nic, r *registration, err error) {
 	memory := ringMemory{l.source.Buffer, l.source.Slots}
+	l.retireFailed()
 	if n = l.nics[port]; n == nil {
 		n = &nic{registrations: map[string]*registration{}}
 		if n.port, n.domain, err = gpudirect.OpenDomain(port); err != nil {
 			return nil, nil, err
 		}
-		l.nics[port] = n
+		l.nics[port], n.unwatch = n, n.port.AfterFailure(l.onNICFailure)
 		if len(l.nics) == 1 {
 			memory.moveNear(n.port)
 		}
@@ -230,12 +240,11 @@ func (l *listener) StopListening() {}
 func (l *listener) Close() (err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, n := range l.nics {
-		err = errors.Join(err, n.port.Close())
-		for _, r := range n.registrations {
-			err = errors.Join(err, r.close())
-		}
+	err = l.retireErr
+	for _, n := range slices.AppendSeq(l.retired, maps.Values(l.nics)) {
+		err = errors.Join(err, n.close())
 	}
+	l.retired, l.retireErr = nil, nil
 	clear(l.nics)
 	for len(l.expected) > 0 {
 		l.stopExpecting(0)
