@@ -22,12 +22,19 @@ type ConnConfig struct {
 	// SendDepth limits the requests in flight. Each message and each [Write] is one request, except that a Write longer than
 	// the port's MaxMessage is several. The default is 128.
 	SendDepth int
-	// RecvDepth limits the receives that [Conn.Expect] may have outstanding. The default is 128.
+	// RecvDepth limits the receives that [Conn.Expect] and [Conn.ReceiveInto] may have outstanding. The default is 128.
 	RecvDepth int
-	// MaxCopy is the longest [Write.Data] or message that this end sends, up to 64 KiB.
+	// MaxCopy is the longest [Write.Data], or message for [Conn.Send], up to 64 KiB.
 	MaxCopy int
-	// MaxReceive is the longest message that this end can receive, up to 64 KiB. With 0 it receives only notifications.
+	// MaxReceive is the longest message for [Conn.Expect], up to 64 KiB. With 0, such receives take only notifications.
 	MaxReceive int
+	// DirectReceive allows [Conn.ReceiveInto]. It turns off mlx5's scatter to CQE, with which the CPU copies each message of up
+	// to 64 bytes into its buffer, and would crash on GPU memory.
+	DirectReceive bool
+	// Flush, unless nil, makes the NIC's writes visible to kernels that are already running or queued on a GPU. Set it to
+	// gpu.Device.FlushRemoteWrites. Wait calls it once before it returns any number of completions for data in a region. If it
+	// fails, so does the connection.
+	Flush func() error
 	// GID is this end's address, from the port's [PortInfo]. The default is the first of [PortInfo.GIDs].
 	GID GID
 	// TrafficClass is the IP header's traffic class, DSCP × 4 + ECN. It must select the network's lossless queue.
@@ -49,6 +56,7 @@ type ConnConfig struct {
 
 const (
 	maxCopyLimit = 64 << 10
+	maxRequest   = 1 << 30 // in bytes, whatever the port allows
 	// maxInline limits inline data. Beyond this size, larger queue entries cost more than the DMA that they save.
 	maxInline = 256
 	// retries is not 7, which means "retry forever" to Soft-RoCE, and to every NIC in the receiver-not-ready count.
@@ -115,8 +123,14 @@ type sendEntry struct {
 type recvQueue struct {
 	mu      sync.Mutex
 	batch   []verbs.RecvWR
-	posted  uint64
+	entries []recvEntry // as in sendQueue; nil without DirectReceive
+	posted  atomic.Uint64
 	retired atomic.Uint64
+}
+
+type recvEntry struct {
+	id     uint64
+	direct bool // into the caller's buffer, and not a cell
 }
 
 // NewConn creates one end of a connection. You can call [Conn.Expect] at once, and send after [Conn.Connect].
@@ -143,6 +157,9 @@ func (d *Domain) NewConn(config ConnConfig) (*Conn, error) {
 			c.local.LID, c.local.PKey = attr.LID, pkey
 		}
 		c.send.entries = make([]sendEntry, config.SendDepth)
+		if config.DirectReceive {
+			c.recv.entries = make([]recvEntry, config.RecvDepth)
+		}
 		c.wait.init(config, info.Emulated)
 		c.closeOnce = sync.OnceValue(c.close)
 		return c, nil
@@ -195,7 +212,9 @@ func (c *Conn) create(pkeyIndex int) (err error) {
 	// The limit on inline data cannot be queried, so halve the size until the NIC accepts it. Any error may mean that it is
 	// too large: Broadcom's provider sets no errno.
 	for c.send.inline = min(config.MaxCopy, maxInline); ; c.send.inline /= 2 {
-		c.qp, err = c.domain.pd.CreateQP(c.cq, verbs.QPCap{SendWR: config.SendDepth, RecvWR: config.RecvDepth, Inline: c.send.inline})
+		c.qp, err = c.domain.pd.CreateQP(c.cq, verbs.QPCap{
+			SendWR: config.SendDepth, RecvWR: config.RecvDepth, Inline: c.send.inline, NoScatterToCQE: config.DirectReceive,
+		})
 		if err == nil || c.send.inline == 0 {
 			break
 		}
@@ -254,7 +273,7 @@ func (c *Conn) ConnectContext(ctx context.Context, peer Endpoint) error {
 	}
 	switch {
 	case err == nil:
-		c.send.connected, c.send.maxMessage = true, int(min(c.local.MaxMessage, peer.MaxMessage, 1<<30))
+		c.send.connected, c.send.maxMessage = true, int(min(c.local.MaxMessage, peer.MaxMessage, maxRequest))
 		return nil
 	case errors.Is(err, syscall.ETIMEDOUT):
 		err = fmt.Errorf("%w: neither the peer nor a router answered ARP on %s; check that ping works between the two addresses",
@@ -357,7 +376,10 @@ func (c *Conn) close() error {
 
 	// Drain the completions, to find an unreported failure. The loop is bounded because the peer may keep filling the queue.
 	var discard [pollBatch]Completion
-	for left := c.config.SendDepth + c.config.RecvDepth; left > 0 && c.reap(discard[:]) > 0; left-- {
+	for left := c.config.SendDepth + c.config.RecvDepth; left > 0; left-- {
+		if n, _ := c.reap(discard[:]); n == 0 {
+			break
+		}
 	}
 	var unreported error
 	if err := c.failure.Load(); err != nil && !c.reported.Load() {

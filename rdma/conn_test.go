@@ -311,14 +311,16 @@ func TestClosingThePortUnderTraffic(t *testing.T) {
 
 func TestSteadyStateAllocatesNothing(t *testing.T) {
 	everywhere(t, func(t *testing.T, port *rdma.Port) {
-		from, to := pair(t, port, rdma.ConnConfig{MaxCopy: 64, MaxReceive: 64}, 4096)
+		from, to := pair(t, port, rdma.ConnConfig{MaxCopy: 64, MaxReceive: 64, DirectReceive: true, Flush: func() error { return nil }}, 4096)
 		ctx, remote, done := t.Context(), to.region.Remote(), make([]rdma.Completion, 1)
 		round := func() {
 			var header [64]byte
 			check(to.Expect(2))
 			check(from.Write(1, rdma.Write{Data: header[:], To: remote}, rdma.Write{From: from.region, Len: 4096, To: remote, Notify: true}))
 			check(from.Send(2, header[:]))
-			for range 2 {
+			check(to.ReceiveInto(3, rdma.Buffer{Region: to.region, Len: 4096}))
+			check(from.SendFrom(3, rdma.Buffer{Region: from.region, Len: 4096}, 0))
+			for range 3 {
 				testenv.Must(to.Wait(ctx, done))
 				testenv.Must(from.Wait(ctx, done))
 			}

@@ -52,8 +52,9 @@ type Use int
 
 // The uses of a region.
 const (
-	Source Use = iota // this side writes from it; peers have no access
-	Target            // like Source, and peers may also write to it
+	Source Use = iota // this side writes or sends from it; peers have no access
+	Target            // like Inbox, and peers may also write to it
+	Inbox             // like Source, and this side may also receive into it
 )
 
 // A Region is memory that is registered with the NIC. Create one with [Domain.Alloc] or [Domain.Register] for host memory, and
@@ -172,14 +173,11 @@ func (d *Domain) newMR(addr uintptr, size int, access verbs.Access, call registe
 }
 
 func (d *Domain) register(addr uintptr, size int, use Use, own []byte, call registerFunc) (*Region, error) {
-	if addr == 0 || size <= 0 || use != Source && use != Target {
+	if addr == 0 || size <= 0 || use < Source || use > Inbox {
 		return nil, fmt.Errorf("invalid address %#x, size %d or use %d", addr, size, use)
 	}
 	return d.regions.add(func() (*Region, error) {
-		var access verbs.Access
-		if use == Target {
-			access = verbs.LocalWrite | verbs.RemoteWrite
-		}
+		access := [...]verbs.Access{Source: 0, Inbox: verbs.LocalWrite, Target: verbs.LocalWrite | verbs.RemoteWrite}[use]
 		mr, err := d.newMR(addr, size, access, call)
 		if err != nil {
 			return nil, err

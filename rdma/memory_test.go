@@ -63,6 +63,13 @@ func registerDMABuf(domain *rdma.Domain, span gpu.Span, use rdma.Use) (*rdma.Reg
 	return domain.RegisterDMABuf(file, offset+span.Offset(), span.Addr(), span.Len(), use)
 }
 
+var gpuRegistrations = map[string]func(*rdma.Domain, gpu.Span, rdma.Use) (*rdma.Region, error){
+	"dmabuf": registerDMABuf,
+	"peermem": func(d *rdma.Domain, s gpu.Span, use rdma.Use) (*rdma.Region, error) {
+		return d.RegisterPeer(s.Addr(), s.Len(), use)
+	},
+}
+
 func TestDeviceMemory(t *testing.T) {
 	cudatest.Install(t)
 	testDeviceMemory(t)
@@ -80,12 +87,7 @@ func testDeviceMemory(t *testing.T) {
 	want := from.region.Bytes()
 	cudatest.Write(t, source, want)
 
-	for name, register := range map[string]func(*rdma.Domain, gpu.Span, rdma.Use) (*rdma.Region, error){
-		"dmabuf": registerDMABuf,
-		"peermem": func(d *rdma.Domain, s gpu.Span, use rdma.Use) (*rdma.Region, error) {
-			return d.RegisterPeer(s.Addr(), s.Len(), use)
-		},
-	} {
+	for name, register := range gpuRegistrations {
 		cudatest.Write(t, target, make([]byte, size))
 		a, err := register(from.domain, source, rdma.Source)
 		testenv.NoError(t, err)

@@ -90,40 +90,15 @@ func (c *Conn) check(w *Write) (int, error) {
 		}
 	case w.Data != nil:
 		return 0, errors.New("it has both a source region and data")
-	case w.From.domain != c.domain:
-		return 0, errors.New("its source is registered in another domain, not the connection's")
-	case w.From.closed.Load():
-		return 0, fmt.Errorf("its source: %w", ErrClosed)
-	case w.Offset < 0 || n < 0 || w.Offset > w.From.size-n:
-		return 0, fmt.Errorf("%d bytes at offset %d are outside its source of %d bytes", n, w.Offset, w.From.size)
+	default:
+		if err := (Buffer{w.From, w.Offset, n}).check(c.domain, "source"); err != nil {
+			return 0, err
+		}
 	}
 	if w.At < 0 || w.To.Size < 0 || w.At > w.To.Size-n {
 		return 0, fmt.Errorf("%d bytes at offset %d are outside its target of %d bytes", n, w.At, w.To.Size)
 	}
 	return n, nil
-}
-
-// Send posts a message of up to MaxCopy bytes, which it copies before it returns. The peer must have called [Conn.Expect], and
-// its MaxReceive must hold the message. When the peer's NIC has the message, Wait reports a completion of kind [Sent] with the
-// given id. Send never blocks: if the queue has no room, it returns [ErrFull].
-func (c *Conn) Send(id uint64, message []byte) error {
-	q := &c.send
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if err := c.canSend(); err != nil {
-		return err
-	}
-	if len(message) > c.config.MaxCopy {
-		return fmt.Errorf("rdma: a message of %d bytes is longer than MaxCopy, which is %d", len(message), c.config.MaxCopy)
-	}
-	if c.Room() == 0 {
-		return ErrFull
-	}
-	q.batch = q.batch[:0]
-	wr := verbs.SendWR{Opcode: verbs.OpSend}
-	c.copyIn(&wr, message)
-	q.batch = append(q.batch, wr)
-	return c.postBatch(sendEntry{id, Sent})
 }
 
 // Room returns how many more requests can be posted now.
@@ -173,40 +148,4 @@ func (c *Conn) postBatch(entry sendEntry) error {
 		return c.usable()
 	}
 	return nil
-}
-
-// Expect posts n receives. Each message from the peer uses one, as does each write with Notify. Call Expect before telling the
-// peer that it may send. It returns [ErrFull] if more than RecvDepth receives would be outstanding.
-func (c *Conn) Expect(n int) error {
-	q := &c.recv
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if err := c.usable(); err != nil || n == 0 {
-		return err
-	}
-	if n < 0 {
-		return fmt.Errorf("rdma: cannot post %d receives", n)
-	}
-	if n > c.config.RecvDepth-int(q.posted-q.retired.Load()) {
-		return ErrFull
-	}
-	q.batch = q.batch[:0]
-	for range n {
-		wr := verbs.RecvWR{ID: q.posted<<1 | receiveBit}
-		if c.config.MaxReceive > 0 {
-			wr.Addr = uint64(hostmem.Addr(c.cells)) + uint64(c.receiveCell(q.posted))
-			wr.Length, wr.LKey = uint32(c.config.MaxReceive), c.cellsKey
-		}
-		q.batch = append(q.batch, wr)
-		q.posted++
-	}
-	if err := c.qp.PostRecv(q.batch); err != nil {
-		c.fail(wrap("post to the receive queue", err))
-		return c.usable()
-	}
-	return nil
-}
-
-func (c *Conn) receiveCell(number uint64) (offset int) {
-	return c.config.SendDepth*c.config.MaxCopy + int(number%uint64(c.config.RecvDepth))*c.config.MaxReceive
 }

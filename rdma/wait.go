@@ -18,20 +18,21 @@ type Kind uint8
 // The kinds of completion.
 const (
 	Written  Kind = iota + 1 // a batch from [Conn.Write] is in the peer's memory, and its sources may be reused
-	Sent                     // a message from [Conn.Send] has reached the peer
+	Sent                     // a message from [Conn.Send] or [Conn.SendFrom] has reached the peer
 	Notified                 // the peer's write with Notify, and all its earlier writes, are in local memory
 	Received                 // a message from the peer has arrived
 )
 
 // A Completion reports a request that succeeded. [Conn.Wait] reports a failed request as its error.
 //
-// After [Notified], some GPUs need a flush before their kernels see the bytes. gpu.Device.FlushRemoteWrites does that if
-// needed.
+// GPU work that is enqueued after a completion sees its bytes. On some GPUs, work that was enqueued earlier sees them only after
+// a flush: see [ConnConfig.Flush].
 type Completion struct {
 	Kind Kind
-	Imm  uint32 // Notified: the peer's immediate
-	ID   uint64 // Written, Sent: the id that was posted
-	// Data is a copy of the message, if Kind is Received. Wait reuses the slice's capacity, so a loop need not allocate.
+	Imm  uint32 // Notified, Received: the peer's immediate, or 0 for a message from [Conn.Send]
+	ID   uint64 // the id that was posted, or 0 for a receive from [Conn.Expect]
+	Len  int    // Received: the message's length
+	// Data is a copy of a message that a receive from [Conn.Expect] took. Wait reuses the slice's capacity, so a loop need not allocate.
 	Data []byte
 }
 
@@ -97,7 +98,15 @@ func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
 		if c.closed.Load() {
 			return 0, ErrClosed
 		}
-		if n := c.reap(into); n > 0 {
+		if n, inRegion := c.reap(into); n > 0 {
+			if inRegion && c.config.Flush != nil {
+				if err := c.config.Flush(); err != nil {
+					err = wrap("flush the received data", err)
+					c.fail(err)
+					c.reported.Store(true)
+					return 0, err
+				}
+			}
 			return n, nil
 		}
 		if err := c.usable(); err != nil {
@@ -139,8 +148,9 @@ func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
 	}
 }
 
-// reap polls once. It stores the successes in into, and records any failure. The caller must hold wait.mu.
-func (c *Conn) reap(into []Completion) (count int) {
+// reap polls once. It stores the successes in into, and records any failure. inRegion says that one of them is for data that
+// has arrived in a region. The caller must hold wait.mu.
+func (c *Conn) reap(into []Completion) (count int, inRegion bool) {
 	wcs := c.wait.wcs[:min(len(into), len(c.wait.wcs))]
 	n, err := c.cq.Poll(wcs)
 	if err != nil {
@@ -154,25 +164,36 @@ func (c *Conn) reap(into []Completion) (count int) {
 			continue
 		}
 		*out = Completion{Data: out.Data[:0]}
-		switch {
-		case !receive:
+		if receive {
+			inRegion = c.received(wc, number, out) || inRegion
+		} else {
 			c.send.posted.Load() // orders the read of entries after the poster's write
 			entry := c.send.entries[number%uint64(len(c.send.entries))]
 			out.Kind, out.ID = entry.kind, entry.id
 			c.send.retired.Store(number + 1)
-		case wc.Opcode == verbs.WCRecvWImm:
-			out.Kind, out.Imm = Notified, wc.Imm
-			c.recv.retired.Store(number + 1)
-		default:
-			out.Kind = Received
-			if size := min(int(wc.ByteLen), c.config.MaxReceive); size > 0 {
-				out.Data = append(out.Data, c.cells[c.receiveCell(number):][:size]...)
-			}
-			c.recv.retired.Store(number + 1)
 		}
 		count++
 	}
-	return count
+	return count, inRegion
+}
+
+// received fills in the completion of a receive, and reports whether it is for data in a region.
+func (c *Conn) received(wc *verbs.WC, number uint64, out *Completion) (inRegion bool) {
+	q := &c.recv
+	var entry recvEntry
+	if q.entries != nil {
+		q.posted.Load() // as in reap
+		entry = q.entries[number%uint64(len(q.entries))]
+	}
+	out.Kind, out.ID, out.Imm = Notified, entry.id, wc.Imm
+	if wc.Opcode != verbs.WCRecvWImm {
+		out.Kind, out.Len = Received, int(wc.ByteLen)
+		if size := min(out.Len, c.config.MaxReceive); size > 0 && !entry.direct {
+			out.Data = append(out.Data, c.cells[c.receiveCell(number):][:size]...)
+		}
+	}
+	q.retired.Store(number + 1)
+	return entry.direct || out.Kind == Notified
 }
 
 func (c *Conn) failed(wc *verbs.WC, receive bool) error {

@@ -1,6 +1,6 @@
 // The part of the libibverbs ABI that the driver uses, so that building needs no vendor header.
 // A struct that only the library allocates is declared up to its last field in use.
-// TestABI compares every named field and constant with <infiniband/verbs.h>.
+// TestABI compares every named field and constant with <infiniband/verbs.h> and <infiniband/mlx5dv.h>.
 #ifndef PENSTOCK_VERBS_ABI_H
 #define PENSTOCK_VERBS_ABI_H
 
@@ -27,6 +27,10 @@ enum {
 	PV_QP_SQ_PSN = 1 << 16,
 	PV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
 	PV_QP_DEST_QPN = 1 << 20,
+	PV_QP_INIT_ATTR_PD = 1,
+	PV_MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS = 1,
+	PV_MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE = 1 << 3,
+	PV_WC_WITH_IMM = 1 << 1,
 	PV_MTU_256 = 1,
 	PV_MTU_4096 = 5,
 	PV_EVENT_CQ_ERR = 0,
@@ -94,7 +98,9 @@ struct pv_wc {
 	uint32_t vendor_err;
 	uint32_t byte_len;
 	uint32_t imm_data;
-	uint32_t _rest[5];
+	uint32_t _qps[2];
+	uint32_t wc_flags;
+	uint32_t _rest[2];
 };
 
 struct pv_sge {
@@ -125,7 +131,6 @@ struct pv_recv_wr {
 
 struct pv_cq;
 struct pv_qp;
-struct pv_pd;
 
 // The data path is not exported: the vendor header inlines calls through this table.
 struct pv_context { // prefix
@@ -144,6 +149,10 @@ struct pv_context { // prefix
 struct pv_comp_channel { // prefix
 	struct pv_context *context;
 	int fd;
+};
+
+struct pv_pd { // prefix
+	struct pv_context *context;
 };
 
 struct pv_cq { // prefix
@@ -177,6 +186,21 @@ struct pv_qp_init_attr {
 	uint32_t max_inline_data; // cap.max_inline_data
 	int qp_type;
 	int sq_sig_all;
+};
+
+// In these two, a mask says which fields to read, so it does not matter that newer libraries add more.
+struct pv_qp_init_attr_ex { // prefix
+	void *_queues[4];
+	uint32_t _cap_and_type[7];
+	uint32_t comp_mask;
+	struct pv_pd *pd;
+	uint64_t _rest[8];
+};
+
+struct pv_mlx5dv_qp_init_attr { // prefix
+	uint64_t comp_mask;
+	uint32_t create_flags;
+	uint64_t _rest[3];
 };
 
 struct pv_ah_attr {

@@ -20,7 +20,7 @@ func TestABI(t *testing.T) {
 	cc := testenv.Tool(t, "cc")
 	compile := func(source string) error {
 		cmd := exec.Command(cc, "-fsyntax-only", "-I.", "-xc", "-")
-		cmd.Stdin = strings.NewReader("#include <infiniband/verbs.h>\n" + source)
+		cmd.Stdin = strings.NewReader("#include <infiniband/mlx5dv.h>\n" + strings.NewReplacer("ibv_mlx5dv", "mlx5dv", "IBV_MLX5DV", "MLX5DV").Replace(source))
 		if out, err := cmd.CombinedOutput(); err != nil {
 			return fmt.Errorf("%w\n%s", err, out)
 		}
@@ -91,7 +91,7 @@ func TestABI(t *testing.T) {
 		"GID_TYPE_IB": GIDInfiniBand, "GID_TYPE_ROCE_V1": GIDRoCEv1, "GID_TYPE_ROCE_V2": GIDRoCEv2,
 		"ACCESS_LOCAL_WRITE": LocalWrite, "ACCESS_REMOTE_WRITE": RemoteWrite, "ACCESS_RELAXED_ORDERING": RelaxedOrdering,
 		"QPS_RESET": StateReset, "QPS_INIT": StateInit, "QPS_RTR": StateRTR, "QPS_RTS": StateRTS, "QPS_ERR": StateError,
-		"WR_RDMA_WRITE": OpWrite, "WR_RDMA_WRITE_WITH_IMM": OpWriteImm, "WR_SEND": OpSend,
+		"WR_RDMA_WRITE": OpWrite, "WR_RDMA_WRITE_WITH_IMM": OpWriteImm, "WR_SEND": OpSend, "WR_SEND_WITH_IMM": OpSendImm,
 		"SEND_SIGNALED": Signaled, "SEND_INLINE": Inline,
 		"WC_SEND": WCSend, "WC_RDMA_WRITE": WCWrite, "WC_RECV": WCRecv, "WC_RECV_RDMA_WITH_IMM": WCRecvWImm,
 		"WC_SUCCESS": Success, "WC_LOC_LEN_ERR": LocalLength, "WC_LOC_PROT_ERR": LocalProtection,

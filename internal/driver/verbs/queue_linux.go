@@ -115,9 +115,9 @@ func (d *domain) CreateQP(cq CQ, caps QPCap) (QP, error) {
 		max_inline_data: C.uint32_t(caps.Inline),
 		qp_type:         C.PV_QPT_RC,
 	}
-	qp, errno := C.pv_create_qp(d.pd, &attr)
-	if qp == nil {
-		return nil, errnoOf(errno)
+	qp, err := d.createQP(&attr, caps.NoScatterToCQE)
+	if err != nil {
+		return nil, err
 	}
 	return &queuePair{qp: qp}, nil
 }

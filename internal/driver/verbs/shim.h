@@ -64,6 +64,8 @@ int pv_req_notify_cq(struct pv_cq *cq);
 int pv_poll_cq(struct pv_cq *cq, int n, struct pv_wc *wc);
 
 struct pv_qp *pv_create_qp(struct pv_pd *pd, struct pv_qp_init_attr *attr);
+// Creates a queue pair without scatter to CQE. create is the address of mlx5dv_create_qp.
+struct pv_qp *pv_create_mlx5_qp(uintptr_t create, struct pv_pd *pd, struct pv_qp_init_attr *attr);
 int pv_modify_qp(struct pv_qp *qp, struct pv_qp_attr *attr, int mask);
 int pv_destroy_qp(struct pv_qp *qp);
 int pv_post_send(struct pv_qp *qp, struct pv_send_scratch *scratch, const struct pv_send *requests, int n);

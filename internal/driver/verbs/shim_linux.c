@@ -4,6 +4,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <string.h>
 
 // Name, symbol version, whether it must exist, result, parameters. The version matters: an older
 // ABI is exported under the same names.
@@ -128,11 +129,23 @@ int pv_req_notify_cq(struct pv_cq *cq) { return as_errno(cq->context->req_notify
 
 int pv_poll_cq(struct pv_cq *cq, int n, struct pv_wc *wc) {
 	n = cq->context->poll_cq(cq, n, wc);
-	for (int i = 0; i < n; i++) wc[i].imm_data = ntohl(wc[i].imm_data);
+	for (int i = 0; i < n; i++) wc[i].imm_data = wc[i].wc_flags & PV_WC_WITH_IMM ? ntohl(wc[i].imm_data) : 0;
 	return n;
 }
 
 struct pv_qp *pv_create_qp(struct pv_pd *pd, struct pv_qp_init_attr *attr) { return lib.ibv_create_qp(pd, attr); }
+
+struct pv_qp *pv_create_mlx5_qp(uintptr_t create, struct pv_pd *pd, struct pv_qp_init_attr *attr) {
+	struct pv_qp_init_attr_ex extended = {.comp_mask = PV_QP_INIT_ATTR_PD, .pd = pd};
+	memcpy(&extended, attr, offsetof(struct pv_qp_init_attr_ex, comp_mask)); // it starts with the same fields
+	struct pv_mlx5dv_qp_init_attr mlx5 = {
+		.comp_mask = PV_MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+		.create_flags = PV_MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
+	};
+	typedef struct pv_qp *create_qp(struct pv_context *, struct pv_qp_init_attr_ex *, struct pv_mlx5dv_qp_init_attr *);
+	return ((create_qp *)create)(pd->context, &extended, &mlx5);
+}
+
 int pv_modify_qp(struct pv_qp *qp, struct pv_qp_attr *attr, int mask) { return as_errno(lib.ibv_modify_qp(qp, attr, mask)); }
 int pv_destroy_qp(struct pv_qp *qp) { return as_errno(lib.ibv_destroy_qp(qp)); }
 

@@ -70,6 +70,8 @@ const (
 // QPCap sizes a queue pair. Each request has at most one scatter entry.
 type QPCap struct {
 	SendWR, RecvWR, Inline int
+	// NoScatterToCQE makes an mlx5 write every message into its buffer itself. Other NICs ignore it.
+	NoScatterToCQE bool
 }
 
 // QPState is enum ibv_qp_state.
@@ -120,6 +122,7 @@ const (
 	OpWrite    Opcode = 0
 	OpWriteImm Opcode = 1
 	OpSend     Opcode = 2
+	OpSendImm  Opcode = 3
 )
 
 // SendFlags is enum ibv_send_flags.
@@ -159,7 +162,7 @@ type WC struct {
 	Opcode    WCOpcode
 	VendorErr uint32
 	ByteLen   uint32
-	Imm       uint32 // in host byte order
+	Imm       uint32 // in host byte order; 0 if there is none
 	_         [5]uint32
 }
 

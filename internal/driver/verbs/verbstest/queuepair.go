@@ -38,6 +38,11 @@ type sendEntry struct {
 	inline []byte
 }
 
+func isSend(op verbs.Opcode) bool { return op == verbs.OpSend || op == verbs.OpSendImm }
+
+// scatterToCQE is the longest message that an mlx5 puts in the completion, for the library to copy to the receive's address.
+const scatterToCQE = 64
+
 func (pd *domain) CreateQP(queue verbs.CQ, caps verbs.QPCap) (verbs.QP, error) {
 	f, cq, nic := pd.f, queue.(*completionQueue), pd.device.nic
 	f.mu.Lock()
@@ -217,7 +222,7 @@ func (qp *queuePair) finish(status verbs.Status) {
 		wc.Opcode = verbs.WCRecvWImm
 	case wr.Flags&verbs.Signaled == 0:
 		return
-	case wr.Opcode == verbs.OpSend:
+	case isSend(wr.Opcode):
 		wc.Opcode = verbs.WCSend
 	}
 	qp.cq.add(completion{WC: wc, qp: qp, retires: qp.done})
@@ -236,7 +241,7 @@ func (qp *queuePair) run() {
 	var since time.Time // of the oldest request's first failed try
 	for {
 		f.mu.Lock()
-		for !qp.closed && (qp.done == qp.posted || f.HoldWrites && qp.sends[qp.done%uint64(len(qp.sends))].Opcode != verbs.OpSend) {
+		for !qp.closed && (qp.done == qp.posted || f.HoldWrites && !isSend(qp.sends[qp.done%uint64(len(qp.sends))].Opcode)) {
 			qp.work.Wait()
 		}
 		if qp.closed {
@@ -282,7 +287,7 @@ func (qp *queuePair) execute(wr *sendEntry) verbs.Status {
 	case peer == nil || !qp.reaches(peer) || !peer.reaches(qp) || peer.attr.RecvPSN != qp.attr.SendPSN:
 		return verbs.RetryExceeded
 	case peer.attr.MTU != qp.attr.MTU && int(wr.Length) > min(peer.attr.MTU, qp.attr.MTU),
-		wr.Opcode != verbs.OpSend && peer.attr.Access&verbs.RemoteWrite == 0:
+		!isSend(wr.Opcode) && peer.attr.Access&verbs.RemoteWrite == 0:
 		return peer.reject(verbs.EventQPRequest, verbs.RemoteInvalidRequest)
 	case wr.Opcode != verbs.OpWrite && peer.receives.Len() == 0:
 		return verbs.RNRRetryExceeded
@@ -314,8 +319,10 @@ func (qp *queuePair) respond(wr *verbs.SendWR, from dmaRange) verbs.Status {
 	var to dmaRange
 	var ok bool
 	wc := verbs.WC{Opcode: verbs.WCRecvWImm, ByteLen: wr.Length, Imm: wr.Imm}
-	if wr.Opcode == verbs.OpSend {
-		wc.Opcode, wc.Imm = verbs.WCRecv, 0
+	if isSend(wr.Opcode) {
+		if wc.Opcode = verbs.WCRecv; wr.Opcode == verbs.OpSend {
+			wc.Imm = 0
+		}
 		buffer := qp.receives.At(0)
 		if wr.Length > buffer.Length {
 			qp.receive(verbs.WC{Status: verbs.LocalLength})
@@ -328,6 +335,10 @@ func (qp *queuePair) respond(wr *verbs.SendWR, from dmaRange) verbs.Status {
 				qp.fail()
 				return verbs.RemoteOperation
 			}
+		}
+		if to.gpu && wr.Length <= scatterToCQE && !qp.caps.NoScatterToCQE {
+			_ = qp.f.misused(0, "a message of %d bytes was scattered to its completion, which makes the CPU write GPU memory", wr.Length)
+			to.fault = Silent
 		}
 	} else if wr.Length > 0 {
 		if to, ok = qp.pd.resolve(wr.RKey, true, wr.RemoteAddr, wr.Length, verbs.RemoteWrite); !ok {
