@@ -1,6 +1,6 @@
 // Package rdma moves bytes between registered memory on two hosts, over InfiniBand or RoCE, by one-sided writes or by send and
-// receive. The memory may be on a GPU. The package loads libibverbs at run time, so a program builds without vendor headers and starts on a machine
-// without a NIC. There, [Ports] and [Open] fail with [ErrUnavailable].
+// receive. The memory may be on a GPU. The package loads libibverbs at run time, so a program builds without vendor headers and
+// starts on a machine without a NIC. There, [Ports] and [Open] fail with [ErrUnavailable].
 //
 // # Writing
 //

@@ -54,6 +54,27 @@ func ExampleConn_Send() {
 	// Output: ping
 }
 
+// With a region at each end, only the NIC touches the message, so the regions may be on GPUs. examples/rdma-send shows that.
+func ExampleConn_ReceiveInto() {
+	defer useMockNIC()() // so that the example runs on any machine
+
+	port := must(rdma.Open(""))
+	defer port.Close()
+	domain := must(port.NewDomain())
+	source, inbox := must(domain.Alloc(4096, rdma.Source)), must(domain.Alloc(4096, rdma.Inbox))
+	sender, receiver := must(domain.NewConn(rdma.ConnConfig{})), must(domain.NewConn(rdma.ConnConfig{DirectReceive: true}))
+	check(sender.Connect(receiver.Endpoint()))
+	check(receiver.Connect(sender.Endpoint()))
+
+	check(receiver.ReceiveInto(1, rdma.Buffer{Region: inbox, Len: inbox.Len()})) // before the sender sends
+	const tag = 7
+	check(sender.SendFrom(1, rdma.Buffer{Region: source, Len: copy(source.Bytes(), "hello")}, tag))
+	done := make([]rdma.Completion, 1)
+	must(receiver.Wait(context.Background(), done))
+	fmt.Printf("%s, with tag %d\n", inbox.Bytes()[:done[0].Len], done[0].Imm)
+	// Output: hello, with tag 7
+}
+
 // This example lists the machine's ports, each with its best address, or with the reason why it cannot be used.
 func ExamplePorts() {
 	defer useMockNIC()() // so that the example runs on any machine

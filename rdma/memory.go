@@ -94,6 +94,8 @@ func (d *Domain) Alloc(size int, use Use) (*Region, error) {
 
 // Register registers host memory, which must stay mapped until the region is closed. For a Go slice, get the address from
 // gpu.WrapBytes, which moves the slice off the stack. The region then keeps the slice alive.
+//
+// Before Linux 5.12, a forked child lacks every page that the range touches, so in a program that forks, register whole pages.
 func (d *Domain) Register(addr uintptr, size int, use Use) (*Region, error) {
 	r, err := d.register(addr, size, use, nil, d.pd.RegMR)
 	if errors.Is(err, syscall.EFAULT) {
@@ -204,8 +206,8 @@ func (r *Region) Remote() Remote {
 	return Remote{Addr: r.addr, Size: r.size, Key: r.rkey}
 }
 
-// Close deregisters the memory, after which the NIC does not touch it. If a local or remote write still uses the region, its
-// connection fails.
+// Close deregisters the memory, after which the NIC does not touch it. If a write, a send or a receive still uses the region,
+// its connection fails.
 func (r *Region) Close() error { return r.closeOnce() }
 
 func (r *Region) close() error {

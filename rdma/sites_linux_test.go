@@ -18,9 +18,9 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-// infoIn describes a port as it looks from a network namespace, or from this one if namespace is "".
-func infoIn(port *rdma.Port, namespace string) rdma.PortInfo {
-	result := make(chan rdma.PortInfo)
+// in calls f in a network namespace, or in this one if namespace is "".
+func in[T any](namespace string, f func() (T, error)) T {
+	result := make(chan T)
 	go func() {
 		if namespace != "" {
 			runtime.LockOSThread() // and never unlocked, so that no other goroutine gets this thread
@@ -28,7 +28,7 @@ func infoIn(port *rdma.Port, namespace string) rdma.PortInfo {
 			defer file.Close()
 			check(unix.Setns(int(file.Fd()), unix.CLONE_NEWNET))
 		}
-		result <- must(port.Info())
+		result <- must(f())
 	}()
 	return <-result
 }
@@ -50,7 +50,7 @@ func TestMacvlanContainersOnSoftRoCE(t *testing.T) {
 
 	addresses := map[string]string{"": "198.18.0.1", "pod2": "198.18.0.2", "pod3": "198.18.0.3"}
 	for namespace, own := range addresses {
-		info := infoIn(port, namespace)
+		info := in(namespace, port.Info)
 		if info.Foreign || info.GIDs[0].Addr.String() != own {
 			t.Errorf("namespace %q has %+v, want %s first", namespace, info, own)
 		}
@@ -60,12 +60,18 @@ func TestMacvlanContainersOnSoftRoCE(t *testing.T) {
 			}
 		}
 	}
-	if info := infoIn(port, "bridged"); !info.Foreign || !hasAddress(info, "198.18.0.1") {
+	if info := in("bridged", port.Info); !info.Foreign || !hasAddress(info, "198.18.0.1") {
 		t.Errorf("a namespace with no interface on the NIC has %+v", info)
+	}
+	guest.AddNIC("other", "198.18.3.1/24") // whatever the order of the list, the container's NIC is now neither first nor last
+	chosen := in("pod2", func() (*rdma.Port, error) { return rdma.Open("") })
+	testenv.NoError(t, chosen.Close())
+	if chosen.Name() != "shared:1" {
+		t.Errorf("of three ports, a container chose %s, on which it has no address", chosen.Name())
 	}
 
 	guest.Run("ip addr flush dev shared") // which leaves the GID that comes from its MAC address
-	if info := infoIn(port, ""); info.Foreign || !info.GIDs[0].Addr.IsLinkLocalUnicast() {
+	if info := in("", port.Info); info.Foreign || !info.GIDs[0].Addr.IsLinkLocalUnicast() {
 		t.Errorf("without an address, the host has %+v", info)
 	}
 }

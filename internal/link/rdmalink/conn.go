@@ -61,12 +61,13 @@ func newConn(domain *rdma.Domain, gid rdma.GID, o link.Options, data rdma.ConnCo
 
 func (c *conn) endpoints() endpoints { return endpoints{c.control.Endpoint(), c.data.Endpoint()} }
 
-// connect connects both queue pairs and starts the goroutines. moveFrames runs from Start until the connection ends.
-func (c *conn) connect(peer endpoints, moveFrames func() error) error {
-	if err := c.control.Connect(peer.Control); err != nil {
+// connect connects both queue pairs and starts the goroutines. ctx limits only the wait for ARP. moveFrames runs from Start
+// until the connection ends.
+func (c *conn) connect(ctx context.Context, peer endpoints, moveFrames func() error) error {
+	if err := c.control.ConnectContext(ctx, peer.Control); err != nil {
 		return err
 	}
-	if err := c.data.Connect(peer.Data); err != nil {
+	if err := c.data.ConnectContext(ctx, peer.Data); err != nil {
 		return err
 	}
 	c.workers.Go(func() { c.fail(c.readControl()) })

@@ -60,7 +60,7 @@ func TestIdleProducerLetsGoOfARemovedNICOnMock(t *testing.T) {
 }
 
 // Soft-RoCE cannot finish a removal until every process has closed the NIC.
-func TestRemovedNICIsOpenedAgainOnVerbs(t *testing.T) {
+func TestRemovedNICIsOpenedAgainOnSoftRoCE(t *testing.T) {
 	guest := testenv.InGuest(t)
 	guest.AddNIC("plugged", "198.18.2.1/24")
 	r := &rig{Setup: linktest.Setup{
@@ -78,22 +78,4 @@ func TestRemovedNICIsOpenedAgainOnVerbs(t *testing.T) {
 	<-replugged
 	testenv.NoError(t, p.Connect(t, r.Setup))
 	round(t, p, 0)
-}
-
-// The first port has only the host's addresses, and the other has those of another container before this one's.
-func TestContainerUsesItsOwnAddressOnMock(t *testing.T) {
-	for name, ofed := range map[string]bool{"Linux": false, "OFED": true} {
-		t.Run(name, func(t *testing.T) {
-			host, shared := verbstest.NewNIC("host0", "192.0.2.3"), verbstest.NewNIC("shared0", "192.0.2.4", "192.0.2.200")
-			for i := range 4 {
-				host.Ports[0].GIDs[i].Foreign, shared.Ports[0].GIDs[i].Foreign = true, true
-			}
-			host.OFED, shared.OFED = ofed, ofed
-			verbstest.Install(t, host, shared)
-			r := &rig{Setup: linktest.Setup{Kind: Kind, Want: link.Path{Link: link.RDMA, Producer: link.Host, Consumer: link.Host}}}
-			r.Consumer.OnFallback = r.consumerLog.add
-			wantWords(t, r.stream(t, 2, 64).Path.Why, "shared0:1 to shared0:1, GID 5")
-			r.consumerLog.want(t)
-		})
-	}
 }

@@ -100,7 +100,7 @@ func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options) (err er
 		return err
 	}
 	s.batch = make([]rdma.Write, 0, batchWrites)
-	return s.connect(s.peer.endpoints, s.retire)
+	return s.connect(context.Background(), s.peer.endpoints, s.retire)
 }
 
 // Establish implements link.Sender. It writes the probe twice. The first write goes to the consumer's host memory, and so tests

@@ -2,6 +2,7 @@ package verbstest
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"syscall"
@@ -147,6 +148,25 @@ func TestMisuseIsRefusedAndRecorded(t *testing.T) {
 			err := misuse(r)
 			if got := r.TakeMisuse(); err == nil || len(got) != 1 || !strings.Contains(got[0], want) {
 				t.Errorf("error %v and misuse %q", err, got)
+			}
+		})
+	}
+}
+
+// The queue pairs here have scatter to CQE, which is an mlx5's default.
+func TestShortMessageIntoGPUMemoryIsMisuse(t *testing.T) {
+	for length, misuses := range map[uint32]int{1: 1, 64: 1, 65: 0} {
+		t.Run(fmt.Sprint(length), func(t *testing.T) {
+			r := newLoopback(t, 8)
+			cudatest.Install(t)
+			inbox := cudatest.Alloc(t, r.AttachGPU(t, GPUOptions{}).Memory(), 128)
+			mr := testenv.Must(r.pd.RegMR(inbox.Addr(), inbox.Len(), verbs.LocalWrite))
+			r.closeAtEnd(mr)
+			key, _ := mr.Keys()
+			testenv.NoError(t, r.b.PostRecv([]verbs.RecvWR{{Addr: uint64(inbox.Addr()), Length: 128, LKey: key}}))
+			status := r.status(verbs.SendWR{Opcode: verbs.OpSendImm, Addr: r.page, Length: length, LKey: r.lkey})
+			if got := r.TakeMisuse(); status != verbs.Success || len(got) != misuses {
+				t.Errorf("status %d and misuse %q", status, got)
 			}
 		})
 	}
