@@ -71,8 +71,8 @@ func RequireEncrypted() Option {
 // TLS 1.3 unless the peer's address is loopback.
 func Plaintext() Option { return option(func(s *settings) { s.Options.Plaintext = true }) }
 
-// Card names the RDMA NIC to use, as "NAME" or "NAME:PORT". The default is the one nearest to the GPU that can
-// reach the peer.
+// Card names the RDMA NIC to use, as "NAME" or "NAME:PORT". The default is the fastest, and then the nearest to the
+// GPU, that can reach the peer. A NIC that reaches the ring directly comes before any that would stage.
 func Card(name string) Option { return option(func(s *settings) { s.Options.Device = name }) }
 
 // GIDIndex selects an entry of the RDMA port's GID table, from 0 to 65535.
@@ -83,6 +83,27 @@ func GIDIndex(i int) Option {
 // TrafficClass sets the traffic class (DSCP × 4 + ECN, from 0 to 255) of what this end sends by RDMA.
 func TrafficClass(c int) Option {
 	return option(func(s *settings) { s.Options.TrafficClass = new(checked(s, config.TrafficClass, c)) })
+}
+
+// ServiceLevel sets the service level of what this end sends by RDMA. On InfiniBand it is from 0 to 15, and selects
+// the virtual lane. On Ethernet it is from 0 to 7, and some NICs take the packets' priority from it.
+func ServiceLevel(level int) Option {
+	return option(func(s *settings) { s.Options.ServiceLevel = checked(s, config.ServiceLevel, level) })
+}
+
+// PKey selects an InfiniBand partition by its key, such as 0x8001. Both ends must be in the same one. The default is
+// the first partition of which the port is a full member.
+func PKey(key int) Option {
+	return option(func(s *settings) { s.Options.PKey = checked(s, config.PKey, key) })
+}
+
+// RDMAMode names the only way in which a NIC may reach this end's ring, if that is in GPU memory: "dmabuf",
+// "peermem", "direct" for either of those, or "staged". If no NIC has that mode, the stage fails with [ErrNoPath].
+// The default, "auto", stages only where no direct mode works.
+func RDMAMode(mode string) Option {
+	return option(func(s *settings) {
+		s.Options.RDMAMode = strings.TrimPrefix(strings.ToLower(checked(s, config.RDMAMode, mode)), "auto")
+	})
 }
 
 // BusyPoll polls the rdma or local link without sleeping. That saves the wake-up time, and takes a whole core.

@@ -72,7 +72,7 @@ func doctorCommand() *cobra.Command {
 	f.StringVar(&d.from, "from", "", "diagnose the facts saved in `FILE` instead of this machine")
 	f.Memory(&d.memory, "`WHERE` rings would be: host or gpu[:N]; the default, auto, checks every GPU")
 	option(config.Device, "check only the RDMA NIC `NAME[:PORT]`")
-	f.Options(config.GIDIndex)
+	f.Options(config.GIDIndex, config.PKey, config.ServiceLevel, config.RDMAMode)
 	f.StringVar(&d.serve, "serve", "", "wait for other hosts to run a test with --peer `NAME`")
 	f.BoolVar(&d.once, "once", false, "with --serve, end after the first test")
 	f.StringVar(&d.peer, "peer", "", "test both directions with the host that runs --serve `NAME`")
@@ -123,7 +123,12 @@ func (d *doctorFlags) check() (c doctor.Choice, err error) {
 	if err = files.Stdout("standard output"); err == nil {
 		d.factsFile, err = files.Document("--save", d.save, factsKind)
 	}
-	c = doctor.Choice{Host: d.memory.Host, NeedGPU: d.memory.GPU, GPU: d.memory.Index, Device: config.Get[string](d.flags.Values, config.Device)}
+	v := d.flags.Values
+	c = doctor.Choice{
+		Host: d.memory.Host, NeedGPU: d.memory.GPU, GPU: d.memory.Index, Device: config.Get[string](v, config.Device),
+		RDMAMode: strings.TrimPrefix(config.Get[string](v, config.RDMAMode), "auto"),
+		PKey:     config.Get[int](v, config.PKey), ServiceLevel: config.Get[int](v, config.ServiceLevel),
+	}
 	if d.flags.Values.Has(config.GIDIndex) {
 		c.GIDIndex = new(config.Get[int](d.flags.Values, config.GIDIndex))
 	}

@@ -16,7 +16,7 @@ import (
 // The groups of options that the front ends offer, in the order of --help. The package comment, in config.go, lists
 // the steps to add an option.
 var (
-	PathOptions     = []*Option{Slots, Link, Require, Plaintext, Device, GIDIndex, TrafficClass, Connections, BusyPoll}
+	PathOptions     = []*Option{Slots, Link, Require, Plaintext, Device, GIDIndex, TrafficClass, ServiceLevel, PKey, RDMAMode, Connections, BusyPoll}
 	ProducerOptions = []*Option{Wait, Listen, Advertise, Grace}
 	ConsumerOptions = []*Option{Policy, Group, Follow, SharedRing}
 	NATSOptions     = []*Option{NATS, User, Password, Token, Creds, NKey, TLSCert, TLSKey, TLSCA, Context, TLSFirst}
@@ -33,11 +33,17 @@ var (
 	Plaintext = &Option{Name: "plaintext", Go: "stages.Plaintext", Switch: true,
 		Help: "turn off TLS on the tcp link; both ends must have this flag"}
 	Device = &Option{Name: "device", Go: "stages.Card",
-		Help: "use the RDMA NIC `NAME[:PORT]`; by default the one nearest to the GPU that can reach the peer"}
+		Help: "use the RDMA NIC `NAME[:PORT]`; by default the fastest, and then the nearest to the GPU, that can reach the peer"}
 	GIDIndex = &Option{Name: "gid-index", Go: "stages.GIDIndex", Parser: Between(0, 65535),
 		Help: "use entry `N` of the NIC's GID table; by default the best entry that matches the peer's"}
 	TrafficClass = &Option{Name: "traffic-class", Go: "stages.TrafficClass", Parser: Between(0, 255),
 		Help: "the RDMA traffic class, `N` = DSCP×4 + ECN"}
+	ServiceLevel = &Option{Name: "service-level", Go: "stages.ServiceLevel", Parser: Between(0, 15),
+		Help: "the RDMA service level `N`: up to 15 on InfiniBand, and up to 7 on Ethernet, where some NICs take the priority from it"}
+	PKey = &Option{Name: "pkey", Go: "stages.PKey", Parser: parsePKey, ZeroIsDefault: true,
+		Help: "use the InfiniBand partition with this `KEY`, such as 0x8001; by default the first of which the port is a full member"}
+	RDMAMode = &Option{Name: "rdma-mode", Go: "stages.RDMAMode", Choices: []string{"auto", link.Direct, link.DMABuf, link.PeerMem, link.Staged}, ZeroIsDefault: true,
+		Help: "let the NIC reach a GPU ring only in this `MODE`: dmabuf, peermem, direct (either of those) or staged; the default, auto, tries them in that order"}
 	Connections = &Option{Name: "connections", Go: "stages.Connections", Parser: Between(1, tcplink.MaxConnections), ZeroIsDefault: true,
 		Help: "spread the tcp link over `N` sockets; the default depends on the frame size and the number of cores"}
 	BusyPoll = &Option{Name: "busy-poll", Go: "stages.BusyPoll", Switch: true,

@@ -108,6 +108,15 @@ func parseSeconds(text string, least, most time.Duration) (time.Duration, error)
 	return 0, fmt.Errorf("give a number of seconds from %v to %v", low, high)
 }
 
+// parsePKey parses a partition key. Its top bit does not name a partition, and partition 0 is invalid.
+func parsePKey(s Syntax, text string) (any, error) {
+	key, err := Between(1, 0xffff)(s, text)
+	if err != nil || key == 0x8000 {
+		return nil, errors.New("give a partition key from 0x0001 to 0xffff, other than 0x8000")
+	}
+	return key, nil
+}
+
 var sizeUnits = map[string]float64{
 	"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40,
 	"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40, // as docker reads them

@@ -86,6 +86,8 @@ type Options struct {
 	Device       string // rdma: "NAME" or "NAME:PORT"; empty to choose
 	GIDIndex     *int   // rdma: nil to choose
 	TrafficClass *int   // rdma: nil for the default
+	ServiceLevel int    // rdma
+	PKey         int    // rdma: the InfiniBand partition; 0 to choose
 	RDMAMode     string // rdma: Direct, or the only mode that a ring in GPU memory may use; empty to choose
 
 	Listen, Advertise string // tcp: HOST:PORT to bind, and HOST[:PORT] to tell consumers if that differs

@@ -10,6 +10,7 @@ import (
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/internal/link/rdmalink"
 )
 
 // CheckDirect implements stages.CheckDirect.
@@ -27,7 +28,7 @@ func CheckDirect(ctx context.Context, device *gpu.Device, nic string) (port, mod
 		return "", "", fmt.Errorf("%w: %w", ErrNoPath, err)
 	}
 	for _, c := range selector.Choices {
-		err := selector.Try(c.Port.Name(), c.Mode, true, func() error { return gpudirect.Try(ctx, device.Memory(), c.Mode, c.Port.Name(), nil) })
+		err := selector.Try(c.Port.Name(), c.Mode, true, func() error { return rdmalink.Try(ctx, device.Memory(), c.Port.Name(), c.Mode, link.Options{}) })
 		if ctx.Err() != nil {
 			return "", "", context.Cause(ctx)
 		}

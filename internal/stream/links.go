@@ -29,8 +29,11 @@ func (c *Config) lacksEncryption(kind link.Kind) bool {
 	return c.Options.RequireEncrypted && !kind.NoPlaintext
 }
 
-// namesNIC reports whether the user chose a NIC. If that NIC cannot be used, that is an error and not a fallback.
-func (c *Config) namesNIC() bool { return c.Options.Device != "" || c.Options.GIDIndex != nil }
+// namesNIC reports whether the user chose a NIC, or a way to use one. If that is not possible, it is an error and not a fallback.
+func (c *Config) namesNIC() bool {
+	o := &c.Options
+	return o.Device != "" || o.GIDIndex != nil || o.PKey != 0 || o.RDMAMode != ""
+}
 
 // strict reports whether the user has ruled some paths out, so that finding none is ErrNoPath.
 func (c *Config) strict() bool {

@@ -8,6 +8,7 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/internal/link/rdmalink"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -98,6 +99,7 @@ func (d *diagnosis) checkGPU(r pairing) {
 	const attribute = "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED"
 	g, id := r.gpu, fmt.Sprintf("gpu%d.", r.gpu.Index)
 	name := fmt.Sprintf("%s (%s, compute %d.%d, %s)", g.Name, size.String(g.Bytes), g.Compute/10, g.Compute%10, g.PCIAddress)
+	d.checkKernels(id+"kernels", g)
 	unsupported := gpudirect.GPUObstacles(g.Info)
 	switch {
 	case g.Integrated:
@@ -114,7 +116,7 @@ func (d *diagnosis) checkGPU(r pairing) {
 	}
 	if unsupported == nil {
 		if o := d.exportObstacles(g); o == nil {
-			d.ok(id+"dmabuf", "the GPU exported a dma-buf of %s", size.String(gpudirect.TrialBytes))
+			d.ok(id+"dmabuf", "the GPU exported a dma-buf of %s", size.String(rdmalink.TrialBytes))
 		} else if o.Hardware() {
 			d.add(id+"dmabuf", Warn, "dmabuf is not possible with this GPU: "+o.Found(), "use peermem, which is also zero-copy: see card.peermem")
 		} else {
@@ -130,6 +132,18 @@ func (d *diagnosis) checkGPU(r pairing) {
 	// An idle GPU lowers its link speed, so report the generation that it would use under load.
 	now.Generation = min(device.Generation, cmp.Or(slot.Generation, g.Link.MaxGeneration, device.Generation))
 	d.checkLink(id+"link", now, device)
+}
+
+// checkKernels reports a GPU or a driver that cannot load Penstock's kernels, which are PTX 6.3 for sm_60.
+func (d *diagnosis) checkKernels(id string, g *GPU) {
+	const without = "; frames can still reach the GPU, but test patterns, --verify, doctor --peer and the stages that compute there will fail"
+	switch {
+	case g.Compute < 60:
+		d.add(id, Warn, fmt.Sprintf("Penstock's kernels need Pascal (compute 6.0) or later, and this GPU has compute %d.%d%s", g.Compute/10, g.Compute%10, without),
+			"use a newer GPU, or keep rings in host memory (--memory host)")
+	case g.Driver < 10000:
+		d.add(id, Warn, "Penstock's kernels need driver 410 (CUDA 10.0) or later"+without, fixDriver)
+	}
 }
 
 func (d *diagnosis) checkBAR1(id string, g *GPU) {

@@ -11,6 +11,7 @@ import (
 	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/rdma"
 )
 
 const (
@@ -199,6 +200,13 @@ func (d *diagnosis) checkPort(p *Port) {
 		}
 	}
 
+	if err := (gpudirect.Port{PortInfo: info, PKeys: p.PKeys}).Supports(d.Choice.options()); err != nil {
+		found, fix, _ := strings.Cut(err.Error(), ": ")
+		fail("options", found, fix)
+	} else if p.PKeys != nil {
+		d.checkPKey(id+"pkey", p)
+	}
+
 	if ethernet && p.MTU < 4096 {
 		d.add(id+"mtu", Warn, fmt.Sprintf("the RDMA MTU is %d bytes; 4096 would be faster", p.MTU), "on both hosts: sudo ip link set "+netdev+" mtu 9000, after the switches between them allow it")
 	} else {
@@ -219,6 +227,18 @@ func (d *diagnosis) checkPort(p *Port) {
 		d.checkLink(id+"link", now, device)
 	}
 	d.checkCounters(id+"errors", dir)
+}
+
+// checkPKey names the partition that streams will use on an InfiniBand port.
+func (d *diagnosis) checkPKey(id string, p *Port) {
+	const fullMember = 0x8000
+	key := cmp.Or(rdma.PKey(d.Choice.PKey), p.PKey) | fullMember
+	if slices.Contains(p.PKeys, key) {
+		d.ok(id, "a full member of partition %v; the port's keys are %v", key, p.PKeys)
+		return
+	}
+	d.add(id, Warn, fmt.Sprintf("a limited member of partition %v, so it reaches only full members, and not itself; the port's keys are %v", key&^fullMember, p.PKeys),
+		"make the port a full member in the subnet manager, or name another partition with --pkey")
 }
 
 const (

@@ -25,13 +25,13 @@ func (d *diagnosis) checkPCIe() {
 		}
 		id := fmt.Sprintf("gpu%d.", r.gpu.Index)
 		virtual := d.process.virtual || r.gpu.Virtualization == "passthrough" || r.gpu.Virtualization == "vgpu"
-		switch text := fmt.Sprintf("%v to %s, across %s", r.distance, r.port.Name(), r.distance.Meaning()); {
+		switch text := fmt.Sprintf("%v to %s, across %s", r.distance, r.port.Name(), r.distance.Meaning(d.host.Grace)); {
 		case r.distance == pci.Unknown:
-			d.add(id+"distance", Unknown, r.distance.Meaning(), "run nvidia-smi topo -m on the host")
+			d.add(id+"distance", Unknown, r.distance.Meaning(d.host.Grace), "run nvidia-smi topo -m on the host")
 		case virtual:
 			d.add(id+"distance", Unknown, fmt.Sprintf("%v to %s in this virtual machine, whose PCIe topology may differ from the real one", r.distance, r.port.Name()), "run nvidia-smi topo -m on the host")
-		case r.distance > pci.PXB:
-			d.add(id+"distance", Warn, text, "for full speed, put the NIC and the GPU under one PCIe switch (the server's manual shows which slots share one); doctor --peer measures the rate")
+		case r.distance == pci.SYS || r.distance > pci.PXB && !d.host.Grace:
+			d.add(id+"distance", Warn, text, "for full speed, "+d.host.FixPlacement()+"; until then --rdma-mode staged may be faster, which doctor --peer measures")
 		default:
 			d.ok(id+"distance", "%s", text)
 		}

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,6 +12,7 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/internal/link/rdmalink"
 	"github.com/penstock-go/penstock/internal/packet"
 	"github.com/penstock-go/penstock/internal/stream/status"
 )
@@ -21,44 +21,19 @@ import (
 const (
 	capNetAdmin = 12
 	capNetRaw   = 13
-	capIPCLock  = 14
 	capSysAdmin = 21
 	capBPF      = 39
 )
 
 // A process describes this process's limits and capabilities, and the environment that it runs in.
 type process struct {
-	memlock      int // -1 for no limit
-	memlockKnown bool
-	capabilities uint64 // those that apply to the whole machine, so none inside a user namespace
-	container    string
-	virtual      bool
+	gpudirect.Limits
+	container string
+	virtual   bool
 }
 
-var (
-	memlockLine      = regexp.MustCompile(`Max locked memory +(\w+)`)
-	capabilitiesLine = regexp.MustCompile(`CapEff:\s*(\w+)`)
-)
-
 func readProcess(tree *sysfs.Tree) (p process) {
-	find := func(path, what string, line *regexp.Regexp) string {
-		return tree.Digest(path, what, func(data []byte) string {
-			if match := line.FindSubmatch(data); match != nil {
-				return string(match[1])
-			}
-			return ""
-		})
-	}
-	limit := find("/proc/self/limits", "memlock", memlockLine)
-	n, err := strconv.Atoi(limit)
-	p.memlock, p.memlockKnown = n, err == nil
-	if limit == "unlimited" {
-		p.memlock, p.memlockKnown = -1, true
-	}
-	p.capabilities, _ = strconv.ParseUint(find("/proc/self/status", "CapEff", capabilitiesLine), 16, 64)
-	if users := strings.Fields(tree.Read("/proc/self/uid_map")); len(users) > 2 && users[2] != "4294967295" {
-		p.capabilities = 0
-	}
+	p.Limits = gpudirect.ReadLimits(tree)
 	for _, sign := range []struct{ path, name string }{
 		{"/.dockerenv", "Docker"}, {"/run/.containerenv", "Podman"}, {"/.singularity.d", "Apptainer"}, {"/var/run/secrets/kubernetes.io", "Kubernetes"},
 	} {
@@ -78,29 +53,23 @@ func contains(text string) func([]byte) string {
 	return func(data []byte) string { return strconv.FormatBool(bytes.Contains(data, []byte(text))) }
 }
 
-func (p process) has(capability int) bool { return p.capabilities&(1<<capability) != 0 }
-
-func (p process) memlockBelow(n int) bool {
-	return p.memlockKnown && p.memlock >= 0 && p.memlock < n && !p.has(capIPCLock)
-}
-
 // memlockTooLow reports whether even a trial would exceed the limit, and memlockLow whether a ring of large frames might.
-func (p process) memlockTooLow() bool { return p.memlockBelow(3 * gpudirect.TrialBytes) }
-func (p process) memlockLow() bool    { return p.memlockBelow(1 << 30) }
+func (p process) memlockTooLow() bool { return p.MemlockBelow(3 * rdmalink.TrialBytes) }
+func (p process) memlockLow() bool    { return p.MemlockBelow(1 << 30) }
 
 func (d *diagnosis) checkProcess() {
 	p := d.process
-	switch text := "locked memory is limited to " + size.String(p.memlock); {
-	case !p.memlockKnown:
+	switch text := "locked memory is limited to " + size.String(p.Memlock); {
+	case !p.MemlockKnown:
 		d.add("process.memlock", Unknown, "the locked-memory limit cannot be read", "run ulimit -l")
-	case p.memlock < 0:
+	case p.Memlock < 0:
 		d.ok("process.memlock", "locked memory has no limit")
-	case p.has(capIPCLock):
+	case p.Has(gpudirect.CapIPCLock):
 		d.ok("process.memlock", "%s, but this process has CAP_IPC_LOCK, which lifts the limit; a process without that capability is limited", text)
 	case p.memlockTooLow():
 		d.add("process.memlock", Fail, text+", too little for RDMA", gpudirect.FixMemlock)
 	case p.memlockLow():
-		d.add("process.memlock", Warn, text+", which limits the size of the host rings and staging buffers of the rdma link", gpudirect.FixMemlock)
+		d.add("process.memlock", Warn, text+", which limits the rdma link's host rings, its staging buffers, and its GPU rings in the peermem mode", gpudirect.FixMemlock)
 	default:
 		d.ok("process.memlock", "%s", text)
 	}
@@ -112,7 +81,7 @@ func (d *diagnosis) checkProcess() {
 	if p.container != "" {
 		where = "in a container (" + p.container + ") " + where
 	}
-	if p.has(capSysAdmin) {
+	if p.Has(capSysAdmin) {
 		d.ok("process.rights", "%s, with root privileges", where)
 	} else {
 		d.ok("process.rights", "%s, without root privileges; streams do not need them, but the ACS check, XDP capture and penstock audit do", where)
@@ -151,10 +120,10 @@ func (d *diagnosis) checkXDP() {
 		name string
 		has  bool
 	}{
-		{"NET_RAW", d.process.has(capNetRaw)},
-		{"NET_ADMIN", d.process.has(capNetAdmin)},
-		{"BPF", d.process.has(capBPF) || d.process.has(capSysAdmin)},
-		{"IPC_LOCK", !d.process.memlockBelow(packet.XDPBytes)},
+		{"NET_RAW", d.process.Has(capNetRaw)},
+		{"NET_ADMIN", d.process.Has(capNetAdmin)},
+		{"BPF", d.process.Has(capBPF) || d.process.Has(capSysAdmin)},
+		{"IPC_LOCK", !d.process.MemlockBelow(packet.XDPBytes)},
 	} {
 		if !c.has {
 			lacks = append(lacks, c.name)

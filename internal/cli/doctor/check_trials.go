@@ -6,6 +6,7 @@ import (
 	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/internal/link/rdmalink"
 )
 
 func (d *diagnosis) checkTrials() {
@@ -35,7 +36,7 @@ func (d *diagnosis) checkTrial(r pairing, mode string) {
 		}
 	}
 	if fault == nil {
-		d.ok(id, "registered %s, wrote %s into it and out of it by loopback, and every byte matched", memory, size.String(gpudirect.TrialBytes))
+		d.ok(id, "connected as a stream does, wrote %[2]s into and out of %[1]s by loopback, and every byte matched", memory, size.String(rdmalink.TrialBytes))
 		return
 	}
 	o := d.explain(r.gpu, r.port, mode, *fault)

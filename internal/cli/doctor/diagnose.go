@@ -62,7 +62,7 @@ func diagnose(f *Facts, tree *sysfs.Tree) *Report {
 		host: gpudirect.ReadHost(tree), process: readProcess(tree),
 		trials: map[Trial]*gpudirect.Fault{}, portObstacles: map[string]gpudirect.Obstacles{},
 	}
-	d.host.Driver = cmp.Or(d.host.Driver, f.CUDA.Driver)
+	d.host.Driver, d.grace = cmp.Or(d.host.Driver, f.CUDA.Driver), d.host.Grace
 	for _, t := range f.Trials {
 		d.trials[Trial{GPU: t.GPU, Port: t.Port, Mode: t.Mode}] = t.Fault
 	}

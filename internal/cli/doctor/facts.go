@@ -1,7 +1,7 @@
 // Package doctor finds out whether GPUDirect RDMA works on a machine, and what to change if it does not.
 //
 // [Gather] collects the [Facts] (gather.go). It calls the vendors' libraries (libraries.go) in child processes (child.go), and
-// runs a trial, which is a loopback write, for each mode. [Diagnose] turns the facts into a [Report] (diagnose.go, verdict.go,
+// runs a trial, which is a connection from a port to itself, for each mode. [Diagnose] turns the facts into a [Report] (diagnose.go, verdict.go,
 // report.go). It reads nothing else, so saved facts give the same report on any machine. peer.go and serve.go are the two ends
 // of a test between hosts. The rules that streams also follow are in package gpudirect.
 //
@@ -61,16 +61,18 @@ type Facts struct {
 
 // Choice holds the flags that limit a diagnosis to some GPUs or ports. They mean the same as for a stream.
 type Choice struct {
-	Host     bool   `json:",omitempty"` // rings in host memory
-	NeedGPU  bool   `json:",omitempty"`
-	GPU      *int   `json:",omitempty"`
-	Device   string `json:",omitempty"`
-	GIDIndex *int   `json:",omitempty"`
-	RDMAMode string `json:",omitempty"`
+	Host         bool   `json:",omitempty"` // rings in host memory
+	NeedGPU      bool   `json:",omitempty"`
+	GPU          *int   `json:",omitempty"`
+	Device       string `json:",omitempty"`
+	GIDIndex     *int   `json:",omitempty"`
+	RDMAMode     string `json:",omitempty"`
+	PKey         int    `json:",omitempty"`
+	ServiceLevel int    `json:",omitempty"`
 }
 
 func (c Choice) options() link.Options {
-	return link.Options{Device: c.Device, GIDIndex: c.GIDIndex, RDMAMode: c.RDMAMode}
+	return link.Options{Device: c.Device, GIDIndex: c.GIDIndex, RDMAMode: c.RDMAMode, PKey: c.PKey, ServiceLevel: c.ServiceLevel}
 }
 
 // CUDA holds the answers of NVIDIA's libraries.
@@ -134,7 +136,8 @@ type Verbs struct {
 type Port struct {
 	rdma.PortInfo
 	GIDs   []GID
-	DMABuf string // whether the driver supports dma-buf: "yes", "no" or the error from asking
+	PKeys  []rdma.PKey `json:",omitempty"`
+	DMABuf string      // whether the driver supports dma-buf: "yes", "no" or the error from asking
 }
 
 // A GID is an [rdma.GID] with all its fields in the JSON.
@@ -162,7 +165,7 @@ func (p Port) info() rdma.PortInfo {
 	return info
 }
 
-// A Trial is one run of [gpudirect.Try].
+// A Trial is one run of rdmalink.Try.
 type Trial struct {
 	GPU   int // -1 for host memory
 	Port  string

@@ -93,7 +93,7 @@ func (f *Facts) runTrials(ctx context.Context, ask Asker, gpu int, port string, 
 		}
 	}
 	for len(pending) > 0 && ctx.Err() == nil {
-		err := ask(ctx, Question{Trials: pending, GID: f.Choice.GIDIndex}, func(a Answer) { done(*a.Trial) })
+		err := ask(ctx, Question{Trials: pending, Choice: f.Choice}, func(a Answer) { done(*a.Trial) })
 		if len(pending) > 0 {
 			t := pending[0]
 			t.Fault = &gpudirect.Fault{Text: "the trial did not finish: " + errorText(err)}
@@ -111,7 +111,11 @@ func (f *Facts) rank(tree *sysfs.Tree, g *GPU) gpudirect.Ranking {
 	for _, p := range f.Verbs.Ports {
 		all = append(all, p.info())
 	}
-	ranking, _ := gpudirect.Rank(g.info(), gpudirect.ReadPorts(tree, g.info(), all), f.Choice.options()) // checkNICs reports an empty list
+	ports := gpudirect.ReadPorts(tree, g.info(), all)
+	for i, p := range f.Verbs.Ports {
+		ports[i].PKeys = p.PKeys
+	}
+	ranking, _ := gpudirect.Rank(g.info(), ports, f.Choice.options()) // checkNICs reports an empty list
 	return ranking
 }
 

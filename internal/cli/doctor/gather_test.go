@@ -39,7 +39,7 @@ func TestTrialsFindTheModeThatWorksOnGPU(t *testing.T) {
 		"no dma-buf":  {verbstest.NIC{NoDMABuf: true}, expectation{byPeerMem, nil, map[string]string{dmabuf: "warn rdma-core 34", "mock0:1.dmabuf": "warn"}}},
 		"writes land nowhere, or fail": {
 			verbstest.NIC{Faults: faults{verbstest.DMABuf: verbstest.Silent, verbstest.PeerMem: verbstest.Loud}},
-			expectation{staged, [][]string{{"ACS"}}, map[string]string{dmabuf: "fail its bytes did not arrive", peermem: "fail status 11"}},
+			expectation{staged, [][]string{{"ACS"}}, map[string]string{dmabuf: "fail with the wrong bytes", peermem: "fail status 4"}},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

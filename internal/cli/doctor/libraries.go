@@ -18,6 +18,7 @@ import (
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/internal/link/rdmalink"
 	"github.com/penstock-go/penstock/rdma"
 )
 
@@ -29,9 +30,9 @@ type Question struct {
 	// Decoders asks about the host's video decoder, and those of GPUs. Each answer adds one library to the last.
 	Decoders bool
 	GPUs     []int
-	// Trials are run in order. GID is the GID index to use, or nil for the best.
+	// Trials are run in order. They follow the user's Choice.
 	Trials []Trial
-	GID    *int
+	Choice Choice
 }
 
 // An Answer is one result of a question. Each trial has its own answer, so a crash loses only the later trials.
@@ -59,7 +60,7 @@ func Ask(ctx context.Context, q Question, answer func(Answer)) error {
 		askDecoders(q.GPUs, func(d Decoders) { answer(Answer{Decoders: &d}) })
 	}
 	for _, t := range q.Trials {
-		t.Fault = gpudirect.FaultOf(runTrial(ctx, t, q.GID))
+		t.Fault = gpudirect.FaultOf(runTrial(ctx, t, q.Choice))
 		answer(Answer{Trial: &t})
 	}
 	return nil
@@ -91,7 +92,7 @@ func askCUDA() *CUDA {
 }
 
 func tryExport(device *gpu.Device) error {
-	buffer, err := device.Memory().Alloc(gpudirect.TrialBytes)
+	buffer, err := device.Memory().Alloc(rdmalink.TrialBytes)
 	if err != nil {
 		return err
 	}
@@ -165,7 +166,7 @@ func askVerbs() *Verbs {
 	ports, err := rdma.Ports()
 	v := &Verbs{Error: errorText(err), Libraries: loadedVerbsLibrary()}
 	for _, info := range ports[:min(len(ports), maxDevices)] {
-		p := Port{PortInfo: info, DMABuf: supportsDMABuf(driver, info.Device)}
+		p := Port{PortInfo: info, PKeys: gpudirect.ReadPKeys(info), DMABuf: supportsDMABuf(driver, info.Device)}
 		for _, g := range info.GIDs {
 			p.GIDs = append(p.GIDs, GID(g))
 		}
@@ -212,7 +213,7 @@ func supportsDMABuf(driver verbs.Driver, nic string) string {
 	return err.Error()
 }
 
-func runTrial(ctx context.Context, t Trial, gidIndex *int) error {
+func runTrial(ctx context.Context, t Trial, choice Choice) error {
 	memory := gpu.Host
 	if t.GPU >= 0 {
 		device, err := gpu.Open(t.GPU)
@@ -220,11 +221,8 @@ func runTrial(ctx context.Context, t Trial, gidIndex *int) error {
 			return err
 		}
 		memory = device.Memory()
-		if t.Mode == link.Staged {
-			memory = device.Pinned()
-		}
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, link.SetupTimeout, fmt.Errorf("%w within %v", gpudirect.ErrProbe, link.SetupTimeout))
 	defer cancel()
-	return gpudirect.Try(ctx, memory, t.Mode, t.Port, gidIndex)
+	return rdmalink.Try(ctx, memory, t.Port, t.Mode, choice.options())
 }

@@ -61,7 +61,8 @@ type Report struct {
 	// GPU is the index of the GPU that BestPath uses, or -1.
 	GPU int `json:"-"`
 
-	peer string
+	peer  string
+	grace bool
 }
 
 // A page is text for a terminal. Saved facts and peers are untrusted, so each line is made printable.
@@ -164,7 +165,7 @@ func (r *Report) matrix(p *page) {
 	p.line("  %-7s  the GPU's best port", "*")
 	for d := pci.Unknown; d <= pci.SYS; d++ {
 		if slices.ContainsFunc(r.Topology, func(pair Pair) bool { return pair.Distance == d.String() }) {
-			p.line("  %-7v  %s", d, d.Meaning())
+			p.line("  %-7v  %s", d, d.Meaning(r.grace))
 		}
 	}
 	p.line("")

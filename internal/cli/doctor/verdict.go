@@ -38,8 +38,10 @@ func (d *diagnosis) conclude() {
 	if r.gpu != nil && !r.zeroCopy() {
 		if unsupported := gpudirect.GPUObstacles(r.gpu.Info); unsupported != nil {
 			common = append(common, unsupported...)
+		} else if d.Choice.RDMAMode == link.Staged {
+			common = append(common, gpudirect.Obstacle{Found: "--rdma-mode is staged", Fix: "leave out --rdma-mode"})
 		} else {
-			modes = gpudirect.DirectModes
+			modes = slices.DeleteFunc(slices.Clone(gpudirect.DirectModes), func(mode string) bool { return !gpudirect.Allows(d.Choice.RDMAMode, mode) })
 		}
 	}
 	why := []string{d.describe(r), common.Found()}
@@ -50,8 +52,8 @@ func (d *diagnosis) conclude() {
 			why = append(why, "no "+mode+": "+o.Found())
 		}
 	}
-	if (r.mode == link.Host || r.mode == link.Staged) && d.process.memlockLow() {
-		why = append(why, "a ring larger than the locked-memory limit of "+size.String(d.process.memlock)+" will fall back to tcp")
+	if r.mode != "" && r.mode != link.DMABuf && d.process.memlockLow() {
+		why = append(why, "a process's rings must fit within its locked-memory limit of "+size.String(d.process.Memlock)+", or streams will fall back")
 	}
 	why = slices.DeleteFunc(why, func(s string) bool { return s == "" })
 	d.BestPath = stages.Path{

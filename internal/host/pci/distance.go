@@ -17,8 +17,12 @@ func (d Distance) String() string {
 	return [...]string{"unknown", "PIX", "PXB", "PHB", "NODE", "SYS"}[d]
 }
 
-// Meaning says what lies between the two devices, and what that does to a direct transfer.
-func (d Distance) Meaning() string {
+// Meaning says what lies between the two devices, and what that does to a direct transfer. A Grace CPU reaches its
+// GPU by NVLink-C2C, which is faster than any NIC.
+func (d Distance) Meaning(grace bool) string {
+	if grace && (d == PHB || d == NODE) {
+		return "the GPU's own Grace CPU, and NVLink-C2C: full speed"
+	}
 	return [...]string{
 		"one of the two is not on a PCI bus that can be seen",
 		"one PCIe switch: full speed",

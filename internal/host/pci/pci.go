@@ -57,17 +57,21 @@ func (d Device) Path() []string {
 // Node returns the NUMA node as sysfs writes it.
 func (d Device) Node() string { return d.Tree.Read(d.file("numa_node")) }
 
-// BAR1 returns the size of the window through which NICs reach a GPU's memory.
+// BAR1 returns the size of the window through which NICs reach a GPU's memory. That is the GPU's second memory region. A
+// 64-bit region takes two of the six registers, so on a GPU such as the H100 it is on the third line of the file.
 func (d Device) BAR1() int {
-	lines := strings.Split(d.Tree.Read(d.file("resource")), "\n")
-	var start, end uint64
-	if len(lines) < 2 {
-		return 0
+	const registers, isMemory = 6, 0x200
+	lines, regions := strings.Split(d.Tree.Read(d.file("resource")), "\n"), 0
+	for _, line := range lines[:min(len(lines), registers)] {
+		var start, end, flags uint64
+		if _, err := fmt.Sscanf(line, "0x%x 0x%x 0x%x", &start, &end, &flags); err != nil || end <= start || flags&isMemory == 0 {
+			continue
+		}
+		if regions++; regions == 2 {
+			return int(end - start + 1)
+		}
 	}
-	if _, err := fmt.Sscanf(lines[1], "0x%x 0x%x", &start, &end); err != nil || end <= start {
-		return 0
-	}
-	return int(end - start + 1)
+	return 0
 }
 
 // IOMMU returns how the device's addresses are translated: "identity", "DMA" or "DMA-FQ".

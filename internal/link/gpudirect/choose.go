@@ -5,7 +5,8 @@
 //   - select.go goes through a ranking, and reports each fallback.
 //   - obstacles.go turns what is missing, or an error from a driver, into a reason and a fix.
 //   - host.go reads the ports' rates and places, and the versions of the kernel and its drivers.
-//   - trial.go registers memory, and tests a mode with a loopback write.
+//   - memlock.go reads the locked-memory limit.
+//   - register.go registers memory in a mode.
 package gpudirect
 
 import (
@@ -25,6 +26,7 @@ type Port struct {
 	rdma.PortInfo
 	Rate     int          // in Mb/s; 0 if unknown
 	Distance pci.Distance // from the ring's GPU
+	PKeys    []rdma.PKey  // the partition keys of an InfiniBand port. They are slow to read, so only if the options name one
 	Unusable error        // why the port cannot be used, or nil. Rank sets it
 }
 
@@ -44,7 +46,7 @@ type Ranking struct {
 }
 
 // Rank orders the ways for a NIC to reach a ring. info is nil for a ring in host memory. Of the options, it reads Device,
-// GIDIndex and RDMAMode. It does no I/O, and fails only if no port matches Device.
+// GIDIndex, PKey, ServiceLevel and RDMAMode. It does no I/O, and fails only if no port matches Device.
 //
 // Each of these rules breaks the ties of the one before: a real NIC before Soft-RoCE, a direct mode before staging, an address in
 // this network namespace, the higher rate, the shorter PCI distance, an address that can be routed, and dmabuf before peermem.
@@ -55,7 +57,7 @@ func Rank(info *gpu.Info, ports []Port, o link.Options) (r Ranking, err error) {
 		if o.Device != "" && o.Device != p.Device && o.Device != p.Name() {
 			continue
 		}
-		if p.Unusable = p.Usable(); p.Unusable == nil && o.GIDIndex != nil {
+		if p.Unusable = cmp.Or(p.Usable(), p.Supports(o)); p.Unusable == nil && o.GIDIndex != nil {
 			var gid rdma.GID
 			gid, p.Unusable = p.GID(*o.GIDIndex)
 			p.GIDs = []rdma.GID{gid}
@@ -87,6 +89,22 @@ func Rank(info *gpu.Info, ports []Port, o link.Options) (r Ranking, err error) {
 		r.Choices[i].Rank = r.Choices[i-1].Rank + compare(r.Choices[i], r.Choices[i-1])
 	}
 	return r, nil
+}
+
+// Supports returns nil if the port has the partition and the service level that the options name.
+func (p Port) Supports(o link.Options) error {
+	const partition = 0x7fff // the bits that name one; alone, they name the default partition
+	want, ethernet := rdma.PKey(o.PKey), p.LinkLayer == "Ethernet"
+	switch {
+	case ethernet && o.ServiceLevel > 7:
+		return fmt.Errorf("port %s is on Ethernet, which has no service level %d: give --service-level from 0 to 7", p.Name(), o.ServiceLevel)
+	case want == 0 || ethernet && want&partition == partition:
+	case ethernet:
+		return fmt.Errorf("port %s is on Ethernet, which has no partitions: leave out --pkey", p.Name())
+	case !slices.ContainsFunc(p.PKeys, func(k rdma.PKey) bool { return k&partition == want&partition }):
+		return fmt.Errorf("port %s is not in partition %v: give --pkey one of %v, or add the port to that partition in the subnet manager", p.Name(), want, p.PKeys)
+	}
+	return nil
 }
 
 func comparePorts(a, b Port) int {
@@ -128,10 +146,11 @@ func Modes(info *gpu.Info, wanted string) []string {
 		return []string{link.Host}
 	}
 	return slices.DeleteFunc([]string{link.DMABuf, link.PeerMem, link.Staged}, func(mode string) bool {
-		return !allows(wanted, mode) || IsDirect(mode) && GPUObstacles(*info) != nil || mode == link.DMABuf && !info.DMABuf
+		return !Allows(wanted, mode) || IsDirect(mode) && GPUObstacles(*info) != nil || mode == link.DMABuf && !info.DMABuf
 	})
 }
 
-func allows(wanted, mode string) bool {
+// Allows reports whether a value of link.Options.RDMAMode allows a mode.
+func Allows(wanted, mode string) bool {
 	return wanted == "" || wanted == mode || wanted == link.Direct && IsDirect(mode)
 }

@@ -31,6 +31,20 @@ func ReadPorts(tree *sysfs.Tree, near *gpu.Info, all []rdma.PortInfo) []Port {
 	return ports
 }
 
+// ReadPKeys returns the partition keys of an InfiniBand port that is usable, and otherwise nil.
+func ReadPKeys(info rdma.PortInfo) []rdma.PKey {
+	if info.LinkLayer != "InfiniBand" || info.Usable() != nil {
+		return nil
+	}
+	port, err := rdma.Open(info.Name())
+	if err != nil {
+		return nil
+	}
+	defer port.Close()
+	keys, _ := port.PKeys()
+	return keys
+}
+
 // The two flavours of NVIDIA's kernel module.
 const (
 	Open        = "open"
@@ -45,6 +59,7 @@ type Host struct {
 	PeerMem  string          // the peer-memory module that is loaded
 	OFED     string          // the version of NVIDIA's own RDMA stack
 	PeerAPI  bool            // the RDMA stack supports peer-memory modules
+	Grace    bool            // the CPU is NVIDIA's Grace, which reaches its GPUs by NVLink-C2C, and not by PCIe
 	Emulated map[string]bool // by NIC name: it is Soft-RoCE
 }
 
@@ -53,6 +68,7 @@ var driverVersion = regexp.MustCompile(`\s(\d+\.\d+(?:\.\d+)?)\s`)
 // ReadHost reads a Host from /proc and /sys.
 func ReadHost(tree *sysfs.Tree) Host {
 	h := Host{Kernel: tree.Read("/proc/sys/kernel/osrelease"), Emulated: map[string]bool{}}
+	h.Grace = tree.Read("/sys/devices/soc0/soc_id") == "jep106:036b:0241"
 	// Cut the line before the name of whoever built the module, so that saved facts do not hold it.
 	banner := tree.Digest("/proc/driver/nvidia/version", "nvrm", func(data []byte) string {
 		line, _, _ := strings.Cut(string(data), "\n")

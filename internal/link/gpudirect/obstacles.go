@@ -173,6 +173,7 @@ const (
 	BadAddress   Cause = "bad_address"
 	Chipset      Cause = "chipset"
 	LockedMemory Cause = "locked_memory"
+	LockedRing   Cause = "locked_ring" // a MemlockError
 	Probe        Cause = "probe"
 	Unanswered   Cause = "unanswered"
 )
@@ -190,6 +191,9 @@ type Fault struct {
 func FaultOf(err error) *Fault {
 	if err == nil {
 		return nil
+	}
+	if errors.As(err, new(MemlockError)) {
+		return &Fault{LockedRing, err.Error()}
 	}
 	for _, c := range []struct {
 		error
@@ -211,6 +215,8 @@ func (h Host) Explain(mode, port, memory string, f Fault) Obstacles {
 	switch {
 	case f.Cause == LockedMemory:
 		return Obstacles{{Found: port + " cannot pin its buffers and queues within the locked-memory limit", Fix: FixMemlock}}
+	case f.Cause == LockedRing:
+		return Obstacles{{Found: f.Text, Fix: FixMemlock}}
 	case f.Cause == Unanswered:
 		return Obstacles{{
 			Found: "a loopback write from " + port + " to itself timed out",
@@ -222,7 +228,7 @@ func (h Host) Explain(mode, port, memory string, f Fault) Obstacles {
 	case h.emulated(port) != nil:
 		return h.emulated(port)
 	case f.Cause == Chipset:
-		return Obstacles{{Found: "the GPU's driver refuses peer-to-peer DMA with " + port + " on this chipset", Fix: "move the NIC and the GPU under one PCIe switch", Hardware: true}}
+		return Obstacles{{Found: "the GPU's driver refuses peer-to-peer DMA with " + port + " on this chipset", Fix: h.FixPlacement(), Hardware: true}}
 	case mode == link.DMABuf && f.Cause == Unsupported:
 		return h.ImportObstacles(port)
 	case mode == link.PeerMem && f.Cause == BadAddress:
@@ -236,6 +242,14 @@ func (h Host) Explain(mode, port, memory string, f Fault) Obstacles {
 		}}
 	}
 	return Obstacles{{Found: f.Text}}
+}
+
+// FixPlacement says where a NIC belongs.
+func (h Host) FixPlacement() string {
+	if h.Grace {
+		return "put the NIC in a slot of the GPU's own Grace CPU"
+	}
+	return "put the NIC and the GPU under one PCIe switch (the server's manual shows which slots share one)"
 }
 
 // ProbeFailed returns the obstacle for memory that registers, but that the NIC cannot read or write.

@@ -44,7 +44,11 @@ func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector
 	if memory.OnDevice() {
 		s.info = near
 	}
-	ranking, err := Rank(s.info, ReadPorts(tree, near, all), o)
+	ports := ReadPorts(tree, near, all)
+	for i := 0; i < len(ports) && o.PKey != 0; i++ {
+		ports[i].PKeys = ReadPKeys(ports[i].PortInfo)
+	}
+	ranking, err := Rank(s.info, ports, o)
 	if err != nil {
 		return nil, err
 	}
@@ -59,10 +63,10 @@ func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector
 	switch {
 	case s.info == nil:
 	case o.RDMAMode == link.Staged:
-		s.skipped = "--rdma-mode staged asks for that"
+		s.skipped = "--rdma-mode is staged"
 	case GPUObstacles(*s.info) != nil:
 		s.skipped = GPUObstacles(*s.info).String()
-	case !s.info.DMABuf && allows(o.RDMAMode, link.DMABuf):
+	case !s.info.DMABuf && Allows(o.RDMAMode, link.DMABuf):
 		s.skipped = "no dmabuf: " + s.host().ExportObstacles(*s.info).String()
 	}
 	if s.Choices = ranking.Choices; s.Choices == nil {
@@ -92,7 +96,7 @@ func (s *Selector) Failed(port, mode string, err error) error {
 	reason := "no " + mode + ": " + s.host().Explain(mode, port, GPUName(*s.info), *FaultOf(err)).String()
 	s.failed[[2]string{port, mode}] = reason
 	s.onFallback(reason)
-	return ModeError(reason)
+	return ModeError{reason, err}
 }
 
 // WhyStaged says why no direct mode is used on a port.
@@ -105,9 +109,12 @@ func (s *Selector) WhyStaged(port string) string {
 }
 
 // A ModeError is why a direct mode does not work. It has been reported as a fallback.
-type ModeError string
+type ModeError struct {
+	Reason string // with the fix
+	Cause  error
+}
 
-func (e ModeError) Error() string { return string(e) }
+func (e ModeError) Error() string { return e.Reason }
 
 // Failures is like errors.Join, but prints on one line, and leaves out repeats.
 type Failures []error

@@ -40,7 +40,7 @@ func newConn(domain *rdma.Domain, gid rdma.GID, o link.Options, data rdma.ConnCo
 	c = &conn{started: make(chan struct{}), closing: make(chan struct{}), setup: make(chan []byte, 1)}
 	c.delivered, c.room = make(link.Wakeup, 1), make(link.Wakeup, 1)
 	c.alive, c.fail = context.WithCancelCause(context.Background())
-	data.GID = gid
+	data.GID, data.ServiceLevel, data.PKey = gid, uint8(o.ServiceLevel), rdma.PKey(o.PKey)
 	data.BusyPoll, c.stopPolling = o.StartBusyPoll()
 	if o.TrafficClass != nil {
 		data.TrafficClass = uint8(*o.TrafficClass)
@@ -51,7 +51,7 @@ func newConn(domain *rdma.Domain, gid rdma.GID, o link.Options, data rdma.ConnCo
 	// The peer's ack of a packet may be read before that packet's completion, so the send queue is deeper than the window.
 	c.control, err = domain.NewConn(rdma.ConnConfig{
 		SendDepth: 2 * windowSize, RecvDepth: windowSize, MaxCopy: maxPacket, MaxReceive: maxPacket,
-		GID: gid, TrafficClass: data.TrafficClass,
+		GID: gid, TrafficClass: data.TrafficClass, ServiceLevel: data.ServiceLevel, PKey: data.PKey,
 	})
 	if err != nil {
 		return c, err

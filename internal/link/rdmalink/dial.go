@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/link"
@@ -17,6 +18,10 @@ import (
 
 // maxRoutes limits how many routes may lead nowhere before the fallback to tcp. Each takes two to four seconds to fail.
 const maxRoutes = 8
+
+// errNoTime ends a dial whose time has gone on routes that lead nowhere. The context's own error would tell the caller that
+// a host was slow, and it would dial again instead of falling back.
+var errNoTime = errors.New("there was no time to try more routes; if one works, name its NIC with --device")
 
 // A dialer tries the best route that is left. Each failure rules out a mode, a port or a route, so it comes to an end.
 type dialer struct {
@@ -63,6 +68,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 	}
 	var failures gpudirect.Failures
 	for ; ok; route, ok = d.next() {
+		start, dead := time.Now(), len(d.dead)
 		r, path, err := d.try(ctx, route)
 		switch {
 		case err == nil:
@@ -70,6 +76,8 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 			path.Detour, r.peerPort = d.isDetour(route), route.remote.Name
 			r.unclaim, d.unclaim = d.unclaim, func() {}
 			return r, path, nil
+		case ctx.Err() != nil && dead > 0:
+			return nil, link.Path{}, append(failures, errNoTime)
 		case ctx.Err() != nil:
 			return nil, link.Path{}, context.Cause(ctx)
 		case errors.As(err, new(link.AllocError)):
@@ -78,6 +86,9 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 			failures = append(failures, err)
 		default:
 			failures = append(failures, fmt.Errorf("from %v: %w", route, err))
+		}
+		if deadline, ok := ctx.Deadline(); ok && len(d.dead) > dead && time.Until(deadline) < time.Since(start) {
+			return nil, link.Path{}, append(failures, errNoTime)
 		}
 	}
 	return nil, link.Path{}, d.failure(failures)
@@ -134,11 +145,12 @@ func (d *dialer) try(ctx context.Context, route route) (*receiver, link.Path, er
 	case closeErr != nil: // the NIC may still hold the ring
 		d.local = nil
 	case atFault == consumerEnd && gpudirect.IsDirect(r.mode):
-		d.local, err = ruleOut(d.local, local, r.mode), d.selector.Failed(local, r.mode, gpudirect.ErrProbe)
+		d.local, err = ruleOut(d.local, local, r.mode), d.selector.Failed(local, r.mode, fmt.Errorf("%w: %w", gpudirect.ErrProbe, err))
 	case atFault == producerEnd && gpudirect.IsDirect(answer.Mode):
 		d.remote, d.avoid[remote] = ruleOut(d.remote, remote, answer.Mode), append(d.avoid[remote], answer.Mode)
-		reason := gpudirect.Obstacles{gpudirect.ProbeFailed(remote, "its GPU", gpudirect.ErrProbe.Error())}
-		err = gpudirect.ModeError(fmt.Sprintf("no %s at the producer: %v", answer.Mode, reason))
+		cause := fmt.Errorf("%w: %w", gpudirect.ErrProbe, err)
+		reason := gpudirect.Obstacles{gpudirect.ProbeFailed(remote, "its GPU", cause.Error())}
+		err = gpudirect.ModeError{Reason: fmt.Sprintf("no %s at the producer: %v", answer.Mode, reason), Cause: cause}
 		d.options.OnFallback(err.Error())
 	case errors.Is(err, errUnusable) || errors.Is(err, link.ErrNotZeroCopy):
 		d.remote = ruleOut(d.remote, remote, route.remote.mode())

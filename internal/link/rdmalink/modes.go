@@ -3,6 +3,7 @@ package rdmalink
 import (
 	"errors"
 	"fmt"
+	"syscall"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/host/hostmem"
@@ -29,6 +30,11 @@ func (m ringMemory) moveNear(port *rdma.Port) {
 // register registers the whole ring. If that fails only because the ring is too large, the error says what would fit.
 func (m ringMemory) register(domain *rdma.Domain, mode string, use rdma.Use) (*rdma.Region, error) {
 	region, err := gpudirect.Register(domain, m.buffer, mode, use)
+	if mode == link.PeerMem && (errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM)) { // a full BAR1 may give these too
+		if overLimit := gpudirect.CheckMemlock(system(), m.buffer.Len()); overLimit != nil {
+			return nil, overLimit
+		}
+	}
 	const small = 64 << 10 // one page of BAR1
 	if err == nil || mode == link.Host || m.buffer.Len() <= small || errors.Is(err, errors.ErrUnsupported) {
 		return region, err

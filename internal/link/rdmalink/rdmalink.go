@@ -8,7 +8,8 @@
 // Among equally good routes, the consumer takes the least loaded (spread.go, load.go). The producer offers the ports that are up
 // at that moment, with their loads (offer.go).
 //
-// sender.go and receiver.go are the hot path. conn.go and window.go carry the messages.
+// sender.go and receiver.go are the hot path. conn.go and window.go carry the messages. trial.go runs both ends in one
+// process, for `penstock doctor`.
 package rdmalink
 
 import (

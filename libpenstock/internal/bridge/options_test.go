@@ -52,6 +52,10 @@ func TestEveryFrontEndRefusesTheSameValues(t *testing.T) {
 		{config.TrafficClass, "256", "256", stages.TrafficClass(256)},
 		{config.TrafficClass, "-1", "-1", stages.TrafficClass(-1)},
 		{config.TrafficClass, "1.5", "1.5", nil},
+		{config.ServiceLevel, "16", "16", stages.ServiceLevel(16)},
+		{config.PKey, "0x8000", "32768", stages.PKey(0x8000)},
+		{config.PKey, "0x10001", "65537", stages.PKey(0x10001)},
+		{config.RDMAMode, "host", "host", stages.RDMAMode("host")},
 		{config.GIDIndex, "65536", "65536", stages.GIDIndex(65536)},
 		{config.GIDIndex, "-1", "-1", stages.GIDIndex(-1)},
 		{config.Connections, "33", "33", stages.Connections(33)},
@@ -82,6 +86,9 @@ func TestEveryFrontEndRefusesTheSameValues(t *testing.T) {
 func TestEveryFrontEndAcceptsTheSameValues(t *testing.T) {
 	for _, c := range []frontEnds{
 		{config.TrafficClass, "0xff", "255", stages.TrafficClass(255)},
+		{config.ServiceLevel, "15", "15", stages.ServiceLevel(15)},
+		{config.PKey, "0x8001", "32769", stages.PKey(0x8001)},
+		{config.RDMAMode, "Staged", "direct", stages.RDMAMode("auto")},
 		{config.GIDIndex, "0", "0", stages.GIDIndex(0)},
 		{config.Connections, "32", "32", stages.Connections(32)},
 		{config.Slots, "4096", "4096", stages.Slots(4096)},

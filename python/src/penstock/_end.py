@@ -41,6 +41,9 @@ class Options(TypedDict, total=False):
     device: str | None
     gid_index: int | None
     traffic_class: int | None
+    service_level: int | None
+    pkey: int | None
+    rdma_mode: Literal["auto", "direct", "dmabuf", "peermem", "staged"] | None
     connections: int | None
     busy_poll: bool
     memory_budget: int | str | None
