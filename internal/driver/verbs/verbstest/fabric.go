@@ -78,6 +78,7 @@ type NIC struct {
 	// OnlyRelaxedOrdering refuses other registrations with EINVAL, as some mlx5 firmware does.
 	OnlyRelaxedOrdering bool
 	// BAR1 and HostLimit, unless 0, limit the registered bytes of GPU and of host memory. Beyond that: ENOMEM.
+	// HostLimit stands for the locked-memory limit, so as in OFED it also counts GPU memory that is registered by peermem.
 	BAR1, HostLimit int
 	// Faults breaks the NIC's access to memory that was registered by a given method.
 	Faults map[Method]Fault
@@ -154,7 +155,7 @@ func Install(t testing.TB, nics ...*NIC) *Fabric {
 	if len(nics) == 0 {
 		nics = []*NIC{NewNIC("mock0", "192.0.2.1")}
 	}
-	f := &Fabric{NICs: nics, RetryTimeout: 50 * time.Millisecond, qps: map[uint32]*queuePair{}, regions: map[uint32]*region{}, serial: 100, gpu: new(gpuMemory)}
+	f := &Fabric{NICs: nics, RetryTimeout: 50 * time.Millisecond, qps: map[uint32]*queuePair{}, regions: map[uint32]*region{}, serial: firstID, gpu: new(gpuMemory)}
 	restore := verbs.Install(f)
 	t.Cleanup(func() {
 		restore()
@@ -249,6 +250,9 @@ func (f *Fabric) misused(errno syscall.Errno, format string, args ...any) error 
 	f.misuse = append(f.misuse, fmt.Sprintf(format, args...))
 	return errno
 }
+
+// firstID is large, so that a test can search a text for a key.
+const firstID = 7_310_000
 
 // newID returns a key or queue pair number that has never been used, so that a stale one never works.
 func (f *Fabric) newID() uint32 {

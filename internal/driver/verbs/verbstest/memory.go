@@ -95,7 +95,7 @@ func (pd *domain) RegDMABuf(fd int, offset uint64, size int, iova uint64, access
 func (pd *domain) register(r *region) (verbs.MR, error) {
 	f, nic := pd.f, pd.device.nic
 	r.pd = pd
-	used, limit := r.budget()
+	host, gpu := r.cost()
 	if err := pd.checkKernel(); err != nil {
 		return nil, err
 	}
@@ -108,32 +108,38 @@ func (pd *domain) register(r *region) (verbs.MR, error) {
 		return nil, f.misused(syscall.EINVAL, "remote write access without local write access")
 	case r.access&verbs.RelaxedOrdering != 0 && nic.NoRelaxedOrdering, r.access&verbs.RelaxedOrdering == 0 && nic.OnlyRelaxedOrdering:
 		return nil, syscall.EINVAL
-	case limit > 0 && *used+r.size > limit:
+	case nic.HostLimit > 0 && nic.hostBytes+host > nic.HostLimit, nic.BAR1 > 0 && nic.gpuBytes+gpu > nic.BAR1:
 		return nil, syscall.ENOMEM
 	}
 	r.open(f, "memory region", &f.counts.MRs, &pd.object)
 	r.lkey, r.rkey = f.newID(), f.newID()
 	f.regions[r.lkey], f.regions[r.rkey] = r, r
-	r.account(r.size)
+	r.account(1)
 	if r.access&verbs.RelaxedOrdering != 0 {
 		f.counts.Relaxed++
 	}
 	return r, nil
 }
 
-func (r *region) budget() (used *int, limit int) {
-	nic := r.pd.device.nic
-	if r.method == Host {
-		return &nic.hostBytes, nic.HostLimit
+// cost returns what the region takes of the locked-memory limit, and of BAR1.
+func (r *region) cost() (host, gpu int) {
+	switch r.method {
+	case Host:
+		return r.size, 0
+	case PeerMem:
+		return r.size, r.size
 	}
-	return &nic.gpuBytes, nic.BAR1
+	return 0, r.size
 }
 
-func (r *region) account(n int) {
-	used, _ := r.budget()
-	*used += n
+// account adds the region to the counters, or with a sign of -1 removes it.
+func (r *region) account(sign int) {
+	nic := r.pd.device.nic
+	host, gpu := r.cost()
+	nic.hostBytes += sign * host
+	nic.gpuBytes += sign * gpu
 	if r.access&verbs.RemoteWrite != 0 {
-		r.f.counts.Exposed += n
+		r.f.counts.Exposed += sign * r.size
 	}
 }
 
@@ -147,7 +153,7 @@ func (r *region) Close() error {
 	}
 	delete(r.f.regions, r.lkey)
 	delete(r.f.regions, r.rkey)
-	r.account(-r.size)
+	r.account(-1)
 	if r.method == Host && !mapped(r.addr, r.size) {
 		return r.f.misused(syscall.EFAULT, "host memory was unmapped while it was registered")
 	}
