@@ -274,3 +274,50 @@ func TestSavedKeysAreStable(t *testing.T) {
 		t.Errorf("got %+v and %+v", f.CUDA, f.Peer)
 	}
 }
+
+// These facts are invented. They are changes to the saved facts of a machine that works.
+func TestSitesOnMockFacts(t *testing.T) {
+	const gpu = "/sys/bus/pci/devices/0000:19:00.0"
+	// On a GH200 the GPU has a host bridge of its own, and the NIC is on one of the CPU's others.
+	ownBridge := func(f *Facts) {
+		f.Files[gpu+"@"], f.Files[gpu+"/numa_node"] = "/sys/devices/pci0009:00/0009:00:00.0/0000:19:00.0", "0"
+		f.Files["/sys/bus/pci/devices/0000:1a:00.0/numa_node"] = "0"
+	}
+	grace := func(f *Facts) { ownBridge(f); f.Files["/sys/devices/soc0/soc_id"] = "jep106:036b:0241" }
+	for name, c := range map[string]struct {
+		change       func(*Facts)
+		checks       map[string]string
+		says, avoids string
+	}{
+		"peermem and a locked-memory limit": {func(f *Facts) {
+			f.Choice.RDMAMode, f.Files["/proc/self/limits#memlock"] = "peermem", "67108864"
+		}, map[string]string{"process.memlock": "warn 64 MiB|GPU rings in the peermem mode"}, "must fit within its locked-memory limit of 64 MiB", ""},
+		"dmabuf and a locked-memory limit": {func(f *Facts) { f.Files["/proc/self/limits#memlock"] = "67108864" }, nil, "", "must fit"},
+		"a 64-bit BAR0": {func(f *Facts) {
+			const unused = "0x0000000000000000 0x0000000000000000 0x0000000000000000\n"
+			f.CUDA.GPUs[0].BAR1.Total = 0 // no NVML
+			f.Files[gpu+"/resource"] = "0x0000206042000000 0x0000206042ffffff 0x000000000014220c\n" + unused +
+				"0x0000202000000000 0x0000203fffffffff 0x000000000014220c\n" + unused +
+				"0x0000206040000000 0x0000206041ffffff 0x000000000014220c\n" + unused
+		}, map[string]string{"gpu0.bar1": "ok is 128 GiB"}, "", ""},
+		"no switch":     {ownBridge, map[string]string{"gpu0.distance": "warn NODE|one PCIe switch|--rdma-mode staged"}, "", ""},
+		"Grace":         {grace, map[string]string{"gpu0.distance": "ok NVLink-C2C"}, "", "slow"},
+		"another Grace": {func(f *Facts) { grace(f); f.Files[gpu+"/numa_node"] = "1" }, map[string]string{"gpu0.distance": "warn own Grace CPU"}, "", "under one PCIe switch"},
+		"Maxwell":       {func(f *Facts) { f.CUDA.GPUs[0].Compute = 52 }, map[string]string{"gpu0.kernels": "warn Pascal|compute 5.2"}, "", ""},
+		"CUDA 9":        {func(f *Facts) { f.CUDA.GPUs[0].Driver = 9020 }, map[string]string{"gpu0.kernels": "warn driver 410"}, "", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := fixture(t, "c-working-pair")
+			c.change(f)
+			r, want := Diagnose(f), expectation{byDMABuf, nil, c.checks}
+			if f.Choice.RDMAMode != "" {
+				want.path = byPeerMem
+			}
+			want.check(t, r)
+			wantWords(t, "the verdict", r.BestPath.Why, c.says)
+			if c.avoids != "" && strings.Contains(r.String(), c.avoids) {
+				t.Errorf("the report says %q:\n%v", c.avoids, r)
+			}
+		})
+	}
+}

@@ -60,6 +60,9 @@ func (d *diagnosis) conclude() {
 		Link: path.Link, Producer: path.Producer, Consumer: path.Consumer,
 		ZeroCopy: path.ZeroCopy(), Encrypted: path.Link == link.TCP, Why: strings.Join(why, "; "),
 	}
+	if r.mode != "" {
+		d.BestPath.ProducerNIC, d.BestPath.ConsumerNIC = r.port.Name(), r.port.Name()
+	}
 	d.Plans = plans(common, modes, perMode)
 }
 

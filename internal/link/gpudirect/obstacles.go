@@ -215,8 +215,6 @@ func (h Host) Explain(mode, port, memory string, f Fault) Obstacles {
 	switch {
 	case f.Cause == LockedMemory:
 		return Obstacles{{Found: port + " cannot pin its buffers and queues within the locked-memory limit", Fix: FixMemlock}}
-	case f.Cause == LockedRing:
-		return Obstacles{{Found: f.Text, Fix: FixMemlock}}
 	case f.Cause == Unanswered:
 		return Obstacles{{
 			Found: "a loopback write from " + port + " to itself timed out",
@@ -227,6 +225,8 @@ func (h Host) Explain(mode, port, memory string, f Fault) Obstacles {
 		return Obstacles{ProbeFailed(port, memory, f.Text)}
 	case h.emulated(port) != nil:
 		return h.emulated(port)
+	case f.Cause == LockedRing:
+		return Obstacles{{Found: f.Text, Fix: FixMemlock}}
 	case f.Cause == Chipset:
 		return Obstacles{{Found: "the GPU's driver refuses peer-to-peer DMA with " + port + " on this chipset", Fix: h.FixPlacement(), Hardware: true}}
 	case mode == link.DMABuf && f.Cause == Unsupported:

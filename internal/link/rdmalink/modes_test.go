@@ -47,9 +47,13 @@ func TestGPUThatCannotIsNotTried(t *testing.T) {
 	}
 }
 
+// mockRoot is the folder of the last mockPCI.
+var mockRoot string
+
 // mockPCI makes a sysfs tree. Each key is a device's path, and its value a file of the device and that file's text.
 func mockPCI(t *testing.T, devices map[string][2]string) {
 	root := t.TempDir()
+	mockRoot = root
 	usual := system
 	system = func() *sysfs.Tree { return sysfs.Open(root) }
 	t.Cleanup(func() { system = usual })
