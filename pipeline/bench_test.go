@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/host/cputime"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -164,10 +165,12 @@ func BenchmarkPacedChain(b *testing.B) {
 				taken, due = append(taken, time.Now()), append(due, f.Captured())
 				return nil
 			})))
+			before := cputime.Used()
 			if err := p.Run(b.Context()); err != nil {
 				b.Fatal(err)
 			}
 			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(float64(cputime.Used()-before)/1e3/float64(b.N), "cpu-µs/frame")
 			for name, times := range map[string][]time.Time{"claim": claimed, "sink": taken} {
 				var late []float64
 				for i, at := range times {

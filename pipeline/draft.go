@@ -180,8 +180,13 @@ func (d Draft) Send(n int) error {
 	if o.neverWaits && d.sendLive(h) {
 		return nil
 	}
+	var weight uint8
+	var took time.Duration
 	if h.origin.Sent == 0 {
 		s.noteSend(h, b.hostTimed)
+		if h.weight > 0 {
+			weight, took = h.weight, time.Duration(h.origin.Sent-h.claimed)
+		}
 	}
 	if h.side != nil {
 		s.addLinks(h)
@@ -197,6 +202,9 @@ func (d Draft) Send(n int) error {
 		pool.send(o.env, queuedSend{port: o.port, frame: f, unnumbered: unnumbered})
 	} else {
 		o.env.emit(o.port, f)
+	}
+	if weight > 0 { // once the frame is on its way
+		s.timer.add(took, uint32(weight), false)
 	}
 	return nil
 }

@@ -83,7 +83,6 @@ func (s *stage) noteSend(h *header, hostTimed bool) {
 	asOf, claimed := now, now
 	if h.weight > 0 {
 		claimed = h.claimed
-		s.timer.add(time.Duration(now-claimed), uint32(h.weight), false)
 	}
 	if h.weight == 0 && s.source != nil {
 		asOf -= int64(20 * time.Millisecond) // so that timed frames get the trace budget first

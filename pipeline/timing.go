@@ -42,12 +42,7 @@ func (e *Env) callTimed(f Frame, weight uint32) error {
 	}
 	t.stage, t.weight, t.trace, t.step, t.start, t.err = s, weight, f.header.trace, nil, tracing.Now(), errPanicked
 	t.marked = t.start
-	if weight > 0 {
-		s.timer.adapt(t.start)
-		if !s.timer.handsOver.Load() {
-			s.timer.addAge(time.Duration(t.start - f.header.ingested))
-		}
-	}
+	age := time.Duration(t.start - f.header.ingested)
 	if t.trace != nil {
 		t.step = t.trace.StartStage(s.name, t.start)
 		ctx = t.step.Context(&e.context)
@@ -58,8 +53,14 @@ func (e *Env) callTimed(f Frame, weight uint32) error {
 		e.timedCall.Store(false)
 		now := tracing.Now()
 		t.end, t.blocked = max(now-(e.lent.Load()-lent), t.start), time.Duration(e.blocked.Load()-blocked)
-		if weight > 0 && e.worker.pool == nil {
-			s.load.add(t.start, time.Duration(now-t.start)-t.blocked, weight)
+		if weight > 0 { // only now, as a frame that comes to idle caches would wait microseconds for it
+			s.timer.adapt(t.start)
+			if !s.timer.handsOver.Load() {
+				s.timer.addAge(age)
+			}
+			if e.worker.pool == nil {
+				s.load.add(t.start, time.Duration(now-t.start)-t.blocked, weight)
+			}
 		}
 		e.context.timing = nil
 		if onGPU != nil {

@@ -16,7 +16,8 @@ type Pacer struct {
 	phase  float64 // see Stagger; 0 for none
 	coarse *time.Timer
 	fine   *alarm        // nil while the pacer is not one of the precise ones
-	lead   time.Duration // how early the alarm is set, to offset wake-up latency
+
+	deep, light lead // see sleep
 }
 
 // longestAlarm limits the last part of a wait, which a context cannot cancel.
@@ -28,7 +29,7 @@ var precise = make(chan struct{}, 4)
 
 // New returns a pacer whose first tick is at its first Wait.
 func New(perSecond float64) *Pacer {
-	p := new(Pacer)
+	p := &Pacer{deep: lead{150 * time.Microsecond, 300 * time.Microsecond}, light: lead{10 * time.Microsecond, 60 * time.Microsecond}}
 	p.SetRate(perSecond)
 	return p
 }
@@ -118,18 +119,41 @@ func (p *Pacer) sleepCoarsely(ctx context.Context, d time.Duration) error {
 	}
 }
 
-// sleep sets the alarm early, because waking an idle core can take longer than delivering a frame.
-// The lead adapts until two wake-ups in three are early. An early one spins until the tick is due.
+// lightSleep is the longest sleep from which a core is taken to wake quickly.
+const lightSleep = 400 * time.Microsecond
+
+// sleep sets the alarm early, because waking an idle core can take longer than delivering a frame. A core wakes from a long
+// sleep after 30 to 150 µs, and from a short one after about 10. So a long sleep is followed by a short one, which leaves
+// little time to spin through.
 func (p *Pacer) sleep(due time.Time, wait time.Duration) {
-	const step, longestLead = 2 * time.Microsecond, 150 * time.Microsecond
-	p.fine.sleep(max(wait-p.lead, 1))
-	if time.Until(due) <= 0 {
-		p.lead = min(p.lead+2*step, longestLead)
-		return
+	first := wait <= lightSleep
+	if !first {
+		wait = p.deep.sleep(p.fine, due, wait)
 	}
-	p.lead = max(p.lead-step, 0)
+	if first || wait > 2*p.light.early { // it always sleeps once, so that the goroutines which it has woken can run
+		p.light.sleep(p.fine, due, wait)
+	}
 	for i := 0; i < 1<<14 && time.Until(due) > 0; { // bounded, as a test's clock may be frozen
 		i++
+	}
+}
+
+// A lead is how early an alarm is set. It rises quickly and falls slowly, so that most wake-ups are in time.
+type lead struct{ early, most time.Duration }
+
+// sleep returns the time that is left.
+func (l *lead) sleep(a *alarm, due time.Time, wait time.Duration) time.Duration {
+	a.sleep(max(wait-l.early, 1))
+	left := time.Until(due)
+	l.note(left)
+	return left
+}
+
+func (l *lead) note(left time.Duration) {
+	if left < 0 {
+		l.early = min(l.early+min(-left, l.early/4+time.Microsecond), l.most)
+	} else {
+		l.early -= l.early / 128
 	}
 }
 
