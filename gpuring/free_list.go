@@ -38,23 +38,20 @@ func (l *freeList) take() (index int, ok bool) {
 	return 0, false
 }
 
-// fill gives an empty list the slots of a stack, which has the newest on top.
+// fill gives an empty list the slots of a stack, which has the newest on top. So it writes the entries from the last back.
 func (l *freeList) fill(newest *slot) {
-	var oldest *slot
-	for s := newest; s != nil; {
-		s, s.next, oldest = s.next, oldest, s
-	}
-	var n, word uint64
-	for s := oldest; s != nil; s = s.next {
+	end := uint64(4 * len(l.indexes))
+	next, word := end, uint64(0)
+	for s := newest; s != nil; s = s.next {
 		s.claimEnd = s.first.number.Load() + 1
-		word |= uint64(s.index) << (n % 4 * 16)
-		if n%4 == 3 || s.next == nil {
-			l.indexes[n/4].Store(word)
+		next--
+		word |= uint64(s.index) << (next % 4 * 16)
+		if next%4 == 0 || s.next == nil {
+			l.indexes[next/4].Store(word)
 			word = 0
 		}
-		n++
 	}
-	l.cursor.Store(l.cursor.Load()&^(stopped-1) + oneFill + n<<entryBits)
+	l.cursor.Store(l.cursor.Load()&^(stopped-1) + oneFill + end<<entryBits + next)
 }
 
 // stop makes every later take fail.

@@ -172,9 +172,13 @@ func (d Draft) Send(n int) error {
 		h.lineage = o.lineage(h.stream, h.epoch, b.freshness)
 	}
 	unnumbered := h.set&hasSequence == 0
-	if unnumbered && pool == nil {
+	switch {
+	case o.port.followsLedger:
+		h.source = s.ledger.send(n)
+		o.port.numberByLedger(h)
+	case unnumbered && pool == nil:
 		o.port.number(h)
-	} else if s.source != nil {
+	case s.source != nil:
 		o.port.sequence.Store(h.sequence + 1)
 	}
 	if o.neverWaits && d.sendLive(h) {
@@ -193,7 +197,10 @@ func (d Draft) Send(n int) error {
 	}
 	if s.source != nil && o.port.connected() {
 		s.readLosses(&h.origin.Lost)
-		if h.source = s.ledger.send(n); h.side != nil {
+		if !o.port.followsLedger {
+			h.source = s.ledger.send(n)
+		}
+		if h.side != nil {
 			h.side.linked = h.side.linked[:0]
 		}
 	}
@@ -233,6 +240,16 @@ func (p *port) number(h *header) {
 	h.sequence = p.sequence.Add(1) - 1
 	if h.trace != nil && h.set&hasTrace == 0 { // a worker's frame is traced before it is numbered
 		h.trace.SetSequence(h.sequence)
+	}
+}
+
+// numberByLedger saves a second counter for a port that sends all of a source's frames. The port's sequence is then how far
+// the numbers are ahead of the ledger's indexes.
+func (p *port) numberByLedger(h *header) {
+	if ahead := p.sequence.Load(); h.set&hasSequence == 0 {
+		h.sequence = h.source.index + ahead
+	} else if h.sequence-h.source.index != ahead {
+		p.sequence.Store(h.sequence - h.source.index)
 	}
 }
 

@@ -166,6 +166,9 @@ func (p *Pipeline) start(ctx context.Context) error {
 	for _, s := range p.stages {
 		s.ctx, s.epoch = ctx, newEpoch()
 		s.connected = slices.DeleteFunc(slices.Clone(s.ports), func(p *port) bool { return !p.connected() })
+		if s.source != nil && len(s.connected) == 1 && !s.live { // a live source also numbers the frames that it drops
+			s.connected[0].followsLedger = true
+		}
 		s.placeInBranch()
 	}
 	p.chooseCountingEdges()

@@ -22,10 +22,11 @@ type port struct {
 	edges  []*edge
 	passes atomic.Pointer[edge] // the input that it passes through, if any
 
-	slots        int         // see Node.Slots; 0 if not set
-	pacer        *pace.Pacer // nil unless paced
-	paceByFormat bool
-	warnedNoRate atomic.Bool
+	followsLedger bool        // see numberByLedger
+	slots         int         // see Node.Slots; 0 if not set
+	pacer         *pace.Pacer // nil unless paced
+	paceByFormat  bool
+	warnedNoRate  atomic.Bool
 
 	_         [64]byte // the next stages read the fields above for each frame
 	sequence  atomic.Uint64
