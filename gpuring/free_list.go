@@ -39,14 +39,16 @@ func (l *freeList) take() (index int, ok bool) {
 }
 
 // fill gives an empty list the slots of a stack, which has the newest on top. So it writes the entries from the last back.
-func (l *freeList) fill(newest *slot) {
+func (l *freeList) fill(slots []slot, top uint32) {
 	end := uint64(4 * len(l.indexes))
 	next, word := end, uint64(0)
-	for s := newest; s != nil; s = s.next {
+	for top != 0 {
+		s := &slots[top-1]
+		top = s.next
 		s.claimEnd = s.first.number.Load() + 1
 		next--
 		word |= uint64(s.index) << (next % 4 * 16)
-		if next%4 == 0 || s.next == nil {
+		if next%4 == 0 || top == 0 {
 			l.indexes[next/4].Store(word)
 			word = 0
 		}

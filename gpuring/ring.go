@@ -83,7 +83,7 @@ type Ring struct {
 	// Released slots go on a lock-free stack, from which a claim fills the free list when that is empty.
 	// A release takes mu only if needsWake is set: a claim is waiting, or the ring is closed.
 	_         [64]byte
-	returned  atomic.Pointer[slot]
+	returned  atomic.Uint32 // one more than the top slot's index, or 0 if the stack is empty
 	needsWake atomic.Bool
 	onFree    atomic.Pointer[func() bool] // nil once the ring is closed
 	_         [64]byte
@@ -128,8 +128,9 @@ func Wrap(buffer *gpu.Buffer, l Layout, done func()) (*Ring, error) {
 	r.claimers.wake, r.readers.wake = make(chan struct{}, 1), make(chan struct{}, 1)
 	for i := range r.slots {
 		s := &r.slots[i]
-		s.ring, s.index, s.place, s.first.slot, s.onEvent = r, i, i, s, s.eventDone
-		r.put(s)
+		s.ring, s.index, s.first.slot, s.onEvent = r, i, s, s.eventDone
+		s.moveTo(i)
+		r.push(s)
 	}
 	return r, nil
 }
@@ -147,7 +148,7 @@ func (r *Ring) Claim(ctx context.Context) (Claim, error) {
 	r.mu.Lock()
 	c, ok := r.claim()
 	for !ok && r.err == nil {
-		// Set the flag, then try again. put pushes, then reads the flag. So one of the two sees the other.
+		// Set the flag, then try again. A release pushes, then reads the flag. So one of the two sees the other.
 		r.needsWake.Store(true)
 		if c, ok = r.claim(); ok {
 			break
@@ -178,14 +179,15 @@ func (r *Ring) TryClaim() (Claim, bool) {
 		return r.slots[index].claim(), true
 	}
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.claim()
+	c, ok := r.claim()
+	r.mu.Unlock()
+	return c, ok
 }
 
 // CanClaim reports whether TryClaim would succeed. If other goroutines are claiming, the answer may be out of date.
 func (r *Ring) CanClaim() bool {
 	c := r.free.load()
-	return c&stopped == 0 && (c.left() > 0 || r.returned.Load() != nil)
+	return c&stopped == 0 && (c.left() > 0 || r.returned.Load() != 0)
 }
 
 // claim is TryClaim with the lock held.
@@ -194,10 +196,10 @@ func (r *Ring) claim() (Claim, bool) {
 		if index, ok := r.free.take(); ok {
 			return r.slots[index].claim(), true
 		}
-		if r.err != nil || r.returned.Load() == nil {
+		if r.err != nil || r.returned.Load() == 0 {
 			return Claim{}, false
 		}
-		r.free.fill(r.returned.Swap(nil))
+		r.free.fill(r.slots, r.returned.Swap(0))
 	}
 }
 
@@ -269,7 +271,7 @@ func (r *Ring) Stop(err error) {
 
 // finish reports whether the caller must call done. That is true once, when all of a closed ring's slots are free.
 func (r *Ring) finish() bool {
-	for s := r.returned.Swap(nil); s != nil; s = s.next {
+	for top := r.returned.Swap(0); top != 0; top = r.slots[top-1].next {
 		r.retired++
 	}
 	if r.finished || r.retired+r.free.load().left() < len(r.slots) {
@@ -287,14 +289,17 @@ func (r *Ring) stop(err error) {
 	r.claimers.signal()
 }
 
-// put takes a slot back, and reports whether the caller must now call done.
-func (r *Ring) put(s *slot) bool {
-	for s.next = r.returned.Load(); !r.returned.CompareAndSwap(s.next, s); {
-		s.next = r.returned.Load()
+// push takes a slot back, and reports whether the caller must now call wake.
+func (r *Ring) push(s *slot) bool {
+	for {
+		if s.next = r.returned.Load(); r.returned.CompareAndSwap(s.next, uint32(s.index)+1) {
+			return r.needsWake.Load()
+		}
 	}
-	if !r.needsWake.Load() {
-		return false
-	}
+}
+
+// wake tells a waiting claim of a free slot. It reports whether the caller must now call done.
+func (r *Ring) wake() bool {
 	if f := r.onFree.Load(); f != nil && (*f)() {
 		return false
 	}

@@ -10,7 +10,7 @@ import (
 type slot struct {
 	ring  *Ring
 	index int
-	next  *slot // on the ring's stack of returned slots
+	next  uint32 // on the ring's stack of returned slots: see Ring.returned
 	// claimEnd is the number that first will have when the slot's claim has ended. It is set, under the ring's lock,
 	// when the slot joins the free list.
 	claimEnd uint64
@@ -22,7 +22,7 @@ type slot struct {
 	onEvent   func(error) // s.eventDone, bound once so that passing it does not allocate
 
 	// Written by the claim's holder, then constant until the slot is free.
-	place int // where in the buffer it lies: its index, unless Claim.Place has changed that
+	data  gpu.Span // the place of its index in the buffer, unless Claim.Place has changed that
 	n     int
 	ready gpu.Event
 }
@@ -73,9 +73,9 @@ func (s *slot) newHandle() handle {
 	}
 }
 
-func (s *slot) span(n int) gpu.Span {
-	offset := s.place * s.ring.layout.Stride
-	return s.ring.buffer.Span().Slice(offset, offset+n)
+func (s *slot) moveTo(place int) {
+	offset := place * s.ring.layout.Stride
+	s.data = s.ring.buffer.Span().Slice(offset, offset+s.ring.layout.SlotSize)
 }
 
 // release ends the handle. The slot stays out of use until the stream's work so far has finished.
@@ -83,6 +83,10 @@ func (h handle) release(after *gpu.Stream) {
 	s := h.end().gen.slot
 	if after != nil {
 		after.Record().Notify(s.onEvent) // the event inherits the handle's reference
+	} else if s.extraRefs.Load() == 0 && s.ready == (gpu.Event{}) { // as most are
+		if s.ring.push(s) && s.ring.wake() {
+			s.ring.done()
+		}
 	} else if s.unref() {
 		s.ring.done()
 	}
@@ -103,7 +107,7 @@ func (s *slot) unref() bool {
 			return false
 		}
 	}
-	return s.ring.put(s)
+	return s.ring.push(s) && s.ring.wake()
 }
 
 func (s *slot) eventDone(err error) {
@@ -128,15 +132,12 @@ type Claim struct{ h handle }
 func (c Claim) Slot() int { return c.h.check().index }
 
 // Data returns the whole slot, which still holds whatever was last written to it.
-func (c Claim) Data() gpu.Span {
-	s := c.h.check()
-	return s.span(s.ring.layout.SlotSize)
-}
+func (c Claim) Data() gpu.Span { return c.h.check().data }
 
 // Place makes the slot stand for another of the buffer's, until Place is called again. It is for a ring over memory that
 // another process fills, where a slot is only the right to hold a frame. The buffer may have room for more slots than the
-// ring has. Data panics if the place is outside it.
-func (c Claim) Place(slot int) { c.h.check().place = slot }
+// ring has. It panics if the place is outside it.
+func (c Claim) Place(slot int) { c.h.check().moveTo(slot) }
 
 // Commit queues the slot's first n bytes for [Ring.Lease]. writer is the stream that is writing them,
 // or nil if they are already in place. On a closed ring, Commit discards the slot and returns [ErrClosed].
@@ -160,7 +161,7 @@ func (c Claim) Commit(n int, writer *gpu.Stream) error {
 // Both panic if n exceeds the slot's size.
 func (c Claim) Lease(n int, writer *gpu.Stream) Lease {
 	s := c.h.check()
-	if n < 0 || n > s.ring.layout.SlotSize {
+	if n < 0 || n > s.data.Len() {
 		panic(fmt.Sprintf("gpuring: commit of %d bytes to a slot of %d", n, s.ring.layout.SlotSize))
 	}
 	l := Lease{c.h.end()}
@@ -183,7 +184,7 @@ func (l Lease) Slot() int { return l.h.check().index }
 // Data returns the committed bytes. If a GPU wrote them, wait for [Lease.Ready] before reading.
 func (l Lease) Data() gpu.Span {
 	s := l.h.check()
-	return s.span(s.n)
+	return s.data.Slice(0, s.n)
 }
 
 // Ready returns the event after which the bytes are in place.

@@ -15,7 +15,7 @@ type handlerKey struct{}
 type handlerContext struct {
 	context.Context
 	env    *Env
-	frame  Frame
+	frame  Frame   // its header is nil between calls
 	timing *timing // while a call is timed on a GPU
 }
 
@@ -45,26 +45,41 @@ func (e *Env) TakesUnfinished() { e.takesUnfinished.Store(true) }
 
 // waitsOnHost reports whether a frame's GPU work must finish before the handler is called.
 func (e *Env) waitsOnHost() bool {
-	return !e.takesUnfinished.Load() && (e.stage.sink != nil || e.stream.Load() == nil)
+	return !e.takesUnfinished.Load() && (e.stage.sink != nil || e.stream.Load() == nil) && (!e.inlined || e.inlineIf == nil)
 }
 
-// call runs the handler, and releases the frame.
+var errGoexit = errors.New("the handler ended its goroutine with runtime.Goexit: return an error instead")
+
+// call runs the handler, and releases the frame. It reports the error that it returns.
 func (e *Env) call(f Frame) (err error) {
 	finished := false
 	defer func() {
-		if !finished { // it has panicked, or its goroutine is exiting
-			err = cmp.Or(err, panicError(recover()))
+		if !finished {
+			err = cmp.Or(err, panicError(recover()), errGoexit)
 			_ = guard(func() error { e.finish(f, err); return nil }) // it fails if the handler has released the frame itself
+			e.stage.report(e.stage.ctx, err)
 		}
 	}()
-	err = e.handle(f)
-	e.finish(f, err)
+	e.context.frame = f
+	h, weight := f.header, e.stage.timer.sample(e.dice.roll())
+	if weight > 0 || h.trace != nil || h.side != nil || f.lease.Ready() != (gpu.Event{}) {
+		err = e.handle(f, weight)
+	} else { // as most are
+		err = e.handler(&e.context, f)
+	}
+	e.context.frame.header = nil
+	if err != nil || e.stream.Load() != nil {
+		e.finish(f, err)
+		e.stage.report(e.stage.ctx, err)
+	} else {
+		f.Release(nil)
+	}
 	finished = true
 	return err
 }
 
-func (e *Env) handle(f Frame) error {
-	s := e.stage
+// handle calls the handler for a frame that it may have to wait for, time or trace.
+func (e *Env) handle(f Frame, weight uint32) error {
 	if ready := f.lease.Ready(); ready != (gpu.Event{}) {
 		if err := e.follow(ready); errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 			return err
@@ -72,11 +87,10 @@ func (e *Env) handle(f Frame) error {
 			return &StageError{f.via.edge.sender().stage.name, err} // name the stage whose GPU work failed, not the one that waited for it
 		}
 	}
-	e.context.frame = f
-	if side := f.header.side; side != nil && len(side.items) > 0 && s.pipeline.recorder != nil {
+	if side := f.header.side; side != nil && len(side.items) > 0 && e.stage.pipeline.recorder != nil {
 		side.taken.Store(tracing.Now())
 	}
-	if weight := s.timer.sample(e.dice.roll()); weight > 0 || f.header.trace != nil {
+	if weight > 0 || f.header.trace != nil {
 		return e.callTimed(f, weight)
 	}
 	return e.handler(&e.context, f)
@@ -94,7 +108,7 @@ func (e *Env) follow(ready gpu.Event) error {
 
 // finish releases the frame of a call that has returned err.
 func (e *Env) finish(f Frame, err error) {
-	e.context.frame = Frame{}
+	e.context.frame.header = nil
 	s, h, stream := e.stage, f.live(), e.stream.Load()
 	if err != nil {
 		s.dropFrame(h, causeAbandoned, 1)
@@ -102,6 +116,7 @@ func (e *Env) finish(f Frame, err error) {
 	}
 	limit := stream != nil && (h.freshness != nil || s.maxAge > 0) && s.timer.slowOnGPU.Load()
 	f.Release(stream)
+	e.backlog.add(stream)
 	if limit {
 		e.limitGPUQueue(stream)
 	}

@@ -12,6 +12,12 @@ import (
 // Claim waits for a free slot. Send or discard the draft, or the slot and its ring are never freed.
 // Given a handler's context, the draft inherits from the frame being handled: see [Draft.Inherit].
 func (o *Output) Claim(ctx context.Context) (Draft, error) {
+	if o.claimsFreely && !o.closed.Load() && ctx.Err() == nil { // as most do
+		ring := o.ring()
+		if claim, ok := ring.TryClaim(); ok {
+			return o.draft(ctx, ring, claim), nil
+		}
+	}
 	if o.passthrough {
 		return Draft{}, errors.New("a passthrough has no slots to claim: use Forward")
 	}
@@ -56,6 +62,7 @@ func (o *Output) claim(ctx context.Context) (Draft, error) {
 // claimBlocked waits for a slot. The wait counts as the stage's blocked time, and not as its work.
 func (o *Output) claimBlocked(ctx context.Context, admitted bool) (Draft, error) {
 	e := o.env
+	e.checkMayWait(ctx, "a slot")
 	start, timer := time.Now(), &e.stage.timer
 	timer.waiting.Add(1)
 	var d Draft
@@ -156,19 +163,20 @@ func (o *Output) TryClaim() (Draft, bool) {
 
 // draft gives a slot a fresh header, which inherits from the frame being handled if ctx is the handler's.
 func (o *Output) draft(ctx context.Context, ring *outputRing, claim gpuring.Claim) Draft {
-	d := Draft{claim, o, ring}
-	h, s := d.header(), o.env.stage
+	h, s := &ring.headers[claim.Slot()], o.env.stage
 	if s.source == nil {
 		if call := o.env.handling(ctx); call != nil && call.frame.header != nil {
 			h.trace = nil // the slot's last frame has released it
-			h.inheritFrame(call.frame, d.format())
-			return d
+			h.inheritFrame(call.frame, &o.binding.Load().Format)
+			return Draft{claim, o, h}
 		}
 	}
 	h.inheritable = inheritable{}
 	h.side.reset()
 	if s.source != nil {
-		s.noteClaim(h)
+		if h.weight = uint8(s.timer.sample(h.dice.roll())); h.weight > 0 {
+			s.timeDraft(h)
+		}
 	}
-	return d
+	return Draft{claim, o, h}
 }

@@ -18,12 +18,13 @@ import (
 type Draft struct {
 	claim  gpuring.Claim
 	output *Output
-	ring   *outputRing // the output's, unless the draft is scratch memory: see [Node.Live]
+	slot   *header // in the output's ring, unless the draft is scratch memory: see [Node.Live]
 }
 
+// header panics if the draft has been sent or discarded.
 func (d Draft) header() *header {
-	index := d.claim.Slot()
-	return &d.ring.headers[index]
+	d.claim.Slot()
+	return d.slot
 }
 
 func (d Draft) format() *Format { return &d.output.binding.Load().Format }
@@ -35,7 +36,7 @@ func (d Draft) Slot() int { return d.claim.Slot() }
 // [Format.Size], or the whole slot if the stage supplied its own ring.
 func (d Draft) Data() gpu.Span {
 	slot := d.claim.Data()
-	if d.ring.request == nil {
+	if d.slot.ring.request == nil {
 		return slot
 	}
 	return slot.Slice(0, d.output.binding.Load().Format.Size)
@@ -43,7 +44,7 @@ func (d Draft) Data() gpu.Span {
 
 // Place is [gpuring.Claim.Place], for a stage that has brought its own ring.
 func (d Draft) Place(slot int) {
-	if d.ring.request != nil {
+	if d.header().ring.request != nil {
 		panic(misuse{errors.New("Draft.Place is only for a stage that brings its own ring: see OutputConfig.Ring")})
 	}
 	d.claim.Place(slot)
@@ -155,41 +156,45 @@ func (h *header) inherit(parent *header, format *Format) {
 	}
 }
 
-// Send passes the slot's first n bytes to the next stages, and does not wait for them. If the stage has a CUDA
-// stream, the frame counts as written once the work enqueued so far has finished. The draft cannot be used again,
-// even after an error.
+// Send passes the slot's first n bytes to the next stages. It does not wait for them, but may run those that are inline: see
+// [Env.Inline]. If the stage has a CUDA stream, the frame counts as written once the work enqueued so far has finished.
+// The draft cannot be used again, even after an error.
 func (d Draft) Send(n int) error {
 	h, o := d.header(), d.output
-	s, b, pool := o.env.stage, o.binding.Load(), o.env.worker.pool
-	if err := o.checkSend(h, &b.Format, n); err != nil {
-		d.Discard()
-		return err
+	e, b := o.env, o.binding.Load()
+	if n < 0 || n > b.Format.Size || o.closed.Load() || h.side != nil || !e.opened.Load() {
+		if err := o.checkSend(h, &b.Format, n); err != nil {
+			d.Discard()
+			return err
+		}
 	}
 	h.format = &b.Format
 	if h.lineage == nil {
-		h.lineage = o.lineage("", 0, b.freshness)
-	} else if s.source != nil && h.freshness != b.freshness { // it has inherited from another pipeline
+		h.lineage = b.lineage
+	} else if e.stage.source != nil && h.freshness != b.freshness { // it has inherited from another pipeline
 		h.lineage = o.lineage(h.stream, h.epoch, b.freshness)
 	}
 	unnumbered := h.set&hasSequence == 0
 	switch {
 	case o.port.followsLedger:
-		h.source = s.ledger.send(n)
+		h.source = e.stage.ledger.send(n)
 		o.port.numberByLedger(h)
-	case unnumbered && pool == nil:
+	case unnumbered && e.worker.pool == nil:
 		o.port.number(h)
-	case s.source != nil:
+	case e.stage.source != nil:
 		o.port.sequence.Store(h.sequence + 1)
 	}
 	if o.neverWaits && d.sendLive(h) {
 		return nil
 	}
-	var weight uint8
-	var took time.Duration
+	s, weight, took := e.stage, uint8(0), time.Duration(0)
 	if h.origin.Sent == 0 {
-		s.noteSend(h, b.hostTimed)
+		h.stamp(tracing.Now(), b.hostTimed)
 		if h.weight > 0 {
 			weight, took = h.weight, time.Duration(h.origin.Sent-h.claimed)
+		}
+		if s.pipeline.recorder != nil {
+			s.beginTrace(h)
 		}
 	}
 	if h.side != nil {
@@ -204,11 +209,15 @@ func (d Draft) Send(n int) error {
 			h.side.linked = h.side.linked[:0]
 		}
 	}
-	f := Frame{lease: d.claim.Lease(n, o.env.stream.Load()), header: h}
-	if pool != nil {
-		pool.send(o.env, queuedSend{port: o.port, frame: f, unnumbered: unnumbered})
-	} else {
-		o.env.emit(o.port, f)
+	f := Frame{lease: d.claim.Lease(n, e.stream.Load()), header: h}
+	switch {
+	case e.worker.pool != nil:
+		e.worker.pool.send(e, queuedSend{port: o.port, frame: f, unnumbered: unnumbered})
+	case o.sole != nil && !h.ring.announced && !e.timedCall.Load(): // as most are
+		f.via = &o.sole.vias.given
+		o.sole.deliver(f)
+	default:
+		e.emit(o.port, f)
 	}
 	if weight > 0 { // once the frame is on its way
 		s.timer.add(took, uint32(weight), false)
@@ -259,7 +268,7 @@ func (d Draft) Discard() {
 	h.trace.Release()
 	h.trace = nil
 	d.claim.Discard(d.output.env.stream.Load())
-	if d.ring.isScratch() {
-		d.output.ring().scratch.put(d.ring)
+	if h.ring.isScratch() {
+		d.output.ring().scratch.put(h.ring)
 	}
 }

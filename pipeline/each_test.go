@@ -345,11 +345,15 @@ func randomFeeds(t *testing.T, seed uint64) {
 	var mu sync.Mutex
 	var sources []*pipeline.Node
 	set, converts := pipeline.NewSources(), r.IntN(2) == 0
+	mark, inline := ordinary, seed%3 == 0
+	if inline {
+		mark = (*pipeline.Node).Inline
+	}
 	each := p.Each(set, func(n *pipeline.Node) *pipeline.Node {
 		mu.Lock()
 		defer mu.Unlock()
 		if sources = append(sources, n); converts {
-			return n.Then(mapper(func(pipeline.Frame) ([]byte, error) { return nil, nil }))
+			return mark(n.Then(mapper(func(pipeline.Frame) ([]byte, error) { return nil, nil })))
 		}
 		return n
 	})
@@ -366,9 +370,12 @@ func randomFeeds(t *testing.T, seed uint64) {
 		handled, newest[id.Stream] = handled+1, id
 		held := f.Retain()
 		holding.Go(func() { time.Sleep(holds); held.Release(nil) })
-		time.Sleep(takes)
+		if !inline {
+			time.Sleep(takes)
+		}
 		return nil
 	}))
+	mark(sink)
 	drain := inBackground(t, p)
 	for range 30 {
 		name, s := fmt.Sprint("cam", r.IntN(5)), sensor{frames: r.IntN(20), size: 1 + r.IntN(5)/4, slots: r.IntN(9), period: ms(3) * 15}

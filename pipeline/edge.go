@@ -38,7 +38,11 @@ type edge struct {
 	retained *atomic.Int32 // see slots_held.go; the edges from a set's feeds share one
 	skipped  atomic.Uint32 // see LostLater
 
-	chain     chain  // only for the stage's goroutine
+	// These belong to whoever runs the stage.
+	chain  chain
+	onTake func(Frame) // see bind
+	queues bool        // its sender may not call the stage inline
+
 	lostSoFar Losses // under mu: see Draft.InheritHeader
 
 	// The rest is for a lossy edge.
@@ -75,6 +79,15 @@ func newEdge(from *port, to *stage) *edge {
 
 func (e *edge) lossy() bool { return e.to.lossyQueue > 0 }
 
+// bind notes what the stage needs for each frame of a new format.
+func (e *edge) bind(b *binding) {
+	from := e.sender()
+	e.queues = from.alwaysQueue.Load() || from.stage.workers > 1 // workers send under their pool's lock
+	if e.onTake = nil; e.counts {
+		e.onTake = b.onTake
+	}
+}
+
 // put takes over the handle.
 func (e *edge) put(f Frame) {
 	if e.to.dormant() {
@@ -89,14 +102,19 @@ func (e *edge) put(f Frame) {
 		if f.via = &e.vias.given; held != nil {
 			f.via = held.via(e)
 		}
-		if !e.to.handleInline(f) {
-			e.enqueue(f, nil)
-		}
+		e.deliver(f)
 		return
 	}
 	f.via = e.newHold(held).via(e)
 	if dropped, ok := e.to.inbox.putLossy(f, e.to.lossyQueue, int(e.held.Add(1)) > f.header.ring.lossyShare()); ok {
 		e.skip(dropped, causeBranchFull)
+	}
+}
+
+// deliver gives the stage a frame that it does not drop for lack of time.
+func (e *edge) deliver(f Frame) {
+	if !e.to.inbox.onOffer() || !e.callInline(f) {
+		e.enqueue(f, nil)
 	}
 }
 

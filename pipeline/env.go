@@ -37,8 +37,14 @@ type Env struct {
 	firstWorker *Env        // nil in the first worker itself
 	opened      atomic.Bool // its ports have been checked
 
-	inline, takesUnfinished atomic.Bool
-	outputs                 atomic.Pointer[[]*Output] // replaced under mu, and never changed
+	takesUnfinished atomic.Bool
+	outputs         atomic.Pointer[[]*Output] // replaced under mu, and never changed
+
+	// See inline.go.
+	inline   atomic.Bool
+	inlineIf func(Frame) bool
+	inlined  bool // the call that is running is on its sender's goroutine
+	backlog  gpuBacklog
 
 	background context.Context
 	cancel     context.CancelFunc

@@ -142,6 +142,7 @@ func (s *stage) obeyFeed(c *control, e *edge) {
 // openLane returns the error for the feed's last stage.
 func (s *stage) openLane(e *edge, b *binding) error {
 	e.lane.binding = b
+	e.bind(b)
 	in := e.describe(b)
 	fits := len(s.envs) > 0 && (s.envs[0].takesAnyFeed() || sameFrames(s.inputs[e.input].Input, in))
 	if !fits && len(s.lanes) == 0 && s.dead == nil {

@@ -68,18 +68,15 @@ func (p *Pipeline) startTracing() {
 	}
 }
 
-// noteClaim starts to time a source's new draft, if it is sampled.
-func (s *stage) noteClaim(h *header) {
-	if h.weight = uint8(s.timer.sample(h.dice.roll())); h.weight > 0 {
-		h.claimed = tracing.Now()
-		s.timer.adapt(h.claimed)
-	}
+// timeDraft starts to time a source's new draft, which has been sampled.
+func (s *stage) timeDraft(h *header) {
+	h.claimed = tracing.Now()
+	s.timer.adapt(h.claimed)
 }
 
-// noteSend sets the times of a frame that inherits from no other, and decides whether to trace it.
-func (s *stage) noteSend(h *header, hostTimed bool) {
-	now := tracing.Now()
-	h.stamp(now, hostTimed)
+// beginTrace decides whether to trace a frame that inherits from no other, and has just been stamped.
+func (s *stage) beginTrace(h *header) {
+	now := h.origin.Sent
 	asOf, claimed := now, now
 	if h.weight > 0 {
 		claimed = h.claimed

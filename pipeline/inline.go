@@ -1,8 +1,10 @@
 package pipeline
 
 import (
-	"time"
+	"context"
+	"slices"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
@@ -16,11 +18,21 @@ import (
 // the stage opens.
 //
 // The handler may claim one slot of each output. It must not wait for anything else, nor call NewOutput or Flush, nor take
-// a lock that an earlier stage holds while it sends.
+// a lock that an earlier stage holds while it sends. If it does wait for a slot or a flush, the runtime logs a warning, and
+// queues all later frames.
 //
-// A frame is queued as usual if the stage is busy, if an output has no free slot or is paced, or if the handler would have to
-// wait for the GPU. Inline has no effect on a lossy stage, on one with workers, or on the stage after that.
+// A frame is queued as usual if the stage is busy, if an output has no free slot, if the handler would have to wait for the
+// GPU, or while the calls would take much of the sender's time. Inline has no effect on a stage that is lossy, is paced or has
+// workers, nor on the stage after one with workers or with [OutputConfig.AlwaysQueue].
 func (e *Env) Inline() { e.inline.Store(true) }
+
+// InlineIf is [Env.Inline] for a handler that blocks only for some frames. The runtime asks accepts just before an inline
+// call, and queues the frame if it returns false. A frame that it accepts is handled at once, as with [Env.TakesUnfinished],
+// so it should look at [Frame.Ready]. accepts must not block, and its calls never overlap the handler's.
+func (e *Env) InlineIf(accepts func(Frame) bool) {
+	e.inlineIf = accepts
+	e.Inline()
+}
 
 // Inline is [Env.Inline] for a stage that does not call that itself, such as a [SinkFunc].
 func (n *Node) Inline() *Node {
@@ -33,10 +45,14 @@ func (n *Node) Inline() *Node {
 
 // mayLend reports whether senders may run the stage until its goroutine next wakes.
 func (s *stage) mayLend() bool {
-	if len(s.envs) != 1 || s.pool != nil || s.lossyQueue > 0 {
+	if len(s.envs) != 1 || s.pool != nil || s.lossyQueue > 0 || s.waitedInline.Load() || !s.inline && !s.envs[0].inline.Load() {
 		return false
 	}
-	return s.inline || s.envs[0].inline.Load()
+	outputs := s.envs[0].outputList()
+	if len(outputs) == 0 { // a processor's handler is going to call NewOutput, which waits for the later stages
+		return s.sink != nil
+	}
+	return !slices.ContainsFunc(outputs, func(o *Output) bool { return o.port.pacer != nil })
 }
 
 // The bits of inbox.loan. Only a loan that is offered, and has neither other bit, can be borrowed.
@@ -69,18 +85,21 @@ func (b *inbox) giveBack() {
 	}
 }
 
-// handleInline handles a frame on the caller's goroutine, if that needs no wait. Otherwise it returns false.
-func (s *stage) handleInline(f Frame) bool {
+// callInline handles a frame on the caller's goroutine, if that needs no wait. Otherwise it returns false.
+func (e *edge) callInline(f Frame) bool {
+	s := e.to
 	if !s.inbox.borrow() {
 		return false
 	}
 	defer s.inbox.giveBack()
-	// Workers send under their pool's lock, which would stop them all.
-	if s.load.heavy || f.via.edge.sender().stage.workers > 1 || !s.envs[0].canCallNow(f) {
+	env := s.envs[0]
+	if e.queues || s.load.heavy || !env.canCallNow(f) {
 		return false
 	}
-	s.caughtUp, s.calledInline = true, true
-	if err := s.offer(f); err != nil {
+	s.caughtUp, s.calledInline, env.inlined = true, true, true
+	err := s.offer(f)
+	env.inlined = false
+	if err != nil {
 		s.die(err)
 		s.inbox.interrupt() // closing may block
 	} else if !s.watching && s.retained() > 0 {
@@ -101,40 +120,41 @@ func (s *stage) flushInline(c *control) bool {
 
 // canCallNow reports whether the runtime would make a call of the handler wait for nothing.
 func (e *Env) canCallNow(f Frame) bool {
-	outputs := e.outputList()
-	if e.background.Err() != nil || len(outputs) == 0 && e.stage.sink == nil { // NewOutput waits for the later stages
-		return false
-	}
-	for _, o := range outputs {
-		if o.port.pacer != nil || !o.passthrough && !o.ring().CanClaim() {
+	for _, o := range e.outputList() {
+		if !o.passthrough && !o.ring().CanClaim() {
 			return false
 		}
 	}
-	return e.lastCall.Done() && (!e.waitsOnHost() || f.lease.Ready().Done())
+	if e.background.Err() != nil || e.stream.Load() != nil && !(e.lastCall.Done() && e.backlog.short()) {
+		return false
+	}
+	if e.inlineIf != nil {
+		return e.accepts(f)
+	}
+	ready := f.lease.Ready()
+	return ready == (gpu.Event{}) || !e.waitsOnHost() || ready.Done()
 }
 
-// Inline calls use the sender's core, so a busy chain of them is slower than the same stages on a core each. A stage is
-// therefore called inline only while its calls are trivial, or are short and leave the sender most of its time.
-const (
-	trivialCall = time.Microsecond
-	longCall    = 500 * time.Microsecond
-	busyShare   = 0.25
-)
-
-// A load follows the calls that are timed, including the later stages that they call inline. Its means are moving ones.
-type load struct {
-	call, period float64 // nanoseconds: a call's length, and the time from one call to the next
-	lastStart    int64
-	heavy        bool
+// accepts asks the function given to InlineIf. If that panics, the stage fails, and not its sender.
+func (e *Env) accepts(f Frame) bool {
+	defer func() {
+		if r := recover(); r != nil {
+			err := panicError(r)
+			e.stage.report(e.stage.ctx, err)
+			e.stage.die(err) // the frame is queued, which has the stage's goroutine close it
+		}
+	}()
+	return e.inlineIf(f)
 }
 
-// add notes a call that stands for weight frames.
-func (l *load) add(start int64, took time.Duration, weight uint32) {
-	// One call that the system interrupts must not have many of the next ones queued.
-	call := min(float64(took), 4*max(l.call, float64(trivialCall)))
-	period := min(max(float64(start-l.lastStart)/float64(weight), 0), float64(longCall)/busyShare)
-	l.call, l.period, l.lastStart = l.call+(call-l.call)/8, l.period+(period-l.period)/8, start
-	l.heavy = l.call > max(float64(trivialCall), busyShare*l.period)
+// checkMayWait is called before a wait. If that is within an inline call, it is too late to spare the sender, but no later call
+// is inline.
+func (e *Env) checkMayWait(ctx context.Context, what string) {
+	if s := e.stage; e.handling(ctx) != nil && s.inbox.loan.Load()&borrowed != 0 && !s.waitedInline.Swap(true) {
+		s.inbox.interrupt() // its goroutine does not offer it again
+		e.Logger().Warn("an inline stage has waited for "+what+", which holds up its sender, so it runs on its own goroutine from now on: "+
+			"leave out Inline", "stage", s.name)
+	}
 }
 
 // emit sends a frame on. The time that later stages take inline does not count as the sender's work.

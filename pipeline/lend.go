@@ -74,6 +74,7 @@ func (in Input) SharedRing() *SharedRing {
 func (r *outputRing) share(neverWaits bool) {
 	if r.Buffer().File() != nil {
 		r.shared = &SharedRing{ring: r, neverWaits: neverWaits}
+		r.announced = r.request != nil
 	}
 }
 
@@ -121,6 +122,7 @@ func (r *SharedRing) replacement() (*outputRing, error) {
 		if err != nil {
 			return nil, fmt.Errorf("replace a ring whose frames another process has not given back: %w", err)
 		}
+		r.next.announced = true // even if it could not be shared
 	}
 	return r.next, nil
 }
@@ -169,7 +171,7 @@ func (o *Output) moveOn(from *outputRing) error {
 
 // inRing returns a binding for the same format in another ring.
 func (b *binding) inRing(r *outputRing, users int, close func()) *binding {
-	moved := &binding{Input: b.Input, ring: r, onTake: b.onTake, freshness: b.freshness, hostTimed: b.hostTimed, close: close}
+	moved := &binding{Input: b.Input, ring: r, onTake: b.onTake, freshness: b.freshness, lineage: b.lineage, hostTimed: b.hostTimed, close: close}
 	moved.Buffer, moved.binding = r.Buffer(), moved
 	moved.users.Store(int32(users))
 	return moved

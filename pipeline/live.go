@@ -94,7 +94,7 @@ func (o *Output) claimScratch(ctx context.Context) (Draft, error) {
 // moves to the next frame that is sent.
 func (d Draft) sendLive(h *header) (dropped bool) {
 	o := d.output
-	if !d.ring.isScratch() {
+	if !h.ring.isScratch() {
 		if o.discontinuity.Swap(false) {
 			h.flags |= Discontinuity
 		}

@@ -44,9 +44,12 @@ type OutputConfig struct {
 	Recorded bool
 	// Freshness, for a source, lets later stages drop its frames when they fall behind.
 	Freshness Freshness
-	// OnTake, if set, is called with each frame just before the next stage handles it, on that stage's goroutine. If
+	// OnTake, if set, is called with each frame just before the next stage handles it, on the same goroutine. If
 	// the output feeds several stages, that is the first which is not on a side branch. It must not block.
 	OnTake func(Frame)
+	// AlwaysQueue keeps [Env.Inline] stages off the goroutine that sends. It is for one that has no time to spare, such as
+	// a loop that receives packets.
+	AlwaysQueue bool
 }
 
 // An Input describes the frames that come to a stage.
@@ -94,15 +97,17 @@ func (in Input) Retain() (release func()) {
 
 // An Output is where a stage sends its frames. It is safe for concurrent use while the stage is open.
 type Output struct {
-	env         *Env
-	port        *port
-	passthrough bool
-	recorded    bool
-	binding     atomic.Pointer[binding]
-	closed      atomic.Bool
-	lastLineage atomic.Pointer[lineage]
-	lineages    lineageCache
-	changing    sync.Mutex // held to replace or release the binding
+	env          *Env
+	port         *port
+	passthrough  bool
+	recorded     bool
+	claimsFreely bool  // it has a ring, and neither a pacer nor workers to wait for
+	sole         *edge // the port's only edge, unless that is lossy or its stage may be dormant
+	binding      atomic.Pointer[binding]
+	closed       atomic.Bool
+	lastLineage  atomic.Pointer[lineage]
+	lineages     lineageCache
+	changing     sync.Mutex // held to replace or release the binding
 
 	neverWaits    bool        // see Node.Live
 	discontinuity atomic.Bool // a dropped frame had the Discontinuity flag, so the next one gets it
@@ -143,6 +148,7 @@ func (e *Env) NewPort(name string, c OutputConfig) (*Output, error) {
 		return nil, err
 	}
 	port.passes.Store(nil)
+	port.alwaysQueue.Store(c.AlwaysQueue)
 	b := &binding{ring: ring, onTake: c.OnTake, close: ring.release, Input: Input{
 		Format: c.Format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Live: c.Live || s.live,
 		Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, SideDataSize: ring.sideDataSize,
@@ -216,7 +222,8 @@ func (e *Env) PassthroughPort(name string, in Input) (*Output, error) {
 }
 
 func (e *Env) openOutput(o *Output, b *binding) (*Output, error) {
-	o.env = e
+	o.env, o.sole = e, o.port.soleEdge()
+	o.claimsFreely = !o.passthrough && o.port.pacer == nil && e.worker.pool == nil
 	o.bind(b)
 	e.setOutput(o)
 	opened := newSignal()
@@ -257,6 +264,7 @@ func (e *Env) shareOutput(port *port, format Format, memory gpu.Memory, passthro
 // bind gives the binding one user for the output, and one for each of the next stages.
 func (o *Output) bind(b *binding) {
 	b.From, b.binding, b.hostTimed = o.port.label(), b, b.Format.Clock == Realtime && !o.recorded
+	b.lineage = o.lineage("", 0, b.freshness)
 	b.users.Store(int32(1 + len(o.port.edges)))
 	b.ring.addLossy(o.port)
 	if o.port.paceByFormat {
@@ -339,6 +347,7 @@ func (o *Output) Forward(f Frame) error {
 // Flush waits until the handlers of all later stages have returned for the frames sent so far. It does not wait for a
 // lossy stage, nor for a join that has not opened yet, which queues its frames until it opens.
 func (o *Output) Flush(ctx context.Context) error {
+	o.env.checkMayWait(ctx, "a flush")
 	o.flushing.Lock()
 	defer o.flushing.Unlock()
 	if o.closed.Load() {

@@ -27,6 +27,7 @@ type port struct {
 	pacer         *pace.Pacer // nil unless paced
 	paceByFormat  bool
 	warnedNoRate  atomic.Bool
+	alwaysQueue   atomic.Bool // see OutputConfig.AlwaysQueue
 
 	_         [64]byte // the next stages read the fields above for each frame
 	sequence  atomic.Uint64
@@ -60,6 +61,14 @@ func (s *stage) portNamed(name string) (*port, error) {
 
 func (p *port) connected() bool { return len(p.edges) > 0 }
 
+// soleEdge returns the port's edge, if it has only one and every frame can go straight to [edge.deliver].
+func (p *port) soleEdge() *edge {
+	if len(p.edges) != 1 || p.edges[0].lossy() || p.edges[0].to.condition != nil {
+		return nil
+	}
+	return p.edges[0]
+}
+
 // label is the port's [Input.From].
 func (p *port) label() string {
 	if p.name == "" {
@@ -91,7 +100,7 @@ func (e *Env) checkPorts() error {
 
 // emit passes a frame to the next stages, and takes over the handle.
 func (p *port) emit(f Frame) {
-	if r := f.header.ring; r.shared != nil && r.owner == p && r.request != nil {
+	if r := f.header.ring; r.announced && r.owner == p {
 		p.emitAnnounced(f)
 	} else {
 		p.fanOut(f)
@@ -148,6 +157,7 @@ type binding struct {
 	ring      *outputRing // for a passthrough, that of its input
 	onTake    func(Frame)
 	freshness *Freshness // nil unless a source asked for it
+	lineage   *lineage   // of a frame that inherits from no other
 	users     atomic.Int32
 	close     func()
 	// hostTimed says that capture times are readings of this host's clock, taken during this run.

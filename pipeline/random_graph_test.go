@@ -45,7 +45,7 @@ func TestRandomGraphs(t *testing.T) {
 			return
 		}
 	}
-	for _, state := range []string{"branch_full", "branch_failed", "stale", "abandoned", "not_joined", "unconnected", "filtered", "failed alone", "overtaken", "whole", "retired"} {
+	for _, state := range []string{"branch_full", "branch_failed", "stale", "abandoned", "not_joined", "unconnected", "filtered", "failed alone", "overtaken", "whole", "retired", "inline", "failed inline"} {
 		if reached[state] == 0 && reached["graphs"] >= 500 {
 			t.Errorf("no graph reached %q", state)
 		}
@@ -96,7 +96,7 @@ type randomStage struct {
 	inline               bool // it then takes no time, and claims at most one slot
 
 	calls, opens, handled, filtered atomic.Int64
-	failed                          atomic.Bool
+	failed, failedInline            atomic.Bool
 	mu                              sync.Mutex
 	last                            [2]uint64 // by input, the newest key
 	joined                          uint64
@@ -246,7 +246,7 @@ func (s *randomStage) Produce(ctx context.Context, env *pipeline.Env) (err error
 		if s.opens.Add(1) == s.failOpenAt {
 			return s.fail()
 		}
-		config := pipeline.OutputConfig{Format: s.format(version, size), Memory: s.memory}
+		config := pipeline.OutputConfig{Format: s.format(version, size), Memory: s.memory, AlwaysQueue: (s.seed+s.id)%7 == 0}
 		if s.fresh {
 			config.Freshness.Limit = 10 * time.Millisecond
 		}
@@ -297,7 +297,15 @@ func (s *randomStage) send(ctx context.Context, out *pipeline.Output, port *rand
 	binary.LittleEndian.PutUint64(d.Data().Bytes(), key)
 	d.Data().Bytes()[8] = version
 	port.sent.Add(1)
+	defer s.takesNoTime(time.Now())
 	return d.Send(9)
+}
+
+// takesNoTime fails the test if a send has waited for anything. The clock moves only while every goroutine is blocked.
+func (s *randomStage) takesNoTime(start time.Time) {
+	if took := time.Since(start); took > 0 {
+		s.t.Errorf("%s was held up for %v by an inline stage", s.node.Name(), took)
+	}
 }
 
 func (s *randomStage) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
@@ -325,6 +333,7 @@ func (s *randomStage) OpenProcessor(_ context.Context, env *pipeline.Env) (_ pip
 		if fails := s.calls.Add(1) == s.failAt; fails && s.failsInGoroutine {
 			env.Go(func(context.Context) error { time.Sleep(s.delay); return s.fail() })
 		} else if fails {
+			s.failedInline.Store(s.inline && calledInline())
 			return s.fail()
 		}
 		r := s.random(key)
@@ -348,6 +357,7 @@ func (s *randomStage) OpenProcessor(_ context.Context, env *pipeline.Env) (_ pip
 		} else if s.role == "filter" {
 			i := r.IntN(len(outs))
 			s.ports[i].sent.Add(1)
+			defer s.takesNoTime(time.Now())
 			if err := outs[i].Forward(f); err != nil {
 				s.t.Error(err)
 			}
@@ -472,6 +482,16 @@ func (g *randomGraph) check(err error, reached map[string]int) {
 		s.check(err == nil && g.stop == "" && !s.fails())
 		if err == nil && s.node.Stats().Err != nil {
 			reached["failed alone"]++
+		}
+		var times pipeline.Times
+		if s.node.ReadTimes(&times); times.Inline > 0 {
+			reached["inline"]++
+			if !s.inline || s.lossy || s.workers > 1 {
+				g.t.Errorf("%s was called inline", s.node.Name())
+			}
+		}
+		if s.failedInline.Load() {
+			reached["failed inline"]++
 		}
 	}
 	for cause := range g.p.Dropped() {

@@ -15,14 +15,15 @@ import (
 // reference-counted: each binding holds a reference, and so does a port that keeps the ring for reuse.
 type outputRing struct {
 	*gpuring.Ring
-	headers []header
-	owner   *port // nil for scratch memory
-	users   atomic.Int32
-	request *ringRequest // nil if the stage supplied the ring
-	shared  *SharedRing  // nil unless its slots can be lent
-	scratch scratchSlots
-	lossy   lossyReaders
-	leaked  atomic.Int32 // the open drafts that have been reported
+	headers   []header
+	owner     *port // nil for scratch memory
+	users     atomic.Int32
+	request   *ringRequest // nil if the stage supplied the ring
+	shared    *SharedRing  // nil unless its slots can be lent
+	announced bool         // it may be replaced, or is a replacement: see emitAnnounced
+	scratch   scratchSlots
+	lossy     lossyReaders
+	leaked    atomic.Int32 // the open drafts that have been reported
 
 	// sideDataSize is fixed, like the size of the slots, because a stream's consumers allocate memory for it.
 	sideDataSize int

@@ -66,6 +66,7 @@ type stage struct {
 	keepAll       atomic.Bool
 	releasesLater atomic.Bool
 	warnedHeld    atomic.Bool
+	waitedInline  atomic.Bool // see checkMayWait
 	failed        atomic.Bool
 	calls         atomic.Int32                 // those that its workers are running
 	goroutines    atomic.Int32                 // see Env.Go
@@ -218,6 +219,7 @@ func (s *stage) reopen(input int, b *binding) error {
 	s.dropEarly(input, causeNotJoined)
 	s.inputs[input].release()
 	s.inputs[input] = b
+	s.edges[input].bind(b)
 	if s.dead != nil {
 		s.closeForGood(s.dead)
 	}
@@ -313,9 +315,34 @@ func (s *stage) handle(f Frame) {
 	}
 }
 
-// offer drops the frame, keeps it until the stage opens, or calls the handler. It returns the handler's error, which it has
+// offer drops the frame, keeps it until the stage opens, or calls the handler. It returns the handler's error, which has been
 // reported.
 func (s *stage) offer(f Frame) error {
+	e, h := f.via.edge, f.header
+	if s.dead != nil || len(s.envs) == 0 || e.lane != nil || s.maxAge > 0 || h.freshness != nil || h.format.KeyFrames {
+		if !s.admit(f) {
+			return nil
+		}
+	}
+	if e.counts {
+		if l := e.from.stage.ledger; l != nil {
+			l.arrive(h.source)
+		} else if e.from.stage.condition != nil {
+			e.arrive(f)
+		}
+	}
+	if e.onTake != nil {
+		e.tellTaken(f)
+	}
+	if s.pool != nil {
+		s.pool.dispatch(f)
+		return nil
+	}
+	return s.envs[0].call(f)
+}
+
+// admit reports whether to handle the frame. If not, it has taken over the handle.
+func (s *stage) admit(f Frame) bool {
 	switch {
 	case s.dead != nil:
 		s.dropUnhandled(f, s.causeWhenDead())
@@ -330,9 +357,12 @@ func (s *stage) offer(f Frame) error {
 	case s.stale(f):
 		s.passOver(f, Stale)
 	default:
-		return s.begin(f)
+		if f.header.format.KeyFrames {
+			f.via.edge.chain.take(f.header)
+		}
+		return true
 	}
-	return nil
+	return false
 }
 
 // passOver drops a frame without ending its feed's turn.
@@ -343,30 +373,14 @@ func (s *stage) passOver(f Frame, cause string) {
 	f.via.edge.skip(f, cause)
 }
 
-func (s *stage) begin(f Frame) error {
-	e := f.via.edge
-	if f.header.format.KeyFrames {
-		e.chain.take(f.header)
-	}
-	e.arrive(f)
-	in := s.inputs[e.input]
-	if e.lane != nil {
-		in = e.lane.binding
-	}
-	if onTake := in.onTake; onTake != nil && e.counts {
-		if err := guard(func() error { onTake(f); return nil }); err != nil {
-			e.from.stage.report(s.ctx, err)
+// tellTaken calls OutputConfig.OnTake. A panic in that is the failure of the stage that set it.
+func (e *edge) tellTaken(f Frame) {
+	defer func() {
+		if r := recover(); r != nil {
+			e.from.stage.report(e.to.ctx, panicError(r))
 		}
-	}
-	if s.pool != nil {
-		s.pool.dispatch(f)
-		return nil
-	}
-	err := s.envs[0].call(f)
-	if err != nil {
-		s.report(s.ctx, err)
-	}
-	return err
+	}()
+	e.onTake(f)
 }
 
 // report records err as the failure of the stage's branch, and returns true. It returns false if err is nil, or says only that

@@ -120,7 +120,8 @@ func (n *Node) Downstream() (nodes []*Node) {
 
 // Times says how long a stage has spent on its frames. For a source, that is the time from Claim to Send.
 type Times struct {
-	// PerFrame holds the time for each frame, less any wait for a slot. At high rates it holds a random sample.
+	// PerFrame holds the time for each frame, less any wait for a slot and any later, inline stages.
+	// At high rates it holds a random sample.
 	// Read it with Count, Max and Quantile(q), where q is from 0 to 1. It is accurate to one percent.
 	PerFrame histogram.Histogram
 	// Age holds how old the same frames were when the stage began to handle them, counted from [Frame.Ingested].
@@ -129,6 +130,8 @@ type Times struct {
 	// the stage's workers.
 	Busy, Blocked time.Duration
 	Workers       int
+	// Inline is how many of the frames in PerFrame were handled on their sender's goroutine: see [Env.Inline].
+	Inline uint64
 	// GPU says that the times were measured on a GPU.
 	GPU bool
 }
@@ -140,7 +143,7 @@ func (n *Node) ReadTimes(into *Times) {
 	defer t.mu.Unlock()
 	into.PerFrame.Set(&t.times.PerFrame)
 	into.Age.Set(&t.times.Age)
-	into.Workers = n.stage.workers
+	into.Workers, into.Inline = n.stage.workers, t.inline.Load()
 	into.Busy, into.Blocked, into.GPU = t.times.Busy, time.Duration(t.blocked.Load()), t.times.GPU
 }
 
@@ -150,8 +153,9 @@ type stageTimer struct {
 	mask      atomic.Uint32 // one frame in mask+1 is timed
 	limiter   tracing.Limiter
 	lastTimed atomic.Int64
-	blocked   atomic.Int64 // nanoseconds spent waiting for a free slot
-	waiting   atomic.Int32 // claims that are waiting now
+	blocked   atomic.Int64  // nanoseconds spent waiting for a free slot
+	waiting   atomic.Int32  // claims that are waiting now
+	inline    atomic.Uint64 // see Times.Inline
 	slowOnGPU atomic.Bool
 	handsOver atomic.Bool // see Env.HandsOver
 

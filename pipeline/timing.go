@@ -58,6 +58,9 @@ func (e *Env) callTimed(f Frame, weight uint32) error {
 			if !s.timer.handsOver.Load() {
 				s.timer.addAge(age)
 			}
+			if e.inlined {
+				s.timer.inline.Add(1)
+			}
 			if e.worker.pool == nil {
 				s.load.add(t.start, time.Duration(now-t.start)-t.blocked, weight)
 			}

@@ -99,7 +99,6 @@ func (p *workerPool) start(envs []*Env) {
 			for f := range e.worker.frames {
 				err := e.call(f)
 				if err != nil {
-					p.stage.report(p.stage.ctx, err)
 					p.stage.inbox.put(Frame{}, &control{kind: controlFail, err: err})
 				}
 				p.finish(e, err)

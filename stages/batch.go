@@ -80,6 +80,9 @@ func (s batchStage) OpenProcessor(_ context.Context, env *pipeline.Env) (pipelin
 		return nil, err
 	}
 	b.setOutput(out, in.Format)
+	if in.Memory.OnDevice() && len(in.Format.Parts) == 0 { // only padding may block, as it allocates
+		env.InlineIf(func(f pipeline.Frame) bool { return f.Data().Len() == in.Format.Size })
+	}
 	return b.add, nil
 }
 
