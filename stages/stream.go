@@ -34,7 +34,7 @@ type ProducerReport = stream.ProducerReport
 //	Offered = Frames + Dropped + Unconfirmed
 //
 // Until then, its UnderWay method returns the difference. It also has Consumer, Policy, Group, State, Bytes, Seconds,
-// GroupDropped, Reconnects, Discontinuities, DiscontinuitySeconds, Path, Latency, Phases, Age and Stages.
+// GroupDropped, Reconnects, PathChanges, Discontinuities, DiscontinuitySeconds, Path, Latency, Phases, Age and Stages.
 type ConsumerReport = stream.ConsumerReport
 
 // A StageReport gives a stage's figures for the whole run. It has Name, Source, Sink, Side, Shared, Workers, Time,

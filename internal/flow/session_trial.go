@@ -12,7 +12,7 @@ const (
 	// The wait for a trial doubles with each one, from firstTrial to lastTrial.
 	firstTrial = time.Second
 	lastTrial  = 30 * time.Second
-	// steadyAfter is how long the best path must last for that wait to start again. So a path that passes its probe, and then
+	// steadyAfter is how long a connection must last for that wait to start again. So a path that passes its probe, and then
 	// breaks, disturbs the stream less and less often.
 	steadyAfter = time.Minute
 )
@@ -53,7 +53,7 @@ func (t *trials) noteConnected(link int) {
 
 // noteBroken records the end of a connection that lasted for the given time.
 func (t *trials) noteBroken(lasted time.Duration) {
-	if t.awaited == 0 && lasted >= steadyAfter {
+	if lasted >= steadyAfter {
 		t.wait = 0
 	}
 }

@@ -297,6 +297,11 @@ func (p *simProducer) ready(l *simLink, r Request, answer func(error)) {
 	err := p.flow.Admit(w.now, l.id, r)
 	if handover && err == nil {
 		w.reached["handed over"]++
+		if g := s.member.group; len(g.members) > 1 {
+			w.reached["handed over in a group"]++
+		} else if g.holder == s.member {
+			w.reached["handed over within a chain"]++
+		}
 		if s.member.lossy() && s.member.queue.Len() > 0 {
 			w.reached["lossy frames waited for a handover"]++
 		}

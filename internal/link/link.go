@@ -108,13 +108,6 @@ type Options struct {
 	Allocator func(gpu.Memory, int) (*gpu.Buffer, error)
 }
 
-// A Rejoin tells Dial about the consumer's earlier connections. A Path is zero if there is no such connection.
-type Rejoin struct {
-	Open   Path // the one that the new connection is to replace
-	Broken Path // the last one that broke, unless its route is known to be of no more interest
-	Trial  bool // Dial must fail unless it has a better path than Open
-}
-
 // An AllocError is a failure of Options.Allocator. It says nothing about the mode that was being tried.
 type AllocError struct{ error }
 

@@ -37,15 +37,16 @@ type Consumer struct {
 	fallbacks fallbackLog
 	origin    time.Time // of its clock
 
-	mu         sync.Mutex
-	memory     gpu.Memory
-	node       *pipeline.Node // nil until it runs
-	current    *subscription
-	finished   consumerTotals // of the earlier subscriptions
-	state      string
-	policy     flow.Policy
-	path       *status.Path
-	reconnects uint64
+	mu          sync.Mutex
+	memory      gpu.Memory
+	node        *pipeline.Node // nil until it runs
+	current     *subscription
+	finished    consumerTotals // of the earlier subscriptions
+	state       string
+	policy      flow.Policy
+	path        *status.Path
+	reconnects  uint64
+	pathChanges uint64
 
 	breaks   discontinuities
 	taken    latencyStats

@@ -43,7 +43,8 @@ type consumerSession struct {
 	retired  *consumerConn // the one that conn is replacing
 	turn     *trialTurn    // nil outside a trial
 	broken   link.Path     // as in a link.Rejoin
-	why      reasons       // why the links tried so far could not be used
+	dead     *link.DeadRoutes
+	why      reasons // why the links tried so far could not be used
 
 	saidWaiting bool
 }
@@ -60,6 +61,9 @@ func (s *consumerSession) run(ctx context.Context) (err error) {
 	s.leaveCtx, cancel = context.WithCancel(context.Background())
 	defer cancel()
 	defer context.AfterFunc(c.env.Context(), func() { time.AfterFunc(leaveTimeout, cancel) })()
+	var release func()
+	s.dead, release = deadRoutes.Use(struct{}{}, func() (*link.DeadRoutes, func()) { return new(link.DeadRoutes), nil })
+	defer release()
 	var step flow.Step
 	s.machine, step = flow.NewSession(c.now(), config)
 	defer s.prepare(ctx, flow.Step{Do: flow.Stop})
@@ -269,8 +273,15 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 		return s.requestFailed(ctx, err)
 	}
 	c.feed.noteJoined(s.offer.Epoch)
+	s.recordJoin(ctx, step)
+	return s.machine.Done(s.poll(ctx)), nil
+}
+
+// recordJoin counts and logs the connection that has just started.
+func (s *consumerSession) recordJoin(ctx context.Context, step flow.Step) {
+	c, path := s.consumer, pathOf(s.conn.path)
+	message, details := "joined", []any{"producer", s.offer.Producer.String(), "format", describeFormat(s.offer.Format), "policy", s.sub.policy}
 	c.mu.Lock()
-	message := "joined"
 	if moved := s.sub.connectedTo != s.offer.Ring; step.Resume && moved {
 		message = "moved to the producer's new ring"
 	} else if step.Trial {
@@ -279,8 +290,12 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 		message = "reconnected"
 		c.reconnects++
 	}
+	if step.Resume && pathChanged(c.path, path) {
+		c.pathChanges++
+		details = append(details, "from", c.path.WithNICs())
+	}
 	s.sub.connectedTo = s.offer.Ring
-	c.state, c.path = stateStreaming, pathOf(s.conn.path)
+	c.state, c.path = stateStreaming, path
 	c.mu.Unlock()
 	level := slog.LevelInfo
 	if !step.Resume {
@@ -289,9 +304,7 @@ func (s *consumerSession) ready(ctx context.Context, step flow.Step) (flow.Step,
 		s.sub.awaitingLog = &level
 		s.sub.mu.Unlock()
 	}
-	c.log.Log(ctx, level, message, "producer", s.offer.Producer.String(), "format", describeFormat(s.offer.Format),
-		"policy", s.sub.policy, "path", pathOf(s.conn.path).WithNICs())
-	return s.machine.Done(s.poll(ctx)), nil
+	c.log.Log(ctx, level, message, append(details, "path", path.WithNICs())...)
 }
 
 // receive waits while frames flow. Unless trialAfter is 0, it ends after that time, once it is this stream's turn for a trial.
@@ -325,6 +338,7 @@ func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration)
 		case mustMove && canMove && ctx.Err() == nil:
 			return s.machine.MustMove(s.poll(ctx)), nil
 		case mustMove && flushed == nil:
+			stopWaiting() // a turn would hold up other streams' trials, and the move chooses a path anyway
 			flushed = make(chan struct{}, 1)
 			stopFlushing = background(s.leaveCtx, func(ctx context.Context) {
 				_ = s.sub.ring.flush(ctx) // it fails only if it is stopped
@@ -336,9 +350,7 @@ func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration)
 		case <-flushed:
 			canMove = true
 		case s.turn = <-turns:
-			if flushed == nil {
-				return s.machine.StartTrial(s.poll(ctx)), nil
-			}
+			return s.machine.StartTrial(s.poll(ctx)), nil
 		case <-conn.ctx.Done():
 		case <-leaving:
 			leaving = nil

@@ -7,13 +7,19 @@ import (
 
 	"github.com/penstock-go/penstock/internal/base/shared"
 	"github.com/penstock-go/penstock/internal/flow"
+	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
 // This file does the I/O for a flow.Session's trials of a better path, and for the handover that follows one.
 
-// trialPause is how long a trial that fails holds up the next one in its queue.
-const trialPause = time.Second
+const (
+	// trialPause is the least time for which a trial that fails holds up the next one in its queue.
+	trialPause = time.Second
+	// A path that has never carried the stream may never work, as on a site whose NICs do not reach each other. A trial of it
+	// registers the ring and waits for seconds, so its failure holds up the queue for this many times as long as it took.
+	unprovenPause = 20
+)
 
 // trialSpeedup divides the waits for trials. Tests raise it, before any stream starts.
 var trialSpeedup time.Duration = 1
@@ -22,14 +28,20 @@ var trialSpeedup time.Duration = 1
 // order in which those fell due: 500 of them fail no more than one trial a second, and still return in quick succession.
 var trialQueues shared.Map[trialQueue, chan struct{}]
 
+// deadRoutes has one entry, which all of the process's consumers share.
+var deadRoutes shared.Map[struct{}, *link.DeadRoutes]
+
 type trialQueue struct {
 	producer control.Process
 	link     string
+	proven   bool // they wait for a route that has carried them
 }
 
 // A trialTurn is a stream's place at the head of its queue.
 type trialTurn struct {
 	leave  func()
+	began  time.Time
+	proven bool
 	failed bool
 }
 
@@ -38,10 +50,18 @@ func (t *trialTurn) end() {
 	switch {
 	case t == nil:
 	case t.failed:
-		time.AfterFunc(trialPause/trialSpeedup, t.leave)
+		time.AfterFunc(t.pause(time.Since(t.began))/trialSpeedup, t.leave)
 	default:
 		t.leave()
 	}
+}
+
+// pause returns how long the queue waits after a trial that failed in the given time.
+func (t *trialTurn) pause(took time.Duration) time.Duration {
+	if t.proven {
+		return trialPause
+	}
+	return max(trialPause, unprovenPause*min(took, 3*link.SetupTimeout))
 }
 
 // awaitTurn waits in the background for the given time, and then in the queue. For a time of 0, no turn comes.
@@ -49,7 +69,7 @@ func (s *consumerSession) awaitTurn(ctx context.Context, after time.Duration) (_
 	if after == 0 {
 		return nil, func() {}
 	}
-	turns, key := make(chan *trialTurn), trialQueue{s.sub.producer, s.conn.path.Link}
+	turns, key := make(chan *trialTurn), trialQueue{s.sub.producer, s.conn.path.Link, s.broken.Link != ""}
 	return turns, background(ctx, func(ctx context.Context) {
 		select {
 		case <-time.After((after - rand.N(after/4)) / trialSpeedup): // with jitter, so that consumers do not try together
@@ -63,7 +83,7 @@ func (s *consumerSession) awaitTurn(ctx context.Context, after time.Duration) (_
 			release()
 			return
 		}
-		turn := &trialTurn{leave: func() { <-head; release() }}
+		turn := &trialTurn{leave: func() { <-head; release() }, began: time.Now(), proven: key.proven}
 		select {
 		case turns <- turn:
 		case <-ctx.Done():

@@ -43,10 +43,9 @@ func (s *consumerSession) canTry(kind link.Kind) (ok bool, why string) {
 // dial joins by one link.
 func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, error) {
 	c, kind := s.consumer, linkPreference[step.Link]
-	if step.Link == 0 || step.Trial {
-		if s.why = nil; s.sub.unshared != "" {
-			s.why.add("shared ring", s.sub.unshared)
-		}
+	s.why = s.why.about(linkPreference[:step.Link])
+	if s.sub.unshared != "" {
+		s.why = slices.Insert(s.why, 0, "no shared ring: "+s.sub.unshared)
 	}
 	unusable := func(failure flow.Failure, why string) (flow.Step, error) {
 		if s.sub.ring.Borrowed() && (failure != flow.SetupExpired || !step.RetrySetup) {
@@ -69,7 +68,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	if o.Connections == 0 && (c.env.Node().Feed() != "" || compressed(&s.offer.Format)) {
 		o.Connections = feedConnections(s.offer)
 	}
-	o.Rejoin = link.Rejoin{Broken: s.broken, Trial: step.Trial}
+	o.Rejoin = link.Rejoin{Broken: s.broken, Dead: s.dead, Trial: step.Trial}
 	if step.OnLink {
 		o.Rejoin.Open = s.conn.path
 	}
@@ -81,7 +80,8 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	receiver, path, err := kind.Dial(dialing, s.offer.Links[kind.Name], j.join, s.sub.ring.Ring, o)
 	outage := errors.As(err, new(link.Outage)) || dialing.Err() != nil
 	cancel()
-	if kind.Name == link.RDMA && !outage && !path.Detour && (err == nil || step.Trial) {
+	isBack := err == nil && path.ProducerNIC == s.broken.ProducerNIC && path.ConsumerNIC == s.broken.ConsumerNIC
+	if kind.Name == link.RDMA && (isBack || !outage && !path.Detour && (err == nil || step.Trial)) {
 		s.broken = link.Path{}
 	}
 	switch {
@@ -113,6 +113,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 	for _, reason := range append(modeFallbacks, s.why...) {
 		c.fallbacks.note(reason)
 	}
+	c.fallbacks.forget(kind.Name)
 	path.Why = append(reasons{path.Why}, s.why...).String()
 	s.dialed = newConsumerConn(s.sub, j.connection, receiver, path)
 	if path.Detour {

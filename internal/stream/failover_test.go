@@ -1,215 +1,22 @@
 package stream
 
 import (
-	"bytes"
-	"cmp"
-	"context"
-	"encoding/json"
 	"fmt"
-	"log/slog"
-	"maps"
+	"slices"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/nats-io/nats.go"
+	"go.opentelemetry.io/otel/attribute"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
-	"github.com/penstock-go/penstock/internal/driver/verbs"
 	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
-	"github.com/penstock-go/penstock/internal/link/rdmalink"
-	"github.com/penstock-go/penstock/internal/link/tcplink"
-	"github.com/penstock-go/penstock/pipeline"
+	"github.com/penstock-go/penstock/internal/observe/metrics"
+	"github.com/penstock-go/penstock/internal/stream/status"
 )
-
-// A railRig is a site with two mock NICs, on networks that do not reach each other. Its streams have no local link.
-type railRig struct {
-	*testing.T
-	*verbstest.Fabric
-	nc  *nats.Conn
-	log lockedLog
-
-	trials, joins atomic.Int64 // by rdma; the joins are those of trials
-	stop          chan struct{}
-	running       sync.WaitGroup
-	streams       []*railStream
-}
-
-type railStream struct {
-	*Consumer
-	sent, taken atomic.Uint64
-}
-
-type lockedLog struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (l *lockedLog) Write(b []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(b)
-}
-
-func (l *lockedLog) String() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.String()
-}
-
-func newRailRig(t *testing.T) *railRig {
-	a, b := verbstest.NewNIC("a", "192.0.2.1"), verbstest.NewNIC("b", "198.51.100.1")
-	b.Ports[0].Network = 1
-	r := &railRig{T: t, Fabric: verbstest.Install(t, a, b), nc: connect(t), stop: make(chan struct{})}
-	counted := rdmalink.Kind
-	counted.Dial = func(ctx context.Context, offer json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
-		if !o.Rejoin.Trial {
-			return rdmalink.Kind.Dial(ctx, offer, join, ring, o)
-		}
-		r.trials.Add(1)
-		return rdmalink.Kind.Dial(ctx, offer, func(ctx context.Context, request, reply any) error {
-			r.joins.Add(1)
-			return join(ctx, request, reply)
-		}, ring, o)
-	}
-	all, setup := linkPreference, link.SetupTimeout
-	linkPreference, trialSpeedup, link.SetupTimeout = []link.Kind{counted, tcplink.Kind}, 50, time.Hour
-	t.Cleanup(func() {
-		r.running.Wait()
-		linkPreference, trialSpeedup, link.SetupTimeout = all, 1, setup
-	})
-	return r
-}
-
-// setDown takes the named NICs' ports down, and brings the others up.
-func (r *railRig) setDown(names string) {
-	r.Do(func() {
-		for _, nic := range r.NICs {
-			nic.Ports[0].Attr.State = verbs.PortActive
-			if strings.Contains(names, nic.Name) {
-				nic.Ports[0].Attr.State = verbs.PortDown
-			}
-		}
-	})
-}
-
-// setCut is like setDown, but the ports stay active.
-func (r *railRig) setCut(names string) {
-	r.Do(func() {
-		for _, nic := range r.NICs {
-			nic.Ports[0].Cut = strings.Contains(names, nic.Name)
-		}
-	})
-}
-
-// start runs a stream until finish. Its source stays at most two frames ahead of its sink, and sends no more frames than a lossy
-// consumer's first credit covers. So however slow the machine is, only a fault can make it lose one.
-func (r *railRig) start(memory gpu.Memory, size int, config Config) *railStream {
-	name := fmt.Sprint("s", len(r.streams))
-	config.Memory = func() (gpu.Memory, error) { return memory, nil }
-	s := &railStream{Consumer: NewConsumer(r.nc, name, config)}
-	r.streams = append(r.streams, s)
-	payload := func(n uint64) []byte { return bytes.Repeat([]byte{byte(n), byte(n >> 8)}, size/2) }
-	source := pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
-		out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: size}, Memory: memory, Slots: 16})
-		for err == nil {
-			select {
-			case <-r.stop:
-				return nil
-			case <-ctx.Done():
-				return ctx.Err()
-			case <-time.After(time.Millisecond):
-			}
-			if n := s.sent.Load(); n < s.taken.Load()+2 && (config.Policy == flow.Lossless || n < uint64(config.Slots)) {
-				var d pipeline.Draft
-				if d, err = out.Claim(ctx); err == nil {
-					s.sent.Add(1)
-					err = cmp.Or(gpu.Copy(d.Data(), gpu.WrapBytes(payload(n)).Span()), d.Send(size))
-				}
-			}
-		}
-		return err
-	})
-	sink := pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-		n, got := s.taken.Load(), make([]byte, size)
-		if err := gpu.Copy(gpu.WrapBytes(got).Span(), f.Data()); err != nil || !bytes.Equal(got, payload(n)) {
-			return fmt.Errorf("frame %d came in place of %d, or has changed: %w", f.Sequence(), n, err)
-		}
-		s.taken.Add(1)
-		return nil
-	})
-	run := func(source pipeline.Source, sink pipeline.Sink) {
-		p := pipeline.New(name, pipeline.WithLogger(slog.New(slog.NewTextHandler(&r.log, nil))))
-		p.From(source).To(sink)
-		r.running.Go(func() {
-			ctx, cancel := context.WithTimeout(r.Context(), 2*time.Minute)
-			defer cancel()
-			if err := p.Run(ctx); err != nil {
-				r.Error(err)
-			}
-		})
-	}
-	run(source, NewProducer(r.nc, name, Config{Grace: new(time.Hour)}))
-	run(s.Consumer, sink)
-	return s
-}
-
-func (r *railRig) await(what string, done func() bool) {
-	r.Helper()
-	for start := time.Now(); !done(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > time.Minute || r.Failed() {
-			r.Fatalf("still waiting for %s: the paths are %v\n%s", what, r.paths(), &r.log)
-		}
-	}
-}
-
-// paths counts the streams on each NIC, and on tcp.
-func (r *railRig) paths() map[string]int {
-	counts := map[string]int{}
-	for _, s := range r.streams {
-		if p := s.Report().Path; p != nil {
-			counts[cmp.Or(strings.TrimSuffix(p.ConsumerNIC, ":1"), p.Link)]++
-		}
-	}
-	return counts
-}
-
-// expect waits until the streams have the given paths, and each lossless one has had frames there.
-func (r *railRig) expect(paths map[string]int) {
-	r.Helper()
-	r.await(fmt.Sprint(paths), func() bool { return maps.Equal(r.paths(), paths) })
-	r.expectFrames()
-}
-
-// expectSpread is expect for eight streams on both NICs. It allows five and three, as offers that were asked for twice count twice.
-func (r *railRig) expectSpread() {
-	r.Helper()
-	r.await("an even spread", func() bool { p := r.paths(); return p["a"]+p["b"] == 8 && min(p["a"], p["b"]) >= 3 })
-	r.expectFrames()
-}
-
-func (r *railRig) expectFrames() {
-	for _, s := range r.streams {
-		from := s.taken.Load()
-		r.await("frames", func() bool { return s.taken.Load() > from+2 || s.config.Policy != flow.Lossless })
-	}
-}
-
-// finish ends the streams, and checks that each had every frame.
-func (r *railRig) finish() {
-	close(r.stop)
-	r.running.Wait()
-	for _, s := range r.streams {
-		if report := s.Report(); report.Frames != s.sent.Load() || report.Offered != report.Frames {
-			r.Errorf("%d frames were sent, and the report is %+v", s.sent.Load(), report)
-		}
-	}
-}
 
 func TestStreamsSpreadFailOverAndReturnOnMockNICs(t *testing.T) {
 	for name, fault := range map[string]func(*railRig, string){"port down": (*railRig).setDown, "network cut": (*railRig).setCut} {
@@ -316,4 +123,88 @@ func TestAMockPortThatIsDownIsLeftBeforeItsRetriesRunOut(t *testing.T) {
 	r.setDown("a")
 	r.expect(map[string]int{"b": 1})
 	r.finish()
+}
+
+func TestEachMoveBetweenMockNICsIsCountedAndLogged(t *testing.T) {
+	r := newRailRig(t)
+	r.setDown("b")
+	s := r.start(gpu.Host, 64, Config{Policy: flow.Lossless, Slots: 4})
+	r.expect(map[string]int{"a": 1})
+	for range 2 {
+		r.setDown("ab")
+		r.expect(map[string]int{"tcp": 1})
+		r.setDown("b")
+		r.expect(map[string]int{"a": 1})
+	}
+	end := status.End{}
+	s.status(&end, status.Query{})
+	r.finish()
+	for _, report := range []ConsumerReport{s.Report(), s.producer.Report().Consumers[0]} {
+		if report.Reconnects != 2 || report.PathChanges != 4 || report.Path.ProducerNIC != "a:1" {
+			t.Errorf("after two outages, a report has %d reconnections, %d changes and the path %+v", report.Reconnects, report.PathChanges, *report.Path)
+		}
+	}
+	const rdma, tcp = `"rdma, host to host, zero-copy, a:1 to a:1"`, `"tcp, host to host, not zero-copy"`
+	for text, want := range map[string]int{`msg="falling back"`: 2, "from=" + rdma + " path=" + tcp: 4, "from=" + tcp + " path=" + rdma: 4} {
+		if log := r.log.String(); strings.Count(log, text) != want {
+			t.Errorf("the two ends did not log %s %d times:\n%s", text, want, log)
+		}
+	}
+	snapshot := metrics.Snapshot{}
+	status.AddMetrics(snapshot, &end, nil)
+	var got []string
+	for _, series := range snapshot {
+		if series.Metric == metrics.PathChanges || series.Metric == metrics.ZeroCopy {
+			got = append(got, fmt.Sprintf("%s{%s} %v", series.Metric.Name, series.Labels.Encoded(attribute.DefaultEncoder()), series.Value))
+		}
+	}
+	slices.Sort(got)
+	if want := []string{"penstock.path_changes{} 4", "penstock.zero_copy{consumer_nic=a:1,link=rdma,producer_nic=a:1} 1"}; !slices.Equal(got, want) {
+		t.Errorf("the metrics are %q", got)
+	}
+}
+
+func TestAStreamThatRequiresRDMAWaitsForAMockNIC(t *testing.T) {
+	r := newRailRig(t)
+	s := r.start(gpu.Host, 64, Config{Policy: flow.Lossless, Slots: 4, Link: link.RDMA})
+	r.expect(map[string]int{"a": 1})
+	r.setDown("ab")
+	r.await("the break", func() bool { return strings.Contains(r.log.String(), "link broken: reconnecting") })
+	r.setDown("a")
+	r.expect(map[string]int{"b": 1})
+	r.finish()
+	if changes := s.Report().PathChanges; changes != 1 {
+		t.Errorf("the path changed %d times:\n%s", changes, &r.log)
+	}
+}
+
+func TestOnlyTheFirstStreamWaitsForADeadMockRoute(t *testing.T) {
+	r := newRailRig(t)
+	r.setCut("a")
+	for n := range 4 {
+		r.start(gpu.Host, 64, Config{Policy: flow.Lossless, Slots: 4})
+		r.expect(map[string]int{"b": n + 1})
+	}
+	if joins := r.firstJoins.Load(); joins != 5 {
+		t.Errorf("four streams made %d joins:\n%s", joins, &r.log)
+	}
+	r.setCut("")
+	r.expect(map[string]int{"a": 2, "b": 2})
+	r.finish()
+}
+
+func TestTrialsOfARouteThatNeverWorkedTakeATwentiethOfTheTime(t *testing.T) {
+	for _, c := range []struct {
+		proven     bool
+		took, want time.Duration
+	}{
+		{false, time.Millisecond, time.Second}, // the ports are down
+		{false, 4 * time.Second, 80 * time.Second},
+		{false, time.Hour, 10 * time.Minute}, // the process was frozen
+		{true, 4 * time.Second, time.Second},
+	} {
+		if got := (&trialTurn{proven: c.proven}).pause(c.took); got != c.want {
+			t.Errorf("%+v: the pause is %v", c, got)
+		}
+	}
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -49,6 +51,15 @@ func exhausted(err error) bool {
 type reasons []string
 
 func (r *reasons) add(kind string, why any) { *r = append(*r, fmt.Sprintf("no %s: %v", kind, why)) }
+
+func concernsLink(reason, kind string) bool { return strings.HasPrefix(reason, "no "+kind+": ") }
+
+// about returns only the reasons that concern the given links.
+func (r reasons) about(kinds []link.Kind) reasons {
+	return slices.DeleteFunc(r, func(reason string) bool {
+		return !slices.ContainsFunc(kinds, func(kind link.Kind) bool { return concernsLink(reason, kind.Name) })
+	})
+}
 
 func (r reasons) String() string { return strings.Join(r, "; ") }
 
@@ -113,7 +124,7 @@ func closeAll(listeners map[string]link.Listener) (err error) {
 	return err
 }
 
-// A fallbackLog logs each reason for a fallback once, however often the link is made again.
+// A fallbackLog logs each reason for a fallback once, however often the slower link is made again.
 type fallbackLog struct {
 	log  *slog.Logger
 	mu   sync.Mutex
@@ -131,6 +142,13 @@ func (l *fallbackLog) note(reason string) {
 	}
 	l.seen[reason] = true
 	l.log.Warn("falling back", "reason", reason)
+}
+
+// forget notes that a link works, so that the next fallback from it is logged, even for an old reason.
+func (l *fallbackLog) forget(kind string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	maps.DeleteFunc(l.seen, func(reason string, _ bool) bool { return concernsLink(reason, kind) })
 }
 
 // expectedLoad guesses a stream's bytes a second from its format, so that heavy streams are not given the same NIC.

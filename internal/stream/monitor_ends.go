@@ -146,7 +146,7 @@ func (c *Consumer) status(e *status.End, q status.Query) {
 	now, counts := tracing.Now(), c.counts()
 	e.Role, e.State, e.Policy, e.Group = status.Consumer, counts.State, counts.Policy, counts.Group
 	e.Dropped, e.GroupDropped, e.Reconnects, e.Path = counts.Dropped, counts.GroupDropped, counts.Reconnects, counts.Path
-	e.Offered, e.Unconfirmed = counts.Offered, counts.Unconfirmed
+	e.Offered, e.Unconfirmed, e.PathChanges = counts.Offered, counts.Unconfirmed, counts.PathChanges
 	c.mu.Lock()
 	e.GPU = gpuOf(c.memory)
 	if s := c.current; s != nil {

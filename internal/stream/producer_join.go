@@ -229,10 +229,15 @@ func (s *producerSession) recordAdmission(c *producerConn, r *control.Ready) {
 	} else {
 		c.attributes = newSpanAttributes(s.stream.Name, c.join.Consumer, r.Group, r.Policy)
 	}
-	who.ring, who.path, who.attributes = c.join.Ring, pathOf(r.Path), c.attributes
+	path, details := pathOf(r.Path), []any{"consumer", c.consumer, "policy", r.Policy}
+	if pathChanged(who.path, path) {
+		who.pathChanges++
+		details = append(details, "from", who.path.WithNICs())
+	}
+	who.ring, who.path, who.attributes = c.join.Ring, path, c.attributes
 	c.ring.staged = c.ring.staged || r.Path.Producer == link.Staged
 	s.noteStaging()
-	s.log.Info(message, "consumer", c.consumer, "policy", r.Policy, "path", who.path.String(), "why", who.path.Why)
+	s.log.Info(message, append(details, "path", path.WithNICs(), "why", path.Why)...)
 	if r.Owner != 0 {
 		s.announcement.sendSoon()
 	}

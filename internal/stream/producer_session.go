@@ -78,11 +78,12 @@ type producerSession struct {
 
 // A peer holds the details of a consumer that package flow does not need.
 type peer struct {
-	process    control.Process
-	path       *status.Path
-	ring       uint32 // the ring that its newest connection reads
-	reconnects uint64
-	attributes *spanAttributes // nil for a preview
+	process     control.Process
+	path        *status.Path
+	ring        uint32 // the ring that its newest connection reads
+	reconnects  uint64
+	pathChanges uint64
+	attributes  *spanAttributes // nil for a preview
 }
 
 func newProducerSession(stream control.Stream, config *Config, env *pipeline.Env) *producerSession {

@@ -84,6 +84,8 @@ type ConsumerReport struct {
 	// released, or that were in flight when the producer was lost.
 	Unconfirmed uint64 `json:"unconfirmed"`
 	Reconnects  uint64 `json:"reconnects"`
+	// PathChanges counts the times that the stream went on by another link or NIC, after a break or without one.
+	PathChanges uint64 `json:"path_changes"`
 	// Discontinuities counts, at the consumer only, the frames after its first that had [pipeline.Discontinuity], as
 	// after a camera's outage. DiscontinuitySeconds adds up the capture time from the frame before each.
 	Discontinuities      uint64  `json:"discontinuities,omitzero"`
@@ -150,6 +152,11 @@ func pathOf(p link.Path) *status.Path {
 	}
 }
 
+// pathChanged reports whether a stream has gone on by another link, or another NIC at either end.
+func pathChanged(from, to *status.Path) bool {
+	return from != nil && (from.Link != to.Link || from.ProducerNIC != to.ProducerNIC || from.ConsumerNIC != to.ConsumerNIC)
+}
+
 func byCause(drops flow.Drops) map[string]uint64 {
 	causes := map[string]uint64{}
 	for cause, n := range drops {
@@ -203,7 +210,7 @@ func (s *producerSession) consumerReports() []ConsumerReport {
 			reports = append(reports, ConsumerReport{
 				Consumer: who.process.String(), Policy: string(a.Policy), Group: a.Group, State: string(a.Outcome),
 				Offered: a.Offered, Frames: a.Delivered, Dropped: byCause(a.Dropped), Unconfirmed: a.Unconfirmed,
-				Bytes: summary.Bytes, Seconds: summary.Elapsed.Seconds(), Reconnects: who.reconnects, Path: new(*who.path),
+				Bytes: summary.Bytes, Seconds: summary.Elapsed.Seconds(), Reconnects: who.reconnects, PathChanges: who.pathChanges, Path: new(*who.path),
 				Latency: newLatency(summary.P50, summary.P99, summary.Max, summary.ClockError, summary.Max > 0),
 			})
 		}
@@ -239,7 +246,7 @@ func (c *Consumer) counts() ConsumerReport {
 	defer c.mu.Unlock()
 	r := ConsumerReport{
 		Consumer: control.Self().String(), Policy: string(c.policy), Group: c.config.Group, State: c.state,
-		Reconnects: c.reconnects, Dropped: map[string]uint64{},
+		Reconnects: c.reconnects, PathChanges: c.pathChanges, Dropped: map[string]uint64{},
 		Discontinuities: c.breaks.count.Load(), DiscontinuitySeconds: float64(c.breaks.micros.Load()) / 1e6,
 	}
 	if c.path != nil {

@@ -59,7 +59,7 @@ func (s *sum) add(other *sum) {
 func (s *sum) addCounts(from ConsumerReport) {
 	r := &s.report
 	r.Offered, r.Frames, r.Bytes = r.Offered+from.Offered, r.Frames+from.Frames, r.Bytes+from.Bytes
-	r.Unconfirmed, r.Reconnects = r.Unconfirmed+from.Unconfirmed, r.Reconnects+from.Reconnects
+	r.Unconfirmed, r.Reconnects, r.PathChanges = r.Unconfirmed+from.Unconfirmed, r.Reconnects+from.Reconnects, r.PathChanges+from.PathChanges
 	r.Discontinuities, r.DiscontinuitySeconds = r.Discontinuities+from.Discontinuities, r.DiscontinuitySeconds+from.DiscontinuitySeconds
 	if r.Dropped == nil {
 		r.Dropped, r.GroupDropped = map[string]uint64{}, map[string]uint64{}

@@ -34,6 +34,7 @@ type dialer struct {
 	// See spread.go.
 	offer     offer
 	portsDown bool
+	skipped   bool   // a route was passed over, as another stream had found it dead
 	unclaim   func() // the load on the local port of the route that is being tried
 
 	local, remote []offeredPort       // what is left at each end, best first
@@ -73,6 +74,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		switch {
 		case err == nil:
 			reportFallbacks(o, failures)
+			d.shareDead(route)
 			path.Detour, r.peerPort = d.isDetour(route), route.remote.Name
 			r.unclaim, d.unclaim = d.unclaim, func() {}
 			return r, path, nil

@@ -24,6 +24,9 @@ func (d *dialer) choose(left []route) (chosen route, ok bool) {
 	equal := onOneNetwork(slices.DeleteFunc(slices.Clone(left), func(r route) bool {
 		return r.local.rank() != best.local.rank() || r.remote.rank() != best.remote.rank() || !r.localGID.Matches(best.localGID)
 	}))
+	if !d.options.Rejoin.Trial {
+		equal = d.skipDead(equal)
+	}
 	place := func(r route) int {
 		return slices.IndexFunc(d.remote, func(p offeredPort) bool { return p.Name == r.remote.Name })
 	}
@@ -46,6 +49,25 @@ func (d *dialer) choose(left []route) (chosen route, ok bool) {
 		return chosen.local.Name
 	})
 	return chosen, !d.options.Rejoin.Trial || chosen.shares(open) < 2
+}
+
+// skipDead leaves out the routes that other streams have found dead, unless that is all of them. Such a route has no load, so
+// every new stream would otherwise try it first. Trials still do, and so find out when it works again.
+func (d *dialer) skipDead(routes []route) []route {
+	alive := slices.DeleteFunc(slices.Clone(routes), func(r route) bool { return d.options.Rejoin.Dead.Has(r.id()) })
+	if len(alive) == 0 {
+		return routes
+	}
+	d.skipped = d.skipped || len(alive) < len(routes)
+	return alive
+}
+
+// shareDead tells other streams what a dial has found. Only one that has succeeded knows that the producer was answering.
+func (d *dialer) shareDead(working route) {
+	for _, id := range d.dead {
+		d.options.Rejoin.Dead.Set(id, true)
+	}
+	d.options.Rejoin.Dead.Set(working.id(), false)
 }
 
 // shares returns how many of its two ports a route has in common with a path.
@@ -117,7 +139,7 @@ func (d *dialer) lacksPorts() bool {
 // isDetour reports whether a better route than the one that has just worked may come back.
 func (d *dialer) isDetour(r route) bool {
 	rejoin := d.options.Rejoin
-	return d.portsDown || len(d.dead) > 0 || !rejoin.Trial && rejoin.Broken.Link == link.RDMA && r.shares(rejoin.Broken) < 2
+	return d.portsDown || d.skipped || len(d.dead) > 0 || !rejoin.Trial && rejoin.Broken.Link == link.RDMA && r.shares(rejoin.Broken) < 2
 }
 
 // failure marks the dial's error as an outage, if a port or a route may come back.

@@ -35,8 +35,13 @@ func AddMetrics(s metrics.Snapshot, e *End, labels metrics.Labels) {
 	}
 	s.Add(metrics.Starved, e.Starved, labels)
 	s.Add(metrics.Reconnects, float64(e.Reconnects), labels)
-	if e.Path != nil {
-		s.AddBool(metrics.ZeroCopy, e.Path.ZeroCopy, labels.With("link", e.Path.Link))
+	s.Add(metrics.PathChanges, float64(e.PathChanges), labels)
+	if p := e.Path; p != nil {
+		pathLabels := labels.With("link", p.Link)
+		if p.ProducerNIC != "" {
+			pathLabels = pathLabels.With("producer_nic", p.ProducerNIC).With("consumer_nic", p.ConsumerNIC)
+		}
+		s.AddBool(metrics.ZeroCopy, p.ZeroCopy, pathLabels)
 	}
 	if e.Clock != nil {
 		s.Add(metrics.Offset, e.Clock.Offset/1e6, labels)

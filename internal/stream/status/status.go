@@ -89,6 +89,7 @@ type End struct {
 	GroupDropped map[string]uint64    `json:"group_dropped,omitempty"` // what no member could take, since this one joined
 	Path         *Path                `json:"path,omitempty"`
 	Reconnects   uint64               `json:"reconnects"`
+	PathChanges  uint64               `json:"path_changes"`
 	Starved      float64              `json:"starved_seconds"` // the total time with no free slot to grant
 	Idle         float64              `json:"idle_seconds"`    // the time since the last frame
 	Latency      *Quantiles           `json:"latency_us,omitempty"`

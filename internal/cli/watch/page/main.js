@@ -40,6 +40,7 @@ function verdict({ stream, end }) {
     end.rate.starved >= 0.005 && `no free slot ${percent(end.rate.starved)} of the time`,
     `${count(end.frames)} frames so far`,
     end.reconnects > 0 && plural(end.reconnects, 'reconnect'),
+    end.path_changes > 0 && plural(end.path_changes, 'path change'),
     end.spans_lost > 0 && `${count(end.spans_lost)} spans lost`,
   ];
   return h('div.card.verdict', { class: finding.trouble ? 'trouble' : finding.phase ? 'fine' : '' },
