@@ -130,7 +130,7 @@ func TestEveryDocumentedReportKeyExists(t *testing.T) {
 		keys          []string
 		others        string // words in the section's tables that are not in keys: values, and keys that are checked elsewhere
 	}{
-		{"reports.md", "Consumer report", written(consumer), "waiting streaming ended failed evicted local rdma tcp host ipc dmabuf peermem staged published discontinuities discontinuity_seconds"},
+		{"reports.md", "Consumer report", append(written(consumer), keysOf(reflect.TypeFor[stages.Path]())...), "waiting streaming ended failed evicted local rdma tcp host ipc dmabuf peermem staged published discontinuities discontinuity_seconds"},
 		{"reports.md", "Producer report", written(producer), "packets camera"},
 		{"reports.md", "Report of a pattern", keysOf(reflect.TypeFor[stages.SetReport]()), "mixed"},
 		{"reports.md", "Report of results", keysOf(reflect.TypeFor[stages.EachReport]()), ""},
