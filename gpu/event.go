@@ -120,7 +120,8 @@ const (
 	// spinFor is about what it costs to park a goroutine and have it woken from another thread.
 	spinFor = 30 * time.Microsecond
 	// spinAloneFor applies if no other goroutine waits on the device. Parking would only make the watcher spin instead.
-	spinAloneFor = 150 * time.Microsecond
+	// It covers a short kernel that must first wait for the GPU to switch from another process.
+	spinAloneFor = busyPollFor
 )
 
 func (w *watcher) worthSpinning(spun time.Duration) bool {
@@ -135,14 +136,15 @@ func (e Event) Wait(ctx context.Context) error {
 	w := &e.stream.device.watcher
 	w.waiters.Add(1)
 	defer w.waiters.Add(-1)
-	for start := time.Now(); w.worthSpinning(time.Since(start)); {
+	var spun time.Duration
+	for start := time.Now(); w.worthSpinning(spun); spun = time.Since(start) {
 		pause()
 		if e.Done() {
 			return e.err()
 		}
 	}
 	sleeper := w.sleepers.Get().(*sleeper)
-	e.Notify(sleeper.wake)
+	e.notify(sleeper.wake, spun < spinAloneFor)
 	select {
 	case err := <-sleeper.done:
 		w.sleepers.Put(sleeper)
@@ -154,7 +156,10 @@ func (e Event) Wait(ctx context.Context) error {
 
 // Notify calls f once, when the event completes or fails, with the error that Wait would return.
 // It may call f before it returns. f must not block: one goroutine runs all the device's callbacks.
-func (e Event) Notify(f func(error)) {
+func (e Event) Notify(f func(error)) { e.notify(f, true) }
+
+// notify is Notify. soon says that the event may be about to complete, so that the watcher should poll without sleeping.
+func (e Event) notify(f func(error), soon bool) {
 	s := e.stream
 	if s == nil || s.resolved(e.number) {
 		f(e.err())
@@ -169,5 +174,5 @@ func (e Event) Notify(f func(error)) {
 	first := !s.watched
 	s.watched = true
 	s.mu.Unlock()
-	s.device.watcher.watch(s, first)
+	s.device.watcher.watch(s, first, soon)
 }

@@ -133,7 +133,13 @@ func Copy(dst, src Span) error {
 }
 
 // After makes later work on the stream wait for the event, which may come from another stream or GPU.
-func (s *Stream) After(e Event) error {
+func (s *Stream) After(e Event) error { return s.after(e, true) }
+
+// AfterAwaited is After for a caller that will also wait for the event on the host. It is quicker, as it wakes no goroutine
+// to poll the event.
+func (s *Stream) AfterAwaited(e Event) error { return s.after(e, false) }
+
+func (s *Stream) after(e Event, watch bool) error {
 	from := e.stream
 	if from == nil || from == s || e.number <= from.completed.Load() {
 		return nil
@@ -142,7 +148,9 @@ func (s *Stream) After(e Event) error {
 		return errStreamClosed
 	}
 	s.noteWork(work{after: e})
-	e.Notify(func(error) {}) // poll it now: after a fault, Unfinished could no longer learn that it completed
+	if watch { // poll it now: after a fault, Unfinished could no longer learn that it completed
+		e.Notify(func(error) {})
+	}
 	from.mu.Lock()
 	defer from.mu.Unlock()
 	if err := from.err(); err != nil {

@@ -16,6 +16,7 @@ import (
 // stream, and are skipped after a fault, which would leave their waiters hanging.
 type watcher struct {
 	hasNew   atomic.Bool // a callback has been added since the last polling round
+	hasSoon  atomic.Bool // and it is worth spinning for
 	wake     chan struct{}
 	waiters  atomic.Int32 // goroutines in Event.Wait
 	sleepers sync.Pool    // of *sleeper, so that Wait allocates nothing
@@ -60,7 +61,10 @@ func newSleeper() any {
 }
 
 // watch tells the watcher that the stream has a new callback. first means that it had none before.
-func (w *watcher) watch(s *Stream, first bool) {
+func (w *watcher) watch(s *Stream, first, soon bool) {
+	if soon {
+		w.hasSoon.Store(true)
+	}
 	w.hasNew.Store(true)
 	if !first {
 		return
@@ -106,7 +110,7 @@ func (w *watcher) run() {
 			continue
 		}
 
-		progress := w.hasNew.Swap(false)
+		hasNew, progress := w.hasNew.Swap(false), w.hasSoon.Swap(false)
 		streams = slices.DeleteFunc(streams, func(s *Stream) (finished bool) {
 			ready, finished = s.takeReady(ready[:0])
 			for _, c := range ready {
@@ -118,6 +122,8 @@ func (w *watcher) run() {
 		})
 		if progress {
 			active = time.Now()
+		} else if hasNew && time.Since(active) > busyPollFor { // its waiter has done the spinning
+			active = time.Now().Add(-busyPollFor)
 		}
 		switch quiet := time.Since(active); {
 		case w.crowded():

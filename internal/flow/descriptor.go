@@ -3,6 +3,7 @@ package flow
 import (
 	"encoding/binary"
 	"fmt"
+	"math"
 )
 
 // DescriptorSize is a descriptor's size on the wire.
@@ -45,6 +46,13 @@ type Descriptor struct {
 	TraceID    [16]byte // zero if the frame is not traced
 	SpanID     [8]byte
 	TraceFlags byte
+}
+
+// Finished says that GPU work was still writing the frame until now. That time belongs to the producer's stages, and not to the
+// wait for credit or to the link.
+func (d *Descriptor) Finished(now int64) {
+	d.InStages = uint32(min(int64(d.InStages)+max(now-d.Published, 0)/InStagesUnit, math.MaxUint32))
+	d.Published, d.Posted = now, now
 }
 
 var le = binary.LittleEndian

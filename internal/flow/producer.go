@@ -114,6 +114,20 @@ func (p *Producer[F]) Subscribed() bool {
 	return slices.ContainsFunc(p.groups, func(g *group[F]) bool { return !g.preview })
 }
 
+// CanSendAtOnce reports whether each subscription has an idle link that could take the next frame, if that is Plain. Previews
+// do not count. Only then may the host offer a frame whose data is not finished. Otherwise the frame could be dropped for want
+// of room that there will be by then, or take that of frames that are finished.
+func (p *Producer[F]) CanSendAtOnce() bool {
+	budget, share := p.lossyLimits(p.lossy)
+	idle := func(m *member[F]) bool {
+		room := !m.lossy() || m.holding() < share && (m.group.policy != Latest || m.sent-m.received < latestWindow)
+		return room && m.hasCredit(p.ring) && m.sent == m.assigned()
+	}
+	return !slices.ContainsFunc(p.groups, func(g *group[F]) bool {
+		return !g.preview && (g.waiting.Len() > 0 || g.policy != Lossless && p.lossyHeld >= budget || !slices.ContainsFunc(g.members, idle))
+	})
+}
+
 // Held returns the number of frames that are waiting for credit, in flight or on loan.
 func (p *Producer[F]) Held() int { return p.held }
 

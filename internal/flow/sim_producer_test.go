@@ -118,7 +118,12 @@ func (p *simProducer) produce() {
 		}
 	}
 	p.collectCredits(false)
+	atOnce, drops := kind == Plain && p.flow.CanSendAtOnce(), p.drops()
 	p.flow.Offer(&p.slots[i], &Descriptor{Sequence: p.offered, Length: words, Format: p.formats[p.offered]}, kind)
+	waits := slices.ContainsFunc(p.flow.groups, func(g *group[*sourceSlot]) bool { return !g.preview && g.waiting.Len() > 0 })
+	if atOnce && (waits || p.drops() != drops) {
+		w.fail("frame %d was to be sent at once, but it waits or was dropped", p.offered)
+	}
 	p.collectCredits(true)
 	p.offered++
 	next := w.now + w.upTo(ms/4)
@@ -138,6 +143,16 @@ func (p *simProducer) hurry() {
 	if p.pause.due != never {
 		p.pause.set(p.w, p.w.now+p.w.upTo(4*ms))
 	}
+}
+
+// drops returns how many frames the subscriptions other than previews have dropped for want of room.
+func (p *simProducer) drops() (n uint64) {
+	for _, g := range p.flow.groups {
+		if !g.preview {
+			n += g.dropped[NoCredit] + g.dropped[LinkBusy] + g.dropped[LinkDown] + g.dropped[Superseded]
+		}
+	}
+	return n
 }
 
 // lose sometimes makes the source lose a few frames.

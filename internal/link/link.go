@@ -225,8 +225,10 @@ type Events interface {
 
 // A Transfer is one frame in transit.
 type Transfer struct {
-	Slot       int      // in the consumer's ring
-	Data       gpu.Span // producer only: the Descriptor.Length bytes to send, possibly none; GPU work on them is finished
+	Slot int      // in the consumer's ring
+	Data gpu.Span // producer only: the Descriptor.Length bytes to send, possibly none
+	// Ready is the GPU work that writes Data. It has finished, unless an EagerSender has agreed to take the transfer sooner.
+	Ready      gpu.Event
 	Descriptor flow.Descriptor
 	// SideData holds Descriptor.SideDataLength bytes, which mean nothing to a link. At the consumer they are in Ring.SideData,
 	// and stay there until the slot is granted again, even if the connection closes.
@@ -245,9 +247,17 @@ type Sender interface {
 	// Start is called once, after Establish.
 	Start(SenderEvents)
 	// Write starts transfers, in order. It may block until the link has room, or is closed. It does not keep the slice, but may
-	// read each transfer's Data and SideData until Sent reports it. One goroutine calls it, and only for granted slots. An error
-	// ends the connection.
+	// read each transfer's Data and SideData until Sent reports it. Calls never overlap, and are only for granted slots. An
+	// error ends the connection.
 	Write([]Transfer) error
+}
+
+// An EagerSender can start some transfers on the goroutine that made the frame, and before the GPU has finished it.
+type EagerSender interface {
+	// Eager reports whether a Write of one transfer of n bytes would be quick and not block, once Sent has reported all earlier
+	// ones. With unfinished, that transfer's Ready need not have happened. The link then calls Descriptor.Finished when it does,
+	// and breaks without delivering the frame if it fails. Any goroutine may call Eager, after Start.
+	Eager(n int, unfinished bool) bool
 }
 
 // SenderEvents is what a Sender reports.

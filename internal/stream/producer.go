@@ -28,13 +28,14 @@ type Producer struct {
 	owner   atomic.Pointer[pipeline.Node]
 	session atomic.Pointer[producerSession] // set when the stage first opens
 
-	// These belong to the stage's goroutine.
+	// These belong to the stage's calls.
 	clock      frameClock
 	descriptor flow.Descriptor // filled in place, as building a new one for each frame shows in profiles
 	format     *format
 	source     *pipeline.Node  // the source whose losses the stream reports
 	losses     pipeline.Losses // how many of those have been reported
 	stopping   <-chan struct{}
+	inline     pipeline.Frame // the newest frame that was accepted for an inline call
 }
 
 // A format is one of a stream's formats.
@@ -119,6 +120,13 @@ func (p *Producer) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Ha
 		p.format = newFormat(in.Format, p.format.number+1)
 	}
 
+	env.InlineIf(func(f pipeline.Frame) bool {
+		ok := s.canOfferInline(f, p.format.KeyFrames)
+		if ok {
+			p.inline = f
+		}
+		return ok
+	})
 	reopening := false
 	env.Defer(func() error {
 		if reopening {
@@ -202,7 +210,11 @@ func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Fr
 	if origin.Lost != p.losses && origin.Source == p.source {
 		lost = p.lostUpTo(origin.Lost)
 	}
-	if s.offer(offeredFrame{Frame: f.Retain(), format: p.format}, d, lost, now, p.stopping) {
+	if p.config.PauseWhenAlone && f != p.inline {
+		s.awaitSubscriber(p.stopping)
+	}
+	wanted := s.offer(offeredFrame{Frame: f.Retain(), format: p.format}, d, lost, now)
+	if s.writeWoken(); wanted {
 		return nil
 	}
 	if spans != nil {

@@ -17,10 +17,7 @@ import (
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
-const (
-	maxBatch    = 128 // transfers in one write
-	maxRequests = 4   // that one connection may have waiting for an answer
-)
+const maxRequests = 4 // that one connection may have waiting for an answer
 
 // A producerConn is the producer's end of one connection to a consumer, from the join until the link is closed.
 type producerConn struct {
@@ -49,7 +46,7 @@ type producerConn struct {
 	attributes *spanAttributes // nil for a preview
 	counter    bytecount.Flow
 
-	format  uint32 // the newest format that the consumer has; after admission, only for writeLoop
+	writer
 	sending []byte // only for tickLoop
 }
 
@@ -60,6 +57,7 @@ func newProducerConn(s *producerSession, join *control.Join) *producerConn {
 		wake: make(chan struct{}, 1), requests: make(chan struct{}, maxRequests),
 	}
 	c.ring.users.Add(1)
+	c.addTransfer = c.add
 	c.beats = newHeartbeats(join.Consumer, s.origin, s.config.grace())
 	c.ctx, c.cancel = context.WithCancel(s.ctx)
 	c.expiry = time.AfterFunc(link.SetupTimeout, func() {
@@ -105,6 +103,7 @@ func (c *producerConn) run(from requester) {
 		<-closed
 	}()
 	c.sender, c.inBand = sender, control.NewProducerInBand(sender)
+	c.eager, _ = sender.(link.EagerSender)
 	text, err := json.Marshal(reply)
 	if err != nil {
 		s.refuse(from, control.NoLink, err)
@@ -159,65 +158,6 @@ func (c *producerConn) cleanUp() {
 	}
 	delete(s.conns, c.id)
 	s.notify()
-}
-
-// writeLoop writes the frames that the protocol has queued for this connection, until the connection ends.
-func (c *producerConn) writeLoop() error {
-	s := c.session
-	var batch []link.Transfer
-	var formats []*format // the new formats in the batch
-	add := func(f offeredFrame, slot int, d *flow.Descriptor) {
-		if d.Format != c.format {
-			c.format, formats = d.Format, append(formats, f.format)
-		}
-		batch = append(batch, link.Transfer{Slot: slot, Data: f.Data(), Descriptor: *d})
-		if f.sideData != nil {
-			batch[len(batch)-1].SideData = *f.sideData
-		}
-	}
-	for {
-		clear(formats)
-		batch, formats = batch[:0], formats[:0]
-		s.mu.Lock()
-		s.flow.Take(c.id, maxBatch, add)
-		s.mu.Unlock()
-		if len(batch) == 0 {
-			select {
-			case <-c.wake:
-				continue
-			case <-c.ctx.Done():
-				return nil
-			}
-		}
-		for _, f := range formats {
-			if err := c.inBand.SendFormat(c.ctx, f.number, f.encoded()); err != nil {
-				return err
-			}
-		}
-		now, bytes := time.Now().UnixNano(), 0
-		for i := range batch {
-			d := &batch[i].Descriptor
-			bytes += int(d.Length)
-			d.Posted = now
-			if traced(d) {
-				c.tracePosted(&batch[i])
-			}
-		}
-		if err := c.sender.Write(batch); err != nil {
-			return err
-		}
-		c.counter.Add(bytes)
-	}
-}
-
-// Sent implements link.SenderEvents.
-func (c *producerConn) Sent(n int) {
-	c.session.mu.Lock()
-	defer c.session.mu.Unlock()
-	c.session.flow.Sent(c.id, n)
-	if c.paused {
-		c.session.notify() // its successor may be waiting to be admitted
-	}
 }
 
 // Message implements link.Events.

@@ -14,6 +14,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"golang.org/x/time/rate"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/base/beat"
 	"github.com/penstock-go/penstock/internal/base/fifo"
 	"github.com/penstock-go/penstock/internal/flow"
@@ -49,7 +50,8 @@ type producerSession struct {
 	workers sync.WaitGroup
 	wake    chan struct{} // for tickLoop
 
-	// These belong to the stage's goroutine.
+	// These belong to the stage's calls.
+	woken       []*producerConn // see Wake
 	cleanup     []func()
 	natsAddress string  // the local address of the last NATS connection
 	sideData    *[]byte // that of the frame being offered, which takes the buffer with it
@@ -69,6 +71,7 @@ type producerSession struct {
 	outbox        []*producerConn // those with a status to send
 	changed       chan struct{}   // closed and replaced to wake waitForChange
 	aloneSince    time.Duration   // when the last consumer left
+	offering      bool            // Offer is running, and its caller will write to the idle links
 	ending        bool
 	closed        bool
 
@@ -141,15 +144,19 @@ func (s *producerSession) onCredit(m *nats.Msg) {
 	}
 }
 
-// offer takes over a frame, and reports whether there is a consumer for it.
-func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.SourceLosses, now time.Time, stopping <-chan struct{}) bool {
+// awaitSubscriber waits until the next frame would have a consumer, or stopping closes.
+func (s *producerSession) awaitSubscriber(stopping <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.config.PauseWhenAlone && !s.flow.Subscribed() {
-		if !s.waitForChange(stopping) {
-			break
-		}
+	for !s.flow.Subscribed() && s.waitForChange(stopping) {
 	}
+}
+
+// offer takes over a frame, and reports whether there is a consumer for it. Call writeWoken next.
+func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.SourceLosses, now time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	spaced := now.Sub(s.last) >= batchWithin
 	if s.frames == 0 {
 		s.first = now
 	}
@@ -167,7 +174,9 @@ func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.So
 		f.sideData, s.sideData = s.sideData, s.spareSideData.Pop()
 	}
 	s.collectCredits(false)
+	s.offering = spaced || f.Ready() != gpu.Event{}
 	s.flow.Offer(f, d, f.kind(d))
+	s.offering = false
 	s.collectCredits(true)
 	return s.flow.Subscribed()
 }
@@ -305,7 +314,6 @@ func (s *producerSession) tickLoop() {
 
 // The remaining methods implement flow.Host. They are called with the session's lock held.
 
-func (s *producerSession) Wake(id uint64)       { signal(s.conns[id].wake) }
 func (s *producerSession) Disconnect(id uint64) { s.conns[id].cancel() }
 func (s *producerSession) CheckDrained()        { s.notify() }
 

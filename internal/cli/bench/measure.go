@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -105,7 +106,7 @@ func (e End) runPass(ctx context.Context, length time.Duration, request passRequ
 	}
 	subscriber := stages.Subscribe(e.Stream.Conn, e.Stream.Name, options...)
 	p := pipeline.New("bench", pipeline.WithLogger(e.Logger))
-	p.From(subscriber).To(sink)
+	p.From(subscriber).To(sink).Inline()
 	frames := func() uint64 { return subscriber.Report().Frames }
 
 	group, ctx := errgroup.WithContext(ctx)
@@ -160,12 +161,18 @@ func (e End) kernelLatency(ctx context.Context, plan Plan, r *Result) error {
 		r.Phases = s.Phases
 	}
 	micros := func(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
-	r.KernelLatency = &stages.Latency{P50: micros(sink.Quantile(0.5)), P99: micros(sink.Quantile(0.99)), Max: micros(sink.Max())}
+	sink.mu.Lock()
+	defer sink.mu.Unlock()
+	h := &sink.latency
+	r.KernelLatency = &stages.Latency{P50: micros(h.Quantile(0.5)), P99: micros(h.Quantile(0.99)), Max: micros(h.Max())}
 	return err
 }
 
-// A timedKernel verifies each frame, waits for the verifying kernel, and records the latency.
-type timedKernel struct{ histogram.Histogram }
+// A timedKernel verifies each frame, and records the latency when the verifying kernel has ended.
+type timedKernel struct {
+	mu      sync.Mutex
+	latency histogram.Histogram
+}
 
 func (k *timedKernel) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	verify, err := stages.Verify().OpenSink(ctx, env)
@@ -174,8 +181,12 @@ func (k *timedKernel) OpenSink(ctx context.Context, env *pipeline.Env) (pipeline
 	}
 	stream, err := env.Stream(env.Inputs()[0].Memory.Device())
 	return func(ctx context.Context, f pipeline.Frame) error {
-		err := errors.Join(verify(ctx, f), stream.Sync(ctx))
-		k.Add(time.Since(f.Ingested()))
+		err, due := verify(ctx, f), f.Ingested()
+		stream.Record().Notify(func(error) { // the verifier reports a failure
+			k.mu.Lock()
+			defer k.mu.Unlock()
+			k.latency.Add(time.Since(due))
+		})
 		return err
 	}, err
 }

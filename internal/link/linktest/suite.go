@@ -39,6 +39,8 @@ func RunEverywhere(t *testing.T, s Setup, mode string) {
 		between("gpu-host", t, d.Memory(), gpu.Host)
 		between("pinned-gpu", t, d.Pinned(), d.Memory())
 	})
+	t.Run("FaultDeliversNothingToTheHost", func(t *testing.T) { testFault(t, s, false) })
+	t.Run("FaultDeliversNothingToAGPU", func(t *testing.T) { testFault(t, s, true) })
 }
 
 // Run checks a link against everything that package link promises.
@@ -53,6 +55,7 @@ func Run(t *testing.T, s Setup) {
 		{"OneSlot", func(t *testing.T, s Setup) { testStream(t, s, 1, 70000, 8) }},
 		{"LargeSideData", func(t *testing.T, s Setup) { testStream(t, s.withSideData(1<<20+5), 5, 100, 12) }},
 		{"FullBurst", testFullBurst},
+		{"UnfinishedFramesArriveWhole", testUnfinished},
 		{"Messages", testMessages},
 		{"DeliveredMessagesAllArriveInOrder", testDeliver},
 		{"MessagesNeverBlock", testMessagesNeverBlock},

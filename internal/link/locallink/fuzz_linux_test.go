@@ -51,7 +51,7 @@ func FuzzSharedQueue(f *testing.F) {
 		b := make([]byte, queueSize(layout, sideDataSize))
 		binary.LittleEndian.PutUint64(b, posted)
 		for i, d := range descriptors {
-			d.Encode(b[queueHeader+i*link.RecordSize(sideDataSize):])
+			d.Encode(b[queueHeader+i*recordSize(sideDataSize):])
 		}
 		f.Add(b)
 	}

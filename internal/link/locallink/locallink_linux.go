@@ -60,9 +60,10 @@ func checkZeroCopy(o link.Options, m gpu.Memory) error {
 
 type listener struct {
 	*sock.Listener
-	socket  string
-	source  link.Source
-	options link.Options
+	socket    string
+	source    link.Source
+	options   link.Options
+	signaller *signaller // held here so that no consumer's coming or going makes or frees it
 }
 
 func listen(source link.Source, o link.Options) (link.Listener, error) {
@@ -74,7 +75,13 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &listener{sock.NewListener(l, sock.NoUpgrade, o.OnRefusal), socket, source, o}, nil
+	return &listener{sock.NewListener(l, sock.NoUpgrade, o.OnRefusal), socket, source, o, retainSignaller(source.Buffer.Memory())}, nil
+}
+
+func (l *listener) Close() error {
+	err, signaller := l.Listener.Close(), l.signaller
+	l.signaller = nil
+	return errors.Join(err, signaller.release())
 }
 
 func (l *listener) Offer() any { return offer{l.socket} }
@@ -186,6 +193,9 @@ func (r *receiver) share(ctx context.Context, nonce string) error {
 		return fmt.Errorf("%w: %w", link.ErrRejected, err)
 	}
 	if err := r.AwaitEstablished(ctx); err != nil || ring.Borrowed() {
+		return err
+	}
+	if err := r.mapSignal(ctx); err != nil {
 		return err
 	}
 	got := make([]byte, len(nonce))

@@ -19,6 +19,7 @@ type receiver struct {
 	queue      sharedQueue
 	spinner    spinner
 	bell       *bell
+	early      earlyWait
 	mailBuffer uint64 // the mailbox's buffer that this end may write to
 
 	mu     sync.Mutex
@@ -40,6 +41,8 @@ func (r *receiver) Grant(slots []int) error {
 }
 
 func (r *receiver) receive(events link.ReceiverEvents) error {
+	receivers.Add(1)
+	defer receivers.Add(-1)
 	arrivals, wakeups := make([]link.Transfer, maxArrivals), make([]byte, 64)
 	for received := uint64(0); r.Context().Err() == nil; {
 		n := r.queue.count() - received
@@ -54,11 +57,15 @@ func (r *receiver) receive(events link.ReceiverEvents) error {
 			return fmt.Errorf("%w: it posted %d frames, more than it was granted", flow.ErrProtocol, n)
 		}
 		for i := range batch {
-			if err := batch[i].DecodeRecord(r.queue.record(received), &r.ring); err != nil {
+			record := r.queue.record(received)
+			if err := batch[i].DecodeRecord(record, &r.ring); err != nil {
 				if i > 0 {
 					events.Arrived(batch[:i]) // the frames before a protocol error are valid
 				}
 				return err
+			}
+			if at := stampOf(record).Load(); at > unfinished {
+				batch[i].Descriptor.Finished(at)
 			}
 			received++
 		}
@@ -82,12 +89,12 @@ func (r *receiver) takeGrants(n uint64, batch []link.Transfer) bool {
 
 // await returns when the producer may have posted more frames than have been received.
 func (r *receiver) await(received uint64, wakeups []byte) error {
-	if r.spinner.spin(r.queue.posted, received, received) {
+	if r.early.poll(&r.queue, received, r.spinner.always) || r.spinner.spin(r.queue.posted, received, received) {
 		return nil
 	}
 	// Set the flag before the last check of the count. The producer reads the flag after it posts, so at least one side sees
 	// the other's write, and no wake-up is lost.
-	atomic.StoreUint64(r.queue.sleeping, 1)
+	atomic.StoreUint64(r.queue.sleeping, r.early.wakeWhen(received))
 	if r.queue.count() != received {
 		atomic.StoreUint64(r.queue.sleeping, 0)
 		return nil

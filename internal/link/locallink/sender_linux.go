@@ -31,8 +31,9 @@ type sender struct {
 	spare   *gpu.Stream // alternates with the copier's stream, so that a copy starts while the previous one ends
 	pool    workerPool  // does the copies if the copier has no stream
 	copying chan batch
-	written uint64 // transfers whose copies Write has started
-	posted  uint64 // transfers announced to the consumer
+	early   earlyCopier
+	written uint64        // transfers whose copies Write has started
+	posted  atomic.Uint64 // transfers announced to the consumer
 	wakeup  [1]byte
 }
 
@@ -40,6 +41,7 @@ type sender struct {
 type batch struct {
 	upTo   uint64
 	copied gpu.Event
+	ready  gpu.Event // the work that was still writing the last of them, if that was copied early
 }
 
 func (s *sender) Establish(ctx context.Context) error {
@@ -88,6 +90,9 @@ func (s *sender) prepare(ctx context.Context) error {
 			s.copier.Stream, s.spare = stream, s.copier.Stream
 		}
 		s.copying = make(chan batch, s.ring.Layout.Slots)
+		if err := s.prepareEarlyCopies(); err != nil {
+			return err
+		}
 	} else {
 		s.pool.init(s.ring.Layout.SlotSize)
 	}
@@ -126,6 +131,9 @@ func (s *sender) Write(transfers []link.Transfer) error {
 		return net.ErrClosed
 	}
 	defer s.Exit()
+	if s.canCopyEarly(transfers) {
+		return s.copyEarly(&transfers[0])
+	}
 	limit, bytes, first := postEvery, 0, 0
 	if s.copier.Stream != nil {
 		limit *= 512 // a GPU copies that much in about the time that it takes to wake the consumer
@@ -152,7 +160,11 @@ func (s *sender) Write(transfers []link.Transfer) error {
 }
 
 func (s *sender) writeRecord(t *link.Transfer) {
-	t.EncodeRecord(s.queue.record(s.written))
+	record := s.queue.record(s.written)
+	t.EncodeRecord(record)
+	if stamp := stampOf(record); stamp.Load() != 0 {
+		stamp.Store(0)
+	}
 	s.written++
 }
 
@@ -171,7 +183,7 @@ func (s *sender) finish(transfers []link.Transfer) error {
 	}
 	s.copier.Stream, s.spare = s.spare, s.copier.Stream
 	select {
-	case s.copying <- batch{s.written, copied}:
+	case s.copying <- batch{upTo: s.written, copied: copied}:
 		return nil
 	case <-s.Context().Done():
 		return net.ErrClosed
@@ -179,6 +191,12 @@ func (s *sender) finish(transfers []link.Transfer) error {
 }
 
 func (s *sender) postWhenCopied(b batch) error {
+	if b.ready != (gpu.Event{}) {
+		if err := b.ready.Wait(s.Context()); err != nil {
+			return err
+		}
+		s.queue.noteFinished(b.upTo - 1)
+	}
 	if err := b.copied.Wait(s.Context()); err != nil {
 		return err
 	}
@@ -191,7 +209,6 @@ func (s *sender) post(upTo uint64) error {
 	if atomic.LoadUint64(s.queue.sleeping) != 0 && atomic.SwapUint64(s.queue.sleeping, 0) != 0 {
 		_, err = s.Sockets[1].Write(s.wakeup[:])
 	}
-	s.events.Sent(int(upTo - s.posted))
-	s.posted = upTo
+	s.events.Sent(int(upTo - s.posted.Swap(upTo)))
 	return err
 }
