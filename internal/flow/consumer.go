@@ -13,10 +13,12 @@ type Consumer struct {
 	// Summary is filled in by the caller, and sent with each new credit.
 	Summary Summary
 
-	policy  Policy
-	slots   int
-	borrows bool
-	batch   int // this many changes trigger a credit without delay
+	policy Policy
+	slots  int
+	batch  int // this many changes trigger a credit without delay
+
+	borrows   bool
+	loanLimit int // for a lossy consumer, from the newest status
 
 	free        fifo.Queue[uint16]
 	grants      fifo.Queue[uint16] // the unused grants, from number `received` on
@@ -246,6 +248,8 @@ func (c *Consumer) Message(now time.Duration, message []byte) error {
 	}
 	if c.policy == Lossless { // confirm sooner in a large group, or unconfirmed frames would fill the producer's ring
 		c.batch = batchFor(c.slots, int(min(s.share, MaxSlots)))
+	} else {
+		c.loanLimit = int(min(s.share, MaxSlots))
 	}
 	if c.timedAt != never && s.echo >= c.timedSerial {
 		c.echoWasLate = now >= c.timedAt+lagLimit

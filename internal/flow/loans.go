@@ -13,17 +13,21 @@ const MaxLoans = (MaxMessage - creditHeader) / runSize
 // Tokens returns the most frames that a consumer with the given policy can borrow from a ring.
 func Tokens(policy Policy, producerSlots int) int {
 	if policy != Lossless {
-		_, producerSlots = lossyLimitsOf(producerSlots, 1)
+		producerSlots = loanLimit(lossyLimitsOf(producerSlots, 1))
 	}
 	return min(producerSlots, MaxLoans)
 }
+
+// loanLimit returns how many frames a lossy borrower may hold. That is two even if its share is one, because a loop keeps its
+// last frame while it waits for the next. Borrowers that keep up hold the same two, and the budget still applies.
+func loanLimit(budget, share int) int { return max(share, min(budget, 2)) }
 
 // loans are the frames that one connection has borrowed.
 type loans[F any] struct {
 	byToken    []*frame[F] // nil if it does not borrow
 	count      int
 	lossy      bool
-	returnedAt time.Duration // when it was admitted, or last gave one back
+	returnedAt time.Duration // when it was admitted, or last gave one back; or the Tick before it last took one
 }
 
 func newLoans[F any](now time.Duration, r *Request, lossy bool) loans[F] {
@@ -41,6 +45,7 @@ func (p *Producer[F]) lend(l *loans[F], token int, f *frame[F]) {
 	}
 	l.byToken[token] = f
 	l.count++
+	l.returnedAt = max(l.returnedAt, p.lastTick)
 }
 
 func (p *Producer[F]) takeBack(l *loans[F], token int) {
@@ -59,9 +64,22 @@ func (m *member[F]) holding() int {
 	return m.loans.count + int(m.assigned()-m.taken)
 }
 
-// hoards reports whether a lossy member that answers has kept its loans for long, while the others have no slot left.
+// lossyLimit returns the most that holding may be, for a lossy member.
+func (p *Producer[F]) lossyLimit(m *member[F]) int {
+	budget, share := p.lossyLimits(p.lossy)
+	if m.loans.byToken == nil {
+		return share
+	}
+	return loanLimit(budget, share)
+}
+
+// hoards reports whether a lossy member that answers has kept its loans for long, while the others have no slot left. Either
+// it has more than its share, or the members are so many that one frame each, which they keep while they wait, has stopped them all.
 func (p *Producer[F]) hoards(now time.Duration, m *member[F], budget, share int) bool {
-	return m.loans.count > share && p.lossyHeld >= budget && now-m.loans.returnedAt >= Stalled
+	if m.loans.count == 0 || p.lossyHeld < budget || now-m.loans.returnedAt < Stalled {
+		return false
+	}
+	return m.loans.count > share || p.lossy >= max(budget, 2) && now-p.lossyFreedAt >= Stalled
 }
 
 // strand keeps the loans of a connection that has been fenced.
@@ -93,3 +111,13 @@ func (p *Producer[F]) Reclaim(connection uint64) {
 // Borrow says that the slots of the ring from NewRing are tokens. A free one is then granted at once, because until then it
 // keeps one of the producer's slots.
 func (c *Consumer) Borrow() { c.borrows = true }
+
+// HoldsItsShare returns how many frames a lossy borrower holds, if it has had no new one for a time because that is all that
+// the producer now allows it. Otherwise it returns 0. It does so too if every token is held, which the caller can see itself.
+func (c *Consumer) HoldsItsShare(now, since time.Duration) int {
+	held := c.slots - c.free.Len() - c.grants.Len()
+	if !c.borrows || c.loanLimit == 0 || held < c.loanLimit || held == c.slots || now-c.lastArrival < since {
+		return 0
+	}
+	return held
+}

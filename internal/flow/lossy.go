@@ -18,8 +18,7 @@ const latestWindow = 2
 
 // hasRoom reports whether a lossy member may be assigned another frame.
 func (p *Producer[F]) hasRoom(m *member[F], f *frame[F]) bool {
-	_, share := p.lossyLimits(p.lossy)
-	return m.holding() < share && (m.group.policy != Latest || f.kind != Plain || m.assigned()-m.received < latestWindow)
+	return m.holding() < p.lossyLimit(m) && (m.group.policy != Latest || f.kind != Plain || m.assigned()-m.received < latestWindow)
 }
 
 // lagsBehindGroup reports whether another member could take the frame, and has at least two fewer that it is not done
@@ -37,11 +36,11 @@ func (p *Producer[F]) lagsBehindGroup(m *member[F], f *frame[F]) bool {
 
 // offerLossy dispatches a frame, queues it in place of an older one, or drops it.
 func (p *Producer[F]) offerLossy(g *group[F], f *frame[F]) {
-	budget, share := p.lossyLimits(p.lossy)
+	budget, _ := p.lossyLimits(p.lossy)
 	if f.kind == Key {
 		p.skipToKey(g)
 	}
-	limit := p.waitLimit(g, f, share)
+	limit := p.waitLimit(g, f)
 	overBudget := func() bool { return f.lossyRefs == 0 && p.lossyHeld >= budget }
 	for g.waiting.Len() > 0 && (g.waiting.Len() >= limit || overBudget()) {
 		p.dropOldest(g)
@@ -65,10 +64,10 @@ func (p *Producer[F]) offerLossy(g *group[F], f *frame[F]) {
 // waitLimit returns how many frames may wait for a lossy group, within its members' shares. Under Latest, one may. Under Drop,
 // frames wait only while a member is moving to a new ring. Frames of a chain always may, but not for a preview, which shows only
 // key frames.
-func (p *Producer[F]) waitLimit(g *group[F], f *frame[F], share int) int {
+func (p *Producer[F]) waitLimit(g *group[F], f *frame[F]) int {
 	room, limit := 0, 0
 	for _, m := range g.members {
-		room += share
+		room += p.lossyLimit(m)
 		if m.ring == p.ring {
 			room -= m.holding()
 		} else {
@@ -98,7 +97,7 @@ func (p *Producer[F]) dropCause(g *group[F], f *frame[F]) Cause {
 	for _, m := range members {
 		switch {
 		case m.link != up:
-		case !m.hasCredit(p.ring) || g.policy == Latest && m.stalled:
+		case !m.hasCredit(p.ring) || g.policy == Latest && m.stalled || m.loans.byToken != nil && m.holding() >= p.lossyLimit(m):
 			cause = NoCredit
 		case g.policy == Latest && f.kind == Plain:
 			return Superseded

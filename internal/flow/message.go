@@ -120,7 +120,7 @@ const (
 type status struct {
 	ending      Ending
 	ring        uint32 // the number of the producer's current ring
-	share       uint32 // that ring's slots, divided by the size of this consumer's group
+	share       uint32 // that ring's slots, divided by the size of this consumer's group; if it is lossy, how many it may hold
 	echo        uint64 // the serial of the newest credit that came by NATS
 	transfers   uint64 // assigned so far; final in END, and for this connection once the ring has changed
 	offered     uint64 // as in the consumer's Account

@@ -52,6 +52,8 @@ type Producer[F any] struct {
 	lastTick    time.Duration
 	ticking     bool
 
+	lossyFreedAt time.Duration // the Tick before lossyHeld last fell
+
 	offered  uint64
 	lost     SourceLosses
 	unwanted uint64
@@ -253,7 +255,7 @@ func (p *Producer[F]) wake(m *member[F]) {
 func (p *Producer[F]) unref(f *frame[F], lossy bool) {
 	if lossy {
 		if f.lossyRefs--; f.lossyRefs == 0 && f.ring == p.ring {
-			p.lossyHeld--
+			p.lossyHeld, p.lossyFreedAt = p.lossyHeld-1, p.lastTick
 		}
 	} else {
 		p.mayHaveDrained()
@@ -422,6 +424,9 @@ func (p *Producer[F]) sendStatus(now time.Duration, m *member[F]) {
 	s := status{
 		ring: p.ring, share: uint32(p.slots / max(len(g.members), 1)), echo: m.echo, transfers: m.assigned(),
 		offered: m.offered(), ownLinkDown: m.dropped[LinkDown], ownUnsent: m.dropped[Unsent], leadIn: m.leadIn,
+	}
+	if m.lossy() {
+		s.share = uint32(p.lossyLimit(m))
 	}
 	for cause := range producerCauses {
 		s.dropped[cause] = m.drops(cause)

@@ -115,6 +115,9 @@ func (s *stream) newPeer(policy Policy, group string, slots int) *peer {
 
 func (c *peer) newRing() {
 	c.NewRing(c.request.Slots, c.s.slots)
+	if c.request.Borrows {
+		c.Borrow()
+	}
 	for slot := range c.request.Slots {
 		c.Free(c.s.now, slot)
 	}

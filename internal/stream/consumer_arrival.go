@@ -32,8 +32,12 @@ func (c *consumerConn) Message(message []byte) {
 			err = s.flow.Message(now, message)
 		}
 		s.wakeIfDue()
-		level := s.noteAwaiting()
+		level, held := s.noteAwaiting(), s.noteFullShare(now)
 		s.mu.Unlock()
+		if held > 0 {
+			s.consumer.log.Warn("it holds its whole share of the producer's ring, and gets no frame until it releases one: "+
+				"release frames sooner, give the producer more slots, or do not share its ring", "frames", held)
+		}
 		if level != nil {
 			s.consumer.log.Log(c.ctx, *level, "waiting for a key frame: the frames before it cannot be decoded, and are skipped")
 		}

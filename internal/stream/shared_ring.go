@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/flow"
@@ -88,4 +89,17 @@ func (s *subscription) tokens(offer *control.Offer, mapped int) int {
 		n = flow.Tokens(flow.Drop, slots)
 	}
 	return min(n, maxSideData/max(offer.SideDataBytes, 1))
+}
+
+// fullSharePatience is how long a lossy consumer may hold its share before it warns.
+const fullSharePatience = 2 * time.Second
+
+// noteFullShare returns how many frames the consumer holds, the first time that those keep it from getting more. Its stages
+// cannot tell, as it still has free tokens. The caller holds the lock.
+func (s *subscription) noteFullShare(now time.Duration) (held int) {
+	if !s.warnedOfShare {
+		held = s.flow.HoldsItsShare(now, fullSharePatience)
+		s.warnedOfShare = held > 0
+	}
+	return held
 }

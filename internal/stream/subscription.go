@@ -51,6 +51,8 @@ type subscription struct {
 	nextWake    time.Duration // when creditLoop's timer fires
 	summarized  time.Duration
 	awaitingLog *slog.Level // the level at which its join was logged, until noteAwaiting has used it
+
+	warnedOfShare bool
 }
 
 func newSubscription(c *Consumer, number int, offer *control.Offer) *subscription {
