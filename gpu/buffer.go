@@ -20,6 +20,8 @@ type Buffer struct {
 	free   func() error // nil for wrapped memory
 	onFree []func()
 	freed  atomic.Bool
+
+	readOnly bool
 }
 
 // Memory returns the memory that holds the buffer.
@@ -27,6 +29,9 @@ func (b *Buffer) Memory() Memory { return b.memory }
 
 // Len returns the buffer's size in bytes.
 func (b *Buffer) Len() int { return b.n }
+
+// ReadOnly reports whether the buffer is from [Memory.ImportReadOnly]. It may be nil.
+func (b *Buffer) ReadOnly() bool { return b != nil && b.readOnly }
 
 // Span returns the whole buffer.
 func (b *Buffer) Span() Span { return Span{buffer: b, n: b.n} }

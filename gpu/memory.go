@@ -103,10 +103,11 @@ func (m Memory) Import(file *os.File, n int) (*Buffer, error) {
 	})
 }
 
-// ImportReadOnly is like [Memory.Import], but a write to the buffer is a fault: it crashes the process or, from a kernel,
-// makes CUDA fail every later call. It is not for pinned memory.
+// ImportReadOnly is like [Memory.Import], but a copy to the buffer fails, and any other write is a fault: it crashes the process
+// or, from a kernel, makes CUDA fail every later call. It is not for pinned memory.
 func (m Memory) ImportReadOnly(file *os.File, n int) (*Buffer, error) {
 	return m.newBuffer("import", n, func(b *Buffer) (err error) {
+		b.readOnly = true
 		switch {
 		case m.pinned:
 			return errors.New("a read-only mapping cannot be pinned, so import it as gpu.Host")

@@ -105,6 +105,9 @@ func checkFit(dst, src Span) error {
 	if src.n > dst.n {
 		return fmt.Errorf("copy %d bytes: the destination holds only %d", src.n, dst.n)
 	}
+	if dst.buffer.ReadOnly() {
+		return fmt.Errorf("copy %d bytes: the destination is mapped read-only, as the frames of a shared ring are", src.n)
+	}
 	return nil
 }
 

@@ -29,7 +29,8 @@ func (d Draft) header() *header {
 
 func (d Draft) format() *Format { return &d.output.binding.Load().Format }
 
-// Slot returns the slot's index in the output's ring. It has no meaning if [Env.Live] is true.
+// Slot returns the slot's index in the output's ring. It has no meaning if [Env.Live] is true. A published ring may be
+// replaced by another with the same indices and other contents: see [SharedRing.Retire].
 func (d Draft) Slot() int { return d.claim.Slot() }
 
 // Data returns the slot's memory, which still holds whatever was last written to it. Its length is the output's

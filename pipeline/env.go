@@ -104,6 +104,7 @@ func (e *Env) open() (err error) {
 	if e.handler == nil {
 		return errors.New("it opened, but returned no handler")
 	}
+	e.handler = e.stage.guardWrites(e.inputs, e.handler)
 	return e.checkPorts()
 }
 

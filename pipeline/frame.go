@@ -131,7 +131,8 @@ func (f Frame) live() *header {
 	return f.header
 }
 
-// Data returns the frame's bytes, which are valid until the frame is released.
+// Data returns the frame's bytes, which are valid until the frame is released. Do not write to them: other stages may be
+// reading them, and those of a shared ring are mapped read-only.
 func (f Frame) Data() gpu.Span { return f.lease.Data() }
 
 // Ready returns the event after which the frame's bytes are in place: see [Env.TakesUnfinished].

@@ -30,8 +30,12 @@ func (p *Pipeline) attributeFault(failure *StageError) *StageError {
 	if unfinished == nil {
 		return failure
 	}
+	advice := "compute-sanitizer finds the line"
+	if p.readOnlyOnGPU.Load() {
+		advice += "; if it wrote to its input, " + readOnlyAdvice
+	}
 	return &StageError{
 		cmp.Or(strings.Join(running, " or "), failure.Stage),
-		fmt.Errorf("a kernel faulted (unfinished: %s; compute-sanitizer finds the line): %w", strings.Join(unfinished, ", "), failure.Err),
+		fmt.Errorf("a kernel faulted (unfinished: %s; %s): %w", strings.Join(unfinished, ", "), advice, failure.Err),
 	}
 }

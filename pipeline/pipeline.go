@@ -25,6 +25,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
@@ -120,6 +121,8 @@ type Pipeline struct {
 	budget    *budget
 	started   time.Time
 	invalid   error // the first error in building the graph
+
+	readOnlyOnGPU atomic.Bool // a stage has been given such a frame
 
 	// Only for a pipeline that runs inside a stage of another.
 	outer *stage
