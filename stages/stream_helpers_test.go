@@ -80,7 +80,13 @@ type route struct {
 	memory gpu.Memory
 }
 
+// sharedRing stands for the local link, in a route whose consumer reads the producer's ring.
+const sharedRing = "shared"
+
 func (r route) options(more ...stages.SubscribeOption) []stages.SubscribeOption {
+	if r.link == sharedRing {
+		r.link, more = "local", append(more, stages.SharedRing())
+	}
 	if more = append(more, stages.OverLink(r.link)); r.memory.OnDevice() {
 		more = append(more, stages.OnGPU(0))
 	}

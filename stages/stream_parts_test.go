@@ -147,7 +147,7 @@ func testDetections(t *testing.T, s site, r route) {
 	for _, run := range []*run{a, b, c, d, relay, producer} {
 		run.succeeds()
 	}
-	if a, b := direct.Report(), relayed.Report(); a.Frames != frames || b.Frames != frames || a.Path.Link != r.link {
+	if a, b := direct.Report(), relayed.Report(); a.Frames != frames || b.Frames != frames || a.Path.Link != r.link && !a.Path.SharedRing || a.Path.SharedRing != (r.link == sharedRing) {
 		t.Errorf("they report %+v and %+v", a, b)
 	}
 }

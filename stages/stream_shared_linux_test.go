@@ -3,7 +3,8 @@ package stages_test
 import (
 	"bytes"
 	"context"
-	"runtime/debug"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -21,7 +22,7 @@ import (
 
 // onEverySharedRing runs a test in host memory, on the mock GPU and on a real one.
 func onEverySharedRing(t *testing.T, test func(*testing.T, site, route)) {
-	try := func(t *testing.T, d *gpu.Device) { test(t, newSite(t), route{"local", d.Memory()}) }
+	try := func(t *testing.T, d *gpu.Device) { test(t, newSite(t), route{sharedRing, d.Memory()}) }
 	t.Run("host", func(t *testing.T) { try(t, nil) })
 	cudatest.Both(t, try)
 }
@@ -39,11 +40,11 @@ func checkShared(t *testing.T, subscribers ...*stages.Subscriber) {
 func TestASharedRingServesEveryPolicyAtOnce(t *testing.T) {
 	onEverySharedRing(t, func(t *testing.T, s site, r route) {
 		const frames = 300
-		gate, shared := make(chan struct{}), stages.SharedRing()
+		gate := make(chan struct{})
 		var runs []*run
 		var sharing []*stages.Subscriber
 		for _, policy := range []stages.SubscribeOption{stages.Drop(), stages.Latest()} {
-			subscriber := proctest.Subscribe(t, s.nc, "s", r.options(shared, policy)...)
+			subscriber := proctest.Subscribe(t, s.nc, "s", r.options(policy)...)
 			sharing, runs = append(sharing, subscriber), append(runs, s.start(func(p *pipeline.Pipeline) {
 				p.From(subscriber).Then(stages.Filter(func(pipeline.Frame) bool { <-gate; return true })).To(stages.Verify())
 			}))
@@ -51,8 +52,10 @@ func TestASharedRingServesEveryPolicyAtOnce(t *testing.T) {
 		open := sync.OnceFunc(func() { close(gate) })
 		t.Cleanup(open)
 		var whole []*stages.Subscriber
-		for _, options := range [][]stages.SubscribeOption{{shared, stages.RequireZeroCopy()}, {shared, stages.Slots(1)}, {}} {
-			subscriber, consumer := s.subscribe("s", r.options(options...), stages.Verify())
+		for _, options := range [][]stages.SubscribeOption{
+			r.options(stages.RequireZeroCopy()), r.options(stages.Slots(1)), route{"local", r.memory}.options(),
+		} {
+			subscriber, consumer := s.subscribe("s", options, stages.Verify())
 			whole, runs = append(whole, subscriber), append(runs, consumer)
 		}
 		_, producer := s.publish("s", verifiable(r.memory, frames), stages.WaitFor(len(runs)))
@@ -77,7 +80,7 @@ func TestASharedRingServesEveryPolicyAtOnce(t *testing.T) {
 	})
 }
 
-func TestASharedRingIsTheProducersOwnMemoryAndReadOnly(t *testing.T) {
+func TestASharedRingIsTheProducersOwnMemory(t *testing.T) {
 	s := newSite(t)
 	slots := make(chan []byte, 1)
 	subscriber, consumer := s.subscribe("s", []stages.SubscribeOption{stages.SharedRing()}, pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
@@ -85,13 +88,6 @@ func TestASharedRingIsTheProducersOwnMemoryAndReadOnly(t *testing.T) {
 		if got := f.Data().Bytes()[0]; got != 'b' {
 			t.Errorf("the producer's later write does not show: %q", got)
 		}
-		defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-		defer func() {
-			if recover() == nil {
-				t.Error("the consumer could write to the frame")
-			}
-		}()
-		f.Data().Bytes()[0] = 'c'
 		return nil
 	}))
 	_, producer := s.publish("s", pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
@@ -119,7 +115,26 @@ func TestASharingConsumerTakesOnlyItsLimitOfFrames(t *testing.T) {
 	}
 }
 
-// Each consumer that leaves keeps every slot, so the stream can go on only in new memory.
+// leaveWithFrames runs a consumer that keeps its n frames after it has left. release checks that they are as they came.
+func (s site) leaveWithFrames(r route, n uint64) (_ *stages.Subscriber, release func()) {
+	var kept []pipeline.Frame
+	var was [][]byte
+	subscriber, consumer := s.subscribe("s", r.options(stages.Frames(n)), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+		kept, was = append(kept, f.Retain()), append(was, cudatest.Read(s.t, f.Data()))
+		return nil
+	}))
+	consumer.succeeds()
+	return subscriber, func() {
+		for i, f := range kept {
+			if !bytes.Equal(cudatest.Read(s.t, f.Data()), was[i]) {
+				s.t.Errorf("frame %d was overwritten", f.Sequence())
+			}
+			f.Release(nil)
+		}
+	}
+}
+
+// The consumer that leaves keeps every slot, so the stream can go on only in new memory.
 func TestFramesKeptAfterLeavingASharedRingStayWhole(t *testing.T) {
 	for name, build := range map[string]func(site, route, *pipeline.Pipeline) *pipeline.Node{
 		"a source": func(_ site, r route, p *pipeline.Pipeline) *pipeline.Node { return p.From(verifiable(r.memory, 0)) },
@@ -134,7 +149,7 @@ func TestFramesKeptAfterLeavingASharedRingStayWhole(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onEverySharedRing(t, func(t *testing.T, s site, r route) {
 				var next atomic.Uint64
-				steady, running := s.subscribe("s", r.options(stages.SharedRing()), stages.Verify(), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+				steady, running := s.subscribe("s", r.options(), stages.Verify(), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 					if want := next.Add(1) - 1; f.Sequence() != want {
 						t.Errorf("frame %d came in place of %d", f.Sequence(), want)
 					}
@@ -143,29 +158,133 @@ func TestFramesKeptAfterLeavingASharedRingStayWhole(t *testing.T) {
 				s.start(func(p *pipeline.Pipeline) { build(s, r, p).To(proctest.Publish(t, s.nc, "s")) })
 				proctest.Eventually(t, "a frame", func() bool { return next.Load() > 0 })
 
-				var kept []pipeline.Frame
-				var was [][]byte
-				for range 2 {
-					leaver, left := s.subscribe("s", r.options(stages.SharedRing(), stages.Frames(8)), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-						kept, was = append(kept, f.Retain()), append(was, cudatest.Read(t, f.Data()))
-						return nil
-					}))
-					left.succeeds()
-					checkShared(t, leaver)
-					enough := next.Load() + 50
-					proctest.Eventually(t, "more frames", func() bool { return next.Load() > enough })
-				}
+				leaver, unchanged := s.leaveWithFrames(r, 8)
+				checkShared(t, leaver)
+				enough := next.Load() + 50
+				proctest.Eventually(t, "more frames", func() bool { return next.Load() > enough })
 				running.Drain()
 				running.succeeds()
 				checkShared(t, steady)
-				for i, f := range kept {
-					if !bytes.Equal(cudatest.Read(t, f.Data()), was[i]) {
-						t.Errorf("frame %d was overwritten", f.Sequence())
-					}
-					f.Release(nil)
-				}
+				unchanged()
 			})
 		})
+	}
+}
+
+// sharedMemory counts the process's pipes, and its files and mappings of shared rings and queues.
+func sharedMemory() (n int) {
+	for _, fd := range testenv.Must(filepath.Glob("/proc/self/fd/*")) {
+		if to, _ := os.Readlink(fd); strings.HasPrefix(to, "pipe:") || strings.Contains(to, "memfd:penstock") {
+			n++
+		}
+	}
+	return n + bytes.Count(testenv.Must(os.ReadFile("/proc/self/maps")), []byte("memfd:penstock"))
+}
+
+func TestConsumersCanKeepOnlyThreeOldRingsAlive(t *testing.T) {
+	s, r, before := newSite(t), route{sharedRing, gpu.Host}, sharedMemory()
+	var rings atomic.Int32
+	producer := s.start(func(p *pipeline.Pipeline) {
+		source := p.From(verifiable(gpu.Host, 0)).Pace(500)
+		source.To(proctest.Publish(t, s.nc, "s", stages.WaitFor(0)))
+		source.To(openCounter{&rings})
+	})
+	var releases []func()
+	for i := range int32(3) {
+		subscriber, release := s.leaveWithFrames(r, 1)
+		checkShared(t, subscriber)
+		releases = append(releases, release)
+		proctest.Eventually(t, "a new ring", func() bool { return rings.Load() == i+2 })
+	}
+	try := func() *stages.Path {
+		subscriber, consumer := s.subscribe("s", r.options(stages.Frames(3)), stages.Verify())
+		consumer.succeeds()
+		return subscriber.Report().Path
+	}
+	if path := try(); path.SharedRing || !strings.Contains(path.Why, "still keep 3 old rings") {
+		t.Errorf("the fourth consumer's path is %+v", path)
+	}
+	releases[1]()
+	proctest.Eventually(t, "the ring to be shared again", func() bool { return try().SharedRing })
+	producer.Drain()
+	producer.succeeds()
+	releases[0]()
+	releases[2]()
+	proctest.Eventually(t, "every ring and pipe to be closed", func() bool { return sharedMemory() <= before })
+}
+
+// An openCounter is a sink that counts how often it is opened.
+type openCounter struct{ n *atomic.Int32 }
+
+func (c openCounter) OpenSink(context.Context, *pipeline.Env) (pipeline.Handler, error) {
+	c.n.Add(1)
+	return func(context.Context, pipeline.Frame) error { return nil }, nil
+}
+
+func TestASharedRingCarriesPartsRowsMetadataAndItems(t *testing.T) {
+	onEverySharedRing(t, testDetections)
+}
+
+func TestASharedRingLendsNoFrameBeforeItsKernelHasEnded(t *testing.T) {
+	onEverySharedRing(t, testSlowKernel)
+}
+
+func TestAGroupDividesTheFramesOfASharedRing(t *testing.T) {
+	onEverySharedRing(t, func(t *testing.T, s site, r route) {
+		var seen [200]atomic.Int32
+		count := pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error { seen[f.Sequence()].Add(1); return nil })
+		a, first := s.subscribe("s", r.options(stages.Group("g")), stages.Verify(), count)
+		b, second := s.subscribe("s", r.options(stages.Group("g")), stages.Verify(), count)
+		_, third := s.subscribe("s", route{"tcp", r.memory}.options(stages.Group("g")), stages.Verify(), count)
+		_, producer := s.publish("s", verifiable(r.memory, uint64(len(seen))), stages.WaitFor(3))
+		for _, r := range []*run{producer, first, second, third} {
+			r.succeeds()
+		}
+		checkShared(t, a, b)
+		for i := range seen {
+			if n := seen[i].Load(); n != 1 {
+				t.Errorf("frame %d came %d times", i, n)
+			}
+		}
+	})
+}
+
+func TestEachStreamOfASetSharesItsRingIfItCan(t *testing.T) {
+	s := newSite(t)
+	s.publish("cam.a", file(30))
+	s.publish("cam.b", file(20))
+	s.publish("cam.tcp", file(10), stages.OverLink("tcp"))
+	k := s.take("cam.*", nil, stages.SharedRing(), stages.WaitForStreams(3))
+	k.ends("cam.a=30 cam.b=20 cam.tcp=10")
+	report := k.set.Report()
+	for _, r := range report.Streams {
+		if want := r.Stream != "cam.tcp"; r.Path.SharedRing != want || r.Path.ZeroCopy != want {
+			t.Errorf("the path of %s is %+v", r.Stream, r.Path)
+		}
+	}
+	if p := report.Path; p != nil && (p.SharedRing || p.ZeroCopy) {
+		t.Errorf("one stream was copied, but the path of them all is %+v", p)
+	}
+}
+
+func TestAStageThatWritesToASharedFrameFailsAndSaysWhy(t *testing.T) {
+	device := cudatest.Install(t).Device(t) // on a real GPU, the fault would fail the later tests too
+	for name, c := range map[string]struct {
+		memory gpu.Memory
+		write  func(gpu.Span) error
+	}{
+		"the CPU": {gpu.Host, func(data gpu.Span) error { clear(data.Bytes()); return nil }},
+		"a copy":  {device.Memory(), func(data gpu.Span) error { return gpu.Copy(data, gpu.WrapBytes([]byte{1}).Span()) }},
+	} {
+		s, r := newSite(t), route{sharedRing, c.memory}
+		_, writer := s.subscribe("s", r.options(stages.Drop()), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error { return c.write(f.Data()) }))
+		_, reader := s.subscribe("s", r.options(), stages.Verify())
+		_, producer := s.publish("s", verifiable(r.memory, 20), stages.WaitFor(2))
+		if err := writer.wait(); err == nil || !strings.Contains(err.Error(), "frames of a shared ring are") {
+			t.Errorf("a write by %s gave %v", name, err)
+		}
+		reader.succeeds()
+		producer.succeeds()
 	}
 }
 
@@ -173,7 +292,7 @@ func TestASharedRingFollowsChangesOfFormat(t *testing.T) {
 	onEverySharedRing(t, func(t *testing.T, s site, r route) {
 		sizes := []int{100, 50, 5000, 100}
 		var kept []pipeline.Frame
-		subscriber, consumer := s.subscribe("s", r.options(stages.SharedRing()), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+		subscriber, consumer := s.subscribe("s", r.options(), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
 			kept = append(kept, f.Retain())
 			return nil
 		}))

@@ -145,42 +145,42 @@ func TestHeldFrameIsUnchangedAndSkipsAreCounted(t *testing.T) {
 }
 
 // openucx/ucx#4188: the NIC sent a slot before the copy into it had landed.
-func TestSlowKernelBeforePublishSendsNoOldBytes(t *testing.T) {
-	onEveryRoute(t, func(t *testing.T, s site, r route) {
-		d := r.memory.Device()
-		if d == nil {
-			t.Skip("host memory has no kernels")
+func TestSlowKernelBeforePublishSendsNoOldBytes(t *testing.T) { onEveryRoute(t, testSlowKernel) }
+
+func testSlowKernel(t *testing.T, s site, r route) {
+	d := r.memory.Device()
+	if d == nil {
+		t.Skip("host memory has no kernels")
+	}
+	delay, store := cudatest.Delay(t, d), cudatest.Load(t, d, "test_store")
+	slow := pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
+		stream, err := env.Stream(d)
+		if err != nil {
+			return nil, err
 		}
-		delay, store := cudatest.Delay(t, d), cudatest.Load(t, d, "test_store")
-		slow := pipeline.ProcessorFunc(func(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
-			stream, err := env.Stream(d)
+		out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 8}, Memory: r.memory, Slots: 2})
+		return func(ctx context.Context, f pipeline.Frame) error {
+			draft, err := out.Claim(ctx)
 			if err != nil {
-				return nil, err
+				return err
 			}
-			out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 8}, Memory: r.memory, Slots: 2})
-			return func(ctx context.Context, f pipeline.Frame) error {
-				draft, err := out.Claim(ctx)
-				if err != nil {
-					return err
-				}
-				delay(stream)
-				return errors.Join(stream.Launch(store, gpu.Grid{}, gpu.Pointer(draft.Data()), gpu.Int64(int64(f.Sequence()+100))), draft.Send(8))
-			}, err
-		})
-		var got pipelinetest.Recording
-		_, consumer := s.subscribe("s", r.options(), &got)
-		s.start(func(p *pipeline.Pipeline) {
-			p.From(verifiable(gpu.Host, 10)).Then(slow).To(proctest.Publish(t, s.nc, "s"))
-		}).succeeds()
-		if consumer.succeeds(); len(got.Frames) != 10 {
-			t.Fatalf("%d frames", len(got.Frames))
-		}
-		for i, f := range got.Frames {
-			if word := binary.LittleEndian.Uint64(f.Data); word != uint64(i+100) {
-				t.Errorf("frame %d holds %d", i, word)
-			}
-		}
+			delay(stream)
+			return errors.Join(stream.Launch(store, gpu.Grid{}, gpu.Pointer(draft.Data()), gpu.Int64(int64(f.Sequence()+100))), draft.Send(8))
+		}, err
 	})
+	var got pipelinetest.Recording
+	_, consumer := s.subscribe("s", r.options(), &got)
+	s.start(func(p *pipeline.Pipeline) {
+		p.From(verifiable(gpu.Host, 10)).Then(slow).To(proctest.Publish(t, s.nc, "s"))
+	}).succeeds()
+	if consumer.succeeds(); len(got.Frames) != 10 {
+		t.Fatalf("%d frames", len(got.Frames))
+	}
+	for i, f := range got.Frames {
+		if word := binary.LittleEndian.Uint64(f.Data); word != uint64(i+100) {
+			t.Errorf("frame %d holds %d", i, word)
+		}
+	}
 }
 
 func TestVerifyFindsOneWrongByte(t *testing.T) {

@@ -79,7 +79,7 @@ func (c *producerConn) run(from requester) {
 		}
 	}
 	if c.join.Borrows {
-		if err := c.ring.checkLending(c.join.Link); err != nil {
+		if err := c.checkLending(); err != nil {
 			s.refuse(from, control.NoLink, err)
 			return
 		}

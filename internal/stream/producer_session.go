@@ -40,6 +40,7 @@ type producerSession struct {
 	live       bool
 
 	announcement     announcement
+	retired          retiredRings
 	refusalLimit     *rate.Limiter
 	unloggedRefusals atomic.Int64
 
@@ -210,6 +211,7 @@ func (s *producerSession) close() error {
 	s.mu.Unlock()
 	s.cancel()
 	s.workers.Wait()
+	s.retired.close()
 	return ring.release()
 }
 
