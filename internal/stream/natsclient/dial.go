@@ -112,7 +112,11 @@ func isAbsent(err error) bool {
 	return errors.Is(err, nats.ErrNoServers) || isHangUp(err) && !errors.Is(err, nats.ErrTLS)
 }
 
-var userInfo = regexp.MustCompile(`(?:^|,)\s*(?:\w+://)?([^,]+)@`)
+// The parts of a list of URLs that may be secret.
+var (
+	userInfo = regexp.MustCompile(`(?:^|,)\s*(?:\w+://)?([^,]+)@`)
+	query    = regexp.MustCompile(`\?[^,]+`)
+)
 
 // effectiveToken returns the token that nats.go uses: the first one in the URLs, or else the token option.
 func (c *Config) effectiveToken() string {
@@ -171,9 +175,15 @@ func (c *Config) explain(err error) error {
 	case isSilence(err):
 		advice = "something listens there, but does not answer: check that it is a NATS server's client port, and that the server is not frozen"
 	}
+	if bad, ok := errors.AsType[*url.Error](err); ok && !strings.Contains(bad.URL, "@") { // the "port" may be a password
+		return dialError{"cannot connect to NATS at a URL that cannot be parsed: write it as nats://HOST:PORT, or nats://USER:PASSWORD@HOST:PORT", err}
+	}
 	text := fmt.Sprintf("cannot connect to NATS at %s: %v: %s", c.address(), err, advice)
 	for _, secret := range userInfo.FindAllStringSubmatch(c.URL, -1) { // nats.go quotes the whole of a URL that it cannot parse
 		text = strings.ReplaceAll(text, secret[1]+"@", "…@")
+	}
+	for _, secret := range query.FindAllString(c.URL, -1) {
+		text = strings.ReplaceAll(text, secret, "?…")
 	}
 	return dialError{text, err}
 }

@@ -106,12 +106,16 @@ func failsAsTLS(option nats.Option) nats.Option {
 	}
 }
 
-var nkeySeed = regexp.MustCompile(`\bS[UAO][A-Z2-7]{56}\b`)
+// fileContents matches an NKey's seed, a JWT and a PEM block.
+var fileContents = regexp.MustCompile(`\bS[UAO][A-Z2-7]{56}\b|\beyJ[\w-]{20,}\.|-----BEGIN `)
 
 // checkSecrets catches the mistakes that would make a later error quote a secret.
 func (c *Config) checkSecrets() error {
-	if nkeySeed.MatchString(c.nkey + " " + c.creds) {
+	if fileContents.MatchString(c.nkey + " " + c.creds) {
 		return config.Errorf("%s and %s take the name of a file, not what is in it", c.syntax.Name(config.NKey), c.syntax.Name(config.Creds))
+	}
+	if fileContents.MatchString(c.cert + " " + c.key) {
+		return config.Errorf("%s and %s take the name of a file, not what is in it", c.syntax.Name(config.TLSCert), c.syntax.Name(config.TLSKey))
 	}
 	// A password that breaks the URL's syntax would be parsed as a host, a port or another server.
 	servers := strings.Split(c.URL, ",")
