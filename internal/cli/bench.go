@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"os"
 	"runtime/pprof"
+	"slices"
 	"strings"
 	"sync"
 	"text/tabwriter"
@@ -36,6 +37,7 @@ type benchmark struct {
 	serve, peer      string
 	svg, cpuProfile  string
 	json, withParent bool
+	compare          bool
 
 	chartFile, profileFile *outfile.Document // nil if not asked for
 }
@@ -68,6 +70,7 @@ func benchCommand() *cobra.Command {
 		Long: "Bench streams frames of each size between two processes, in three passes. The first runs at full speed, and measures\n" +
 			"the rate. The second runs at a fixed rate, and measures latency from when each frame was due. The third verifies every byte.",
 		Example: "  penstock bench --link tcp --svg chart.svg\n" +
+			"  penstock bench --compare        (direct against staged, through this host's NIC)\n" +
 			"  penstock bench --serve rack1    (on the sending host, with NATS_URL set)\n" +
 			"  penstock bench --peer rack1     (on the receiving host)",
 		Args: cobra.NoArgs,
@@ -78,6 +81,7 @@ func benchCommand() *cobra.Command {
 	command.Number(f, &b.Pass, "duration", 10*time.Millisecond, time.Hour, "the `TIME` that each pass lasts")
 	command.Number(f, &b.FPS, "fps", 1, 1e7, "measure latency at `R` frames a second; by default half the measured rate, up to 1000")
 	f.BoolVar(&b.json, "json", false, "print the results as JSON")
+	f.BoolVar(&b.compare, "compare", false, "measure the rdma link with each GPU ring both direct and staged, and say which is faster")
 	f.StringVar(&b.svg, "svg", "", "also write a chart of the results to `FILE`")
 	f.StringVar(&b.serve, "serve", "", "send frames to any host that runs --peer `NAME`, until interrupted")
 	f.StringVar(&b.peer, "peer", "", "receive the frames from the host that runs --serve `NAME`")
@@ -105,6 +109,10 @@ func (b *benchmark) check() error {
 		return command.Usagef("--sizes: give from 1 to 64 sizes")
 	case b.Only != "" && (!b.json || b.FPS == 0 || b.svg != ""):
 		return command.Usagef("--only needs --json and --fps, and makes no chart")
+	case b.compare && b.serve != "":
+		return command.Usagef("give --compare with --peer, on the other host")
+	case b.compare && (b.svg != "" || b.Only != "" || slices.Contains([]string{"local", "tcp"}, config.Get[string](b.flags.Values, config.Link))):
+		return command.Usagef("--compare runs every pass on the rdma link, and makes no chart: leave out --link and --svg")
 	case b.serve+b.peer == "" && b.flags.Changed("nats"):
 		return command.Usagef("--nats needs --serve or --peer: on one host the benchmark starts a server of its own")
 	case b.serve+b.peer != "":
@@ -195,6 +203,18 @@ func (b *benchmark) run() (err error) {
 		const width = 30
 		filled := width * done / total
 		console.SetStatus(fmt.Sprintf("%s%s %s: %s", strings.Repeat("█", filled), strings.Repeat("░", width-filled), size.String(b.Sizes[done*len(b.Sizes)/total]), pass))
+	}
+	if b.compare {
+		b.Kernel = false
+		comparison, err := end.Compare(ctx, b.Plan)
+		console.SetStatus("")
+		if ctx.Err() != nil {
+			err = fmt.Errorf("stopped early: %w", context.Cause(ctx))
+		}
+		if len(comparison.Variants) == 0 {
+			return err
+		}
+		return errors.Join(err, printReport(comparison, b.json))
 	}
 	results, err := end.Measure(ctx, b.Plan)
 	console.SetStatus("")

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/penstock-go/penstock/internal/config/stageopts"
+	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/observe/histogram"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/pipeline"
@@ -52,7 +54,7 @@ type Result struct {
 
 // Measure runs the plan against the server. With an error, it also returns the results of the sizes that it finished.
 func (e End) Measure(ctx context.Context, plan Plan) (results []Result, err error) {
-	if err := e.awaitServer(ctx); err != nil {
+	if _, err := e.awaitServer(ctx); err != nil {
 		return nil, err
 	}
 	type pass struct {
@@ -79,14 +81,14 @@ func (e End) Measure(ctx context.Context, plan Plan) (results []Result, err erro
 	return results, nil
 }
 
-func (e End) awaitServer(ctx context.Context) error {
+func (e End) awaitServer(ctx context.Context) (reply passReply, err error) {
 	for start := time.Now(); ; sleep(ctx, 50*time.Millisecond) {
-		err := e.Stream.Request(ctx, time.Second, verb, &passRequest{}, &passReply{})
+		err = e.Stream.Request(ctx, time.Second, verb, &passRequest{}, &reply)
 		if !errors.Is(err, control.ErrUnanswered) {
-			return err
+			return reply, err
 		}
 		if time.Since(start) > peerTimeout {
-			return fmt.Errorf("no benchmark server answered for %s within %v: start `penstock bench --serve` with that name on the other host", e.Stream.Name, peerTimeout)
+			return reply, fmt.Errorf("no benchmark server answered for %s within %v: start `penstock bench --serve` with that name on the other host", e.Stream.Name, peerTimeout)
 		}
 	}
 }
@@ -103,6 +105,12 @@ func (e End) runPass(ctx context.Context, length time.Duration, request passRequ
 	options := append(stageopts.Subscribe(e.Options), stages.Timeout(peerTimeout))
 	if e.GPU != nil {
 		options = append(options, stages.OnGPU(e.GPU.Info().Index))
+	}
+	if e.modes != (Modes{}) {
+		options, request.RDMAMode = append(options, stages.OverLink(link.RDMA)), e.modes.Producer
+	}
+	if e.modes.Consumer != "" {
+		options = append(options, stages.RDMAMode(e.modes.Consumer))
 	}
 	subscriber := stages.Subscribe(e.Stream.Conn, e.Stream.Name, options...)
 	p := pipeline.New("bench", pipeline.WithLogger(e.Logger))
@@ -150,7 +158,7 @@ func (e End) latency(ctx context.Context, plan Plan, r *Result) error {
 
 func (e End) verify(ctx context.Context, plan Plan, r *Result) error {
 	s, err := e.runPass(ctx, plan.Pass/2, passRequest{FrameBytes: r.FrameBytes, Verifiable: true}, stages.Verify())
-	r.Verified = s.Frames
+	r.Verified, r.Path = s.Frames, cmp.Or(r.Path, s.Path)
 	return err
 }
 

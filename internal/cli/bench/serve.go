@@ -1,9 +1,12 @@
 // Package bench implements `penstock bench`. One process sends test patterns on request (serve.go), and another receives and
-// times them (measure.go). Both use the public pipeline API. chart.go draws the results.
+// times them (measure.go). Both use the public pipeline API. chart.go draws the results, and compare.go
+// repeats the measurement in each RDMA mode.
 package bench
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -33,6 +36,8 @@ type End struct {
 	GPU     *gpu.Device   // nil for a ring in host memory
 	Options config.Values // those of config.PathOptions apply to every pass
 	Logger  *slog.Logger
+
+	modes Modes // of the variant that Compare is measuring
 }
 
 // A passRequest asks the server to stream frames until the consumer leaves. With no FrameBytes, it is only a ping.
@@ -41,15 +46,17 @@ type passRequest struct {
 	FrameBytes int     `json:"frame_bytes"`
 	FPS        float64 `json:"fps"` // 0 for no limit
 	Verifiable bool    `json:"verifiable"`
+	RDMAMode   string  `json:"rdma_mode,omitempty"`
 }
 
 // A passReply answers a passRequest when the stream has ended.
 type passReply struct {
 	control.Header
-	Cores float64 `json:"cores"` // the server's CPU use while frames flowed
+	Cores     float64 `json:"cores"`      // the server's CPU use while frames flowed
+	HasChoice bool    `json:"has_choice"` // the server obeys a request's RDMAMode
 }
 
-// Serve handles requests, one at a time, until ctx ends.
+// Serve handles requests until ctx ends. Each ends the pass before it, whose consumer may have failed without ever joining.
 func (e End) Serve(ctx context.Context) error {
 	requests := make(chan *nats.Msg, 8)
 	sub, err := e.Stream.Conn.ChanSubscribe(e.Stream.Subject(verb), requests)
@@ -57,28 +64,48 @@ func (e End) Serve(ctx context.Context) error {
 		return err
 	}
 	defer func() { _ = sub.Unsubscribe() }() // it fails only on a closed connection
-	for {
+	var running sync.WaitGroup
+	defer running.Wait()
+	for stop := func(error) {}; ; {
 		select {
 		case <-ctx.Done():
 			return nil
 		case m := <-requests:
-			var request passRequest
-			var reply passReply
-			err := control.Decode(m.Data, &request)
-			if err == nil && request.FrameBytes != 0 {
-				reply.Cores, err = e.produce(ctx, request)
-			}
-			if err != nil {
-				e.Logger.Warn("a pass failed", "error", err.Error())
-				reply.Refusal = &control.Refusal{Code: control.Denied, Reason: fmt.Sprint("the benchmark server failed: ", err)}
-			}
-			e.Stream.Reply(m, &reply)
+			stop(errReplaced)
+			running.Wait()
+			pass, cancel := context.WithCancelCause(ctx)
+			stop = cancel
+			running.Go(func() { e.answer(pass, m); cancel(nil) })
 		}
 	}
 }
 
+var errReplaced = errors.New("another benchmark has started: run one --peer at a time")
+
+func (e End) answer(ctx context.Context, m *nats.Msg) {
+	var request passRequest
+	reply := passReply{HasChoice: e.hasChoice()}
+	err := control.Decode(m.Data, &request)
+	if err == nil && request.FrameBytes != 0 {
+		reply.Cores, err = e.produce(ctx, request)
+	}
+	if err != nil {
+		reply.Refusal = &control.Refusal{Code: control.Denied, Reason: fmt.Sprint("the benchmark server failed: ", cmp.Or(context.Cause(ctx), err))}
+		if errors.Is(err, stages.ErrNoPath) {
+			reply.Refusal.Code = control.NoLink
+		}
+		if ctx.Err() == nil {
+			e.Logger.Warn("a pass failed", "error", err.Error())
+		}
+	}
+	e.Stream.Reply(m, &reply)
+}
+
 func (e End) produce(ctx context.Context, request passRequest) (cores float64, err error) {
 	options := append(stageopts.Publish(e.Options), stages.Timeout(peerTimeout), stages.PauseWhenAlone())
+	if request.RDMAMode != "" && e.hasChoice() {
+		options = append(options, stages.RDMAMode(request.RDMAMode))
+	}
 	publisher := stages.Publish(e.Stream.Conn, e.Stream.Name, options...)
 	p := pipeline.New("bench", pipeline.WithLogger(e.Logger))
 	source := p.From(stages.Pattern(stages.PatternConfig{FrameBytes: request.FrameBytes, Memory: e.GPU.Memory(), Slots: config.Get[int](e.Options, config.Slots), Verifiable: request.Verifiable}))

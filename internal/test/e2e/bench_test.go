@@ -46,6 +46,8 @@ func TestBenchBetweenTwoEnds(t *testing.T) {
 		t.Errorf("it printed:\n%s", out)
 	}
 	peer("--link", "local").Exits(3, "only tcp")
+	peer("--compare").Exits(2, "nothing to compare")
+	peer("--compare", "--link", "tcp").Exits(2, "leave out --link")
 	peer("--sizes", "0").Exits(2, "1 GiB")
 	server.Signal(os.Interrupt)
 	server.Exits(0)
