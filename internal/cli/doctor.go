@@ -28,17 +28,20 @@ import (
 // driverTimeout is how long a vendor's library may take to answer. Opening eight cold GPUs takes much of it.
 const driverTimeout = time.Minute
 
-var factsKind = outfile.Kind{Name: "doctor's facts", Matches: command.HasJSONKeys("PenstockDoctorFacts")}
+var (
+	factsKind     = outfile.Kind{Name: "doctor's facts", Matches: command.HasJSONKeys("PenstockDoctorFacts")}
+	bugReportKind = outfile.Kind{Name: "doctor's report", Matches: doctor.IsBugReport}
+)
 
 type doctorFlags struct {
 	flags                  *command.Flags
 	memory                 command.Memory
 	serve, peer            string
-	save, from             string
+	save, report, from     string
 	require                string // applies to the diagnosis only, so that a test's streams still find the best path
 	json, once, answerOnly bool
 	timeout, duration      time.Duration
-	factsFile              *outfile.Document // nil without --save
+	factsFile, reportFile  *outfile.Document // nil without --save, and without --report
 }
 
 func doctorCommand() *cobra.Command {
@@ -52,7 +55,7 @@ func doctorCommand() *cobra.Command {
 		Example: "  penstock doctor\n" +
 			"  penstock doctor --serve rack1    # on one host, with NATS_URL set\n" +
 			"  penstock doctor --peer rack1 --memory gpu --require zero-copy    # on the other\n" +
-			"  penstock doctor --save facts.json           # for a bug report",
+			"  penstock doctor --peer rack1 --report report.txt    # every mode and both hosts, for a bug report",
 		Args: cobra.NoArgs,
 		RunE: command.Action(func([]string) error {
 			if d.answerOnly {
@@ -69,7 +72,8 @@ func doctorCommand() *cobra.Command {
 	f.BoolVar(&d.json, "json", false, "write the report as JSON")
 	f.Choice(&d.require, "require", []string{"zero-copy"}, "exit 3 unless the best path is `zero-copy`")
 	f.StringVar(&d.save, "save", "", "save the facts about this machine in `FILE`; they include the NICs' addresses, but no credentials")
-	f.StringVar(&d.from, "from", "", "diagnose the facts saved in `FILE` instead of this machine")
+	f.StringVar(&d.report, "report", "", "write a report for a bug, with no credentials, to `FILE`; with --peer it covers both hosts, and every mode is tried")
+	f.StringVar(&d.from, "from", "", "diagnose the facts or the report saved in `FILE` instead of this machine")
 	f.Memory(&d.memory, "`WHERE` rings would be: host or gpu[:N]; the default, auto, checks every GPU")
 	option(config.Device, "check only the RDMA NIC `NAME[:PORT]`")
 	f.Options(config.GIDIndex, config.PKey, config.ServiceLevel, config.RDMAMode)
@@ -94,12 +98,16 @@ func (d *doctorFlags) check() (c doctor.Choice, err error) {
 		among := func(names string) bool { return strings.Contains(names, " "+f.Name+" ") }
 		switch {
 		case err != nil:
-		case f.Value.String() == "" && among(" save from serve peer "):
+		case f.Value.String() == "" && among(" save report from serve peer "):
 			err = command.Usagef("--%s needs a value", f.Name)
-		case d.from != "" && !among(" from json require nats "):
+		case d.from != "" && !among(" from json require nats report "):
 			err = command.Usagef("--%s does not go with --from, which diagnoses saved facts", f.Name)
 		case d.serve != "" && among(" peer "):
 			err = command.Usagef("give --serve on one host, and --peer on the other")
+		case d.serve != "" && among(" report "):
+			err = command.Usagef("give --report with --peer, on the other host: its report covers this host too")
+		case f.Value.String() == "-" && among(" save report "):
+			err = command.Usagef("--%s needs a file: standard output has the diagnosis", f.Name)
 		case d.serve == "" && among(" once "):
 			err = command.Usagef("--once goes with --serve")
 		case d.serve+d.peer == "" && among(" timeout duration traffic-class listen advertise "):
@@ -116,12 +124,12 @@ func (d *doctorFlags) check() (c doctor.Choice, err error) {
 	if err := command.CheckName("test", name); err != nil && name != "" {
 		return c, err
 	}
-	if d.save == "-" {
-		return c, command.Usagef("--save needs a file: standard output has the report")
-	}
 	var files outfile.Set
 	if err = files.Stdout("standard output"); err == nil {
 		d.factsFile, err = files.Document("--save", d.save, factsKind)
+	}
+	if err == nil {
+		d.reportFile, err = files.Document("--report", d.report, bugReportKind)
 	}
 	v := d.flags.Values
 	c = doctor.Choice{
@@ -175,10 +183,10 @@ func (d *doctorFlags) run() error {
 	var end *doctor.End
 	if d.serve+d.peer != "" && ctx.Err() == nil {
 		end = &doctor.End{
-			Conn: nc, Name: d.serve + d.peer, Window: d.duration, Log: log,
+			Conn: nc, Name: d.serve + d.peer, Facts: facts, Thorough: d.report != "", Window: d.duration, Log: log,
 			Options: stageopts.Shared(d.flags.Values), Publish: stageopts.Publish(d.flags.Values),
 		}
-		if err := d.openDevices(end, facts); err != nil {
+		if err := d.openGPU(end, facts); err != nil {
 			return errors.Join(d.present(ctx, facts, false), err)
 		}
 		if d.peer != "" {
@@ -194,12 +202,8 @@ func (d *doctorFlags) run() error {
 	return end.Serve(ctx, d.once, d.timeout)
 }
 
-// openDevices gives a test the GPU of the best GPU and NIC pair. A child process has already found out which
-// libraries can be called without a crash.
-func (d *doctorFlags) openDevices(end *doctor.End, facts *doctor.Facts) (err error) {
-	if facts.Verbs.Crash != "" {
-		end.NoRDMA = "libibverbs was asked for its NICs, and " + facts.Verbs.Crash
-	}
+// openGPU gives a test the GPU of the best GPU and NIC pair. A child process has already opened it without a crash.
+func (d *doctorFlags) openGPU(end *doctor.End, facts *doctor.Facts) (err error) {
 	if index := doctor.Diagnose(facts).GPU; index >= 0 {
 		end.GPU, err = gpu.Open(index)
 	} else if facts.Choice.NeedGPU {
@@ -210,14 +214,17 @@ func (d *doctorFlags) openDevices(end *doctor.End, facts *doctor.Facts) (err err
 
 func (d *doctorFlags) present(ctx context.Context, facts *doctor.Facts, requireZeroCopy bool) error {
 	report := doctor.Diagnose(facts)
-	err := printReport(report, d.json)
-	if d.factsFile != nil {
-		text, encodeErr := facts.Encode()
-		if encodeErr != nil {
-			return encodeErr
+	write := func(file *outfile.Document, encode func() ([]byte, error)) error {
+		if file == nil {
+			return nil
 		}
-		err = errors.Join(err, d.factsFile.Write(ctx, text))
+		text, err := encode()
+		if err != nil {
+			return err
+		}
+		return file.Write(ctx, text)
 	}
+	err := errors.Join(printReport(report, d.json), write(d.factsFile, facts.Encode), write(d.reportFile, facts.BugReport))
 	switch {
 	case err != nil:
 		return err

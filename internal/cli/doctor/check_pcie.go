@@ -31,7 +31,7 @@ func (d *diagnosis) checkPCIe() {
 		case virtual:
 			d.add(id+"distance", Unknown, fmt.Sprintf("%v to %s in this virtual machine, whose PCIe topology may differ from the real one", r.distance, r.port.Name()), "run nvidia-smi topo -m on the host")
 		case r.distance == pci.SYS || r.distance > pci.PXB && !d.host.Grace:
-			d.add(id+"distance", Warn, text, "for full speed, "+d.host.FixPlacement()+"; until then --rdma-mode staged may be faster, which doctor --peer measures")
+			d.add(id+"distance", Warn, text, "for full speed, "+d.host.FixPlacement()+"; until then --rdma-mode staged may be faster, which penstock bench --compare measures")
 		default:
 			d.ok(id+"distance", "%s", text)
 		}

@@ -18,12 +18,12 @@ func (d *diagnosis) checkPeer() {
 	if p == nil {
 		return
 	}
-	d.section = "Test with the peer"
+	d.section, d.peer, d.Streams = "Test with the peer", p.Host, streamsOf(p.Steps)
 	if p.Error != "" {
 		d.add("peer", Fail, p.Error, "on the other host, run penstock doctor --serve "+p.Name+" with the same --nats")
 		return
 	}
-	d.peer = p.Host
+	d.measured = true
 	if p.SameHost {
 		d.add("peer", Warn, p.Host+" is this host, so the network was not tested", "run --serve on another host")
 	}
@@ -32,11 +32,14 @@ func (d *diagnosis) checkPeer() {
 	var failure, change string
 	for _, step := range p.Steps {
 		id := "peer." + step.Link + "." + step.Step
-		way := map[string]string{stepSend: "to ", stepReceive: "from "}[step.Step] + p.Host
 		switch {
+		case step.Error != "" && slices.ContainsFunc(paths[link.RDMA], func(p stages.Path) bool { return p.Producer == step.Mode && p.Consumer == step.Mode }):
+			d.add("peer.rdma."+step.Mode+"."+step.Step, Fail, "the mode that streams take worked once, and then failed: "+step.reason(), peerFix(step, p.Host))
+		case step.Mode != "": // streams would not choose it, so it is only in the table
+		case step.Error != "" && step.Link == link.TCP && failure == "":
+			d.add(id, Warn, "if rdma fails, streams cannot fall back: "+step.reason(), peerFix(step, p.Host))
 		case step.Error != "":
-			detail := strings.NewReplacer(stages.ErrNoPath.Error()+": ", "", "no "+step.Link+": ", "").Replace(step.Error)
-			fix := peerFix(step, p.Host)
+			detail, fix := step.reason(), peerFix(step, p.Host)
 			d.add(id, Fail, detail, fix)
 			if failure == "" {
 				failure, change = "no "+step.Link+": "+detail, fix
@@ -45,8 +48,7 @@ func (d *diagnosis) checkPeer() {
 			d.ok(id, "a 4 KiB frame takes %s one way (p99 %s), measured as half the round trip over %d trips", shortDuration(step.P50), shortDuration(step.P99), step.Frames)
 		default:
 			paths[step.Link] = append(paths[step.Link], step.Path)
-			rate := float64(step.Bytes) * (1 - 1/float64(max(step.Frames, 1))) / max(step.Seconds, 1e-9) // the time starts at the first frame
-			text := fmt.Sprintf("%s: %s over %d frames, every byte verified; %v", way, decimalRate(rate), step.Frames, step.Path)
+			text := fmt.Sprintf("%s: %s over %d frames, every byte verified; %v", d.way(step.Step), decimalRate(step.bytesPerSecond()), step.Frames, step.Path)
 			switch {
 			case step.Link == link.TCP || step.Path.ZeroCopy:
 				d.ok(id, "%s", text)
@@ -58,6 +60,7 @@ func (d *diagnosis) checkPeer() {
 			}
 		}
 	}
+	d.checkStaging()
 	best := paths[link.RDMA]
 	if len(best) < 2 {
 		best = paths[link.TCP]
@@ -73,6 +76,11 @@ func (d *diagnosis) checkPeer() {
 	if len(d.Plans) == 0 && !d.BestPath.ZeroCopy && change != "" {
 		d.Plans = []Plan{{Changes: []string{change}}}
 	}
+}
+
+// reason is the step's error, without the words that every such error has.
+func (s StepResult) reason() string {
+	return strings.NewReplacer(stages.ErrNoPath.Error()+": ", "", "no "+s.Link+": ", "").Replace(s.Error)
 }
 
 func peerFix(step StepResult, host string) string {

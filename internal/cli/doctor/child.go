@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"time"
 )
@@ -28,6 +29,8 @@ func Child(timeout time.Duration, program string, args ...string) Asker {
 		ctx, cancel := context.WithCancelCause(ctx)
 		defer cancel(nil)
 		cmd := exec.CommandContext(ctx, program, args...)
+		// What a library prints before it crashes goes into the facts, so it is given no credential to print.
+		cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "NATS_") || strings.HasPrefix(v, "OTEL_") })
 		var log prefixBuffer
 		cmd.Stdin, cmd.Stderr, cmd.ExtraFiles = strings.NewReader(string(question)), &log, []*os.File{childEnd}
 		err = cmd.Start()

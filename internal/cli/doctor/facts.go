@@ -3,7 +3,8 @@
 // [Gather] collects the [Facts] (gather.go). It calls the vendors' libraries (libraries.go) in child processes (child.go), and
 // runs a trial, which is a connection from a port to itself, for each mode. [Diagnose] turns the facts into a [Report] (diagnose.go, verdict.go,
 // report.go). It reads nothing else, so saved facts give the same report on any machine. peer.go and serve.go are the two ends
-// of a test between hosts. The rules that streams also follow are in package gpudirect.
+// of a test between hosts, peer_step.go runs its streams, and streams.go tabulates them. bug_report.go writes both hosts'
+// reports as one file. The rules that streams also follow are in package gpudirect.
 //
 // # Adding a check
 //
@@ -46,6 +47,8 @@ const (
 type Facts struct {
 	Version  int    `json:"PenstockDoctorFacts"`
 	Note     string `json:",omitempty"` // where the facts came from, if they were not saved by doctor
+	Release  string `json:",omitempty"` // of Penstock
+	Host     string `json:",omitempty"`
 	OS       string
 	Choice   Choice `json:",omitzero"`
 	CUDA     CUDA
@@ -194,7 +197,7 @@ func (f *Facts) Encode() ([]byte, error) {
 	return append(text, '\n'), err
 }
 
-// Load reads a file that holds the output of [Facts.Encode].
+// Load reads a file that holds the output of [Facts.Encode] or [Facts.BugReport].
 func Load(path string) (*Facts, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -218,7 +221,7 @@ func parse(text []byte) (*Facts, error) {
 	}
 	f := new(Facts)
 	// Unmarshal continues past a field of the wrong type. A wrong version explains that better, so it is reported first.
-	err := json.Unmarshal(stagekit.DecodeText(text), f)
+	err := json.Unmarshal(factsIn(stagekit.DecodeText(text)), f)
 	_, syntax := errors.AsType[*json.SyntaxError](err)
 	switch {
 	case f.Version == 0 && !syntax:
@@ -227,9 +230,20 @@ func parse(text []byte) (*Facts, error) {
 		return nil, fmt.Errorf("the file has format version %d, but this penstock reads only version %d", f.Version, factsVersion)
 	case err != nil:
 		return nil, fmt.Errorf("the file is truncated, or `penstock doctor --save` did not write it: %w", err)
-	case len(f.CUDA.GPUs) > maxDevices || len(f.Verbs.Ports) > maxDevices || len(f.Trials) > 32*maxDevices:
-		return nil, fmt.Errorf("the file has %d GPUs, %d ports and %d trials: the limit is %d GPUs or ports, and %d trials",
-			len(f.CUDA.GPUs), len(f.Verbs.Ports), len(f.Trials), maxDevices, 32*maxDevices)
+	}
+	if err := f.checkSize(); err != nil {
+		return nil, err
 	}
 	return f, nil
+}
+
+func (f *Facts) checkSize() error {
+	if len(f.CUDA.GPUs) > maxDevices || len(f.Verbs.Ports) > maxDevices || len(f.Trials) > 32*maxDevices {
+		return fmt.Errorf("the file has %d GPUs, %d ports and %d trials: the limit is %d GPUs or ports, and %d trials",
+			len(f.CUDA.GPUs), len(f.Verbs.Ports), len(f.Trials), maxDevices, 32*maxDevices)
+	}
+	if f.Peer != nil && f.Peer.Facts != nil {
+		return f.Peer.Facts.checkSize()
+	}
+	return nil
 }

@@ -9,14 +9,17 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/penstock-go/penstock/internal/base/version"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
+	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/rdma"
 )
 
 // Gather collects a machine's facts, except NATS and Peer, and runs the trials. It changes nothing on the machine.
 func Gather(ctx context.Context, tree *sysfs.Tree, choice Choice, ask Asker) *Facts {
 	f := &Facts{Version: factsVersion, OS: runtime.GOOS, Choice: choice, XDP: tryXDP(), Clock: readClock(), Files: tree.Record()}
+	f.Release, f.Host = version.String(), control.Self().Host
 	var both sync.WaitGroup
 	both.Go(func() {
 		f.Verbs.Crash = errorText(ask(ctx, Question{Verbs: true}, func(a Answer) { f.Verbs = *a.Verbs }))

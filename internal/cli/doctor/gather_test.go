@@ -12,6 +12,7 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
+	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 )
@@ -123,4 +124,17 @@ func TestGIDsOfOtherNamespacesOnMock(t *testing.T) {
 	wantWords(t, "the report", strings.Join(strings.Fields(r.String()), " "),
 		"hidden:1 has no GID in this network namespace|belongs to another network namespace|GID 5, 192.0.2.200")
 	wantWords(t, "the reason", r.BestPath.Why, "shared:1")
+}
+
+func TestGPUHasTheSameBAR1InSysfsAndNVML(t *testing.T) {
+	cudatest.Real(t)
+	g := gatherCUDA(t.Context(), Ask).GPUs[0]
+	tree := sysfs.Open("/")
+	resources := tree.Read("/sys/bus/pci/devices/" + g.PCIAddress + "/resource")
+	if resources == "" || g.BAR1.Total == 0 {
+		t.Skip("this machine hides the GPU's PCI regions, or NVML does not give its BAR1")
+	}
+	if got := (pci.Device{Tree: tree, Address: g.PCIAddress}).BAR1(); got != int(g.BAR1.Total) {
+		t.Errorf("BAR1 is %d bytes by NVML, and %d by these regions:\n%s", g.BAR1.Total, got, resources)
+	}
 }

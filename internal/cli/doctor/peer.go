@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v7"
@@ -17,13 +16,13 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/stream/control"
-	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
 
 // The steps of a test between two hosts, named from the client's side. The client is the host that runs --peer.
 const (
 	stepHello   = "hello"
+	stepFacts   = "facts"
 	stepSend    = "send"
 	stepReceive = "receive"
 	stepEcho    = "echo"
@@ -38,7 +37,12 @@ const (
 	// stepTimeout is long enough for every route that the rdma link may try, and then for the stream.
 	stepTimeout = time.Minute
 	echoBytes   = 4096
+	factsPage   = 4096
 )
+
+// testModes lists the modes that a thorough test forces on both hosts, if either has a GPU. The last puts the rings in host
+// memory, which shows what the network alone can do.
+var testModes = []string{link.DMABuf, link.PeerMem, link.Staged, link.Host}
 
 var errPeerGone = errors.New("the other host's doctor went away during the test")
 
@@ -49,11 +53,15 @@ type Peer struct {
 	SameHost bool         `json:",omitempty"`
 	Error    string       `json:",omitempty"` // why the test could not run
 	Steps    []StepResult `json:"Legs"`
+	// A thorough test asks for the other host's facts, and has either them or the reason why not.
+	Facts      *Facts `json:",omitempty"`
+	FactsError string `json:",omitempty"`
 }
 
 // A StepResult is the outcome of one step on one link.
 type StepResult struct {
 	Step, Link string
+	Mode       string      `json:",omitempty"` // one of testModes, or empty if the streams chose
 	Error      string      `json:",omitempty"`
 	Path       stages.Path `json:",omitzero"`
 	Frames     uint64
@@ -65,14 +73,16 @@ type StepResult struct {
 
 // An End is one host's side of a test. It runs ordinary streams, so the test shows what a user's streams will do.
 type End struct {
-	Conn    *nats.Conn
-	Name    string
-	GPU     *gpu.Device // nil for rings in host memory
-	NoRDMA  string      // if set, the reason why libibverbs must not be called
-	Options []stages.Option
-	Publish []stages.PublishOption
-	Window  time.Duration // how long each stream runs
-	Log     *slog.Logger
+	Conn  *nats.Conn
+	Name  string
+	Facts *Facts      // of this host
+	GPU   *gpu.Device // nil for rings in host memory
+	// Thorough makes Test try every mode and link, and fetch the other host's facts.
+	Thorough bool
+	Options  []stages.Option
+	Publish  []stages.PublishOption
+	Window   time.Duration // how long each stream runs
+	Log      *slog.Logger
 }
 
 type request struct {
@@ -81,12 +91,16 @@ type request struct {
 	From    control.Process `json:"from"`
 	Step    string          `json:"step"`
 	Link    string          `json:"link,omitempty"`
+	Mode    string          `json:"mode,omitempty"`
+	Offset  int             `json:"offset,omitempty"` // of the page of facts
 }
 
 type reply struct {
 	control.Header
 	From   control.Process `json:"from"`
+	GPU    bool            `json:"gpu"` // the server's rings are on one
 	Result StepResult      `json:"leg"`
+	Facts  []byte          `json:"facts,omitempty"` // one page
 }
 
 func (e *End) subjects() control.Stream { return control.Stream{Conn: e.Conn, Name: e.Name} }
@@ -112,28 +126,63 @@ func (e *End) Test(ctx context.Context, timeout time.Duration) *Peer {
 	}
 	q.Epoch, p.Host, p.SameHost = hello.Epoch, control.Printable(hello.From.Host, 64), hello.From.Kernel == q.From.Kernel
 
-	for _, q.Link = range []string{link.RDMA, link.TCP} {
-		failed := false
-		for _, q.Step = range []string{stepSend, stepReceive, stepEcho} {
-			if ctx.Err() != nil || failed && q.Step == stepEcho {
-				break
+	if e.Thorough {
+		p.Facts, err = e.fetchFacts(ctx, q)
+		p.FactsError = errorText(err)
+	}
+	works := e.testLink(ctx, p, q, link.RDMA, "")
+	if e.Thorough && (e.GPU != nil || hello.GPU) {
+		for _, mode := range testModes {
+			if works || mode == link.Host { // otherwise the streams have tried it, and said why it failed
+				e.testLink(ctx, p, q, link.RDMA, mode)
 			}
-			e.Log.Info("testing", "peer", p.Host, "link", q.Link, "step", q.Step)
-			result, err := e.runStep(ctx, q)
-			if errors.Is(err, errPeerGone) {
-				p.Error = errPeerGone.Error()
-				return p
-			}
-			result.Step, result.Link, result.Error = q.Step, q.Link, errorText(err)
-			p.Steps, failed = append(p.Steps, result), failed || err != nil
 		}
-		if !failed {
+	}
+	if e.Thorough || !works {
+		e.testLink(ctx, p, q, link.TCP, "")
+	}
+	if p.Error == "" {
+		q.Step = stepBye
+		_ = e.subjects().Request(context.WithoutCancel(ctx), 2*time.Second, verbDoctor, &q, &reply{}) // if this is lost, the session expires
+	}
+	return p
+}
+
+// fetchFacts asks for a page at a time, as a large server's facts do not fit in a message.
+func (e *End) fetchFacts(ctx context.Context, q request) (*Facts, error) {
+	var text []byte
+	for q.Step = stepFacts; len(text) <= maxFactsBytes; q.Offset = len(text) {
+		var page reply
+		if err := e.subjects().Request(ctx, stepTimeout, verbDoctor, &q, &page); err != nil {
+			return nil, err
+		}
+		if text = append(text, page.Facts...); len(page.Facts) < factsPage {
 			break
 		}
 	}
-	q.Step = stepBye
-	_ = e.subjects().Request(context.WithoutCancel(ctx), 2*time.Second, verbDoctor, &q, &reply{}) // if this is lost, the session expires
-	return p
+	return parse(text)
+}
+
+// testLink runs the steps of one link and mode, adds their results to p, and reports whether all passed.
+func (e *End) testLink(ctx context.Context, p *Peer, q request, name, mode string) (passed bool) {
+	q.Link, q.Mode, passed = name, mode, true
+	for _, q.Step = range []string{stepSend, stepReceive, stepEcho} {
+		if ctx.Err() != nil || p.Error != "" || !passed && q.Step == stepEcho {
+			return false
+		}
+		e.logStep(p.Host, q)
+		result, err := e.runStep(ctx, q)
+		if errors.Is(err, errPeerGone) {
+			p.Error, err = errPeerGone.Error(), errPeerGone
+		}
+		result.Step, result.Link, result.Mode, result.Error = q.Step, q.Link, q.Mode, errorText(err)
+		p.Steps, passed = append(p.Steps, result), passed && err == nil
+	}
+	return passed
+}
+
+func (e *End) logStep(peer string, q request) {
+	e.Log.Info("testing", "peer", peer, "link", q.Link, "mode", cmp.Or(q.Mode, modeAuto), "step", q.Step)
 }
 
 // runStep runs one step on both hosts. The side that fails first has the real reason, and cancels the other.
@@ -176,117 +225,4 @@ func (e *End) watchPeer(ctx context.Context, q request, gone func(error)) {
 			gone(errPeerGone)
 		}
 	}
-}
-
-// runLocalSide runs this host's side of a step.
-func (e *End) runLocalSide(ctx context.Context, q request, client bool) (StepResult, error) {
-	if q.Link == link.RDMA && e.NoRDMA != "" {
-		return StepResult{}, errors.New(e.NoRDMA)
-	}
-	ctx, cancel := context.WithTimeoutCause(ctx, stepTimeout, fmt.Errorf("the step did not end within %v", stepTimeout))
-	defer cancel()
-	stream := fmt.Sprintf("%s.%x-%s-%s", e.Name, uint64(q.Session), q.Link, q.Step)
-	publish := append([]stages.PublishOption{stages.OverLink(q.Link)}, e.Publish...)
-	subscribe := []stages.SubscribeOption{stages.OverLink(q.Link), stages.Lossless(), stages.Slots(4)}
-	for _, o := range e.Options {
-		publish, subscribe = append(publish, o), append(subscribe, o)
-	}
-	pattern := stages.PatternConfig{FrameBytes: 1 << 20, Slots: 4, Verifiable: true}
-	if e.GPU != nil { // use larger frames, so that kernel launches do not limit the rate
-		pattern.Memory, pattern.FrameBytes = e.GPU.Memory(), 4<<20
-		subscribe = append(subscribe, stages.OnGPU(e.GPU.Info().Index))
-	}
-
-	// Discard the log, because the reasons for any fallback are also in the path.
-	p := pipeline.New("doctor", pipeline.WithLogger(slog.New(slog.DiscardHandler)))
-	var subscriber *stages.Subscriber
-	var trips []time.Duration
-	switch {
-	case q.Step == stepEcho && client:
-		back := make(chan struct{}, 1)
-		p.From(e.pings(pattern.Memory, back, &trips)).To(stages.Publish(e.Conn, stream, publish...))
-		p.From(stages.Subscribe(e.Conn, stream+"-back", subscribe...)).To(pipeline.SinkFunc(func(context.Context, pipeline.Frame) error {
-			select {
-			case back <- struct{}{}:
-				return nil
-			default:
-				return errors.New("an unexpected echo arrived")
-			}
-		}))
-	case q.Step == stepEcho:
-		p.From(stages.Subscribe(e.Conn, stream, subscribe...)).To(stages.Publish(e.Conn, stream+"-back", publish...))
-	case client == (q.Step == stepSend):
-		publisher := stages.Publish(e.Conn, stream, publish...)
-		p.From(stages.Pattern(pattern)).To(publisher)
-		go e.drainAfterWindow(ctx, p, publisher)
-	default:
-		subscriber = stages.Subscribe(e.Conn, stream, subscribe...)
-		p.From(subscriber).To(stages.Verify())
-	}
-	err := p.Run(ctx)
-	if stage, ok := errors.AsType[*pipeline.StageError](err); ok {
-		err = stage.Unwrap()
-	}
-	var result StepResult
-	if subscriber != nil && err == nil {
-		r := subscriber.Report()
-		if r.Path == nil || r.Frames < 2 {
-			return result, fmt.Errorf("only %d frames arrived", r.Frames)
-		}
-		result = StepResult{Path: *r.Path, Frames: r.Frames, Bytes: r.Bytes, Seconds: r.Seconds}
-	}
-	slices.Sort(trips)
-	if len(trips) > 0 {
-		result = StepResult{Frames: uint64(len(trips)), P50: trips[len(trips)/2] / 2, P99: trips[len(trips)*99/100] / 2}
-	}
-	return result, err
-}
-
-// drainAfterWindow ends the stream one Window after the consumer has received its first frames.
-func (e *End) drainAfterWindow(ctx context.Context, p *pipeline.Pipeline, publisher *stages.Publisher) {
-	for ctx.Err() == nil && !slices.ContainsFunc(publisher.Report().Consumers, func(r stages.ConsumerReport) bool { return r.Frames > 1 }) {
-		time.Sleep(10 * time.Millisecond)
-	}
-	time.AfterFunc(e.Window, p.Drain)
-}
-
-// pings sends one small frame at a time, and records how long each takes to come back.
-func (e *End) pings(memory gpu.Memory, back <-chan struct{}, trips *[]time.Duration) pipeline.Source {
-	return pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
-		out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: echoBytes}, Memory: memory, Slots: 4})
-		if err != nil {
-			return err
-		}
-		// GPU memory is not zeroed, so clear each slot before use. Otherwise its old contents would leak to the peer.
-		zeros, cleared := gpu.WrapBytes(make([]byte, echoBytes)).Span(), make([]bool, out.Slots())
-		var deadline time.Time
-		for len(*trips) == 0 || time.Now().Before(deadline) {
-			draft, err := out.Claim(ctx)
-			if err != nil {
-				return err
-			}
-			if !cleared[draft.Slot()] {
-				cleared[draft.Slot()] = true
-				if err := gpu.Copy(draft.Data(), zeros); err != nil {
-					draft.Discard()
-					return err
-				}
-			}
-			sent := time.Now()
-			if err := draft.Send(echoBytes); err != nil {
-				return err
-			}
-			select {
-			case <-back:
-			case <-ctx.Done():
-				return context.Cause(ctx)
-			}
-			if deadline.IsZero() { // the first trip includes setting up both streams, so it does not count
-				deadline = time.Now().Add(e.Window / 2)
-			} else {
-				*trips = append(*trips, time.Since(sent))
-			}
-		}
-		return nil
-	})
 }

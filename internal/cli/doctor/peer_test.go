@@ -16,7 +16,7 @@ import (
 )
 
 func newEnd(t *testing.T, url, nic string, device *gpu.Device) *End {
-	return &End{Conn: proctest.Connect(t, url), Name: "rack.1", GPU: device, Options: []stages.Option{stages.Card(nic)}, Window: 20 * time.Millisecond, Log: slog.New(slog.DiscardHandler)}
+	return &End{Conn: proctest.Connect(t, url), Name: "rack.1", Facts: new(Facts), GPU: device, Options: []stages.Option{stages.Card(nic)}, Window: 20 * time.Millisecond, Log: slog.New(slog.DiscardHandler)}
 }
 
 func TestPeerTestOnGPU(t *testing.T) {
@@ -70,6 +70,8 @@ func TestServerTakesOnePeerAtATimeAndOnlyKnownSteps(t *testing.T) {
 	wantWords(t, "the error", client.Test(ctx, 0).Error, "busy")
 	q.Epoch, q.Step, q.Link = hello.Epoch, stepSend, "local"
 	wantWords(t, "the error", errorText(client.subjects().Request(ctx, proctest.Patience, verbDoctor, &q, &reply{})), `no step "send" on link "local"`)
+	q.Link, q.Mode = "rdma", "a.b"
+	wantWords(t, "the error", errorText(client.subjects().Request(ctx, proctest.Patience, verbDoctor, &q, &reply{})), `no mode "a.b"`)
 	stop()
 	testenv.NoError(t, <-served)
 }

@@ -54,15 +54,18 @@ type Report struct {
 	Plans    []Plan  `json:"plans"`
 	Checks   []Check `json:"checks"`
 	Topology []Pair  `json:"topology"`
-	Note     string  `json:"note,omitempty"`
+	// Streams holds the results of a test with a peer.
+	Streams []Stream `json:"streams,omitempty"`
+	Note    string   `json:"note,omitempty"`
 
 	// ZeroCopy is true if BestPath is zero-copy, and uses a GPU if the user asked for one.
 	ZeroCopy bool `json:"-"`
 	// GPU is the index of the GPU that BestPath uses, or -1.
 	GPU int `json:"-"`
 
-	peer  string
-	grace bool
+	peer     string // the other host
+	measured bool   // BestPath is from a whole test with it
+	grace    bool
 }
 
 // A page is text for a terminal. Saved facts and peers are untrusted, so each line is made printable.
@@ -76,7 +79,7 @@ func (p *page) line(format string, args ...any) {
 func (r *Report) String() string {
 	var p page
 	to := "another host"
-	if r.peer != "" {
+	if r.measured {
 		to = r.peer
 	}
 	if r.BestPath.Link == noLink {
@@ -110,8 +113,12 @@ func (r *Report) String() string {
 	}
 	if len(r.Plans) > 0 {
 		p.line("Then run penstock doctor again.")
-	} else if r.peer == "" {
+	} else if !r.measured {
 		p.line("Nothing needs to change. To test the network too, run penstock doctor --serve NAME here, and --peer NAME on another host.")
+	}
+	if r.Streams != nil {
+		p.line("")
+		r.streamTable(&p)
 	}
 	if r.Note != "" {
 		p.line("")

@@ -1,7 +1,9 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -19,8 +21,12 @@ const sessionGrace = 10 * time.Second
 // Serve answers other hosts' tests, one at a time, until ctx ends. With once, it returns after the first test. If timeout is
 // not zero, it fails when no peer has come for that long.
 func (e *End) Serve(ctx context.Context, once bool, timeout time.Duration) error {
+	facts, err := json.Marshal(e.Facts)
+	if err != nil {
+		return err
+	}
 	ctx, cancel := context.WithCancel(ctx)
-	s := &server{End: e, epoch: control.NewID(), stop: func() {}}
+	s := &server{End: e, facts: facts, epoch: control.NewID(), stop: func() {}}
 	defer func() { cancel(); s.stop() }()
 	requests := make(chan *nats.Msg)
 	stop, err := e.subjects().Listen(verbDoctor, func(m *nats.Msg) {
@@ -72,6 +78,7 @@ func (e *End) Serve(ctx context.Context, once bool, timeout time.Duration) error
 // A server is the state of Serve. Only Serve's goroutine changes it.
 type server struct {
 	*End
+	facts   []byte
 	epoch   control.ID
 	session control.ID
 	running chan struct{} // closed when the step ends; nil if there is none
@@ -81,7 +88,7 @@ type server struct {
 // handle serves a request. It returns the request's step, or "" if the request was refused or ignored.
 func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 	var q request
-	answer := &reply{Header: control.Header{Epoch: s.epoch}, From: control.Self()}
+	answer := &reply{Header: control.Header{Epoch: s.epoch}, From: control.Self(), GPU: s.GPU != nil}
 	refuse := func(code string, reason any) string {
 		answer.Refusal = &control.Refusal{Code: code, Reason: fmt.Sprint(reason)}
 		s.subjects().Reply(m, answer)
@@ -97,6 +104,14 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 	case q.Step == stepAlive:
 		s.subjects().Reply(m, answer)
 		return q.Step
+	case q.Step == stepFacts:
+		if q.Offset == 0 {
+			s.Log.Info("sending this host's facts, for the peer's report", "peer", q.From.String())
+		}
+		rest := s.facts[min(max(q.Offset, 0), len(s.facts)):]
+		answer.Facts = rest[:min(len(rest), factsPage)]
+		s.subjects().Reply(m, answer)
+		return q.Step
 	case q.Step == stepHello || q.Step == stepBye:
 		s.stop()
 		if q.Step == stepHello {
@@ -109,12 +124,14 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 		return q.Step
 	case !slices.Contains([]string{stepSend, stepReceive, stepEcho}, q.Step) || q.Link != link.RDMA && q.Link != link.TCP:
 		return refuse(control.Denied, fmt.Sprintf("there is no step %.20q on link %.20q: use the same version of penstock on both hosts", q.Step, q.Link))
+	case q.Mode != "" && !slices.Contains(testModes, q.Mode):
+		return refuse(control.Denied, fmt.Sprintf("there is no mode %.20q: use the same version of penstock on both hosts", q.Mode))
 	}
 	s.stop() // the peer has given up on the previous step
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan struct{})
 	s.session, s.running, s.stop = q.Session, done, func() { cancel(); <-done }
-	s.Log.Info("testing", "peer", q.From.String(), "link", q.Link, "step", q.Step)
+	s.logStep(q.From.String(), q)
 	go func() {
 		defer close(done)
 		var err error
@@ -123,7 +140,7 @@ func (s *server) handle(ctx context.Context, m *nats.Msg) string {
 			return
 		}
 		if ctx.Err() == nil {
-			s.Log.Warn("the step failed", "link", q.Link, "step", q.Step, "error", err)
+			s.Log.Warn("the step failed", "link", q.Link, "mode", cmp.Or(q.Mode, modeAuto), "step", q.Step, "error", err)
 		}
 		refuse(control.Denied, err)
 	}()

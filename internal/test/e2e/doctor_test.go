@@ -5,8 +5,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/nats-io/jwt/v2"
+	"github.com/nats-io/nkeys"
 
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/test/proctest"
@@ -18,6 +22,23 @@ import (
 type diagnosis struct {
 	BestPath stages.Path `json:"best_path"`
 	Checks   []struct{ ID, Status, Detail, Fix string }
+	Streams  []struct {
+		Link, Mode, Direction, Error string
+		Path                         stages.Path
+		Verified                     uint64  `json:"verified_bytes"`
+		Rate                         float64 `json:"bytes_per_second"`
+		P50                          float64 `json:"p50_us"`
+	}
+}
+
+// measured lists the streams that have every figure, as "LINK MODE", once for each direction.
+func (d diagnosis) measured() (names []string) {
+	for _, s := range d.Streams {
+		if s.Error == "" && s.Verified > 0 && s.Rate > 0 && s.P50 > 0 {
+			names = append(names, s.Link+" "+s.Mode)
+		}
+	}
+	return names
 }
 
 // has checks a check's status, and words of its detail or fix.
@@ -70,6 +91,59 @@ func TestDoctorSavesWhatItSaw(t *testing.T) {
 	proctest.Command(t, "penstock", "doctor", "--from", "../../cli/doctor/testdata/e-a5000-peermem.json", "--require", "zero-copy").Start().Exits(0)
 }
 
+func TestDoctorReportHasNoSecret(t *testing.T) {
+	t.Parallel()
+	url, dir := proctest.NATS(t), t.TempDir()
+	with := func(user string) string { return strings.Replace(url, "://", "://"+user+"@", 1) }
+	key := testenv.Must(nkeys.CreateUser())
+	seed, creds, report := string(testenv.Must(key.Seed())), filepath.Join(dir, "user.creds"), filepath.Join(dir, "report.txt")
+	token := testenv.Must(jwt.NewUserClaims(testenv.Must(key.PublicKey())).Encode(testenv.Must(nkeys.CreateAccount())))
+	testenv.NoError(t, os.WriteFile(creds, testenv.Must(jwt.FormatUserConfig(token, []byte(seed))), 0o600))
+	check := func(p *proctest.Process, words ...string) {
+		t.Helper()
+		text := string(readAll(t, report)) + p.Stdout() + p.Log()
+		for _, secret := range []string{"SECRET", seed, token} {
+			if strings.Contains(text, secret) {
+				t.Errorf("%q was kept:\n%s", secret, text)
+			}
+		}
+		for _, word := range words {
+			if !strings.Contains(text, word) {
+				t.Errorf("%q is missing:\n%s", word, text)
+			}
+		}
+	}
+	// The first line that a crashing library prints is a finding.
+	talkative := mockLibrary(t, "libibverbs.so.1", `#include <stdio.h>
+		#include <stdlib.h>
+		#include <string.h>
+		__attribute__((constructor)) static void load(int argc, char **argv, char **env) {
+			fputs("last words ", stderr);
+			for (; *env; env++) if (strstr(*env, "SECRET")) fputs(*env, stderr);
+			for (; *argv; argv++) if (strstr(*argv, "SECRET")) fputs(*argv, stderr);
+			_Exit(9);
+		}`)
+	doctor := func(args ...string) *proctest.Process {
+		return proctest.Command(t, "penstock", append([]string{"doctor", "--memory", "host"}, args...)...).
+			Env(talkative, "NATS_TOKEN=SECRET1", "NATS_PASSWORD=SECRET2", "OTEL_EXPORTER_OTLP_HEADERS=authorization=SECRET3")
+	}
+	server := doctor("--serve", "a", "--once", "--duration", "20ms", "--token", "SECRET4").Env("NATS_URL=" + with("me:SECRET5%2F")).Start()
+	peer := doctor("--peer", "a", "--duration", "20ms", "--timeout", "2m", "--report", report,
+		"--nats", with("SECRET6")+","+with("you:SECRET7"), "--user", "me", "--password", "SECRET8", "--creds", creds).Start().Exits(0)
+	check(peer, "This host: ", "The other host: ", "last words", "every byte verified")
+	check(server.Exits(0))
+	saved := runDoctor(t, proctest.Command(t, "penstock", "doctor", "--from", report, "--json"))
+	if got := saved.measured(); !slices.Equal(got, []string{"tcp auto", "tcp auto"}) {
+		t.Errorf("the report has figures for %q", got)
+	}
+
+	// A failure to connect is a finding too.
+	check(doctor("--report", report, "--nats", strings.Replace(with("me:SECRET"), "nats:", "tls:", 1)+"?token=SECRET").Start().Exits(0), "cannot connect to NATS")
+	check(doctor("--report", report, "--nats", "nats://me:SECRET").Start().Exits(0), "cannot be parsed")
+	check(doctor("--report", report, "--nats", url, "--tlscert", "a.pem", "--tlskey", "-----BEGIN PRIVATE KEY-----\nSECRET").Start().Exits(2, "name of a file"))
+	check(doctor("--report", report, "--nats", url, "--creds", token).Start().Exits(2, "name of a file"))
+}
+
 func TestDoctorSurvivesBrokenLibraries(t *testing.T) {
 	const (
 		crash = `__attribute__((constructor)) static void load(void) { *(volatile int *)0 = 1; }`
@@ -98,6 +172,8 @@ func TestDoctorMistakes(t *testing.T) {
 	for args, words := range map[string]string{
 		"--serve a --peer a":     "on one host",
 		"--peer a/b":             "bad test name",
+		"--serve a --report r":   "with --peer",
+		"--pkey 0x8000":          "other than 0x8000",
 		"--once":                 "goes with --serve",
 		"--from x --memory host": "does not go with --from",
 		"--memory gpu:x":         "choose auto",
@@ -136,14 +212,15 @@ func TestDoctorOnGPU(t *testing.T) {
 
 func TestLabDoctorOnSoftRoCE(t *testing.T) {
 	share := proctest.Lab(t, `
+mockgpu doctor --serve modes --once --duration 100ms >modes.txt 2>&1
 penstock doctor --serve lab --duration 500ms >serve.txt 2>&1 & pid=$!
 meet tested
 kill $pid; wait $pid`, `
+mockgpu doctor --peer modes --duration 100ms --timeout 2m --report report.txt --json >gpu.json
 penstock doctor --peer lab --duration 500ms --timeout 2m --json --require zero-copy >peer.json
 penstock doctor --peer lab --duration 200ms --gid-index 7 --json >gid.json
 meet tested
 (ulimit -l 64; setpriv --bounding-set -ipc_lock penstock doctor --json >memlock.json)
-mockgpu doctor --json >gpu.json
 chmod 0 /dev/infiniband/uverbs0
 setpriv --bounding-set -dac_override penstock doctor --json >denied.json
 ip link set eth0 down
@@ -173,6 +250,13 @@ penstock doctor --json >down.json`)
 	d = read("gpu", "rdma, staged to staged, not zero-copy")
 	d.has(t, "try.gpu0.rxe0:1.peermem", "fail", "emulated")
 	d.has(t, "try.gpu0.rxe0:1.staged", "ok")
+	if got := strings.Join(slices.Compact(d.measured()), ", "); got != "rdma auto, rdma staged, rdma host, tcp auto" || len(d.Streams) != 12 {
+		t.Errorf("there are figures for %s, of %+v", got, d.Streams)
+	}
+	report, _, _ := strings.Cut(string(readAll(t, filepath.Join(share, "report.txt"))), "\n{")
+	if t.Log(report); !strings.Contains(report, "The other host: host1") || !strings.Contains(report, "GID 1, 192.0.2.1") || strings.Contains(report, "lab@") {
+		t.Error("the report lacks the other host, or has the NATS token")
+	}
 	read("denied", tcp).has(t, "card.devices", "fail", "may not open", "chmod", "--device")
 	read("down", tcp).has(t, "rxe0:1.state", "fail", "ip link set eth0 up")
 }
