@@ -79,7 +79,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 			r.unclaim, d.unclaim = d.unclaim, func() {}
 			return r, path, nil
 		case ctx.Err() != nil && dead > 0:
-			return nil, link.Path{}, append(failures, errNoTime)
+			return nil, link.Path{}, d.failure(append(failures, errNoTime))
 		case ctx.Err() != nil:
 			return nil, link.Path{}, context.Cause(ctx)
 		case errors.As(err, new(link.AllocError)):
@@ -90,7 +90,7 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 			failures = append(failures, fmt.Errorf("from %v: %w", route, err))
 		}
 		if deadline, ok := ctx.Deadline(); ok && len(d.dead) > dead && time.Until(deadline) < time.Since(start) {
-			return nil, link.Path{}, append(failures, errNoTime)
+			return nil, link.Path{}, d.failure(append(failures, errNoTime))
 		}
 	}
 	return nil, link.Path{}, d.failure(failures)

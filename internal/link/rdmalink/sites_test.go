@@ -221,7 +221,7 @@ func dialDeadRoutes(ctx context.Context, t *testing.T, s linktest.Setup, first s
 	}
 	s.Consumer.OnFallback = func(string) {}
 	_, _, err := dial(ctx, testenv.Must(json.Marshal(o)), join, linktest.NewPair(t, s, 2, 64).Ring, s.Consumer)
-	if !errors.Is(err, rdma.RetryExceeded) || errors.Is(err, errDialTimeout) || !errors.Is(err, errNoTime) {
+	if !errors.Is(err, rdma.RetryExceeded) || errors.Is(err, errDialTimeout) || !errors.Is(err, errNoTime) || !errors.As(err, new(link.Outage)) {
 		t.Errorf("the error is %v", err)
 	}
 }
