@@ -161,7 +161,10 @@ func TestFlushCoversABatchAndItsFailureHidesIt(t *testing.T) {
 	}
 
 	flushErr = errors.New("the GPU has gone")
-	testenv.NoError(t, a.Write(3, notify))
+	testenv.NoError(t, errors.Join(b.Expect(1), a.Write(3, notify, notify)))
+	a.want(t, rdma.Written, 3, 0)
 	b.wantFailure(t, flushErr, "flush")
 	wantError(t, b.Expect(1), flushErr)
+	flushErr = nil
+	b.wantFailure(t, nil, "the GPU has gone") // and not the second notification, without the first
 }

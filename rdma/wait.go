@@ -50,6 +50,8 @@ type waitState struct {
 	spin  time.Duration // how long to poll before sleeping; negative to poll forever
 	quiet bool          // the last Wait slept for long
 	armed bool          // a completion event has been requested, and not yet consumed
+	// flushErr withheld some completions. No later one is returned, as that would leave a gap.
+	flushErr error
 
 	// The context of the last Wait stays watched, so that a loop on one context allocates nothing.
 	done <-chan struct{}
@@ -98,13 +100,16 @@ func (c *Conn) Wait(ctx context.Context, into []Completion) (int, error) {
 		if c.closed.Load() {
 			return 0, ErrClosed
 		}
+		if w.flushErr != nil {
+			return 0, w.flushErr
+		}
 		if n, inRegion := c.reap(into); n > 0 {
 			if inRegion && c.config.Flush != nil {
 				if err := c.config.Flush(); err != nil {
-					err = wrap("flush the received data", err)
-					c.fail(err)
+					w.flushErr = wrap("flush the received data", err)
+					c.fail(w.flushErr)
 					c.reported.Store(true)
-					return 0, err
+					return 0, w.flushErr
 				}
 			}
 			return n, nil
