@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/penstock-go/penstock/internal/driver/verbs"
 )
@@ -49,13 +50,27 @@ func (p PortInfo) Usable() error {
 	return nil
 }
 
+// hadPorts is the driver that last listed a port. A NIC that is being reset looks like no NIC at all, except to a process that
+// has seen it.
+var hadPorts atomic.Pointer[verbs.Driver]
+
 // Ports lists the ports of every NIC that can be opened, including ports that are not usable. If there are none, it fails with
-// [ErrUnavailable].
+// [ErrUnavailable]. If an earlier call found some, the error also wraps [ErrNICFailed], and they may come back.
 func Ports() ([]PortInfo, error) {
 	driver, err := verbs.Current()
 	if err != nil {
 		return nil, err
 	}
+	ports, err := listPorts(driver)
+	if err == nil {
+		hadPorts.Store(&driver)
+	} else if had := hadPorts.Load(); had != nil && *had == driver {
+		err = fmt.Errorf("rdma: %w; see the kernel's log: %w", ErrNICFailed, err)
+	}
+	return ports, err
+}
+
+func listPorts(driver verbs.Driver) ([]PortInfo, error) {
 	names, err := driver.Devices()
 	if err != nil {
 		return nil, err

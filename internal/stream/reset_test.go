@@ -6,15 +6,22 @@ import (
 	"github.com/penstock-go/penstock/gpu"
 )
 
-func TestStreamReturnsToAResetNICOnMock(t *testing.T) {
+// The second stream starts while the host seems to have no NIC at all.
+func TestStreamsReturnToAResetNICOnMock(t *testing.T) {
 	r := newRailRig(t)
-	r.setDown("b")
-	nic := r.NICs[0]
+	a, b := r.NICs[0], r.NICs[1]
+	r.Do(func() { r.NICs = r.NICs[:1] })
 	r.start(gpu.Host, 4096, Config{})
 	r.expect(map[string]int{"a": 1})
-	r.Remove(nic)
-	r.expect(map[string]int{"tcp": 1})
-	r.Add(nic)
-	r.expect(map[string]int{"a": 1})
+
+	r.Remove(a)
+	r.start(gpu.Host, 4096, Config{})
+	r.expect(map[string]int{"tcp": 2})
+	r.Add(a)
+	r.expect(map[string]int{"a": 2})
+
+	r.Add(b)
+	r.Remove(a)
+	r.expect(map[string]int{"b": 2})
 	r.finish()
 }

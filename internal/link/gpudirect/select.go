@@ -28,10 +28,12 @@ type Selector struct {
 }
 
 // NewSelector ranks this machine's ports for a ring in the given memory. It fails if there is no choice, with a link.Outage
-// if that is because every port is down.
+// if that is because every port is down, or every NIC is being reset.
 func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector, error) {
 	all, err := rdma.Ports()
-	if err != nil {
+	if errors.Is(err, rdma.ErrNICFailed) {
+		return nil, link.Outage{Err: err}
+	} else if err != nil {
 		return nil, err
 	}
 	s := &Selector{Seen: all, onFallback: o.OnFallback, failed: map[[2]string]string{}}
