@@ -145,7 +145,10 @@ func TestEachMoveBetweenMockNICsIsCountedAndLogged(t *testing.T) {
 		}
 	}
 	const rdma, tcp = `"rdma, host to host, zero-copy, a:1 to a:1"`, `"tcp, host to host, not zero-copy"`
-	for text, want := range map[string]int{`msg="falling back"`: 2, "from=" + rdma + " path=" + tcp: 4, "from=" + tcp + " path=" + rdma: 4} {
+	for text, want := range map[string]int{
+		`msg="link broken: reconnecting" stream=s0 reason="rdma: port a:1 is down`: 2, `msg="falling back"`: 2,
+		"from=" + rdma + " path=" + tcp: 4, "from=" + tcp + " path=" + rdma: 4,
+	} {
 		if log := r.log.String(); strings.Count(log, text) != want {
 			t.Errorf("the two ends did not log %s %d times:\n%s", text, want, log)
 		}

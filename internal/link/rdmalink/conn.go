@@ -1,6 +1,7 @@
 package rdmalink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,7 +64,7 @@ func (c *conn) endpoints() endpoints { return endpoints{c.control.Endpoint(), c.
 
 // connect connects both queue pairs and starts the goroutines. ctx limits only the wait for ARP. moveFrames runs from Start
 // until the connection ends.
-func (c *conn) connect(ctx context.Context, peer endpoints, moveFrames func() error) error {
+func (c *conn) connect(ctx context.Context, port *rdma.Port, peer endpoints, moveFrames func() error) error {
 	if err := c.control.ConnectContext(ctx, peer.Control); err != nil {
 		return err
 	}
@@ -79,10 +80,27 @@ func (c *conn) connect(ctx context.Context, peer endpoints, moveFrames func() er
 		}
 		c.fail(moveFrames())
 		if err := context.Cause(c.alive); !errors.Is(err, rdma.ErrClosed) {
-			c.events.Broken(err)
+			c.events.Broken(blamePort(port, err))
 		}
 	})
 	return nil
+}
+
+// blamePort says so if a request has failed because this end's port is down. The request's own status would blame the peer.
+func blamePort(port *rdma.Port, err error) error {
+	if errors.As(err, new(rdma.Status)) {
+		return cmp.Or(portFault(port), err)
+	}
+	return err
+}
+
+// portFault returns why a port cannot be used now, or nil if it can or that is unknown.
+func portFault(port *rdma.Port) error {
+	info, err := port.Info()
+	if err != nil {
+		return nil
+	}
+	return info.Usable()
 }
 
 func (c *conn) start(events link.Events) {

@@ -184,7 +184,7 @@ func (d *dialer) sendJoin(ctx context.Context, r *receiver, route route) (answer
 	if slices.Contains(avoid, answer.Mode) || d.zeroCopy && answer.Mode == link.Staged {
 		return answer, malformed("it chose %s, which was ruled out", answer.Mode)
 	}
-	return answer, r.connect(ctx, answer.endpoints, r.collect)
+	return answer, r.connect(ctx, r.port, answer.endpoints, r.collect)
 }
 
 // probe sends packetHello, and checks the two probe writes with which the producer answers.

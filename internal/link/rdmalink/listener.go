@@ -227,7 +227,7 @@ func (l *listener) Accept(text json.RawMessage, ring gpuring.Layout) (link.Sende
 
 	s := &sender{source: l.source, registration: registration, unregister: release, peer: r, layout: ring, completed: make(link.Wakeup, 1)}
 	s.claim = func() func() { return l.claim(r.Port) }
-	if err := s.open(n.domain, info.GIDs[i], l.options); err != nil {
+	if err := s.open(n, info.GIDs[i], l.options); err != nil {
 		return nil, nil, errors.Join(err, s.Close())
 	}
 	return s, reply{endpoints: s.endpoints(), Mode: registration.mode, Why: why, Nonce: registration.nonce}, nil

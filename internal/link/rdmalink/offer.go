@@ -127,8 +127,8 @@ func (l *listener) useSelector(selector *gpudirect.Selector) {
 
 // CheckPorts implements link.PortChecker.
 func (r *receiver) CheckPorts(text json.RawMessage) error {
-	if info, err := r.port.Info(); err == nil && info.Usable() != nil {
-		return info.Usable()
+	if err := portFault(r.port); err != nil {
+		return err
 	}
 	o, err := parseOffer(text)
 	if err == nil && o.Unusable != "" && !slices.ContainsFunc(o.Ports, func(p offeredPort) bool { return p.Name == r.peerPort }) {

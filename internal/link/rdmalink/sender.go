@@ -81,8 +81,8 @@ type piece struct {
 	copied   gpu.Event // if staged
 }
 
-func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options) (err error) {
-	longest := flow.DescriptorSize + s.source.SideDataSize
+func (s *sender) open(n *nic, gid rdma.GID, o link.Options) (err error) {
+	domain, longest := n.domain, flow.DescriptorSize+s.source.SideDataSize
 	s.recordSize = link.RecordSize(s.source.SideDataSize)
 	s.conn, err = newConn(domain, gid, o, rdma.ConnConfig{SendDepth: sendDepth, RecvDepth: 1, MaxCopy: min(longest, maxCopied)})
 	if err == nil && longest > maxCopied {
@@ -100,7 +100,7 @@ func (s *sender) open(domain *rdma.Domain, gid rdma.GID, o link.Options) (err er
 		return err
 	}
 	s.batch = make([]rdma.Write, 0, batchWrites)
-	return s.connect(context.Background(), s.peer.endpoints, s.retire)
+	return s.connect(context.Background(), n.port, s.peer.endpoints, s.retire)
 }
 
 // Establish implements link.Sender. It writes the probe twice. The first write goes to the consumer's host memory, and so tests

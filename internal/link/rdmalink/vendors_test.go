@@ -64,7 +64,7 @@ func TestWaitForARPKeepsToTheDialsDeadlineOnMock(t *testing.T) {
 		testenv.NoError(t, err)
 		ctx, cancel := context.WithTimeout(t.Context(), 1500*time.Millisecond)
 		defer cancel()
-		if err := c.connect(ctx, c.endpoints(), nil); !errors.Is(err, syscall.ETIMEDOUT) || ctx.Err() != nil {
+		if err := c.connect(ctx, port, c.endpoints(), nil); !errors.Is(err, syscall.ETIMEDOUT) || ctx.Err() != nil {
 			t.Errorf("the error is %v, and that of the context is %v", err, ctx.Err())
 		}
 		testenv.NoError(t, c.stop())
