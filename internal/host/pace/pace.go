@@ -15,9 +15,14 @@ type Pacer struct {
 	ticks  float64
 	phase  float64 // see Stagger; 0 for none
 	coarse *time.Timer
-	fine   *alarm        // nil while the pacer is not one of the precise ones
+	fine   sleeper       // nil while the pacer is not one of the precise ones
+	lead   time.Duration // how early the alarm is set, to offset wake-up latency
+}
 
-	deep, light lead // see sleep
+// A sleeper is an alarm, or a test's model of one.
+type sleeper interface {
+	sleep(time.Duration)
+	close()
 }
 
 // longestAlarm limits the last part of a wait, which a context cannot cancel.
@@ -29,7 +34,7 @@ var precise = make(chan struct{}, 4)
 
 // New returns a pacer whose first tick is at its first Wait.
 func New(perSecond float64) *Pacer {
-	p := &Pacer{deep: lead{150 * time.Microsecond, 300 * time.Microsecond}, light: lead{10 * time.Microsecond, 60 * time.Microsecond}}
+	p := new(Pacer)
 	p.SetRate(perSecond)
 	return p
 }
@@ -119,41 +124,32 @@ func (p *Pacer) sleepCoarsely(ctx context.Context, d time.Duration) error {
 	}
 }
 
-// lightSleep is the longest sleep from which a core is taken to wake quickly.
-const lightSleep = 400 * time.Microsecond
+// A core wakes from a long sleep after anything from 30 to 150 µs, and from a short one after a steadier 10 to 30. So a wait of
+// over longWait is broken warmUp before its end. More often, the second wake-up would cost more than the spinning that it saves.
+const (
+	longWait = 4 * time.Millisecond
+	warmUp   = 250 * time.Microsecond
+)
 
-// sleep sets the alarm early, because waking an idle core can take longer than delivering a frame. A core wakes from a long
-// sleep after 30 to 150 µs, and from a short one after about 10. So a long sleep is followed by a short one, which leaves
-// little time to spin through.
+// sleep sets the alarm early, because waking an idle core can take longer than delivering a frame. An early wake-up spins
+// until the tick is due. The lead adapts until there are odds early ones for each late one.
 func (p *Pacer) sleep(due time.Time, wait time.Duration) {
-	first := wait <= lightSleep
-	if !first {
-		wait = p.deep.sleep(p.fine, due, wait)
+	const step, longestLead = time.Microsecond, 150 * time.Microsecond
+	odds := time.Duration(2)
+	if wait > longWait {
+		p.fine.sleep(wait - warmUp)
+		if wait, odds = min(time.Until(due), warmUp), 7; wait <= 0 {
+			return
+		}
 	}
-	if first || wait > 2*p.light.early { // it always sleeps once, so that the goroutines which it has woken can run
-		p.light.sleep(p.fine, due, wait)
+	p.fine.sleep(max(wait-p.lead, 1)) // however briefly, so that the goroutines which the caller has woken can run
+	if time.Until(due) <= 0 {
+		p.lead = min(p.lead+odds*step, longestLead)
+		return
 	}
+	p.lead = max(p.lead-step, 0)
 	for i := 0; i < 1<<14 && time.Until(due) > 0; { // bounded, as a test's clock may be frozen
 		i++
-	}
-}
-
-// A lead is how early an alarm is set. It rises quickly and falls slowly, so that most wake-ups are in time.
-type lead struct{ early, most time.Duration }
-
-// sleep returns the time that is left.
-func (l *lead) sleep(a *alarm, due time.Time, wait time.Duration) time.Duration {
-	a.sleep(max(wait-l.early, 1))
-	left := time.Until(due)
-	l.note(left)
-	return left
-}
-
-func (l *lead) note(left time.Duration) {
-	if left < 0 {
-		l.early = min(l.early+min(-left, l.early/4+time.Microsecond), l.most)
-	} else {
-		l.early -= l.early / 128
 	}
 }
 
