@@ -62,7 +62,7 @@ func (j *jsonlWriter) handlerFor(env *pipeline.Env, in pipeline.Input) (pipeline
 	if err := stagekit.OnHost(in); err != nil {
 		return nil, err
 	}
-	if stagekit.IsCompressed(in) {
+	if stagekit.IsCompressed(&in.Format) {
 		return j.describeCompressed(in.Format), nil
 	}
 	arrays, err := arraysOf(in.Format)

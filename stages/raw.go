@@ -30,7 +30,7 @@ func (*rawWriter) Name() string { return "write-raw" }
 func (r *rawWriter) OpenSink(_ context.Context, env *pipeline.Env) (pipeline.Handler, error) {
 	stagekit.KeepAllFor(env, r.w)
 	in := env.Inputs()[0]
-	if err := requireOneArray(in, "raw bytes"); err != nil && !stagekit.IsCompressed(in) {
+	if err := requireOneArray(in, "raw bytes"); err != nil && !stagekit.IsCompressed(&in.Format) {
 		return nil, err
 	}
 	if change := r.change(in.Format); r.frames > 0 && change != "" {

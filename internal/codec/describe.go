@@ -3,6 +3,8 @@ package codec
 import (
 	"errors"
 	"fmt"
+
+	"github.com/penstock-go/penstock/internal/base/videocodec"
 )
 
 // Describe returns what a key frame's own parameter sets or JPEG header state. It fails if any of them is beyond a limit.
@@ -68,7 +70,7 @@ func (p *parser) describe(unit []byte) (pic picture, err error) {
 		}
 	}
 	if pic.sps == nil {
-		return pic, fmt.Errorf("the frame holds no %s picture", p.codec.title())
+		return pic, fmt.Errorf("the frame holds no %s picture", videocodec.Title(string(p.codec)))
 	}
 	return pic, nil
 }

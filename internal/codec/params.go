@@ -69,11 +69,6 @@ func (c Codec) check() error {
 	return nil
 }
 
-// title returns the codec's name as it is written in a sentence.
-func (c Codec) title() string {
-	return strings.Replace(strings.ToUpper(string(c)), "H", "H.", 1)
-}
-
 func checkSize(width, height int64) error {
 	if width > MaxSide || height > MaxSide {
 		return fmt.Errorf("%w: a picture of %d×%d is over the limit of %d a side: use a smaller size", ErrUnsupported, width, height, MaxSide)

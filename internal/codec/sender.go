@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/penstock-go/penstock/internal/base/videocodec"
 	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
@@ -164,7 +165,7 @@ func (s *Sender) Rewind() {
 // Finish is for the end of a file. It returns an error if no picture could be sent, or if the file ends in unsupported video.
 func (s *Sender) Finish() error {
 	s.dropLoneField()
-	switch name := s.config.Codec.title(); {
+	switch name := videocodec.Title(string(s.config.Codec)); {
 	case s.unsupported != nil, s.sent > 0:
 		return s.unsupported
 	case s.problem != nil:

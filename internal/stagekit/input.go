@@ -24,12 +24,13 @@ func InputOfKind(env *pipeline.Env, kind, need string) (pipeline.Input, error) {
 	return in, err
 }
 
-// IsCompressed reports whether an input is compressed video.
-func IsCompressed(in pipeline.Input) bool { return in.Format.Kind == CompressedVideoKind }
+// IsCompressed reports whether a format is compressed video. Its frames stay in host memory, and are mostly far smaller than
+// their slots.
+func IsCompressed(f *pipeline.Format) bool { return f.Kind == CompressedVideoKind }
 
 // Uncompressed returns an error if the input is compressed video.
 func Uncompressed(in pipeline.Input) error {
-	if IsCompressed(in) {
+	if IsCompressed(&in.Format) {
 		return in.Mismatch("pictures (put video.Decode before it)")
 	}
 	return nil

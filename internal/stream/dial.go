@@ -13,6 +13,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/host/openfiles"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -65,7 +66,7 @@ func (s *consumerSession) dial(ctx context.Context, step flow.Step) (flow.Step, 
 
 	o, j := c.config.Options, &joiner{session: s, step: step, link: kind.Name, ring: s.sub.ring.Ring}
 	o.OnFallback, o.Allocator = c.fallbacks.note, c.env.Alloc
-	if o.Connections == 0 && (c.env.Node().Feed() != "" || compressed(&s.offer.Format)) {
+	if o.Connections == 0 && (c.env.Node().Feed() != "" || stagekit.IsCompressed(&s.offer.Format)) {
 		o.Connections = feedConnections(s.offer)
 	}
 	o.Rejoin = link.Rejoin{Broken: s.broken, Dead: s.dead, Trial: step.Trial}

@@ -16,6 +16,7 @@ import (
 	"github.com/penstock-go/penstock/internal/link/locallink"
 	"github.com/penstock-go/penstock/internal/link/rdmalink"
 	"github.com/penstock-go/penstock/internal/link/tcplink"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
@@ -72,7 +73,7 @@ func (r reasons) err(strict bool) error {
 
 // explainZeroCopy adds to an ErrNoPath why a GPU at each end does not make a compressed stream zero-copy.
 func (c *Config) explainZeroCopy(err error, f *pipeline.Format) error {
-	if c.Options.RequireZeroCopy && compressed(f) && errors.Is(err, ErrNoPath) {
+	if c.Options.RequireZeroCopy && stagekit.IsCompressed(f) && errors.Is(err, ErrNoPath) {
 		return fmt.Errorf("%w; compressed video stays in host memory until it is decoded, so only rdma carries it without a copy: "+
 			"do not require zero-copy for it", err)
 	}
@@ -157,7 +158,7 @@ func expectedLoad(f *pipeline.Format) int64 {
 	if f.Rate.Num > 0 && f.Rate.Den > 0 {
 		rate = float64(f.Rate.Num) / float64(f.Rate.Den)
 	}
-	if compressed(f) {
+	if stagekit.IsCompressed(f) {
 		size /= 32 // few frames come near the size of a slot
 	}
 	return int64(min(size*rate, 1e15))

@@ -2,12 +2,13 @@ package stream
 
 import (
 	"fmt"
-	"strings"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/base/videocodec"
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/observe/histogram"
 	"github.com/penstock-go/penstock/internal/observe/metrics"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
@@ -20,7 +21,7 @@ func describeFormat(f pipeline.Format) string {
 	if a := f.Attrs; f.Kind == "video" && a["pixels"] != "" {
 		text = fmt.Sprintf("video %s×%s %s, %s-bit", a["width"], a["height"], a["pixels"], a["depth"])
 	} else if codec := codecOf(f); codec != "" {
-		text = strings.Replace(strings.ToUpper(codec), "H26", "H.26", 1) + " video"
+		text = videocodec.Title(codec) + " video"
 		if a["width"] != "" {
 			text += fmt.Sprintf(" %s×%s", a["width"], a["height"])
 		}
@@ -33,7 +34,7 @@ func describeFormat(f pipeline.Format) string {
 
 // codecOf returns "" unless the format is compressed video.
 func codecOf(f pipeline.Format) string {
-	if !compressed(&f) {
+	if !stagekit.IsCompressed(&f) {
 		return ""
 	}
 	return control.Printable(f.Attrs["codec"], 16)

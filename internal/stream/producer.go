@@ -53,12 +53,9 @@ func newFormat(f pipeline.Format, number uint32) *format {
 	})}
 }
 
-// compressed reports whether a format's frames stay in host memory, and are mostly far smaller than their slots.
-func compressed(f *pipeline.Format) bool { return f.Kind == stagekit.CompressedVideoKind }
-
 // sharesRingWith reports whether a consumer would make the same kind of ring for both formats.
 func (f *format) sharesRingWith(other *format) bool {
-	return f.KeyFrames == other.KeyFrames && compressed(&f.Format) == compressed(&other.Format)
+	return f.KeyFrames == other.KeyFrames && stagekit.IsCompressed(&f.Format) == stagekit.IsCompressed(&other.Format)
 }
 
 // An offeredFrame is the protocol's handle on a frame.

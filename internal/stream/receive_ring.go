@@ -14,6 +14,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/host/openfiles"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/internal/stream/control"
 	"github.com/penstock-go/penstock/internal/stream/status"
 	"github.com/penstock-go/penstock/pipeline"
@@ -139,7 +140,7 @@ func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bo
 	}
 	old.close()
 	memory := c.memory
-	if compressed(&first.Format) {
+	if stagekit.IsCompressed(&first.Format) {
 		memory = gpu.Host
 	}
 	own, err := mapped, error(nil)
@@ -149,7 +150,7 @@ func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bo
 		return err
 	}
 	layout := own.Layout
-	own.Sparse = compressed(&first.Format)
+	own.Sparse = stagekit.IsCompressed(&first.Format)
 	r := &receiveRing{
 		Ring: own, sub: s, number: offer.Ring, format: first,
 		memory: memory, newestOnly: s.policy == flow.Latest && !first.KeyFrames,

@@ -6,8 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"time"
+
+	"github.com/cenkalti/backoff/v7"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/flow"
@@ -44,6 +45,7 @@ type feedHistory struct {
 	failures              int // in a row, with this epoch
 	failingSince, retryAt time.Duration
 	failedAt              time.Duration
+	delays                backoff.ExponentialBackOff
 	logged                string
 	overBudget            bool          // the last failure was for want of memory
 	triedAt               time.Duration // when the feed that failed began
@@ -256,13 +258,13 @@ func (f *setFeed) noteFailure(err error) {
 	}
 	if st.failures == 0 {
 		st.failingSince = s.now
+		st.delays = backoff.ExponentialBackOff{InitialInterval: firstRetry, MaxInterval: lastRetry, Multiplier: 2, RandomizationFactor: 0.25}
 	}
 	s.hadStream = true
 	s.records.countFailure(st.name)
 	st.overBudget, st.triedAt = errors.Is(err, pipeline.ErrOverBudget), f.began
 	if st.epoch == f.announced || st.epoch == f.epoch { // else the next producer is already there
-		delay := min(firstRetry<<min(st.failures, 8), lastRetry)
-		st.failures, st.failedAt, st.retryAt = st.failures+1, s.now, s.now+delay+rand.N(delay/4)
+		st.failures, st.failedAt, st.retryAt = st.failures+1, s.now, s.now+st.delays.NextBackOff()
 	}
 	if text := err.Error(); text != st.logged {
 		st.logged = text

@@ -11,6 +11,7 @@ import (
 	"github.com/penstock-go/penstock/internal/flow"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/locallink"
+	"github.com/penstock-go/penstock/internal/stagekit"
 	"github.com/penstock-go/penstock/internal/stream/control"
 )
 
@@ -62,7 +63,7 @@ func (s *consumerSession) obstacleToSharing() string {
 		return "the producer is on another host"
 	case !local:
 		return cmp.Or(why, "this consumer was told to use only "+c.config.Link)
-	case compressed(&offer.Format) || offer.Format.KeyFrames:
+	case stagekit.IsCompressed(&offer.Format) || offer.Format.KeyFrames:
 		return "compressed video and streams with key frames are always copied"
 	case own == offer.GPU:
 		return ""

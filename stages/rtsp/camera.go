@@ -23,6 +23,7 @@ import (
 	"time"
 
 	"github.com/bluenviron/gortsplib/v5/pkg/base"
+	"github.com/cenkalti/backoff/v7"
 
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/base/secreturl"
@@ -97,6 +98,7 @@ func (s *Source) Produce(ctx context.Context, env *pipeline.Env) error {
 	v := &supervisor{
 		config: c, url: u, log: env.Logger().With("camera", s.shown), queue: queue{units: make(chan *unit, queueUnits)},
 		changed: make(chan struct{}, 1), report: Report{State: Connecting}, logged: map[string]bool{},
+		delays: backoff.ExponentialBackOff{InitialInterval: firstRetry, MaxInterval: lastRetry, Multiplier: 2},
 	}
 	s.supervisor.Store(v)
 	defer v.exportMetrics(env)()

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/bluenviron/gortsplib/v5/pkg/base"
+	"github.com/cenkalti/backoff/v7"
 )
 
 const (
@@ -36,10 +37,11 @@ type supervisor struct {
 	running     sync.WaitGroup
 	packetsLost atomic.Uint64
 
-	mu       sync.Mutex // the network's goroutines take it, so it is never held while logging
-	sessions []*session // at most two, the older first
-	attempt  time.Time  // the start of the newest
-	delay    time.Duration
+	mu       sync.Mutex    // the network's goroutines take it, so it is never held while logging
+	sessions []*session    // at most two, the older first
+	attempt  time.Time     // the start of the newest
+	delay    time.Duration // until the next
+	delays   backoff.ExponentialBackOff
 	report   Report
 	logged   map[string]bool // by kind of failure
 	loggedAt time.Time       // of the last failure that was
@@ -109,7 +111,7 @@ func (v *supervisor) retry(ctx context.Context) time.Duration {
 	}
 	ctx, stop := context.WithCancel(ctx)
 	s := &session{config: v.config, supervisor: v, began: time.Now(), stop: stop}
-	v.sessions, v.attempt, v.delay = append(v.sessions, s), s.began, min(max(2*v.delay, firstRetry), lastRetry)
+	v.sessions, v.attempt, v.delay = append(v.sessions, s), s.began, v.delays.NextBackOff()
 	v.running.Go(func() {
 		if f := s.play(ctx, v.url); ctx.Err() == nil {
 			v.failed(s, f)
@@ -211,7 +213,9 @@ func (v *supervisor) streaming(s *session) {
 	}
 	changed := v.report.Codec != string(s.track.codec)
 	v.report.State, v.report.Error, v.report.Codec, v.report.Transport = Streaming, "", string(s.track.codec), s.transport()
-	if v.delay = firstRetry; !v.silent || changed {
+	v.delays.Reset()
+	v.delay = v.delays.NextBackOff()
+	if !v.silent || changed {
 		v.silent = true
 		v.notes = append(v.notes, note{slog.LevelInfo, "the camera is streaming", []any{"codec", v.report.Codec, "transport", v.report.Transport}})
 	}

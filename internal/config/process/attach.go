@@ -18,7 +18,8 @@ func (c Chain) Each(p *pipeline.Pipeline, set pipeline.SourceSet) *pipeline.Node
 // its own to add to each stream.
 func (c Chain) ForStream(source *pipeline.Node) *pipeline.Node {
 	if c.decode != nil {
-		if source = source.ThenIf(stagekit.IsCompressed, c.decode); c.Slots > 0 && c.lastRing < 0 {
+		compressed := func(in pipeline.Input) bool { return stagekit.IsCompressed(&in.Format) }
+		if source = source.ThenIf(compressed, c.decode); c.Slots > 0 && c.lastRing < 0 {
 			source.Slots(c.Slots)
 		}
 	}

@@ -3,6 +3,7 @@ package process
 import (
 	"context"
 
+	"github.com/penstock-go/penstock/internal/base/videocodec"
 	"github.com/penstock-go/penstock/pipeline"
 	"github.com/penstock-go/penstock/stages"
 )
@@ -35,9 +36,6 @@ func (n every) OpenProcessor(ctx context.Context, env *pipeline.Env) (pipeline.H
 	return stages.Filter(func(f pipeline.Frame) bool { return number(f)%uint64(n) == 0 }).OpenProcessor(ctx, env)
 }
 
-// maxReorder is the most frames that H.264 and H.265 let come before a picture in the stream, but after it on the screen.
-const maxReorder = 16
-
 // A displayOrder gives decoded pictures the sequence numbers that they would have had without B-frames. Their own are in
 // decoding order, so every Nth of those would be unevenly spaced in time. Other frames keep their numbers.
 //
@@ -51,7 +49,7 @@ type displayOrder struct {
 
 func (o *displayOrder) number(f pipeline.Frame) uint64 {
 	id, key := f.ID(), f.Flags()&pipeline.KeyFrame != 0
-	if id.Epoch != o.epoch || id.Sequence+4*maxReorder < o.next {
+	if id.Epoch != o.epoch || id.Sequence+4*videocodec.MaxReorder < o.next {
 		*o = displayOrder{epoch: id.Epoch, last: id.Sequence, next: id.Sequence}
 	}
 	if key {
@@ -64,7 +62,7 @@ func (o *displayOrder) number(f pipeline.Frame) uint64 {
 	case key: // it is never shown before an earlier frame, so this makes up for any gap
 		n = max(n, o.next)
 	default:
-		n = max(n-min(n, maxReorder), o.next)
+		n = max(n-min(n, videocodec.MaxReorder), o.next)
 	}
 	o.next = n + 1
 	return n

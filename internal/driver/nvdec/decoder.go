@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/penstock-go/penstock/internal/base/size"
+	"github.com/penstock-go/penstock/internal/base/videocodec"
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 )
 
@@ -192,7 +193,7 @@ func (d *Decoder) create(q sequence) error {
 	if err := d.destroy(); err != nil {
 		return err
 	}
-	surfaces := cmp.Or(q.surfaces, maxReorder+2) + spareSurfaces + d.config.Ahead // old drivers give no minimum
+	surfaces := cmp.Or(q.surfaces, videocodec.MaxReorder+2) + spareSurfaces + d.config.Ahead // old drivers give no minimum
 	if d.release, err = d.client.Reserve(q.bytes(surfaces)); err != nil {
 		return err
 	}

@@ -1,6 +1,10 @@
 package nvdec
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/penstock-go/penstock/internal/base/videocodec"
+)
 
 // A picture is the content of a decoder's surface.
 type picture struct {
@@ -35,9 +39,6 @@ type order struct {
 	reorders    bool
 }
 
-// maxReorder is the most pictures that H.264 lets a decoder hold back.
-const maxReorder = 16
-
 func (o *order) decoded(d decoding) {
 	if o.gave = !d.failed; d.secondField {
 		return
@@ -69,7 +70,7 @@ func (o *order) followsDirectly(d decoding) bool {
 		o.reorders = o.reorders || step < 0
 		o.inOrder, o.step = 0, step
 	}
-	return o.inOrder > maxReorder && !o.reorders
+	return o.inOrder > videocodec.MaxReorder && !o.reorders
 }
 
 func (o *order) displayed(surface int) {

@@ -32,7 +32,7 @@ var allowedImports = []struct{ packages, mayImport string }{
 		"internal/stream/... internal/link/... internal/flow internal/observe/... internal/driver/..."},
 	{"telemetry", "gpu pipeline internal/observe/metrics internal/driver/nvml"},
 	{"libpenstock/...", lowest + public + " libpenstock/... internal/config/... internal/stream/control internal/stream/natsclient internal/driver/cuda"},
-	{"internal/config/process internal/config/stageopts", public + " internal/config internal/stagekit"},
+	{"internal/config/process internal/config/stageopts", public + " internal/base/... internal/config internal/stagekit"},
 
 	{"stages/rtsp", lowest + "gpuring pipeline internal/stagekit internal/codec internal/observe/metrics"},
 	{"stages/capture", lowest + "gpu gpuring pipeline stages/video stages/radar internal/stagekit/... internal/packet/..."},
