@@ -4,9 +4,9 @@
 //	p.From(camera).Then(stages.ToGPU(0)).To(stages.Publish(nc, "site.cam0"))
 //	err := p.Run(ctx)
 //
-// A stage is a [Source], a [Processor] or a [Sink], and runs on its own goroutine. A stage that makes frames owns a
-// ring of slots. It claims a slot as a [Draft], fills it and sends it, and the next stages receive it as a read-only
-// [Frame]. When all its slots are in use the stage waits, and that is the only backpressure.
+// A stage is a [Source], a [Processor] or a [Sink], and runs on its own goroutine, unless it is [Env.Inline]. A stage that
+// makes frames owns a ring of slots. It claims a slot as a [Draft], fills it and sends it, and the next stages receive it as
+// a read-only [Frame]. When all its slots are in use the stage waits, and that is the only backpressure.
 //
 // A [Node]'s methods change how a stage runs: on several workers, dropping frames instead of holding others up, or
 // failing without ending the pipeline. [Pipeline.Each] runs the same stages for each of a set of sources that come and go.

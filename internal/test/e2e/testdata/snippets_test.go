@@ -230,3 +230,11 @@ func TestWatchCamera(t *testing.T) {
 		t.Errorf("the recording cannot be read: %v", err)
 	}
 }
+
+func TestCountBytes(t *testing.T) {
+	p, total := pipeline.New("test"), 0
+	countBytes(p.From(pipelinetest.Feed(pipeline.Format{}, []byte{1, 2}, []byte{3})), &total)
+	if err := p.Run(t.Context()); err != nil || total != 3 {
+		t.Error(total, err)
+	}
+}
