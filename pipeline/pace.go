@@ -29,6 +29,18 @@ func (n *Node) PaceByFormat() *Node {
 	return n
 }
 
+// BusyWait makes a paced stage spin until each frame is due. That takes a whole core, whose caches then stay warm, so that the
+// frame's first CUDA calls are several times quicker. At most a quarter of the cores spin so, and further stages sleep as usual.
+// Call it after [Node.Pace] or [Node.PaceByFormat].
+func (n *Node) BusyWait() *Node {
+	if n.port.pacer == nil {
+		n.stage.pipeline.invalidate("%s is not paced, so it has nothing to wait for: call Pace before BusyWait", n.stage.name)
+		return n
+	}
+	n.port.pacer.BusyWait()
+	return n
+}
+
 func (n *Node) newPacer(perSecond float64) *pace.Pacer {
 	pacer := pace.New(perSecond)
 	if n.Feed() != "" {

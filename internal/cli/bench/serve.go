@@ -111,6 +111,9 @@ func (e End) produce(ctx context.Context, request passRequest) (cores float64, e
 	source := p.From(stages.Pattern(stages.PatternConfig{FrameBytes: request.FrameBytes, Memory: e.GPU.Memory(), Slots: config.Get[int](e.Options, config.Slots), Verifiable: request.Verifiable}))
 	if request.FPS != 0 {
 		source.Pace(request.FPS)
+		if config.Get[bool](e.Options, config.BusyPoll) {
+			source.BusyWait()
+		}
 	}
 	source.To(publisher)
 	err = runAndDrain(ctx, p, func(ctx context.Context) {

@@ -5,10 +5,11 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/penstock-go/penstock/internal/config"
 	"github.com/penstock-go/penstock/pipeline"
 )
 
-// pace makes the source's node follow --live and --fps.
+// pace makes the source's node follow --live, --fps and --busy-poll.
 func (s *stream) pace(node *pipeline.Node) {
 	if s.live {
 		node.Live()
@@ -17,6 +18,11 @@ func (s *stream) pace(node *pipeline.Node) {
 		node.Pace(s.fps)
 	} else if s.live && !s.piped && s.sensor == nil && s.camera == nil {
 		node.PaceByFormat()
+	} else {
+		return
+	}
+	if config.Get[bool](s.Flags.Values, config.BusyPoll) {
+		node.BusyWait()
 	}
 }
 

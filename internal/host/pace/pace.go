@@ -14,6 +14,7 @@ type Pacer struct {
 	start  time.Time
 	ticks  float64
 	phase  float64 // see Stagger; 0 for none
+	busy   bool    // see BusyWait
 	coarse *time.Timer
 	fine   sleeper       // nil while the pacer is not one of the precise ones
 	lead   time.Duration // how early the alarm is set, to offset wake-up latency
@@ -83,6 +84,9 @@ func (p *Pacer) Wait(ctx context.Context) (time.Time, error) {
 	wait := due.Sub(now)
 	if wait <= 0 {
 		return due, nil
+	}
+	if p.busy && spin(ctx, due) {
+		return due, ctx.Err()
 	}
 	if !p.takeAlarm() {
 		return due, p.sleepCoarsely(ctx, wait)

@@ -16,6 +16,9 @@ import (
 // postEvery is how many bytes are copied between posts, so that the first frame of a batch does not wait for the last.
 const postEvery = 128 << 10
 
+// gpuPostEvery is the same for a GPU, which copies that much in about the time that the host takes to enqueue and post it.
+const gpuPostEvery = 16 << 20
+
 type sender struct {
 	*sock.Conn
 	from    gpu.Memory
@@ -136,7 +139,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	}
 	limit, bytes, first := postEvery, 0, 0
 	if s.copier.Stream != nil {
-		limit *= 512 // a GPU copies that much in about the time that it takes to wake the consumer
+		limit = gpuPostEvery
 	} else if workers := s.pool.workers; workers > 0 {
 		limit = (workers + 1) * 2 * bytesPerWorker
 	}

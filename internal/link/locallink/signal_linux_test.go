@@ -2,8 +2,12 @@ package locallink
 
 import (
 	"bytes"
+	"errors"
 	"math/rand/v2"
+	"os"
+	"os/exec"
 	"testing"
+	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
@@ -66,6 +70,34 @@ func TestAFrameArrivesWithoutTheProducersCPU(t *testing.T) {
 			t.Error("the producer posted the frame")
 		}
 	})
+}
+
+// A fault ends all use of the GPU in its process, so the test runs in one of its own.
+func TestARealFaultIsNeverSignalled(t *testing.T) {
+	const inChild, passed = "PENSTOCK_TEST_FAULT", 42
+	device := cudatest.Real(t)
+	if os.Getenv(inChild) == "" {
+		child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+		child.Env = append(os.Environ(), inChild+"=1")
+		if out, err := child.CombinedOutput(); child.ProcessState.ExitCode() != passed {
+			t.Fatalf("%v:\n%s", err, out)
+		}
+		return
+	}
+	p := linktest.Connected(t, linktest.Setup{Kind: Kind, From: device.Memory(), To: device.Memory(), Consumer: link.Options{BusyPoll: true}}, 2, 64)
+	testenv.NoError(t, p.Receiver.Grant([]int{0}))
+	transfer, writer := p.Fill(t, 0, 0, 1, 64), cudatest.Stream(t, device)
+	delay, store := cudatest.Load(t, device, "test_delay"), cudatest.Load(t, device, "test_store")
+	testenv.NoError(t, writer.Launch(delay, gpu.Grid{}, gpu.Int64(int64(500*time.Millisecond))))
+	testenv.NoError(t, writer.Launch(store, gpu.Grid{}, gpu.Int64(0), gpu.Int64(0))) // to a null pointer
+	transfer.Ready = writer.Record()
+	testenv.NoError(t, p.Sender.Write([]link.Transfer{transfer}))
+	err := p.ProducerSide.Await(t, "the fault", func(s linktest.Seen) bool { return len(s.Broken) > 0 }).Broken[0]
+	signalled := p.Receiver.(*receiver).early.signal.done.Load()
+	if !errors.Is(err, gpu.ErrFault) || signalled != 0 || p.ConsumerSide.Seen().Count > 0 {
+		t.Fatalf("the link reports %v, the signal is %d, and the consumer has seen %+v", err, signalled, p.ConsumerSide.Seen())
+	}
+	os.Exit(passed) // nothing can be freed any more
 }
 
 // A consumer may still map the page when its lane has gone to another connection, and its last copy may never have run.

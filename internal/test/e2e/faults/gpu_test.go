@@ -3,9 +3,11 @@
 package faults
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
+	"github.com/penstock-go/penstock/internal/stream/status"
 )
 
 // A dead or frozen process's GPU memory is mapped by its peer, and a reset meets copies that are under way.
@@ -16,6 +18,7 @@ func TestFaultsWithRingsOnTheGPU(t *testing.T) {
 		run        func(*rig)
 	}{
 		{"a killed producer", "local", killProducer},
+		{"a producer killed with a copy queued", "local", killProducerMidCopy},
 		{"a killed consumer", "local", killConsumer},
 		{"a frozen producer", "local", freezeProducer},
 		{"a producer frozen in a probe", "local", freezeProducerInProbe},
@@ -38,6 +41,21 @@ func TestFaultsWithRingsOnTheGPU(t *testing.T) {
 			r.onGPU = true
 			test.run(r)
 		})
+	}
+}
+
+// The producer is paced, so it copies each frame early, and the frames are so large that the GPU is seldom without one. The
+// consumer polls, so it checks each frame as soon as the GPU has signalled it.
+func killProducerMidCopy(r *rig) {
+	const size = 256 << 20
+	p := r.pattern(fmt.Sprint("--frame-bytes=", size), "--fps=1000", "--slots=3", noEviction)
+	c := r.consumer("--verify", "--busy-poll", "--slots=3")
+	r.awaitProducer("frames", func(e status.End) bool { return len(e.Peers) > 0 && e.Peers[0].Frames > 20 })
+	p.Kill()
+	got := c.Exits(1, "the producer was lost").Report()
+	r.neverSays(c, "corrupt")
+	if got.Frames <= 20 || got.Bytes != got.Frames*size {
+		r.Errorf("it reports %+v", got)
 	}
 }
 
