@@ -133,7 +133,7 @@ func (c *consumerConn) accept(t *link.Transfer, at time.Time, now time.Duration)
 	if err := s.flow.Arrived(now, t.Slot, d); err != nil {
 		return false, err
 	}
-	c.ring.slots[t.Slot].times.arrive(d, s.clock.skew(at.UnixNano()), c.attributes, at.UnixNano(), t.Landed)
+	c.ring.slots[t.Slot].times.arrive(d, s.clock.skew(at.UnixNano()), c.attributes, at.UnixNano(), t.Landed, now)
 	if a := (arrival{t, s.format, s.flow.Skipped() - skipped}); c.ring.arrived(now, a) {
 		c.accepted = append(c.accepted, a)
 	}

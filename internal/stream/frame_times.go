@@ -30,7 +30,8 @@ type frameTimes struct {
 	// at holds when each phase began, and then when the last ended, by this host's clock.
 	at         [status.Phases + 1]int64
 	landed     int64         // when it reached a staging buffer, or 0
-	taken      time.Duration // when the next stage took it, by Consumer.now; 0 until then
+	arrived    time.Duration // by Consumer.now, which times the later phases, as it is cheaper than the wall clock
+	taken      time.Duration // when the next stage took it; 0 until then
 	skew       clock.Skew    // to the clock of the host that captured it
 	sequence   uint64
 	size       uint32
@@ -51,12 +52,12 @@ func (f *frameTimes) begin(d *flow.Descriptor, skew clock.Skew) {
 }
 
 // arrive starts to time a frame that has just arrived. The skew converts this host's clock to the producer's.
-func (f *frameTimes) arrive(d *flow.Descriptor, skew clock.Skew, attributes *spanAttributes, now, landed int64) {
+func (f *frameTimes) arrive(d *flow.Descriptor, skew clock.Skew, attributes *spanAttributes, now, landed int64, steady time.Duration) {
 	if skew.Error != clock.Unknown {
 		skew.Offset = max(skew.Offset, d.Posted-now) // it cannot have come before it left
 	}
 	f.begin(d, skew)
-	f.at[status.Queue], f.landed, f.taken = now, landed, 0
+	f.at[status.Queue], f.landed, f.arrived, f.taken = now, landed, steady, 0
 	f.sequence, f.size, f.attributes, f.trace, f.span = d.Sequence, d.Length, attributes, d.TraceID, d.SpanID
 }
 

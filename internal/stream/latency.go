@@ -33,23 +33,21 @@ func micros(d time.Duration) float64 { return math.Round(float64(d)/100) / 10 }
 
 // latencyStats holds the times of the frames that have reached the stage after Subscribe.
 type latencyStats struct {
-	clock frameClock // only for that stage's goroutine
-
 	sync.Mutex
-	first, last time.Time
-	clockError  uint32 // the largest of any frame
+	first, last time.Duration // by Consumer.now; 0 until there is a frame
+	clockError  uint32        // the largest of any frame
 	latency     histogram.Histogram
 	phases      [status.Hold]histogram.Histogram
 }
 
-// add records a frame that the next stage has just taken. The steady time is from Consumer.now.
-func (t *latencyStats) add(f *frameTimes, at time.Time, steady time.Duration) {
-	f.at[status.Hold], f.taken = at.UnixNano(), max(steady, 1)
+// add records a frame that the next stage has just taken. The time is from Consumer.now.
+func (t *latencyStats) add(f *frameTimes, now time.Duration) {
+	f.at[status.Hold], f.taken = f.at[status.Queue]+int64(now-f.arrived), max(now, 1)
 	t.Lock()
 	if t.latency.Count() == 0 {
-		t.first = at
+		t.first = f.taken
 	}
-	t.last, t.clockError = at, max(t.clockError, f.skew.Error)
+	t.last, t.clockError = f.taken, max(t.clockError, f.skew.Error)
 	t.latency.Add(time.Duration(f.at[status.Hold] - f.at[0]))
 	for i := range t.phases {
 		t.phases[i].Add(f.phase(i))

@@ -161,8 +161,8 @@ func (c *Consumer) status(e *status.End, q status.Query) {
 	}
 	c.mu.Unlock()
 	c.taken.Lock()
-	if last := c.taken.last; !last.IsZero() {
-		e.Idle = time.Since(last).Seconds()
+	if last := c.taken.last; last != 0 {
+		e.Idle = (c.now() - last).Seconds()
 	}
 	c.taken.Unlock()
 

@@ -337,9 +337,8 @@ func (r *receiveRing) send(a arrival) error {
 // taken records a frame's latency when the next stage starts to handle it.
 func (r *receiveRing) taken(f pipeline.Frame) {
 	c := r.sub.consumer
-	at := c.taken.clock.now()
-	now := at.Sub(c.origin)
-	c.taken.add(&r.slots[f.Slot()].times, at, now)
+	now := c.now()
+	c.taken.add(&r.slots[f.Slot()].times, now)
 	r.claimIfOverdue(now)
 }
 

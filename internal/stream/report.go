@@ -232,7 +232,7 @@ func (c *Consumer) Report() ConsumerReport {
 	c.released.Unlock()
 	t.Lock()
 	defer t.Unlock()
-	r.Latency, r.Seconds = latencyOf(&t.latency, t.clockError), t.last.Sub(t.first).Seconds()
+	r.Latency, r.Seconds = latencyOf(&t.latency, t.clockError), (t.last - t.first).Seconds()
 	clockErrors := [status.Hold]uint32{status.Transfer: t.clockError} // only a transfer is timed by two clocks
 	for i := range t.phases {
 		r.Phases[status.PhaseNames[i]] = latencyOf(&t.phases[i], clockErrors[i])

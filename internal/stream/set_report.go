@@ -48,7 +48,11 @@ func (s *sum) addConsumer(c *Consumer) {
 	t := &c.taken
 	t.Lock()
 	defer t.Unlock()
-	s.addTimes(t.first, t.last, t.clockError, &t.latency, t.phases[:])
+	var first, last time.Time
+	if t.last != 0 {
+		first, last = c.origin.Add(t.first), c.origin.Add(t.last)
+	}
+	s.addTimes(first, last, t.clockError, &t.latency, t.phases[:])
 }
 
 func (s *sum) add(other *sum) {

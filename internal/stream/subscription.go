@@ -224,7 +224,7 @@ func (s *subscription) summarize(now time.Duration) {
 	t := &s.consumer.taken
 	t.Lock()
 	defer t.Unlock()
-	summary.Elapsed, summary.ClockError = t.last.Sub(t.first), t.clockError
+	summary.Elapsed, summary.ClockError = t.last-t.first, t.clockError
 	summary.P50, summary.P99, summary.Max = t.latency.Quantile(0.5), t.latency.Quantile(0.99), t.latency.Max()
 }
 
