@@ -71,6 +71,8 @@ type Input struct {
 	// SideDataSize is the largest [Format.SideDataSize] of any format that the ring can be used for.
 	SideDataSize int
 	Live         bool
+	// FullSpeed says that a source sends the frames as fast as they are taken: see [OutputConfig.Slots].
+	FullSpeed bool
 
 	// Absent says that an optional input has no format yet: see [OptionalJoiner]. Only From is then set.
 	Absent bool
@@ -152,7 +154,7 @@ func (e *Env) NewPort(name string, c OutputConfig) (*Output, error) {
 	b := &binding{ring: ring, onTake: c.OnTake, close: ring.release, Input: Input{
 		Format: c.Format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Live: c.Live || s.live,
 		Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, SideDataSize: ring.sideDataSize,
-		Device: cmp.Or(c.Device, ring.Buffer().Memory().Device()),
+		Device: cmp.Or(c.Device, ring.Buffer().Memory().Device()), FullSpeed: port.runsAtFullSpeed(&c),
 	}}
 	for _, from := range e.inputs {
 		b.Live = b.Live || from.Live

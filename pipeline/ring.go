@@ -100,7 +100,7 @@ func (p *port) ringFor(c OutputConfig) (*outputRing, error) {
 	}
 	if c.Slots == 0 { // frames may be tiny and their side data large
 		layout.Slots = s.defaultSlots(max(f.Size, sideDataSize), rate)
-		if p.runsAtFullSpeed(&c) {
+		if layout.Slots < fullSpeedSlots && p.runsAtFullSpeed(&c) {
 			layout.Slots = max(layout.Slots, s.fullSpeedSlots(c.Memory, max(f.Size, sideDataSize)))
 		}
 	}

@@ -15,9 +15,14 @@ const (
 	largeGPUBytes, smallGPUBytes = 384 << 20, 128 << 20
 )
 
+// deepStages holds a token for each stage that has been given FullSpeedSlots. A few streams keep a GPU busy between them, and
+// a process may have hundreds whose sources do not say how slow they are.
+var deepStages = make(chan struct{}, 4)
+
 // FullSpeedSlots returns the depth at which a ring keeps its GPU busy copying frames to or from another process. That is 32
 // slots within 384 MiB, or within 128 MiB on a GPU of less than 64 GiB, and within a quarter of [Env.SpareMemory]. It may be
 // less than [Env.DefaultSlots]. It is 0 in host memory, in a feed, and under [WithMemoryBudget], where memory counts for more.
+// It is also 0 while four other stages of the process, which have not ended, have had a depth from it.
 func (e *Env) FullSpeedSlots(m gpu.Memory, slotSize int) int {
 	return e.stage.fullSpeedSlots(m, slotSize)
 }
@@ -26,6 +31,16 @@ func (s *stage) fullSpeedSlots(m gpu.Memory, slotSize int) int {
 	if !m.OnDevice() || s.inFeed() || s.pipeline.budget.limit != 0 {
 		return 0
 	}
+	if !s.deep.Load() {
+		select {
+		case deepStages <- struct{}{}:
+			if s.deep.Swap(true) { // another of its goroutines was first
+				<-deepStages
+			}
+		default:
+			return 0
+		}
+	}
 	bytes := smallGPUBytes
 	if m.Device().Info().Bytes >= largeGPU {
 		bytes = largeGPUBytes
@@ -33,9 +48,15 @@ func (s *stage) fullSpeedSlots(m gpu.Memory, slotSize int) int {
 	return min(min(bytes, s.spareMemory(m)/4)/max(slotSize, 1), fullSpeedSlots)
 }
 
+func (s *stage) releaseDepth() {
+	if s.deep.Swap(false) {
+		<-deepStages
+	}
+}
+
 // runsAtFullSpeed reports whether the port is a source's, whose frames go straight to another process as fast as that takes them.
 func (p *port) runsAtFullSpeed(c *OutputConfig) bool {
-	if s := p.stage; s.source == nil || s.live || c.Live || c.Slow || p.pacer != nil || c.Format.Rate.perSecond() > 0 {
+	if s := p.stage; s.source == nil || c.Ring != nil || s.live || c.Live || c.Slow || p.pacer != nil || c.Format.Rate.perSecond() > 0 {
 		return false
 	}
 	return slices.ContainsFunc(p.edges, func(e *edge) bool {

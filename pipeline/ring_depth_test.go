@@ -4,6 +4,7 @@ package pipeline_test
 
 import (
 	"context"
+	"sync"
 	"testing"
 
 	"github.com/penstock-go/penstock/gpu"
@@ -56,5 +57,36 @@ func TestOnlyASourceAtFullSpeedGetsADeeperRing(t *testing.T) {
 		}
 		source.To(s.sink)
 		testenv.NoError(t, p.Run(t.Context()))
+	}
+}
+
+func TestOnlyFourStagesOfAProcessGetDeeperRings(t *testing.T) {
+	device := cudatest.Install(t).Device(t).Memory()
+	for range 2 { // the second round finds that the first has given its share back
+		const sources = 6
+		p, depths := pipeline.New("test"), make(chan int, sources)
+		var opened sync.WaitGroup
+		opened.Add(sources)
+		for range sources {
+			p.From(pipeline.SourceFunc(func(_ context.Context, env *pipeline.Env) error {
+				out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 1 << 20}, Memory: device})
+				if err == nil {
+					depths <- out.Slots()
+				}
+				opened.Done()
+				opened.Wait()
+				return err
+			})).To(lender(func(pipeline.Input) pipeline.Handler {
+				return func(context.Context, pipeline.Frame) error { return nil }
+			}))
+		}
+		testenv.NoError(t, p.Run(t.Context()))
+		got := map[int]int{}
+		for range sources {
+			got[<-depths]++
+		}
+		if got[32] != 4 || got[16] != 2 {
+			t.Errorf("the rings by depth are %v", got)
+		}
 	}
 }

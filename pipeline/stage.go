@@ -65,6 +65,7 @@ type stage struct {
 	timer         stageTimer
 	keepAll       atomic.Bool
 	releasesLater atomic.Bool
+	deep          atomic.Bool // see deepStages
 	warnedHeld    atomic.Bool
 	waitedInline  atomic.Bool // see checkMayWait
 	failed        atomic.Bool
@@ -204,6 +205,7 @@ func (s *stage) sendEnd() {
 // releaseKept frees what is kept from one opening to the next. The stage is closed, and will not reopen.
 func (s *stage) releaseKept() {
 	s.freeCarried()
+	s.releaseDepth()
 	s.pipeline.mu.Lock()
 	ports := slices.Clone(s.ports)
 	s.pipeline.mu.Unlock()

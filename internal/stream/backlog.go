@@ -70,7 +70,7 @@ func (s *subscription) ringLayout(offer *control.Offer, memory gpu.Memory) (gpur
 		room := min(max(c.env.SpareMemory(memory), leastChainBytes), mostChainBytes)
 		least = max(least, min(s.chainSlots(offer), room/max(layout.Stride, offer.SideDataBytes)))
 	}
-	if s.keepsUpWithGPU(offer) {
+	if offer.Slots > least && s.keepsUpWithGPU(offer) {
 		least = max(least, min(offer.Slots, c.env.FullSpeedSlots(memory, max(offer.SlotBytes, offer.SideDataBytes))))
 	}
 	if !offer.Live || !config.KeepAll && (s.policy != flow.Lossless || config.Group != "") { // a deep ring would hoard a group's frames
@@ -89,8 +89,8 @@ func (s *subscription) ringLayout(offer *control.Offer, memory gpu.Memory) (gpur
 // frames as fast as they are taken. A lossy consumer's frames would only grow older, and a group's would be hoarded.
 func (s *subscription) keepsUpWithGPU(offer *control.Offer) bool {
 	config := &s.consumer.config
-	local := s.clock.isOwn() && config.allows(locallink.Kind)
-	return local && offer.GPU != "" && !offer.Live && offer.Format.Rate.Num == 0 && s.policy == flow.Lossless && config.Group == ""
+	local := s.clock.isOwn() && config.allows(locallink.Kind) && offer.Links[locallink.Kind.Name] != nil
+	return local && offer.FullSpeed && offer.GPU != "" && s.policy == flow.Lossless && config.Group == ""
 }
 
 func (s *subscription) chainSlots(offer *control.Offer) int {

@@ -83,7 +83,7 @@ func (s *producerSession) describe(rejoining bool) (*control.Offer, *format, *so
 	return &control.Offer{
 		Header: control.Header{Epoch: s.epoch}, Producer: control.Self(), FormatNumber: f.number, SideDataBytes: r.source.SideDataSize,
 		Ring: r.number, Slots: r.source.Slots, SlotBytes: r.source.SlotSize, GPU: gpuOf(r.memory()), Missing: r.missing,
-		Live: s.live, Traced: s.recorder != nil, GraceMS: s.config.grace().Milliseconds(), Strict: s.config.strict(),
+		Live: s.live, FullSpeed: r.fullSpeed, Traced: s.recorder != nil, GraceMS: s.config.grace().Milliseconds(), Strict: s.config.strict(),
 	}, f, r
 }
 

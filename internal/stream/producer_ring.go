@@ -17,7 +17,8 @@ type sourceRing struct {
 	listeners map[string]link.Listener
 	missing   map[string]string // why each of the other links is not available
 	users     atomic.Int32      // the session, and the connections
-	free      func()            // releases the buffer, which must outlive its registrations
+	fullSpeed bool
+	free      func() // releases the buffer, which must outlive its registrations
 
 	// Under the session's lock.
 	number   uint32
@@ -98,7 +99,7 @@ func (s *producerSession) openRing(env *pipeline.Env, source link.Source) (r *so
 		s.natsAddress = address
 	}
 	o.OnFallback, o.OnRefusal, o.NATSAddress = s.fallbacks.note, s.logRefusal, s.natsAddress
-	r = &sourceRing{source: source, shared: env.Inputs()[0].SharedRing()}
+	r = &sourceRing{source: source, shared: env.Inputs()[0].SharedRing(), fullSpeed: env.Inputs()[0].FullSpeed}
 	if r.listeners, r.missing, err = s.config.listen(r.source, o); err != nil {
 		return nil, s.config.explainZeroCopy(err, &env.Inputs()[0].Format)
 	}

@@ -111,7 +111,8 @@ type Offer struct {
 	Slots         int    `json:"slots"`
 	GPU           string `json:"gpu,omitempty"` // the UUID of the GPU that holds the ring
 	Live          bool   `json:"live"`
-	Traced        bool   `json:"traced"` // the producer decides which frames are traced
+	FullSpeed     bool   `json:"full_speed,omitempty"` // as in pipeline.Input
+	Traced        bool   `json:"traced"`               // the producer decides which frames are traced
 	GraceMS       int64  `json:"grace_ms"`
 	// Links holds the offer of each available link. Missing says why each other link is unavailable.
 	Links   map[string]json.RawMessage `json:"links"`
