@@ -12,8 +12,10 @@ import (
 // therefore called inline only while its calls are trivial, or are short and leave the sender most of its time.
 const (
 	trivialCall = time.Microsecond
-	longCall    = 500 * time.Microsecond
-	busyShare   = 0.25
+	// batchCall is the most that one call of a trivial stage may take for the work of many, as Publish does for small frames.
+	batchCall = 20 * time.Microsecond
+	longCall  = 500 * time.Microsecond
+	busyShare = 0.25
 )
 
 // A load follows the calls that are timed, including the later stages that they call inline. Its means are moving ones.
@@ -31,7 +33,11 @@ func (l *load) add(start int64, took time.Duration, weight uint32) {
 		l.call, call = float64(2*longCall), float64(2*longCall)
 	}
 	period := min(max(float64(start-l.lastStart)/float64(weight), 0), float64(longCall)/busyShare)
-	l.call, l.period = l.call+(call-l.call)/8, l.period+(period-l.period)/8
+	span := 8.0
+	if l.call < float64(2*trivialCall) && took < batchCall {
+		span = 64
+	}
+	l.call, l.period = l.call+(call-l.call)/span, l.period+(period-l.period)/8
 	l.lastStart, l.wasLong = start, took > longCall
 	l.heavy = l.call > max(float64(trivialCall), busyShare*l.period)
 }

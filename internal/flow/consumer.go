@@ -143,6 +143,11 @@ func (c *Consumer) Grant(now time.Duration, slots []int) []int {
 	return slots
 }
 
+// Hurry makes any change due at once. It is for a link on which a credit costs less than waiting for more changes would.
+func (c *Consumer) Hurry() {
+	c.sendNow = c.sendNow || c.changedAt != never && !c.ringRetired
+}
+
 // Changed reports whether the next call of Credit will build a new credit, and so read Summary.
 func (c *Consumer) Changed() bool { return c.sendNow }
 

@@ -62,6 +62,9 @@ func (s *simSubscription) tick() {
 	if l == nil {
 		return
 	}
+	if l.hasMailbox() && !l.mailbox.wake && s.id%2 == 0 {
+		s.flow.Hurry()
+	}
 	if w.now >= s.flow.Due() {
 		l.grants = s.flow.Grant(w.now, l.grants)
 		if l.hasMailbox() {

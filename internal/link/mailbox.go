@@ -9,6 +9,10 @@ type Poster interface {
 	// Post replaces the mailbox's message with one of 1 to flow.MaxMessage bytes. It does not block, allocate or keep the
 	// slice. Calls never overlap each other or Close, and none follows Close.
 	Post(message []byte)
+	// Awaited reports whether the producer has asked to be woken for the next message. It is called as Post is.
+	Awaited() bool
+	// Gathering reports whether frames come so fast that both ends stay awake: see Gatherer. A post then wakes nobody.
+	Gathering() bool
 }
 
 // A Mailbox is the producer's end of a mailbox.
@@ -16,7 +20,15 @@ type Mailbox interface {
 	// OnMail is called once, after Start. The link calls f as it does a method of Events, and f must call Collect.
 	OnMail(f func())
 	// Collect returns the newest message, or nil if it has returned that before. The bytes are valid until the next call.
-	// With wake, the function of OnMail is called when there is a newer one, at the latest. It may also be called when there
-	// is none, and each call uses up the request. Calls never overlap each other or Close, and none follows Close.
+	// With wake, the function of OnMail is called for the first newer one that no Collect takes meanwhile. It may also be called
+	// when there is none, and each call uses up the request. Calls never overlap each other or Close, and none follows Close.
 	Collect(wake bool) ([]byte, error)
+}
+
+// A Gatherer is a Mailbox whose consumer can watch for the end of a run of frames. The producer may then keep frames back for
+// a batch, with no timer to send the last ones.
+type Gatherer interface {
+	// CanGather reports whether the consumer is watching. If so, the function of OnMail is called soon after the writes pause,
+	// and Write waits for nothing but its own copies. It is called as Collect is.
+	CanGather() bool
 }

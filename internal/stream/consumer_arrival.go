@@ -101,7 +101,7 @@ func (c *consumerConn) deliver(transfers []link.Transfer) (err error) {
 			break
 		}
 	}
-	s.creditIfDue(now)
+	s.noteBatch(now)
 	s.mu.Unlock()
 	for _, a := range c.accepted {
 		err = cmp.Or(err, c.ring.send(a))

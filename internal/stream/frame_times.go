@@ -13,16 +13,21 @@ import (
 	"github.com/penstock-go/penstock/pipeline/tracing"
 )
 
-// A frameClock is time.Now at half the cost, for one goroutine's hot path. It reads only the monotonic clock, and
-// adds that to a wall-clock reading that it refreshes every 10 ms.
-type frameClock struct{ anchor time.Time }
+// A frameClock gives both clocks for the cost of one, on one goroutine's hot path. It reads only the monotonic clock, and
+// adds the wall clock's lead, which it measures every 10 ms.
+type frameClock struct {
+	lead  int64
+	until time.Duration
+}
 
-func (c *frameClock) now() time.Time {
-	if since := time.Since(c.anchor); since < 10*time.Millisecond && since >= 0 {
-		return c.anchor.Add(since)
+// now returns the time since origin, and in Unix nanoseconds.
+func (c *frameClock) now(origin time.Time) (steady time.Duration, wall int64) {
+	if steady = time.Since(origin); steady >= c.until {
+		at := time.Now()
+		steady = at.Sub(origin)
+		c.lead, c.until = at.UnixNano()-int64(steady), steady+10*time.Millisecond
 	}
-	c.anchor = time.Now()
-	return c.anchor
+	return steady, int64(steady) + c.lead
 }
 
 // frameTimes holds the time of each phase of one frame, from its capture to its release by one consumer.

@@ -187,12 +187,13 @@ func (p *Producer) start(ctx context.Context, env *pipeline.Env, s *producerSess
 // handle offers a frame to the consumers. It does not wait for credit. The frame keeps its slot until it is sent, so
 // the stage that owns the ring is the one that waits.
 func (p *Producer) handle(ctx context.Context, s *producerSession, f pipeline.Frame) error {
-	now, origin, spans := p.clock.now(), f.Origin(), f.Spans()
+	now, published := p.clock.now(s.origin)
+	origin, spans := f.Origin(), f.Spans()
 	d, id := &p.descriptor, f.ID()
 	*s.sideData = f.AppendSideData((*s.sideData)[:0])
 	d.Epoch, d.Sequence, d.Flags, d.Format = id.Epoch, id.Sequence, uint32(f.Flags()), p.format.number
 	d.Length, d.SideDataLength = uint32(f.Data().Len()), uint32(len(*s.sideData))
-	d.Captured, d.Ingested, d.Published = f.Captured().UnixNano(), f.Ingested().UnixNano(), now.UnixNano()
+	d.Captured, d.Ingested, d.Published = f.Captured().UnixNano(), f.Ingested().UnixNano(), published
 	d.Skew, d.SkewError, d.SkewHost, d.TraceID = origin.Skew.Offset, origin.Skew.Error, origin.Skew.Host, [16]byte{}
 	d.InStages = uint32(min(max(d.Published-origin.Sent, 0)/flow.InStagesUnit, math.MaxUint32))
 	if spans != nil {

@@ -38,6 +38,10 @@ type producerConn struct {
 	sender link.Sender
 	inBand *control.InBand
 
+	// Under the session's lock.
+	gatherer     link.Gatherer // nil unless the mailbox is one, and is open
+	awaitingMail bool          // it has asked the mailbox for a wake-up, which has yet to come
+
 	// Under the session's lock. Only paused and status change after the consumer is admitted.
 	admitted   bool
 	paused     bool

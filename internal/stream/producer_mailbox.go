@@ -16,9 +16,12 @@ func (s *producerSession) openMailbox(c *producerConn) {
 		return
 	}
 	c.mailbox, s.mailboxes = mailbox, append(s.mailboxes, c)
+	c.gatherer, _ = mailbox.(link.Gatherer)
 	mailbox.OnMail(func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
+		c.awaitingMail = false
+		s.batches.abandon(c)
 		s.collectCredits(false)
 		s.collectCredits(true)
 	})
@@ -28,6 +31,8 @@ func (s *producerSession) openMailbox(c *producerConn) {
 func (s *producerSession) closeMailbox(c *producerConn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.batches.abandon(c)
+	c.gatherer = nil
 	s.mailboxes = slices.DeleteFunc(s.mailboxes, func(other *producerConn) bool { return other == c })
 }
 
@@ -35,8 +40,11 @@ func (s *producerSession) closeMailbox(c *producerConn) {
 // woken for the next. The caller holds the lock.
 func (s *producerSession) collectCredits(wake bool) {
 	for _, c := range s.mailboxes {
-		if wake && !s.flow.NeedsCredit(c.id) {
-			continue
+		if wake {
+			if c.awaitingMail || !s.flow.NeedsCredit(c.id) {
+				continue
+			}
+			c.awaitingMail = true
 		}
 		credit, err := c.mailbox.Collect(wake)
 		if credit != nil {

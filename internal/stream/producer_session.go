@@ -57,6 +57,8 @@ type producerSession struct {
 	natsAddress string  // the local address of the last NATS connection
 	sideData    *[]byte // that of the frame being offered, which takes the buffer with it
 
+	batches openBatches
+
 	mu            sync.Mutex
 	flow          *flow.Producer[offeredFrame]
 	env           *pipeline.Env // the stage's newest
@@ -77,7 +79,7 @@ type producerSession struct {
 	closed        bool
 
 	frames, bytes uint64
-	first, last   time.Time
+	first, last   time.Duration
 }
 
 // A peer holds the details of a consumer that package flow does not need.
@@ -154,10 +156,10 @@ func (s *producerSession) awaitSubscriber(stopping <-chan struct{}) {
 }
 
 // offer takes over a frame, and reports whether there is a consumer for it. Call writeWoken next.
-func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.SourceLosses, now time.Time) bool {
+func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.SourceLosses, now time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	spaced := now.Sub(s.last) >= batchWithin
+	spaced := now-s.last >= batchWithin
 	if s.frames == 0 {
 		s.first = now
 	}
@@ -176,7 +178,9 @@ func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.So
 	}
 	s.collectCredits(false)
 	s.offering = spaced || f.Ready() != gpu.Event{}
+	s.batches.offeredAt = now
 	s.flow.Offer(f, d, f.kind(d))
+	s.batches.closeDue()
 	s.offering = false
 	s.collectCredits(true)
 	return s.flow.Subscribed()
@@ -355,7 +359,7 @@ func (s *producerSession) Gone(a flow.Account) {
 	case a.Outcome == flow.Ended:
 		s.log.Info("consumer finished", "consumer", who, "frames", a.Delivered)
 		if s.ending && a.Delivered > 0 {
-			s.last = time.Now()
+			s.last = s.now()
 		}
 	case a.Outcome == flow.ConsumerFailed:
 		s.log.Warn("consumer failed", "consumer", who, "frames", a.Delivered)

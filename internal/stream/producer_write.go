@@ -63,7 +63,7 @@ func (s *producerSession) canSendUnfinished(n int) bool {
 func (s *producerSession) Wake(id uint64) {
 	if c := s.conns[id]; s.offering && c.eager != nil && c.unsent == 0 {
 		s.woken = append(s.woken, c)
-	} else {
+	} else if !s.batches.start(c) {
 		signal(c.wake)
 	}
 }
@@ -77,8 +77,11 @@ func (s *producerSession) writeWoken() {
 			signal(c.wake)
 		}
 	}
-	clear(s.woken)
-	s.woken = s.woken[:0]
+	if len(s.woken) > 0 {
+		clear(s.woken)
+		s.woken = s.woken[:0]
+	}
+	s.batches.writeClosed()
 }
 
 // writeEagerly writes one frame, if that cannot block. It reports false if it has left work to writeLoop.

@@ -34,9 +34,13 @@ func (r *receiveRing) deferClaims(now time.Duration) { r.deferredAt.Store(int64(
 
 func (r *receiveRing) claimDeferred() {
 	r.deferredAt.Store(0) // first, so that no slot is missed
-	r.sub.mu.Lock()
-	defer r.sub.mu.Unlock()
-	r.claimFree(r.sub.consumer.now())
+	s := r.sub
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.gathering() {
+		s.flow.Hurry()
+	}
+	r.claimFree(s.consumer.now())
 }
 
 // claimIfOverdue keeps a slow stage, which runs on the link's goroutine, from holding back the slots of a whole batch.
@@ -54,8 +58,8 @@ func (r *receiveRing) claimIfOverdue(now time.Duration) {
 func (r *receiveRing) claimFree(now time.Duration) {
 	if r.claiming {
 		r.offerSlots(now, nil)
-		r.sub.creditIfDue(now)
 	}
+	r.sub.creditIfDue(now)
 }
 
 // offerSlots gives the protocol the draft first, if that is not nil, and every other free slot. The caller holds the

@@ -182,7 +182,7 @@ func (p *Producer) Report() ProducerReport {
 	r.Stages = p.monitor.stages.Load().report()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	r.Frames, r.Bytes, r.Seconds, r.Dropped = s.frames, s.bytes, s.last.Sub(s.first).Seconds(), s.ownDrops()
+	r.Frames, r.Bytes, r.Seconds, r.Dropped = s.frames, s.bytes, (s.last - s.first).Seconds(), s.ownDrops()
 	r.Consumers = s.consumerReports()
 	for _, g := range s.flow.Groups() {
 		r.Groups = append(r.Groups, GroupReport{g.Group, string(g.Policy), g.Offered, g.Delivered, byCause(g.Dropped), g.Unconfirmed})

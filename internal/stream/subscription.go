@@ -46,6 +46,8 @@ type subscription struct {
 	sent        uint64         // frames that have gone into the pipeline
 	before      pipeline.Stats // when the subscription began
 	superseded  uint64
+	lastBatch   time.Duration // when frames last arrived
+	spaced      bool          // that was at least spacedBatches after the time before
 	finished    bool
 	draining    bool          // the session is waiting for a paused connection's last frame
 	nextWake    time.Duration // when creditLoop's timer fires
@@ -235,25 +237,6 @@ func (s *subscription) noteAwaiting() (level *slog.Level) {
 		level, s.awaitingLog = s.awaitingLog, nil
 	}
 	return level
-}
-
-func (s *subscription) setPosting(c *consumerConn) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.posting = c
-}
-
-// creditIfDue is wakeIfDue for the hot path. It posts a credit itself, if the link has a mailbox, so that no goroutine is woken.
-// It leaves a new summary to creditLoop, as that takes the pipeline's locks. The caller holds the lock.
-func (s *subscription) creditIfDue(now time.Duration) {
-	if c := s.posting; c != nil && now-s.summarized < flow.Heartbeat {
-		if err := c.grant(now); err != nil {
-			c.fail(err)
-			return
-		}
-		c.post(now)
-	}
-	s.wakeIfDue()
 }
 
 // wakeIfDue wakes creditLoop if a credit is due before its timer fires, and the session if the stream has ended or

@@ -6,8 +6,9 @@
 // if it is asleep.
 //
 // This file holds the set-up, and queue_linux.go the layout of the shared memory. sender_linux.go and receiver_linux.go are the
-// frames' way, and mailbox_linux.go is the credits'. wait_linux.go says how each end waits for the other, and pool_linux.go
-// spreads large host copies over several cores. early_linux.go and signal_linux.go are the short way for a GPU frame.
+// frames' way, and mailbox_linux.go is the credits'. wait_linux.go says how each end waits for the other, and
+// gather_linux.go how both stay awake for a dense stream. pool_linux.go spreads large host copies over several cores.
+// early_linux.go and signal_linux.go are the short way for a GPU frame.
 package locallink
 
 import (

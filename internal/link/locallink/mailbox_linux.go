@@ -30,15 +30,23 @@ func (r *receiver) Post(message []byte) {
 	n := copy(r.queue.buffers[r.mailBuffer][:], message)
 	old := atomic.SwapUint64(r.queue.mailbox, r.mailBuffer|mailUnread|uint64(n)<<mailLengthShift)
 	r.mailBuffer = mailBufferOf(old)
-	if old&mailWake != 0 {
+	if r.Gathering() {
+		r.putOffWakeup(old)
+	} else if old&mailWake != 0 {
 		r.bell.ring()
 	}
 }
+
+// Awaited implements link.Poster.
+func (r *receiver) Awaited() bool { return atomic.LoadUint64(r.queue.mailbox)&mailWake != 0 }
 
 // A mailReader is the producer's state for a mailbox.
 type mailReader struct {
 	options link.Options
 	awake   atomic.Bool // watchMail will call its function again before it sleeps, so nobody need wake it
+	// requested says that a wake-up has been asked for since watchMail last woke. Collecting a message renews the request, as
+	// the consumer then makes no wake-up for that message: see putOffWakeup.
+	requested atomic.Bool
 
 	// Only for Collect.
 	buffer  uint64
@@ -48,8 +56,11 @@ type mailReader struct {
 // Collect implements link.Mailbox.
 func (s *sender) Collect(wake bool) ([]byte, error) {
 	m, request := &s.mail, uint64(0)
-	if wake && !m.awake.Load() {
+	if m.requested.Load() {
 		request = mailWake
+	} else if wake && !m.awake.Load() {
+		request = mailWake
+		m.requested.Store(true)
 	}
 	word := atomic.LoadUint64(s.queue.mailbox)
 	if word&mailUnread == 0 && word&request != request {
@@ -79,9 +90,10 @@ func (s *sender) OnMail(f func()) {
 func (s *sender) watchMail(collect func()) {
 	spinner, wakeups := newSpinner(s.Conn, s.mail.options), make([]byte, 64)
 	for {
-		if spinner.worthwhile(s.queue.count()) {
+		s.mail.requested.Store(false)
+		if !s.CanGather() && spinner.worthwhile(s.queue.count()) {
 			s.mail.awake.Store(true)
-			for more := true; more && s.Context().Err() == nil; {
+			for more := true; more && !s.CanGather() && s.Context().Err() == nil; {
 				collect()
 				word := atomic.LoadUint64(s.queue.mailbox)
 				more = word&mailUnread != 0 || spinner.spin(s.queue.mailbox, word, s.queue.count())

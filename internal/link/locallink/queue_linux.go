@@ -11,14 +11,15 @@ import (
 
 // The offsets in a shared queue. Each word has a pair of cache lines to itself, because processors fetch lines in pairs.
 const (
-	postedOffset   = 0
-	startedOffset  = 8 // the exceptions: these three are used with the first
-	ticketOffset   = 16
-	laneOffset     = 24
-	sleepingOffset = 128
-	mailboxOffset  = 256
-	buffersOffset  = 384
-	queueHeader    = buffersOffset + mailBuffers*flow.MaxMessage
+	postedOffset    = 0
+	startedOffset   = 8 // the exceptions: these three are used with the first
+	ticketOffset    = 16
+	laneOffset      = 24
+	sleepingOffset  = 128
+	gatheringOffset = 136 // as seldom written
+	mailboxOffset   = 256
+	buffersOffset   = 384
+	queueHeader     = buffersOffset + mailBuffers*flow.MaxMessage
 )
 
 // The values of sharedQueue.sleeping, besides 0.
@@ -30,8 +31,9 @@ const (
 // A sharedQueue is the host memory that both ends of a connection map. The peer can write to any of it at any time, so each
 // end reads a value once, and checks its own copy.
 type sharedQueue struct {
-	posted   *uint64 // the number of transfers that are in their slots; the consumer adds one that the GPU has signalled
-	sleeping *uint64 // set by the consumer before it waits on the socket, and cleared by the producer that wakes it
+	posted    *uint64 // the number of transfers that are in their slots; the consumer adds one that the GPU has signalled
+	sleeping  *uint64 // set by the consumer before it waits on the socket, and cleared by the producer that wakes it
+	gathering *uint64 // set by the consumer while it polls for batches: see gather_linux.go
 
 	// See early_linux.go.
 	started *uint64 // the newest transfer whose copy was started early, counted as for posted
@@ -58,7 +60,7 @@ func recordSize(sideDataSize int) int { return link.RecordSize(sideDataSize + st
 func newSharedQueue(data []byte, l gpuring.Layout) sharedQueue {
 	word := func(offset int) *uint64 { return (*uint64)(unsafe.Pointer(&data[offset])) }
 	return sharedQueue{
-		posted: word(postedOffset), sleeping: word(sleepingOffset),
+		posted: word(postedOffset), sleeping: word(sleepingOffset), gathering: word(gatheringOffset),
 		started: word(startedOffset), ticket: word(ticketOffset), lane: word(laneOffset),
 		mailbox: word(mailboxOffset), buffers: (*[mailBuffers][flow.MaxMessage]byte)(unsafe.Pointer(&data[buffersOffset])),
 		records: data[queueHeader:], slots: uint64(l.Slots), recordSize: uint64((len(data) - queueHeader) / l.Slots),

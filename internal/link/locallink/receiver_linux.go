@@ -20,6 +20,7 @@ type receiver struct {
 	spinner    spinner
 	bell       *bell
 	early      earlyWait
+	gathering  gathering
 	mailBuffer uint64 // the mailbox's buffer that this end may write to
 
 	mu     sync.Mutex
@@ -43,6 +44,7 @@ func (r *receiver) Grant(slots []int) error {
 func (r *receiver) receive(events link.ReceiverEvents) error {
 	receivers.Add(1)
 	defer receivers.Add(-1)
+	defer r.stopGathering()
 	arrivals, wakeups := make([]link.Transfer, maxArrivals), make([]byte, 64)
 	for received := uint64(0); r.Context().Err() == nil; {
 		n := r.queue.count() - received
@@ -69,6 +71,7 @@ func (r *receiver) receive(events link.ReceiverEvents) error {
 			}
 			received++
 		}
+		r.followRate(received)
 		events.Arrived(batch)
 	}
 	return nil
@@ -89,7 +92,7 @@ func (r *receiver) takeGrants(n uint64, batch []link.Transfer) bool {
 
 // await returns when the producer may have posted more frames than have been received.
 func (r *receiver) await(received uint64, wakeups []byte) error {
-	if r.early.poll(&r.queue, received, r.spinner.always) || r.spinner.spin(r.queue.posted, received, received) {
+	if r.awaitBatch(received) || r.early.poll(&r.queue, received, r.spinner.always) || r.spinner.spin(r.queue.posted, received, received) {
 		return nil
 	}
 	// Set the flag before the last check of the count. The producer reads the flag after it posts, so at least one side sees

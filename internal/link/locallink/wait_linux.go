@@ -1,15 +1,9 @@
 package locallink
 
 import (
-	"net"
-	"os"
 	"runtime"
-	"strconv"
 	"sync/atomic"
-	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/sock"
@@ -20,32 +14,24 @@ const (
 	// and being woken would then take about as long as the wait itself.
 	fastFrames = 50 * time.Microsecond
 	rateWindow = time.Millisecond
+	// spinFor is how long an end of a fast stream polls before it sleeps.
+	spinFor = 100 * time.Microsecond
 	// pollsPerYield is how often a spinner reads its word before it lets other goroutines run, which takes a global lock.
 	pollsPerYield = 4096
 )
-
-// spinFor is how long an end of a fast stream polls before it sleeps.
-var spinFor = time.Duration(tune("SPIN_US", 100)) * time.Microsecond
-
-func tune(name string, n int) int {
-	if v, err := strconv.Atoi(os.Getenv(name)); err == nil {
-		return v
-	}
-	return n
-}
 
 // spareCores is how many more goroutines may spin. With few cores none may, as it would take the core of the work that it
 // waits for.
 var spareCores atomic.Int32
 
-func init() { spareCores.Store(int32(tune("SPINNERS", runtime.GOMAXPROCS(0)/4))) }
+func init() { spareCores.Store(int32(runtime.GOMAXPROCS(0) / 4)) }
 
 // A spinner polls shared memory in place of sleeping: briefly while frames flow fast, and always with Options.BusyPoll.
 type spinner struct {
-	always bool
-	fast   bool
-	since  time.Time // the start of the window in which the rate is being measured
-	frames uint64    // the stream's count then
+	always   bool
+	perFrame time.Duration // in the last window
+	since    time.Time     // the start of the window in which the rate is being measured
+	frames   uint64        // the stream's count then
 }
 
 func newSpinner(conn *sock.Conn, o link.Options) spinner {
@@ -54,19 +40,18 @@ func newSpinner(conn *sock.Conn, o link.Options) spinner {
 	return spinner{always: busy}
 }
 
-// worthwhile reports whether to spin, given how many frames the stream has had.
-func (s *spinner) worthwhile(frames uint64) bool {
-	if s.always {
-		return true
-	}
-	if spareCores.Load() <= 0 {
-		return false
-	}
+// period returns the time for each frame lately, given how many frames the stream has had.
+func (s *spinner) period(frames uint64) time.Duration {
 	if elapsed := time.Since(s.since); elapsed >= rateWindow {
-		s.fast = frames-s.frames >= uint64(elapsed/fastFrames)
+		s.perFrame = time.Duration(uint64(elapsed) / max(frames-s.frames, 1))
 		s.since, s.frames = time.Now(), frames
 	}
-	return s.fast
+	return s.perFrame
+}
+
+// worthwhile reports whether to spin.
+func (s *spinner) worthwhile(frames uint64) bool {
+	return s.always || spareCores.Load() > 0 && s.period(frames) <= fastFrames
 }
 
 // spin waits briefly for a word to change. If it returns false, the caller should sleep.
@@ -94,25 +79,14 @@ func (s *spinner) spin(word *uint64, old, frames uint64) bool {
 // caller has just woken waits for this thread.
 func poll(word *uint64, old uint64) bool {
 	runtime.Gosched()
-	for range pollsPerYield {
+	return changes(word, old, pollsPerYield)
+}
+
+func changes(word *uint64, old uint64, polls int) bool {
+	for range polls {
 		if atomic.LoadUint64(word) != old {
 			return true
 		}
 	}
 	return false
 }
-
-// A bell wakes a peer that is reading the second socket.
-type bell struct {
-	socket syscall.RawConn
-	write  func(fd uintptr) // made once, so that ringing allocates nothing
-}
-
-func newBell(conn *sock.Conn) *bell {
-	socket, _ := conn.Sockets[1].(*net.UnixConn).SyscallConn() // it fails only for a nil socket
-	message := []byte{0}
-	return &bell{socket, func(fd uintptr) { _, _ = unix.Write(int(fd), message) }}
-}
-
-// ring never blocks. If the socket is full, the peer has a wake-up to read already. If it has failed, the readers report that.
-func (b *bell) ring() { _ = b.socket.Control(b.write) }

@@ -47,6 +47,11 @@ func TestOnlyAFastStreamSpins(t *testing.T) {
 	})
 }
 
+func TestConformanceWhileGathering(t *testing.T) {
+	GatherAtAnyRate(t)
+	linktest.Run(t, linktest.Setup{Kind: Kind, Want: link.Path{Link: link.Local, Producer: link.Host, Consumer: link.Host}})
+}
+
 func TestConformanceWhileSpinning(t *testing.T) {
 	withSpareCores(t, 2)
 	linktest.Run(t, linktest.Setup{Kind: Kind, Want: link.Path{Link: link.Local, Producer: link.Host, Consumer: link.Host}})
