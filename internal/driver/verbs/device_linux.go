@@ -99,7 +99,7 @@ func (library) Open(name string) (Device, error) {
 	if d.context == nil {
 		return nil, errnoOf(errno)
 	}
-	if err := d.events.open(d.context); err != nil {
+	if err := d.openEvents(d.context); err != nil {
 		C.pv_close_device(d.context)
 		return nil, err
 	}
@@ -190,7 +190,7 @@ func (d *device) gidTable(port, length int, ethernet bool) (gids []GID) {
 }
 
 func (d *device) Close() error {
-	d.events.close()
+	d.closeEvents()
 	err := d.channel.close()
 	return errors.Join(err, check(C.pv_close_device(d.context)))
 }

@@ -26,7 +26,7 @@ type events struct {
 	present *os.File
 }
 
-func (e *events) open(context *C.struct_pv_context) (err error) {
+func (e *events) openEvents(context *C.struct_pv_context) (err error) {
 	e.waiter, err = newWaiter(int(context.async_fd), func() error {
 		var kind C.int
 		var about C.uintptr_t
@@ -63,7 +63,7 @@ func (e *events) StopEvents() {
 	e.waiter.interrupt()
 }
 
-func (e *events) close() {
+func (e *events) closeEvents() {
 	e.waiter.close()
 	e.present.Close()
 }
