@@ -12,35 +12,42 @@ import (
 	"github.com/penstock-go/penstock/rdma"
 )
 
-const (
-	// joinExpectedFor is how long a reservation counts as load, unless a connection takes its place.
-	joinExpectedFor = 2 * time.Second
-	// portStatesLast is how long the states of the ports are reused. Reading them opens every NIC.
-	portStatesLast = 200 * time.Millisecond
-)
+// joinExpectedFor is how long a reservation counts as load, unless a connection takes its place.
+const joinExpectedFor = 2 * time.Second
 
-var portStates struct {
-	sync.Mutex
-	text string
-	read time.Time
+// A stateCache spares most offers a reading of the ports. That opens every NIC, which takes seconds on a host with many virtual
+// functions, and a consumer on any link waits only one for its offer. So the slower a reading is, the longer it is reused.
+type stateCache struct {
+	mu       sync.Mutex
+	text     string
+	read     time.Time
+	reuseFor time.Duration
+}
+
+var portStates stateCache
+
+func (c *stateCache) get(read func() string) string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if start := time.Now(); start.Sub(c.read).Abs() >= c.reuseFor {
+		c.text = read()
+		c.read = time.Now()
+		c.reuseFor = min(max(4*c.read.Sub(start), 200*time.Millisecond), 10*time.Second)
+	}
+	return c.text
 }
 
 // readPortStates returns a text that changes when a port or one of its addresses comes or goes.
 func readPortStates() string {
-	portStates.Lock()
-	defer portStates.Unlock()
-	if time.Since(portStates.read).Abs() >= portStatesLast {
-		ports, _ := rdma.Ports() // the error is found again, and reported, when they are ranked
-		portStates.text, portStates.read = fmt.Sprint(ports), time.Now()
-	}
-	return portStates.text
+	ports, _ := rdma.Ports() // the error is found again, and reported, when they are ranked
+	return fmt.Sprint(ports)
 }
 
 // Offer implements link.Listener. It lists the ports that are usable now, with their loads.
 func (l *listener) Offer() any { return l.offer() }
 
 func (l *listener) offer() offer {
-	states := readPortStates()
+	states := portStates.get(readPortStates)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if states != l.portStates {

@@ -137,3 +137,20 @@ func TestAConsumerLearnsThatTheProducersMockPortIsDown(t *testing.T) {
 	eventually(t, func() bool { return check() != nil })
 	wantWords(t, check().Error(), "at the producer", "producer0:1 is down")
 }
+
+// A consumer asks for an offer, and joins a second later.
+func TestAHostWithSlowNICsAnswersFromItsLastReading(t *testing.T) {
+	for took, want := range map[time.Duration]int{time.Millisecond: 2, 2 * time.Second: 1} {
+		synctest.Test(t, func(t *testing.T) {
+			var cache stateCache
+			readings := 0
+			for range 2 {
+				cache.get(func() string { readings++; time.Sleep(took); return "" })
+				time.Sleep(time.Second)
+			}
+			if readings != want {
+				t.Errorf("the ports take %v to read, and were read %d times", took, readings)
+			}
+		})
+	}
+}
