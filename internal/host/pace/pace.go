@@ -18,6 +18,7 @@ type Pacer struct {
 	coarse *time.Timer
 	fine   sleeper       // nil while the pacer is not one of the precise ones
 	lead   time.Duration // how early the alarm is set, to offset wake-up latency
+	woken  bool          // by the alarm, at least once
 }
 
 // A sleeper is an alarm, or a test's model of one.
@@ -128,30 +129,23 @@ func (p *Pacer) sleepCoarsely(ctx context.Context, d time.Duration) error {
 	}
 }
 
-// A core wakes from a long sleep after anything from 30 to 150 µs, and from a short one after a steadier 10 to 30. So a wait of
-// over longWait is broken warmUp before its end. More often, the second wake-up would cost more than the spinning that it saves.
-const (
-	longWait = 4 * time.Millisecond
-	warmUp   = 250 * time.Microsecond
-)
-
-// sleep sets the alarm early, because waking an idle core can take longer than delivering a frame. An early wake-up spins
-// until the tick is due. The lead adapts until there are odds early ones for each late one.
+// sleep sets the alarm early, because waking an idle core can take longer than delivering a frame. The lead starts as the first
+// wake-up's lateness, and adapts until two wake-ups in three are early. An early one spins until the tick is due.
+//
+// Spinning for longer, or waking once before, would put more ticks on time, but costs more CPU than the rest of a frame's path.
 func (p *Pacer) sleep(due time.Time, wait time.Duration) {
-	const step, longestLead = time.Microsecond, 150 * time.Microsecond
-	odds := time.Duration(2)
-	if wait > longWait {
-		p.fine.sleep(wait - warmUp)
-		if wait, odds = min(time.Until(due), warmUp), 7; wait <= 0 {
-			return
-		}
+	const step, longestLead = 2 * time.Microsecond, 150 * time.Microsecond
+	p.fine.sleep(max(wait-p.lead, 1))
+	late := time.Since(due)
+	switch {
+	case late < 0:
+		p.lead = max(p.lead-step, 0)
+	case p.woken:
+		p.lead = min(p.lead+2*step, longestLead)
+	default:
+		p.lead = min(late, longestLead)
 	}
-	p.fine.sleep(max(wait-p.lead, 1)) // however briefly, so that the goroutines which the caller has woken can run
-	if time.Until(due) <= 0 {
-		p.lead = min(p.lead+odds*step, longestLead)
-		return
-	}
-	p.lead = max(p.lead-step, 0)
+	p.woken = true
 	for i := 0; i < 1<<14 && time.Until(due) > 0; { // bounded, as a test's clock may be frozen
 		i++
 	}
