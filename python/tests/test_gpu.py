@@ -114,17 +114,50 @@ def test_a_real_clip_arrives_in_its_slots(library, stream, clip, link):
     assert producer.report()["frames"] == count
 
 
+@every_library
+def test_a_shared_ring_is_read_in_place(library, stream):
+    count, size = 20, 1 << 16
+    stream.pattern("--frames", count, size=size, memory=MEMORY)
+    with penstock.subscribe(stream.name, gpu=GPU, shared_ring=True, timeout=15) as frames:
+        for frame in frames:
+            array = library.from_dlpack(frame)
+            assert library.address(array) == frame.address
+            assert np.array_equal(library.download(array + 1), pattern(frame.sequence, size) + 1)
+    assert (frames.path.shared_ring, frames.report()["frames"]) == (True, count)
+
+
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
+def test_a_write_to_a_shared_ring_harms_only_the_writer(library, stream):
+    size = 1 << 16
+    stream.pattern("--frames", 2, "--wait", 2, size=size, memory=MEMORY)
+    writer = stream.python("""
+        import os, torch
+        frames = penstock.subscribe(NAME, gpu=0, shared_ring=True, policy="drop", timeout=15)
+        try:
+            torch.from_dlpack(next(frames)).zero_()
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    """)
+    with penstock.subscribe(stream.name, gpu=GPU, shared_ring=True, timeout=15) as frames:
+        first = next(frames)
+        assert "illegal memory access" in writer.finish()
+        assert np.array_equal(library.download(library.from_dlpack(first)), pattern(0, size))
+
+
 def read_slowly(library, stream, *, link, fence, converted_on_side, convert):
     """Return the frames that a kernel found overwritten, when Python had let go of each at once."""
     count, size = 10, 1 << 16
-    stream.pattern("--frames", 2 * count, size=size, memory=MEMORY)
+    path = {"shared_ring": True} if link == "shared" else {"link": link}
+    stream.pattern("--frames", 2 * count, *(["--slots", 2] if link == "shared" else []), size=size, memory=MEMORY)
     side = library.side_stream()
     seen = [library.upload(np.zeros(size, np.uint8)) for _ in range(count)]
     library.sync()
     with side():
         library.slow_copy(seen[0], seen[1])  # loading a kernel waits for the GPU, which would hide a race
     library.sync()
-    with penstock.subscribe(stream.name, gpu=GPU, link=link, slots=2, fence=fence, timeout=15) as frames:
+    with penstock.subscribe(stream.name, gpu=GPU, slots=2, fence=fence, timeout=15, **path) as frames:
         for n, frame in enumerate(frames):
             assert frame.sequence == n
             if n < count:  # the rest are there to overwrite these
@@ -137,14 +170,14 @@ def read_slowly(library, stream, *, link, fence, converted_on_side, convert):
                 library.sync()  # the ring goes with its last frame, and a kernel with no fence would fault
             frame.release()
         library.sync()
-    assert frames.report()["frames"] == 2 * count
+    assert (frames.report()["frames"], frames.path.shared_ring) == (2 * count, link == "shared")
     return [n for n in range(count) if not np.array_equal(library.download(seen[n]), pattern(n, size))]
 
 
 @with_streams
 @pytest.mark.parametrize(
     ("link", "fence", "converted_on_side"),
-    [("local", "gpu", False), ("local", "stream", True), ("tcp", "gpu", True)],
+    [("local", "gpu", False), ("local", "stream", True), ("tcp", "gpu", True), ("shared", "gpu", False)],
 )
 def test_a_slow_kernel_keeps_its_slot(library, stream, link, fence, converted_on_side):
     options = {"link": link, "fence": fence, "converted_on_side": converted_on_side}

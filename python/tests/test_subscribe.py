@@ -49,6 +49,20 @@ def test_a_real_clip_is_read_in_the_producers_own_slots(stream):
     assert producer.report()["frames"] == count
 
 
+def test_lossy_loops_on_a_shared_ring_go_on_although_each_has_a_share_of_one_slot(stream):
+    stream.pattern("--slots", 8, "--fps", 200, "--wait", 4)
+    with contextlib.ExitStack() as stack:
+        loops = [
+            stack.enter_context(penstock.subscribe(stream.name, shared_ring=True, policy="drop")) for _ in range(4)
+        ]
+        newest = [next(frames) for frames in loops]
+        for _ in range(10):
+            newest = [next(frames) for frames in loops]  # each still has its last frame
+            for frame in newest:
+                assert np.array_equal(np.from_dlpack(frame), pattern(frame.sequence, 4096))
+        assert all(frames.path.shared_ring for frames in loops)
+
+
 def test_complex_integers_gain_a_dimension(stream):
     recording = sample("iq/V16-beacon-NB-IoT-uplink.sigmf-meta")
     stream.producer(recording)

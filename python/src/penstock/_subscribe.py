@@ -157,8 +157,8 @@ def subscribe(
         group: Share the frames with the other consumers that give this name. With a pattern, share whole streams.
         follow: Wait for the next producer, instead of ending with this one. With a pattern, also wait when no
             stream is left.
-        shared_ring: On the producer's host, read its own slots, with no copy. Each frame that is held keeps one of them,
-            and writing to a frame crashes the process or faults the GPU. `path.why` says why if it cannot share.
+        shared_ring: On the producer's host, read its own slots, with no copy. Each frame that is held keeps one of
+            them, and writing to a frame crashes the process or faults the GPU. `path.why` says why if it cannot share.
         frames: End after this many.
         wait: With a pattern, start when this many streams have joined.
         process: Stages for the frames to pass through, as in the consumer command's --process, such as
