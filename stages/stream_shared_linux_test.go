@@ -5,10 +5,12 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
@@ -226,7 +228,39 @@ func TestASharedRingCarriesPartsRowsMetadataAndItems(t *testing.T) {
 }
 
 func TestASharedRingLendsNoFrameBeforeItsKernelHasEnded(t *testing.T) {
-	onEverySharedRing(t, testSlowKernel)
+	onEverySharedRing(t, func(t *testing.T, s site, r route) {
+		testSlowKernel(t, s, r)
+		testSlowKernel(t, newSite(t), r, stages.BusyPoll()) // the link then waits for the kernel
+	})
+}
+
+// With many cores, one goroutine polls for all the consumers. A credit that it missed as it went to sleep would stop the stream.
+func TestAFastSharedRingGoesOnAfterEachPause(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(8))
+	const frames = 2000
+	s, r := newSite(t), route{sharedRing, gpu.Host}
+	var runs []*run
+	var subscribers []*stages.Subscriber
+	for i, link := range []string{sharedRing, sharedRing, sharedRing, "local"} {
+		subscriber, consumer := s.subscribe("s", route{link, r.memory}.options(), stages.Verify(), pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
+			if f.Sequence()%400 == uint64(100*i) {
+				time.Sleep(time.Millisecond)
+			}
+			return nil
+		}))
+		subscribers, runs = append(subscribers, subscriber), append(runs, consumer)
+	}
+	source := stages.Pattern(stages.PatternConfig{FrameBytes: 64, Frames: frames, Slots: 32, Verifiable: true})
+	_, producer := s.publish("s", source, stages.WaitFor(len(runs)))
+	for _, r := range append(runs, producer) {
+		r.succeeds()
+	}
+	checkShared(t, subscribers[:3]...)
+	for _, subscriber := range subscribers {
+		if got := subscriber.Report(); got.Frames != frames {
+			t.Errorf("got %+v", got)
+		}
+	}
 }
 
 func TestAGroupDividesTheFramesOfASharedRing(t *testing.T) {

@@ -145,9 +145,11 @@ func TestHeldFrameIsUnchangedAndSkipsAreCounted(t *testing.T) {
 }
 
 // openucx/ucx#4188: the NIC sent a slot before the copy into it had landed.
-func TestSlowKernelBeforePublishSendsNoOldBytes(t *testing.T) { onEveryRoute(t, testSlowKernel) }
+func TestSlowKernelBeforePublishSendsNoOldBytes(t *testing.T) {
+	onEveryRoute(t, func(t *testing.T, s site, r route) { testSlowKernel(t, s, r) })
+}
 
-func testSlowKernel(t *testing.T, s site, r route) {
+func testSlowKernel(t *testing.T, s site, r route, options ...stages.PublishOption) {
 	d := r.memory.Device()
 	if d == nil {
 		t.Skip("host memory has no kernels")
@@ -171,7 +173,7 @@ func testSlowKernel(t *testing.T, s site, r route) {
 	var got pipelinetest.Recording
 	_, consumer := s.subscribe("s", r.options(), &got)
 	s.start(func(p *pipeline.Pipeline) {
-		p.From(verifiable(gpu.Host, 10)).Then(slow).To(proctest.Publish(t, s.nc, "s"))
+		p.From(verifiable(gpu.Host, 10)).Then(slow).To(proctest.Publish(t, s.nc, "s", options...))
 	}).succeeds()
 	if consumer.succeeds(); len(got.Frames) != 10 {
 		t.Fatalf("%d frames", len(got.Frames))

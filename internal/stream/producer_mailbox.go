@@ -17,6 +17,9 @@ func (s *producerSession) openMailbox(c *producerConn) {
 	}
 	c.mailbox, s.mailboxes = mailbox, append(s.mailboxes, c)
 	c.gatherer, _ = mailbox.(link.Gatherer)
+	if c.join.Borrows {
+		s.addBorrower()
+	}
 	mailbox.OnMail(func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -33,12 +36,18 @@ func (s *producerSession) closeMailbox(c *producerConn) {
 	defer s.mu.Unlock()
 	s.batches.abandon(c)
 	c.gatherer = nil
+	if c.mailbox != nil && c.join.Borrows {
+		s.fanOut.borrowers--
+	}
 	s.mailboxes = slices.DeleteFunc(s.mailboxes, func(other *producerConn) bool { return other == c })
 }
 
 // collectCredits applies the credits that have been posted. With wake, it looks only where a credit is needed, and asks to be
 // woken for the next. The caller holds the lock.
 func (s *producerSession) collectCredits(wake bool) {
+	if wake && s.fanOut.polling {
+		return
+	}
 	for _, c := range s.mailboxes {
 		if wake {
 			if c.awaitingMail || !s.flow.NeedsCredit(c.id) {

@@ -58,6 +58,7 @@ type producerSession struct {
 	sideData    *[]byte // that of the frame being offered, which takes the buffer with it
 
 	batches openBatches
+	fanOut  fanOut
 
 	mu            sync.Mutex
 	flow          *flow.Producer[offeredFrame]
@@ -176,7 +177,9 @@ func (s *producerSession) offer(f offeredFrame, d *flow.Descriptor, lost flow.So
 		}
 		f.sideData, s.sideData = s.sideData, s.spareSideData.Pop()
 	}
-	s.collectCredits(false)
+	if !s.fanOut.polling {
+		s.collectCredits(false)
+	}
 	s.offering = spaced || f.Ready() != gpu.Event{}
 	s.batches.offeredAt = now
 	s.flow.Offer(f, d, f.kind(d))

@@ -61,7 +61,11 @@ func (s *producerSession) canSendUnfinished(n int) bool {
 
 // Wake implements flow.Host.
 func (s *producerSession) Wake(id uint64) {
-	if c := s.conns[id]; s.offering && c.eager != nil && c.unsent == 0 {
+	c := s.conns[id]
+	if s.fansOut(c) {
+		return
+	}
+	if s.offering && c.eager != nil && c.unsent == 0 {
 		s.woken = append(s.woken, c)
 	} else if !s.batches.start(c) {
 		signal(c.wake)

@@ -41,6 +41,9 @@ func RunEverywhere(t *testing.T, s Setup, mode string) {
 	})
 	t.Run("FaultDeliversNothingToTheHost", func(t *testing.T) { testFault(t, s, false) })
 	t.Run("FaultDeliversNothingToAGPU", func(t *testing.T) { testFault(t, s, true) })
+	if s.Lend = s.Kind.Map != nil; s.Lend {
+		t.Run("FaultLendsNothing", func(t *testing.T) { testFault(t, s, true) })
+	}
 }
 
 // Run checks a link against everything that package link promises.
@@ -216,7 +219,11 @@ func burst(t *testing.T, p *Pair) []link.Transfer {
 }
 
 func testFullBurst(t *testing.T, s Setup) {
-	p := Connected(t, s.withSideData(100), flow.MaxSlots, 40)
+	slots := flow.MaxSlots
+	if s.Lend {
+		slots = flow.MaxLoans
+	}
+	p := Connected(t, s.withSideData(100), slots, 40)
 	batch := burst(t, p)
 	testenv.NoError(t, p.Sender.Write(batch))
 	seen := p.ConsumerSide.Await(t, "the burst", func(s Seen) bool { return s.Count >= len(batch) })

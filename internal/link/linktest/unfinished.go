@@ -20,6 +20,7 @@ func (p *Pair) TakesUnfinished(n int) bool {
 func testUnfinished(t *testing.T, s Setup) {
 	const size = 70000
 	s.Consumer.BusyPoll = true // so that it takes a frame as soon as it can
+	s.Producer.BusyPoll = s.Lend
 	p := Connected(t, s.withSideData(100), 3, size)
 	if !p.TakesUnfinished(size) {
 		t.Skip("this link takes only finished frames")
@@ -48,7 +49,7 @@ func testFault(t *testing.T, s Setup, toGPU bool) {
 	if s.From, s.To = mock.Device(t).Memory(), gpu.Host; toGPU {
 		s.To = s.From
 	}
-	s.Consumer.BusyPoll = true
+	s.Consumer.BusyPoll, s.Producer.BusyPoll = true, s.Lend
 	p := Connected(t, s, 2, 64)
 	testenv.NoError(t, p.Receiver.Grant([]int{0}))
 	transfer, writer := p.Fill(t, 0, 0, 1, 64), cudatest.Stream(t, s.From.Device())

@@ -33,7 +33,6 @@ type earlyCopier struct {
 	signaller *signaller  // nil unless the consumer's ring is on the producer's GPU
 	stream    *gpu.Stream // nil if the connection has no lane
 	lane      int
-	bell      *bell
 }
 
 func (s *sender) prepareEarlyCopies() error {
@@ -57,7 +56,7 @@ func (s *sender) prepareEarlyCopies() error {
 		return err
 	}
 	s.Defer(func() { _ = stream.Close() }) // waits for the copy
-	e.stream, e.bell = stream, newBell(s.Conn)
+	e.stream = stream
 	if e.signaller == nil {
 		return nil
 	}
@@ -95,7 +94,7 @@ func (s *sender) copyEarly(t *link.Transfer) error {
 	atomic.StoreUint64(q.ticket, ticket)
 	atomic.StoreUint64(q.started, s.written)
 	if atomic.CompareAndSwapUint64(q.sleeping, wakeWhenStarted, 0) { // first, as waking takes longest
-		e.bell.ring()
+		s.bell.ring()
 	}
 	stream := e.stream
 	err := stream.AfterAwaited(t.Ready)

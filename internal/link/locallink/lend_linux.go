@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -38,7 +39,9 @@ func (l *listener) acceptBorrower(r request, layout gpuring.Layout) (link.Sender
 	if r.Ring == mapRing {
 		return &fileSender{conn, l.source.Buffer}, answer, nil
 	}
-	return &lender{sender: l.newSender(conn, r, layout), stride: source.Stride}, answer, nil
+	s := l.newSender(conn, r, layout)
+	s.mail.lenders = l.lenders
+	return &lender{sender: s, stride: source.Stride}, answer, nil
 }
 
 func gpuOf(m gpu.Memory) string {
@@ -108,6 +111,10 @@ func newLifeline(ring *gpu.Buffer) (*os.File, error) {
 	return theirs, err
 }
 
+// maxEagerWait is how long a busy-polling producer waits for a frame's kernel on the goroutine that made the frame. It is about
+// what waking another goroutine takes.
+const maxEagerWait = 50 * time.Microsecond
+
 // A lender is a sender that copies nothing.
 type lender struct {
 	*sender
@@ -117,22 +124,57 @@ type lender struct {
 
 func (l *lender) Establish(ctx context.Context) error {
 	return l.Conn.Establish(ctx, func() (err error) {
-		l.lifeline, err = l.mapQueue(ctx)
-		return err
+		if l.lifeline, err = l.mapQueue(ctx); err != nil {
+			return err
+		}
+		if l.from.OnDevice() && l.mail.options.BusyPoll {
+			l.copying = make(chan batch, l.ring.Layout.Slots)
+		}
+		lenders := l.mail.lenders
+		lenders.Add(1)
+		l.Defer(func() { lenders.Add(-1) })
+		return nil
 	})
 }
+
+// Eager implements link.EagerSender. An unfinished frame is waited for by spinning, so it needs Options.BusyPoll.
+func (l *lender) Eager(_ int, unfinished bool) bool { return !unfinished || l.copying != nil }
 
 func (l *lender) Write(transfers []link.Transfer) error {
 	if !l.Enter() {
 		return net.ErrClosed
 	}
 	defer l.Exit()
+	now := l.posted.Load() == l.written // or else it must follow a frame that is still awaited
 	for i := range transfers {
 		t := &transfers[i]
 		t.Descriptor.SourceSlot = uint16(t.Data.Offset() / l.stride)
 		l.writeRecord(t)
 	}
-	return l.post(l.written)
+	b := batch{upTo: l.written}
+	if len(transfers) == 1 && l.copying != nil && transfers[0].Ready != (gpu.Event{}) {
+		b.ready = transfers[0].Ready
+		l.queue.stamp(b.upTo - 1).Store(unfinished)
+		now = now && endsSoon(b.ready)
+	}
+	if now {
+		return l.postWhenCopied(b)
+	}
+	select {
+	case l.copying <- b:
+		return nil
+	case <-l.Context().Done():
+		return net.ErrClosed
+	}
+}
+
+func endsSoon(work gpu.Event) bool {
+	for start := time.Now(); !work.Done(); {
+		if time.Since(start) > maxEagerWait {
+			return false
+		}
+	}
+	return true
 }
 
 // Mapped implements link.Lender. Any doubt counts as yes.

@@ -20,6 +20,7 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"sync/atomic"
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
@@ -64,7 +65,8 @@ type listener struct {
 	socket    string
 	source    link.Source
 	options   link.Options
-	signaller *signaller // held here so that no consumer's coming or going makes or frees it
+	signaller *signaller    // held here so that no consumer's coming or going makes or frees it
+	lenders   *atomic.Int32 // that are established
 }
 
 func listen(source link.Source, o link.Options) (link.Listener, error) {
@@ -76,7 +78,7 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &listener{sock.NewListener(l, sock.NoUpgrade, o.OnRefusal), socket, source, o, retainSignaller(source.Buffer.Memory())}, nil
+	return &listener{sock.NewListener(l, sock.NoUpgrade, o.OnRefusal), socket, source, o, retainSignaller(source.Buffer.Memory()), new(atomic.Int32)}, nil
 }
 
 func (l *listener) Close() error {

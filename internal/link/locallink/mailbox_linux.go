@@ -47,6 +47,7 @@ type mailReader struct {
 	// requested says that a wake-up has been asked for since watchMail last woke. Collecting a message renews the request, as
 	// the consumer then makes no wake-up for that message: see putOffWakeup.
 	requested atomic.Bool
+	lenders   *atomic.Int32 // the ring's, if this connection is one of them
 
 	// Only for Collect.
 	buffer  uint64
@@ -87,13 +88,19 @@ func (s *sender) OnMail(f func()) {
 	})
 }
 
+// maySpin reports whether watchMail may poll. The mailboxes of several lenders are polled by the one goroutine that writes
+// to them all.
+func (s *sender) maySpin() bool {
+	return !s.CanGather() && (s.mail.lenders == nil || s.mail.lenders.Load() < 2)
+}
+
 func (s *sender) watchMail(collect func()) {
 	spinner, wakeups := newSpinner(s.Conn, s.mail.options), make([]byte, 64)
 	for {
 		s.mail.requested.Store(false)
-		if !s.CanGather() && spinner.worthwhile(s.queue.count()) {
+		if s.maySpin() && spinner.worthwhile(s.queue.count()) {
 			s.mail.awake.Store(true)
-			for more := true; more && !s.CanGather() && s.Context().Err() == nil; {
+			for more := true; more && s.maySpin() && s.Context().Err() == nil; {
 				collect()
 				word := atomic.LoadUint64(s.queue.mailbox)
 				more = word&mailUnread != 0 || spinner.spin(s.queue.mailbox, word, s.queue.count())

@@ -37,7 +37,7 @@ type sender struct {
 	early   earlyCopier
 	written uint64        // transfers whose copies Write has started
 	posted  atomic.Uint64 // transfers announced to the consumer
-	wakeup  [1]byte
+	bell    *bell
 }
 
 // A batch says that the first upTo transfers are in their slots once the event has happened.
@@ -64,7 +64,7 @@ func (s *sender) mapQueue(ctx context.Context) (*os.File, error) {
 		return nil, fmt.Errorf("map the consumer's shared queue: %w", err)
 	}
 	s.Defer(func() { _ = hostmem.Unmap(data) })
-	s.queue = newSharedQueue(data, s.ring.Layout)
+	s.queue, s.bell = newSharedQueue(data, s.ring.Layout), newBell(s.Conn)
 	return files[0], nil
 }
 
@@ -175,7 +175,8 @@ func (s *sender) writeRecord(t *link.Transfer) {
 func (s *sender) finish(transfers []link.Transfer) error {
 	if s.copier.Stream == nil {
 		s.pool.flush()
-		return s.post(s.written)
+		s.post(s.written)
+		return nil
 	}
 	copied, err := s.copier.Flush()
 	if err != nil {
@@ -203,15 +204,14 @@ func (s *sender) postWhenCopied(b batch) error {
 	if err := b.copied.Wait(s.Context()); err != nil {
 		return err
 	}
-	return s.post(b.upTo)
+	s.post(b.upTo)
+	return nil
 }
 
-func (s *sender) post(upTo uint64) error {
+func (s *sender) post(upTo uint64) {
 	atomic.StoreUint64(s.queue.posted, upTo)
-	var err error
 	if atomic.LoadUint64(s.queue.sleeping) != 0 && atomic.SwapUint64(s.queue.sleeping, 0) != 0 {
-		_, err = s.Sockets[1].Write(s.wakeup[:])
+		s.bell.ring()
 	}
 	s.events.Sent(int(upTo - s.posted.Swap(upTo)))
-	return err
 }
