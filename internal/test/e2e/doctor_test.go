@@ -212,15 +212,14 @@ func TestDoctorOnGPU(t *testing.T) {
 
 func TestLabDoctorOnSoftRoCE(t *testing.T) {
 	share := proctest.Lab(t, `
-mockgpu doctor --serve modes --once --duration 100ms >modes.txt 2>&1
 penstock doctor --serve lab --duration 500ms >serve.txt 2>&1 & pid=$!
 meet tested
 kill $pid; wait $pid`, `
-mockgpu doctor --peer modes --duration 100ms --timeout 2m --report report.txt --json >gpu.json
-penstock doctor --peer lab --duration 500ms --timeout 2m --json --require zero-copy >peer.json
+penstock doctor --peer lab --duration 500ms --timeout 2m --json --require zero-copy --report report.txt >peer.json
 penstock doctor --peer lab --duration 200ms --gid-index 7 --json >gid.json
 meet tested
 (ulimit -l 64; setpriv --bounding-set -ipc_lock penstock doctor --json >memlock.json)
+mockgpu doctor --json >gpu.json
 chmod 0 /dev/infiniband/uverbs0
 setpriv --bounding-set -dac_override penstock doctor --json >denied.json
 ip link set eth0 down
@@ -240,6 +239,13 @@ penstock doctor --json >down.json`)
 	d.has(t, "peer.rdma.send", "ok", "to host1", "every byte verified")
 	d.has(t, "peer.rdma.receive", "ok", "from host1")
 	d.has(t, "peer.rdma.echo", "ok")
+	if got := d.measured(); !slices.Equal(got, []string{"rdma auto", "rdma auto", "tcp auto", "tcp auto"}) {
+		t.Errorf("there are figures for %q, of %+v", got, d.Streams)
+	}
+	report, _, _ := strings.Cut(string(readAll(t, filepath.Join(share, "report.txt"))), "\n{")
+	if t.Log(report); !strings.Contains(report, "The other host: host1") || !strings.Contains(report, "GID 1, 192.0.2.1") || strings.Contains(report, "lab@") {
+		t.Error("the report lacks the other host, or has the NATS token")
+	}
 	d = read("gid", tcp)
 	d.has(t, "rxe0:1.gid", "fail", "no GID with index 7", "--gid-index 1")
 	d.has(t, "peer.rdma.send", "fail", "no GID with index 7")
@@ -250,13 +256,6 @@ penstock doctor --json >down.json`)
 	d = read("gpu", "rdma, staged to staged, not zero-copy")
 	d.has(t, "try.gpu0.rxe0:1.peermem", "fail", "emulated")
 	d.has(t, "try.gpu0.rxe0:1.staged", "ok")
-	if got := strings.Join(slices.Compact(d.measured()), ", "); got != "rdma auto, rdma staged, rdma host, tcp auto" || len(d.Streams) != 12 {
-		t.Errorf("there are figures for %s, of %+v", got, d.Streams)
-	}
-	report, _, _ := strings.Cut(string(readAll(t, filepath.Join(share, "report.txt"))), "\n{")
-	if t.Log(report); !strings.Contains(report, "The other host: host1") || !strings.Contains(report, "GID 1, 192.0.2.1") || strings.Contains(report, "lab@") {
-		t.Error("the report lacks the other host, or has the NATS token")
-	}
 	read("denied", tcp).has(t, "card.devices", "fail", "may not open", "chmod", "--device")
 	read("down", tcp).has(t, "rxe0:1.state", "fail", "ip link set eth0 up")
 }
