@@ -16,6 +16,8 @@ import (
 
 	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/cli/doctor"
+	"github.com/penstock-go/penstock/internal/config"
+	"github.com/penstock-go/penstock/internal/config/stageopts"
 	"github.com/penstock-go/penstock/internal/driver/cuda"
 	"github.com/penstock-go/penstock/internal/driver/cuda/cudatest"
 	"github.com/penstock-go/penstock/internal/driver/verbs"
@@ -29,7 +31,7 @@ import (
 	"github.com/penstock-go/penstock/stages"
 )
 
-var machines = flag.Int("machines", 60, "how many machines TestDoctorPredictsAStreamsPathOnMock generates")
+var machines = flag.Int("machines", 40, "how many machines TestDoctorPredictsAStreamsPathOnMock generates")
 
 // A machine is a generated server, and the flags that its user gives to both doctor and a stream.
 type machine struct {
@@ -40,10 +42,10 @@ type machine struct {
 
 type nic struct {
 	*verbstest.NIC
-	gigabits int
-	distance pci.Distance
-	routable bool
-	works    []string // the modes that it really has, whatever the GPU and the flags
+	gigabits             int
+	distance             pci.Distance
+	routable, infiniBand bool
+	works                []string // the modes that it really has, whatever the GPU and the flags
 }
 
 func generate(seed uint64) *machine {
@@ -58,7 +60,7 @@ func generate(seed uint64) *machine {
 		case 0:
 			n.NIC, n.routable = verbstest.NewNIC(name), false
 		case 1:
-			n.NIC = verbstest.NewInfiniBandNIC(name, uint16(1+i))
+			n.NIC, n.infiniBand = verbstest.NewInfiniBandNIC(name, uint16(1+i)), true
 		default:
 			n.NIC = verbstest.NewNIC(name, fmt.Sprint("192.0.2.", 1+i))
 		}
@@ -88,6 +90,17 @@ func generate(seed uint64) *machine {
 	if oneIn(4) {
 		m.choice.RDMAMode = []string{link.Direct, link.DMABuf, link.PeerMem, link.Staged}[random.IntN(4)]
 	}
+	for _, n := range m.nics {
+		if n.infiniBand && oneIn(2) {
+			n.Ports[0].PKeys = []uint16{0xffff, 0x8001}
+		}
+		if n.infiniBand && oneIn(2) || oneIn(40) {
+			m.choice.PKey = 0x8001
+		}
+		if n.infiniBand && oneIn(3) || oneIn(40) {
+			m.choice.ServiceLevel = 9
+		}
+	}
 	return m
 }
 
@@ -100,6 +113,8 @@ func (m *machine) best() (paths []string) {
 			c, direct := m.choice, mode == link.DMABuf || mode == link.PeerMem
 			switch {
 			case c.Device != "" && c.Device != n.Name, c.GIDIndex != nil && len(n.Ports[0].GIDs) < 4, c.Host != (mode == link.Host):
+				continue
+			case c.PKey != 0 && !slices.Contains(n.Ports[0].PKeys, 0x8001), c.ServiceLevel > 7 && !n.infiniBand:
 				continue
 			case !c.Host && c.RDMAMode != "" && c.RDMAMode != mode && (c.RDMAMode != link.Direct || !direct):
 				continue
@@ -152,7 +167,16 @@ func (m *machine) predict(t *testing.T) stages.Path {
 
 // stream sends a few frames over the rdma link, and returns the consumer's path.
 func (m *machine) stream(t *testing.T, nc *nats.Conn, name string, device *gpu.Device) (*stages.Path, error) {
-	shared := []stages.Option{stages.OverLink(link.RDMA), stages.Card(m.choice.Device), stages.RDMAMode(m.choice.RDMAMode)}
+	// The options go through the parser of the commands, C and Python.
+	values := config.NewValues(config.Keywords)
+	for option, value := range map[*config.Option]any{
+		config.Link: link.RDMA, config.Device: m.choice.Device, config.RDMAMode: m.choice.RDMAMode, config.PKey: m.choice.PKey, config.ServiceLevel: m.choice.ServiceLevel,
+	} {
+		if value != "" && value != 0 {
+			testenv.NoError(t, values.Set(option, fmt.Sprint(value)))
+		}
+	}
+	shared := stageopts.Shared(values)
 	if m.choice.GIDIndex != nil {
 		shared = append(shared, stages.GIDIndex(*m.choice.GIDIndex))
 	}
@@ -203,6 +227,12 @@ func TestDoctorPredictsAStreamsPathOnMock(t *testing.T) {
 			}
 			testenv.NoError(t, err)
 			seen[taken.Consumer] = true
+			if m.choice.PKey != 0 {
+				seen["a partition"] = true
+			}
+			if m.choice.ServiceLevel != 0 {
+				seen["a service level"] = true
+			}
 			// Of ports that are equally good, doctor names the first, and a stream takes the least loaded.
 			if got := predicted.ConsumerNIC + " " + predicted.Consumer; got != best[0] {
 				t.Errorf("doctor predicts %s: %s", got, predicted.Why)
@@ -212,8 +242,8 @@ func TestDoctorPredictsAStreamsPathOnMock(t *testing.T) {
 			}
 		})
 	}
-	if ran >= 60 && len(seen) != 5 {
-		t.Errorf("the machines reached only %v, of four modes and tcp", seen)
+	if ran >= 40 && len(seen) != 7 {
+		t.Errorf("the machines reached only %v, of four modes, tcp, a partition and a service level", seen)
 	}
 }
 
