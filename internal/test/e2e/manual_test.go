@@ -252,3 +252,23 @@ func TestTheContentsListEveryPage(t *testing.T) {
 		}
 	}
 }
+
+func TestEveryTestThatTheDocsNameExists(t *testing.T) {
+	t.Parallel()
+	var defined []string
+	testenv.NoError(t, filepath.WalkDir(testenv.ModuleRoot(t), func(file string, _ fs.DirEntry, _ error) error {
+		if strings.HasSuffix(file, "_test.go") {
+			for line := range strings.Lines(string(readAll(t, file))) {
+				if name, _, _ := strings.Cut(line, "("); strings.HasPrefix(name, "func Test") {
+					defined = append(defined, strings.TrimPrefix(name, "func "))
+				}
+			}
+		}
+		return nil
+	}))
+	for _, name := range matches(t, "`(Test\\w+)`", strings.Join(slices.Collect(maps.Values(manual(t))), "\n")) {
+		if !slices.Contains(defined, name) {
+			t.Errorf("the docs name %s, but there is no such test", name)
+		}
+	}
+}
