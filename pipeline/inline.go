@@ -125,7 +125,7 @@ func (e *Env) canCallNow(f Frame) bool {
 			return false
 		}
 	}
-	if e.background.Err() != nil || e.stream.Load() != nil && !(e.lastCall.Done() && e.backlog.short()) {
+	if e.background.Err() != nil || e.stream.Load() != nil && (!e.lastCall.Done() || !e.backlog.short()) {
 		return false
 	}
 	if e.inlineIf != nil {
