@@ -25,6 +25,12 @@ type Mailbox interface {
 	Collect(wake bool) ([]byte, error)
 }
 
+// A Queuer is a ReceiverEvents that can say whether its frames went on to another goroutine. A link that polls yields to that.
+type Queuer interface {
+	// Queued reports whether any frame was still in use when Arrived last returned. Only the caller of Arrived calls it.
+	Queued() bool
+}
+
 // A Gatherer is a Mailbox whose consumer can watch for the end of a run of frames. The producer may then keep frames back for
 // a batch, with no timer to send the last ones.
 type Gatherer interface {

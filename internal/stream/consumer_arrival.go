@@ -83,6 +83,9 @@ func (c *consumerConn) Arrived(transfers []link.Transfer) {
 	}
 }
 
+// Queued implements link.Queuer.
+func (c *consumerConn) Queued() bool { return c.ring.queued.Load() }
+
 // deliver sends frames into the pipeline, up to the first whose format has not arrived, and keeps the rest. If the
 // link breaks first, those count as never received. The caller holds the ring's sending lock.
 func (c *consumerConn) deliver(transfers []link.Transfer) (err error) {

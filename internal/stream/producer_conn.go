@@ -39,7 +39,7 @@ type producerConn struct {
 	inBand *control.InBand
 
 	// Under the session's lock.
-	gatherer     link.Gatherer // nil unless the mailbox is one, and is open
+	gatherer     link.Gatherer // nil unless frames may gather for it
 	awaitingMail bool          // it has asked the mailbox for a wake-up, which has yet to come
 
 	// Under the session's lock. Only paused and status change after the consumer is admitted.

@@ -13,6 +13,7 @@ import (
 
 const (
 	gatherFor   = 8 * time.Microsecond // how long a batch stays open
+	gatherSlots = 64                   // a shallower ring, or a lossy consumer's share of it, could fill meanwhile
 	gatherBytes = 256 << 10            // a larger batch would hold up the source, so it is left to writeLoop
 )
 

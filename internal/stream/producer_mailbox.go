@@ -16,7 +16,9 @@ func (s *producerSession) openMailbox(c *producerConn) {
 		return
 	}
 	c.mailbox, s.mailboxes = mailbox, append(s.mailboxes, c)
-	c.gatherer, _ = mailbox.(link.Gatherer)
+	if c.ring.source.Slots >= gatherSlots {
+		c.gatherer, _ = mailbox.(link.Gatherer)
+	}
 	if c.join.Borrows {
 		s.addBorrower()
 	}

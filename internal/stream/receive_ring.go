@@ -38,6 +38,7 @@ type receiveRing struct {
 	flushDue                   chan struct{} // for sendNewestLoop or reportLoadLoop
 
 	deferredAt atomic.Int64 // see deferClaims
+	queued     atomic.Bool  // the last batch did not leave every slot free
 
 	// sending keeps frames in order while they are sent outside the subscription's lock. Take it before that lock.
 	sending sync.Mutex

@@ -14,6 +14,9 @@ import (
 // deferFor is about the longest that a free slot waits to be claimed with others.
 const deferFor = 10 * time.Microsecond
 
+// With more than longBacklog frames in the pipeline, its stages are the bottleneck. claimLoop then claims their slots in batches.
+const longBacklog = 64
+
 // onFree is called when a slot has become free. It returns false to leave the slot to claimLoop. It cannot wait for the
 // subscription's lock, because its caller may hold that, or another which is taken under it.
 func (r *receiveRing) onFree() bool {
@@ -24,6 +27,9 @@ func (r *receiveRing) onFree() bool {
 		return false
 	}
 	defer r.sub.mu.Unlock()
+	if len(r.slots)-r.claimed > longBacklog {
+		return false
+	}
 	r.claimFree(r.sub.consumer.now())
 	return true
 }
@@ -41,6 +47,7 @@ func (r *receiveRing) claimDeferred() {
 		s.flow.Hurry()
 	}
 	r.claimFree(s.consumer.now())
+	r.queued.Store(r.claimed < len(r.slots))
 }
 
 // claimIfOverdue keeps a slow stage, which runs on the link's goroutine, from holding back the slots of a whole batch.

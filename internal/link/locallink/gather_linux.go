@@ -33,7 +33,10 @@ type gathering struct {
 	on       atomic.Bool
 	owed     atomic.Bool // the producer has asked for a wake-up, which has been put off
 	replaced int         // how many posts in a row found the last one unread; only for Post
-	started  time.Time   // only for the receiving goroutine
+
+	// Only for the receiving goroutine.
+	started time.Time
+	queued  bool // another goroutine has the frames of the last batch
 }
 
 // CanGather implements link.Gatherer. A copy by the GPU may block.
@@ -73,6 +76,9 @@ func (r *receiver) stopGathering() {
 func (r *receiver) awaitBatch(received uint64) bool {
 	if !r.Gathering() {
 		return false
+	}
+	if r.gathering.queued {
+		runtime.Gosched() // that goroutine waits for this thread
 	}
 	for start := time.Now(); !changes(r.queue.posted, received, pollsPerYield); {
 		if waited := time.Since(start); waited >= spinFor {

@@ -45,6 +45,7 @@ func (r *receiver) receive(events link.ReceiverEvents) error {
 	receivers.Add(1)
 	defer receivers.Add(-1)
 	defer r.stopGathering()
+	queuer, _ := events.(link.Queuer)
 	arrivals, wakeups := make([]link.Transfer, maxArrivals), make([]byte, 64)
 	for received := uint64(0); r.Context().Err() == nil; {
 		n := r.queue.count() - received
@@ -73,6 +74,7 @@ func (r *receiver) receive(events link.ReceiverEvents) error {
 		}
 		r.followRate(received)
 		events.Arrived(batch)
+		r.gathering.queued = queuer != nil && queuer.Queued()
 	}
 	return nil
 }
