@@ -172,3 +172,8 @@ func (o offer) advice() string {
 	}
 	return "give the producer an address that this host can reach, with --listen or --advertise"
 }
+
+func isLoopback(socket net.Conn) bool {
+	peer, _ := socket.RemoteAddr().(*net.TCPAddr)
+	return peer != nil && peer.IP.IsLoopback()
+}

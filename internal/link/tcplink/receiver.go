@@ -148,7 +148,7 @@ func readScattered(socket io.Reader, targets [][]byte, buffer []byte) ([]byte, e
 
 func (r *receiver) readToGPU(socket io.Reader) (err error) {
 	var headers, buffer []byte
-	copier := link.Copier{Stream: r.stream}
+	copier, staging := link.Copier{Stream: r.stream}, newStagingReader(socket)
 	for {
 		var in *incoming
 		select {
@@ -159,7 +159,7 @@ func (r *receiver) readToGPU(socket io.Reader) (err error) {
 		if headers, err = r.readHeaders(socket, headers, in); err != nil {
 			return err
 		}
-		if err := readStaged(socket, in.staging.Bytes()[:in.bytes]); err != nil {
+		if err := staging.fill(in.staging.Bytes()[:in.bytes]); err != nil {
 			return err
 		}
 		if buffer, err = readScattered(socket, in.sideData, buffer); err != nil {
@@ -176,14 +176,6 @@ func (r *receiver) readToGPU(socket io.Reader) (err error) {
 		}
 		r.copying <- in
 	}
-}
-
-func readStaged(socket io.Reader, staging []byte) error {
-	if encrypted, ok := socket.(*tlsSocket); ok {
-		return encrypted.readUncached(staging)
-	}
-	_, err := io.ReadFull(socket, staging)
-	return err
 }
 
 func (r *receiver) commitWhenCopied(in *incoming) error {

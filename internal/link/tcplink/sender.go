@@ -105,7 +105,7 @@ func (s *sender) Write(transfers []link.Transfer) error {
 	}
 	limit := payloadLimit(s.source.SlotSize)
 	if sockets > 1 || s.copier.Stream != nil {
-		limit = min(limit, max(total/(2*sockets)+1, minSplit))
+		limit = min(limit, max(total/max(sockets, 2)+1, minSplit))
 	}
 	for i := range transfers {
 		t := &transfers[i]

@@ -2,8 +2,8 @@
 //
 // The consumer dials one socket for messages and several for data (address.go). The sender splits frames into segments, each of
 // which says where its bytes belong (segment.go). Whichever data socket is free sends the next segment. So for GPU rings the
-// copy out, the send, the receive and the copy in overlap within one frame (sender.go, receiver.go). Unless both ends allow
-// plaintext, each socket is a separate TLS connection, which spreads encryption over several cores (tls.go).
+// copy out, the send, the receive and the copy in overlap within one frame (sender.go, receiver.go, staging.go). Unless both ends
+// allow plaintext, each socket is a separate TLS connection, which spreads encryption over several cores (tls.go).
 package tcplink
 
 import (
@@ -18,7 +18,6 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/gpuring"
 	"github.com/penstock-go/penstock/internal/base/tlspin"
 	"github.com/penstock-go/penstock/internal/link"
@@ -75,7 +74,13 @@ func listen(source link.Source, o link.Options) (link.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	sockets := sock.NewListener(l, upgrade(ruleOf(o), tls.Server, identity.config), o.OnRefusal)
+	secure := upgrade(ruleOf(o), tls.Server, identity.config)
+	sockets := sock.NewListener(l, func(socket net.Conn) (net.Conn, error) {
+		if isLoopback(socket) {
+			avoidPacing(socket)
+		}
+		return secure(socket)
+	}, o.OnRefusal)
 	return &listener{sockets, offerFor(l.Addr().(*net.TCPAddr), o), source, o, identity.public}, nil
 }
 
@@ -102,8 +107,10 @@ func (l *listener) Accept(text json.RawMessage, _ gpuring.Layout) (link.Sender, 
 
 // DefaultConnections chooses the number of data sockets. One core moves about 3 GB/s through one socket. Small frames reach a
 // limit on frames per second long before that, so more sockets would not help them.
-func DefaultConnections(slotSize int) int {
-	return min(max(runtime.GOMAXPROCS(0)*3/4, 1), 12, 1+slotSize/(32<<10))
+func DefaultConnections(slotSize int) int { return connectionsFor(slotSize, runtime.GOMAXPROCS(0)) }
+
+func connectionsFor(slotSize, cores int) int {
+	return min(max(cores*3/4, 2), cores, 12, 1+slotSize/(32<<10))
 }
 
 func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
@@ -146,24 +153,4 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		path.Why += "; it is encrypted, because only one end allows plaintext"
 	}
 	return receiver, path, nil
-}
-
-// allocStaging creates a GPU stream, and n pinned buffers of the given size. They last until conn is closed. Closing waits for
-// the stream, so no copy outlives the buffers. Connections share no buffers, because a frozen peer keeps those that it has.
-func allocStaging(conn *sock.Conn, o link.Options, device *gpu.Device, n, size int) (*gpu.Stream, []gpu.Span, error) {
-	buffer, err := o.Alloc(device.Pinned(), n*size)
-	if err != nil {
-		return nil, nil, fmt.Errorf("create a staging buffer for %v: %w", device, err)
-	}
-	conn.Defer(func() { _ = buffer.Free() })
-	stream, err := device.SharedStream()
-	if err != nil {
-		return nil, nil, err
-	}
-	conn.Defer(func() { _ = stream.Close() }) // a GPU fault has already been reported as a broken connection
-	spans := make([]gpu.Span, n)
-	for i := range spans {
-		spans[i] = buffer.Span().Slice(i*size, (i+1)*size)
-	}
-	return stream, spans, nil
 }

@@ -101,6 +101,16 @@ func TestAdvertisedAddress(t *testing.T) {
 	}
 }
 
+func TestDefaultConnectionsFollowTheCoresAndTheFrameSize(t *testing.T) {
+	for _, c := range []struct{ slotSize, cores, want int }{
+		{1 << 20, 1, 1}, {1 << 20, 2, 2}, {1 << 20, 4, 3}, {1 << 20, 16, 12}, {1 << 20, 128, 12}, {4096, 2, 1}, {4096, 16, 1}, {64 << 10, 16, 3},
+	} {
+		if got := connectionsFor(c.slotSize, c.cores); got != c.want {
+			t.Errorf("slots of %d bytes on %d cores get %d connections, want %d", c.slotSize, c.cores, got, c.want)
+		}
+	}
+}
+
 func TestZeroCopyRulesOutTCP(t *testing.T) {
 	o := link.Options{RequireZeroCopy: true}
 	_, listenErr := Kind.Listen(link.Source{}, o)

@@ -52,8 +52,7 @@ func ruleOf(o link.Options) plaintextRule {
 }
 
 func (r plaintextRule) needsTLS(socket net.Conn) bool {
-	peer, _ := socket.RemoteAddr().(*net.TCPAddr)
-	return r != toAnyone && (r != toLoopback || peer == nil || !peer.IP.IsLoopback())
+	return r != toAnyone && (r != toLoopback || !isLoopback(socket))
 }
 
 // Each end sends one byte that says whether it needs TLS on this socket. TLS is used if either end needs it. The join cannot
@@ -101,28 +100,11 @@ const (
 
 type tlsSocket struct {
 	*tls.Conn
-	raw    *batchedSocket
-	record []byte // scratch space for readUncached
+	raw *batchedSocket
 }
 
 // Close skips TLS's close_notify, which could block on a frozen peer. The stream protocol's END already marks a clean end.
 func (s *tlsSocket) Close() error { return s.raw.Close() }
-
-// readUncached fills a staging buffer. It is faster than a plain read, although it copies each record once more.
-func (s *tlsSocket) readUncached(staging []byte) error {
-	if s.record == nil {
-		s.record = make([]byte, recordBytes)
-	}
-	for len(staging) > 0 {
-		record := s.record[:min(len(staging), recordBytes)]
-		if _, err := io.ReadFull(s, record); err != nil {
-			return err
-		}
-		copyUncached(staging, record)
-		staging = staging[len(record):]
-	}
-	return nil
-}
 
 // writeBatched encrypts the buffers, and writes their records in few system calls.
 func (s *tlsSocket) writeBatched(buffers [][]byte) (err error) {

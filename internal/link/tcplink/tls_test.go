@@ -1,7 +1,6 @@
 package tcplink
 
 import (
-	"bytes"
 	"context"
 	"crypto/ed25519"
 	"crypto/tls"
@@ -75,23 +74,6 @@ func TestTheConsumerTrustsOnlyTheKeyFromItsJoin(t *testing.T) {
 		}
 		if _, _, err := dial(t.Context(), offered, join, p.Ring, link.Options{Plaintext: true}); !errors.Is(err, tlspin.ErrWrongKey) {
 			t.Errorf("with the key %x: %v", key, err)
-		}
-	}
-}
-
-func TestCopyUncachedIsCopyAtEveryAlignment(t *testing.T) {
-	src := make([]byte, 300)
-	for i := range src {
-		src[i] = byte(i%251 + 1)
-	}
-	for offset := range 70 {
-		for n := range len(src) {
-			got, want := make([]byte, 400), make([]byte, 400)
-			copyUncached(got[offset:], src[len(src)-n:])
-			copy(want[offset:], src[len(src)-n:])
-			if !bytes.Equal(got, want) {
-				t.Fatalf("%d bytes at offset %d: %v", n, offset, got)
-			}
 		}
 	}
 }

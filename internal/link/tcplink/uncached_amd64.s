@@ -22,3 +22,10 @@ line:
 	JNZ    line
 	SFENCE // the stores are weakly ordered, and a GPU's copy comes next
 	RET
+
+// func vendorPrefix() uint32
+TEXT ·vendorPrefix(SB), NOSPLIT, $0-4
+	XORL AX, AX
+	CPUID
+	MOVL BX, ret+0(FP)
+	RET

@@ -2,4 +2,6 @@
 
 package tcplink
 
+const bouncePays = false
+
 func copyUncached(dst, src []byte) { copy(dst, src) }

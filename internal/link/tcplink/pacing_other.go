@@ -1,0 +1,7 @@
+//go:build !linux
+
+package tcplink
+
+import "net"
+
+func avoidPacing(net.Conn) {}
