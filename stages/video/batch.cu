@@ -1,9 +1,10 @@
 // The kernels that convert a batch of pictures, of any sizes and of any layouts that share a coding.
 // convert_batch.go launches them. They are a module of their own, so that a single stream does not compile them.
 
-#include "convert.cuh"
+#include "resize.cuh"
+#include "run.cuh"
 
-enum { MAX_JOBS = 128, PLAN_BYTES = 256 };
+enum { MAX_JOBS = 128, PLAN_BYTES = 336 };
 
 // The jobs are the kernel's parameter, so they need no memory and no copy. In the tables, a picture's Plan takes
 // the PLAN_BYTES before its taps.
@@ -15,17 +16,18 @@ struct Jobs {
 template <int CODING> INLINE void convertJob(const Jobs &jobs) {
   const Buffers b = jobs.of[blockIdx.y];
   __shared__ Plan p;
+  static_assert(sizeof(Plan) <= PLAN_BYTES && PLAN_BYTES <= 4 * THREADS, "each thread copies one word");
   if (threadIdx.x < sizeof(Plan) / 4) ((u32 *)&p)[threadIdx.x] = __ldg((const u32 *)b.taps - PLAN_BYTES / 4 + threadIdx.x);
   __syncthreads();
   int x = blockIdx.x % p.across, y = blockIdx.x / p.across;
   if (y >= p.down) return;
-  if (p.resized) resize<CODING>(p, b, x, y);
+  if (p.resized) resize<CODING, 3>(p, b, x, y);
   else convertRun(p, CODING, b.src, b.dst, x, y);
 }
 
-// With more than four blocks on a multiprocessor, registers spill, and an H100 is no faster.
+// A batch has blocks enough to hide the wait for memory, so it loads few rows at a time and fits more blocks.
 #define KERNEL(name, CODING) \
-  extern "C" __global__ void __launch_bounds__(THREADS, 4) name(const Jobs jobs) { convertJob<CODING>(jobs); }
+  extern "C" __global__ void __launch_bounds__(THREADS, 8) name(const Jobs jobs) { convertJob<CODING>(jobs); }
 KERNEL(video_batch_byte, BYTE)
 KERNEL(video_batch_word, WORD)
 KERNEL(video_batch_big10, BIG10)

@@ -70,7 +70,8 @@ func benchMemory(b *testing.B) (stream *gpu.Stream, src, dst gpu.Span, copyRate 
 }
 
 // BenchmarkGPUConvert sets the bytes that the kernel reads and writes against those of a GPU-to-GPU
-// copy of 1 GiB, the fastest that the memory goes. 4K to a float16 tensor of the same size must reach 60%.
+// copy of 1 GiB, the fastest that the memory goes. 4K to a float16 tensor of the same size must reach 60%. floor-ns is the
+// time of a copy that moves as many bytes as the kernel, and so also pays for starting and ending.
 func BenchmarkGPUConvert(b *testing.B) {
 	stream, src, dst, copyRate := benchMemory(b)
 	device := stream.Device()
@@ -87,6 +88,8 @@ func BenchmarkGPUConvert(b *testing.B) {
 			each := seconds(b, stream, b.N, func(i int) error { return launch(slot(dst, format.Size, i), slot(src, p.size, i)) })
 			rate := float64(p.size+format.Size) / each
 			b.ReportMetric(each*1e9, "ns/op")
+			half := (p.size + format.Size) / 2
+			b.ReportMetric(1e9*seconds(b, stream, b.N, func(i int) error { return stream.Copy(slot(dst, half, i), slot(src, half, i)) }), "floor-ns")
 			b.ReportMetric(rate/1e9, "GB/s")
 			b.ReportMetric(copyRate/1e9, "copy-GB/s")
 			b.ReportMetric(100*rate/copyRate, "%-of-copy")
@@ -112,6 +115,7 @@ func BenchmarkGPUBatch(b *testing.B) {
 		resize  ConvertOption
 		layouts []string
 	}{
+		{"4K/640x360", Resize(640, 360), []string{"3840x2160:nv12"}},
 		{"1080p/224x224", Resize(224, 224), []string{"1920x1080:nv12"}},
 		{"1080p/640x640-letterbox", Letterbox(640, 640), []string{"1920x1080:nv12"}},
 		{"mixed/640x640-letterbox", Letterbox(640, 640), []string{"1920x1080:nv12", "1080x1920:yuv420p", "1280x720:yuyv", "3840x2160:nv12"}},
@@ -177,14 +181,21 @@ func BenchmarkGPUStage(b *testing.B) {
 }
 
 func BenchmarkHostConvert(b *testing.B) {
-	l := testenv.Must(ParseLayout("1920x1080:nv12"))
-	for name, p := range map[string]*plan{"rgb24": newPlan(l, 1920, 1080, toPacked), "float16/640x360": newPlan(l, 640, 360, toHalf)} {
-		b.Run(name, func(b *testing.B) {
-			convert, src, dst := p.hostStep(), gpu.WrapBytes(noise(p.size, 1)).Span(), gpu.WrapBytes(make([]byte, 1920*1080*3)).Span()
-			b.ReportAllocs()
-			for b.Loop() {
-				testenv.NoError(b, convert(dst, src))
-			}
-		})
+	b.Run("default", benchmarkHostConvert)
+	b.Run("portable", func(b *testing.B) { portably(func() { benchmarkHostConvert(b) }) })
+}
+
+func benchmarkHostConvert(b *testing.B) {
+	for _, name := range []string{"nv12", "p010", "uyvy", "v210"} {
+		l := testenv.Must(ParseLayout("1920x1080:" + name))
+		for _, p := range []*plan{newPlan(l, 1920, 1080, toPacked), newPlan(l, 640, 360, toHalf), newPlan(l, 224, 224, toFloat)} {
+			b.Run(fmt.Sprintf("%s/%s/%dx%d", name, []string{"rgb24", "float16", "float32"}[p.target], p.width, p.height), func(b *testing.B) {
+				convert, src, dst := p.hostStep(), gpu.WrapBytes(noise(p.size, 1)).Span(), gpu.WrapBytes(make([]byte, 1920*1080*3)).Span()
+				b.ReportAllocs()
+				for b.Loop() {
+					testenv.NoError(b, convert(dst, src))
+				}
+			})
+		}
 	}
 }

@@ -15,7 +15,7 @@ var batchPTX string
 // These must match MAX_JOBS and PLAN_BYTES in batch.cu.
 const (
 	maxJobs   = 128
-	planBytes = 256
+	planBytes = 336
 )
 
 // tableChunk is how much GPU memory is taken at a time for tables: the least that an allocation occupies.
@@ -123,7 +123,7 @@ func (c *batchConverter) Convert(jobs []stagekit.Job) error {
 				}
 				t := c.plans[p]
 				c.args[3*n], c.args[3*n+1], c.args[3*n+2] = gpu.Pointer(job.Src), gpu.Pointer(job.Dst), gpu.Pointer(t.memory.Slice(planBytes, t.memory.Len()))
-				grid.Blocks[0], grid.SharedBytes = max(grid.Blocks[0], t.across*t.down), max(grid.SharedBytes, t.bytes())
+				grid.Blocks[0], grid.SharedBytes = max(grid.Blocks[0], t.across*t.down), max(grid.SharedBytes, t.bytes)
 				n++
 			}
 			if n == 0 {

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
@@ -15,7 +14,7 @@ var rgbPTX string
 
 // These must match THREADS, RUN and TILE_ROWS in convert.cuh.
 const (
-	blockThreads = 256
+	blockThreads = 128
 	runPixels    = 8
 	tileRows     = 4
 )
@@ -23,54 +22,43 @@ const (
 // codingNames end the names of the kernels that are for one coding.
 var codingNames = [...]string{codeByte: "byte", codeWord: "word", codeBig10: "big10", codeV210: "v210"}
 
-// maxTileBytes limits the shared memory of a block, so that several blocks fit on a multiprocessor.
-const (
-	maxTileWidth = 256
-	maxTileBytes = 28 << 10
-)
+// tilePixels is how many pixels of a source row a tile should need. It gives each thread one group of 8-bit luma.
+const tilePixels = 16 * blockThreads / tileRows
 
 // A tiling is how the resize kernels divide the output among thread blocks.
 type tiling struct {
-	width  int
-	planes int
-	pitch  [2]int
-	spans  []span // one for each column of tiles
+	width, planes int
+	groups        [2]int // in a tile's row of the plane that has luma, and of one that has only chroma
+	origin        [3]int // where each component starts in shared memory
+	bytes         int    // of shared memory
 }
 
-// A span is the range of source values that a column of tiles reads. It must match struct Span in convert.cuh.
-type span struct{ Lo, Hi [2]int32 }
-
-func (t tiling) bytes() int { return 4 * tileRows * (t.pitch[0] + (t.planes-1)*t.pitch[1]) }
-
-// tile returns about the widest tiling whose source samples fit in shared memory. maxShrink guarantees that there is one.
+// tile returns about the widest tiling whose tiles need at most tilePixels, or else one of single columns. maxShrink
+// guarantees that those fit in shared memory.
 func (p *plan) tile() tiling {
 	planes := len(slices.Compact([]int{p.parts[0].offset, p.parts[1].offset, p.parts[2].offset}))
 	first := [2]int{p.parts[0].first, max(p.parts[1].first, p.parts[2].first)}
-	group := 8
-	if p.coding == codeV210 {
-		group = 12
-	}
-	for tiles := ceilDiv(p.width, maxTileWidth); ; tiles += 1 + tiles/8 {
-		width := ceilDiv(p.width, tiles)
-		t := tiling{width: width, planes: planes}
-		for left := 0; left < p.width; left += width {
+	group := [...]int{codeByte: 16, codeWord: 8, codeBig10: 16, codeV210: 12}[p.coding] // VALUES and SPACING in resize.cuh
+	spacing := 18 - group/16
+	for tiles := ceilDiv(max(p.width, p.parts[0].width), tilePixels); ; tiles += 1 + tiles/16 {
+		t := tiling{width: ceilDiv(p.width, tiles), planes: planes}
+		for left := 0; left < p.width; left += t.width {
 			var lo, hi [2]int
-			for isChroma, f := range p.columns {
-				last, step := f.taps[min(left+width, p.width)-1], p.parts[isChroma].step
-				lo[isChroma], hi[isChroma] = int(f.taps[left].First)*step/group*group, int(last.First+last.Count-1)*step+first[isChroma]
+			for i := range p.columns {
+				f, step := &p.columns[i], p.parts[i].step
+				lo[i], hi[i] = f.first(left)*step/group, ((f.first(min(left+t.width, p.width)-1)+f.count-1)*step+first[i])/group
 			}
 			if planes == 1 {
 				lo[0], hi[0] = min(lo[0], lo[1]), max(hi[0], hi[1])
-				lo[1], hi[1] = lo[0], hi[0]
 			}
-			var s span
-			for isChroma := range t.pitch {
-				n := size.RoundUp(hi[isChroma]+1-lo[isChroma], group)
-				s.Lo[isChroma], s.Hi[isChroma], t.pitch[isChroma] = int32(lo[isChroma]), int32(hi[isChroma]), max(t.pitch[isChroma], n+n/8)
-			}
-			t.spans = append(t.spans, s)
+			t.groups = [2]int{max(t.groups[0], hi[0]+1-lo[0]), max(t.groups[1], hi[1]+1-lo[1])}
 		}
-		if t.bytes() <= maxTileBytes || width == 1 {
+		if t.groups[0]*group <= tilePixels*p.parts[0].step || t.width == 1 {
+			for i, part := range p.parts[:3] {
+				plane := min(i, planes-1)
+				t.origin[i] = ((min(plane, 1)*t.groups[0]+plane/2*t.groups[1])*group + part.first) * spacing
+			}
+			t.bytes = (t.groups[0] + (planes-1)*t.groups[1]) * group * spacing
 			return t
 		}
 	}
@@ -90,12 +78,12 @@ func (p *plan) launch() launch {
 		return launch{plan: p, across: ceilDiv(p.width, warp*runPixels), down: ceilDiv(p.height, blockThreads/warp)}
 	}
 	t := p.tile()
-	return launch{p, t, true, len(t.spans), ceilDiv(p.height, tileRows)}
+	return launch{p, t, true, ceilDiv(p.width, t.width), ceilDiv(p.height, tileRows)}
 }
 
 // tables returns what Buffers.taps in convert.cuh points to.
 func (l launch) tables() []any {
-	return []any{l.columns[0].taps, l.columns[1].taps, l.rows[0].taps, l.rows[1].taps, l.spans}
+	return []any{l.columns[0].taps, l.columns[1].taps, l.rows[0].taps, l.rows[1].taps}
 }
 
 // loadKernel returns a function that enqueues the conversion on the owner's stream. The function's dst must be aligned
@@ -110,7 +98,7 @@ func (p *plan) loadKernel(owner stagekit.Owner, device *gpu.Device) (stagekit.St
 	for _, word := range l.words() {
 		args = append(args, gpu.Int32(int32(word)))
 	}
-	grid := gpu.Grid{Blocks: [3]int{l.across, l.down}, Threads: [3]int{blockThreads}, SharedBytes: l.bytes()}
+	grid := gpu.Grid{Blocks: [3]int{l.across, l.down}, Threads: [3]int{blockThreads}, SharedBytes: l.bytes}
 	return func(dst, src gpu.Span) error {
 		if err := stagekit.CheckAligned(src, p.coding.wordBytes()); err != nil {
 			return err
@@ -146,8 +134,11 @@ func (l launch) words() (words []uint32) {
 	floats(p.scale[:]...)
 	floats(p.bias[:]...)
 	floats(p.site[0]/2, p.site[1]/2, (1-p.site[0])/2, (1-p.site[1])/2)
-	floats(float64(p.columns[0].slope), float64(p.columns[1].slope), float64(p.rows[0].slope), float64(p.rows[1].slope))
-	ints(l.tiling.width, l.planes, l.pitch[0], l.pitch[1])
+	for _, f := range slices.Concat(p.columns[:], p.rows[:]) {
+		ints(f.start, f.step, f.limit, f.count)
+		floats(float64(f.slope))
+	}
+	ints(l.tiling.width, l.planes, l.groups[0], l.groups[1], l.origin[0], l.origin[1], l.origin[2])
 	ints(p.frameWidth, p.frameHeight, p.left, p.top)
 	floats(p.padding[:]...)
 	ints(l.across, l.down, resized)

@@ -9,24 +9,25 @@ import (
 	"github.com/x448/float16"
 
 	"github.com/penstock-go/penstock/gpu"
+	"github.com/penstock-go/penstock/internal/base/size"
 	"github.com/penstock-go/penstock/internal/stagekit"
 )
 
 // A hostConverter is the [stagekit.Converter] for frames that the CPU can read. Each core takes a band of the rows of
 // every picture, so that their sizes do not matter.
 type hostConverter struct {
-	bands   []band
 	workers *stagekit.Workers
+	bands   int
 	run     func(_, band int)
 	jobs    []stagekit.Job
 }
 
 // bandPixels is the smallest band that is worth another goroutine.
-const bandPixels = 1 << 16
+const bandPixels = 1 << 18
 
 func newHostConverter(bands int) *hostConverter {
-	c := &hostConverter{bands: make([]band, bands), workers: stagekit.NewWorkers(bands)}
-	c.run = func(_, i int) { c.bands[i].convert(c.jobs, i, bands) }
+	c := &hostConverter{bands: bands, workers: stagekit.NewWorkers(bands)}
+	c.run = func(_, i int) { convertBand(c.jobs, i, bands) }
 	return c
 }
 
@@ -37,9 +38,9 @@ func (p *plan) pixels() int {
 
 // hostStep returns a function that converts one frame. It is not safe for concurrent use.
 func (p *plan) hostStep() stagekit.Step {
-	c := newHostConverter(max(1, min(runtime.GOMAXPROCS(0), p.frameHeight, p.pixels()/bandPixels)))
+	c := newHostConverter(max(1, min(runtime.GOMAXPROCS(0), p.frameHeight/lanes, p.pixels()/bandPixels)))
 	jobs := []stagekit.Job{{Conversion: &stagekit.Conversion{Plan: p}}}
-	c.prepare(p)
+	p.tabulate()
 	return func(dst, src gpu.Span) error {
 		jobs[0].Dst, jobs[0].Src = dst, src
 		return c.Convert(jobs)
@@ -47,27 +48,21 @@ func (p *plan) hostStep() stagekit.Step {
 }
 
 func (c *hostConverter) Add(conversion *stagekit.Conversion) error {
-	c.prepare(conversion.Plan.(*plan))
+	conversion.Plan.(*plan).tabulate()
 	return nil
 }
 
 func (*hostConverter) Remove(*stagekit.Conversion) {}
 
-func (c *hostConverter) prepare(p *plan) {
-	for i := range p.columns {
-		f := &p.columns[i]
-		f.weights = nil
-		for _, t := range f.taps {
-			for k := range t.Count {
-				f.weights = append(f.weights, f.weight(t, k))
+// tabulate works out the weights that a GPU computes as it goes.
+func (p *plan) tabulate() {
+	for _, f := range []*filter{&p.columns[0], &p.columns[1], &p.rows[0], &p.rows[1]} {
+		f.firsts, f.weights = make([]int32, len(f.taps)), make([]float32, 0, len(f.taps)*f.count)
+		for i, t := range f.taps {
+			f.firsts[i] = int32(f.first(i))
+			for k := range f.count {
+				f.weights = append(f.weights, max(0, 1-float32(math.Abs(float64(t.Offset+float32(k))))*f.slope)*t.Norm)
 			}
-		}
-	}
-	for i := range c.bands {
-		b := &c.bands[i]
-		b.samples, b.vertical = slices.Grow(b.samples, p.parts[0].width), slices.Grow(b.vertical, p.parts[0].width)
-		for k, row := range b.resampled {
-			b.resampled[k] = slices.Grow(row, p.width)
 		}
 	}
 }
@@ -78,29 +73,86 @@ func (c *hostConverter) Convert(jobs []stagekit.Job) error {
 		pixels += jobs[i].Plan.(*plan).pixels()
 	}
 	if pixels < 2*bandPixels {
-		c.bands[0].convert(jobs, 0, 1)
+		convertBand(jobs, 0, 1)
 		return nil
 	}
 	c.jobs = jobs
-	c.workers.Run(len(c.bands), c.run)
+	c.workers.Run(c.bands, c.run)
 	return nil
 }
 
-// A band holds the scratch rows of one goroutine, which have room for any plan, and the picture that it is working on.
+// A band is the picture that one goroutine is working on, and its scratch space. It converts [lanes] rows at a time.
+// Like the GPU, it filters down the columns of a plane and then across, with the rows side by side in a vector.
 type band struct {
 	*plan
-	dst, src  []byte
-	samples   []uint16
-	vertical  []float32
-	resampled [3][]float32
+	dst, src []byte
+	samples  []uint16
+	scratch  []float32 // holds all of the following
+
+	wide, turned, narrow []float32    // a plane's values as rows and as columns, and one component's resampled columns
+	resampled, mixed     [3][]float32 // rows of each component, and one row each of R, G and B
 }
 
-// convert does the i-th of n equal parts of each job.
-func (b *band) convert(jobs []stagekit.Job, i, n int) {
-	for _, job := range jobs {
-		b.plan, b.dst, b.src = job.Plan.(*plan), job.Dst.Bytes(), job.Src.Bytes()
-		for y := b.height * i / n; y < b.height*(i+1)/n; y++ {
-			b.convertRow(y)
+// idleBands lets the streams of a process share their scratch space, which is 400 KB a core for 1080p. It is not a
+// sync.Pool, which would drop bands and so allocate while frames flow.
+var idleBands = make(chan *band, 2*runtime.NumCPU())
+
+func takeBand() *band {
+	select {
+	case b := <-idleBands:
+		return b
+	default:
+		return new(band)
+	}
+}
+
+func (b *band) release() {
+	b.plan, b.dst, b.src = nil, nil, nil
+	select {
+	case idleBands <- b:
+	default:
+	}
+}
+
+// pitch returns the room for a row of n values, past whose end vector code may write.
+func pitch(n int) int { return size.RoundUp(n, lanes) + 5*lanes }
+
+// values returns the length of a row of the plane that has component i, counting the values of other components too.
+func (p *plan) values(i int) (n int) {
+	for _, c := range p.parts[:3] {
+		if c.offset == p.parts[i].offset {
+			n = max(n, c.first+(c.width-1)*c.step+1)
+		}
+	}
+	return n
+}
+
+// begin turns to a job's picture, and divides the scratch space to suit it.
+func (b *band) begin(job *stagekit.Job) {
+	b.plan, b.dst = job.Plan.(*plan), job.Dst.Bytes()
+	b.src = job.Src.Bytes()[:b.size]
+	in, out := pitch(max(b.values(0), b.values(1))), pitch(b.width)
+	b.scratch = slices.Grow(b.scratch, 2*lanes*in+(4*lanes+3)*out)
+	rest := b.scratch[:cap(b.scratch)]
+	take := func(n int) (s []float32) {
+		s, rest = rest[:n:n], rest[n:]
+		return s
+	}
+	b.wide, b.turned, b.narrow = take(lanes*in), take(lanes*in), take(lanes*out)
+	for i := range 3 {
+		b.resampled[i], b.mixed[i] = take(lanes*out), take(out)[:b.width]
+	}
+}
+
+// convertBand does the i-th of n equal parts of each job.
+func convertBand(jobs []stagekit.Job, i, n int) {
+	b := takeBand()
+	defer b.release()
+	for j := range jobs {
+		b.begin(&jobs[j])
+		groups, i := ceilDiv(b.height, lanes), (i+j)%n // bands take turns at the larger parts
+		for group := groups * i / n; group < groups*(i+1)/n; group++ {
+			b.convertRows(group*lanes, min(lanes, b.height-group*lanes))
 		}
 		for y := b.frameHeight * i / n; y < b.frameHeight*(i+1)/n && b.padded(); y++ {
 			if y < b.top || y >= b.top+b.height {
@@ -130,75 +182,58 @@ func (b *band) pad(y, from, to int) {
 	}
 }
 
-// resample returns component i along output row y. The result is valid until the next call for that component.
-func (b *band) resample(i, y int) []float32 {
-	part, isChroma, out := &b.parts[i], min(i, 1), b.resampled[i][:b.width]
-	samples, vertical := b.samples[:part.width], b.vertical[:part.width]
-	sameWidth := part.width == b.width && b.parts[0].width == b.width && (isChroma == 0 || b.subX == 0)
-	if sameWidth {
-		vertical = out
-	}
-	clear(vertical)
-	t := b.rows[isChroma].taps[y]
-	for k := range t.Count {
-		b.unpack(samples, b.src, part, int(t.First+k))
-		w := b.rows[isChroma].weight(t, k)
-		for x, v := range samples {
-			vertical[x] += w * float32(v)
+// convertRows converts n rows of the output, from row top.
+func (b *band) convertRows(top, n int) {
+	components, out := min(b.components, 3), pitch(b.width)
+	for i := range components {
+		part, f, values := &b.parts[i], &b.columns[min(i, 1)], b.values(i)
+		if part.step == 1 && f.count == 1 && values == b.width && f.step == 1<<fractionBits { // nothing to do across
+			b.filterDown(b.resampled[i], out, i, top, n)
+			continue
 		}
-	}
-	if sameWidth {
-		return out
-	}
-	weights := b.columns[isChroma].weights
-	for x, t := range b.columns[isChroma].taps {
-		var sum float32
-		for k, v := range vertical[t.First : t.First+t.Count] {
-			sum += v * weights[k]
+		if i == 0 || part.offset != b.parts[i-1].offset {
+			b.filterDown(b.wide, pitch(values), i, top, n)
+			transpose(b.turned, lanes, lanes*lanes, b.wide, pitch(values), lanes, ceilDiv(values, lanes))
 		}
-		out[x], weights = sum, weights[t.Count:]
+		filterAcross(b.narrow, b.turned[lanes*part.first:], part.step, f)
+		transpose(b.resampled[i], out, lanes, b.narrow, lanes, lanes*lanes, ceilDiv(b.width, lanes))
 	}
-	return out
-}
-
-func (b *band) convertRow(y int) {
-	luma := b.resample(0, y)
-	cb, cr := luma, luma
-	if b.components > 1 {
-		cb, cr = b.resample(1, y)[:len(luma)], b.resample(2, y)[:len(luma)]
-	}
-	pixel := (b.top+y)*b.frameWidth + b.left
-	for c, m := range b.matrix {
-		m0, m1, m2, m3 := float32(m[0]), float32(m[1]), float32(m[2]), float32(m[3])
-		scale, bias := float32(b.scale[c]), float32(b.bias[c])
-		at := c*b.frameHeight*b.frameWidth + pixel
-		switch b.target {
-		case toPacked:
-			out := b.dst[3*pixel+c:]
-			for x, v := range luma {
-				out[3*x] = byte(int32(saturate(m0*v+m1*cb[x]+m2*cr[x]+m3)*scale + 0.5))
-			}
-		case toHalf:
-			out := b.dst[2*at:]
-			for x, v := range luma {
-				binary.LittleEndian.PutUint16(out[2*x:], float16.Fromfloat32(saturate(m0*v+m1*cb[x]+m2*cr[x]+m3)*scale+bias).Bits())
-			}
-		case toFloat:
-			out := b.dst[4*at:]
-			for x, v := range luma {
-				binary.LittleEndian.PutUint32(out[4*x:], math.Float32bits(saturate(m0*v+m1*cb[x]+m2*cr[x]+m3)*scale+bias))
+	for y := range n {
+		for c, m := range b.matrix {
+			terms := [6]float32{float32(m[0]), float32(m[1]), float32(m[2]), float32(m[3]), float32(b.scale[c]), float32(b.bias[c])}
+			mix(b.mixed[c], b.resampled[0][y*out:], b.resampled[1%components][y*out:], b.resampled[2%components][y*out:], &terms)
+		}
+		pixel := (b.top+top+y)*b.frameWidth + b.left
+		if b.target == toPacked {
+			storePacked(b.dst[3*pixel:], &b.mixed)
+			continue
+		}
+		for c, row := range b.mixed {
+			if at := c*b.frameHeight*b.frameWidth + pixel; b.target == toHalf {
+				storeHalves(b.dst[2*at:], row)
+			} else {
+				storeFloats(b.dst[4*at:], row)
 			}
 		}
 	}
 }
 
-// saturate clamps v to 0..1. It is faster than min and max, which also handle NaN.
-func saturate(v float32) float32 {
-	if v < 0 {
-		return 0
+// filterDown computes n output rows, from row top, of all the values in the plane that has component i.
+func (b *band) filterDown(dst []float32, pitch, i, top, n int) {
+	plane, f := b.parts[i], &b.rows[min(i, 1)]
+	plane.first, plane.step, plane.width = 0, 1, b.values(i)
+	for y := top; y < top+n; y++ {
+		sum, first, weights := dst[(y-top)*pitch:][:plane.width], int(f.firsts[y]), f.weights[y*f.count:][:f.count]
+		if vector && weighRowsVector(sum, b.src[plane.offset+first*plane.stride:], plane.stride, weights, &b.geometry) {
+			continue
+		}
+		clear(sum)
+		b.samples = slices.Grow(b.samples[:0], len(sum))[:len(sum)]
+		for k, w := range weights {
+			b.unpack(b.samples, b.src, &plane, first+k)
+			for x, v := range b.samples {
+				sum[x] += w * float32(v)
+			}
+		}
 	}
-	if v > 1 {
-		return 1
-	}
-	return v
 }

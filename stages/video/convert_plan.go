@@ -40,39 +40,46 @@ func (p *plan) padded() bool { return p.width < p.frameWidth || p.height < p.fra
 
 // A filter resamples one axis with triangular weights. That is bilinear interpolation, except that the triangle widens
 // when the picture shrinks, to prevent aliasing.
+//
+// Every output pixel takes count samples. Those outside its triangle get no weight.
 type filter struct {
-	taps    []tap // one for each output pixel
-	slope   float32
-	weights []float32 // those of all the taps, concatenated, once the host has needed them
+	start, step  int // the first sample of output pixel 0, and how far that moves with each pixel, in fixed point
+	limit, count int // limit is the last sample that has count-1 more after it
+	slope        float32
+	taps         []tap // one for each output pixel
+
+	firsts  []int32   // for the host: each output pixel's first sample
+	weights []float32 // and its count weights
 }
 
-// A tap gives the input samples and weights of one output pixel. It must match struct Tap in convert.cuh.
-type tap struct {
-	First, Count   int32
-	Distance, Norm float32
-}
+// A tap gives the weights of one output pixel. It must match struct Tap in convert.cuh.
+type tap struct{ Offset, Norm float32 }
 
-func (f filter) weight(t tap, k int32) float32 {
-	return max(0, 1-float32(math.Abs(float64(t.Distance+float32(k)*f.slope)))) * t.Norm
+// fractionBits leaves room in an int32 for a step of maxShrink.
+const fractionBits = 22
+
+// first returns the first sample of output pixel i. It must match Filter::first in convert.cuh.
+func (f *filter) first(i int) int {
+	return min(max(int((int64(i)*int64(f.step)+int64(f.start))>>fractionBits), 0), f.limit)
 }
 
 // newFilter resamples an axis from in to out pixels. The component has a sample every 2^sub pixels, starting at site.
 func newFilter(in, out int, sub uint, site float64) filter {
 	ratio, spacing := float64(in)/float64(out), float64(int(1)<<sub)
 	radius, last := max(1, ratio/spacing), ceilShift(in, sub)-1
-	f := filter{taps: make([]tap, out), slope: float32(1 / radius)}
-	for i := range f.taps {
-		center := ((float64(i)+0.5)*ratio - 0.5 - site) / spacing
-		lo, hi := max(int(math.Floor(center-radius))+1, 0), min(int(math.Ceil(center+radius))-1, last)
-		if lo >= hi { // a single sample gets all the weight, whatever its distance
-			f.taps[i] = tap{int32(min(lo, last)), 1, 0, 1}
-			continue
+	center := func(i int) float64 { return ((float64(i)+0.5)*ratio - 0.5 - site) / spacing }
+	fixed := func(v float64) int { return int(math.Floor(v * (1 << fractionBits))) } // down, so that no sample is missed
+	f := filter{start: fixed(center(0) - radius + 1), step: fixed(ratio / spacing), limit: last, slope: float32(1 / radius), taps: make([]tap, out)}
+	for i := range out {
+		f.count = max(f.count, min(int(math.Ceil(center(i)+radius)), last+1)-f.first(i))
+	}
+	f.limit = last + 1 - f.count
+	for i := range out {
+		offset, sum := float64(f.first(i))-center(i), 0.0
+		for k := range f.count {
+			sum += max(0, 1-math.Abs(offset+float64(k))/radius)
 		}
-		sum := 0.0
-		for k := lo; k <= hi; k++ {
-			sum += 1 - math.Abs(float64(k)-center)/radius
-		}
-		f.taps[i] = tap{int32(lo), int32(hi - lo + 1), float32((float64(lo) - center) / radius), float32(1 / sum)}
+		f.taps[i] = tap{float32(offset), float32(1 / sum)}
 	}
 	return f
 }

@@ -43,8 +43,8 @@ const (
 //
 //  1. Add a constant above, a row here, and a row to the table in docs/guides/video.md.
 //  2. Add its name to everyLayout in rgb_test.go, which compares its conversion with a reference.
-//  3. If its samples are a new distance apart, add a case to convertRun in convert.cuh. If its values are stored in a new
-//     way, add a [coding] to geometry.go and convert.cuh, and kernels to rgb.cu and batch.cu. Then run scripts/ptx.
+//  3. If its samples are a new distance apart, add a case to convertRun in run.cuh. If its values are stored in a new
+//     way, add a [coding] to geometry.go and *.cuh, and kernels to rgb.cu and batch.cu. Then run scripts/ptx.
 //  4. If it is planar, give its Y4M name in y4m_header.go.
 var pixelFormats = []pixelFormat{
 	{name: Mono, components: 1},

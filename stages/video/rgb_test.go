@@ -35,6 +35,13 @@ func hostAndGPU(t *testing.T, test func(*testing.T, gpu.Memory)) {
 
 var testMemory = func(t *testing.T) gpu.Memory { return cudatest.Real(t).Memory() }
 
+// portably runs f without vector instructions. No other test may be converting meanwhile.
+func portably(f func()) {
+	defer func(was bool) { vector = was }(vector)
+	vector = false
+	f()
+}
+
 func stageFor(element pipeline.Type, options ...ConvertOption) pipeline.Processor {
 	if element == pipeline.Uint8 {
 		return RGB(options...)
@@ -63,13 +70,14 @@ func checkAgainstReference(t *testing.T, memory gpu.Memory, p picture, element p
 
 func TestEveryLayoutAgreesWithTheReference(t *testing.T) {
 	elements := []pipeline.Type{pipeline.Uint8, pipeline.Float16, pipeline.Float32}
-	hostAndGPU(t, func(t *testing.T, memory gpu.Memory) {
+	test := func(t *testing.T, memory gpu.Memory) {
 		for i, name := range everyLayout {
 			t.Run(name, func(t *testing.T) {
 				random := rand.New(rand.NewPCG(1, uint64(i)))
 				for j, size := range [][4]int{
 					{1, 1, 1, 1}, {8, 1, 8, 1}, {33, 17, 33, 17}, {48, 6, 48, 6}, {24, 10, 24, 10}, {272, 11, 272, 11},
 					{33, 17, 7, 5}, {5, 3, 31, 18}, {1104, 12, 301, 7}, {1024, 6, 4, 9}, {2, 512, 3, 2},
+					{1280, 45, 200, 7}, {160, 41, 32, 3}, {70, 21, 70, 19},
 				} {
 					l := testenv.Must(ParseLayout(fmt.Sprintf("%dx%d:%s", size[0], size[1], name)))
 					l.Siting = []Siting{Center, Left, TopLeft}[j%3]
@@ -82,7 +90,9 @@ func TestEveryLayoutAgreesWithTheReference(t *testing.T) {
 				}
 			})
 		}
-	})
+	}
+	hostAndGPU(t, test)
+	t.Run("portable", func(t *testing.T) { portably(func() { test(t, gpu.Host) }) })
 }
 
 func readClip(t *testing.T, name string) (Layout, [][]byte) {
@@ -185,7 +195,7 @@ func TestTheKernelIsChosenByLayoutAndSize(t *testing.T) {
 	for _, name := range []string{"video_convert", "video_resize_byte", "video_resize_word", "video_resize_big10", "video_resize_v210"} {
 		cudatest.Register(name, func(c *cudatest.Call) {
 			src, dst, tables := c.Bytes(c.Uint64(), 1), c.Bytes(c.Uint64(), 32), c.Bytes(c.Uint64(), 16)
-			copy(dst, fmt.Sprint(name, " ", src[0], " ", tables[4] > 0, ";")) // the first tap's Count
+			copy(dst, fmt.Sprint(name, " ", src[0], " ", tables[7] > 0, ";")) // the top of the first tap's Norm
 		})
 	}
 	for layout, want := range map[string]string{
@@ -203,7 +213,7 @@ func TestTheKernelIsChosenByLayoutAndSize(t *testing.T) {
 func TestEveryTileFitsInSharedMemory(t *testing.T) {
 	for _, name := range everyLayout {
 		p := newPlan(testenv.Must(ParseLayout("65536x2:"+name)), MaxDimension/maxShrink, 1, toFloat)
-		if n := p.tile().bytes(); n+planBytes > 48<<10 {
+		if n := p.tile().bytes; n+planBytes > 48<<10 {
 			t.Errorf("%s needs %d bytes", name, n)
 		}
 	}
