@@ -230,6 +230,12 @@ func (b *band) filterDown(dst []float32, pitch, i, top, n int) {
 		clear(sum)
 		b.samples = slices.Grow(b.samples[:0], len(sum))[:len(sum)]
 		for k, w := range weights {
+			if b.coding == codeByte { // nothing to unpack
+				for x, v := range b.src[plane.offset+(first+k)*plane.stride:][:len(sum)] {
+					sum[x] += w * float32(v)
+				}
+				continue
+			}
 			b.unpack(b.samples, b.src, &plane, first+k)
 			for x, v := range b.samples {
 				sum[x] += w * float32(v)

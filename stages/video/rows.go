@@ -55,20 +55,17 @@ func mix(dst, luma, cb, cr []float32, m *[6]float32) {
 		mixVector(&dst[0], &luma[0], &cb[0], &cr[0], m, len(dst))
 		return
 	}
+	m0, m1, m2, m3, scale, bias := m[0], m[1], m[2], m[3], m[4], m[5]
 	for x := range dst {
-		dst[x] = saturate(m[0]*luma[x]+m[1]*cb[x]+m[2]*cr[x]+m[3])*m[4] + m[5]
+		dst[x] = saturate(m0*luma[x]+m1*cb[x]+m2*cr[x]+m3)*scale + bias
 	}
 }
 
-// saturate clamps v to 0..1. It is faster than min and max, which also handle NaN.
+// saturate clamps v to 0..1. It compares the bits as integers, which takes neither a branch nor the care for NaN that
+// min and max of floats do.
 func saturate(v float32) float32 {
-	if v < 0 {
-		return 0
-	}
-	if v > 1 {
-		return 1
-	}
-	return v
+	const one = 0x3f800000
+	return math.Float32frombits(uint32(min(max(int32(math.Float32bits(v)), 0), one)))
 }
 
 func storePacked(dst []byte, rgb *[3][]float32) {
