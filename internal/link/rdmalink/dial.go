@@ -68,7 +68,8 @@ func dial(ctx context.Context, text json.RawMessage, join link.Join, ring link.R
 		return nil, link.Path{}, d.failure(fmt.Errorf("this host's RDMA addresses (%s) and the producer's (%s) include no two of the same kind", addresses(d.local), addresses(d.remote)))
 	}
 	var failures gpudirect.Failures
-	for ; ok; route, ok = d.next() {
+	// Once a trial has ruled out a mode that the stream is using, it could only fall back to something worse.
+	for inUse := d.modesInUse(); ok && d.modesInUse() == inUse; route, ok = d.next() {
 		start, dead := time.Now(), len(d.dead)
 		r, path, err := d.try(ctx, route)
 		switch {

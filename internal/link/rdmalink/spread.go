@@ -127,6 +127,18 @@ func (d *dialer) skipFailedModes() {
 	}
 }
 
+// modesInUse returns, in a trial, the best mode that is left on each of the open connection's ports.
+func (d *dialer) modesInUse() [2]string {
+	best := func(name string, ports []offeredPort) string {
+		if i := slices.IndexFunc(ports, func(p offeredPort) bool { return p.Name == name }); i >= 0 && d.options.Rejoin.Trial {
+			return ports[i].mode()
+		}
+		return ""
+	}
+	open := d.options.Rejoin.Open
+	return [2]string{best(open.ProducerNIC, d.remote), best(open.ConsumerNIC, d.local)}
+}
+
 // lacksPorts reports whether a port is down at either end, or has gone since the stream used it. Call it before any is ruled out.
 func (d *dialer) lacksPorts() bool {
 	gone := func(name string, ports []offeredPort) bool {

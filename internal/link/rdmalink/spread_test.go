@@ -154,3 +154,24 @@ func TestAHostWithSlowNICsAnswersFromItsLastReading(t *testing.T) {
 		})
 	}
 }
+
+// The trial would even the producer's load, but the consumer's only NIC cannot register the ring a second time.
+func TestATrialDoesNotFallBackToAWorseModeOnMock(t *testing.T) {
+	const slots, slotSize = 4, 1 << 20
+	second := verbstest.NewNIC("producer1", "192.0.2.3")
+	r, _ := newGPURig(t, second)
+	r.consumer.BAR1 = 3 * slots * slotSize / 2
+	r.Producer.Device = ""
+	p := r.stream(t, slots, slotSize)
+	t.Cleanup(sending.claim(10, func(map[string]int64) string { return p.Path.ProducerNIC }))
+
+	r.Consumer.Rejoin = link.Rejoin{Trial: true, Open: p.Path}
+	if err := p.Connect(t, r.Setup); err == nil {
+		t.Errorf("it moved from %v to %v", r.Consumer.Rejoin.Open, p.Path)
+	}
+	r.Do(func() { r.consumer.BAR1 = 0 })
+	testenv.NoError(t, p.Connect(t, r.Setup))
+	if open := r.Consumer.Rejoin.Open; p.Path.ProducerNIC == open.ProducerNIC || p.Path.Consumer != link.DMABuf {
+		t.Errorf("with room in BAR1, it moved from %v to %v", open, p.Path)
+	}
+}
