@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/link"
 	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/rdma"
@@ -90,7 +89,7 @@ func (d *diagnosis) whyNoPort(known []string, noLibrary bool) gpudirect.Obstacle
 		return slices.ContainsFunc(d.tree.List(dir), func(name string) bool { return strings.HasPrefix(name, "uverbs") })
 	}
 	if len(known) == 0 {
-		onBus := pci.Find(d.tree, "0x15b3", "0x02")
+		onBus := gpudirect.FindConnectX(d.tree)
 		if len(onBus) == 0 {
 			return gpudirect.Obstacles{{Found: "there is no RDMA NIC", Fix: gpudirect.FixRealNIC, Hardware: true}}
 		}

@@ -28,10 +28,10 @@ type Selector struct {
 }
 
 // NewSelector ranks this machine's ports for a ring in the given memory. It fails if there is no choice, with a link.Outage
-// if that is because every port is down, or every NIC is being reset.
+// if that is because every port is down, or because the NIC is not there yet or is being reset.
 func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector, error) {
 	all, err := rdma.Ports()
-	if errors.Is(err, rdma.ErrNICFailed) {
+	if errors.Is(err, rdma.ErrNICFailed) || err != nil && nicMayAppear(tree) {
 		return nil, link.Outage{Err: err}
 	} else if err != nil {
 		return nil, err

@@ -4,8 +4,10 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/penstock-go/penstock/gpu"
 	"github.com/penstock-go/penstock/internal/driver/verbs/verbstest"
 	"github.com/penstock-go/penstock/internal/link"
+	"github.com/penstock-go/penstock/internal/link/gpudirect"
 	"github.com/penstock-go/penstock/internal/link/linktest"
 	"github.com/penstock-go/penstock/internal/test/testenv"
 	"github.com/penstock-go/penstock/rdma"
@@ -78,4 +80,41 @@ func TestRemovedNICIsOpenedAgainOnSoftRoCE(t *testing.T) {
 	<-replugged
 	testenv.NoError(t, p.Connect(t, r.Setup))
 	round(t, p, 0)
+}
+
+// Both processes start without ever having seen a NIC.
+func TestNICThatComesAfterTheStartIsUsedOnMock(t *testing.T) {
+	for name, c := range map[string]struct {
+		files   map[string]string
+		awaited bool
+	}{
+		"being reset":   {map[string]string{"sys/class/infiniband_verbs/abi_version": "6"}, true},
+		"no driver yet": {map[string]string{"sys/bus/pci/devices/0000:1a:00.0/vendor": "0x15b3", "sys/bus/pci/devices/0000:1a:00.0/class": "0x020000"}, true},
+		"no RDMA NIC":   {map[string]string{"sys/bus/pci/devices/0000:1a:00.0/vendor": "0x1af4", "sys/bus/pci/devices/0000:1a:00.0/class": "0x020000"}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			mockPCI(t, nil)
+			for path, text := range c.files {
+				mockFile(t, path, text)
+			}
+			r := newRig(t)
+			r.NICs, r.Producer.Device, r.Producer.AwaitPort = nil, "", true
+			if !c.awaited {
+				if _, err := r.listen(t); !errors.Is(err, rdma.ErrUnavailable) || errors.As(err, new(link.Outage)) {
+					t.Errorf("got %v", err)
+				}
+				return
+			}
+			p := linktest.NewPair(t, r.Setup, 2, 64)
+			_, atConsumer := gpudirect.NewSelector(system(), gpu.Host, r.Consumer)
+			for _, err := range []error{p.Connect(t, r.Setup), atConsumer} {
+				if !errors.As(err, new(link.Outage)) {
+					t.Errorf("%v is no outage, so the consumer would not try again", err)
+				}
+			}
+			r.Add(r.consumer)
+			eventually(t, func() bool { return p.Connect(t, r.Setup) == nil })
+			round(t, p, 0)
+		})
+	}
 }
