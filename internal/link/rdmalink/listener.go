@@ -32,6 +32,7 @@ type listener struct {
 	ports      []offeredPort
 	unusable   string // why the other ports are not offered
 	portStates string // as they were ranked
+	rankedAt   int    // the number of the stateCache's reading that led to that
 	expected   []*expectedJoin
 
 	// See reset.go.

@@ -20,21 +20,23 @@ const joinExpectedFor = 2 * time.Second
 type stateCache struct {
 	mu       sync.Mutex
 	text     string
+	readings int
 	read     time.Time
 	reuseFor time.Duration
 }
 
 var portStates stateCache
 
-func (c *stateCache) get(read func() string) string {
+// get returns the newest reading, and its number.
+func (c *stateCache) get(read func() string) (text string, reading int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if start := time.Now(); start.Sub(c.read).Abs() >= c.reuseFor {
-		c.text = read()
+		c.text, c.readings = read(), c.readings+1
 		c.read = time.Now()
 		c.reuseFor = min(max(4*c.read.Sub(start), 200*time.Millisecond), 10*time.Second)
 	}
-	return c.text
+	return c.text, c.readings
 }
 
 // readPortStates returns a text that changes when a port or one of its addresses comes or goes.
@@ -47,10 +49,11 @@ func readPortStates() string {
 func (l *listener) Offer() any { return l.offer() }
 
 func (l *listener) offer() offer {
-	states := portStates.get(readPortStates)
+	states, reading := portStates.get(readPortStates)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if states != l.portStates {
+	if states != l.portStates && reading != l.rankedAt { // ranking reads the ports too, so it is as rare as a reading
+		l.rankedAt = reading
 		l.rankPorts()
 	}
 	o := offer{Ports: slices.Clone(l.ports), Load: l.load(), Unusable: l.unusable, ZeroCopy: l.options.RequireZeroCopy}

@@ -55,7 +55,7 @@ func TestIdleProducerLetsGoOfARemovedNICOnMock(t *testing.T) {
 		t.Error("it connected without a NIC")
 	}
 	r.Add(r.producer)
-	testenv.NoError(t, p.Connect(t, r.Setup))
+	eventually(t, func() bool { return p.Connect(t, r.Setup) == nil })
 	if round(t, p, 0); p.Path.Producer != link.DMABuf {
 		t.Errorf("path = %v", p.Path)
 	}

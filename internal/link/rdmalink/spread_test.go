@@ -175,3 +175,36 @@ func TestATrialDoesNotFallBackToAWorseModeOnMock(t *testing.T) {
 		t.Errorf("with room in BAR1, it moved from %v to %v", open, p.Path)
 	}
 }
+
+type countingDriver struct {
+	verbs.Driver
+	opens int
+}
+
+func (d *countingDriver) Open(name string) (verbs.Device, error) {
+	d.opens++
+	return d.Driver.Open(name)
+}
+
+func TestOffersDuringAnOutageDoNotEachOpenTheMockNIC(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		nic := verbstest.NewNIC("p0", "10.1.0.1")
+		nic.Ports[0].Attr.State = verbs.PortDown
+		driver := &countingDriver{Driver: verbstest.Install(t, nic)}
+		t.Cleanup(verbs.Install(driver))
+		l := linktest.NewPair(t, linktest.Setup{Kind: Kind, Producer: link.Options{AwaitPort: true}}, 2, 64).Listener
+		l.Offer()
+		before := driver.opens
+		for range 10 {
+			l.Offer()
+		}
+		if driver.opens != before {
+			t.Errorf("ten offers at once opened it %d times", driver.opens-before)
+		}
+		nic.Ports[0].Attr.State = verbs.PortActive
+		time.Sleep(time.Minute)
+		if o := l.Offer().(offer); len(o.Ports) != 1 {
+			t.Errorf("the port is up, but the offer is %+v", o)
+		}
+	})
+}
