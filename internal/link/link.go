@@ -97,7 +97,7 @@ type Options struct {
 
 	// The stream sets these three. They are no settings of the user's.
 	Load      int64  // rdma, at the producer: the bytes a second that a connection is expected to carry
-	AwaitPort bool   // rdma, at the producer: listen even if every port is down, as other links can stand in
+	AwaitPort bool   // rdma, at the producer: listen even during an Outage
 	Rejoin    Rejoin // rdma, at the consumer
 
 	// OnFallback is called with the reason and the fix for each mode or port that failed or was ruled out. It is never nil.

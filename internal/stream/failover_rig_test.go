@@ -32,6 +32,8 @@ type railRig struct {
 	*verbstest.Fabric
 	nc  *nats.Conn
 	log lockedLog
+	// options are those of the producers that start from now on.
+	options link.Options
 
 	trials, joins atomic.Int64 // by rdma; the joins are those of trials
 	firstJoins    atomic.Int64 // the other joins by rdma
@@ -44,6 +46,7 @@ type railStream struct {
 	*Consumer
 	producer    *Producer
 	sent, taken atomic.Uint64
+	newRing     atomic.Bool // asks the source for one, and is cleared once it has it
 }
 
 type lockedLog struct {
@@ -114,7 +117,7 @@ func (r *railRig) setCut(names string) {
 func (r *railRig) start(memory gpu.Memory, size int, config Config) *railStream {
 	name := fmt.Sprint("s", len(r.streams))
 	config.Memory = func() (gpu.Memory, error) { return memory, nil }
-	s := &railStream{Consumer: NewConsumer(r.nc, name, config), producer: NewProducer(r.nc, name, Config{Grace: new(time.Hour)})}
+	s := &railStream{Consumer: NewConsumer(r.nc, name, config), producer: NewProducer(r.nc, name, Config{Grace: new(time.Hour), Options: r.options})}
 	r.streams = append(r.streams, s)
 	payload := func(n uint64) []byte { return bytes.Repeat([]byte{byte(n), byte(n >> 8)}, size/2) }
 	source := pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
@@ -127,7 +130,10 @@ func (r *railRig) start(memory gpu.Memory, size int, config Config) *railStream 
 				return ctx.Err()
 			case <-time.After(time.Millisecond):
 			}
-			if n := s.sent.Load(); n < s.taken.Load()+2 && (config.Policy == flow.Lossless || n < uint64(config.Slots)) {
+			if s.newRing.Load() {
+				out, err = env.NewOutput(pipeline.OutputConfig{Format: out.Format(), Memory: memory, Slots: out.Slots() + 1})
+				s.newRing.Store(false)
+			} else if n := s.sent.Load(); n < s.taken.Load()+2 && (config.Policy == flow.Lossless || n < uint64(config.Slots)) {
 				var d pipeline.Draft
 				if d, err = out.Claim(ctx); err == nil {
 					s.sent.Add(1)

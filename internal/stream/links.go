@@ -92,6 +92,7 @@ func (c *Config) listen(source link.Source, o link.Options) (map[string]link.Lis
 			missing[kind.Name] = "it was told to use only " + c.Link
 			continue
 		}
+		o.AwaitPort = o.AwaitPort || len(listeners) > 0 && !c.namesNIC() // a better link keeps the stream alive meanwhile
 		l, err := link.Listener(nil), errUnencrypted
 		if !c.lacksEncryption(kind) {
 			l, err = kind.Listen(source, o)

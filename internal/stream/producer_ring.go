@@ -82,7 +82,7 @@ func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 			l.StopListening()
 		}
 	}
-	ring, err := s.openRing(env, source)
+	ring, err := s.openRing(env, source, old == nil)
 	if err != nil {
 		return err
 	}
@@ -92,9 +92,10 @@ func (s *producerSession) setInput(env *pipeline.Env, f *format) error {
 	return old.release()
 }
 
-func (s *producerSession) openRing(env *pipeline.Env, source link.Source) (r *sourceRing, err error) {
+func (s *producerSession) openRing(env *pipeline.Env, source link.Source, first bool) (r *sourceRing, err error) {
 	o := s.config.Options
-	o.Allocator, o.Load, o.AwaitPort = env.Alloc, expectedLoad(&env.Inputs()[0].Format), !s.config.strict() && !s.config.namesNIC()
+	o.Allocator, o.Load = env.Alloc, expectedLoad(&env.Inputs()[0].Format)
+	o.AwaitPort = !first || !s.config.strict() && !s.config.namesNIC() // a stream that is running outlasts an outage, whatever it requires
 	if address := s.stream.LocalIP(); address != "" {
 		s.natsAddress = address
 	}

@@ -51,8 +51,8 @@ func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector
 		ports[i].PKeys = ReadPKeys(ports[i].PortInfo)
 	}
 	ranking, err := Rank(s.info, ports, o)
-	if err != nil {
-		return nil, err
+	if err != nil { // the NIC that the options name may be in a reset
+		return nil, link.Outage{Err: err}
 	}
 	for _, p := range ranking.Ports {
 		if p.Unusable != nil {

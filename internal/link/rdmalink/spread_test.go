@@ -111,7 +111,7 @@ func TestOnlyFaultsThatMayPassAreOutagesOnMockNICs(t *testing.T) {
 	}{
 		"port down":          {func(r *rig) { r.consumer.Ports[0].Attr.State = verbs.PortDown }, true},
 		"cable cut":          {func(r *rig) { r.consumer.Ports[0].Cut = true }, true},
-		"no NIC":             {func(r *rig) { r.NICs = r.NICs[:1] }, false},
+		"NIC removed":        {func(r *rig) { r.NICs = r.NICs[:1] }, true},
 		"no locked memory":   {func(r *rig) { r.consumer.HostLimit = 1 }, false},
 		"other kind of port": {func(r *rig) { *r.consumer = *verbstest.NewInfiniBandNIC("consumer0", 1) }, false},
 	} {
