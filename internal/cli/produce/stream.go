@@ -118,7 +118,8 @@ func (s *stream) open(ctx context.Context, log *slog.Logger, device *gpu.Device)
 // publish adds the stages that follow the source's node.
 func (s *stream) publish(node *pipeline.Node, nc *nats.Conn) {
 	s.pace(node)
-	if s.gpu != nil {
+	// The pattern is made on the GPU, and its ring is deep enough for full speed only if Publish follows it directly.
+	if s.gpu != nil && !strings.EqualFold(s.input, "pattern") {
 		node = node.Then(stages.ToGPU(s.gpu.Info().Index))
 	}
 	options := stageopts.Publish(s.Flags.Values)

@@ -59,6 +59,17 @@ func killProducerMidCopy(r *rig) {
 	}
 }
 
+// The benchmarks' rate depends on it. Frames of 1 MiB usually get 16 slots.
+func TestThePatternOnAGPUGetsARingForFullSpeed(t *testing.T) {
+	r := on(t, "local")
+	r.onGPU, r.mockGPU = true, true
+	p := r.pattern("--frame-bytes=1048576")
+	if got := r.awaitProducer("its ring", func(e status.End) bool { return e.Slots > 0 }).Slots; got != 32 {
+		t.Errorf("its ring has %d slots", got)
+	}
+	p.Kill()
+}
+
 func TestStagedCopiesAreFencedAtAReset(t *testing.T) {
 	r := on(t, "tcp")
 	r.onGPU, r.mockGPU = true, true
