@@ -130,8 +130,8 @@ const (
 	// maxEarlyPoll is how long a consumer polls for a frame that has been started. It covers a switch of the GPU from the
 	// consumer's process to the producer's, a short kernel and the copy.
 	maxEarlyPoll = 400 * time.Microsecond
-	// earlyRetry is for how many frames it is then not woken early, if that was not enough.
-	earlyRetry = 32
+	// If that is not enough twice in a row, it is not woken early for the next frame, then for three, and so on up to maxEarlySkip.
+	maxEarlySkip = 63
 )
 
 // receivers counts the process's running receivers.
@@ -141,6 +141,7 @@ var receivers atomic.Int32
 type earlyWait struct {
 	signal *signal // nil if the producer posts every frame
 	from   uint64  // the first transfer for which to wake early
+	skip   uint64  // how many to pass over after the next poll that is in vain
 }
 
 // worthwhile reports whether to poll for the next frame once it has been started. With many streams, that would take whole cores.
@@ -156,26 +157,30 @@ func (w *earlyWait) wakeWhen(received uint64) uint64 {
 }
 
 // poll waits briefly for the next frame, if that has been started. It returns false if the caller should sleep.
-func (w *earlyWait) poll(q *sharedQueue, received uint64, busy bool) bool {
+func (w *earlyWait) poll(q *sharedQueue, received uint64, s *spinner) bool {
 	if atomic.LoadUint64(q.started) != received+1 {
 		return false
 	}
-	if !busy {
+	if !s.always {
 		if !w.worthwhile(received) {
 			return w.arrived(q, received)
 		}
 		spareCores.Add(-1)
 		defer spareCores.Add(1)
 	}
-	for start := time.Now(); time.Since(start) < maxEarlyPoll; runtime.Gosched() {
+	for start := time.Now(); time.Since(start) < maxEarlyPoll; {
 		for range pollsPerYield {
 			if w.arrived(q, received) {
+				w.skip = 0
 				return true
 			}
 		}
+		if !s.keepCore {
+			runtime.Gosched()
+		}
 	}
-	w.from = received + earlyRetry
-	return busy
+	w.from, w.skip = received+1+w.skip, min(2*w.skip+1, maxEarlySkip)
+	return s.always
 }
 
 // arrived reports whether the frame that has been started is in its slot. It posts the frame if only the GPU has said so.

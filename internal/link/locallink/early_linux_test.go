@@ -86,11 +86,14 @@ func TestAConsumerThatWasWokenEarlySleepsThroughALongKernel(t *testing.T) {
 			}
 		}
 	}
-	awaitSleep(wakeWhenStarted)
-	resume := writeHeld(t, p, 0)
-	awaitSleep(wakeWhenPosted)
-	resume()
-	awaitArrivals(t, p, 1)
+	for n := range 2 { // one slow frame does not put it off
+		awaitSleep(wakeWhenStarted)
+		resume := writeHeld(t, p, uint64(n))
+		awaitSleep(wakeWhenPosted)
+		resume()
+		awaitArrivals(t, p, n+1)
+		p.ProducerSide.Await(t, "the frame to be sent", func(s linktest.Seen) bool { return s.Sent == n+1 })
+	}
 	awaitSleep(wakeWhenPosted) // it does not poll in vain for every frame
 }
 

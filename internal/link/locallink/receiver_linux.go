@@ -94,7 +94,7 @@ func (r *receiver) takeGrants(n uint64, batch []link.Transfer) bool {
 
 // await returns when the producer may have posted more frames than have been received.
 func (r *receiver) await(received uint64, wakeups []byte) error {
-	if r.awaitBatch(received) || r.early.poll(&r.queue, received, r.spinner.always) || r.spinner.spin(r.queue.posted, received, received) {
+	if r.awaitBatch(received) || r.early.poll(&r.queue, received, &r.spinner) || r.spinner.spin(r.queue.posted, received, received) {
 		return nil
 	}
 	// Set the flag before the last check of the count. The producer reads the flag after it posts, so at least one side sees

@@ -18,6 +18,8 @@ const (
 	spinFor = 100 * time.Microsecond
 	// pollsPerYield is how often a spinner reads its word before it lets other goroutines run, which takes a global lock.
 	pollsPerYield = 4096
+	// manyCores is from how many cores the busy pollers and pacers leave enough to the other goroutines without yielding.
+	manyCores = 8
 )
 
 // spareCores is how many more goroutines may spin. With few cores none may, as it would take the core of the work that it
@@ -29,6 +31,7 @@ func init() { spareCores.Store(int32(runtime.GOMAXPROCS(0) / 4)) }
 // A spinner polls shared memory in place of sleeping: briefly while frames flow fast, and always with Options.BusyPoll.
 type spinner struct {
 	always   bool
+	keepCore bool          // see spin
 	perFrame time.Duration // in the last window
 	since    time.Time     // the start of the window in which the rate is being measured
 	frames   uint64        // the stream's count then
@@ -37,7 +40,7 @@ type spinner struct {
 func newSpinner(conn *sock.Conn, o link.Options) spinner {
 	busy, stop := o.StartBusyPoll()
 	conn.Defer(stop)
-	return spinner{always: busy}
+	return spinner{always: busy, keepCore: busy && runtime.GOMAXPROCS(0) >= manyCores}
 }
 
 // period returns the time for each frame lately, given how many frames the stream has had.
@@ -59,7 +62,12 @@ func (s *spinner) spin(word *uint64, old, frames uint64) bool {
 	if !s.worthwhile(frames) {
 		return false
 	}
+	if s.keepCore && frames == s.frames { // it has woken nobody, and a yield could move it to a core whose caches are cold
+		changes(word, old, pollsPerYield)
+		return true
+	}
 	if s.always {
+		s.frames = frames
 		poll(word, old)
 		return true
 	}
