@@ -102,6 +102,44 @@ func TestAFaultedKernelsFrameIsNeverDelivered(t *testing.T) {
 	}
 }
 
+// These links do not use the GPU, so nothing but the frame's event can tell them of the fault.
+func TestAFrameWhoseKernelHasAlreadyFaultedIsNeverDelivered(t *testing.T) {
+	for _, name := range []string{"shared", "pinned", "pinned and shared"} {
+		t.Run(name, func(t *testing.T) {
+			s, device := newSite(t), cudatest.Install(t).Device(t)
+			memory, r := device.Pinned(), route{sharedRing, gpu.Host}
+			switch name {
+			case "shared":
+				memory, r.memory = device.Memory(), device.Memory()
+			case "pinned":
+				r.link = "local"
+			}
+			_, consumer := s.subscribe("s", r.options(), pipeline.SinkFunc(func(context.Context, pipeline.Frame) error {
+				t.Error("the frame was delivered")
+				return errors.ErrUnsupported
+			}))
+			store := cudatest.Load(t, device, "test_store")
+			_, producer := s.publish("s", pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
+				stream := testenv.Must(env.Stream(device))
+				out := testenv.Must(env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 8}, Memory: memory}))
+				d := testenv.Must(out.Claim(ctx))
+				time.Sleep(5 * time.Millisecond)                                 // for Publish to become idle
+				_ = stream.Launch(store, gpu.Grid{}, gpu.Int64(0), gpu.Int64(0)) // to a null pointer
+				_ = stream.Record().Wait(ctx)
+				_ = d.Send(8)
+				select { // as a sensor waits for its next frame
+				case <-ctx.Done():
+				case <-consumer.done:
+				}
+				return nil
+			}))
+			if err := producer.wait(); !errors.Is(err, gpu.ErrFault) {
+				t.Errorf("the producer ended with %v", err)
+			}
+		})
+	}
+}
+
 func TestPausingWhileAloneDoesNotBlockTheSource(t *testing.T) {
 	s, sent := newSite(t), make(chan struct{})
 	source := pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {

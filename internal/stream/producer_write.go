@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"time"
@@ -42,8 +43,11 @@ func (s *producerSession) canOfferInline(f pipeline.Frame, keyFrames bool) bool 
 	pauses := s.config.PauseWhenAlone && !s.flow.Subscribed()
 	early := ready != (gpu.Event{}) && !keyFrames && s.canSendUnfinished(f.Data().Len())
 	s.mu.Unlock()
-	return !pauses && (early || ready.Done())
+	return !pauses && (early || succeeded(ready))
 }
+
+// succeeded reports whether the GPU work has ended well. Done is also true after a fault, which a queued frame's wait reports.
+func succeeded(work gpu.Event) bool { return work.Done() && work.Wait(context.Background()) == nil }
 
 // canSendUnfinished is called with the lock held.
 func (s *producerSession) canSendUnfinished(n int) bool {
@@ -103,10 +107,12 @@ func (c *producerConn) writeEagerly() (done bool, err error) {
 	if !alone {
 		return false, nil
 	}
-	if t := &c.batch[0]; !c.eager.Eager(t.Data.Len(), true) && (!c.eager.Eager(t.Data.Len(), false) || !t.Ready.Done()) {
+	t := &c.batch[0]
+	takesUnfinished := c.eager.Eager(t.Data.Len(), true)
+	if !takesUnfinished && (!c.eager.Eager(t.Data.Len(), false) || !t.Ready.Done()) {
 		return false, nil
 	}
-	return true, c.write(true)
+	return true, c.write(takesUnfinished)
 }
 
 // writeLoop writes the frames that the protocol has queued for this connection, until the connection ends.
@@ -147,8 +153,9 @@ func (c *producerConn) add(f offeredFrame, slot int, d *flow.Descriptor) {
 	c.unsent++
 }
 
-// write gives the batch to the link. Unless it is eager, it first waits for the GPU to finish the frames.
-func (c *producerConn) write(eager bool) error {
+// write gives the batch to the link. Unless the link takes them unfinished, it first waits for the GPU's work on the frames, and
+// fails if that has.
+func (c *producerConn) write(unfinished bool) error {
 	batch, formats := c.batch, c.formats
 	if len(batch) == 0 {
 		return nil
@@ -163,7 +170,7 @@ func (c *producerConn) write(eager bool) error {
 	now, bytes := time.Now().UnixNano(), 0
 	for i := range batch {
 		t := &batch[i]
-		if !eager && t.Ready != (gpu.Event{}) {
+		if !unfinished && t.Ready != (gpu.Event{}) {
 			late := !t.Ready.Done()
 			if err := t.Ready.Wait(c.ctx); err != nil {
 				return err
