@@ -173,6 +173,33 @@ func TestFramesKeptAfterLeavingASharedRingStayWhole(t *testing.T) {
 	}
 }
 
+// The recorder's stage is stuck until the producer has sent everything, which it can only do from a new ring.
+func TestAConsumerOfCopiesKeepsItsBacklogWhenASharedRingIsReplaced(t *testing.T) {
+	onEveryRoute(t, func(t *testing.T, s site, r route) {
+		const frames = 40
+		var opened atomic.Int32
+		gate := make(chan struct{})
+		recorder := proctest.Subscribe(t, s.nc, "s", r.options(stages.Slots(frames))...)
+		recording := s.start(func(p *pipeline.Pipeline) {
+			source := p.From(recorder)
+			source.Then(stages.Filter(func(pipeline.Frame) bool { <-gate; return true })).To(stages.Verify())
+			source.To(openCounter{&opened})
+		})
+		open := sync.OnceFunc(func() { close(gate) })
+		t.Cleanup(open)
+		publisher, producer := s.publish("s", verifiable(r.memory, frames), stages.WaitFor(2))
+		leaver, unchanged := s.leaveWithFrames(route{sharedRing, r.memory}, 8)
+		checkShared(t, leaver)
+		proctest.Eventually(t, "every frame to be published", func() bool { return publisher.Report().Frames == frames })
+		open()
+		recording.succeeds()
+		producer.succeeds()
+		if unchanged(); recorder.Report().Frames != frames || opened.Load() != 1 {
+			t.Errorf("its stages opened %d times, and it reports %+v", opened.Load(), recorder.Report())
+		}
+	})
+}
+
 // sharedMemory counts the process's pipes, and its files and mappings of shared rings and queues.
 func sharedMemory() (n int) {
 	for _, fd := range testenv.Must(filepath.Glob("/proc/self/fd/*")) {

@@ -47,6 +47,7 @@ type consumerSession struct {
 	why      reasons // why the links tried so far could not be used
 
 	saidWaiting bool
+	keepsRing   bool // the move that is under way has not flushed the ring: see prepareMove
 }
 
 // run returns when the consumer has ended and every connection is closed. The consumer leaves the stream when ctx
@@ -225,7 +226,7 @@ func (s *consumerSession) fetchOffer(ctx context.Context, step flow.Step) (*cont
 	if err != nil {
 		return nil, err
 	}
-	if sub := s.sub; sub != nil && sub.ring != nil && offer.Epoch == sub.epoch && offer.Ring == sub.ring.number { // it goes on as it was
+	if sub := s.sub; sub != nil && sub.ring != nil && offer.Epoch == sub.epoch && offer.Ring == sub.ring.offer.Ring { // it goes on as it was
 		f := sub.newestFormat()
 		offer.Format, offer.FormatNumber, offer.SideDataBytes = f.Format, f.number, sub.ring.SideData.Size()
 		return offer, nil
@@ -245,6 +246,12 @@ func (c *Consumer) askForOffer(ctx context.Context, timeout time.Duration, reque
 func (s *consumerSession) openRing(ctx context.Context, step flow.Step) (flow.Step, error) {
 	if s.sub == nil {
 		s.sub = newSubscription(s.consumer, step.Subscription, s.offer)
+	}
+	// While the old connection is open, it has had all its frames, so its link will not write again even if it is unfenced.
+	keeps := s.keepsRing && step.OnLink && s.sub.ring.suits(s.offer)
+	if s.keepsRing = false; keeps {
+		s.sub.ring.offer = s.offer
+		return s.machine.Done(s.poll(ctx)), nil
 	}
 	mapped, err := s.mapRing(ctx, step)
 	if err != nil {
@@ -312,7 +319,7 @@ func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration)
 	conn := s.conn
 	turns, stopWaiting := s.awaitTurn(ctx, trialAfter)
 	defer stopWaiting()
-	// Before moving to a new ring, the stages must finish the old ring's frames. END may arrive during that wait.
+	// END may arrive while prepareMove waits for the stages.
 	var flushed chan struct{}
 	stopFlushing := func() {}
 	defer func() { stopFlushing() }()
@@ -341,7 +348,7 @@ func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration)
 			stopWaiting() // a turn would hold up other streams' trials, and the move chooses a path anyway
 			flushed = make(chan struct{}, 1)
 			stopFlushing = background(s.leaveCtx, func(ctx context.Context) {
-				_ = s.sub.ring.flush(ctx) // it fails only if it is stopped
+				s.prepareMove(ctx)
 				signal(flushed)
 			})
 		}
@@ -361,6 +368,16 @@ func (s *consumerSession) receive(ctx context.Context, trialAfter time.Duration)
 		case <-s.leaveCtx.Done():
 			return flow.Step{}, s.consumer.env.Context().Err()
 		}
+	}
+}
+
+// prepareMove waits until the stages have finished the ring's frames, unless the ring also suits the producer's new one. A
+// recorder would take seconds to empty its ring and allocate another, in which a live source would lose frames.
+func (s *consumerSession) prepareMove(ctx context.Context) {
+	var offer control.Offer
+	err := s.conn.request(ctx, control.KindDescribe, &control.Describe{Rejoining: true}, &offer)
+	if s.keepsRing = err == nil && s.sub.ring.suits(&offer); !s.keepsRing {
+		_ = s.sub.ring.flush(ctx) // it fails only if it is stopped
 	}
 }
 

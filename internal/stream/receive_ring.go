@@ -26,7 +26,7 @@ import (
 type receiveRing struct {
 	link.Ring
 	sub    *subscription
-	number uint32 // the number of the producer's ring that it was made for
+	offer  *control.Offer // of the producer's ring that it serves; only for the session
 	output *pipeline.Output
 	memory gpu.Memory
 	// newestOnly says that the latest policy holds frames back. With key frames, it relies on their freshness instead.
@@ -131,7 +131,7 @@ func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bo
 		}
 	}()
 	first := &format{Format: offer.Format, number: offer.FormatNumber}
-	if old != nil && old.number == offer.Ring {
+	if old != nil && old.offer.Ring == offer.Ring {
 		first = s.format
 	}
 	if old == nil {
@@ -153,7 +153,7 @@ func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bo
 	layout := own.Layout
 	own.Sparse = stagekit.IsCompressed(&first.Format)
 	r := &receiveRing{
-		Ring: own, sub: s, number: offer.Ring, format: first,
+		Ring: own, sub: s, offer: offer, format: first,
 		memory: memory, newestOnly: s.policy == flow.Latest && !first.KeyFrames,
 		slots: make([]ringSlot, layout.Slots), flushDue: make(chan struct{}, 1),
 	}
@@ -190,6 +190,13 @@ func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bo
 		r.stopFlushing = background(c.env.Context(), r.reportLoadLoop)
 	}
 	return nil
+}
+
+// suits reports whether the ring can serve another of the producer's, as it can one that replaces a shared ring.
+func (r *receiveRing) suits(next *control.Offer) bool {
+	old := r.offer
+	sameSlots := next.Slots == old.Slots && next.SlotBytes == old.SlotBytes && next.SideDataBytes == old.SideDataBytes && next.GPU == old.GPU
+	return sameSlots && next.FormatNumber == r.sub.newestFormat().number && !r.Borrowed() && !r.retired.Load()
 }
 
 // background runs f until stop is called, which waits for it.
