@@ -144,7 +144,8 @@ func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bo
 	if stagekit.IsCompressed(&first.Format) {
 		memory = gpu.Host
 	}
-	own, err := mapped, error(nil)
+	var err error
+	own := mapped
 	if mapped.Borrowed() {
 		own.Layout.Slots = s.tokens(offer, mapped.SourceSlots)
 	} else if own.Layout, err = s.ringLayout(offer, memory); err != nil {
