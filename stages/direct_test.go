@@ -22,7 +22,7 @@ func TestCheckDirectOnGPU(t *testing.T) {
 				t.Errorf("NIC %q gives %s, %s, %v; want %s", nic, path.Card, path.Mode, err, want)
 			}
 		}
-		notDirect(t, device, "blocked", "no dmabuf", "its bytes did not arrive", "ACS", "no peermem", "bad address")
+		notDirect(t, device, "blocked", "no dmabuf", "with the wrong bytes", "ACS", "no peermem", "bad address")
 		notDirect(t, device, "mlx5_9", "this machine has blocked:1, good:1, old:1")
 	})
 }
