@@ -15,6 +15,8 @@ import (
 var (
 	// ErrUnavailable means that this machine, or this build, does not support RDMA.
 	ErrUnavailable = verbs.ErrUnavailable
+	// ErrNoNIC means that libibverbs is loaded, but has no NIC that opens. A later call may find one.
+	ErrNoNIC = errors.New("rdma: no NIC")
 	// ErrClosed is returned by calls on a port, domain or connection that has been closed.
 	ErrClosed = errors.New("rdma: closed")
 	// ErrFull means that a queue had no room, so nothing was posted. Call [Conn.Wait] to make room, and try again.
@@ -25,6 +27,11 @@ var (
 	// ErrLockedMemory means that a call would exceed the limit on locked memory (ulimit -l).
 	ErrLockedMemory = errors.New("over the locked-memory limit")
 )
+
+// A noNICError is ErrNoNIC, with the text of its cause.
+type noNICError struct{ error }
+
+func (e noNICError) Unwrap() []error { return []error{e.error, ErrNoNIC} }
 
 // A Status is the NIC's reason for a failed request (enum ibv_wc_status). A failed request ends its connection. Find the status
 // in an error with [errors.Is] or [errors.As].

@@ -55,7 +55,7 @@ func (p PortInfo) Usable() error {
 var hadPorts atomic.Pointer[verbs.Driver]
 
 // Ports lists the ports of every NIC that can be opened, including ports that are not usable. If there are none, it fails with
-// [ErrUnavailable]. If an earlier call found some, the error also wraps [ErrNICFailed], and they may come back.
+// [ErrUnavailable]. The error also wraps [ErrNoNIC] unless libibverbs is missing, and [ErrNICFailed] if an earlier call found some.
 func Ports() ([]PortInfo, error) {
 	driver, err := verbs.Current()
 	if err != nil {
@@ -64,10 +64,12 @@ func Ports() ([]PortInfo, error) {
 	ports, err := listPorts(driver)
 	if err == nil {
 		hadPorts.Store(&driver)
-	} else if had := hadPorts.Load(); had != nil && *had == driver {
+		return ports, nil
+	}
+	if had := hadPorts.Load(); had != nil && *had == driver {
 		err = fmt.Errorf("rdma: %w; see the kernel's log: %w", ErrNICFailed, err)
 	}
-	return ports, err
+	return nil, noNICError{err}
 }
 
 func listPorts(driver verbs.Driver) ([]PortInfo, error) {

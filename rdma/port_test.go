@@ -45,6 +45,7 @@ func TestOpenChoosesAndExplains(t *testing.T) {
 	fabric.Do(func() { fabric.NICs = fabric.NICs[:1] })
 	_, err := rdma.Ports()
 	wantError(t, err, rdma.ErrUnavailable, "iWARP")
+	wantError(t, err, rdma.ErrNoNIC)
 }
 
 func withGIDs(t *testing.T, table ...verbs.GID) rdma.PortInfo {

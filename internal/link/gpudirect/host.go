@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/penstock-go/penstock/gpu"
-	"github.com/penstock-go/penstock/internal/driver/verbs"
 	"github.com/penstock-go/penstock/internal/host/pci"
 	"github.com/penstock-go/penstock/internal/host/sysfs"
 	"github.com/penstock-go/penstock/rdma"
@@ -52,8 +51,7 @@ func FindConnectX(tree *sysfs.Tree) []pci.Device { return pci.Find(tree, "0x15b3
 // nicMayAppear tells a host whose NIC is being reset, or has no driver yet, from one that has no RDMA to wait for. libibverbs
 // lists no NIC on either.
 func nicMayAppear(tree *sysfs.Tree) bool {
-	_, err := verbs.Current() // a process loads the library only once
-	return err == nil && (tree.Exists("/sys/class/infiniband_verbs") || len(FindConnectX(tree)) > 0)
+	return tree.Exists("/sys/class/infiniband_verbs") || len(FindConnectX(tree)) > 0
 }
 
 // The two flavours of NVIDIA's kernel module.

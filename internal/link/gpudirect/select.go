@@ -31,7 +31,7 @@ type Selector struct {
 // if that is because every port is down, or because the NIC is not there yet or is being reset.
 func NewSelector(tree *sysfs.Tree, memory gpu.Memory, o link.Options) (*Selector, error) {
 	all, err := rdma.Ports()
-	if errors.Is(err, rdma.ErrNICFailed) || err != nil && nicMayAppear(tree) {
+	if errors.Is(err, rdma.ErrNICFailed) || errors.Is(err, rdma.ErrNoNIC) && nicMayAppear(tree) {
 		return nil, link.Outage{Err: err}
 	} else if err != nil {
 		return nil, err
