@@ -23,7 +23,7 @@ import (
 //
 // A frame is queued as usual if the stage is busy, if an output has no free slot, if the handler would have to wait for the
 // GPU, or while the calls would take much of the sender's time. Inline has no effect on a stage that is lossy, is paced or has
-// workers, nor on the stage after one with workers or with [OutputConfig.AlwaysQueue].
+// workers, nor on the stage after one with workers or after a live sensor: see [OutputConfig.AlwaysQueue].
 func (e *Env) Inline() { e.inline.Store(true) }
 
 // InlineIf is [Env.Inline] for a handler that blocks only for some frames. The runtime asks accepts just before an inline

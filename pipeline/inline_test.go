@@ -53,6 +53,7 @@ func timesOf(n *pipeline.Node) *pipeline.Times {
 }
 
 func TestWhichStagesAreCalledInline(t *testing.T) {
+	type output = pipeline.OutputConfig
 	pass := func(n *pipeline.Node) *pipeline.Node { return n }
 	empty := func(n *pipeline.Node) *pipeline.Node {
 		return n.Then(mapper(func(pipeline.Frame) ([]byte, error) { return nil, nil }))
@@ -60,22 +61,25 @@ func TestWhichStagesAreCalledInline(t *testing.T) {
 	dormant := func(n *pipeline.Node) *pipeline.Node { return n.ThenIf(isPacked, unpack) }
 	for name, c := range map[string]struct {
 		before, mark marker
-		alwaysQueue  bool
+		output       output
 		want         uint64
 	}{
-		"marked":                      {pass, (*pipeline.Node).Inline, false, 5},
-		"unmarked":                    {pass, pass, false, 0},
-		"lossy":                       {pass, func(n *pipeline.Node) *pipeline.Node { return n.Inline().Lossy(2) }, false, 0},
-		"paced":                       {pass, func(n *pipeline.Node) *pipeline.Node { return n.Inline().Pace(1000) }, false, 0},
-		"after workers":               {func(n *pipeline.Node) *pipeline.Node { return empty(n).Workers(2) }, (*pipeline.Node).Inline, false, 0},
-		"after a dormant stage":       {dormant, (*pipeline.Node).Inline, false, 5},
-		"always queued":               {pass, (*pipeline.Node).Inline, true, 0},
-		"always queued, past dormant": {dormant, (*pipeline.Node).Inline, true, 0},
-		"two after always queued":     {empty, (*pipeline.Node).Inline, true, 5},
+		"marked":                      {pass, (*pipeline.Node).Inline, output{}, 5},
+		"unmarked":                    {pass, pass, output{}, 0},
+		"lossy":                       {pass, func(n *pipeline.Node) *pipeline.Node { return n.Inline().Lossy(2) }, output{}, 0},
+		"paced":                       {pass, func(n *pipeline.Node) *pipeline.Node { return n.Inline().Pace(1000) }, output{}, 0},
+		"after workers":               {func(n *pipeline.Node) *pipeline.Node { return empty(n).Workers(2) }, (*pipeline.Node).Inline, output{}, 0},
+		"after a dormant stage":       {dormant, (*pipeline.Node).Inline, output{}, 5},
+		"always queued":               {pass, (*pipeline.Node).Inline, output{AlwaysQueue: true}, 0},
+		"always queued, past dormant": {dormant, (*pipeline.Node).Inline, output{AlwaysQueue: true}, 0},
+		"two after always queued":     {empty, (*pipeline.Node).Inline, output{AlwaysQueue: true}, 5},
+		"after a live sensor":         {pass, (*pipeline.Node).Inline, output{Live: true}, 0},
+		"live, but allowed":           {pass, (*pipeline.Node).Inline, output{Live: true, AllowInline: true}, 5},
+		"two after a live sensor":     {empty, (*pipeline.Node).Inline, output{Live: true}, 5},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			p, seen := pipeline.New("p"), uint64(0)
-			source := p.From(&ticker{frames: 5, config: pipeline.OutputConfig{AlwaysQueue: c.alwaysQueue}})
+			source := p.From(&ticker{frames: 5, config: c.output})
 			stage := c.mark(c.before(source).Then(mapper(func(pipeline.Frame) ([]byte, error) {
 				if calledInline() {
 					seen++

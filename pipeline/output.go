@@ -46,10 +46,13 @@ type OutputConfig struct {
 	Freshness Freshness
 	// OnTake, if set, is called with each frame just before the next stage handles it, on the same goroutine. If
 	// the output feeds several stages, that is the first which is not on a side branch. It must not block.
+	// If that stage is inline, the call comes from within [Draft.Send], so it must not take a lock that is held around that.
 	OnTake func(Frame)
-	// AlwaysQueue keeps [Env.Inline] stages off the goroutine that sends. It is for one that has no time to spare, such as
-	// a loop that receives packets.
+	// AlwaysQueue keeps [Env.Inline] stages off the goroutine that sends. A source that sets Live has that by default, as it
+	// has no time to spare: even a CUDA launch can stall in the driver.
 	AlwaysQueue bool
+	// AllowInline lifts that default, for a source whose live frames wait for it in memory, as those of a subscription do.
+	AllowInline bool
 }
 
 // An Input describes the frames that come to a stage.
@@ -150,7 +153,7 @@ func (e *Env) NewPort(name string, c OutputConfig) (*Output, error) {
 		return nil, err
 	}
 	port.passes.Store(nil)
-	port.alwaysQueue.Store(c.AlwaysQueue)
+	port.alwaysQueue.Store(c.AlwaysQueue || c.Live && s.source != nil && !c.AllowInline)
 	b := &binding{ring: ring, onTake: c.OnTake, close: ring.release, Input: Input{
 		Format: c.Format, Memory: ring.Buffer().Memory(), Buffer: ring.Buffer(), Live: c.Live || s.live,
 		Slots: ring.Layout().Slots, SlotSize: ring.Layout().SlotSize, SideDataSize: ring.sideDataSize,

@@ -166,6 +166,7 @@ func (s *subscription) openRing(offer *control.Offer, mapped link.Ring, local bo
 	mapped = link.Ring{}
 	output := pipeline.OutputConfig{Format: first.Format, Ring: ring, SideDataSize: offer.SideDataBytes, Live: offer.Live, OnTake: r.taken}
 	output.Freshness, output.Device, output.Replaceable = s.freshness(offer), c.memory.Device(), lendable
+	output.AllowInline = true // the link delivers frames to the ring meanwhile
 	if r.output, err = c.env.NewOutput(output); err != nil {
 		return err
 	}

@@ -59,7 +59,7 @@ func (a *assembler) setFormat(f pipeline.Format) {
 		return
 	}
 	output := a.OutputConfig(f, !a.from.live)
-	output.Live, output.AlwaysQueue = a.from.live, a.from.live // a launch can stall in the driver, and packets would be lost
+	output.Live = a.from.live
 	if a.keepIncomplete {
 		output.Format.Metadata = map[string]int{HolesEntry: holesBytes}
 	}

@@ -231,7 +231,7 @@ func (r *run) change(o Output) (err error) {
 	}
 	r.output, err = r.env.NewOutput(pipeline.OutputConfig{
 		Format:       pipeline.Format{Kind: placeholderKind, Size: o.Format.Size, Rate: o.Format.Rate, KeyFrames: o.Format.KeyFrames},
-		SideDataSize: o.Format.SideDataSize(), Memory: o.Memory, Slots: o.slots(), Live: r.live,
+		SideDataSize: o.Format.SideDataSize(), Memory: o.Memory, Slots: o.slots(), Live: r.live, AllowInline: true,
 	})
 	if err != nil {
 		return err

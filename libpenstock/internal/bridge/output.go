@@ -72,7 +72,8 @@ func (p *Publication) outputFor(limit *deadline, arrays []Array, h *Header) (*pi
 	if err != nil {
 		return nil, err
 	}
-	c := pipeline.OutputConfig{Format: next, Memory: memory, Slots: config.Get[int](p.values, config.Slots), Live: p.live, Slow: true}
+	c := pipeline.OutputConfig{Format: next, Memory: memory, Slots: config.Get[int](p.values, config.Slots), Live: p.live}
+	c.Slow, c.AllowInline = true, true
 	if memory.OnDevice() && (p.each && next.Size <= smallResult || isCompressed(&next)) {
 		c.Memory = memory.Device().Pinned()
 	}
