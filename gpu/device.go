@@ -155,6 +155,9 @@ func open(driver cuda.Driver, index int) (*Device, error) {
 // Info describes the device.
 func (d *Device) Info() Info { return d.info }
 
+// FreeBytes returns how much of the device's memory no process has allocated.
+func (d *Device) FreeBytes() (int, error) { return d.ctx.FreeBytes() }
+
 // String returns "gpu:N".
 func (d *Device) String() string { return fmt.Sprintf("gpu:%d", d.info.Index) }
 

@@ -60,6 +60,24 @@ func TestOnlyASourceAtFullSpeedGetsADeeperRing(t *testing.T) {
 	}
 }
 
+// The usual ring of 32 MiB fits beside the model, but one of 128 MiB would not.
+func TestAGPUThatIsNearlyFullGetsNoDeeperRing(t *testing.T) {
+	mock := cudatest.Install(t)
+	device := mock.Device(t).Memory()
+	mock.Model.Bytes = 100 << 20 // what another process has left
+	p := pipeline.New("test")
+	p.From(pipeline.SourceFunc(func(_ context.Context, env *pipeline.Env) error {
+		out, err := env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 4 << 20}, Memory: device})
+		if err == nil && out.Slots() != 8 {
+			t.Errorf("%d slots, want 8", out.Slots())
+		}
+		return err
+	})).To(lender(func(pipeline.Input) pipeline.Handler {
+		return func(context.Context, pipeline.Frame) error { return nil }
+	}))
+	testenv.NoError(t, p.Run(t.Context()))
+}
+
 func TestOnlyFourStagesOfAProcessGetDeeperRings(t *testing.T) {
 	device := cudatest.Install(t).Device(t).Memory()
 	for range 2 { // the second round finds that the first has given its share back
