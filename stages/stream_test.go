@@ -230,6 +230,8 @@ func TestPathThatCannotBeHad(t *testing.T) {
 			t.Errorf("got %v", consumer.err)
 		}
 	}
+	_, consumer := s.subscribe("s", []stages.SubscribeOption{stages.Card("nothing0")}, stages.Verify())
+	refused(t, consumer.wait(), "a NIC was given, so there is no fallback")
 }
 
 // A credit allocates in the NATS client and server, which are in this process. So the test looks at

@@ -112,7 +112,7 @@ func parseSeconds(text string, least, most time.Duration) (time.Duration, error)
 func parsePKey(s Syntax, text string) (any, error) {
 	key, err := Between(1, 0xffff)(s, text)
 	if err != nil || key == 0x8000 {
-		return nil, errors.New("give a partition key from 0x0001 to 0xffff, other than 0x8000")
+		return nil, errors.New("give a partition key from 0x0001 to 0xffff, other than 0x8000; without 0x, a number is decimal")
 	}
 	return key, nil
 }

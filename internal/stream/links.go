@@ -33,9 +33,21 @@ func (c *Config) lacksEncryption(kind link.Kind) bool {
 }
 
 // namesNIC reports whether the user chose a NIC, or a way to use one. If that is not possible, it is an error and not a fallback.
-func (c *Config) namesNIC() bool {
-	o := &c.Options
-	return o.Device != "" || o.GIDIndex != nil || o.PKey != 0 || o.RDMAMode != ""
+func (c *Config) namesNIC() bool { return c.nicChoice() != "" }
+
+// nicChoice says what the user chose, or is "".
+func (c *Config) nicChoice() string {
+	switch o := &c.Options; {
+	case o.Device != "":
+		return "a NIC"
+	case o.GIDIndex != nil:
+		return "a GID index"
+	case o.PKey != 0:
+		return "a partition key"
+	case o.RDMAMode != "":
+		return "an RDMA mode"
+	}
+	return ""
 }
 
 // strict reports whether the user has ruled some paths out, so that finding none is ErrNoPath.
@@ -107,7 +119,11 @@ func (c *Config) listen(source link.Source, o link.Options) (map[string]link.Lis
 		missing[kind.Name] = err.Error()
 		why.add(kind.Name, err)
 		if kind.Name == link.RDMA && c.namesNIC() {
-			return nil, nil, errors.Join(why[len(why)-1:].err(true), closeAll(listeners))
+			err = why[len(why)-1:].err(true)
+			if !c.strict() {
+				err = fmt.Errorf("%w; %s was given, so there is no fallback to another link", err, c.nicChoice())
+			}
+			return nil, nil, errors.Join(err, closeAll(listeners))
 		}
 		if kind.Name == link.TCP && c.Options.Listen != "" && !o.RequireZeroCopy {
 			return nil, nil, errors.Join(err, closeAll(listeners))

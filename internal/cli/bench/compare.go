@@ -60,7 +60,8 @@ func (e End) Compare(ctx context.Context, plan Plan) (c Comparison, err error) {
 		return c, err
 	}
 	if !server.HasChoice && !e.hasChoice() {
-		return c, command.Usagef("there is nothing to compare: at least one end needs its ring on a GPU, and no --rdma-mode")
+		return c, command.Usagef("there is nothing to compare: only a ring on a GPU can be direct or staged, and each end has " +
+			"its ring in host memory or its mode fixed by --rdma-mode; to measure that path, leave out --compare")
 	}
 	choices := map[bool][]string{false: {""}, true: {link.Direct, link.Staged}}
 	for _, producer := range choices[server.HasChoice] {

@@ -33,7 +33,7 @@ func TestCompareDirectAndStagedOnMock(t *testing.T) {
 		"the producer only stages": {func(s *site) { onlyStages(s.from) }, []string{"", "", "staged dmabuf", "staged staged"}, ""},
 		"the consumer only stages": {func(s *site) { onlyStages(s.to); s.producer.GPU = nil }, []string{"", "host staged"}, "only 1 of the 2"},
 		"the producer has a mode":  {func(s *site) { _ = s.producer.Options.Set(config.RDMAMode, "peermem") }, []string{"peermem dmabuf", "peermem staged"}, ""},
-		"no GPU":                   {func(s *site) { s.producer.GPU, s.consumer.GPU = nil, nil }, nil, "needs its ring on a GPU"},
+		"no GPU":                   {func(s *site) { s.producer.GPU, s.consumer.GPU = nil, nil }, nil, "only a ring on a GPU"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cudatest.Install(t)
