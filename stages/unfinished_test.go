@@ -104,12 +104,12 @@ func TestAFaultedKernelsFrameIsNeverDelivered(t *testing.T) {
 
 // These links do not use the GPU, so nothing but the frame's event can tell them of the fault.
 func TestAFrameWhoseKernelHasAlreadyFaultedIsNeverDelivered(t *testing.T) {
-	for _, name := range []string{"shared", "pinned", "pinned and shared"} {
+	for _, name := range []string{"shared", "shared beside a copy", "pinned", "pinned and shared"} {
 		t.Run(name, func(t *testing.T) {
 			s, device := newSite(t), cudatest.Install(t).Device(t)
 			memory, r := device.Pinned(), route{sharedRing, gpu.Host}
 			switch name {
-			case "shared":
+			case "shared", "shared beside a copy":
 				memory, r.memory = device.Memory(), device.Memory()
 			case "pinned":
 				r.link = "local"
@@ -118,7 +118,11 @@ func TestAFrameWhoseKernelHasAlreadyFaultedIsNeverDelivered(t *testing.T) {
 				t.Error("the frame was delivered")
 				return errors.ErrUnsupported
 			}))
-			store := cudatest.Load(t, device, "test_store")
+			store, consumers := cudatest.Load(t, device, "test_store"), 1
+			if name == "shared beside a copy" { // whose link takes unfinished frames, so that Publish does too
+				s.subscribe("s", route{"local", gpu.Host}.options(), stored(t, func() { t.Error("the frame was copied") }))
+				consumers++
+			}
 			_, producer := s.publish("s", pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
 				stream := testenv.Must(env.Stream(device))
 				out := testenv.Must(env.NewOutput(pipeline.OutputConfig{Format: pipeline.Format{Size: 8}, Memory: memory}))
@@ -132,7 +136,7 @@ func TestAFrameWhoseKernelHasAlreadyFaultedIsNeverDelivered(t *testing.T) {
 				case <-consumer.done:
 				}
 				return nil
-			}))
+			}), stages.WaitFor(consumers))
 			if err := producer.wait(); !errors.Is(err, gpu.ErrFault) {
 				t.Errorf("the producer ended with %v", err)
 			}
