@@ -60,7 +60,7 @@ func TestAStrictProducerAwaitsAMockPortOnlyIfItHasAnotherLink(t *testing.T) {
 	r := newRailRig(t)
 	r.setDown("ab")
 	buffer := testenv.Must(gpu.Host.Alloc(64))
-	defer buffer.Free()
+	t.Cleanup(func() { testenv.NoError(t, buffer.Free()) })
 	config, source := Config{Options: link.Options{RequireZeroCopy: true, OnFallback: func(string) {}}}, link.Source{Buffer: buffer, Slots: 1, SlotSize: 64}
 	if _, _, err := config.listen(source, config.Options); !errors.Is(err, ErrNoPath) {
 		t.Errorf("with no link at all: %v", err)
