@@ -165,9 +165,9 @@ func TestAReadOnlyImportSeesTheOwnersWrites(t *testing.T) {
 func TestAWriteToAReadOnlyImportFaults(t *testing.T) {
 	d := cudatest.Install(t).Device(t)
 	owner := testenv.Must(d.Memory().AllocShared(4096))
-	defer owner.Free()
+	t.Cleanup(func() { testenv.NoError(t, owner.Free()) })
 	reader := testenv.Must(d.Memory().ImportReadOnly(owner.File(), 4096))
-	defer reader.Free()
+	t.Cleanup(func() { _ = reader.Free() }) // the fault has broken the context
 	if err := gpu.Copy(reader.Span(), gpu.WrapBytes([]byte("x")).Span()); err == nil {
 		t.Error("a copy into it succeeded")
 	}

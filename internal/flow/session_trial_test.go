@@ -22,8 +22,8 @@ func TestAFlappingLinkIsTriedLessOftenUntilItHasBeenSteady(t *testing.T) {
 	complete(s.Offered(now, offer))
 
 	var waits []time.Duration
-	for _, lasts := range []time.Duration{5, 5, 5, 5, 5, 5, 59, 60, 5} {
-		now += lasts * time.Second
+	for _, lasts := range []int{5, 5, 5, 5, 5, 5, 59, 60, 5} {
+		now += time.Duration(lasts) * time.Second
 		s.Failed(now, LinkBroken, down)
 		s.Offered(now, offer)
 		wait := complete(s.Failed(now, LinkOutage, down)).TrialAfter

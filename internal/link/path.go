@@ -22,7 +22,7 @@ const (
 	Staged  = "staged"  // GPU memory, copied through pinned host memory
 )
 
-// Direct, as Options.RDMAMode, allows DMABuf and PeerMem.
+// Direct is the Options.RDMAMode that allows DMABuf and PeerMem.
 const Direct = "direct"
 
 // A Path says which link a connection uses, and in which mode at each end.

@@ -119,7 +119,8 @@ func TestGIDsOfOtherNamespacesOnMock(t *testing.T) {
 		}
 		nic.OFED, nics = name != "host", append(nics, nic)
 	}
-	verbstest.Install(t, nics...)
+	cudatest.Install(t)
+	verbstest.Install(t, nics...).AttachGPU(t, verbstest.GPUOptions{})
 	r := Diagnose(Gather(t.Context(), tree(t, nil), Choice{}, Ask))
 	wantWords(t, "the report", strings.Join(strings.Fields(r.String()), " "),
 		"hidden:1 has no GID in this network namespace|belongs to another network namespace|GID 5, 192.0.2.200")

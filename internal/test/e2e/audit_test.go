@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -78,18 +79,20 @@ func TestAuditOnGPU(t *testing.T) {
 	})
 	t.Run("local does not", func(t *testing.T) {
 		p, c := auditedPair(t, "gpu", "local")
-		if p.Verdict != audit.ZeroCopy || c.Verdict != audit.ZeroCopy || p.CUDA == nil || !aboutOnce(p.CUDA.DeviceToDevice, p.Payload) {
-			t.Error("the only copy should be from GPU to GPU")
+		if p.Verdict != audit.ZeroCopy || c.Verdict != audit.ZeroCopy || p.CUDA == nil || p.CUDA.DeviceToDevice > p.Payload*11/10 {
+			t.Error("the only copy should be from GPU to GPU") // which the audit sees unless a kernel makes it
 		}
 	})
 	t.Run("a planted copy", func(t *testing.T) {
 		url := proctest.NATS(t)
 		auditedProducer(t, url, "gpu", "local")
 		nc := proctest.Connect(t, url)
-		// This process is the consumer, and looks at a quarter of each frame.
+		// This process is the consumer, and copies a quarter of each frame to the host and half within the GPU.
+		half := testenv.Must(device.Memory().Alloc(auditFrame / 2))
+		defer func() { testenv.NoError(t, half.Free()) }()
 		host, p := gpu.WrapBytes(make([]byte, auditFrame/4)).Span(), pipeline.New("peek")
 		p.From(proctest.Subscribe(t, nc, "s", stages.OnGPU(device.Info().Index), stages.Slots(4))).To(pipeline.SinkFunc(func(_ context.Context, f pipeline.Frame) error {
-			return gpu.Copy(host, f.Data().Slice(0, host.Len()))
+			return errors.Join(gpu.Copy(host, f.Data().Slice(0, host.Len())), gpu.Copy(half.Span(), f.Data().Slice(0, auditFrame/2)))
 		}))
 		var running sync.WaitGroup
 		defer running.Wait()
@@ -99,8 +102,9 @@ func TestAuditOnGPU(t *testing.T) {
 				t.Error(err)
 			}
 		})
-		if r := auditOf(t, os.Getpid()); r.Verdict != audit.Copies || r.CUDA == nil || !aboutOnce(4*r.CUDA.DeviceToHost, r.Payload) || !r.Streams[0].ZeroCopy {
-			t.Error("the path is zero-copy, but the sink's copy should be seen")
+		if r := auditOf(t, os.Getpid()); r.Verdict != audit.Copies || r.CUDA == nil || !aboutOnce(4*r.CUDA.DeviceToHost, r.Payload) ||
+			!aboutOnce(2*r.CUDA.DeviceToDevice, r.Payload) || !r.Streams[0].ZeroCopy {
+			t.Error("the path is zero-copy, but the sink's copies should be seen")
 		}
 	})
 }
