@@ -150,17 +150,17 @@ func TestCompressedReadersLoop(t *testing.T) {
 	clip := cliptest.H264{Width: 32, Height: 18, Rate: 30}
 	var photo bytes.Buffer
 	testenv.NoError(t, jpeg.Encode(&photo, image.NewGray(image.Rect(0, 0, 8, 8)), nil))
-	for name, data := range map[string]func() []byte{
-		"clip.h264":  func() []byte { return clip.AnnexB(3) },
-		"clip.mjpeg": func() []byte { return bytes.Repeat(photo.Bytes(), 3) },
-		"clip.ts": func() []byte {
+	for name, data := range map[string]func(*testing.T) []byte{
+		"clip.h264":  func(*testing.T) []byte { return clip.AnnexB(3) },
+		"clip.mjpeg": func(*testing.T) []byte { return bytes.Repeat(photo.Bytes(), 3) },
+		"clip.ts": func(t *testing.T) []byte {
 			encode := "-v error -f lavfi -i testsrc2=32x18:rate=50 -frames:v 3 -c:v libx264 -bf 0 -f mpegts -"
 			return testenv.Must(exec.Command(testenv.Tool(t, "ffmpeg"), strings.Fields(encode)...).Output())
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			options := []video.SourceOption{video.Loop(), video.Frames(8), video.FrameRate(pipeline.Rate{Num: 50, Den: 1})}
-			data := data()
+			data := data(t)
 			got, err := pipelinetest.Run(t.Context(), readerFor(name, bytes.NewReader(data), options...))
 			if err != nil || len(got.Frames) != 8 || len(got.Formats) != 1 || got.Format.Rate.Num != 50 || len(got.Dropped) > 0 {
 				t.Fatalf("%d frames of %v, dropped %v: %v", len(got.Frames), got.Formats, got.Dropped, err)
