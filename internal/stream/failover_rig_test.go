@@ -34,6 +34,8 @@ type railRig struct {
 	log lockedLog
 	// options are those of the producers that start from now on.
 	options link.Options
+	grace   time.Duration
+	mayFail bool // a stream's error does not fail the test
 
 	trials, joins atomic.Int64 // by rdma; the joins are those of trials
 	firstJoins    atomic.Int64 // the other joins by rdma
@@ -69,7 +71,7 @@ func (l *lockedLog) String() string {
 func newRailRig(t *testing.T) *railRig {
 	a, b := verbstest.NewNIC("a", "192.0.2.1"), verbstest.NewNIC("b", "198.51.100.1")
 	b.Ports[0].Network = 1
-	r := &railRig{T: t, Fabric: verbstest.Install(t, a, b), nc: connect(t), stop: make(chan struct{})}
+	r := &railRig{T: t, Fabric: verbstest.Install(t, a, b), nc: connect(t), grace: time.Hour, stop: make(chan struct{})}
 	counted := rdmalink.Kind
 	counted.Dial = func(ctx context.Context, offer json.RawMessage, join link.Join, ring link.Ring, o link.Options) (link.Receiver, link.Path, error) {
 		joins := &r.firstJoins
@@ -117,7 +119,7 @@ func (r *railRig) setCut(names string) {
 func (r *railRig) start(memory gpu.Memory, size int, config Config) *railStream {
 	name := fmt.Sprint("s", len(r.streams))
 	config.Memory = func() (gpu.Memory, error) { return memory, nil }
-	s := &railStream{Consumer: NewConsumer(r.nc, name, config), producer: NewProducer(r.nc, name, Config{Grace: new(time.Hour), Options: r.options})}
+	s := &railStream{Consumer: NewConsumer(r.nc, name, config), producer: NewProducer(r.nc, name, Config{Grace: new(r.grace), Options: r.options})}
 	r.streams = append(r.streams, s)
 	payload := func(n uint64) []byte { return bytes.Repeat([]byte{byte(n), byte(n >> 8)}, size/2) }
 	source := pipeline.SourceFunc(func(ctx context.Context, env *pipeline.Env) error {
@@ -157,7 +159,7 @@ func (r *railRig) start(memory gpu.Memory, size int, config Config) *railStream 
 		r.running.Go(func() {
 			ctx, cancel := context.WithTimeout(r.Context(), 2*time.Minute)
 			defer cancel()
-			if err := p.Run(ctx); err != nil {
+			if err := p.Run(ctx); err != nil && !r.mayFail {
 				r.Error(err)
 			}
 		})

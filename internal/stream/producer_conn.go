@@ -15,6 +15,7 @@ import (
 	"github.com/penstock-go/penstock/internal/observe/bytecount"
 	"github.com/penstock-go/penstock/internal/observe/clock"
 	"github.com/penstock-go/penstock/internal/stream/control"
+	"github.com/penstock-go/penstock/rdma"
 )
 
 const maxRequests = 4 // that one connection may have waiting for an answer
@@ -240,6 +241,10 @@ func (c *producerConn) Broken(err error) {
 	if moving := c.ring != s.ring; c.admitted && !moving && c.ctx.Err() == nil && !s.ending && s.failed.Err() == nil {
 		s.log.Warn("link broken: the consumer has the grace period to come back",
 			"consumer", c.consumer, "reason", err.Error(), "grace", s.config.grace())
+	}
+	// The NIC has retried for seconds, and the consumer needs the whole grace period to try its other routes.
+	if errors.Is(err, rdma.RetryExceeded) {
+		s.flow.Vouch(c.id, s.now())
 	}
 	s.flow.Broken(c.id)
 	c.cancel()
