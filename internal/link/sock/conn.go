@@ -27,6 +27,7 @@ const (
 type Conn struct {
 	// Sockets is filled in once Dial has returned, or Establish calls prepare. After Start, only the Conn may use Sockets[0].
 	Sockets []net.Conn
+	dialed  []net.Conn // at the consumer: the same sockets, without TLS
 
 	ctx      context.Context
 	cancel   context.CancelCauseFunc
@@ -256,6 +257,16 @@ func (c *Conn) Establish(ctx context.Context, prepare func() error) error {
 
 // AwaitEstablished waits, at the consumer, for the result of the producer's Establish.
 func (c *Conn) AwaitEstablished(ctx context.Context) error {
+	watched, stop := c.untilHangUp(ctx)
+	defer stop()
+	err := c.readResult(watched)
+	if cause := context.Cause(watched); err != nil && errors.Is(cause, link.ErrRejected) {
+		return cause
+	}
+	return err
+}
+
+func (c *Conn) readResult(ctx context.Context) error {
 	return WithContext(ctx, c.Sockets[0], func() error {
 		var length [2]byte
 		if _, err := io.ReadFull(c.Sockets[0], length[:]); err != nil {

@@ -172,6 +172,7 @@ func (l *Listener) Expect(n int, hash string) (*Conn, error) {
 // Dial opens the n sockets of a connection. It opens them concurrently, because each may take several round trips.
 func Dial(ctx context.Context, network, address string, upgrade Upgrade, token Token, n int) (*Conn, error) {
 	c := newConn(n)
+	c.dialed = make([]net.Conn, n)
 	group, ctx := errgroup.WithContext(ctx)
 	for i := range n {
 		group.Go(func() error {
@@ -194,6 +195,7 @@ func Dial(ctx context.Context, network, address string, upgrade Upgrade, token T
 				socket.Close()
 				return fmt.Errorf("%w: %w", link.ErrRejected, err)
 			}
+			c.dialed[i] = socket
 			c.adopt(i, upgraded)
 			return nil
 		})
